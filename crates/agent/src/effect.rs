@@ -1,0 +1,115 @@
+//! What goes into the machine and what comes out.
+
+use std::sync::Arc;
+
+use retinue_config::{Agent, Schema, Tool};
+use retinue_proto::{
+    Failure,
+    api::{ApprovalKind, Decision, FinishReason, ProviderRetry, Question, Usage},
+    mesh::{CallResult, Commit, Reply, Verdict},
+    time::Millis,
+};
+
+use crate::{Item, Offered, results};
+
+/// News for a machine.
+#[derive(Debug)]
+pub enum Input {
+    /// The model call ended, after any retries.
+    Model(Result<Reply, Failure>),
+    /// The model call is starting again.
+    Retry(ProviderRetry),
+    Tool(CallResult),
+    Remote(RemoteReply),
+    /// The store accepted the last commit.
+    Accepted(Verdict),
+    /// The store has signals for a task that is at work.
+    Signalled(Verdict),
+    /// The process is shutting down: it has dropped the model call, and starts nothing new.
+    Drain,
+}
+
+/// What to do next. The commit must be accepted before any effect starts.
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub commit: Option<Commit>,
+    pub effects: Vec<Effect>,
+    /// Poll again at this time even if there is no news.
+    pub wake_at: Option<Millis>,
+}
+
+#[derive(Debug)]
+pub enum Effect {
+    AskModel(Prompt),
+    CallTool(ToolCall),
+    CallRemote(RemoteCall),
+}
+
+/// Everything that a model is shown for one step.
+#[derive(Debug)]
+pub struct Prompt {
+    pub agent: Arc<Agent>,
+    pub system: String,
+    pub items: Vec<Arc<Item>>,
+    pub tools: Vec<Arc<Offered>>,
+    /// The schema that the final answer must match.
+    pub output: Option<Schema>,
+    /// The step's number in the turn, from 1.
+    pub step: u32,
+    /// How many steps this agent took earlier in the turn.
+    pub own_steps: u32,
+}
+
+#[derive(Debug)]
+pub struct ToolCall {
+    pub id: String,
+    pub tool: Arc<Tool>,
+    /// JSON that matches the tool's schema.
+    pub arguments: String,
+}
+
+impl ToolCall {
+    pub fn result(&self, output: Result<String, Failure>) -> CallResult {
+        match output {
+            Ok(content) => results::success(&self.id, &self.tool.name, content),
+            Err(failure) => results::failure(&self.id, &self.tool.name, failure.into()),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct RemoteCall {
+    pub agent: Arc<Agent>,
+    pub session: String,
+    pub request: RemoteRequest,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum RemoteRequest {
+    Message(String),
+    Decision { remote_id: String, kind: ApprovalKind, decision: Decision },
+}
+
+#[derive(Debug)]
+pub struct RemoteReply {
+    pub end: Result<RemoteEnd, Failure>,
+    /// The remote run's usage so far, if the reply got as far as saying.
+    pub usage: Option<Usage>,
+}
+
+#[derive(Debug)]
+pub enum RemoteEnd {
+    Answered { reason: FinishReason, text: String, object_json: Option<String> },
+    Paused(RemoteAsk),
+}
+
+/// An approval that a remote deployment waits for.
+#[derive(Clone, Debug)]
+pub struct RemoteAsk {
+    pub remote_id: String,
+    pub kind: ApprovalKind,
+    pub tool_name: String,
+    pub arguments_json: String,
+    pub question: Option<Question>,
+    pub subagent_path: Vec<String>,
+}

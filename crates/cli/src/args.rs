@@ -1,0 +1,148 @@
+//! The command line.
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use clap::{Args, Parser, Subcommand, ValueEnum, builder::FalseyValueParser, value_parser};
+use retinue_config::{Config, Problems};
+use url::Url;
+
+/// Runs teams of LLM agents durably.
+#[derive(Parser)]
+#[command(name = "retinue", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Serve the API: all five services in one process, or one of them with --role
+    Serve(Serve),
+    /// Run an agent once: the live tree on stderr, the answer on stdout
+    #[command(after_help = "Exit status: 0 answered, 1 failed, 2 wrong usage, 3 paused for approval, 130 cancelled.")]
+    Run(Run),
+    /// Check a configuration and list every mistake in it
+    Check(Source),
+}
+
+#[derive(Args)]
+pub struct Source {
+    /// The configuration file [default: retinue.yaml]
+    #[arg(short, long, env = "RETINUE_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Use this model for every agent, such as openai/gpt-5-mini
+    #[arg(long, env = "RETINUE_MODEL", value_name = "PROVIDER/MODEL")]
+    pub model: Option<String>,
+}
+
+impl Source {
+    pub fn path(&self) -> &Path {
+        self.config.as_deref().unwrap_or(Path::new("retinue.yaml"))
+    }
+
+    pub fn load(&self) -> Result<Config, Problems> {
+        Config::load(self.path(), self.model.as_deref())
+    }
+
+    /// For roles that run no agent, and can do without a file.
+    pub fn load_if_present(&self) -> Result<Config, Problems> {
+        if self.config.is_none() && !self.path().exists() { Ok(Config::default()) } else { self.load() }
+    }
+}
+
+/// What a process needs to hold state and do work.
+#[derive(Args)]
+pub struct Engine {
+    /// sqlite://PATH or postgres://USER:PASSWORD@HOST/NAME [default: sqlite://.retinue/retinue.db]
+    #[arg(long, env = "RETINUE_DATABASE", value_name = "URL", hide_env_values = true)]
+    pub database: Option<String>,
+    /// How soon the work of a process that died is taken over
+    #[arg(long, env = "RETINUE_LEASE", default_value = "10s", value_name = "DURATION", value_parser = lease)]
+    pub lease: Duration,
+    /// How many tasks a worker, and how many leads an orchestrator, works on at once
+    #[arg(long, env = "RETINUE_SLOTS", default_value_t = 5000, value_parser = value_parser!(u32).range(1..=30_000))]
+    pub slots: u32,
+}
+
+impl Engine {
+    pub fn database(&self) -> &str {
+        self.database.as_deref().unwrap_or("sqlite://.retinue/retinue.db")
+    }
+}
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    pub source: Source,
+    /// The address for gRPC and HTTP
+    #[arg(long, env = "RETINUE_LISTEN", default_value = "127.0.0.1:7700", value_name = "ADDR")]
+    pub listen: String,
+    #[command(flatten)]
+    pub engine: Engine,
+    /// Run only this service
+    #[arg(long, env = "RETINUE_ROLE")]
+    pub role: Option<Role>,
+    /// With --role: the store service. May be repeated, and may resolve to many addresses
+    #[arg(long, env = "RETINUE_STORE", value_name = "URL", value_delimiter = ',', value_parser = peer)]
+    pub store: Vec<Url>,
+    /// With --role gateway: the orchestrator service, likewise
+    #[arg(long, env = "RETINUE_ORCHESTRATOR", value_name = "URL", value_delimiter = ',', value_parser = peer)]
+    pub orchestrator: Vec<Url>,
+    /// With --role gateway: the approvals service, likewise
+    #[arg(long, env = "RETINUE_APPROVALS", value_name = "URL", value_delimiter = ',', value_parser = peer)]
+    pub approvals: Vec<Url>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Role {
+    Gateway,
+    Orchestrator,
+    Worker,
+    Approvals,
+    Store,
+}
+
+impl Role {
+    pub fn name(self) -> String {
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+    }
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The agent to run
+    pub agent: String,
+    /// The user's message
+    pub prompt: String,
+    #[command(flatten)]
+    pub source: Source,
+    /// Continue this session, or create it
+    #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
+    pub session: Option<String>,
+    /// Print the run as JSON in place of its answer
+    #[arg(long, env = "RETINUE_JSON", value_parser = FalseyValueParser::new())]
+    pub json: bool,
+    /// Run on this server, with the key in RETINUE_API_KEY, and not in this process
+    #[arg(long, env = "RETINUE_SERVER", value_name = "URL", value_parser = server)]
+    pub server: Option<Url>,
+    #[command(flatten)]
+    pub engine: Engine,
+}
+
+fn lease(text: &str) -> Result<Duration, String> {
+    let usable = Duration::from_millis(200)..=Duration::from_secs(3600);
+    let parsed = humantime::parse_duration(text).ok().filter(|lease| usable.contains(lease));
+    parsed.ok_or_else(|| "give a duration from 200ms to 1h, such as 10s".to_owned())
+}
+
+fn server(text: &str) -> Result<Url, String> {
+    let parsed = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    parsed.ok_or_else(|| "write it like http://127.0.0.1:7700".to_owned())
+}
+
+fn peer(text: &str) -> Result<Url, String> {
+    server(text).ok().filter(|url| url.scheme() == "http").ok_or_else(|| "write it like http://host:port".to_owned())
+}

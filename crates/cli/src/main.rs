@@ -1,0 +1,46 @@
+//! The `retinue` command.
+
+mod args;
+mod ask;
+mod run;
+mod serve;
+mod services;
+mod terminal;
+mod tree;
+
+use std::process::ExitCode;
+
+use args::{Cli, Command};
+use clap::Parser;
+use retinue_config::Problems;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Check(source) => check(&source),
+        Command::Serve(args) => block_on(serve::serve(args)),
+        Command::Run(args) => block_on(run::run(args)),
+    };
+    outcome.unwrap_or_else(|error| {
+        let prefix = if error.is::<Problems>() { "" } else { "error: " };
+        terminal::note(&format!("{prefix}{}", terminal::printable(&error.to_string())));
+        ExitCode::FAILURE
+    })
+}
+
+fn block_on(work: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(work);
+    // A read from the terminal cannot be interrupted, and must not keep the process alive.
+    runtime.shutdown_timeout(std::time::Duration::from_millis(100));
+    outcome
+}
+
+fn check(source: &args::Source) -> anyhow::Result<ExitCode> {
+    let config = source.load()?;
+    let (agents, tools) = (config.agents.len(), config.tools.len());
+    terminal::print(&format!("{} is valid: {agents} agent(s), {tools} tool(s)", source.path().display()))?;
+    Ok(ExitCode::SUCCESS)
+}

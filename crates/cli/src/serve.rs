@@ -1,0 +1,160 @@
+//! `retinue serve`: the whole mesh in one process, or one role of it.
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::{anyhow, bail, ensure};
+use axum::Router;
+use retinue_approvals::Approvals;
+use retinue_config::{Config, Secret};
+use retinue_gateway::{Authenticator, Gateway};
+use retinue_mesh::{Listener, Peer, guard, telemetry};
+use retinue_orchestrator::Orchestrator;
+use retinue_proto::MESH_DESCRIPTORS;
+use retinue_runner::Setting;
+use retinue_worker::Worker;
+use secrecy::SecretString;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tonic::{server::NamedService, service::Routes};
+use url::Url;
+
+use crate::{
+    args::{Role, Serve},
+    services::{Running, script_notice},
+};
+
+/// How long the last responses get to leave once the work has been handed back.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+pub async fn serve(args: Serve) -> anyhow::Result<ExitCode> {
+    let mut signals = Signals::listen()?;
+    let runs_agents = matches!(args.role, None | Some(Role::Orchestrator | Role::Worker));
+    let config = if runs_agents { args.source.load() } else { args.source.load_if_present() }?;
+    let listener = Listener::bind(&args.listen).map_err(|cause| anyhow!(cause))?;
+    let name = args.role.map_or("retinue".to_owned(), |role| format!("retinue-{}", role.name()));
+    let tracing = telemetry::init(&name, tracing::Level::INFO).map_err(|cause| anyhow!(cause))?;
+    let notice = script_notice(config.agents.values().map(AsRef::as_ref)).filter(|_| runs_agents);
+
+    let mut running = Running::default();
+    let routes = match args.role {
+        None => {
+            let authenticator = authenticator(&config, &listener)?;
+            running.embed(config, &args.engine, tracing.clone()).await?.into_router(authenticator).await
+        }
+        Some(role) => start_role(role, &args, config, &listener, tracing.clone(), &mut running).await?,
+    };
+    tracing::info!("{name} is listening on http://{}", listener.address);
+    notice.inspect(|notice| tracing::info!("{notice}"));
+
+    let mut server = tokio::spawn(listener.serve(routes, running.closing.clone()));
+    tokio::select! {
+        () = signals.next() => {}
+        stopped = &mut server => bail!("the listener stopped: {:?}", stopped?.err()),
+    }
+    tracing::info!("shutting down; a second signal ends it at once");
+    let farewell = async {
+        running.shut_down().await;
+        tokio::time::timeout(FAREWELL, server).await.ok();
+        futures::future::OptionFuture::from(tracing.map(telemetry::Tracing::shut_down)).await;
+    };
+    tokio::select! {
+        () = farewell => {}
+        () = signals.next() => {}
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn start_role(
+    role: Role,
+    args: &Serve,
+    config: Config,
+    listener: &Listener,
+    tracing: Option<telemetry::Tracing>,
+    running: &mut Running,
+) -> anyhow::Result<Router> {
+    ensure!(
+        role == Role::Store || args.engine.database.is_none(),
+        "only --role store takes --database; give this role --store URL"
+    );
+    let token = config
+        .auth
+        .mesh_token
+        .as_ref()
+        .map(Secret::reveal)
+        .transpose()
+        .map_err(|cause| anyhow!("no mesh token: {cause}"))?;
+    ensure!(
+        role == Role::Gateway || token.is_some() || listener.is_loopback(),
+        "{} is not a loopback address, so it needs authentication; set `auth.mesh_token_env` in the configuration",
+        listener.address
+    );
+    let urls = |flag: &str, urls: &[Url]| match urls {
+        [] => Err(anyhow!("--role {} needs --{flag} URL", role.name())),
+        urls => Ok(urls.to_vec()),
+    };
+    let store = || Ok::<_, anyhow::Error>(Peer::remote(urls("store", &args.store)?, token.clone()));
+    let setting = |config| Ok::<_, anyhow::Error>(Setting::new(config, store()?, tracing, args.engine.lease));
+    let (token, closing) = (token.as_ref(), running.closing.clone());
+    Ok(match role {
+        Role::Gateway => {
+            let orchestrator = Peer::remote(urls("orchestrator", &args.orchestrator)?, token.cloned());
+            let approvals = Peer::remote(urls("approvals", &args.approvals)?, token.cloned());
+            let authenticator = authenticator(&config, listener)?;
+            Gateway::new(store()?, orchestrator, approvals, closing).into_router(authenticator).await
+        }
+        Role::Orchestrator => {
+            let orchestrator = running.orchestrator.insert(Orchestrator::start(setting(config)?, args.engine.slots));
+            internal(orchestrator.clone().into_service(), token).await
+        }
+        Role::Worker => {
+            internal(
+                running.worker.insert(Worker::start(setting(config)?, args.engine.slots)).clone().into_service(),
+                token,
+            )
+            .await
+        }
+        Role::Approvals => internal(Approvals::start(&config, store()?, closing).into_service(), token).await,
+        Role::Store => internal(running.open_store(&args.engine, false).await?.into_service(), token).await,
+    })
+}
+
+async fn internal<S>(service: S, token: Option<&SecretString>) -> Router
+where
+    S: tower::Service<http::Request<tonic::body::Body>, Error = std::convert::Infallible>
+        + NamedService
+        + Clone
+        + Send
+        + Sync
+        + 'static,
+    S::Response: axum::response::IntoResponse,
+    S::Future: Send,
+{
+    let routes = retinue_mesh::with_health_and_reflection(Routes::new(service), MESH_DESCRIPTORS, &[S::NAME]).await;
+    guard::internal(routes.into_axum_router(), token)
+}
+
+fn authenticator(config: &Config, listener: &Listener) -> anyhow::Result<Authenticator> {
+    let authenticator = Authenticator::new(&config.auth).map_err(|cause| anyhow!(cause))?;
+    ensure!(
+        authenticator.asks_for_credentials() || listener.is_loopback(),
+        "{} is not a loopback address, so it needs authentication; add `auth.api_keys` to the configuration",
+        listener.address
+    );
+    Ok(authenticator)
+}
+
+/// Ctrl-C, and the request to end that supervisors send.
+pub struct Signals([Signal; 2]);
+
+impl Signals {
+    pub fn listen() -> std::io::Result<Self> {
+        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [interrupt, terminate] = &mut self.0;
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    }
+}

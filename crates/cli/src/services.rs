@@ -1,0 +1,75 @@
+//! All five services in one process, joined by in-memory channels.
+
+use std::time::Duration;
+
+use retinue_approvals::Approvals;
+use retinue_config::Config;
+use retinue_gateway::Gateway;
+use retinue_mesh::{Peer, in_memory, telemetry::Tracing};
+use retinue_orchestrator::Orchestrator;
+use retinue_runner::Setting;
+use retinue_store::Store;
+use retinue_worker::Worker;
+use tokio_util::sync::CancellationToken;
+
+use crate::args::Engine;
+
+/// How long tools under way get to finish. It leaves room within Kubernetes' usual 30 seconds.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
+
+/// What a process runs, as far as shutting it down is concerned.
+#[derive(Default)]
+pub struct Running {
+    pub orchestrator: Option<Orchestrator>,
+    pub worker: Option<Worker>,
+    /// Ends the streams that this process serves to clients.
+    pub closing: CancellationToken,
+    /// Last, because the others need the store to hand their work back.
+    pub store_closing: CancellationToken,
+}
+
+impl Running {
+    pub async fn open_store(&self, engine: &Engine, embedded: bool) -> anyhow::Result<Store> {
+        let options = retinue_store::Options { lease: engine.lease, embedded, closing: self.store_closing.clone() };
+        Ok(Store::open(engine.database(), options).await?)
+    }
+
+    pub async fn embed(
+        &mut self,
+        config: Config,
+        engine: &Engine,
+        tracing: Option<Tracing>,
+    ) -> anyhow::Result<Gateway> {
+        let store = Peer::local(in_memory(self.open_store(engine, true).await?.into_service()));
+        let approvals = Approvals::start(&config, store.clone(), self.closing.clone());
+        let setting = Setting::new(config, store.clone(), tracing, engine.lease);
+        let orchestrator = Orchestrator::start(setting.clone(), engine.slots);
+        (self.orchestrator, self.worker) = (Some(orchestrator.clone()), Some(Worker::start(setting, engine.slots)));
+        let orchestrator = Peer::local(in_memory(orchestrator.into_service()));
+        Ok(Gateway::new(store, orchestrator, Peer::local(in_memory(approvals.into_service())), self.closing.clone()))
+    }
+
+    /// Cancels no run: whatever is unfinished goes back to the queue.
+    pub async fn shut_down(&self) {
+        self.closing.cancel();
+        let leads = futures::future::OptionFuture::from(self.orchestrator.as_ref().map(Orchestrator::drain));
+        let tasks = futures::future::OptionFuture::from(self.worker.as_ref().map(Worker::drain));
+        if tokio::time::timeout(DRAIN_TIMEOUT, futures::future::join(leads, tasks)).await.is_err() {
+            tracing::warn!("leaving with work under way; it is taken over when its leases run out");
+        }
+        self.store_closing.cancel();
+    }
+}
+
+/// A line that says which agents play a script, if any do.
+pub fn script_notice<'a>(agents: impl Iterator<Item = &'a retinue_config::Agent>) -> Option<String> {
+    let scripted =
+        agents.filter(|agent| agent.local().is_some_and(|local| local.models.iter().any(|model| model.is_scripted())));
+    let names: Vec<_> = scripted.map(|agent| agent.name.as_str()).collect();
+    (!names.is_empty()).then(|| {
+        format!(
+            "Scripted: the replies of {} are played from a file, and no model is called. Use --model for a real one.",
+            names.join(", ")
+        )
+    })
+}

@@ -1,0 +1,236 @@
+//! Agents, local and remote.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::json;
+
+use crate::{
+    Condition, Config, HttpTarget, Model, Schema, Tool,
+    links::Names,
+    reader::{Fields, Item},
+};
+
+/// Events nest a sub-agent's ancestors, and protobuf readers refuse nesting past 64 or 100.
+pub(crate) const MAX_DEPTH: u64 = 32;
+
+#[derive(Debug)]
+pub struct Agent {
+    pub name: String,
+    pub description: Option<String>,
+    pub placement: Placement,
+    /// Changes when its definition, or that of one of its tools, does.
+    pub fingerprint: String,
+    /// Whether it came through the API and not from the file.
+    pub registered: bool,
+}
+
+#[derive(Debug)]
+pub enum Placement {
+    Local(Box<LocalAgent>),
+    Remote(Box<RemoteAgent>),
+}
+
+#[derive(Debug)]
+pub struct RemoteAgent {
+    pub target: HttpTarget,
+    pub idle_timeout: Duration,
+    /// Bounds a stream that never ends.
+    pub timeout: Duration,
+}
+
+#[derive(Debug, Default)]
+pub struct LocalAgent {
+    /// Its model, then the fallbacks.
+    pub models: Vec<Model>,
+    pub instructions: String,
+    pub temperature: Option<f64>,
+    pub max_output_tokens: Option<u32>,
+    pub tools: Vec<Arc<Tool>>,
+    pub subagents: Vec<String>,
+    pub max_background: u32,
+    pub await_background_on_finish: bool,
+    pub max_subagent_depth: u32,
+    pub max_steps: u32,
+    pub tool_concurrency: Option<u32>,
+    pub handoffs: Vec<Handoff>,
+    pub max_handoffs: u32,
+    pub ask_question: bool,
+    pub approve: Option<Condition>,
+    pub output: Option<Schema>,
+    pub limits: Limits,
+    pub max_result_chars: u32,
+    pub max_step_result_chars: u32,
+    pub on_drift: DriftPolicy,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    pub max_tokens: Option<u64>,
+    pub max_cost_usd: Option<f64>,
+    pub max_duration: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DriftPolicy {
+    #[default]
+    Warn,
+    Error,
+    Ignore,
+}
+
+#[derive(Clone, Debug)]
+pub struct Handoff {
+    pub agent: String,
+    pub tool_name: String,
+    pub description: Option<String>,
+    pub input: Schema,
+    pub filter: Option<HistoryFilter>,
+    pub enabled: Option<Condition>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum HistoryFilter {
+    RemoveToolCalls,
+    LastUserMessage,
+}
+
+impl Agent {
+    /// Always gives an agent, so that one mistake in it does not hide or cause others.
+    pub(crate) fn read(name: &str, item: &Item<'_>, config: &Config, names: &Names<'_>, registered: bool) -> Self {
+        let mut fields = item.fields();
+        let description = fields.read("description", Item::text).filter(|text| !text.trim().is_empty());
+        let placement = match fields.get("remote") {
+            Some(remote) if registered => {
+                remote.reject("a registered agent cannot be remote", "define it in the configuration file");
+                None
+            }
+            Some(remote) => RemoteAgent::read(&remote, config).map(|remote| Placement::Remote(Box::new(remote))),
+            None => Some(Placement::Local(Box::new(LocalAgent::read(&mut fields, config, names)))),
+        };
+        let placement = placement.unwrap_or(Placement::Local(Box::default()));
+        let mut agent = Self { name: name.to_owned(), description, placement, fingerprint: String::new(), registered };
+        let tools = agent.local().into_iter().flat_map(|local| &local.tools).map(|tool| tool.fingerprint.as_str());
+        agent.fingerprint = item.fingerprint(tools.chain(config.model_override.as_deref()));
+        agent
+    }
+
+    pub fn local(&self) -> Option<&LocalAgent> {
+        match &self.placement {
+            Placement::Local(local) => Some(local),
+            Placement::Remote(_) => None,
+        }
+    }
+
+    pub fn remote(&self) -> Option<&RemoteAgent> {
+        match &self.placement {
+            Placement::Local(_) => None,
+            Placement::Remote(remote) => Some(remote),
+        }
+    }
+}
+
+impl RemoteAgent {
+    fn read(item: &Item<'_>, config: &Config) -> Option<Self> {
+        let mut fields = item.fields();
+        let idle_timeout = fields.read("idle_timeout", Item::duration).unwrap_or(Duration::from_secs(300));
+        let timeout = fields.read("timeout", Item::duration).unwrap_or(Duration::from_secs(3600));
+        Some(Self { target: HttpTarget::read(&mut fields, &config.folder)?, idle_timeout, timeout })
+    }
+}
+
+impl LocalAgent {
+    fn read(fields: &mut Fields<'_>, config: &Config, names: &Names<'_>) -> Self {
+        let mut options = fields.get("subagent_options").map(|item| item.fields());
+        let tool = |item: &Item<'_>| config.tools.get(&item.reference("tools", &names.tools)?).cloned();
+        let drift = [("warn", DriftPolicy::Warn), ("error", DriftPolicy::Error), ("ignore", DriftPolicy::Ignore)];
+        let approval_variables = ["tool", "args", "agent", "subagent_path", "principal", "metadata"];
+        Self {
+            models: read_models(fields, config),
+            instructions: fields.read("instructions", Item::text).unwrap_or_default(),
+            temperature: fields.read("temperature", Item::amount),
+            max_output_tokens: fields.read("max_output_tokens", Item::count),
+            tools: fields.list("tools").iter().filter_map(tool).collect(),
+            subagents: fields
+                .list("subagents")
+                .iter()
+                .filter_map(|item| item.reference("agents", &names.agents))
+                .collect(),
+            max_background: options
+                .as_mut()
+                .and_then(|options| options.read("max_concurrent", Item::count))
+                .unwrap_or(3),
+            await_background_on_finish: options
+                .as_mut()
+                .is_some_and(|options| options.flag("await_background_on_finish")),
+            max_subagent_depth: fields.read("max_subagent_depth", |item| item.whole(0, MAX_DEPTH)).unwrap_or(1),
+            max_steps: fields.read("max_steps", Item::count).unwrap_or(10),
+            tool_concurrency: fields.read("tool_concurrency", Item::count),
+            handoffs: fields.list("handoffs").iter().filter_map(|item| Handoff::read(item, names)).collect(),
+            max_handoffs: fields.read("max_handoffs", |item| item.whole(0, 1_000_000)).unwrap_or(5),
+            ask_question: fields.flag("ask_question"),
+            approve: fields.read("approve", |item| Condition::read(item, &approval_variables, &[])),
+            output: fields.read("output", Schema::read),
+            limits: fields.get("limits").map(|item| Limits::read(&item)).unwrap_or_default(),
+            max_result_chars: fields.read("max_result_chars", Item::count).unwrap_or(100_000),
+            max_step_result_chars: fields.read("max_step_result_chars", Item::count).unwrap_or(400_000),
+            on_drift: fields.read("on_agent_drift", |item| item.choice(&drift)).unwrap_or_default(),
+        }
+    }
+}
+
+fn read_models(fields: &mut Fields<'_>, config: &Config) -> Vec<Model> {
+    let own = |item: &Item<'_>| Model::resolve(config.model_override.as_deref().or(item.str())?, item, config);
+    let fallback = |item: &Item<'_>| {
+        let model = Model::resolve(item.str()?, item, config)?;
+        if model.is_scripted() {
+            item.reject("a script cannot stand in for a model that failed", "name a real model, or remove it");
+        }
+        Some(model)
+    };
+    let own = fields.require("model", "openai/gpt-5-mini", own);
+    own.into_iter().chain(fields.list("fallback_models").iter().filter_map(fallback)).collect()
+}
+
+impl Limits {
+    fn read(item: &Item<'_>) -> Self {
+        let mut fields = item.fields();
+        Self {
+            max_tokens: fields.read("max_tokens", |item| item.whole(1, 1_000_000_000_000)),
+            max_cost_usd: fields.read("max_cost_usd", Item::amount),
+            max_duration: fields.read("max_duration", Item::duration),
+        }
+    }
+}
+
+impl Handoff {
+    fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
+        let target = |item: &Item<'_>| item.reference("agents", &names.agents);
+        let handoff = if item.is_map() {
+            let mut fields = item.fields();
+            let filters = [
+                ("remove_tool_calls", HistoryFilter::RemoveToolCalls),
+                ("last_user_message", HistoryFilter::LastUserMessage),
+            ];
+            let variables = ["input", "metadata", "principal", "session_id"];
+            let tool_name = fields.read("tool_name", Item::text);
+            let description = fields.read("description", Item::text);
+            let input = fields.read("input", Schema::read_input);
+            let filter = fields.read("input_filter", |item| item.choice(&filters));
+            let enabled = fields.read("enabled", |item| Condition::read(item, &variables, &[]));
+            let Self { agent, tool_name: usual_name, input: usual_input, .. } =
+                Self::to(fields.require("agent", "NAME", target)?);
+            let (tool_name, input) = (tool_name.unwrap_or(usual_name), input.unwrap_or(usual_input));
+            Self { agent, tool_name, description, input, filter, enabled }
+        } else {
+            Self::to(target(item)?)
+        };
+        item.check_name(&handoff.tool_name);
+        Some(handoff)
+    }
+
+    fn to(agent: String) -> Self {
+        let reason = json!({ "type": "string", "description": "Why the conversation is passed on" });
+        let input = Schema::builtin(&json!({ "type": "object", "properties": { "reason": reason } }));
+        Self { tool_name: format!("transfer_to_{agent}"), agent, description: None, input, filter: None, enabled: None }
+    }
+}

@@ -1,0 +1,109 @@
+//! How agents refer to one another, and the checks that need all of them.
+
+use std::collections::HashSet;
+
+use indexmap::IndexSet;
+
+use crate::{Action, Agent, Config, LocalAgent, QUESTION_TOOL, TASK_TOOLS, reader::Item};
+
+/// The names that the file defines, including those whose definitions have mistakes.
+pub(crate) struct Names<'a> {
+    pub tools: Vec<&'a str>,
+    pub agents: Vec<&'a str>,
+}
+
+impl Config {
+    /// `lead` and every agent that can come to work in one of its runs.
+    pub fn reachable<'a>(&'a self, lead: &'a str) -> impl Iterator<Item = &'a Agent> {
+        self.walk(lead, |agent| {
+            let delegates = agent.tools.iter().filter_map(|tool| match &tool.action {
+                Action::Delegate(delegate) => Some(&delegate.agent),
+                _ => None,
+            });
+            agent.subagents.iter().chain(delegates).chain(agent.handoffs.iter().map(|handoff| &handoff.agent)).collect()
+        })
+    }
+
+    /// Whether a chain of handoffs leads from `lead` to `target`.
+    pub fn hands_off_to(&self, lead: &str, target: &str) -> bool {
+        let mut agents = self.walk(lead, |agent| agent.handoffs.iter().map(|handoff| &handoff.agent).collect());
+        agents.any(|agent| agent.name == target)
+    }
+
+    fn walk<'a>(&'a self, start: &'a str, edges: fn(&LocalAgent) -> Vec<&String>) -> impl Iterator<Item = &'a Agent> {
+        let mut seen = IndexSet::from([start]);
+        let mut next = 0;
+        while let Some(name) = seen.get_index(next) {
+            let agent = self.agents.get(*name).and_then(|agent| agent.local());
+            seen.extend(agent.map(edges).unwrap_or_default().into_iter().map(String::as_str));
+            next += 1;
+        }
+        seen.into_iter().filter_map(|name| self.agents.get(name)).map(AsRef::as_ref)
+    }
+}
+
+pub(crate) fn check(config: &Config, name: &str, item: &Item<'_>) {
+    let Some(agent) = config.agents.get(name).and_then(|agent| agent.local()) else { return };
+    check_subagents(config, agent, &item.at("subagents"));
+    check_handoffs(config, name, agent, &item.at("handoffs"));
+    check_tool_names(agent, item);
+    if agent.limits.max_cost_usd.is_some() {
+        let models = config.reachable(name).filter_map(Agent::local).flat_map(|agent| &agent.models);
+        for id in models.filter(|model| model.price.is_none()).map(|model| &model.id).collect::<IndexSet<_>>() {
+            let fix = format!("add `{id}: {{ input: …, output: … }}` under `prices`, in dollars for a million tokens");
+            item.at("limits").at("max_cost_usd").reject(format!("`{id}` has no price"), fix);
+        }
+    }
+}
+
+fn check_subagents(config: &Config, agent: &LocalAgent, place: &Item<'_>) {
+    let mut listed = HashSet::new();
+    for subagent in agent.subagents.iter().filter_map(|name| config.agents.get(name)) {
+        let name = &subagent.name;
+        if !listed.insert(name) {
+            place.reject(format!("`{name}` is listed twice"), "remove one");
+        } else if subagent.description.is_none() {
+            let fix = format!("add `description:` to `{name}`; the lead's model reads it to choose");
+            place.reject(format!("sub-agent `{name}` has no description"), fix);
+        }
+    }
+}
+
+fn check_handoffs(config: &Config, own_name: &str, agent: &LocalAgent, place: &Item<'_>) {
+    let mut listed = HashSet::new();
+    for handoff in &agent.handoffs {
+        let name = &handoff.agent;
+        let Some(target) = config.agents.get(name) else { continue };
+        if name == own_name {
+            place.reject(format!("`{name}` hands off to itself"), "remove it from its own `handoffs`");
+        } else if !listed.insert(name) {
+            place.reject(format!("`{name}` is listed twice"), "remove one");
+        } else if target.remote().is_some() {
+            place
+                .reject(format!("`{name}` is remote and cannot take a conversation over"), "list it under `subagents`");
+        } else if handoff.description.is_none() && target.description.is_none() {
+            let fix = format!("add `description:` to `{name}` or to this handoff; the model reads it to choose");
+            place.reject(format!("handoff target `{name}` has no description"), fix);
+        }
+    }
+}
+
+fn check_tool_names(agent: &LocalAgent, item: &Item<'_>) {
+    let given = |name: &str| match name {
+        _ if TASK_TOOLS.contains(&name) && !agent.subagents.is_empty() => Some("subagents"),
+        QUESTION_TOOL if agent.ask_question => Some("ask_question"),
+        _ => None,
+    };
+    let mut targets = HashSet::new();
+    let transfers = agent.handoffs.iter().filter(|handoff| targets.insert(&handoff.agent));
+    let tools = agent.tools.iter().map(|tool| (&tool.name, "tools"));
+    let mut taken = HashSet::new();
+    for (name, key) in tools.chain(transfers.map(|handoff| (&handoff.tool_name, "handoffs"))) {
+        if let Some(source) = given(name) {
+            item.at(key).reject(format!("`{name}` is the name of a tool that `{source}` adds"), "rename your tool");
+        } else if !taken.insert(name) {
+            item.at(key)
+                .reject(format!("two tools are named `{name}`"), "remove one, or set the handoff's `tool_name`");
+        }
+    }
+}

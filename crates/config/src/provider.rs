@@ -1,0 +1,169 @@
+//! Model providers, the models that agents name, and their prices.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use indexmap::IndexMap;
+use url::Url;
+
+use crate::{
+    Config, Script, Secret,
+    problem::suggest,
+    reader::{Fields, Item},
+};
+
+/// Providers that need no entry: name, base URL and key variable.
+const KNOWN: [(&str, &str, Option<&str>); 4] = [
+    ("openai", "https://api.openai.com/v1", Some("OPENAI_API_KEY")),
+    ("openrouter", "https://openrouter.ai/api/v1", Some("OPENROUTER_API_KEY")),
+    ("gemini", "https://generativelanguage.googleapis.com/v1beta/openai", Some("GEMINI_API_KEY")),
+    ("ollama", "http://127.0.0.1:11434/v1", None),
+];
+
+#[derive(Debug)]
+pub struct Provider {
+    pub name: String,
+    pub api: Api,
+}
+
+#[derive(Debug)]
+pub enum Api {
+    OpenAiChat(HttpApi),
+    Script(Script),
+}
+
+#[derive(Debug)]
+pub struct HttpApi {
+    pub base_url: Url,
+    pub key: Option<Secret>,
+    pub headers: Vec<(String, String)>,
+    /// How long a stream may be silent. Reasoning models can think for minutes before their first byte.
+    pub idle_timeout: Duration,
+    pub max_retries: u32,
+    /// Calls in flight from one process; `None` is no cap.
+    pub max_concurrent: Option<u32>,
+}
+
+impl HttpApi {
+    fn new(base_url: Url, key: Option<Secret>) -> Self {
+        let idle_timeout = Duration::from_secs(300);
+        Self { base_url, key, headers: Vec::new(), idle_timeout, max_retries: 4, max_concurrent: None }
+    }
+
+    fn known(name: &str) -> Option<Self> {
+        let (_, url, key) = KNOWN.iter().find(|(known, ..)| *known == name)?;
+        Some(Self::new(Url::parse(url).ok()?, key.map(|name| Secret::Env(name.to_owned()))))
+    }
+
+    fn read(fields: &mut Fields<'_>, known: Option<Self>, folder: &Path) -> Option<Self> {
+        let url = match known {
+            Some(_) => fields.read("base_url", Item::url),
+            None => fields.require("base_url", "\"http://127.0.0.1:8080/v1\"", Item::url),
+        };
+        let key = Secret::named(fields, "api_key", folder);
+        let headers = fields.headers();
+        let idle_timeout = fields.read("idle_timeout", Item::duration);
+        let max_retries = fields.read("max_retries", |item| item.whole(0, 100));
+        let max_concurrent = fields.read("max_concurrent", Item::count);
+        let usual = known.or_else(|| Some(Self::new(url.clone()?, None)))?;
+        Some(Self {
+            base_url: url.unwrap_or(usual.base_url),
+            key: key.or(usual.key),
+            headers,
+            idle_timeout: idle_timeout.unwrap_or(usual.idle_timeout),
+            max_retries: max_retries.unwrap_or(usual.max_retries),
+            max_concurrent,
+        })
+    }
+}
+
+pub(crate) fn read_all(section: Option<Item<'_>>, folder: &Path) -> IndexMap<String, Arc<Provider>> {
+    let known = KNOWN.iter().filter_map(|(name, ..)| Some((*name, Api::OpenAiChat(HttpApi::known(name)?))));
+    let written = section.iter().flat_map(Item::pairs).map(|(name, item)| {
+        item.check_name(name);
+        // A faulty provider keeps its name, so that its agents are not reported as well.
+        (name, read(name, &item, folder).unwrap_or(Api::Script(Script::default())))
+    });
+    known
+        .chain(written)
+        .map(|(name, api)| (name.to_owned(), Arc::new(Provider { name: name.to_owned(), api })))
+        .collect()
+}
+
+fn read(name: &str, item: &Item<'_>, folder: &Path) -> Option<Api> {
+    let known = HttpApi::known(name);
+    let mut fields = item.fields();
+    let is_script = |item: &Item<'_>| item.choice(&[("openai-chat", false), ("script", true)]);
+    let scripted = match known {
+        Some(_) => fields.read("api", is_script),
+        None => fields.require("api", "openai-chat", is_script),
+    };
+    if scripted == Some(true) {
+        fields.require("file", "script.yaml", |item| Script::read(item, folder)).map(Api::Script)
+    } else {
+        HttpApi::read(&mut fields, known, folder).map(Api::OpenAiChat)
+    }
+}
+
+/// US dollars for a million tokens.
+#[derive(Clone, Copy, Debug)]
+pub struct Price {
+    input: f64,
+    cached_input: f64,
+    output: f64,
+}
+
+impl Price {
+    /// `input` includes `cached`.
+    pub fn cost(&self, input: u64, cached: u64, output: u64) -> f64 {
+        let cached = cached.min(input);
+        ((input - cached) as f64 * self.input + cached as f64 * self.cached_input + output as f64 * self.output) / 1e6
+    }
+}
+
+pub(crate) fn read_prices(section: Option<Item<'_>>) -> IndexMap<String, Price> {
+    let read = |(model, item): (&str, Item<'_>)| {
+        let mut fields = item.fields();
+        let input = fields.require("input", "1.25", Item::amount).unwrap_or_default();
+        let output = fields.require("output", "10", Item::amount).unwrap_or_default();
+        let cached_input = fields.read("cached_input", Item::amount).unwrap_or(input);
+        (model.to_owned(), Price { input, cached_input, output })
+    };
+    section.iter().flat_map(Item::pairs).map(read).collect()
+}
+
+#[derive(Clone, Debug)]
+pub struct Model {
+    /// `provider/model`.
+    pub id: String,
+    /// The part that the provider is asked for.
+    pub name: String,
+    pub provider: Arc<Provider>,
+    pub price: Option<Price>,
+}
+
+impl Model {
+    pub(crate) fn resolve(id: &str, place: &Item<'_>, config: &Config) -> Option<Self> {
+        let Some((provider, name)) = id.split_once('/').filter(|(_, name)| !name.is_empty()) else {
+            place.reject(format!("`{id}` names no provider"), "write `provider/model`, such as `openai/gpt-5-mini`");
+            return None;
+        };
+        let Some(found) = config.providers.get(provider) else {
+            let hint = suggest(provider, config.providers.keys().map(String::as_str)).unwrap_or_default();
+            place.reject(
+                format!("provider `{provider}` is not defined"),
+                format!("define it under `providers`, or {hint}"),
+            );
+            return None;
+        };
+        Some(Self {
+            id: id.to_owned(),
+            name: name.to_owned(),
+            provider: found.clone(),
+            price: config.prices.get(id).copied(),
+        })
+    }
+
+    pub fn is_scripted(&self) -> bool {
+        matches!(self.provider.api, Api::Script(_))
+    }
+}

@@ -1,0 +1,107 @@
+//! JSON Schemas, compiled once.
+
+use std::sync::Arc;
+
+use jsonschema::{ValidationError, Validator, error::ValidationErrorKind};
+use serde_json::{Value, json, value::RawValue};
+
+use crate::reader::Item;
+
+/// Enough for a model to correct itself without a flood of repeats.
+const REPORTED_MISMATCHES: usize = 5;
+
+#[derive(Clone, Debug)]
+pub struct Schema {
+    text: Arc<RawValue>,
+    validator: Arc<Validator>,
+}
+
+/// How a value fails a schema.
+#[derive(Debug)]
+pub struct Mismatch {
+    pub message: String,
+    /// The first property at fault, as a path with dots.
+    pub property: String,
+    /// The values that it may have, if it is an enum.
+    pub allowed: Option<Value>,
+}
+
+impl Schema {
+    pub fn compile(schema: &Value) -> Result<Self, String> {
+        let validator = jsonschema::validator_for(schema).map_err(|error| error.to_string())?;
+        let text = serde_json::value::to_raw_value(schema).map_err(|error| error.to_string())?;
+        Ok(Self { text: text.into(), validator: Arc::new(validator) })
+    }
+
+    /// Compiles a schema that is written in this program.
+    pub fn builtin(schema: &Value) -> Self {
+        Self::compile(schema).expect("built-in schemas are valid")
+    }
+
+    pub(crate) fn any_object() -> Self {
+        Self::builtin(&json!({ "type": "object", "properties": {} }))
+    }
+
+    pub(crate) fn read(item: &Item<'_>) -> Option<Self> {
+        Self::read_value(item, &item.json())
+    }
+
+    /// Providers accept only object schemas for a tool's arguments.
+    pub(crate) fn read_input(item: &Item<'_>) -> Option<Self> {
+        let mut schema = item.json();
+        if !schema.as_object_mut().is_some_and(|keys| keys.entry("type").or_insert(json!("object")) == "object") {
+            item.reject("arguments must be an object", "write `{ type: object, properties: { … } }`");
+            return None;
+        }
+        Self::read_value(item, &schema)
+    }
+
+    fn read_value(item: &Item<'_>, schema: &Value) -> Option<Self> {
+        let fix = "correct the schema; a `$ref` may only point inside it";
+        Self::compile(schema).map_err(|error| item.reject(format!("not a valid JSON Schema: {error}"), fix)).ok()
+    }
+
+    pub fn json(&self) -> &RawValue {
+        &self.text
+    }
+
+    pub fn check(&self, value: &Value) -> Result<(), Mismatch> {
+        if self.validator.is_valid(value) {
+            return Ok(());
+        }
+        let errors: Vec<_> = self.validator.iter_errors(value).take(REPORTED_MISMATCHES).collect();
+        let allowed = match errors.first().map(ValidationError::kind) {
+            Some(ValidationErrorKind::Enum { options }) => Some(Value::clone(options)),
+            _ => None,
+        };
+        Err(Mismatch {
+            message: errors.iter().map(describe).collect::<Vec<_>>().join("; "),
+            property: errors.first().map(property).unwrap_or_default(),
+            allowed,
+        })
+    }
+}
+
+fn place(error: &ValidationError<'_>) -> String {
+    error.instance_path().as_str().trim_start_matches('/').replace('/', ".")
+}
+
+fn property(error: &ValidationError<'_>) -> String {
+    match error.kind() {
+        ValidationErrorKind::Required { property: Value::String(name) } => {
+            format!("{}.{name}", place(error)).trim_start_matches('.').to_owned()
+        }
+        _ => place(error),
+    }
+}
+
+/// Names the place and not the value, which can be huge.
+fn describe(error: &ValidationError<'_>) -> String {
+    let place = place(error);
+    let subject = if place.is_empty() { "the value".to_owned() } else { format!("`{place}`") };
+    match error.kind() {
+        ValidationErrorKind::Enum { options } => format!("{subject} must be one of {options}"),
+        ValidationErrorKind::Required { .. } => format!("`{}` is required", property(error)),
+        _ => error.masked_with(subject).to_string(),
+    }
+}

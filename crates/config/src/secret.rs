@@ -1,0 +1,74 @@
+//! Secrets, which a configuration names but never holds.
+
+use std::{
+    env, fmt, fs,
+    path::{Path, PathBuf},
+};
+
+use secrecy::SecretString;
+
+use crate::reader::{Fields, Item};
+
+/// Where a secret is kept. It is read at each use, so that a rotated file takes effect.
+#[derive(Clone, Debug)]
+pub enum Secret {
+    Env(String),
+    File(PathBuf),
+}
+
+impl Secret {
+    /// Reads `<stem>_env` or `<stem>_file`.
+    pub(crate) fn named(fields: &mut Fields<'_>, stem: &str, folder: &Path) -> Option<Self> {
+        let variable = fields.read(&format!("{stem}_env"), variable_name).map(Self::Env);
+        let Some(file) = fields.get(&format!("{stem}_file")) else { return variable };
+        if variable.is_some() {
+            file.reject(format!("`{stem}_env` is set too"), "keep one of the two");
+        }
+        file.text().map(|file| Self::File(folder.join(file)))
+    }
+
+    pub(crate) fn required(owner: &Item<'_>, fields: &mut Fields<'_>, stem: &str, folder: &Path) -> Option<Self> {
+        let secret = Self::named(fields, stem, folder);
+        if secret.is_none() {
+            owner.reject(
+                format!("no {stem} is named"),
+                format!("add `{stem}_env: SOME_VARIABLE` or `{stem}_file: PATH`"),
+            );
+        }
+        secret
+    }
+
+    /// The secret, or a sentence that says why it cannot be had.
+    pub fn reveal(&self) -> Result<SecretString, String> {
+        let value = match self {
+            Self::Env(name) => env::var(name).map_err(|_| format!("{self} is not set"))?,
+            Self::File(path) => fs::read_to_string(path).map_err(|error| format!("cannot read {self}: {error}"))?,
+        };
+        match value.trim() {
+            "" => Err(format!("{self} is empty")),
+            value if value.chars().any(char::is_control) => Err(format!("{self} holds more than one line")),
+            value => Ok(value.into()),
+        }
+    }
+}
+
+impl fmt::Display for Secret {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Env(name) => write!(out, "the environment variable {name}"),
+            Self::File(path) => write!(out, "the file {}", path.display()),
+        }
+    }
+}
+
+/// The message leaves the value out, because the usual mistake is to paste the secret itself.
+pub(crate) fn variable_name(item: &Item<'_>) -> Option<String> {
+    let name = item.text()?;
+    if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        item.reject(
+            "not the name of an environment variable",
+            "give the variable's name, such as MY_KEY, not its value",
+        );
+    }
+    Some(name)
+}

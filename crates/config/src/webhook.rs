@@ -1,0 +1,35 @@
+//! Endpoints that are told of new approvals and finished runs.
+
+use std::path::Path;
+
+use url::Url;
+
+use crate::{Secret, reader::Item};
+
+#[derive(Clone, Debug)]
+pub struct Webhook {
+    pub url: Url,
+    pub secret: Secret,
+    pub on_approval: bool,
+    pub on_run_done: bool,
+}
+
+impl Webhook {
+    pub const APPROVAL_REQUESTED: &str = "approval.requested";
+    pub const RUN_DONE: &str = "run.done";
+
+    pub(crate) fn read(item: &Item<'_>, folder: &Path) -> Option<Self> {
+        let mut fields = item.fields();
+        let all = [Self::APPROVAL_REQUESTED, Self::RUN_DONE];
+        let event = |item: &Item<'_>| item.choice(&all.map(|event| (event, event)));
+        let events = fields.get("events").map_or(all.to_vec(), |item| item.list().iter().filter_map(event).collect());
+        let url = fields.require("url", "\"https://example.com/hook\"", Item::url);
+        let secret = Secret::required(item, &mut fields, "secret", folder);
+        Some(Self {
+            url: url?,
+            secret: secret?,
+            on_approval: events.contains(&Self::APPROVAL_REQUESTED),
+            on_run_done: events.contains(&Self::RUN_DONE),
+        })
+    }
+}

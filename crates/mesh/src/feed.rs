@@ -1,0 +1,153 @@
+//! Following runs and inboxes at every replica of the store, over one stream to each.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use retinue_proto::mesh::{
+    FollowRequest, FollowResponse, Subject, Topic, follow_response::Kind, store_service_client::StoreServiceClient,
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{Channel, Store, lock};
+
+/// A subscriber that falls further behind loses news and is told to read again.
+const BACKLOG: usize = 1024;
+
+#[derive(Clone)]
+pub struct Feed(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    topics: HashMap<Topic, Vec<Subscriber>>,
+    /// Requests are as many as subscriptions, which bounds these.
+    upstreams: Vec<mpsc::UnboundedSender<FollowRequest>>,
+}
+
+#[derive(Clone)]
+struct Subscriber {
+    news: mpsc::Sender<Box<Kind>>,
+    missed: Arc<AtomicBool>,
+}
+
+/// News of one topic. It is a hint to be checked against the store, never the only copy.
+pub struct Subscription {
+    feed: Feed,
+    topic: Topic,
+    news: mpsc::Receiver<Box<Kind>>,
+    missed: Arc<AtomicBool>,
+}
+
+impl Feed {
+    pub fn new(store: &Store) -> Self {
+        let feed = Self(Arc::default());
+        let (following, mut replicas) = (feed.clone(), store.replicas());
+        tokio::spawn(async move {
+            let mut streams = HashMap::new();
+            loop {
+                let current = replicas.borrow_and_update().clone();
+                streams.retain(|address, _| current.contains_key(address));
+                for (address, client) in current {
+                    let follow = || AbortOnDropHandle::new(tokio::spawn(following.clone().follow(client)));
+                    streams.entry(address).or_insert_with(follow);
+                }
+                if replicas.changed().await.is_err() {
+                    return std::future::pending::<()>().await;
+                }
+            }
+        });
+        feed
+    }
+
+    pub fn subscribe(&self, subject: Subject, key: &str) -> Subscription {
+        let topic = Topic { subject: subject.into(), key: key.to_owned() };
+        let (sender, news) = mpsc::channel(BACKLOG);
+        let missed = Arc::<AtomicBool>::default();
+        let mut state = lock(&self.0);
+        if !state.topics.contains_key(&topic) {
+            state.request(&topic, false);
+        }
+        state.topics.entry(topic.clone()).or_default().push(Subscriber { news: sender, missed: missed.clone() });
+        Subscription { feed: self.clone(), topic, news, missed }
+    }
+
+    async fn follow(self, mut client: StoreServiceClient<Channel>) {
+        loop {
+            let (upstream, requests) = mpsc::unbounded_channel();
+            if let Ok(responses) = client.follow(UnboundedReceiverStream::new(requests)).await {
+                lock(&self.0).connect(upstream);
+                let mut responses = responses.into_inner();
+                while let Ok(Some(FollowResponse { topic: Some(topic), kind })) = responses.message().await {
+                    kind.into_iter().for_each(|kind| lock(&self.0).deliver(&topic, kind));
+                }
+                // The replica may have died between a commit and telling of it.
+                lock(&self.0).ask_all_to_reread();
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+impl State {
+    fn request(&mut self, topic: &Topic, stop: bool) {
+        self.upstreams.retain(|upstream| upstream.send(FollowRequest { topic: Some(topic.clone()), stop }).is_ok());
+    }
+
+    fn connect(&mut self, upstream: mpsc::UnboundedSender<FollowRequest>) {
+        for topic in self.topics.keys() {
+            upstream.send(FollowRequest { topic: Some(topic.clone()), stop: false }).ok();
+        }
+        self.upstreams.retain(|upstream| !upstream.is_closed());
+        self.upstreams.push(upstream);
+        self.ask_all_to_reread();
+    }
+
+    fn ask_all_to_reread(&self) {
+        self.topics.values().flatten().for_each(|subscriber| subscriber.send(Kind::Reread(true)));
+    }
+
+    fn deliver(&self, topic: &Topic, kind: Kind) {
+        let subscribers = self.topics.get(topic).map_or(&[][..], Vec::as_slice);
+        subscribers
+            .iter()
+            .zip(std::iter::repeat_n(kind, subscribers.len()))
+            .for_each(|(subscriber, kind)| subscriber.send(kind));
+    }
+}
+
+impl Subscriber {
+    fn send(&self, kind: Kind) {
+        if self.news.try_send(Box::new(kind)).is_err() {
+            self.missed.store(true, Ordering::Relaxed);
+        }
+    }
+}
+
+impl Subscription {
+    /// The next news. After `patience` without any it says to read again, in case a replica is out of reach.
+    pub async fn next(&mut self, patience: Duration) -> Kind {
+        if self.news.is_empty() && self.missed.swap(false, Ordering::Relaxed) {
+            return Kind::Reread(true);
+        }
+        tokio::time::timeout(patience, self.news.recv()).await.ok().flatten().map_or(Kind::Reread(true), |kind| *kind)
+    }
+}
+
+impl Drop for Subscription {
+    fn drop(&mut self) {
+        let mut state = lock(&self.feed.0);
+        let Some(subscribers) = state.topics.get_mut(&self.topic) else { return };
+        subscribers.retain(|subscriber| !Arc::ptr_eq(&subscriber.missed, &self.missed));
+        if subscribers.is_empty() {
+            state.topics.remove(&self.topic);
+            state.request(&self.topic, true);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Checks on a request before any service sees it.
+
+use std::net::IpAddr;
+
+use aws_lc_rs::{constant_time, digest};
+use axum::{Router, extract::Request, middleware::Next, response::Response};
+use http::{
+    HeaderMap, Uri,
+    header::{AUTHORIZATION, HOST, ORIGIN},
+    uri::Authority,
+};
+use retinue_proto::{Code, Failure};
+use secrecy::{ExposeSecret, SecretString};
+use tonic::Status;
+
+/// A secret that callers must present. Digests are compared, so that timing tells nothing, not even a length.
+#[derive(Clone)]
+pub struct Credential(digest::Digest);
+
+impl Credential {
+    pub fn new(secret: &SecretString) -> Self {
+        Self::of(secret.expose_secret())
+    }
+
+    fn of(text: &str) -> Self {
+        Self(digest::digest(&digest::SHA256, text.as_bytes()))
+    }
+
+    /// The bearer token of a request.
+    pub fn presented(headers: &HeaderMap) -> Option<Self> {
+        let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+        scheme.eq_ignore_ascii_case("bearer").then(|| Self::of(token.trim()))
+    }
+
+    pub fn matches(&self, other: &Self) -> bool {
+        constant_time::verify_slices_are_equal(self.0.as_ref(), other.0.as_ref()).is_ok()
+    }
+}
+
+/// Probes carry no credential, and come from any host.
+pub fn is_health_check(uri: &Uri) -> bool {
+    uri.path().starts_with("/grpc.health.v1.Health/")
+}
+
+/// Keeps web pages away from a port that asks for no credential: by their origin, or by a name of theirs that was
+/// pointed at this machine.
+pub fn require_local(uri: &Uri, headers: &HeaderMap) -> Result<(), Failure> {
+    let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+    let authority = uri.authority().cloned().or_else(|| header(HOST)?.parse::<Authority>().ok());
+    let is_loopback = |host: &str| {
+        host.eq_ignore_ascii_case("localhost")
+            || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    };
+    let Some(authority) = authority.filter(|authority| is_loopback(authority.host())) else {
+        let cause = "without `auth` in its configuration, this server answers only to localhost and loopback addresses";
+        return Err(Code::PermissionDenied.because(cause));
+    };
+    match header(ORIGIN) {
+        Some(origin) if origin.strip_prefix("http://") != Some(authority.as_str()) => {
+            Err(Code::PermissionDenied.because("requests from other web pages are refused"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Guards a port between services: by the mesh's token if there is one, or else as a local port.
+pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
+    let token = token.map(Credential::new);
+    routes.layer(axum::middleware::from_fn(move |request: Request, next: Next| {
+        let verdict = match &token {
+            _ if is_health_check(request.uri()) => Ok(()),
+            Some(token) if Credential::presented(request.headers()).is_some_and(|given| given.matches(token)) => Ok(()),
+            // Not the caller's fault and not for it to fix, so it is told only that a service is out of reach.
+            Some(_) => Err(Code::Unavailable.because("a service refused this one's mesh token; give all the same one")),
+            None => require_local(request.uri(), request.headers()),
+        };
+        async move {
+            match verdict {
+                Ok(()) => next.run(request).await,
+                Err(failure) => grpc_refusal(failure),
+            }
+        }
+    }))
+}
+
+pub fn grpc_refusal(failure: Failure) -> Response {
+    Status::from(failure).into_http()
+}

@@ -1,0 +1,21 @@
+//! What every service shares: finding and calling peers, listening, guards, outbound HTTP and telemetry.
+
+pub mod deliveries;
+mod feed;
+pub mod guard;
+pub mod history;
+mod listener;
+mod peer;
+pub mod telemetry;
+pub mod web;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use feed::{Feed, Subscription};
+pub use listener::{Listener, with_health_and_reflection};
+pub use peer::{Approvals, Channel, Orchestrator, Peer, Store, connect, in_memory};
+
+/// Locks a mutex whose data no panic can leave half-changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,87 @@
+//! One port for gRPC and plain HTTP.
+
+use std::{
+    io,
+    net::{SocketAddr, ToSocketAddrs},
+    time::Duration,
+};
+
+use axum::{Router, routing::get};
+use tokio::net::{TcpListener, TcpSocket};
+use tokio_util::sync::CancellationToken;
+use tonic::{
+    service::Routes,
+    transport::{Server, server::TcpIncoming},
+};
+use tonic_health::ServingStatus;
+use tower::BoxError;
+
+/// Room for a burst of clients that all connect at once.
+const ACCEPT_BACKLOG: u32 = 4096;
+
+pub struct Listener {
+    socket: TcpListener,
+    pub address: SocketAddr,
+}
+
+impl Listener {
+    /// The error is one line that names the cause and the fix.
+    pub fn bind(address: &str) -> Result<Self, String> {
+        let resolved = address.to_socket_addrs().ok().and_then(|mut found| found.next());
+        let resolved =
+            resolved.ok_or_else(|| format!("`{address}` is not an address; write it like --listen 127.0.0.1:7700"))?;
+        Self::open(resolved).map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => {
+                format!("{address} is in use; stop the other program, or choose a port with --listen")
+            }
+            _ => format!("cannot listen on {address}: {error}; choose another address with --listen"),
+        })
+    }
+
+    fn open(address: SocketAddr) -> io::Result<Self> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        let socket = socket.listen(ACCEPT_BACKLOG)?;
+        Ok(Self { address: socket.local_addr()?, socket })
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.address.ip().is_loopback()
+    }
+
+    /// Serves until `closing`, and then until the requests under way have ended.
+    pub async fn serve(self, routes: Router, closing: CancellationToken) -> Result<(), BoxError> {
+        let routes = routes.route("/health", get(|| async { "ok" }));
+        Server::builder()
+            .accept_http1(true)
+            .http2_keepalive_interval(Some(Duration::from_secs(20)))
+            .serve_with_incoming_shutdown(
+                routes,
+                TcpIncoming::from(self.socket).with_nodelay(Some(true)),
+                closing.cancelled_owned(),
+            )
+            .await
+            .map_err(Into::into)
+    }
+}
+
+/// Adds the standard gRPC health and reflection services. Reflection lists only `services`.
+pub async fn with_health_and_reflection(routes: Routes, descriptors: &'static [u8], services: &[&str]) -> Routes {
+    let (health, health_service) = tonic_health::server::health_reporter();
+    for service in services {
+        health.set_service_status(service, ServingStatus::Serving).await;
+    }
+    let reflection = || {
+        let builder = tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(descriptors)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            .with_service_name("grpc.health.v1.Health");
+        services.iter().fold(builder, |builder, service| builder.with_service_name(*service))
+    };
+    let valid = "the descriptors were compiled with this program";
+    routes
+        .add_service(health_service)
+        .add_service(reflection().build_v1().expect(valid))
+        .add_service(reflection().build_v1alpha().expect(valid))
+}

@@ -1,0 +1,201 @@
+//! Calling another service, in this process or on any of its replicas.
+
+use std::{
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
+
+use http::{HeaderValue, Request, Response, header::AUTHORIZATION};
+use retinue_proto::{
+    Code, Failure,
+    mesh::{
+        orchestrator_service_client::OrchestratorServiceClient, review_service_client::ReviewServiceClient,
+        store_service_client::StoreServiceClient,
+    },
+};
+use secrecy::{ExposeSecret, SecretString};
+use tokio::{sync::watch, time::Instant};
+use tonic::{
+    Status,
+    body::Body,
+    transport::{ClientTlsConfig, Endpoint},
+};
+use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
+use url::Url;
+
+/// A connection or an in-memory service; callers cannot tell which.
+pub type Channel = BoxCloneSyncService<Request<Body>, Response<Body>, Status>;
+
+pub type Store = Peer<StoreServiceClient<Channel>>;
+pub type Orchestrator = Peer<OrchestratorServiceClient<Channel>>;
+pub type Approvals = Peer<ReviewServiceClient<Channel>>;
+
+/// How long a call keeps trying replicas. It covers a restart without leaving a caller hanging.
+const PATIENCE: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+const RESOLVE_PERIOD: Duration = Duration::from_secs(5);
+const KEEPALIVE: Duration = Duration::from_secs(5);
+
+/// Calls `$method` on a peer, trying again elsewhere after a transient failure.
+#[macro_export]
+macro_rules! rpc {
+    ($peer:expr, $method:ident, $request:expr) => {{
+        let request = $request;
+        $peer.call(move |mut client| {
+            let request = Clone::clone(&request);
+            async move { client.$method(request).await }
+        })
+    }};
+}
+
+pub trait Client: Clone + Send + Sync + 'static {
+    const SERVICE: &str;
+
+    fn over(channel: Channel) -> Self;
+}
+
+macro_rules! clients {
+    ($($client:ident $service:literal,)*) => {
+        $(impl Client for $client<Channel> {
+            const SERVICE: &str = $service;
+
+            /// The gateway and the runners bound what enters the mesh; inside, nothing accepted may be refused.
+            fn over(channel: Channel) -> Self {
+                Self::new(channel).max_decoding_message_size(usize::MAX)
+            }
+        })*
+    };
+}
+
+clients! { StoreServiceClient "store", OrchestratorServiceClient "orchestrator", ReviewServiceClient "approvals", }
+
+/// The replicas of one service, by address.
+#[derive(Clone)]
+pub struct Peer<C> {
+    replicas: watch::Receiver<BTreeMap<String, C>>,
+    turn: Arc<AtomicUsize>,
+}
+
+impl<C: Client> Peer<C> {
+    /// A service in this process.
+    pub fn local(channel: Channel) -> Self {
+        Self { replicas: watch::channel([(String::new(), C::over(channel))].into()).1, turn: Arc::default() }
+    }
+
+    /// Every address that the URLs resolve to, now and as that changes.
+    pub fn remote(urls: Vec<Url>, token: Option<SecretString>) -> Self {
+        let (replicas, receiver) = watch::channel(BTreeMap::new());
+        tokio::spawn(async move {
+            while !replicas.is_closed() {
+                let addresses = resolve(&urls).await;
+                // When DNS fails, the replicas that were known are a better guess than none.
+                replicas.send_if_modified(|known| !addresses.is_empty() && update(known, addresses, token.as_ref()));
+                let found = !replicas.borrow().is_empty();
+                tokio::time::sleep(if found { RESOLVE_PERIOD } else { RESOLVE_PERIOD / 10 }).await;
+            }
+        });
+        // Processes start at different replicas, so that their long-lived streams spread out.
+        Self { replicas: receiver, turn: Arc::new(fastrand::usize(..).into()) }
+    }
+
+    /// The next replica in turn.
+    pub fn pick(&self) -> Result<C, Failure> {
+        let replicas = self.replicas.borrow();
+        let index = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(replicas.len());
+        let replica = index.and_then(|index| replicas.values().nth(index)).cloned();
+        replica.ok_or_else(|| Code::Unavailable.because("its name resolves to no address"))
+    }
+
+    pub(crate) fn replicas(&self) -> watch::Receiver<BTreeMap<String, C>> {
+        self.replicas.clone()
+    }
+
+    /// Prefer [`rpc!`]. Every call between services is safe to repeat.
+    pub async fn call<T, F>(&self, attempt: impl Fn(C) -> F) -> Result<T, Failure>
+    where
+        F: Future<Output = Result<tonic::Response<T>, Status>>,
+    {
+        let give_up = Instant::now() + PATIENCE;
+        let mut pause = Duration::from_millis(5);
+        loop {
+            let failure = match self.pick() {
+                Ok(client) => match tokio::time::timeout(CALL_TIMEOUT, attempt(client)).await {
+                    Ok(Ok(response)) => return Ok(response.into_inner()),
+                    Ok(Err(status)) => status.into(),
+                    Err(_) => Code::Unavailable.because("no answer in time"),
+                },
+                Err(failure) => failure,
+            };
+            if !failure.is_transient() {
+                return Err(failure);
+            }
+            if Instant::now() + pause > give_up {
+                return Err(failure.code.because(format!(
+                    "the {} service is unavailable: {}",
+                    C::SERVICE,
+                    failure.message
+                )));
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(250));
+        }
+    }
+}
+
+async fn resolve(urls: &[Url]) -> Vec<String> {
+    let mut addresses = Vec::new();
+    for url in urls {
+        let host =
+            format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+        addresses.extend(
+            tokio::net::lookup_host(host).await.into_iter().flatten().map(|address| format!("http://{address}")),
+        );
+    }
+    addresses
+}
+
+/// Returns whether anything changed.
+fn update<C: Client>(known: &mut BTreeMap<String, C>, addresses: Vec<String>, token: Option<&SecretString>) -> bool {
+    let before: Vec<_> = known.keys().cloned().collect();
+    known.retain(|address, _| addresses.contains(address));
+    for address in addresses {
+        if let (false, Ok(channel)) = (known.contains_key(&address), connect(&address, token)) {
+            known.insert(address, C::over(channel));
+        }
+    }
+    !known.keys().eq(&before)
+}
+
+/// A channel that connects when it is first used, and again after a failure.
+pub fn connect(url: &str, token: Option<&SecretString>) -> Result<Channel, BoxError> {
+    let mut endpoint = Endpoint::from_shared(url.to_owned())?
+        .connect_timeout(Duration::from_secs(2))
+        .http2_keep_alive_interval(KEEPALIVE)
+        .keep_alive_timeout(KEEPALIVE);
+    if url.starts_with("https:") {
+        endpoint = endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?;
+    }
+    let mut bearer =
+        token.map(|token| HeaderValue::try_from(format!("Bearer {}", token.expose_secret()))).transpose()?;
+    bearer.iter_mut().for_each(|value| value.set_sensitive(true));
+    let authorize = move |mut request: Request<Body>| {
+        request.headers_mut().extend(bearer.clone().map(|value| (AUTHORIZATION, value)));
+        request
+    };
+    let unavailable = |error: tonic::transport::Error| Status::unavailable(crate::web::root_cause(&error));
+    Ok(Channel::new(endpoint.connect_lazy().map_request(authorize).map_err(unavailable)))
+}
+
+/// A channel to a service in this process. Calls are encoded as on the wire, but touch no socket.
+pub fn in_memory<S>(service: S) -> Channel
+where
+    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + Clone + Send + Sync + 'static,
+    S::Future: Send,
+{
+    Channel::new(service.map_err(|never| match never {}))
+}

@@ -1,0 +1,118 @@
+//! Outbound HTTP, to providers, tools, remote agents and webhooks.
+
+use std::{error::Error, pin::Pin, sync::LazyLock, time::Duration};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, stream};
+use reqwest::{Client, RequestBuilder, Response, header::CONTENT_TYPE, redirect};
+use secrecy::{ExposeSecret, SecretString};
+use sse_stream::{Sse, SseByteStream};
+use tokio::time::timeout;
+use url::Url;
+
+/// Enough of an error's body to say what went wrong.
+const ERROR_BODY_BYTES: usize = 16 * 1024;
+
+/// A long answer is about 250 bytes a token on the wire, so this is several times any model's output limit.
+const MAX_STREAM_BYTES: usize = 128 << 20;
+
+static PLAIN: LazyLock<Result<Client, String>> = LazyLock::new(|| client(Client::builder().tls_certs_only([])));
+
+/// Apart, because loading the system's certificates is slow and a machine may have none.
+static SECURE: LazyLock<Result<Client, String>> = LazyLock::new(|| client(Client::builder()));
+
+fn client(builder: reqwest::ClientBuilder) -> Result<Client, String> {
+    builder
+        .user_agent(concat!("retinue/", env!("CARGO_PKG_VERSION")))
+        // A redirect would take the request, and perhaps its secrets, somewhere that no operator named.
+        .redirect(redirect::Policy::none())
+        .connect_timeout(Duration::from_secs(10))
+        // Under the five seconds after which common servers close, so that no call is lost to that race.
+        .pool_idle_timeout(Duration::from_secs(4))
+        .build()
+        .map_err(|error| root_cause(&error))
+}
+
+/// A POST of JSON, with fixed headers and an optional bearer token.
+pub fn post(url: Url, headers: &[(String, String)], token: Option<&SecretString>) -> Result<RequestBuilder, String> {
+    let client = if url.scheme() == "https" { &SECURE } else { &PLAIN };
+    let request = client.as_ref().map_err(String::clone)?.post(url).header(CONTENT_TYPE, "application/json");
+    let request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
+    Ok(token.into_iter().fold(request, |request, token| request.bearer_auth(token.expose_secret())))
+}
+
+/// `base` with more path segments, each escaped.
+pub fn join<'a>(base: &Url, segments: impl IntoIterator<Item = &'a str>) -> Url {
+    let mut url = base.clone();
+    if let Ok(mut path) = url.path_segments_mut() {
+        path.pop_if_empty().extend(segments);
+    }
+    url
+}
+
+/// The innermost cause, which says most and never repeats a URL with its query.
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| (*error).source()).last().map(ToString::to_string).unwrap_or_default()
+}
+
+/// Why a request to `url` got no response.
+pub fn unanswered(url: &Url, error: reqwest::Error) -> String {
+    let what = if error.is_connect() { "cannot connect to" } else { "no response from" };
+    format!("{what} {}: {}", url.origin().ascii_serialization(), root_cause(&error.without_url()))
+}
+
+/// Removes a secret that a server has echoed.
+pub fn redact(text: String, secret: Option<&SecretString>) -> String {
+    match secret.map(ExposeSecret::expose_secret) {
+        Some(secret) if text.contains(secret) => text.replace(secret, "[redacted]"),
+        _ => text,
+    }
+}
+
+/// Up to `limit` bytes of a body as text, and whether that was all of it.
+pub async fn read_text(mut response: Response, limit: usize) -> Result<(String, bool), String> {
+    let mut body = Vec::new();
+    while body.len() <= limit {
+        let Some(chunk) = response.chunk().await.map_err(|error| root_cause(&error))? else { break };
+        body.extend_from_slice(&chunk);
+    }
+    let whole = body.len() <= limit;
+    body.truncate(limit);
+    Ok((String::from_utf8_lossy(&body).into_owned(), whole))
+}
+
+/// The start of a refusal's body, or nothing if it does not come soon.
+pub async fn error_text(response: Response, secret: Option<&SecretString>) -> String {
+    let read = timeout(Duration::from_secs(5), read_text(response, ERROR_BODY_BYTES)).await;
+    redact(read.ok().and_then(Result::ok).map(|(text, _)| text).unwrap_or_default(), secret)
+}
+
+pub type Events = Pin<Box<dyn Stream<Item = Result<Sse, String>> + Send>>;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Broken(String);
+
+/// A response's server-sent events. The stream fails if it is silent for `idle`, or never ends.
+pub fn events(response: Response, idle: Duration) -> Events {
+    let chunks = stream::try_unfold((response, 0), move |(mut response, read): (Response, usize)| async move {
+        let silent = |_| Broken(format!("the stream was silent for {idle:?}"));
+        let broken = |error| Broken(format!("the stream broke: {}", root_cause(&error)));
+        match timeout(idle, response.chunk()).await.map_err(silent)?.map_err(broken)? {
+            Some(_) if read > MAX_STREAM_BYTES => {
+                Err(Broken(format!("the stream is over {} MiB", MAX_STREAM_BYTES >> 20)))
+            }
+            chunk => {
+                Ok(chunk.map(|chunk: Bytes| (chunk.len(), chunk)).map(|(size, chunk)| (chunk, (response, read + size))))
+            }
+        }
+    });
+    Box::pin(SseByteStream::new(chunks).map(|event| event.map_err(|error| root_cause(&error))))
+}
+
+/// Reads what is left of a stream in the background, so that its connection can be used again.
+pub fn finish_reading(mut events: Events) {
+    if futures::FutureExt::now_or_never(events.next()).is_none_or(|next| next.is_some()) {
+        tokio::spawn(timeout(Duration::from_secs(1), events.count()));
+    }
+}

@@ -1,0 +1,211 @@
+//! OpenAI Chat Completions, and the servers that call themselves compatible.
+
+mod calls;
+mod request;
+
+use std::borrow::Cow;
+
+use reqwest::RequestBuilder;
+use retinue_agent::{Prompt, clip};
+use retinue_config::{HttpApi, Model};
+use retinue_mesh::web;
+use retinue_proto::{
+    api::{FinishReason, Usage},
+    mesh::Reply,
+};
+use secrecy::SecretString;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::{
+    Fault,
+    wire::{Format, Fresh},
+};
+
+#[derive(Default)]
+pub(crate) struct Chat {
+    text: String,
+    reasoning: String,
+    /// Servers differ on the field that carries reasoning, and want it back in the same one.
+    reasoning_field: &'static str,
+    reasoning_details: Vec<Value>,
+    calls: calls::Calls,
+    usage: Option<Usage>,
+    finish_reason: Option<FinishReason>,
+    has_choices: bool,
+    complete: bool,
+}
+
+#[derive(Deserialize)]
+struct Chunk<'a> {
+    #[serde(borrow)]
+    choices: Option<Vec<Choice<'a>>>,
+    usage: Option<ReportedUsage>,
+    error: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct Choice<'a> {
+    delta: Option<Delta>,
+    message: Option<Delta>,
+    #[serde(borrow)]
+    finish_reason: Option<Cow<'a, str>>,
+}
+
+#[derive(Deserialize)]
+struct Delta {
+    content: Option<Value>,
+    refusal: Option<String>,
+    reasoning_content: Option<String>,
+    reasoning: Option<String>,
+    reasoning_details: Option<Vec<Value>>,
+    tool_calls: Option<Vec<calls::Fragment>>,
+}
+
+#[derive(Deserialize)]
+struct ReportedUsage {
+    prompt_tokens: Option<u64>,
+    completion_tokens: Option<u64>,
+    prompt_tokens_details: Option<TokenDetails>,
+    completion_tokens_details: Option<TokenDetails>,
+}
+
+#[derive(Deserialize)]
+struct TokenDetails {
+    cached_tokens: Option<u64>,
+    reasoning_tokens: Option<u64>,
+}
+
+impl Format for Chat {
+    fn request(
+        api: &HttpApi,
+        key: Option<&SecretString>,
+        model: &Model,
+        prompt: &Prompt,
+    ) -> Result<RequestBuilder, String> {
+        let post = web::post(web::join(&api.base_url, ["chat", "completions"]), &api.headers, key)?;
+        Ok(post.body(request::body(api, model, prompt).map_err(|error| error.to_string())?))
+    }
+
+    fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault> {
+        if data.trim() == "[DONE]" {
+            self.complete |= self.has_choices;
+            return Ok(true);
+        }
+        let chunk: Chunk<'_> = serde_json::from_str(data).map_err(|error| {
+            Fault::transient(format!("not a Chat Completions chunk: {}", clip(&error.to_string(), 200)))
+        })?;
+        if let Some(error) = &chunk.error {
+            return Err(Fault::in_stream(error));
+        }
+        if let Some(usage) = chunk.usage {
+            self.take_usage(usage);
+        }
+        let Some(choice) = chunk.choices.into_iter().flatten().next() else { return Ok(false) };
+        self.has_choices = true;
+        self.complete |= choice.delta.is_none() && choice.message.is_some();
+        if let Some(delta) = choice.delta.or(choice.message) {
+            self.take_delta(delta, fresh);
+        }
+        let reason = match choice.finish_reason.as_deref() {
+            None | Some("") => return Ok(false),
+            Some("error") => return Err(Fault::transient("the provider ended the reply with an error")),
+            Some("length" | "max_tokens" | "model_length") => FinishReason::Length,
+            Some("content_filter") => FinishReason::ContentFilter,
+            // Whether there are calls to run is read from the reply itself, which servers get right more often.
+            Some(_) => FinishReason::Stop,
+        };
+        (self.finish_reason, self.complete) = (Some(reason), true);
+        Ok(false)
+    }
+
+    fn is_complete(&self) -> bool {
+        self.complete
+    }
+
+    fn into_reply(self) -> Reply {
+        let mut attached = Map::new();
+        if !self.reasoning_details.is_empty() {
+            attached.insert("reasoning_details".to_owned(), self.reasoning_details.into());
+        } else if !self.reasoning.is_empty() {
+            attached.insert(self.reasoning_field.to_owned(), self.reasoning.into());
+        }
+        let finish_reason = self.finish_reason.unwrap_or(FinishReason::Stop);
+        Reply {
+            text: self.text,
+            calls: self.calls.finish(finish_reason),
+            finish_reason: finish_reason.into(),
+            usage: self.usage,
+            provider_json: json_unless_empty(attached),
+            ..Reply::default()
+        }
+    }
+}
+
+impl Chat {
+    fn take_usage(&mut self, reported: ReportedUsage) {
+        // No real request is empty: zeros are how some servers say that they do not count.
+        if reported.prompt_tokens.unwrap_or_default() == 0 && reported.completion_tokens.unwrap_or_default() == 0 {
+            return;
+        }
+        self.usage = Some(Usage {
+            input_tokens: reported.prompt_tokens,
+            output_tokens: reported.completion_tokens,
+            cached_tokens: reported.prompt_tokens_details.and_then(|details| details.cached_tokens),
+            reasoning_tokens: reported.completion_tokens_details.and_then(|details| details.reasoning_tokens),
+            ..Usage::default()
+        });
+    }
+
+    fn take_delta(&mut self, delta: Delta, fresh: &mut Fresh) {
+        let fields = [("reasoning_content", delta.reasoning_content), ("reasoning", delta.reasoning)];
+        if let Some((field, Some(piece))) =
+            fields.into_iter().find(|(_, piece)| piece.as_ref().is_some_and(|piece| !piece.is_empty()))
+        {
+            self.reasoning_field = field;
+            fresh.reasoning(&mut self.reasoning, &piece);
+        }
+        for detail in delta.reasoning_details.into_iter().flatten() {
+            self.take_reasoning_detail(detail, fresh);
+        }
+        let parts = delta.content.iter().filter_map(Value::as_array).flatten().map(|part| &part["text"]);
+        for piece in delta.content.iter().chain(parts).filter_map(Value::as_str).chain(delta.refusal.as_deref()) {
+            fresh.text(&mut self.text, piece);
+        }
+        for fragment in delta.tool_calls.into_iter().flatten() {
+            self.calls.take(fragment, fresh);
+        }
+    }
+
+    /// OpenRouter streams each block in pieces, and wants it back whole.
+    fn take_reasoning_detail(&mut self, detail: Value, fresh: &mut Fresh) {
+        let continues = |open: &&mut Value| {
+            open["type"] == detail["type"]
+                && open["index"] == detail["index"]
+                && detail["type"] != "reasoning.encrypted"
+        };
+        let Some(Value::Object(open)) = self.reasoning_details.last_mut().filter(continues) else {
+            fresh.count(detail.to_string().len());
+            return self.reasoning_details.push(detail);
+        };
+        for (key, value) in detail.as_object().into_iter().flatten() {
+            match (open.get_mut(key), value) {
+                (Some(Value::String(whole)), Value::String(piece)) if key == "text" || key == "summary" => {
+                    fresh.append(whole, piece)
+                }
+                (Some(held), _) if !held.is_null() && held != "" => {}
+                _ => {
+                    fresh.count(key.len() + value.to_string().len());
+                    open.insert(key.clone(), value.clone());
+                }
+            }
+        }
+    }
+}
+
+fn json_unless_empty(fields: Map<String, Value>) -> String {
+    if fields.is_empty() { String::new() } else { Value::Object(fields).to_string() }
+}
+
+#[cfg(test)]
+mod tests;

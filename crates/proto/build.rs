@@ -1,0 +1,28 @@
+//! Compiles the contracts with a protobuf compiler written in Rust, so that building needs no `protoc`.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+const ROOT: &str = "../../proto";
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed={ROOT}");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let mut compiler = protox::Compiler::new([ROOT])?;
+    compiler.include_imports(true).include_source_info(true);
+    for (folder, descriptors) in [("retinue/v1", "public.bin"), ("retinue/mesh/v1", "mesh.bin")] {
+        let files = fs::read_dir(format!("{ROOT}/{folder}"))?.map(|entry| entry.map(|entry| entry.path()));
+        let mut files = files.collect::<Result<Vec<_>, _>>()?;
+        files.sort();
+        compiler.open_files(files)?;
+        fs::write(out.join(descriptors), compiler.encode_file_descriptor_set())?;
+    }
+    let mut config = tonic_prost_build::Config::new();
+    config.enable_type_names();
+    tonic_prost_build::configure()
+        .btree_map(".")
+        .boxed(".retinue.v1.Event.kind.run_done")
+        .boxed(".retinue.v1.Event.kind.approval_requested")
+        .boxed(".retinue.v1.Event.kind.approval_decided")
+        .compile_fds_with_config(compiler.file_descriptor_set(), config)?;
+    Ok(())
+}

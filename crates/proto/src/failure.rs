@@ -1,0 +1,156 @@
+//! Error codes, and the one place where they meet gRPC status.
+
+use std::collections::HashMap;
+
+use tonic::Status;
+use tonic_types::{ErrorDetails, StatusExt};
+
+use crate::api;
+
+const DOMAIN: &str = "retinue";
+
+macro_rules! codes {
+    ($($variant:ident $name:literal $grpc:ident,)*) => {
+        /// A stable error code. `docs/protocol.md` gives the cause and remedy of each.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Code {
+            $($variant,)*
+        }
+
+        impl Code {
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            pub fn grpc(self) -> tonic::Code {
+                match self {
+                    $(Self::$variant => tonic::Code::$grpc,)*
+                }
+            }
+        }
+    };
+}
+
+codes! {
+    InvalidArgument "INVALID_ARGUMENT" InvalidArgument,
+    ConfigInvalid "CONFIG_INVALID" InvalidArgument,
+    Unauthenticated "UNAUTHENTICATED" Unauthenticated,
+    PermissionDenied "PERMISSION_DENIED" PermissionDenied,
+    RouteNotFound "ROUTE_NOT_FOUND" NotFound,
+    AgentNotFound "AGENT_NOT_FOUND" NotFound,
+    RunNotFound "RUN_NOT_FOUND" NotFound,
+    SessionNotFound "SESSION_NOT_FOUND" NotFound,
+    ApprovalNotFound "APPROVAL_NOT_FOUND" NotFound,
+    SessionBusy "SESSION_BUSY" Aborted,
+    SessionAwaitingApproval "SESSION_AWAITING_APPROVAL" Aborted,
+    ApprovalAlreadyDecided "APPROVAL_ALREADY_DECIDED" Aborted,
+    RequestTooLarge "REQUEST_TOO_LARGE" OutOfRange,
+    UnsupportedMediaType "UNSUPPORTED_MEDIA_TYPE" InvalidArgument,
+    Unavailable "UNAVAILABLE" Unavailable,
+    Internal "INTERNAL" Internal,
+
+    // The rest describe runs and tool calls; no RPC fails with them.
+    Cancelled "CANCELLED" Unknown,
+    BudgetExceeded "BUDGET_EXCEEDED" Unknown,
+    LimitExceeded "LIMIT_EXCEEDED" Unknown,
+    OutputInvalid "OUTPUT_INVALID" Unknown,
+    AgentDrift "AGENT_DRIFT" Unknown,
+    ProviderKeyMissing "PROVIDER_KEY_MISSING" Unknown,
+    ProviderFailed "PROVIDER_FAILED" Unknown,
+    TaskAbandoned "TASK_ABANDONED" Unknown,
+    TaskUnclaimed "TASK_UNCLAIMED" Unknown,
+    ToolNotFound "TOOL_NOT_FOUND" Unknown,
+    ToolArgumentsInvalid "TOOL_ARGUMENTS_INVALID" Unknown,
+    ToolFailed "TOOL_FAILED" Unknown,
+    ToolTimeout "TOOL_TIMEOUT" Unknown,
+    ToolRejected "TOOL_REJECTED" Unknown,
+    HandoffRefused "HANDOFF_REFUSED" Unknown,
+    SubagentFailed "SUBAGENT_FAILED" Unknown,
+    SubagentDepthExceeded "SUBAGENT_DEPTH_EXCEEDED" Unknown,
+    SubagentTaskBusy "SUBAGENT_TASK_BUSY" Unknown,
+    SubagentTaskNotFound "SUBAGENT_TASK_NOT_FOUND" Unknown,
+    RemoteUnauthorized "REMOTE_UNAUTHORIZED" Unknown,
+    RemoteRequestFailed "REMOTE_REQUEST_FAILED" Unknown,
+}
+
+impl Code {
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|code| code.name() == name)
+    }
+
+    /// A failure with this code. The message names the cause and, where there is one, the fix.
+    pub fn because(self, message: impl Into<String>) -> Failure {
+        Failure { code: self, message: message.into() }
+    }
+}
+
+/// An error that may cross a service boundary or reach a user.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}: {message}", code.name())]
+pub struct Failure {
+    pub code: Code,
+    pub message: String,
+}
+
+impl Failure {
+    /// Whether the same call may succeed later, or on another replica.
+    pub fn is_transient(&self) -> bool {
+        self.code == Code::Unavailable
+    }
+}
+
+impl From<Failure> for Status {
+    fn from(failure: Failure) -> Self {
+        let details = ErrorDetails::with_error_info(failure.code.name(), DOMAIN, HashMap::new());
+        Self::with_error_details(failure.code.grpc(), failure.message, details)
+    }
+}
+
+impl From<Status> for Failure {
+    fn from(status: Status) -> Self {
+        let ours = status.get_details_error_info().and_then(|info| Code::from_name(&info.reason));
+        // A status without our details comes from the transport.
+        let code = ours.unwrap_or(match status.code() {
+            tonic::Code::OutOfRange => Code::RequestTooLarge,
+            tonic::Code::Unimplemented => Code::RouteNotFound,
+            _ => Code::Unavailable,
+        });
+        code.because(status.message())
+    }
+}
+
+impl From<Failure> for api::Error {
+    fn from(failure: Failure) -> Self {
+        Self { code: failure.code.name().to_owned(), message: failure.message }
+    }
+}
+
+impl From<api::Error> for Failure {
+    fn from(error: api::Error) -> Self {
+        Code::from_name(&error.code).unwrap_or(Code::Internal).because(error.message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_code_survives_grpc() {
+        for code in Code::ALL {
+            let failure = code.because("the cause");
+            assert_eq!(Failure::from(Status::from(failure.clone())), failure);
+        }
+    }
+
+    #[test]
+    fn the_protocol_page_lists_every_code() {
+        let page = include_str!("../../../docs/protocol.md");
+        let missing: Vec<_> = Code::ALL.iter().filter(|code| !page.contains(&format!("`{}`", code.name()))).collect();
+        assert!(missing.is_empty(), "{missing:?}");
+    }
+}

@@ -1,0 +1,16 @@
+//! The public contract as proto3 JSON.
+
+use std::sync::LazyLock;
+
+use prost_reflect::{DescriptorPool, DynamicMessage};
+use serde_json::Value;
+
+pub static DESCRIPTORS: LazyLock<DescriptorPool> =
+    LazyLock::new(|| DescriptorPool::decode(crate::PUBLIC_DESCRIPTORS).expect("compiled with this program"));
+
+/// A public message as JSON.
+pub fn to_value<M: prost::Name>(message: &M) -> Value {
+    let descriptor = DESCRIPTORS.get_message_by_name(&M::full_name());
+    let dynamic = descriptor.and_then(|descriptor| DynamicMessage::decode(descriptor, &*message.encode_to_vec()).ok());
+    serde_json::to_value(dynamic).unwrap_or_default()
+}

@@ -1,0 +1,33 @@
+//! The generated contracts, and the few rules that every reader of them must share.
+
+mod events;
+mod failure;
+pub mod ids;
+pub mod json;
+mod names;
+pub mod page;
+pub mod queue;
+pub mod time;
+mod usage;
+
+#[allow(clippy::large_enum_variant, reason = "generated")]
+mod generated {
+    pub mod v1 {
+        tonic::include_proto!("retinue.v1");
+    }
+
+    pub mod mesh {
+        pub mod v1 {
+            tonic::include_proto!("retinue.mesh.v1");
+        }
+    }
+}
+
+pub use failure::{Code, Failure};
+pub use generated::{mesh::v1 as mesh, v1 as api};
+
+/// Descriptors of the public contract, for reflection and JSON.
+pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));
+
+/// Descriptors of both contracts, for reflection on the ports between services.
+pub const MESH_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/mesh.bin"));

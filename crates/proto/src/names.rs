@@ -1,0 +1,60 @@
+//! The words that models, terminals and the chat protocol use for the contract's enums.
+
+use crate::api::{ApprovalKind, FinishReason, TaskStatus};
+
+impl FinishReason {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Unspecified => "unknown",
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::ContentFilter => "content-filter",
+            Self::MaxSteps => "max-steps",
+            Self::Aborted => "aborted",
+            Self::Error => "error",
+            Self::BudgetExceeded => "budget-exceeded",
+            Self::Guardrail => "guardrail",
+            Self::OutputInvalid => "output-invalid",
+            Self::AwaitingApproval => "awaiting-approval",
+            Self::ToolCalls => "tool-calls",
+        }
+    }
+
+    /// Whether a turn that ended for this reason has an answer.
+    pub fn answered(self) -> bool {
+        matches!(self, Self::Stop | Self::Length)
+    }
+
+    pub fn task_status(self) -> TaskStatus {
+        match self {
+            Self::Aborted => TaskStatus::Cancelled,
+            reason if reason.answered() => TaskStatus::Done,
+            _ => TaskStatus::Failed,
+        }
+    }
+}
+
+impl TaskStatus {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Unspecified => "unknown",
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Done => "done",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+            Self::AwaitingApproval => "awaiting-approval",
+        }
+    }
+}
+
+impl ApprovalKind {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Unspecified | Self::Tool => "tool",
+            Self::Question => "question",
+            Self::Caller => "caller",
+            Self::OutcomeUnknown => "outcome-unknown",
+        }
+    }
+}

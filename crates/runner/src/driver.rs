@@ -1,0 +1,358 @@
+//! One claim on one task: decide, commit, then act, until the task parks, ends or is taken away.
+
+use std::{mem, sync::Arc, time::Duration};
+
+use retinue_agent::{Conversation, Effect, Input, Machine};
+use retinue_mesh::history;
+use retinue_models::{Progress, Sink};
+use retinue_proto::{
+    Code, Failure,
+    api::{Delta, Event, FinishReason, event},
+    mesh::{
+        Assignment, CallResult, Claim, Commit, Conclusion, LateResult, LiveDelta, Prefix, RunContext, Standing,
+        Verdict, attach_request, attach_response, commit::Then,
+    },
+    time::{self, Millis},
+};
+use tokio::{
+    sync::mpsc,
+    task::{AbortHandle, JoinSet},
+    time::{Instant, sleep_until},
+};
+use tracing::Instrument;
+
+use crate::{Shared, chat_span, claims::Holding};
+
+/// How long entries that nothing depends on may wait for the next commit, and so how late a watcher can hear
+/// of a step whose model is slow to say anything.
+const LINGER: Duration = Duration::from_millis(150);
+
+/// What a call reports to its driver.
+enum Report {
+    Progress(Progress),
+    Done(Box<Input>),
+}
+
+impl From<Progress> for Report {
+    fn from(progress: Progress) -> Self {
+        Self::Progress(progress)
+    }
+}
+
+pub(crate) fn spawn(runner: &Arc<Shared>, assignment: Assignment) {
+    let claim = assignment.claim.clone().unwrap_or_default();
+    // Registered before the next message is read, which may be news of this claim.
+    let holding = Holding::new(runner.clone(), claim.clone(), assignment.stop.is_some());
+    let (runner, connection) = (runner.clone(), runner.link.connection());
+    runner.drivers.clone().spawn(async move {
+        let slot = Slot { runner: runner.clone(), claim, connection, freed: false };
+        if let Err(failure) = Box::pin(drive(runner, holding, slot, assignment)).await {
+            // Its lease runs out, which counts as an attempt, so a fault that persists ends the task.
+            tracing::error!("giving up a task: {failure}");
+        }
+    });
+}
+
+/// Tells the store that a slot is free, unless the commit that freed it did.
+struct Slot {
+    runner: Arc<Shared>,
+    claim: Claim,
+    connection: u64,
+    freed: bool,
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        if !self.freed || self.connection != self.runner.link.connection() {
+            self.runner.link.send(attach_request::Kind::Dropped(mem::take(&mut self.claim)));
+        }
+    }
+}
+
+async fn drive(
+    runner: Arc<Shared>,
+    mut holding: Holding,
+    mut slot: Slot,
+    mut assignment: Assignment,
+) -> Result<(), Failure> {
+    if let Some(predecessor) = holding.predecessor.take() {
+        predecessor.await.ok();
+    }
+    let run = Arc::new(assignment.run.clone().unwrap_or_default());
+    let team = runner.memory.team(&runner.setting.team, &run.registered).unwrap_or_else(|problems| {
+        let error = Some(Code::ConfigInvalid.because(problems.to_string()).into());
+        assignment.stop.get_or_insert(Conclusion {
+            finish_reason: FinishReason::Error.into(),
+            error,
+            object_json: None,
+        });
+        runner.setting.team.clone()
+    });
+    let conversation = load(&runner, &assignment).await?;
+    let (reporter, reports) = mpsc::channel(32);
+    let mut driver = Driver {
+        machine: Machine::new(team, assignment, conversation, time::now()),
+        runner: runner.clone(),
+        run,
+        calls: JoinSet::new(),
+        model_call: None,
+        reporter,
+        reports,
+        stream: Stream::default(),
+        unsaved_results: Vec::new(),
+        commits: 0,
+        last_event: 0,
+        will_return: false,
+    };
+
+    match driver.work(&mut holding).await? {
+        Standing::Released => {
+            slot.freed = true;
+            if driver.will_return {
+                let id = driver.machine.brief().conversation.clone();
+                let (conversation, length) = driver.machine.into_conversation();
+                runner.memory.keep(id, conversation, length);
+            }
+            drop(holding);
+        }
+        standing => {
+            let claim = holding.claim.clone();
+            drop((holding, slot));
+            if standing == Standing::Lost {
+                driver.hand_in_late_results(claim).await;
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn load(runner: &Shared, assignment: &Assignment) -> Result<Conversation, Failure> {
+    let id = assignment.brief.as_ref().map_or("", |brief| &brief.conversation);
+    let base = assignment.opening.as_ref().and_then(|opening| opening.base.as_ref());
+    let prefix = match (assignment.length, base) {
+        (0, None) => return Ok(Conversation::default()),
+        (0, Some(base)) => base.clone(),
+        (length, _) => match runner.memory.take(id, length) {
+            Some(conversation) => return Ok(conversation),
+            None => Prefix { conversation: id.to_owned(), length },
+        },
+    };
+    loop {
+        match history::lineage(&runner.setting.store, prefix.clone()).await {
+            Ok(lineage) => {
+                return Ok(Conversation::replay(lineage.into_iter().chain((assignment.length == 0).then(Vec::new))));
+            }
+            Err(failure) if failure.is_transient() => {}
+            Err(failure) => return Err(failure),
+        }
+    }
+}
+
+struct Driver {
+    runner: Arc<Shared>,
+    run: Arc<RunContext>,
+    machine: Machine,
+    /// Dropping the set stops every call in it.
+    calls: JoinSet<()>,
+    model_call: Option<AbortHandle>,
+    reporter: mpsc::Sender<Report>,
+    reports: mpsc::Receiver<Report>,
+    stream: Stream,
+    /// Tool results that no accepted commit holds yet.
+    unsaved_results: Vec<CallResult>,
+    commits: u32,
+    last_event: u32,
+    /// Whether the conversation is likely to be taken up again soon.
+    will_return: bool,
+}
+
+/// The text of the current attempt at a step.
+#[derive(Default)]
+struct Stream {
+    step: u32,
+    text_bytes: u32,
+    reasoning_bytes: u32,
+    /// A delta that waits for its step's start to be stored.
+    held: Option<event::Kind>,
+}
+
+impl Driver {
+    /// Returns how the claim ended.
+    async fn work(&mut self, holding: &mut Holding) -> Result<Standing, Failure> {
+        let draining = self.runner.draining.clone();
+        let (mut flush_at, mut drained) = (None, false);
+        loop {
+            if draining.is_cancelled() && !mem::replace(&mut drained, true) {
+                self.stop_model_call();
+                self.machine.handle(Input::Drain, time::now());
+            }
+            let flush = self.stream.held.is_some() || flush_at.is_some_and(|at| at <= Instant::now());
+            let plan = self.machine.poll(time::now(), flush);
+            let committed = plan.commit.is_some();
+            if let Some(commit) = plan.commit {
+                let verdict = self.commit(&holding.claim, commit).await?;
+                if verdict.standing() != Standing::Held {
+                    return Ok(verdict.standing());
+                }
+                (self.last_event, flush_at) = (verdict.last_event, None);
+                self.unsaved_results.clear();
+                self.machine.handle(Input::Accepted(verdict), time::now());
+            }
+            self.send_delta();
+            plan.effects.into_iter().for_each(|effect| self.perform(effect));
+            if committed {
+                continue;
+            }
+
+            if self.machine.has_unsaved_entries() {
+                flush_at.get_or_insert_with(|| Instant::now() + LINGER);
+            }
+            let wake_at = plan.wake_at.map(instant).into_iter().chain(flush_at).min();
+            tokio::select! {
+                biased;
+                changed = holding.news.changed() => {
+                    let verdict = holding.news.borrow_and_update().clone();
+                    if verdict.standing() != Standing::Held || changed.is_err() {
+                        return Ok(verdict.standing());
+                    }
+                    self.machine.handle(Input::Signalled(verdict), time::now());
+                }
+                Some(report) = self.reports.recv() => self.take_reports(report),
+                Some(ended) = self.calls.join_next() => {
+                    if ended.is_err_and(|error| error.is_panic()) {
+                        return Err(Code::Internal.because("a call panicked"));
+                    }
+                }
+                () = draining.cancelled(), if !drained => {}
+                () = async { sleep_until(wake_at.unwrap_or_else(Instant::now)).await }, if wake_at.is_some() => {}
+            }
+        }
+    }
+
+    async fn commit(&mut self, claim: &Claim, commit: Commit) -> Result<Verdict, Failure> {
+        self.commits += 1;
+        self.will_return = match commit.then {
+            Some(Then::End(_)) => claim.task == 0 && !self.run.session_id.is_empty(),
+            _ => true,
+        };
+        let commit = Commit { claim: Some(claim.clone()), sequence: self.commits, ..commit };
+        let sent = Instant::now();
+        let verdict = self.send_commit(&commit).await?;
+        // If this process stalled, an old "held" may no longer be true, and nothing may start on it.
+        let stale = verdict.standing() == Standing::Held && sent.elapsed() > self.runner.setting.lease / 2;
+        if stale { self.send_commit(&commit).await } else { Ok(verdict) }
+    }
+
+    async fn send_commit(&self, commit: &Commit) -> Result<Verdict, Failure> {
+        match self.runner.link.insist(|| attach_request::Kind::Commit(commit.clone())).await? {
+            attach_response::Kind::Verdict(verdict) => Ok(verdict),
+            _ => Err(Code::Internal.because("the store gave the wrong kind of reply")),
+        }
+    }
+
+    fn perform(&mut self, effect: Effect) {
+        let (runner, run, reporter) = (self.runner.clone(), self.run.clone(), self.reporter.clone());
+        let agent_span = run.trace.as_ref().map_or(0, |trace| trace.agent_span(self.machine.started_by()));
+        let done = |reporter: mpsc::Sender<Report>, input| async move {
+            reporter.send(Report::Done(Box::new(input))).await.unwrap_or_default()
+        };
+        match effect {
+            Effect::AskModel(prompt) => {
+                self.stream = Stream { step: prompt.step, ..Stream::default() };
+                self.model_call = Some(self.calls.spawn(async move {
+                    let tracing = runner.setting.tracing.as_ref();
+                    let span = chat_span::open(tracing, &run, agent_span, &prompt);
+                    let reply = runner.setting.models.reply(&prompt, &Sink(&reporter)).instrument(span.clone()).await;
+                    chat_span::close(span, tracing, &reply);
+                    done(reporter, Input::Model(reply)).await;
+                }));
+            }
+            Effect::CallTool(call) => {
+                self.calls
+                    .spawn(async move { done(reporter, Input::Tool(retinue_tools::call(&call, &run).await)).await });
+            }
+            Effect::CallRemote(call) => {
+                self.calls.spawn(async move {
+                    done(reporter, Input::Remote(retinue_tools::remote::call(&call, &run, agent_span).await)).await
+                });
+            }
+        }
+    }
+
+    /// Takes all that is ready, so that results which arrive together share a commit.
+    fn take_reports(&mut self, first: Report) {
+        let mut next = Some(first);
+        while let Some(report) = next {
+            let input = match report {
+                Report::Progress(Progress::Text(text)) => {
+                    return self.stream.held =
+                        Some(event::Kind::TextDelta(delta(text, self.stream.step, &mut self.stream.text_bytes)));
+                }
+                Report::Progress(Progress::Reasoning(text)) => {
+                    let delta = delta(text, self.stream.step, &mut self.stream.reasoning_bytes);
+                    return self.stream.held = Some(event::Kind::ReasoningDelta(delta));
+                }
+                Report::Progress(Progress::Retry(retry)) => {
+                    self.stream = Stream { step: self.stream.step, ..Stream::default() };
+                    Input::Retry(retry)
+                }
+                Report::Done(input) => *input,
+            };
+            if let Input::Tool(result) = &input {
+                self.unsaved_results.push(result.clone());
+            }
+            self.machine.handle(input, time::now());
+            next = self.reports.try_recv().ok();
+        }
+    }
+
+    fn send_delta(&mut self) {
+        let Some(kind) = self.stream.held.take() else { return };
+        let event = Event {
+            run_id: self.run.id.clone(),
+            number: 0,
+            time: Some(time::timestamp(time::now())),
+            subagent: self.machine.brief().subagent.clone(),
+            kind: Some(kind),
+        };
+        self.runner
+            .link
+            .send(attach_request::Kind::Delta(LiveDelta { event: Some(event), after_event: self.last_event }));
+    }
+
+    fn stop_model_call(&mut self) {
+        self.model_call.take().inspect(|call| call.abort());
+    }
+
+    /// An outage is not a crash: tools that were started finish, and their results count if the calls are still open.
+    async fn hand_in_late_results(mut self, claim: Claim) {
+        self.stop_model_call();
+        drop(self.reporter);
+        loop {
+            for result in mem::take(&mut self.unsaved_results) {
+                let late = LateResult { claim: Some(claim.clone()), result: Some(result) };
+                self.runner.link.insist(|| attach_request::Kind::LateResult(late.clone())).await.ok();
+            }
+            match self.reports.recv().await {
+                Some(Report::Done(input)) => {
+                    if let Input::Tool(result) = *input {
+                        self.unsaved_results.push(result);
+                    }
+                }
+                Some(Report::Progress(_)) => {}
+                None => return,
+            }
+        }
+    }
+}
+
+fn delta(text: String, step: u32, sent_bytes: &mut u32) -> Delta {
+    let offset = *sent_bytes;
+    *sent_bytes += text.len() as u32;
+    Delta { text, offset, step }
+}
+
+/// A far-off time is approached an hour at a go, since the runtime's timers do not reach all that a model may ask.
+fn instant(at: Millis) -> Instant {
+    Instant::now() + Duration::from_millis(at.saturating_sub(time::now()).clamp(1, 3_600_000) as u64)
+}

@@ -1,0 +1,128 @@
+//! Drives the agent loop: pulls tasks, holds their leases, commits what the loop decides and performs its effects.
+//!
+//! Orchestrators and workers are both a [`Runner`]; they differ in the queues that they pull from.
+
+mod chat_span;
+mod claims;
+mod driver;
+mod link;
+mod memory;
+
+use std::{sync::Arc, time::Duration};
+
+use retinue_agent::Team;
+use retinue_config::Config;
+use retinue_mesh::{Store, telemetry::Tracing};
+use retinue_models::Models;
+use retinue_proto::{
+    Code, Failure, api,
+    mesh::{NewRun, Offer, attach_request, attach_response},
+    queue,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+/// How long a start waits for the store before its caller is told.
+const START_PATIENCE: Duration = Duration::from_secs(3);
+
+/// What all the runners of a process share.
+#[derive(Clone)]
+pub struct Setting {
+    team: Arc<Team>,
+    models: Arc<Models>,
+    pub store: Store,
+    pub tracing: Option<Tracing>,
+    lease: Duration,
+}
+
+impl Setting {
+    pub fn new(config: Config, store: Store, tracing: Option<Tracing>, lease: Duration) -> Self {
+        Self { models: Arc::new(Models::new(&config)), team: Arc::new(Team::new(config)), store, tracing, lease }
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.team.config
+    }
+}
+
+#[derive(Clone)]
+pub struct Runner(Arc<Shared>);
+
+struct Shared {
+    setting: Setting,
+    process: u64,
+    queues: Vec<String>,
+    slots: u32,
+    link: link::Link,
+    claims: claims::Claims,
+    memory: memory::Memory,
+    drivers: TaskTracker,
+    draining: CancellationToken,
+}
+
+impl Runner {
+    /// Starts pulling tasks. `queue_of` names the queue for an agent.
+    pub fn start(setting: Setting, queue_of: fn(&str) -> String, slots: u32) -> Self {
+        let agents = setting.config().agents.keys().map(String::as_str).chain([queue::REGISTERED]);
+        let shared = Arc::new(Shared {
+            queues: agents.map(queue_of).chain([queue::CLOSING.to_owned()]).collect(),
+            setting,
+            process: fastrand::u64(1..),
+            slots,
+            link: link::Link::default(),
+            claims: claims::Claims::default(),
+            memory: memory::Memory::default(),
+            drivers: TaskTracker::new(),
+            draining: CancellationToken::new(),
+        });
+        tokio::spawn(link::maintain(shared.clone()));
+        tokio::spawn(claims::renew(shared.clone()));
+        Self(shared)
+    }
+
+    /// Stores a new run over this runner's own stream, where it joins the commits on their way.
+    pub async fn start_run(&self, run: NewRun) -> Result<api::Run, Failure> {
+        let unavailable = |_| Code::Unavailable.because("the store service is out of reach");
+        tokio::time::timeout(START_PATIENCE, self.0.link.connected()).await.map_err(unavailable)?;
+        match self.0.link.request(attach_request::Kind::Start(run)).await? {
+            attach_response::Kind::Started(run) => Ok(run),
+            _ => Err(Code::Internal.because("the store gave the wrong kind of reply")),
+        }
+    }
+
+    /// Stops claiming, lets the tools under way finish, and hands every task back.
+    pub async fn drain(&self) {
+        self.0.draining.cancel();
+        // The reply comes after every assignment that was made before the store knew.
+        self.0.link.request(attach_request::Kind::Offer(self.0.offer())).await.ok();
+        self.0.drivers.close();
+        self.0.drivers.wait().await;
+    }
+
+    pub fn queues(&self) -> &[String] {
+        &self.0.queues
+    }
+
+    pub fn slots(&self) -> u32 {
+        self.0.slots
+    }
+
+    pub fn busy(&self) -> u32 {
+        self.0.claims.held().len() as u32
+    }
+}
+
+impl Shared {
+    fn offer(&self) -> Offer {
+        Offer {
+            process: self.process,
+            queues: if self.draining.is_cancelled() { Vec::new() } else { self.queues.clone() },
+            slots: self.slots,
+            lease_ms: self.lease_ms(),
+            held: self.claims.held(),
+        }
+    }
+
+    fn lease_ms(&self) -> u32 {
+        self.setting.lease.as_millis().try_into().unwrap_or(u32::MAX)
+    }
+}

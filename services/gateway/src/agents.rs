@@ -1,0 +1,56 @@
+//! `AgentService`, which the orchestrator answers.
+
+use retinue_config::Scope;
+use retinue_mesh::rpc;
+use retinue_proto::{
+    Code, Failure,
+    api::{agent_service_server::AgentService, *},
+    mesh::{DescribeAgentsRequest, RegisterAgentRequest},
+};
+use tonic::Request;
+
+use crate::{Answer, Gateway, auth, checks};
+
+impl Gateway {
+    async fn agents<T>(&self, request: &Request<T>) -> Result<Vec<Agent>, Failure> {
+        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        Ok(rpc!(self.0.orchestrator, describe_agents, DescribeAgentsRequest { tenant }).await?.agents)
+    }
+
+    async fn register(
+        &self,
+        tenant: String,
+        name: String,
+        definition_json: Option<String>,
+    ) -> Result<Option<Agent>, Failure> {
+        let request = RegisterAgentRequest { tenant, name: checks::id("name", name)?, definition_json };
+        Ok(rpc!(self.0.orchestrator, register_agent, request).await?.agent)
+    }
+}
+
+#[tonic::async_trait]
+impl AgentService for Gateway {
+    async fn list_agents(&self, request: Request<ListAgentsRequest>) -> Answer<ListAgentsResponse> {
+        Ok(ListAgentsResponse { agents: self.agents(&request).await? }.into())
+    }
+
+    async fn get_agent(&self, request: Request<GetAgentRequest>) -> Answer<GetAgentResponse> {
+        let agents = self.agents(&request).await?;
+        let name = checks::id("name", request.into_inner().name)?;
+        let agent = agents.into_iter().find(|agent| agent.name == name);
+        let agent = agent.ok_or_else(|| Code::AgentNotFound.because(format!("there is no agent `{name}`")))?;
+        Ok(GetAgentResponse { agent: Some(agent) }.into())
+    }
+
+    async fn put_agent(&self, request: Request<PutAgentRequest>) -> Answer<PutAgentResponse> {
+        let tenant = auth::caller(request.extensions(), Scope::Admin)?.tenant;
+        let PutAgentRequest { name, definition_json } = request.into_inner();
+        Ok(PutAgentResponse { agent: self.register(tenant, name, Some(definition_json)).await? }.into())
+    }
+
+    async fn delete_agent(&self, request: Request<DeleteAgentRequest>) -> Answer<DeleteAgentResponse> {
+        let tenant = auth::caller(request.extensions(), Scope::Admin)?.tenant;
+        self.register(tenant, request.into_inner().name, None).await?;
+        Ok(DeleteAgentResponse {}.into())
+    }
+}

@@ -1,0 +1,71 @@
+//! Who is calling, and what they may do.
+
+use std::sync::Arc;
+
+use http::{Extensions, HeaderMap, Uri};
+use retinue_config::{Auth, Scope};
+use retinue_mesh::guard::{self, Credential};
+use retinue_proto::{Code, Failure, mesh::Caller};
+
+#[derive(Clone)]
+pub(crate) struct Identity(Arc<(Caller, Vec<Scope>)>);
+
+impl Identity {
+    /// Without authentication only this machine can call, and whoever is on it may do anything.
+    pub fn operator() -> Self {
+        let caller = Caller {
+            tenant: Auth::DEFAULT_TENANT.to_owned(),
+            principal: "local".to_owned(),
+            roles: vec!["*".to_owned()],
+        };
+        Self(Arc::new((caller, Scope::ALL.to_vec())))
+    }
+}
+
+/// The caller of a request, if they have `scope`.
+pub(crate) fn caller(extensions: &Extensions, scope: Scope) -> Result<Caller, Failure> {
+    match extensions.get::<Identity>().map(|identity| &*identity.0) {
+        Some((caller, scopes)) if scopes.contains(&scope) => Ok(caller.clone()),
+        _ => Err(Code::PermissionDenied.because(format!("this needs a key with the `{}` scope", scope.word()))),
+    }
+}
+
+pub struct Authenticator {
+    keys: Vec<(Credential, Identity)>,
+    operator: Identity,
+}
+
+impl Authenticator {
+    /// Reads the keys. The error is one line that names the cause.
+    pub fn new(auth: &Auth) -> Result<Self, String> {
+        let mut keys: Vec<(Credential, Identity)> = Vec::new();
+        for key in &auth.api_keys {
+            let secret = key.key.reveal().map_err(|cause| format!("no API key for `{}`: {cause}", key.principal))?;
+            let credential = Credential::new(&secret);
+            if keys.iter().any(|(other, _)| other.matches(&credential)) {
+                return Err(format!(
+                    "the API key of `{}` is another principal's too; give each its own",
+                    key.principal
+                ));
+            }
+            let caller =
+                Caller { tenant: key.tenant.clone(), principal: key.principal.clone(), roles: key.roles.clone() };
+            keys.push((credential, Identity(Arc::new((caller, key.scopes.clone())))));
+        }
+        Ok(Self { keys, operator: Identity::operator() })
+    }
+
+    pub fn asks_for_credentials(&self) -> bool {
+        !self.keys.is_empty()
+    }
+
+    pub(crate) fn identify(&self, uri: &Uri, headers: &HeaderMap) -> Result<Identity, Failure> {
+        if self.keys.is_empty() {
+            return guard::require_local(uri, headers).map(|()| self.operator.clone());
+        }
+        let known =
+            Credential::presented(headers).and_then(|given| self.keys.iter().find(|(key, _)| key.matches(&given)));
+        let refusal = || Code::Unauthenticated.because("send a valid API key as `Authorization: Bearer KEY`");
+        known.map(|(_, identity)| identity.clone()).ok_or_else(refusal)
+    }
+}

@@ -1,0 +1,50 @@
+//! What callers send is checked here, once, before any other service sees it.
+
+use retinue_proto::{
+    Code, Failure,
+    api::{BusyPolicy, StartRunRequest},
+    ids,
+};
+
+const MAX_REQUEST_ID_BYTES: usize = 256;
+const MAX_METADATA_BYTES: usize = 16 * 1024;
+
+pub(crate) fn invalid(cause: impl Into<String>) -> Failure {
+    Code::InvalidArgument.because(cause)
+}
+
+/// An id that the caller must give.
+pub(crate) fn id(field: &str, value: String) -> Result<String, Failure> {
+    match value.as_str() {
+        "" => Err(invalid(format!("`{field}` is required"))),
+        text if !ids::is_valid(text) => {
+            Err(invalid(format!("`{field}` must be 1 to 128 ASCII letters, digits, `_` and `-`")))
+        }
+        _ => Ok(value),
+    }
+}
+
+/// Ids and page tokens that may be left empty.
+pub(crate) fn optional_ids<const N: usize>(fields: [(&str, &String); N]) -> Result<(), Failure> {
+    fields
+        .into_iter()
+        .filter(|(_, value)| !value.is_empty())
+        .try_for_each(|(field, value)| id(field, value.clone()).map(drop))
+}
+
+pub(crate) fn start(start: &StartRunRequest) -> Result<(), Failure> {
+    id("agent", start.agent.clone())?;
+    optional_ids([("session_id", &start.session_id)])?;
+    if start.input.trim().is_empty() {
+        return Err(invalid("`input` is empty; give the user's message"));
+    }
+    if start.request_id.len() > MAX_REQUEST_ID_BYTES || start.request_id.chars().any(char::is_control) {
+        return Err(invalid(format!(
+            "`request_id` must be at most {MAX_REQUEST_ID_BYTES} bytes, with no control characters"
+        )));
+    }
+    if start.metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {
+        return Err(invalid(format!("`metadata` must be at most {MAX_METADATA_BYTES} bytes")));
+    }
+    BusyPolicy::try_from(start.if_busy).map(drop).map_err(|_| invalid("`if_busy` has an unknown value"))
+}

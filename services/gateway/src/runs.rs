@@ -1,0 +1,168 @@
+//! `RunService`.
+
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt};
+use http::HeaderMap;
+use retinue_config::Scope;
+use retinue_mesh::{Subscription, rpc};
+use retinue_proto::{
+    Failure,
+    api::{run_service_server::RunService, *},
+    ids,
+    mesh::{self, Caller, LaunchRequest, LoadRunResponse, Subject, follow_response::Kind},
+};
+use tonic::{Request, Status};
+
+use crate::{Answer, Gateway, Streamed, auth, checks, shutting_down, watch::REREAD_AFTER};
+
+/// How long a cancellation waits to report the run as done.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The three ways to start a run have a request type each, with the same fields.
+macro_rules! launch_request {
+    ($request:expr) => {{
+        let (metadata, extensions, message) = $request.into_parts();
+        let start = StartRunRequest {
+            agent: message.agent,
+            input: message.input,
+            session_id: message.session_id,
+            request_id: message.request_id,
+            if_busy: message.if_busy,
+            metadata: message.metadata,
+        };
+        admit(auth::caller(&extensions, Scope::Run)?, &metadata.into_headers(), start)?
+    }};
+}
+
+/// Checks a start and gives it an id, so that it can be followed before it exists.
+pub(crate) fn admit(caller: Caller, headers: &HeaderMap, start: StartRunRequest) -> Result<LaunchRequest, Failure> {
+    checks::start(&start)?;
+    let header = |name| {
+        headers.get(name).and_then(|value| value.to_str().ok()).filter(|text| text.len() <= 512).unwrap_or_default()
+    };
+    let (traceparent, tracestate) = (header("traceparent").to_owned(), header("tracestate").to_owned());
+    Ok(LaunchRequest { run_id: ids::new_run(), caller: Some(caller), start: Some(start), traceparent, tracestate })
+}
+
+/// A run that was just started or found again.
+pub(crate) struct Launched {
+    pub tenant: String,
+    pub run: Run,
+    pub news: Subscription,
+    /// Whether the subscription is older than the run, and so has missed nothing.
+    pub is_new: bool,
+}
+
+impl Gateway {
+    pub(crate) async fn launch(&self, request: LaunchRequest, subject: Subject) -> Result<Launched, Failure> {
+        let (run_id, tenant) = (request.run_id.clone(), request.caller.as_ref().map(|caller| caller.tenant.clone()));
+        let news = self.0.feed.subscribe(subject, &run_id);
+        let run = rpc!(self.0.orchestrator, launch, request).await?.run.unwrap_or_default();
+        let is_new = run.id == run_id;
+        let news = if is_new { news } else { self.0.feed.subscribe(subject, &run.id) };
+        Ok(Launched { tenant: tenant.unwrap_or_default(), run, news, is_new })
+    }
+
+    pub(crate) async fn load_run(&self, tenant: &str, run_id: &str) -> Result<LoadRunResponse, Failure> {
+        rpc!(self.0.store, load_run, mesh::LoadRunRequest { tenant: tenant.to_owned(), run_id: run_id.to_owned() })
+            .await
+    }
+
+    pub(crate) async fn read_run(&self, tenant: &str, run_id: &str, with_messages: bool) -> Result<Run, Failure> {
+        let LoadRunResponse { run, lead, .. } = self.load_run(tenant, run_id).await?;
+        let messages = if with_messages { self.conversation(lead).await?.messages() } else { Vec::new() };
+        Ok(Run { messages, ..run.unwrap_or_default() })
+    }
+
+    pub(crate) async fn abort(&self, tenant: &str, run_id: &str) -> Result<Run, Failure> {
+        let request = mesh::AbortRequest { tenant: tenant.to_owned(), run_id: run_id.to_owned() };
+        Ok(rpc!(self.0.orchestrator, abort, request).await?.run.unwrap_or_default())
+    }
+
+    /// Waits until the run is in one of `states`. An outage of the store only makes the wait longer.
+    async fn wait_for(
+        &self,
+        states: &[RunState],
+        tenant: &str,
+        mut run: Run,
+        mut news: Subscription,
+    ) -> Result<Run, Failure> {
+        while !states.contains(&run.state()) {
+            match self.0.closing.run_until_cancelled(news.next(REREAD_AFTER)).await.ok_or_else(shutting_down)? {
+                Kind::Settled(settled) => run = settled,
+                _ => match self.read_run(tenant, &run.id, false).await {
+                    Ok(current) => run = current,
+                    Err(failure) if failure.is_transient() => {}
+                    Err(failure) => return Err(failure),
+                },
+            }
+        }
+        Ok(run)
+    }
+}
+
+#[tonic::async_trait]
+impl RunService for Gateway {
+    type StreamRunStream = Streamed<StreamRunResponse>;
+    type WatchRunStream = Streamed<WatchRunResponse>;
+
+    async fn run(&self, request: Request<RunRequest>) -> Answer<RunResponse> {
+        let with_messages = request.get_ref().include_messages;
+        let Launched { tenant, run, news, is_new } = self.launch(launch_request!(request), Subject::Result).await?;
+        let run = if is_new { run } else { self.read_run(&tenant, &run.id, false).await? };
+        let mut run = self.wait_for(&[RunState::Paused, RunState::Done], &tenant, run, news).await?;
+        if with_messages {
+            run.messages = self.read_run(&tenant, &run.id, true).await?.messages;
+        }
+        Ok(RunResponse { run: Some(run) }.into())
+    }
+
+    async fn stream_run(&self, request: Request<StreamRunRequest>) -> Answer<Self::StreamRunStream> {
+        let events = self.watch_launched(self.launch(launch_request!(request), Subject::Events).await?);
+        Ok(events.map_ok(|event| StreamRunResponse { event: Some(event) }).map_err(Status::from).boxed().into())
+    }
+
+    async fn start_run(&self, request: Request<StartRunRequest>) -> Answer<StartRunResponse> {
+        Ok(StartRunResponse { run: rpc!(self.0.orchestrator, launch, launch_request!(request)).await?.run }.into())
+    }
+
+    async fn watch_run(&self, request: Request<WatchRunRequest>) -> Answer<Self::WatchRunStream> {
+        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let WatchRunRequest { run_id, after_event } = request.into_inner();
+        let events = self.watch(tenant, checks::id("run_id", run_id)?, after_event).await?;
+        Ok(events.map_ok(|event| WatchRunResponse { event: Some(event) }).map_err(Status::from).boxed().into())
+    }
+
+    async fn get_run(&self, request: Request<GetRunRequest>) -> Answer<GetRunResponse> {
+        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let GetRunRequest { run_id, include_messages } = request.into_inner();
+        Ok(GetRunResponse {
+            run: Some(self.read_run(&tenant, &checks::id("run_id", run_id)?, include_messages).await?),
+        }
+        .into())
+    }
+
+    async fn list_runs(&self, request: Request<ListRunsRequest>) -> Answer<ListRunsResponse> {
+        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let filter = request.into_inner();
+        checks::optional_ids([
+            ("agent", &filter.agent),
+            ("session_id", &filter.session_id),
+            ("page_token", &filter.page_token),
+        ])?;
+        let found = rpc!(self.0.store, find_runs, mesh::FindRunsRequest { tenant, filter: Some(filter) }).await?;
+        Ok(found.page.unwrap_or_default().into())
+    }
+
+    async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Answer<CancelRunResponse> {
+        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let run_id = checks::id("run_id", request.into_inner().run_id)?;
+        let news = self.0.feed.subscribe(Subject::Result, &run_id);
+        let stopping = self.abort(&tenant, &run_id).await?;
+        let stopped =
+            tokio::time::timeout(CANCEL_PATIENCE, self.wait_for(&[RunState::Done], &tenant, stopping.clone(), news))
+                .await;
+        Ok(CancelRunResponse { run: Some(stopped.ok().and_then(Result::ok).unwrap_or(stopping)) }.into())
+    }
+}

@@ -1,0 +1,102 @@
+//! `SessionService`. Messages and tasks are read by folding the log, exactly as an agent would.
+
+use retinue_agent::{Conversation, Delegation};
+use retinue_config::Scope;
+use retinue_mesh::{history, rpc};
+use retinue_proto::{
+    Code, Failure,
+    api::{session_service_server::SessionService, *},
+    mesh::{self, LoadRunResponse, LoadSessionResponse, Prefix},
+    page, time,
+};
+use tonic::Request;
+
+use crate::{Answer, Gateway, auth, checks};
+
+impl Gateway {
+    pub(crate) async fn conversation(&self, prefix: Option<Prefix>) -> Result<Conversation, Failure> {
+        Ok(Conversation::replay(history::lineage(&self.0.store, prefix.unwrap_or_default()).await?))
+    }
+
+    async fn load_session(&self, tenant: &str, session_id: String) -> Result<LoadSessionResponse, Failure> {
+        let request =
+            mesh::LoadSessionRequest { tenant: tenant.to_owned(), session_id: checks::id("session_id", session_id)? };
+        rpc!(self.0.store, load_session, request).await
+    }
+
+    /// A session's conversation, and the run that has it or had it last.
+    pub(crate) async fn open_session(
+        &self,
+        tenant: &str,
+        session_id: String,
+    ) -> Result<(Conversation, LoadRunResponse), Failure> {
+        let current = self.load_run(tenant, &self.load_session(tenant, session_id).await?.current_run_id).await?;
+        Ok((self.conversation(current.lead.clone()).await?, current))
+    }
+}
+
+#[tonic::async_trait]
+impl SessionService for Gateway {
+    async fn get_session(&self, request: Request<GetSessionRequest>) -> Answer<GetSessionResponse> {
+        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        Ok(GetSessionResponse { session: self.load_session(&tenant, request.into_inner().session_id).await?.session }
+            .into())
+    }
+
+    async fn list_sessions(&self, request: Request<ListSessionsRequest>) -> Answer<ListSessionsResponse> {
+        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let filter = request.into_inner();
+        checks::optional_ids([("page_token", &filter.page_token)])?;
+        let found =
+            rpc!(self.0.store, find_sessions, mesh::FindSessionsRequest { tenant, filter: Some(filter) }).await?;
+        Ok(found.page.unwrap_or_default().into())
+    }
+
+    async fn list_messages(&self, request: Request<ListMessagesRequest>) -> Answer<ListMessagesResponse> {
+        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let ListMessagesRequest { session_id, task_id, page_size, page_token } = request.into_inner();
+        checks::optional_ids([("task_id", &task_id)])?;
+        let (mut conversation, _) = self.open_session(&tenant, session_id).await?;
+        if !task_id.is_empty() {
+            let unknown = || {
+                Code::InvalidArgument.because(format!("the session has no task {task_id}; ListTasks gives their ids"))
+            };
+            conversation =
+                self.conversation(Some(conversation.tasks().get(&task_id).ok_or_else(unknown)?.conversation())).await?;
+        }
+        let (messages, next_page_token) = one_page(conversation.messages(), page_size, &page_token)?;
+        Ok(ListMessagesResponse { messages, next_page_token }.into())
+    }
+
+    async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Answer<ListTasksResponse> {
+        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let ListTasksRequest { session_id, page_size, page_token } = request.into_inner();
+        let (conversation, current) = self.open_session(&tenant, session_id).await?;
+        let live: std::collections::HashMap<_, _> =
+            current.children.iter().map(|child| (child.call_id.as_str(), child.status)).collect();
+        let describe = |task: &Delegation| {
+            let logged = task.describe(time::now());
+            Task { status: live.get(task.call_id()).copied().unwrap_or(logged.status), ..logged }
+        };
+        let (tasks, next_page_token) =
+            one_page(conversation.tasks().values().map(describe).collect(), page_size, &page_token)?;
+        Ok(ListTasksResponse { tasks, next_page_token }.into())
+    }
+
+    async fn delete_session(&self, request: Request<DeleteSessionRequest>) -> Answer<DeleteSessionResponse> {
+        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let session_id = checks::id("session_id", request.into_inner().session_id)?;
+        rpc!(self.0.store, erase_session, mesh::EraseSessionRequest { tenant, session_id }).await?;
+        Ok(DeleteSessionResponse {}.into())
+    }
+}
+
+/// The token is the number of items already read.
+fn one_page<T: prost::Message>(mut items: Vec<T>, size: u32, token: &str) -> Result<(Vec<T>, String), Failure> {
+    let skip = if token.is_empty() { Ok(0) } else { token.parse() };
+    let skip: usize =
+        skip.map_err(|_| checks::invalid("`page_token` must be the previous page's `next_page_token`"))?;
+    items.drain(..skip.min(items.len()));
+    let next = page::cut(&mut items, page::size(size)).then(|| (skip + items.len()).to_string());
+    Ok((items, next.unwrap_or_default()))
+}

@@ -1,0 +1,77 @@
+//! Exporting the spans of finished runs.
+//!
+//! The commit that ends a run queues this, and it is retried until the collector has taken the spans. So no crash
+//! of any process can leave a span without its parent.
+
+use futures::{StreamExt, stream};
+use opentelemetry_sdk::trace::SpanData;
+use retinue_mesh::{Store, deliveries, rpc, telemetry::Tracing};
+use retinue_proto::{
+    Code, Failure,
+    mesh::{Delivery, Destination, ReadEventsRequest},
+    time::{self, Millis},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::spans::Spans;
+
+const RUNS_AT_ONCE: u32 = 64;
+const SPANS_PER_REQUEST: usize = 512;
+
+/// Recorded content makes spans large, and collectors refuse requests over 4 MiB.
+const SPANS_WITH_CONTENT_PER_REQUEST: usize = 16;
+
+/// A collector that stays away must not fill the database.
+const GIVE_UP_AFTER: Millis = 24 * 3600 * 1000;
+
+pub(crate) async fn run(store: Store, tracing: Tracing, closing: CancellationToken) {
+    let mut healthy = true;
+    while let Some(batch) = deliveries::next(&store, Destination::Collector, RUNS_AT_ONCE, &closing).await {
+        let outcome = export(&store, &tracing, &batch).await;
+        if let (true, Err(cause)) = (healthy, &outcome) {
+            tracing::warn!("cannot export traces, and will keep trying: {cause}");
+        }
+        healthy = outcome.is_ok();
+        let (settled, again): (Vec<_>, Vec<_>) =
+            batch.into_iter().partition(|delivery| healthy || time::now() - delivery.created_at > GIVE_UP_AFTER);
+        deliveries::settle(&store, &settled, true).await;
+        deliveries::settle(&store, &again, false).await;
+        if !healthy && closing.is_cancelled() {
+            return;
+        }
+    }
+}
+
+async fn export(store: &Store, tracing: &Tracing, batch: &[Delivery]) -> Result<(), String> {
+    let reads: Vec<_> = batch.iter().map(|delivery| spans_of(store, delivery, tracing.content)).collect();
+    let mut spans = Vec::new();
+    for read in stream::iter(reads).buffer_unordered(4).collect::<Vec<_>>().await {
+        match read {
+            Err(failure) if failure.code != Code::RunNotFound => return Err(failure.to_string()),
+            read => spans.extend(read.unwrap_or_default()),
+        }
+    }
+    let per_request = if tracing.content { SPANS_WITH_CONTENT_PER_REQUEST } else { SPANS_PER_REQUEST };
+    while !spans.is_empty() {
+        let chunk = spans.split_off(spans.len().saturating_sub(per_request));
+        let sent = tokio::time::timeout(deliveries::ATTEMPT_TIMEOUT, tracing.export(chunk)).await;
+        sent.map_err(|_| "the collector did not answer".to_owned())?.map_err(|error| error.to_string())?;
+    }
+    Ok(())
+}
+
+async fn spans_of(store: &Store, delivery: &Delivery, content: bool) -> Result<Vec<SpanData>, Failure> {
+    let mut spans = None;
+    let mut after_event = 0;
+    loop {
+        let request =
+            ReadEventsRequest { tenant: delivery.tenant.clone(), run_id: delivery.run_id.clone(), after_event };
+        let page = rpc!(store, read_events, request).await?;
+        let run = spans.get_or_insert_with(|| Spans::new(page.context.unwrap_or_default(), content));
+        after_event = page.events.last().map_or(page.last_event, |event| event.number);
+        page.events.into_iter().for_each(|event| run.take(event));
+        if after_event >= page.last_event {
+            return Ok(spans.map(Spans::finish).unwrap_or_default());
+        }
+    }
+}

@@ -1,0 +1,34 @@
+-- One batch in one script.
+-- $1 to $6 are JSON arrays of rows, as db/batch.rs lays them out. A row ends with its place in the bytes of $7.
+BEGIN IMMEDIATE;
+
+INSERT INTO runs (id, version, state, waiting, wake_at, tenant, agent, session_id, turn, previous_id, request_id, data)
+SELECT value->>0, value->>1, value->>2, value->>3, value->>4, value->>5, value->>6, value->>7, value->>8, value->>9,
+       value->>10, substr($7, value->>11, value->>12)
+FROM json_each($1) WHERE true
+-- A version that does not follow the stored one becomes NULL, which fails the batch.
+ON CONFLICT (id) DO UPDATE
+SET version = CASE WHEN excluded.version = runs.version + 1 THEN excluded.version END,
+    state = excluded.state, waiting = excluded.waiting, wake_at = excluded.wake_at, data = excluded.data;
+
+INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, data)
+SELECT value->>0, value->>1, value->>2, value->>3, value->>4, {now} + (value->>5), substr($7, value->>6, value->>7)
+FROM json_each($2) WHERE true
+ON CONFLICT (run_id, number) DO UPDATE
+SET stage = excluded.stage, epoch = excluded.epoch, queue = excluded.queue,
+    deadline = coalesce(excluded.deadline, tasks.deadline), data = excluded.data;
+
+DELETE FROM tasks WHERE (run_id, number) IN (SELECT value->>0, value->>1 FROM json_each($3));
+
+INSERT INTO log (run_id, conversation, position, last_event, data)
+SELECT value->>0, value->>1, value->>2, value->>3, substr($7, value->>4, value->>5) FROM json_each($4);
+
+INSERT INTO approvals (run_id, id, tenant, pending, data)
+SELECT value->>0, value->>1, value->>2, value->>3, substr($7, value->>4, value->>5)
+FROM json_each($5) WHERE true
+ON CONFLICT (id) DO UPDATE SET pending = excluded.pending, data = excluded.data;
+
+INSERT INTO deliveries (run_id, id, destination, due_at, data)
+SELECT value->>0, value->>1, value->>2, {now}, substr($7, value->>3, value->>4) FROM json_each($6);
+
+COMMIT;

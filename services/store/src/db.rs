@@ -1,0 +1,197 @@
+//! The thin layer over either database: how to run SQL, and nothing of what it means.
+//!
+//! Queries are written once. Where the dialects differ they use a placeholder:
+//! `{now}` is the database's clock in milliseconds, `{in_list}` tests membership of the JSON array `$1`,
+//! `{claims}` is `$1` as rows of `run_id, number, epoch`, and `{skip_locked}` takes the rows that are not locked.
+
+mod batch;
+mod postgres;
+mod queries;
+mod sqlite;
+
+use std::borrow::Cow;
+
+pub(crate) use batch::Batch;
+use futures::{Stream, TryStreamExt};
+pub(crate) use queries::{CLAIM_DEADLINE_MS, RunKey};
+use retinue_proto::{Code, Failure};
+use sqlx::{
+    AssertSqlSafe, Encode, FromRow, SqlSafeStr, SqlStr, Type,
+    error::ErrorKind,
+    migrate::{Migration, MigrationType, Migrator},
+    postgres::{PgListener, PgRow},
+    query::QueryAs,
+    sqlite::SqliteRow,
+};
+
+pub(crate) enum Database {
+    Postgres(Box<postgres::Postgres>),
+    Sqlite(sqlite::Sqlite),
+}
+
+/// Why a database cannot be used, in one line that holds no password.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct OpenError(String);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Error {
+    #[error(transparent)]
+    Sql(#[from] sqlx::Error),
+    #[error("a stored row is damaged: {0}")]
+    Damaged(#[from] prost::DecodeError),
+    #[error("no answer in time")]
+    Silent,
+}
+
+impl Error {
+    /// Whether the database refused these very rows, as opposed to being out of reach, full or busy.
+    pub fn is_refusal(&self) -> bool {
+        match self {
+            Self::Sql(sqlx::Error::Database(error)) => error.kind() != ErrorKind::Other,
+            Self::Damaged(_) => true,
+            _ => false,
+        }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let code = if error.is_refusal() { Code::Internal } else { Code::Unavailable };
+        code.because(format!("the database failed: {error}"))
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Param<'a> {
+    Text(&'a str),
+    Int(i64),
+    Bytes(&'a [u8]),
+}
+
+trait Row: for<'r> FromRow<'r, PgRow> + for<'r> FromRow<'r, SqliteRow> + Send + Unpin {}
+
+impl<T: for<'r> FromRow<'r, PgRow> + for<'r> FromRow<'r, SqliteRow> + Send + Unpin> Row for T {}
+
+impl Database {
+    /// Connects and migrates.
+    pub async fn open(url: &str) -> Result<Self, OpenError> {
+        if let Some(path) = url.strip_prefix("sqlite://") {
+            sqlite::Sqlite::open(path.as_ref()).await.map(Self::Sqlite)
+        } else if url.starts_with("postgres://") || url.starts_with("postgresql://") {
+            postgres::Postgres::open(url).await.map(|postgres| Self::Postgres(Box::new(postgres)))
+        } else {
+            Err(OpenError("the database URL must be sqlite://PATH or postgres://USER@HOST/NAME".to_owned()))
+        }
+    }
+
+    /// Whether other stores may be using the same database.
+    pub fn is_shared(&self) -> bool {
+        matches!(self, Self::Postgres(_))
+    }
+
+    /// Writes a batch with one flush. Returns the runs that were left out because their version had moved on.
+    pub async fn write(&self, batch: Batch) -> Result<Vec<String>, Error> {
+        let (tables, bytes) = batch.finish();
+        let params: Vec<_> = tables.iter().map(|table| Param::Text(table)).chain([Param::Bytes(&bytes)]).collect();
+        match self {
+            Self::Postgres(postgres) => postgres.write(&params).await,
+            Self::Sqlite(sqlite) => sqlite.write(&params).await.map(|()| Vec::new()),
+        }
+    }
+
+    /// Listens for the hints of other stores, if there can be any.
+    pub async fn listen(&self, channel: &str) -> Result<Option<PgListener>, Error> {
+        let Self::Postgres(postgres) = self else { return Ok(None) };
+        let mut listener = PgListener::connect_with(&postgres.reads).await?;
+        listener.listen(channel).await?;
+        Ok(Some(listener))
+    }
+
+    /// Reads rows for as long as `more` asks for the next.
+    async fn read_while<T: Row>(
+        &self,
+        sql: &str,
+        params: &[Param<'_>],
+        more: impl FnMut(&T) -> bool,
+    ) -> Result<Vec<T>, Error> {
+        match self {
+            Self::Postgres(db) => take_rows(query(postgres::dialect(sql), params).fetch(&db.reads), more).await,
+            Self::Sqlite(db) => take_rows(query(sqlite::dialect(sql), params).fetch(&db.reads), more).await,
+        }
+    }
+
+    async fn read<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>, Error> {
+        self.read_while(sql, params, |_| true).await
+    }
+
+    /// Runs one statement that changes rows outside any batch.
+    async fn change<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>, Error> {
+        Ok(match self {
+            Self::Postgres(db) => query(postgres::dialect(sql), params).fetch_all(&db.changes).await?,
+            Self::Sqlite(db) => query(sqlite::dialect(sql), params).fetch_all(&mut *db.writer.lock().await).await?,
+        })
+    }
+
+    /// Runs statements with the same parameters in one transaction.
+    async fn change_together(&self, statements: &[String], params: &[Param<'_>]) -> Result<(), Error> {
+        match self {
+            Self::Postgres(db) => db.run_together(statements, params).await,
+            Self::Sqlite(db) => {
+                let script = format!("BEGIN IMMEDIATE; {}; COMMIT;", statements.join("; "));
+                db.run_script(sqlite::dialect(&script), params).await
+            }
+        }
+    }
+}
+
+fn query<'q, DB, T>(sql: SqlStr, params: &[Param<'q>]) -> QueryAs<'q, DB, T, DB::Arguments>
+where
+    DB: sqlx::Database,
+    T: for<'r> FromRow<'r, DB::Row>,
+    &'q str: Encode<'q, DB> + Type<DB>,
+    &'q [u8]: Encode<'q, DB> + Type<DB>,
+    i64: Encode<'q, DB> + Type<DB>,
+{
+    params.iter().fold(sqlx::query_as(sql), |query, param| match *param {
+        Param::Text(text) => query.bind(text),
+        Param::Int(number) => query.bind(number),
+        Param::Bytes(bytes) => query.bind(bytes),
+    })
+}
+
+async fn take_rows<T>(
+    mut stream: impl Stream<Item = sqlx::Result<T>> + Unpin,
+    mut more: impl FnMut(&T) -> bool,
+) -> Result<Vec<T>, Error> {
+    let mut rows = Vec::new();
+    while let Some(row) = stream.try_next().await? {
+        rows.push(row);
+        if !rows.last().is_some_and(&mut more) {
+            break;
+        }
+    }
+    Ok(rows)
+}
+
+/// Fills in placeholders. Only SQL that is written in this crate comes here; values are always bound.
+fn fill(sql: &str, placeholders: &[(&str, &str)]) -> SqlStr {
+    AssertSqlSafe(placeholders.iter().fold(sql.to_owned(), |sql, (name, text)| sql.replace(name, text))).into_sql_str()
+}
+
+/// Scripts are numbered by their place in the list, so a released one is never changed or moved.
+fn migrator(scripts: &[(&'static str, &'static str)]) -> Migrator {
+    let migration = |(version, (name, sql)): (i64, &(&'static str, &'static str))| {
+        Migration::new(version, Cow::Borrowed(*name), MigrationType::Simple, sql.into_sql_str(), false)
+    };
+    Migrator::with_migrations((1..).zip(scripts).map(migration).collect())
+}
+
+fn migration_failed(place: &str, error: &sqlx::migrate::MigrateError) -> OpenError {
+    OpenError(match error {
+        sqlx::migrate::MigrateError::VersionMissing(_) => {
+            format!("{place} was written by a newer Retinue; upgrade this one")
+        }
+        error => format!("cannot set up the tables in {place}: {error}"),
+    })
+}

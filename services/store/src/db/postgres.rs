@@ -1,0 +1,105 @@
+//! PostgreSQL.
+
+use std::{sync::LazyLock, time::Duration};
+
+use sqlx::{
+    ConnectOptions, Connection, Executor, PgConnection, PgPool, SqlStr,
+    postgres::{PgConnectOptions, PgPoolOptions},
+};
+use tokio::{sync::Mutex, time::timeout};
+
+use super::{Error, OpenError, Param, fill, migration_failed, migrator, query};
+
+const MIGRATIONS: [(&str, &str); 1] = [("schema", include_str!("../../migrations/postgres/0001_schema.sql"))];
+
+static WRITE: LazyLock<SqlStr> = LazyLock::new(|| dialect(include_str!("../../sql/write_postgres.sql")));
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Every query here is a lookup by index. Plans are made once, possibly while the tables are still empty, so the
+/// planner is kept from choosing anything that is only good for small ones.
+const SESSION_SETTINGS: &str = "
+    SET plan_cache_mode = force_generic_plan; SET jit = off;
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
+    SET idle_in_transaction_session_timeout = '30s';
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
+
+pub(crate) struct Postgres {
+    options: PgConnectOptions,
+    /// Batches keep a connection of their own, because a pool checks each one that is returned to it.
+    writer: Mutex<Option<PgConnection>>,
+    pub(super) reads: PgPool,
+    /// For renewals and other small writes, which must not wait behind batches or reads.
+    pub(super) changes: PgPool,
+}
+
+pub(super) fn dialect(sql: &str) -> SqlStr {
+    let claims = "(SELECT r->>0 COLLATE \"C\" AS run_id, (r->1)::bigint AS number, (r->2)::bigint AS epoch \
+        FROM jsonb_array_elements($1::jsonb) r)";
+    fill(
+        sql,
+        &[
+            ("{now}", "(SELECT (date_part('epoch', statement_timestamp()) * 1000)::bigint)"),
+            ("{in_list}", "= ANY (ARRAY(SELECT jsonb_array_elements_text($1::jsonb)))"),
+            ("{claims}", claims),
+            ("{skip_locked}", "FOR UPDATE SKIP LOCKED"),
+        ],
+    )
+}
+
+impl Postgres {
+    pub async fn open(url: &str) -> Result<Self, OpenError> {
+        let options: PgConnectOptions = url.parse().map_err(|_| {
+            OpenError("the database URL is not valid; write postgres://USER:PASSWORD@HOST:PORT/NAME".to_owned())
+        })?;
+        let options = options.application_name("retinue").disable_statement_logging();
+        let place = format!("PostgreSQL at {}:{}", options.get_host(), options.get_port());
+        let mut writer = connect(&options).await.map_err(|error| {
+            OpenError(format!("cannot connect to {place}: {error}; check that it is running, and the --database URL"))
+        })?;
+        // The migrator takes an advisory lock, so replicas that start together apply each script once.
+        migrator(&MIGRATIONS)
+            .run_direct(None, &mut writer, false)
+            .await
+            .map_err(|error| migration_failed(&place, &error))?;
+        let pool = |size| {
+            PgPoolOptions::new()
+                .max_connections(size)
+                .acquire_timeout(CONNECT_TIMEOUT)
+                .test_before_acquire(false)
+                .after_connect(|connection, _| Box::pin(async { connection.execute(SESSION_SETTINGS).await.map(drop) }))
+                .connect_lazy_with(options.clone())
+        };
+        Ok(Self { reads: pool(8), changes: pool(3), writer: Mutex::new(Some(writer)), options })
+    }
+
+    pub(super) async fn write(&self, params: &[Param<'_>]) -> Result<Vec<String>, Error> {
+        let mut slot = self.writer.lock().await;
+        let mut connection = match slot.take() {
+            Some(connection) => connection,
+            None => connect(&self.options).await?,
+        };
+        let written = query::<_, (String,)>(WRITE.clone(), params).fetch_all(&mut connection);
+        let outcome = timeout(WRITE_TIMEOUT, written).await.map_err(|_| Error::Silent)?.map_err(Error::from);
+        if outcome.as_ref().err().is_none_or(Error::is_refusal) {
+            *slot = Some(connection);
+        }
+        Ok(outcome?.into_iter().map(|(run_id,)| run_id).collect())
+    }
+
+    pub(super) async fn run_together(&self, statements: &[String], params: &[Param<'_>]) -> Result<(), Error> {
+        let mut transaction = self.reads.begin().await?;
+        for statement in statements {
+            query::<_, ()>(dialect(statement), params).fetch_all(&mut *transaction).await?;
+        }
+        Ok(transaction.commit().await?)
+    }
+}
+
+async fn connect(options: &PgConnectOptions) -> Result<PgConnection, Error> {
+    let mut connection =
+        timeout(CONNECT_TIMEOUT, PgConnection::connect_with(options)).await.map_err(|_| Error::Silent)??;
+    connection.execute(SESSION_SETTINGS).await?;
+    Ok(connection)
+}

@@ -1,0 +1,90 @@
+//! SQLite, owned by one process.
+
+use std::{
+    fs::{self, File, TryLockError},
+    path::Path,
+    sync::LazyLock,
+};
+
+use sqlx::{
+    ConnectOptions, Executor, SqlStr, SqliteConnection, SqlitePool,
+    sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous},
+};
+use tokio::sync::Mutex;
+
+use super::{Error, OpenError, Param, fill, migration_failed, migrator, query};
+
+const MIGRATIONS: [(&str, &str); 1] = [("schema", include_str!("../../migrations/sqlite/0001_schema.sql"))];
+
+static WRITE: LazyLock<SqlStr> = LazyLock::new(|| dialect(include_str!("../../sql/write_sqlite.sql")));
+
+pub(crate) struct Sqlite {
+    pub(super) writer: Mutex<SqliteConnection>,
+    pub(super) reads: SqlitePool,
+    /// Released by the system however the process ends.
+    _lock: File,
+}
+
+pub(super) fn dialect(sql: &str) -> SqlStr {
+    fill(
+        sql,
+        &[
+            ("{now}", "CAST(unixepoch('subsec') * 1000 AS integer)"),
+            ("{in_list}", "IN (SELECT value FROM json_each($1))"),
+            ("{claims}", "(SELECT value->>0 AS run_id, value->>1 AS number, value->>2 AS epoch FROM json_each($1))"),
+            ("{skip_locked}", ""),
+        ],
+    )
+}
+
+impl Sqlite {
+    pub async fn open(path: &Path) -> Result<Self, OpenError> {
+        let place = format!("the SQLite file {}", path.display());
+        let cannot_open = |error: &dyn std::error::Error| {
+            OpenError(format!("cannot open {place}: {error}; give --database a path that can be written"))
+        };
+        if path.file_name().is_none_or(|name| name == ":memory:") {
+            return Err(OpenError("the database URL must name a file, as in sqlite://.retinue/retinue.db".to_owned()));
+        }
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| cannot_open(&error))?;
+        let lock = File::create(path.with_added_extension("lock")).map_err(|error| cannot_open(&error))?;
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => OpenError(format!(
+                "another Retinue process is using {place}; call that one with --server URL, or give --database another file"
+            )),
+            TryLockError::Error(error) => cannot_open(&error),
+        })?;
+
+        let options = SqliteConnectOptions::new()
+            .filename(path)
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Full)
+            // On macOS a plain fsync leaves the data in the drive's cache.
+            .pragma("fullfsync", "on")
+            .pragma("temp_store", "memory")
+            .disable_statement_logging();
+        let mut writer = options.connect().await.map_err(|error| cannot_open(&error))?;
+        migrator(&MIGRATIONS)
+            .run_direct(None, &mut writer, false)
+            .await
+            .map_err(|error| migration_failed(&place, &error))?;
+        let reads = SqlitePoolOptions::new().max_connections(4).test_before_acquire(false).connect_lazy_with(options);
+        Ok(Self { writer: Mutex::new(writer), reads, _lock: lock })
+    }
+
+    pub(super) async fn write(&self, params: &[Param<'_>]) -> Result<(), Error> {
+        self.run_script(WRITE.clone(), params).await
+    }
+
+    /// Runs a script that begins and commits a transaction. It must not be cancelled: that would leave it open.
+    pub(super) async fn run_script(&self, script: SqlStr, params: &[Param<'_>]) -> Result<(), Error> {
+        let mut writer = self.writer.lock().await;
+        let outcome = query::<_, ()>(script, params).fetch_all(&mut *writer).await;
+        if outcome.is_err() {
+            // Some failures have already rolled back, and then this fails too.
+            writer.execute("ROLLBACK").await.ok();
+        }
+        Ok(outcome.map(drop)?)
+    }
+}

@@ -1,0 +1,87 @@
+//! The store: sessions, logs, the task queue, leases and approvals. It is the only service that speaks SQL.
+
+mod cache;
+mod db;
+mod followers;
+mod hints;
+mod job;
+pub mod ledger;
+mod links;
+mod service;
+mod sessions;
+mod streams;
+mod sweeper;
+mod writer;
+
+use std::{sync::Arc, time::Duration};
+
+pub use db::OpenError;
+pub use ledger::Ledger;
+use retinue_proto::mesh::store_service_server::StoreServiceServer;
+use tokio::sync::{Notify, mpsc};
+use tokio_util::sync::CancellationToken;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// How long to wait after an outage before taking tasks from their holders.
+    pub lease: Duration,
+    /// Whether the processes that run agents are this one, and so died with it.
+    pub embedded: bool,
+    /// Ends the store's streams and background work.
+    pub closing: CancellationToken,
+}
+
+/// One replica of the store.
+#[derive(Clone)]
+pub struct Store(Arc<Shared>);
+
+struct Shared {
+    db: db::Database,
+    options: Options,
+    replica: u64,
+    writer: job::Queue,
+    followers: followers::Followers,
+    hints: mpsc::Sender<hints::Hint>,
+    /// A run has a timer that is due before the next sweep.
+    alarm_set: Notify,
+    /// A run of a session has ended or been queued.
+    turn_passed: Notify,
+    delivery_added: Notify,
+}
+
+impl Store {
+    /// Connects, migrates and starts the background work.
+    pub async fn open(url: &str, options: Options) -> Result<Self, OpenError> {
+        let db = db::Database::open(url).await?;
+        let (writer, requests) = job::Queue::new();
+        let (hints, outgoing_hints) = mpsc::channel(4096);
+        let shared = Arc::new(Shared {
+            db,
+            options,
+            replica: fastrand::u64(..),
+            writer,
+            followers: followers::Followers::default(),
+            hints,
+            alarm_set: Notify::new(),
+            turn_passed: Notify::new(),
+            delivery_added: Notify::new(),
+        });
+        tokio::spawn(writer::Writer::new(shared.clone()).run(requests));
+        shared.spawn(sweeper::run(shared.clone()));
+        if shared.db.is_shared() {
+            shared.spawn(hints::send(shared.clone(), outgoing_hints));
+            shared.spawn(hints::receive(shared.clone()));
+        }
+        Ok(Self(shared))
+    }
+
+    pub fn into_service(self) -> StoreServiceServer<Self> {
+        StoreServiceServer::new(self).max_decoding_message_size(usize::MAX)
+    }
+}
+
+impl Shared {
+    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.options.closing.clone().run_until_cancelled_owned(work));
+    }
+}

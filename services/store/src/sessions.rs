@@ -1,0 +1,117 @@
+//! What spans several runs: starting one in a session, and deleting a session.
+//!
+//! A session has no row. Its runs have consecutive turn numbers under a unique index, so of two starts that saw
+//! the same last run only one is stored, and the other looks again.
+
+use std::time::Duration;
+
+use retinue_proto::{
+    Code, Failure,
+    api::{self, BusyPolicy},
+    mesh::{NewRun, StoredRun},
+    time,
+};
+
+use crate::{Ledger, Shared, db::RunKey, ledger::leaves_session_free};
+
+/// Each failed attempt means that another start succeeded.
+const START_ATTEMPTS: u32 = 100;
+
+/// Stopping a run takes one claim for each level of its tree.
+const ERASE_PATIENCE: Duration = Duration::from_secs(10);
+
+impl Shared {
+    pub async fn start(&self, new: NewRun) -> Result<api::Run, Failure> {
+        let context = new.context.clone().unwrap_or_default();
+        let tenant = context.caller.as_ref().map_or("", |caller| &caller.tenant);
+        let in_session = !context.session_id.is_empty();
+        for attempt in 0..START_ATTEMPTS {
+            let previous = match in_session {
+                true => self.db.run(tenant, RunKey::LastOfSession(&context.session_id)).await?,
+                false => None,
+            };
+            let opened = Ledger::open(&new, previous.as_ref(), time::now());
+            // Looked up after the session, or a repeat that races its original could be refused as busy.
+            let same = match context.request_id.as_str() {
+                "" if attempt == 0 && opened.is_ok() => None,
+                "" => self.db.run(tenant, RunKey::Id(&context.id)).await?,
+                request_id => self.db.run(tenant, RunKey::Request(request_id)).await?,
+            };
+            let (run, turn) = match same.map(bare) {
+                Some(same) => (self.ledger(tenant, same.id()).await?.describe(), same.stored().turn),
+                None => {
+                    let ledger = opened?;
+                    let created = (ledger.describe(), ledger.stored().turn);
+                    if !self.writer.create(ledger).await? {
+                        continue;
+                    }
+                    created
+                }
+            };
+            if new.if_busy() == BusyPolicy::Interrupt && run.state() == api::RunState::Queued {
+                self.cancel_session(tenant, &run.session_id, turn - 1).await?;
+            }
+            return Ok(run);
+        }
+        Err(Code::SessionBusy.because("too many runs are being started in this session at once; try again"))
+    }
+
+    pub async fn ledger(&self, tenant: &str, run_id: &str) -> Result<Ledger, Failure> {
+        let found = self.db.ledgers(&[run_id]).await?.pop();
+        found.filter(|ledger| ledger.tenant() == tenant).ok_or_else(|| run_not_found(run_id))
+    }
+
+    pub async fn last_run(&self, tenant: &str, session_id: &str) -> Result<StoredRun, Failure> {
+        let found = self.db.run(tenant, RunKey::LastOfSession(session_id)).await?;
+        found.ok_or_else(|| Code::SessionNotFound.because(format!("there is no session {session_id}")))
+    }
+
+    pub async fn erase_session(&self, tenant: &str, session_id: &str) -> Result<(), Failure> {
+        let give_up = tokio::time::Instant::now() + ERASE_PATIENCE;
+        let mut cancelled_turn = 0;
+        while tokio::time::Instant::now() < give_up {
+            let last = self.last_run(tenant, session_id).await?;
+            if leaves_session_free(&last) {
+                match self.db.erase_session(tenant, session_id, last.turn).await {
+                    Err(error) if error.is_refusal() => {}
+                    outcome => return Ok(outcome?),
+                }
+            } else if last.turn > cancelled_turn {
+                self.cancel_session(tenant, session_id, last.turn).await?;
+                cancelled_turn = last.turn;
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        Err(Code::SessionBusy.because("the session's runs are cancelled but have not ended yet; delete it again"))
+    }
+
+    /// Latest first, so that no queued run gets to start.
+    async fn cancel_session(&self, tenant: &str, session_id: &str, up_to_turn: u32) -> Result<(), Failure> {
+        let unfinished = self.db.unfinished_runs_of(tenant, session_id).await?;
+        for (run_id, _) in unfinished.into_iter().filter(|(_, turn)| *turn <= up_to_turn.into()) {
+            self.writer.apply(&run_id, Ledger::cancel).await?;
+        }
+        Ok(())
+    }
+}
+
+/// A run's own row, without its tasks and approvals.
+pub(crate) fn bare(run: StoredRun) -> Ledger {
+    Ledger::restore(run, [], [])
+}
+
+pub(crate) fn run_not_found(run_id: &str) -> Failure {
+    Code::RunNotFound.because(format!("there is no run {run_id}"))
+}
+
+pub(crate) fn describe(last: &Ledger) -> api::Session {
+    let run = last.stored();
+    api::Session {
+        id: last.context().session_id.clone(),
+        active_agent: run.agent_name.clone(),
+        runs: run.turn,
+        last_run_id: last.id().to_owned(),
+        state: run.state,
+        updated_at: Some(time::timestamp(run.finished_at.max(last.context().created_at))),
+    }
+}
