@@ -9,12 +9,15 @@ mod postgres;
 mod queries;
 mod sqlite;
 
-use std::borrow::Cow;
+use std::{
+    borrow::Cow,
+    sync::atomic::{AtomicI64, Ordering},
+};
 
 pub(crate) use batch::Batch;
 use futures::{Stream, TryStreamExt};
 pub(crate) use queries::{CLAIM_DEADLINE_MS, RunKey};
-use retinue_proto::{Code, Failure};
+use retinue_proto::{Code, Failure, time};
 use sqlx::{
     AssertSqlSafe, Encode, FromRow, SqlSafeStr, SqlStr, Type,
     error::ErrorKind,
@@ -58,7 +61,14 @@ impl Error {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let code = if error.is_refusal() { Code::Internal } else { Code::Unavailable };
-        code.because(format!("the database failed: {error}"))
+        let failure = code.because(format!("the database failed: {error}"));
+        // An outage fails every query, and one line in a few seconds says as much as all of them.
+        static LAST_LOGGED: AtomicI64 = AtomicI64::new(0);
+        let period = time::now() / 5000;
+        if LAST_LOGGED.swap(period, Ordering::Relaxed) != period {
+            tracing::warn!("{}", failure.message);
+        }
+        failure
     }
 }
 

@@ -98,8 +98,8 @@ impl Links {
                 continue;
             }
             let able = self.links.iter_mut().filter(|(_, link)| link.free() > 0 && link.queues.contains(queue));
-            // The last holder may still have the conversation in memory.
-            match able.max_by_key(|(process, link)| (**process == task.holder, link.free())) {
+            // The last holder may still have the conversation in memory, but after a lost lease it may have stalled.
+            match able.max_by_key(|(process, link)| ((**process == task.holder) != task.lapsed, link.free())) {
                 Some((process, link)) => {
                     link.held.insert((ledger.id().to_owned(), task.number), task.epoch + 1);
                     chosen.push((task.number, *process, link.lease_ms));

@@ -249,7 +249,6 @@ impl Writer {
     /// The write may or may not have happened, so the ledgers are dropped. Every request is safe to repeat.
     fn fail(&mut self, parts: Vec<Part>, error: db::Error) {
         let failure = Failure::from(error);
-        tracing::warn!("{}", failure.message);
         self.hungry = false;
         for part in parts {
             self.undo_assignments(&part);

@@ -35,7 +35,7 @@ pub(crate) struct Postgres {
 }
 
 pub(super) fn dialect(sql: &str) -> SqlStr {
-    let claims = "(SELECT r->>0 COLLATE \"C\" AS run_id, (r->1)::bigint AS number, (r->2)::bigint AS epoch \
+    let claims = "(SELECT (r->>0) COLLATE \"C\" AS run_id, (r->1)::bigint AS number, (r->2)::bigint AS epoch \
         FROM jsonb_array_elements($1::jsonb) r)";
     fill(
         sql,

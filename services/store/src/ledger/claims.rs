@@ -21,6 +21,7 @@ impl Ledger {
     pub fn claim(&mut self, number: u32, process: u64, lease_ms: u32) -> Option<Assignment> {
         let task = self.edit(number).filter(|task| task.stage() == Stage::Runnable)?;
         (task.epoch, task.last_commit, task.holder, task.lease_ms) = (task.epoch + 1, 0, process, lease_ms);
+        task.lapsed = false;
         self.set_stage(number, Stage::Claimed);
         let task = self.tasks.get(&number)?;
         Some(Assignment {
@@ -69,7 +70,7 @@ impl Ledger {
         self.revoke(claim.task);
         self.set_stage(claim.task, Stage::Runnable);
         let Some(task) = self.edit(claim.task) else { return };
-        task.lost_leases += u32::from(charged);
+        (task.lost_leases, task.lapsed) = (task.lost_leases + u32::from(charged), true);
         if task.lost_leases >= MAX_LOST_LEASES {
             let cause = format!(
                 "{MAX_LOST_LEASES} processes in a row died while running this task; check their logs and memory"

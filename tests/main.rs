@@ -1,0 +1,44 @@
+//! Tests from outside: the binary against stand-in models and tools, the store over its contract, and a simulation.
+//!
+//! Most run twice. `embedded` is one process on SQLite; `postgres` is five on PostgreSQL, and needs `--ignored`.
+
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+/// Declares each async function of a `Scenario` as a test in both tiers.
+macro_rules! scenarios {
+    ($($name:ident),* $(,)?) => {
+        mod embedded {
+            $(#[tokio::test]
+            async fn $name() {
+                super::$name(crate::support::Scenario::embedded().await).await;
+            })*
+        }
+
+        mod postgres {
+            $(#[tokio::test]
+            #[ignore = "needs PostgreSQL"]
+            async fn $name() {
+                super::$name(crate::support::Scenario::on_postgres().await).await;
+            })*
+        }
+    };
+}
+
+mod api;
+mod approvals;
+mod background;
+mod command_line;
+mod delegation;
+mod durability;
+mod examples;
+mod guards;
+mod handoffs;
+mod providers;
+mod remote;
+mod runs;
+mod sessions;
+mod simulation;
+mod store;
+mod support;
+mod tools;
+mod traces;

@@ -1,0 +1,133 @@
+//! Everything that the outside world makes up.
+
+use std::path::Path;
+
+use fastrand::Rng;
+use retinue_agent::{Effect, Input, Prompt, RemoteAsk, RemoteEnd, RemoteReply, Team};
+use retinue_config::Config;
+use retinue_proto::{
+    Code,
+    api::{Approval, ApprovalKind, Decision, FinishReason, Usage},
+    mesh::{Limits, NewRun, Reply, RequestedCall, RunContext},
+};
+use serde_json::{Value, json};
+
+pub const TOKENS_PER_CALL: u64 = 15;
+
+pub fn config(rng: &mut Rng) -> Config {
+    let http = json!({ "url": "http://127.0.0.1/unused" });
+    let mut agents = json!({ "far": { "description": "Remote", "remote": http } });
+    for (name, other) in [("lead", "desk"), ("desk", "lead"), ("helper", "desk")] {
+        agents[name] = json!({
+            "model": "ollama/m",
+            "description": name,
+            "tools": ["read", "write", "gated", "once", "client", "consult"],
+            "subagents": ["helper", "far"],
+            "subagent_options": { "max_concurrent": rng.u32(1..3), "await_background_on_finish": rng.bool() },
+            "handoffs": [{ "agent": other, "input_filter": rng.choice([None, Some("remove_tool_calls"), Some("last_user_message")]) }],
+            "max_subagent_depth": rng.u32(1..4),
+            "max_steps": rng.u32(2..6),
+            "max_handoffs": 2,
+            "tool_concurrency": rng.choice([None, None, Some(1), Some(2)]),
+            "ask_question": true,
+            "approve": rng.choice([None, Some("tool == 'once'")]),
+        });
+    }
+    let tools = json!({
+        "read": { "http": http, "read_only": true },
+        "write": { "http": http },
+        "gated": { "http": http, "needs_approval": "always", "approval_expires": rng.choice([None, Some("60ms")]) },
+        "once": { "http": http, "needs_approval": "once" },
+        "client": { "caller": true },
+        "consult": { "delegate": { "agent": "helper", "context": "full-history", "max_depth": 2 } },
+    });
+    Config::parse(&json!({ "tools": tools, "agents": agents }).to_string(), Path::new("simulated"), None).unwrap()
+}
+
+pub fn new_run(rng: &mut Rng, team: &Team) -> NewRun {
+    let max_tokens = rng.choice([100, 900, 900, 900]);
+    let context = RunContext {
+        id: format!("run_{:032x}", rng.u128(..)),
+        agent: "lead".to_owned(),
+        session_id: "s".to_owned(),
+        max_subagent_depth: team.config.agents["lead"].local().unwrap().max_subagent_depth,
+        limits: Some(Limits { max_tokens, max_duration_ms: (rng.u32(..10) == 0).then_some(300), max_cost_usd: None }),
+        ..RunContext::default()
+    };
+    NewRun { context: Some(context), input: "go".to_owned(), if_busy: 0 }
+}
+
+pub fn decision(rng: &mut Rng, approval: &Approval) -> Decision {
+    let approved = rng.u32(..4) > 0;
+    let supplies = match approval.kind() {
+        ApprovalKind::Tool => false,
+        ApprovalKind::OutcomeUnknown => rng.bool(),
+        _ => true,
+    };
+    Decision { approved, result: (approved && supplies).then(|| "supplied".to_owned()), ..Decision::default() }
+}
+
+pub fn outcome(rng: &mut Rng, effect: &Effect) -> Input {
+    let fails = rng.u32(..20) == 0;
+    let usage =
+        Usage { input_tokens: Some(10), output_tokens: Some(TOKENS_PER_CALL - 10), model_calls: 1, ..Usage::default() };
+    match effect {
+        Effect::AskModel(_) if fails => Input::Model(Err(Code::ProviderFailed.because("down"))),
+        Effect::AskModel(prompt) => {
+            let count = if rng.u32(..4) == 0 { 0 } else { rng.usize(1..4) };
+            let calls = (0..count).map(|_| requested_call(rng, prompt)).collect();
+            let (text, finish_reason) = ("said".to_owned(), FinishReason::Stop.into());
+            Input::Model(Ok(Reply {
+                model: "ollama/m".to_owned(),
+                text,
+                calls,
+                finish_reason,
+                usage: Some(usage),
+                ..Reply::default()
+            }))
+        }
+        Effect::CallTool(call) => {
+            Input::Tool(call.result(if fails { Err(Code::ToolFailed.because("down")) } else { Ok("ok".to_owned()) }))
+        }
+        Effect::CallRemote(_) if fails => {
+            Input::Remote(RemoteReply { end: Err(Code::RemoteRequestFailed.because("down")), usage: None })
+        }
+        Effect::CallRemote(_) => {
+            let ask = RemoteAsk {
+                remote_id: "theirs".to_owned(),
+                kind: ApprovalKind::Tool,
+                tool_name: "remote".to_owned(),
+                arguments_json: "{}".to_owned(),
+                question: None,
+                subagent_path: Vec::new(),
+            };
+            let answer = RemoteEnd::Answered { reason: FinishReason::Stop, text: "said".to_owned(), object_json: None };
+            Input::Remote(RemoteReply {
+                end: Ok(if rng.bool() { RemoteEnd::Paused(ask) } else { answer }),
+                usage: Some(usage),
+            })
+        }
+    }
+}
+
+fn requested_call(rng: &mut Rng, prompt: &Prompt) -> RequestedCall {
+    let offered = prompt.tools.iter().map(|tool| tool.name.as_str());
+    let name = rng.choice(offered.chain(["task", "task", "task", "task", "invented"]).collect::<Vec<_>>()).unwrap();
+    let task_id = format!("task_{}", rng.u32(1..4));
+    let arguments = match name {
+        _ if rng.u32(..30) == 0 => json!("not an object"),
+        "task" => json!({
+            "agent": rng.choice(["helper", "helper", "helper", "far"]),
+            "prompt": "work",
+            "background": rng.bool(),
+            "taskId": (rng.u32(..3) == 0).then_some(task_id),
+            "mode": (rng.u32(..4) == 0).then_some("fork"),
+        }),
+        "agent_await" => json!({ "taskId": task_id, "timeoutMs": rng.choice([None, Some(20)]) }),
+        "agent_cancel" => json!({ "taskId": task_id }),
+        "ask_question" => json!({ "question": "?" }),
+        "consult" => json!({ "prompt": "advise" }),
+        _ => Value::Object(Default::default()),
+    };
+    RequestedCall { name: name.to_owned(), arguments: arguments.to_string(), ..RequestedCall::default() }
+}

@@ -1,0 +1,53 @@
+//! What the tests share.
+
+mod chat;
+mod postgres;
+mod process;
+mod scenario;
+mod world;
+
+use std::time::Duration;
+
+pub use chat::Reply;
+pub use postgres::Postgres;
+pub use process::Finished;
+pub use scenario::Scenario;
+pub use serde_json::{Value, json};
+pub use world::{Answer, Asked, Gate, Hit, World, call, calls, chunk, say, steps, task, task_with};
+
+/// Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until there is a value.
+pub async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let polling = async {
+        loop {
+            match probe().await {
+                Some(value) => return value,
+                None => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    };
+    tokio::time::timeout(PATIENCE, polling).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// One field of each object in a JSON array.
+pub fn pluck<'a>(objects: impl IntoIterator<Item = &'a Value>, field: &str) -> Value {
+    objects.into_iter().map(|object| object[field].clone()).collect()
+}
+
+/// The items of a JSON array. Proto3 JSON leaves an empty one out.
+pub fn items(array: &Value) -> &[Value] {
+    array.as_array().map_or(&[], Vec::as_slice)
+}
+
+#[track_caller]
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("not text: {value}"))
+}
+
+#[track_caller]
+pub fn assert_contains(text: impl ToString, piece: &str) {
+    let text = text.to_string();
+    assert!(text.contains(piece), "{piece:?} is not in {:?}", &text[..text.floor_char_boundary(3000)]);
+}

@@ -1,0 +1,264 @@
+//! A configuration, the processes that serve it, and a client for them.
+
+use std::{fs, ops::Deref, process::Command};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{
+    Answer, Asked, Finished, Hit, Postgres, Reply, World, items,
+    process::{self, Server},
+    text, until,
+};
+
+/// Define agents and tools, then talk to them. The product starts at the first request.
+pub struct Scenario {
+    /// First, so that they die before their folder and database go.
+    pub servers: Vec<Server>,
+    pub config: Value,
+    pub env: Vec<(String, String)>,
+    /// Given to every `retinue serve`.
+    pub flags: Vec<&'static str>,
+    pub lease: &'static str,
+    /// Whether each service is a process of its own.
+    pub mesh: bool,
+    pub session: String,
+    pub headers: Vec<(&'static str, String)>,
+    pub folder: TempDir,
+    pub postgres: Option<Postgres>,
+    world: World,
+    client: reqwest::Client,
+}
+
+impl Deref for Scenario {
+    type Target = World;
+
+    fn deref(&self) -> &World {
+        &self.world
+    }
+}
+
+impl Scenario {
+    pub async fn embedded() -> Self {
+        Self {
+            servers: Vec::new(),
+            config: json!({}),
+            env: Vec::new(),
+            flags: Vec::new(),
+            lease: "3s",
+            mesh: false,
+            session: "s1".to_owned(),
+            headers: Vec::new(),
+            folder: TempDir::new().unwrap(),
+            postgres: None,
+            world: World::start().await,
+            client: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
+        }
+    }
+
+    pub async fn on_postgres() -> Self {
+        let mut scenario = Self::embedded().await;
+        (scenario.postgres, scenario.mesh) = (Some(Postgres::create().await), true);
+        scenario
+    }
+
+    /// An agent whose model is `model`, on a provider of the same name.
+    pub fn agent(&mut self, name: &str, mut options: Value, model: impl Fn(&Asked) -> Answer + Send + Sync + 'static) {
+        self.config["providers"][name] = json!({ "api": "openai-chat", "base_url": self.serve_model(name, model) });
+        options["model"] = format!("{name}/m").into();
+        (options["description"], options["instructions"]) =
+            (format!("About {name}").into(), format!("You are {name}.").into());
+        self.config["agents"][name] = options;
+    }
+
+    /// An `http` tool that answers "<name> ok".
+    pub fn tool(&mut self, name: &str, options: Value) {
+        let answer = Answer::plain(format!("{name} ok"));
+        self.tool_with(name, options, move |_| answer.clone());
+    }
+
+    pub fn tool_with(
+        &mut self,
+        name: &str,
+        mut options: Value,
+        handler: impl Fn(&Hit) -> Answer + Send + Sync + 'static,
+    ) {
+        options["http"]["url"] = self.serve(name, handler).into();
+        self.config["tools"][name] = options;
+    }
+
+    pub fn set_env(&mut self, name: &str, value: impl ToString) {
+        self.env.push((name.to_owned(), value.to_string()));
+    }
+
+    #[track_caller]
+    pub fn last(&self, agent: &str) -> Asked {
+        self.asked(agent).pop().unwrap_or_else(|| panic!("{agent} was never asked"))
+    }
+
+    /// The arguments of each call that a tool got.
+    pub fn arguments(&self, tool: &str) -> Value {
+        self.hits(tool).into_iter().map(|hit| hit.body).collect()
+    }
+
+    pub fn database(&self) -> String {
+        self.postgres.as_ref().map_or_else(
+            || format!("sqlite://{}/test.db", self.folder.path().display()),
+            |postgres| postgres.url.clone(),
+        )
+    }
+
+    pub fn command(&self, words: &[&str]) -> Command {
+        fs::write(self.folder.path().join("retinue.yaml"), format!("{:#}", self.config)).unwrap();
+        let mut command = process::command(self.folder.path(), &self.env);
+        command.args(words);
+        command
+    }
+
+    pub async fn cli(&self, words: &[&str], stdin: &str) -> Finished {
+        Finished::wait(Finished::spawn(self.command(words)), stdin).await
+    }
+
+    /// Starts one more process, knowing those that run. The empty role is all five.
+    pub async fn add_at(&mut self, role: &str, address: &str) {
+        let mut command = self.command(&["serve", "--listen", address, "--lease", self.lease]);
+        command.args(&self.flags);
+        if !role.is_empty() {
+            command.args(["--role", role]);
+        }
+        if matches!(role, "" | "store") {
+            command.args(["--database", &self.database()]);
+        }
+        for peer in
+            self.servers.iter().filter(|peer| matches!(peer.role.as_str(), "store" | "orchestrator" | "approvals"))
+        {
+            command.args([format!("--{}", peer.role), peer.url()]);
+        }
+        let log = self.folder.path().join(format!("{role}-{:x}.log", fastrand::u32(..)));
+        self.servers.push(Server::start(command, role, log).await);
+    }
+
+    pub async fn add(&mut self, role: &str) {
+        self.add_at(role, "127.0.0.1:0").await;
+    }
+
+    /// The public URL.
+    pub async fn start(&mut self) -> String {
+        if self.servers.is_empty() {
+            for role in if self.mesh { &["store", "approvals", "orchestrator", "worker", "gateway"][..] } else { &[""] }
+            {
+                self.add(role).await;
+            }
+        }
+        self.servers.iter().rfind(|server| matches!(server.role.as_str(), "" | "gateway")).unwrap().url()
+    }
+
+    /// Takes the oldest process of a role out of the scenario. Dropping it sends SIGKILL.
+    pub fn take(&mut self, role: &str) -> Server {
+        self.servers.remove(self.servers.iter().position(|server| server.role == role).unwrap())
+    }
+
+    /// SIGKILL for every process, the store last so that it is not missed. The next request starts them again.
+    pub fn crash(&mut self) {
+        while self.servers.pop().is_some() {}
+    }
+
+    pub async fn request(&mut self, method: reqwest::Method, path: &str) -> reqwest::RequestBuilder {
+        let url = self.start().await + path;
+        self.headers
+            .iter()
+            .fold(self.client.request(method, url), |request, (name, value)| request.header(*name, value))
+    }
+
+    /// Sends a POST and leaves its response open.
+    pub async fn open(&mut self, path: &str, body: Value) -> reqwest::Response {
+        let request = self.request(reqwest::Method::POST, path).await.header("content-type", "application/json");
+        tokio::time::timeout(super::PATIENCE, request.body(body.to_string()).send()).await.expect("a response").unwrap()
+    }
+
+    pub async fn post(&mut self, path: &str, body: Value) -> Reply {
+        Reply::read(self.open(path, body).await).await
+    }
+
+    pub async fn get(&mut self, path: &str) -> Reply {
+        Reply::read(self.request(reqwest::Method::GET, path).await.send().await.unwrap()).await
+    }
+
+    pub async fn try_rpc(&mut self, method: &str, body: Value) -> Reply {
+        self.post(&format!("/retinue.v1.{method}"), body).await
+    }
+
+    pub async fn rpc(&mut self, method: &str, body: Value) -> Value {
+        let reply = self.try_rpc(method, body).await;
+        assert_eq!(reply.status, 200, "{method}: {}", reply.body);
+        reply.json
+    }
+
+    pub async fn open_chat(&mut self, input: &str) -> reqwest::Response {
+        self.open("/agents/lead/chat", json!({ "sessionId": self.session, "input": input })).await
+    }
+
+    pub async fn chat(&mut self, input: &str) -> Reply {
+        Reply::read(self.open_chat(input).await).await
+    }
+
+    pub async fn decide(&mut self, approval: &Value, decision: Value) -> Reply {
+        self.post(&format!("/agents/lead/chat/{}/approvals/{}", self.session, text(&approval["approvalId"])), decision)
+            .await
+    }
+
+    pub async fn approve(&mut self, approval: &Value) -> Reply {
+        self.decide(approval, json!({ "approved": true })).await
+    }
+
+    /// Starts a run of `lead` in the session, and returns its id.
+    pub async fn start_run(&mut self, input: &str) -> String {
+        let started = self
+            .rpc("RunService/StartRun", json!({ "agent": "lead", "input": input, "sessionId": self.session }))
+            .await;
+        text(&started["run"]["id"]).to_owned()
+    }
+
+    pub async fn get_run(&mut self, id: &str) -> Value {
+        self.rpc("RunService/GetRun", json!({ "runId": id })).await["run"].take()
+    }
+
+    /// Every stored event of a run, once it is done.
+    pub async fn events(&mut self, id: &str) -> Vec<Value> {
+        let events = self.try_rpc("RunService/WatchRun", json!({ "runId": id })).await.events;
+        events.into_iter().map(|mut next| next["event"].take()).filter(|event| !event["number"].is_null()).collect()
+    }
+
+    pub async fn finished(&mut self, id: &str) -> Value {
+        self.events(id).await.pop().unwrap()["runDone"].take()
+    }
+
+    pub async fn inbox(&mut self) -> Vec<Value> {
+        items(&self.rpc("ApprovalService/ListApprovals", json!({})).await["approvals"]).to_vec()
+    }
+
+    pub async fn next_approval(&mut self) -> Value {
+        until("an approval", async || self.inbox().await.pop()).await
+    }
+
+    /// All that the product has stored or logged.
+    pub async fn everything_written(&mut self) -> String {
+        let mut bytes = Vec::new();
+        if let Some(postgres) = &self.postgres {
+            let rows = "SELECT data FROM runs UNION ALL SELECT data FROM log UNION ALL SELECT data FROM approvals";
+            bytes =
+                sqlx::query_scalar::<_, Vec<u8>>(rows).fetch_all(&mut postgres.connect().await).await.unwrap().concat();
+        }
+        for file in fs::read_dir(self.folder.path()).unwrap() {
+            bytes.extend(fs::read(file.unwrap().path()).unwrap_or_default());
+        }
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+}
+
+impl Drop for Scenario {
+    fn drop(&mut self) {
+        self.crash();
+        assert!(std::thread::panicking() || self.faults().is_empty(), "invalid model requests: {:?}", self.faults());
+    }
+}

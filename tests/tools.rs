@@ -1,0 +1,85 @@
+//! `http` and `command` tools.
+
+use crate::support::*;
+
+scenarios![
+    an_http_tool_gets_the_callers_identity_and_its_failures_are_results,
+    a_command_gets_json_on_stdin_and_only_the_named_environment,
+    a_commands_whole_process_group_ends_with_it,
+];
+
+/// Has the lead call each tool once, and returns what it then saw.
+async fn call_each(s: &mut Scenario, arguments: Value) -> Asked {
+    let names: Vec<_> = s.config["tools"].as_object().unwrap().keys().cloned().collect();
+    s.agent(
+        "lead",
+        json!({ "tools": names }),
+        steps([calls(names.iter().map(|name| call(name, arguments.clone()))), say("done")]),
+    );
+    s.chat("go").await.assert_answers("done");
+    s.last("lead")
+}
+
+async fn an_http_tool_gets_the_callers_identity_and_its_failures_are_results(mut s: Scenario) {
+    s.set_env("TOOL_TOKEN", "tok-11aa");
+    s.tool_with("fine", json!({ "http": { "token_env": "TOOL_TOKEN" } }), |hit| {
+        Answer::plain(format!("a\0b {}", hit.header("authorization")))
+    });
+    s.tool_with("refuses", json!({}), |_| Answer::refusal(422, "no such order"));
+    s.tool_with("hangs", json!({ "timeout": "100ms" }), |_| Gate::default().then(Answer::plain("never")));
+    s.tool_with("floods", json!({}), |_| Answer { endless: true, ..Answer::plain("x".repeat(100_000)) });
+    let last = call_each(&mut s, json!({ "id": 9_007_199_254_740_993_u64 })).await;
+
+    assert_eq!(last.results[0], "a\0b Bearer [redacted]");
+    assert_eq!(
+        last.result(1),
+        json!({ "error": "HTTP 422: no such order", "code": "TOOL_FAILED", "toolName": "refuses" })
+    );
+    assert_eq!(
+        (&last.result(2)["code"], last.results[2].contains("may have taken effect")),
+        (&json!("TOOL_TIMEOUT"), true)
+    );
+    assert_contains(&last.results[3], "[Result cut");
+    let hit = &s.hits("fine")[0];
+    assert_eq!(hit.bytes, r#"{"id":9007199254740993}"#);
+    assert_eq!(
+        ["retinue-tenant", "retinue-principal", "retinue-session-id"].map(|name| hit.header(name)),
+        ["default", "local", "s1"]
+    );
+}
+
+async fn a_command_gets_json_on_stdin_and_only_the_named_environment(mut s: Scenario) {
+    s.set_env("NAMED", "yes");
+    s.set_env("UNNAMED", "secret");
+    s.config["tools"] = json!({
+        "echo": { "command": ["cat"] },
+        "environment": { "command": { "run": ["env"], "env": ["NAMED", "RETINUE_IDEMPOTENCY_KEY"] } },
+        "fails": { "command": ["sh", "-c", "echo broken >&2; exit 3"] },
+        "missing": { "command": ["./no-such-program"] },
+    });
+    let last = call_each(&mut s, json!({ "text": "$(exit 1); `x`" })).await;
+    assert_eq!(last.result(0), json!({ "text": "$(exit 1); `x`" }));
+    assert_eq!(
+        last.results[1].lines().map(|line| line.split('=').next().unwrap()).collect::<Vec<_>>(),
+        ["NAMED", "RETINUE_IDEMPOTENCY_KEY"]
+    );
+    assert_eq!(last.result(2)["error"], "The command failed (exit status: 3): broken");
+    assert_contains(&last.result(3)["error"], "Cannot run `./no-such-program`");
+}
+
+async fn a_commands_whole_process_group_ends_with_it(mut s: Scenario) {
+    s.config["tools"] = json!({
+        "leaves": { "command": ["sh", "-c", "sleep 600 & echo $! > left"] },
+        "hangs": { "command": ["sh", "-c", "sleep 600 & echo $! > hung; wait"], "timeout": "2s" },
+    });
+    assert_eq!(call_each(&mut s, json!({})).await.result(1)["code"], "TOOL_TIMEOUT");
+    for file in ["left", "hung"] {
+        let pid = std::fs::read_to_string(s.folder.path().join(file)).unwrap();
+        let state =
+            || std::process::Command::new("ps").args(["-o", "stat=", "-p", pid.trim()]).output().unwrap().stdout;
+        until("the grandchild to die", async || {
+            state().trim_ascii().first().is_none_or(|state| *state == b'Z').then_some(())
+        })
+        .await;
+    }
+}
