@@ -12,7 +12,7 @@ use std::{
 
 use retinue_proto::{
     Failure,
-    mesh::{Assignment, AttachResponse, Claim, Standing, Verdict, attach_response::Kind},
+    mesh::{Assignment, AttachResponse, Claim, Stage, Standing, Verdict, attach_response::Kind},
     time,
 };
 use tokio::{
@@ -153,8 +153,10 @@ impl Writer {
         if more {
             self.links.note_backlog(queues);
         }
-        for (run_id,) in found {
-            if self.cache.get(&run_id).is_some_and(|ledger| ledger.runnable().next().is_none()) {
+        for Claim { run_id, task, epoch } in found {
+            // A stale ledger with nothing to assign is never written, so no version check would expose it.
+            let agrees = |ledger: &Ledger| ledger.task(task).is_some_and(|task| (task.stage(), task.epoch) == (Stage::Runnable, epoch));
+            if !self.cache.get(&run_id).is_some_and(agrees) {
                 self.cache.take(&run_id);
             }
             self.pending.entry(run_id).or_default();

@@ -179,10 +179,9 @@ impl Database {
         self.change::<()>(sql, &[key[0], key[1], Bytes(&agent.encode_to_vec())]).await.map(drop)
     }
 
-    /// The run of each of the oldest runnable tasks.
-    pub async fn oldest_runnable(&self, queues: &[String], limit: usize) -> Result<Vec<(String,)>, Error> {
-        let sql = "SELECT run_id FROM tasks WHERE stage = 1 AND queue {in_list} ORDER BY run_id LIMIT $2";
-        self.read(sql, &[Text(&json!(queues).to_string()), Int(limit as i64)]).await
+    pub async fn oldest_runnable(&self, queues: &[String], limit: usize) -> Result<Vec<Claim>, Error> {
+        let sql = "SELECT run_id, number, epoch FROM tasks WHERE stage = 1 AND queue {in_list} ORDER BY run_id LIMIT $2";
+        Ok(self.read(sql, &[Text(&json!(queues).to_string()), Int(limit as i64)]).await?.into_iter().map(claim).collect())
     }
 
     /// Extends leases, and returns the claims that are over with whether each was cancelled.
