@@ -1,0 +1,1 @@
+"""The clients. `plans` and `cursor` decide what to send; `blocking` and `asynchronous` only send it."""

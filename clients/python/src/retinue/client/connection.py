@@ -1,0 +1,44 @@
+"""Where a client connects, and with what credential."""
+
+import os
+from typing import Any
+from urllib.parse import urlsplit
+
+import grpc
+
+from retinue.v1.approval_pb2_grpc import ApprovalServiceStub
+from retinue.v1.run_service_pb2_grpc import RunServiceStub
+
+DEFAULT_ADDRESS = "127.0.0.1:7700"
+DEFAULT_RETRY_FOR = 30.0
+
+CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    # gRPC's own wait between connections grows to two minutes, and calls fail at once meanwhile.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # The stream of a paused run is silent, so only pings find out that its server has vanished.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+def endpoint(address: str) -> tuple[str, bool]:
+    """gRPC's `host:port` for an address, and whether it takes TLS."""
+    url = urlsplit(address if "://" in address else f"http://{address}")
+    if url.scheme not in ("http", "https") or not url.hostname or url.path.strip("/") or url.query or url.username:
+        raise ValueError("the address must be HOST:PORT, http://HOST[:PORT] or https://HOST[:PORT]")
+    secure = url.scheme == "https"
+    host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
+    usual_port = 443 if secure else 80 if "://" in address else 7700
+    return f"{host}:{url.port or usual_port}", secure
+
+
+def authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    key = (os.environ.get("RETINUE_API_KEY", "") if api_key is None else api_key).strip()
+    return (("authorization", f"Bearer {key}"),) if key else ()
+
+
+def rpcs(channel: grpc.Channel | grpc.aio.Channel) -> dict[str, Any]:
+    """The channel's callables by RPC name."""
+    return vars(RunServiceStub(channel)) | vars(ApprovalServiceStub(channel))

@@ -1,0 +1,44 @@
+"""The one exception that calls raise."""
+
+from typing import Any
+
+import grpc
+from google.rpc.error_details_pb2 import ErrorInfo
+from google.rpc.status_pb2 import Status
+
+# A status without Retinue's details comes from the transport, where a broken connection has several names.
+_TRANSPORT_CODES = {
+    grpc.StatusCode.UNKNOWN: "UNAVAILABLE",
+    grpc.StatusCode.OUT_OF_RANGE: "REQUEST_TOO_LARGE",
+    grpc.StatusCode.UNIMPLEMENTED: "ROUTE_NOT_FOUND",
+}
+
+
+class RetinueError(Exception):
+    """A call failed. `code` is stable, such as `SESSION_BUSY`; `message` gives the cause."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+def from_grpc(error: grpc.RpcError) -> RetinueError:
+    status, message = error.code(), error.details() or ""
+    # A proxy that drops a stream resets it, which gRPC files under INTERNAL or CANCELLED.
+    transport_code = "UNAVAILABLE" if "RST_STREAM" in message else _TRANSPORT_CODES.get(status, status.name)
+    return RetinueError(_reason(error) or transport_code, message)
+
+
+def _reason(error: grpc.RpcError) -> str | None:
+    trailers: Any = error.trailing_metadata()
+    for key, value in trailers or ():
+        if key == "grpc-status-details-bin":
+            for detail in Status.FromString(value).details:
+                info = ErrorInfo()
+                if detail.Unpack(info) and info.domain == "retinue":
+                    return info.reason
+    return None

@@ -1,0 +1,1 @@
+"""Serving plain functions as an `ExtensionService`."""
