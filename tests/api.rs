@@ -22,6 +22,7 @@ scenarios![
     a_watcher_that_never_reads_does_not_hold_a_run_up,
     bad_requests_name_their_cause,
     agents_can_be_registered_and_a_run_keeps_the_ones_it_began_with,
+    no_condition_is_deep_enough_to_crash_a_server,
 ];
 
 async fn grpc_streams_a_run_and_codes_its_errors(mut s: Scenario) {
@@ -203,4 +204,34 @@ async fn agents_can_be_registered_and_a_run_keeps_the_ones_it_began_with(mut s: 
     .await;
     assert!(text(&s.finished(text(&run["id"])).await["text"]).starts_with("first\n"));
     s.try_rpc("RunService/Run", json!({ "agent": "boss", "input": "go" })).await.assert_refused(404, "AGENT_NOT_FOUND");
+}
+
+async fn no_condition_is_deep_enough_to_crash_a_server(mut s: Scenario) {
+    s.tool("look", json!({}));
+    s.agent("lead", json!({}), steps([calls([call("look", json!({}))]), say("done")]));
+    let deep = [
+        ("(", ")", 990),
+        ("[", "]", 990),
+        ("(", ")", 40),
+        ("!", "", 1990),
+        ("1+", "", 990),
+        ("", ".a", 990),
+        ("1?1:", "", 490),
+        ("1+", "", 5000),
+    ];
+    for (before, after, times) in deep {
+        let rule = json!({ "tool": "look", "action": "deny", "when": format!("{}args{}", before.repeat(times), after.repeat(times)) });
+        let definition = json!({ "model": "lead/m", "tools": ["look"], "permissions": [rule] });
+        let put = s
+            .try_rpc("AgentService/PutAgent", json!({ "name": "deep", "definitionJson": definition.to_string() }))
+            .await;
+        match put.status {
+            200 => assert_eq!(
+                s.rpc("RunService/Run", json!({ "agent": "deep", "input": "go" })).await["run"]["text"],
+                "done"
+            ),
+            _ => _ = put.assert_refused(400, "CONFIG_INVALID"),
+        }
+    }
+    assert!(s.hits("look").is_empty());
 }

@@ -18,6 +18,8 @@ scenarios![
     the_leads_rule_decides_what_it_may,
     the_inbox_can_be_watched,
     webhooks_are_signed_and_retried_across_a_crash,
+    once_takes_a_persons_plain_yes_in_the_same_conversation,
+    of_decisions_made_at_once_through_two_gateways_one_counts,
 ];
 
 const DECIDE: &str = "ApprovalService/DecideApproval";
@@ -127,7 +129,9 @@ async fn edited_arguments_are_checked_and_then_used(mut s: Scenario) {
     let refused = s.decide(&pending[0], json!({ "approved": true, "args": { "amount": "three" } })).await;
     assert_contains(&refused.assert_refused(400, "INVALID_ARGUMENT").body, "`amount`");
     s.decide(&pending[0], json!({ "result": "pretend" })).await.assert_refused(400, "INVALID_ARGUMENT");
-    s.decide(&pending[0], json!({ "approved": true, "args": { "amount": 3 } })).await.assert_answers("pay ok");
+    s.decide(&pending[0], json!({ "approved": true, "args": { "amount": 3 } }))
+        .await
+        .assert_answers("pay ok\n[A reviewer changed the arguments to: {\"amount\":3}]");
     assert_eq!(s.arguments("pay"), json!([{ "amount": 3 }]));
 }
 
@@ -255,4 +259,42 @@ async fn webhooks_are_signed_and_retried_across_a_crash(mut s: Scenario) {
         let signature = BASE64_STANDARD.decode(hit.header("webhook-signature").strip_prefix("v1,").unwrap()).unwrap();
         hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, b"shared"), &signed, &signature).unwrap();
     }
+}
+
+async fn once_takes_a_persons_plain_yes_in_the_same_conversation(mut s: Scenario) {
+    s.tool("pay", json!({ "needs_approval": "once" }));
+    let pay = |amount: u32| calls([call("pay", json!({ "amount": amount }))]);
+    s.agent("a", json!({ "tools": ["pay"] }), steps([pay(5), say("ok")]));
+    let options = json!({ "tools": ["pay"], "subagents": ["a"], "approve": "args.amount == 1" });
+    s.agent("lead", options, steps([pay(1), pay(2), pay(3), pay(4), calls([task("a", "x")]), say("done")]));
+    let after_the_rule = s.chat("go").await.pending();
+    let after_an_edit =
+        s.decide(&after_the_rule[0], json!({ "approved": true, "args": { "amount": 0 } })).await.pending();
+    let in_a_sub_agent = s.approve(&after_an_edit[0]).await.pending();
+    assert_eq!(
+        pluck([after_the_rule, after_an_edit, in_a_sub_agent].iter().flatten(), "args"),
+        json!([{ "amount": 2 }, { "amount": 3 }, { "amount": 5 }])
+    );
+}
+
+async fn of_decisions_made_at_once_through_two_gateways_one_counts(mut s: Scenario) {
+    s.mesh = true;
+    payer(&mut s, json!({}));
+    let path = format!("/agents/lead/chat/s1/approvals/{}", text(&s.chat("go").await.pending()[0]["approvalId"]));
+    let mut sends = Vec::new();
+    for index in 0..6 {
+        if index == 3 {
+            s.add("approvals").await;
+            s.add("gateway").await;
+        }
+        let request = s
+            .request(reqwest::Method::POST, &path)
+            .await
+            .header("content-type", "application/json")
+            .body(r#"{"approved": true}"#);
+        sends.push(async { Reply::read(request.send().await.unwrap()).await.status });
+    }
+    let mut statuses = futures::future::join_all(sends).await;
+    statuses.sort_unstable();
+    assert_eq!((statuses, s.hits("pay").len()), (vec![200, 404, 404, 404, 404, 404], 1));
 }

@@ -12,6 +12,8 @@ scenarios![
     work_goes_on_through_a_pause,
     a_background_approval_shows_in_status_and_pauses_an_await,
     waiting_at_the_end_for_an_approval_is_a_pause,
+    three_run_by_default_and_one_that_waits_for_approval_can_be_cancelled,
+    tasks_are_resumed_and_forked_in_the_background_and_several_awaits_share_a_step,
 ];
 
 fn in_background(agent: &str, prompt: &str) -> Value {
@@ -184,4 +186,39 @@ async fn waiting_at_the_end_for_an_approval_is_a_pause(mut s: Scenario) {
         s.approve(&paused.pending()[0]).await.assert_answers("done").done()["backgroundTasks"][0]["status"],
         "done"
     );
+}
+
+async fn three_run_by_default_and_one_that_waits_for_approval_can_be_cancelled(mut s: Scenario) {
+    let gate = Gate::default();
+    s.tool("deploy", json!({ "needs_approval": "always" }));
+    s.agent("a", json!({ "tools": ["deploy"] }), |_| calls([call("deploy", json!({}))]));
+    let (look, cancel) =
+        (calls([call("agent_status", json!({}))]), calls([call("agent_cancel", json!({ "taskId": "task_1" }))]));
+    let lead = steps([calls(vec![in_background("a", "x"); 4]), gate.then(look), cancel, say("done")]);
+    s.agent("lead", json!({ "subagents": ["a"] }), lead);
+    let run = s.start_run("go").await;
+    until("three approvals", async || (s.inbox().await.len() == 3).then_some(())).await;
+    gate.open();
+    s.finished(&run).await;
+    let (tasks, cancelled) = (s.asked("lead")[2].result(0)["tasks"].take(), s.last("lead").result(0));
+    assert_eq!(
+        (pluck(items(&tasks), "toolName"), &tasks[3]["status"]),
+        (json!(["deploy", "deploy", "deploy", null]), &json!("queued"))
+    );
+    assert_eq!((&cancelled["status"], s.inbox().await.len()), (&json!("cancelled"), 0));
+}
+
+async fn tasks_are_resumed_and_forked_in_the_background_and_several_awaits_share_a_step(mut s: Scenario) {
+    s.agent("a", json!({}), |asked| say(asked.users.join("+") + &" ".repeat(3000)));
+    let again = |mode: &str| task_with("a", mode, json!({ "background": true, "taskId": "task_1", "mode": mode }));
+    let each = ["task_1", "task_2"].map(|id| call("agent_await", json!({ "taskId": id })));
+    let in_front = calls([task_with("a", "x", json!({ "taskId": "task_1" }))]);
+    let lead =
+        steps([calls([task("a", "one")]), calls([again("fork"), again("resume")]), calls(each), in_front, say("done")]);
+    s.agent("lead", json!({ "subagents": ["a"], "max_step_result_chars": 4000 }), lead);
+    assert_eq!(pluck(items(&s.chat("go").await.done()["backgroundTasks"]), "taskId"), json!(["task_2", "task_1"]));
+    for (index, start) in ["one+resume", "one+fork"].into_iter().enumerate() {
+        let result = s.asked("lead")[3].result(index)["result"].take();
+        assert!(text(&result).starts_with(start) && text(&result).ends_with("']"), "{result}");
+    }
 }

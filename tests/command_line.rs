@@ -4,14 +4,6 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
 
-/// An address that refuses connections for as long as the socket is kept.
-fn refusing_address() -> (tokio::net::TcpSocket, String) {
-    let socket = tokio::net::TcpSocket::new_v4().unwrap();
-    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
-    let address = socket.local_addr().unwrap().to_string();
-    (socket, address)
-}
-
 #[tokio::test]
 async fn a_wrong_configuration_is_listed_whole_before_anything_starts() {
     let mut s = Scenario::embedded().await;

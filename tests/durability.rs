@@ -17,6 +17,8 @@ scenarios![
     a_task_that_keeps_killing_its_worker_fails,
     a_task_waits_for_a_worker_that_knows_its_agent,
     a_changed_definition_follows_the_drift_policy,
+    a_call_that_was_sent_stays_in_doubt_even_if_its_tool_has_changed,
+    a_handoff_target_and_a_read_only_command_resume_after_a_crash,
 ];
 
 /// A lead whose sub-agent calls `write`, and then answers as `second_step` says.
@@ -255,4 +257,29 @@ async fn a_changed_definition_follows_the_drift_policy(mut s: Scenario) {
         assert_eq!(s.approve(&pending[0]).await.assert_ends(finish).of("agent.drift").len(), warnings, "{}", s.session);
     }
     assert_eq!(s.hits("gate").len(), 3);
+}
+
+async fn a_call_that_was_sent_stays_in_doubt_even_if_its_tool_has_changed(mut s: Scenario) {
+    held_tool(&mut s, json!({}));
+    team(&mut s, say("ok"));
+    s.start_run("go").await;
+    s.until_hit("write", 1).await;
+    s.crash();
+    s.config["tools"]["write"]["input"] = json!({ "required": ["new"] });
+    assert_eq!(s.next_approval().await["kind"], "APPROVAL_KIND_OUTCOME_UNKNOWN");
+}
+
+async fn a_handoff_target_and_a_read_only_command_resume_after_a_crash(mut s: Scenario) {
+    s.config["tools"]["read"] =
+        json!({ "command": ["sh", "-c", "echo >> calls; [ -e again ] || exec sleep 20"], "read_only": true });
+    s.agent("target", json!({ "tools": ["read"] }), |asked| {
+        if asked.step == 1 { calls([call("read", json!({}))]) } else { say("done") }
+    });
+    s.agent("lead", json!({ "handoffs": ["target"] }), |_| calls([call("transfer_to_target", json!({}))]));
+    let run = s.start_run("go").await;
+    until("the command", async || s.folder.path().join("calls").exists().then_some(())).await;
+    s.crash();
+    std::fs::write(s.folder.path().join("again"), "").unwrap();
+    assert_eq!(s.finished(&run).await["agentName"], "target");
+    assert_eq!((std::fs::read(s.folder.path().join("calls")).unwrap().len(), s.asked("lead").len()), (2, 1));
 }

@@ -17,7 +17,11 @@ fn each_example_is_one_of_those_tested_here() {
     let folders = fs::read_dir(EXAMPLES).unwrap().map(|entry| entry.unwrap()).filter(|entry| entry.path().is_dir());
     let mut names: Vec<_> = folders.map(|entry| entry.file_name()).collect();
     names.sort();
-    assert_eq!(names, ["fan-out", "remote", "research", "support"]);
+    assert_eq!(
+        names,
+        ["fan-out", "on-call", "remote", "research", "support"],
+        "on-call is tested with the Python client"
+    );
 }
 
 #[tokio::test]

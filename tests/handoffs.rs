@@ -11,6 +11,7 @@ scenarios![
     a_transfer_waits_for_its_siblings_and_forgets_once,
     a_cancelled_step_hands_nothing_off,
     only_the_first_transfer_counts_and_the_limit_survives_crashes,
+    a_repair_prompt_is_not_taken_for_the_users_last_message,
 ];
 
 fn transfer(to: &str) -> Value {
@@ -173,4 +174,14 @@ async fn only_the_first_transfer_counts_and_the_limit_survives_crashes(mut s: Sc
     s.crash();
     s.approve(&paused.pending()[0]).await.assert_answers("mine");
     assert_contains(&s.last("a").results[0], "max_handoffs");
+}
+
+async fn a_repair_prompt_is_not_taken_for_the_users_last_message(mut s: Scenario) {
+    s.agent("a", json!({}), |_| say("{}"));
+    let options =
+        json!({ "handoffs": [{ "agent": "a", "input_filter": "last_user_message" }], "output": { "type": "object" } });
+    s.agent("lead", options, |asked| if asked.users.len() == 1 { say("not JSON") } else { calls([transfer("a")]) });
+    s.chat("the question").await.assert_ends("stop");
+    assert_eq!(s.last("a").users, ["the question"]);
+    assert_eq!(s.get("/agents/lead/chat/s1").await.json["messages"][0]["metadata"]["handoff"]["to"], "a");
 }

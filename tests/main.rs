@@ -1,6 +1,7 @@
 //! Tests from outside: the binary against stand-in models and tools, the store over its contract, and a simulation.
 //!
 //! Most run twice. `embedded` is one process on SQLite; `postgres` is five on PostgreSQL, and needs `--ignored`.
+//! So does the one test of the sandbox, which needs bubblewrap.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
@@ -28,11 +29,16 @@ mod api;
 mod approvals;
 mod background;
 mod command_line;
+mod context;
 mod delegation;
 mod durability;
 mod examples;
+mod extensions;
+mod formats;
 mod guards;
 mod handoffs;
+mod mcp;
+mod policy;
 mod providers;
 mod remote;
 mod runs;

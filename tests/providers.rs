@@ -11,6 +11,7 @@ scenarios![
     a_provider_can_cap_its_calls_in_flight,
     a_body_that_is_not_streamed_works_too,
     the_key_is_sent_and_never_shown,
+    comments_alone_do_not_keep_a_call_alive,
 ];
 
 async fn passing_faults_are_retried_and_partial_text_is_void(mut s: Scenario) {
@@ -113,4 +114,15 @@ async fn the_key_is_sent_and_never_shown(mut s: Scenario) {
     assert_contains(reply.assert_ends("error").done(), "HTTP 401: Bearer [redacted] (check the provider's API key)");
     assert_eq!((s.last("lead").hit.header("authorization"), s.asked("lead").len()), ("Bearer sk-7d1f09aa", 1));
     assert!(!s.everything_written().await.contains("sk-7d1f09aa"));
+}
+
+async fn comments_alone_do_not_keep_a_call_alive(mut s: Scenario) {
+    s.agent("lead", json!({}), |_| Answer {
+        endless: true,
+        pace: std::time::Duration::from_millis(20),
+        ..Answer::plain(": working\n\n")
+    });
+    (s.config["providers"]["lead"]["idle_timeout"], s.config["providers"]["lead"]["max_retries"]) =
+        ("200ms".into(), 0.into());
+    assert_contains(s.chat("go").await.assert_ends("error").done(), "silent");
 }

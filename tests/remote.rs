@@ -9,6 +9,9 @@ scenarios![
     cancelling_a_background_task_aborts_its_request,
     a_failure_while_deciding_is_the_tasks_error,
     a_request_that_may_have_arrived_is_not_sent_again_unasked,
+    cancelling_while_a_remote_is_paused_withdraws_its_approvals_too,
+    a_remote_that_pauses_for_ever_is_charged_and_then_given_up,
+    a_background_remote_is_awaited_and_an_unreachable_one_is_an_error,
 ];
 
 const TOKEN: &str = "tok-5c1e9b0d44";
@@ -161,4 +164,41 @@ async fn a_request_that_may_have_arrived_is_not_sent_again_unasked(mut s: Scenar
     s.rpc("ApprovalService/DecideApproval", json!({ "approvalId": approval["id"], "approved": true })).await;
     s.finished(&run).await;
     assert!(s.last("lead").results[0].starts_with("second time"));
+}
+
+async fn cancelling_while_a_remote_is_paused_withdraws_its_approvals_too(mut s: Scenario) {
+    let mut other = Scenario::embedded().await;
+    other.tool("deploy", json!({ "needs_approval": "always" }));
+    other.agent(
+        "ops",
+        json!({ "tools": ["deploy"] }),
+        steps([calls(vec![call("deploy", json!({})); 2]), Gate::default().then(say("never"))]),
+    );
+    far(&mut s, other.start().await + "/agents/ops", steps([calls([task("far", "x")])]));
+    let paused = s.chat("go").await;
+    s.rpc("RunService/CancelRun", json!({ "runId": paused.run_id() })).await;
+    let theirs = other.rpc("RunService/ListRuns", json!({})).await["runs"][0]["id"].take();
+    assert_eq!(other.finished(text(&theirs)).await["finishReason"], "FINISH_REASON_ABORTED");
+    assert!(other.hits("deploy").is_empty());
+}
+
+async fn a_remote_that_pauses_for_ever_is_charged_and_then_given_up(mut s: Scenario) {
+    let asks = json!({ "type": "approval.requested", "approvalId": "a", "toolName": "deploy" });
+    let url = s.serve("far", move |_| Answer::events([asks.clone(), done("awaiting-approval", "")]));
+    far(&mut s, url, steps([calls([task("far", "x")]), say("done")]));
+    s.config["agents"]["lead"]["approve"] = true.into();
+    assert_eq!(s.chat("go").await.assert_answers("done").done()["usage"]["delegated"]["totalTokens"], 10);
+    assert_contains(&s.last("lead").results[0], "paused more than 200 times");
+}
+
+async fn a_background_remote_is_awaited_and_an_unreachable_one_is_an_error(mut s: Scenario) {
+    let (_socket, nowhere) = refusing_address();
+    let url = s.serve("far", |_| Answer::events([done("stop", "from afar")]));
+    let start = calls([task_with("far", "x", json!({ "background": true })), task("gone", "x")]);
+    far(&mut s, url, steps([start, calls([call("agent_await", json!({ "taskId": "task_1" }))]), say("done")]));
+    s.config["agents"]["gone"] = json!({ "description": "Gone", "remote": { "url": format!("http://{nowhere}") } });
+    s.config["agents"]["lead"]["subagents"] = json!(["far", "gone"]);
+    s.chat("go").await.assert_answers("done");
+    assert_eq!(s.asked("lead")[1].result(1)["code"], "REMOTE_REQUEST_FAILED");
+    assert_contains(&s.last("lead").result(0)["result"], "from afar");
 }

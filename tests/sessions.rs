@@ -42,6 +42,11 @@ async fn an_interruption_cancels_all_that_came_before(mut s: Scenario) {
     s.agent("lead", json!({ "tools": ["gate"] }), lead);
     let paused = s.chat("one").await;
     let queued = start(&mut s, "two", "QUEUE").await;
+    s.chat("refused").await.assert_refused(409, "SESSION_AWAITING_APPROVAL");
+    assert_eq!(
+        s.rpc("SessionService/GetSession", json!({ "sessionId": "s1" })).await["session"]["state"],
+        "RUN_STATE_PAUSED"
+    );
     let urgent = start(&mut s, "urgent", "INTERRUPT").await;
     assert_eq!(s.finished(text(&urgent["id"])).await["text"], "one+urgent");
     for earlier in [paused.run_id(), text(&queued["id"])] {

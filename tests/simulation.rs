@@ -12,7 +12,7 @@ use std::{collections::HashMap, sync::Arc};
 use database::Database;
 use fastrand::Rng;
 use proptest::{prelude::*, test_runner::RngSeed};
-use retinue_agent::{Effect, Input, Machine, Team};
+use retinue_agent::{Effect, Input, Machine, RemoteRequest, Team};
 use retinue_proto::{
     api::RunState,
     mesh::{Claim, Commit, Prefix, Standing},
@@ -33,7 +33,7 @@ proptest! {
 /// Guards against a generator that stops reaching the cases that matter.
 #[test]
 fn the_simulation_reaches_every_kind_of_event() {
-    let seen: String = (0..60).map(|seed| format!("{:?}", simulate(seed))).collect();
+    let seen: String = (0..100).map(|seed| format!("{:?}", simulate(seed))).collect();
     let wanted = [
         "Handoff",
         "RunPaused",
@@ -49,6 +49,9 @@ fn the_simulation_reaches_every_kind_of_event() {
         "finish_reason: BudgetExceeded",
         "SUBAGENT_TASK_BUSY",
         "TOOL_REJECTED",
+        "TOOL_DENIED",
+        "HOOK_FAILED",
+        "GUARDRAIL_BLOCKED",
     ]) {
         assert!(seen.contains(piece), "no {piece}");
     }
@@ -191,7 +194,7 @@ impl Simulation {
             checks::effect(&self.db, &effect);
             match &effect {
                 Effect::CallTool(call) if !call.tool.repeatable => *self.sent.entry(call.id.clone()).or_default() += 1,
-                Effect::CallRemote(_) => {
+                Effect::CallRemote(call) if !matches!(call.request, RemoteRequest::Abandon { .. }) => {
                     *self.sent.entry(holder.machine.started_by().unwrap().to_owned()).or_default() += 1
                 }
                 _ => {}

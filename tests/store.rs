@@ -11,7 +11,7 @@ use retinue_proto::{
         store_service_client::StoreServiceClient, *,
     },
 };
-use retinue_store::{Options, Store};
+use retinue_store::{Ledger, Options, Store};
 use sqlx::Executor;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -285,4 +285,15 @@ async fn one_process_on_postgres_outlives_its_connections() {
     gate.open();
     assert_contains(Reply::read(response).await.done(), r#""text":"done""#);
     assert_eq!(s.asked("lead").len(), 1);
+}
+
+#[test]
+fn a_task_that_nobody_can_claim_is_stopped_with_the_reason() {
+    let context = RunContext { agent: "ghost".to_owned(), ..RunContext::default() };
+    let mut ledger = Ledger::open(&NewRun { context: Some(context), ..NewRun::default() }, None, 0).unwrap();
+    ledger.give_up_waiting(&Claim::default(), 1);
+    assert_eq!(ledger.runnable().map(|(_, queue)| queue).collect::<Vec<_>>(), [retinue_proto::queue::CLOSING]);
+    let error = ledger.claim(0, 1, LONG_LEASE).unwrap().stop.unwrap().error.unwrap();
+    assert_eq!(error.code, "TASK_UNCLAIMED");
+    assert_contains(error.message, "no orchestrator knows agent `ghost`");
 }

@@ -1,6 +1,8 @@
 //! What the tests share.
 
 mod chat;
+mod extension;
+pub mod formats;
 mod postgres;
 mod process;
 mod scenario;
@@ -9,6 +11,7 @@ mod world;
 use std::time::Duration;
 
 pub use chat::Reply;
+pub use extension::Extension;
 pub use postgres::Postgres;
 pub use process::Finished;
 pub use scenario::Scenario;
@@ -50,4 +53,12 @@ pub fn text(value: &Value) -> &str {
 pub fn assert_contains(text: impl ToString, piece: &str) {
     let text = text.to_string();
     assert!(text.contains(piece), "{piece:?} is not in {:?}", &text[..text.floor_char_boundary(3000)]);
+}
+
+/// An address that refuses connections for as long as the socket is kept.
+pub fn refusing_address() -> (tokio::net::TcpSocket, String) {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let address = socket.local_addr().unwrap().to_string();
+    (socket, address)
 }

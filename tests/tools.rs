@@ -6,6 +6,8 @@ scenarios![
     an_http_tool_gets_the_callers_identity_and_its_failures_are_results,
     a_command_gets_json_on_stdin_and_only_the_named_environment,
     a_commands_whole_process_group_ends_with_it,
+    long_numbers_reach_a_tool_as_they_were_written,
+    without_bubblewrap_a_sandboxed_command_does_not_run,
 ];
 
 /// Has the lead call each tool once, and returns what it then saw.
@@ -82,4 +84,48 @@ async fn a_commands_whole_process_group_ends_with_it(mut s: Scenario) {
         })
         .await;
     }
+}
+
+async fn long_numbers_reach_a_tool_as_they_were_written(mut s: Scenario) {
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    let written = json!({ "name": "pay", "arguments": r#"{ "wei": 1, "wei": 20000000000000000001, "rates": [0.10000000000000000001] }"# });
+    s.agent("lead", json!({ "tools": ["pay"] }), steps([calls([written]), say("done")]));
+    let pending = s.chat("go").await.pending();
+    s.approve(&pending[0]).await;
+    assert_eq!(s.hits("pay")[0].bytes, r#"{"wei":20000000000000000001,"rates":[0.10000000000000000001]}"#);
+}
+
+async fn without_bubblewrap_a_sandboxed_command_does_not_run(mut s: Scenario) {
+    s.set_env("PATH", s.folder.path().display().to_string());
+    s.config["tools"]["touch"] = json!({ "command": { "run": ["/bin/sh", "-c", ": > ran"], "sandbox": true } });
+    assert_contains(&call_each(&mut s, json!({})).await.results[0], "bubblewrap (`bwrap`) is not installed");
+    assert!(!s.folder.path().join("ran").exists());
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn a_sandbox_has_no_network_and_sees_only_what_is_named() {
+    let mut s = Scenario::embedded().await;
+    std::fs::write(s.folder.path().join("named"), "visible").unwrap();
+    let port = s.url.rsplit(':').next().unwrap().to_owned();
+    let scripts = [
+        "cat named; ls -A; echo made > own && cat own".to_owned(),
+        "echo changed > named".to_owned(),
+        format!("cat {}/retinue.yaml", s.folder.path().display()),
+        format!(": < /dev/tcp/127.0.0.1/{port}"),
+    ];
+    for (index, script) in scripts.iter().enumerate() {
+        s.config["tools"][format!("t{index}")] =
+            json!({ "command": { "run": ["bash", "-c", script], "read": ["named"] } });
+    }
+    let tools = ["t0", "t1", "t2", "t3"];
+    s.agent("a", json!({ "tools": tools }), steps([calls(tools.map(|name| call(name, json!({})))), say("ok")]));
+    s.agent("lead", json!({ "subagents": ["a"], "sandbox": true }), steps([calls([task("a", "x")]), say("done")]));
+    s.chat("go").await.assert_answers("done");
+    let results = s.last("a").results;
+    assert_eq!(results[0], "visiblenamed\nmade\n");
+    for (result, cause) in results[1..].iter().zip(["Read-only file system", "No such file", "Connection refused"]) {
+        assert_contains(result, cause);
+    }
+    assert!(!s.folder.path().join("own").exists());
 }

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use fastrand::Rng;
-use retinue_agent::{Effect, Input, Prompt, RemoteAsk, RemoteEnd, RemoteReply, Team};
+use retinue_agent::{Effect, Input, Prompt, Question, RemoteAsk, RemoteEnd, RemoteReply, Team};
 use retinue_config::Config;
 use retinue_proto::{
     Code,
     api::{Approval, ApprovalKind, Decision, FinishReason, Usage},
-    mesh::{Limits, NewRun, Reply, RequestedCall, RunContext},
+    mesh::{Limits, NewRun, Opening, Reply, RequestedCall, RunContext, ruling::Answer},
 };
 use serde_json::{Value, json};
 
@@ -16,6 +16,11 @@ pub const TOKENS_PER_CALL: u64 = 15;
 
 pub fn config(rng: &mut Rng) -> Config {
     let http = json!({ "url": "http://127.0.0.1/unused" });
+    let extension = json!({ "extension": "code/f" });
+    let hooks: Value = ["before_model", "after_model", "before_tool", "after_tool", "on_handoff", "on_run_end"]
+        .into_iter()
+        .map(|hook| (hook, "code/f"))
+        .collect();
     let mut agents = json!({ "far": { "description": "Remote", "remote": http } });
     for (name, other) in [("lead", "desk"), ("desk", "lead"), ("helper", "desk")] {
         agents[name] = json!({
@@ -30,7 +35,10 @@ pub fn config(rng: &mut Rng) -> Config {
             "max_handoffs": 2,
             "tool_concurrency": rng.choice([None, None, Some(1), Some(2)]),
             "ask_question": true,
-            "approve": rng.choice([None, Some("tool == 'once'")]),
+            "approve": rng.choice([Value::Null, json!("tool == 'once'"), extension.clone()]),
+            "hooks": (rng.u32(..3) == 0).then_some(&hooks),
+            "guardrails": (rng.u32(..4) == 0).then(|| json!([{ "on": ["input", "tool"], "extension": "code/f" }])),
+            "permissions": (rng.u32(..4) == 0).then(|| json!([{ "tool": ["task", "transfer_*"], "when": extension, "action": "ask" }])),
         });
     }
     let tools = json!({
@@ -41,7 +49,12 @@ pub fn config(rng: &mut Rng) -> Config {
         "client": { "caller": true },
         "consult": { "delegate": { "agent": "helper", "context": "full-history", "max_depth": 2 } },
     });
-    Config::parse(&json!({ "tools": tools, "agents": agents }).to_string(), Path::new("simulated"), None).unwrap()
+    Config::parse(
+        &json!({ "extensions": { "code": http }, "tools": tools, "agents": agents }).to_string(),
+        Path::new("simulated"),
+        None,
+    )
+    .unwrap()
 }
 
 pub fn new_run(rng: &mut Rng, team: &Team) -> NewRun {
@@ -54,7 +67,11 @@ pub fn new_run(rng: &mut Rng, team: &Team) -> NewRun {
         limits: Some(Limits { max_tokens, max_duration_ms: (rng.u32(..10) == 0).then_some(300), max_cost_usd: None }),
         ..RunContext::default()
     };
-    NewRun { context: Some(context), input: "go".to_owned(), if_busy: 0 }
+    NewRun {
+        context: Some(context),
+        opening: Some(Opening { input: "go".to_owned(), ..Opening::default() }),
+        if_busy: 0,
+    }
 }
 
 pub fn decision(rng: &mut Rng, approval: &Approval) -> Decision {
@@ -89,6 +106,17 @@ pub fn outcome(rng: &mut Rng, effect: &Effect) -> Input {
         Effect::CallTool(call) => {
             Input::Tool(call.result(if fails { Err(Code::ToolFailed.because("down")) } else { Ok("ok".to_owned()) }))
         }
+        Effect::Discover(_) => Input::Discovered(Ok(Vec::new())),
+        Effect::Consult(consult) => {
+            let replacement =
+                if let Question::BeforeTool(_) = consult.question { Answer::Result } else { Answer::Text };
+            Input::Ruled(consult.ruling(match rng.u32(..400) {
+                0..=2 => Some(Answer::Failure(Code::ExtensionFailed.because("down").into())),
+                3..=6 => Some(Answer::Refusal("no".to_owned())),
+                7..=20 => Some(replacement("true".to_owned())),
+                _ => None,
+            }))
+        }
         Effect::CallRemote(_) if fails => {
             Input::Remote(RemoteReply { end: Err(Code::RemoteRequestFailed.because("down")), usage: None })
         }
@@ -102,10 +130,8 @@ pub fn outcome(rng: &mut Rng, effect: &Effect) -> Input {
                 subagent_path: Vec::new(),
             };
             let answer = RemoteEnd::Answered { reason: FinishReason::Stop, text: "said".to_owned(), object_json: None };
-            Input::Remote(RemoteReply {
-                end: Ok(if rng.bool() { RemoteEnd::Paused(ask) } else { answer }),
-                usage: Some(usage),
-            })
+            let (end, usage) = if rng.bool() { (RemoteEnd::Paused(ask), None) } else { (answer, Some(usage)) };
+            Input::Remote(RemoteReply { end: Ok(end), usage })
         }
     }
 }

@@ -68,6 +68,8 @@ impl Database {
             };
             lineage.insert(0, records.to_vec());
         }
-        Conversation::replay(lineage)
+        let mut conversation = Conversation::default();
+        lineage.into_iter().flatten().for_each(|record| conversation.replay(record));
+        conversation
     }
 }

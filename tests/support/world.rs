@@ -4,6 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     convert::Infallible,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use axum::{
@@ -45,6 +46,8 @@ pub struct Answer {
     pub held_after: usize,
     /// Whether the parts repeat without end.
     pub endless: bool,
+    /// The wait before each part.
+    pub pace: Duration,
 }
 
 impl Answer {
@@ -243,11 +246,24 @@ impl World {
 
     /// Returns the provider's base URL.
     pub fn serve_model(&self, name: &str, model: impl Fn(&Asked) -> Answer + Send + Sync + 'static) -> String {
+        let check = |hit: &Hit| Asked::read(hit).fault().map_or(Ok(()), Err);
+        self.serve_checked(&format!("model-{name}"), check, move |hit| model(&Asked::read(hit)))
+    }
+
+    /// Refuses a request that fails `check`, which also fails the test.
+    pub fn serve_checked(
+        &self,
+        name: &str,
+        check: fn(&Hit) -> Result<(), String>,
+        handler: impl Fn(&Hit) -> Answer + Send + Sync + 'static,
+    ) -> String {
         let faults = self.faults.clone();
-        self.serve(&format!("model-{name}"), move |hit| {
-            let asked = Asked::read(hit);
-            faults.lock().unwrap().extend(asked.fault());
-            model(&asked)
+        self.serve(name, move |hit| match check(hit) {
+            Ok(()) => handler(hit),
+            Err(fault) => {
+                faults.lock().unwrap().push(fault.clone());
+                Answer::refusal(400, fault)
+            }
         })
     }
 
@@ -284,13 +300,16 @@ async fn respond(State(world): State<World>, uri: Uri, headers: HeaderMap, bytes
         routes.hits.entry(name.to_owned()).or_default().push(hit.clone());
         routes.handlers[name].clone()
     };
-    let Answer { status, headers, parts, held_by, held_after, endless } = handler(&hit);
+    let Answer { status, headers, parts, held_by, held_after, endless, pace } = handler(&hit);
     let open = Arc::new(hit.over.drop_guard());
     let count = if endless { usize::MAX } else { parts.len() };
     let body = stream::iter(parts.into_iter().cycle().take(count).enumerate()).then(move |(index, part)| {
         let (gate, _open) = (held_by.clone().filter(|_| index == held_after), open.clone());
         async move {
             futures::future::OptionFuture::from(gate.map(|gate| gate.0.cancelled_owned())).await;
+            if !pace.is_zero() {
+                tokio::time::sleep(pace).await;
+            }
             Ok::<_, Infallible>(part)
         }
     });

@@ -7,16 +7,19 @@ use retinue_proto::{
     Code,
     api::{self, ApprovalKind, Decision, FinishReason, TaskStatus, Usage},
     mesh::{
-        ApprovalAsked, ApprovalSettled, CallResult, Conclusion, Entry, HandedOff, Outcome, Prefix, Record, Reply,
-        TaskEnded, TaskSpawned, TurnBegan, entry::Kind,
+        ApprovalAsked, ApprovalSettled, CallResult, Compacted, Conclusion, Entry, HandedOff, InputScreened, Outcome,
+        Prefix, Record, Reply, Ruling, TaskEnded, TaskSpawned, TurnBegan, entry::Kind, ruling::Answer,
     },
     time::Millis,
 };
 
 use crate::{
     Item, RemoteRequest, Shown, results,
-    view::{View, assistant_message},
+    view::{View, assistant_message, estimate_tokens},
 };
+
+/// Who a decision of the lead's `approve` rule is recorded as coming from.
+pub(crate) const BY_RULE: &str = "retinue:rule";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conversation {
@@ -29,6 +32,8 @@ pub struct Conversation {
     pub(crate) target: Option<Target>,
     /// Tools that were approved since then, with the fingerprint that they had.
     pub(crate) approved: BTreeMap<String, String>,
+    /// Context windows that a provider has shown to be smaller than configured, by model.
+    pub(crate) windows: BTreeMap<String, u64>,
     pub(crate) turn: Turn,
 }
 
@@ -44,11 +49,18 @@ pub(crate) struct Target {
 pub(crate) struct Turn {
     pub run_id: String,
     pub input: String,
+    /// The message's pictures, while it waits to be screened and is not in the view.
+    pub withheld: Option<Vec<api::Image>>,
+    /// The agents whose input guardrails it has passed.
+    pub screened_by: Vec<String>,
+    pub rulings: BTreeMap<String, Ruling>,
     pub agent: String,
     pub fingerprint: String,
     pub steps: u32,
     pub steps_by_agent: BTreeMap<String, u32>,
     pub calls: u32,
+    /// The ids of the tasks that it ran in the background.
+    pub background: Vec<String>,
     pub approvals: u32,
     pub handoffs: u32,
     pub last_transfer: Option<String>,
@@ -65,6 +77,8 @@ pub(crate) struct Turn {
 pub(crate) struct Step {
     pub reply: Option<Reply>,
     pub calls: IndexMap<String, Call>,
+    /// How often the provider has found the conversation too long.
+    pub overflows: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -72,8 +86,12 @@ pub(crate) struct Call {
     /// Its place among the turn's calls, from 1.
     pub number: u32,
     pub name: String,
-    /// The model's, or the reviewer's after an edit.
+    /// The model's.
     pub arguments: String,
+    /// Each reviewer's edit of them.
+    pub edits: Vec<String>,
+    /// How many approvals it has raised.
+    pub approvals: u32,
     pub opened_at: Millis,
     pub phase: Phase,
 }
@@ -90,6 +108,8 @@ pub(crate) enum Phase {
     Sent,
     /// It started the task with this id.
     Delegated(String),
+    /// It has run, and hooks have yet to see its result.
+    Returned(CallResult),
     Ended(CallResult),
 }
 
@@ -134,14 +154,9 @@ impl Delegation {
 }
 
 impl Conversation {
-    /// Folds a conversation's records, after those of each conversation that it branched from.
-    pub fn replay(lineage: impl IntoIterator<Item = Vec<Record>>) -> Self {
-        lineage.into_iter().fold(Self::default(), |base, records| {
-            // A branch inherits what was said, but no tasks: two conversations could then resume the same one.
-            let mut branch = Self { view: base.view, last_task_number: base.last_task_number, ..Self::default() };
-            records.into_iter().flat_map(|record| record.entries).for_each(|entry| branch.apply(entry));
-            branch
-        })
+    /// Folds in the next record. A conversation's records follow those of the one that it branched from.
+    pub fn replay(&mut self, record: Record) {
+        record.entries.into_iter().for_each(|entry| self.apply(entry));
     }
 
     /// The model's view, followed by the reply whose calls are still open.
@@ -189,6 +204,7 @@ impl Conversation {
             Kind::CallSent(sent) => self.set_phase(&sent.call_id, Phase::Sent),
             Kind::ApprovalAsked(asked) => {
                 self.turn.approvals += 1;
+                self.call_mut(&asked.call_id).into_iter().for_each(|call| call.approvals += 1);
                 self.set_phase(&asked.call_id.clone(), Phase::Asked(asked));
             }
             Kind::ApprovalSettled(settled) => self.settle_approval(settled),
@@ -199,20 +215,41 @@ impl Conversation {
             Kind::HandedOff(handed) => self.hand_off(handed),
             Kind::RepairAsked(repair) => {
                 self.turn.repair_asked = true;
-                self.view.push(Item::User(repair.text));
+                self.view.push(Item::User(repair.text, Vec::new()));
             }
             Kind::Drifted(drift) => self.turn.fingerprint = drift.fingerprint,
             Kind::Concluded(conclusion) => self.turn.conclusion = Some(conclusion),
+            Kind::Ruled(ruling) => drop(self.turn.rulings.insert(ruling.key.clone(), ruling)),
+            Kind::CallReturned(result) => self.set_phase(&result.call_id.clone(), Phase::Returned(result)),
+            Kind::InputScreened(screened) => self.admit_input(screened),
+            Kind::OutputScreened(passed) => {
+                if let Some(reply) = self.turn.step.as_mut().and_then(|step| step.reply.as_mut()) {
+                    self.turn.last_text.clone_from(&passed.text);
+                    (reply.text, reply.withheld) = (passed.text, false);
+                }
+            }
+            Kind::Overflowed(overflowed) => {
+                self.turn.step.iter_mut().for_each(|step| step.overflows += 1);
+                self.windows.insert(overflowed.model, overflowed.window);
+            }
+            Kind::Compacted(compacted) => self.compact(compacted),
             Kind::Retried(_) | Kind::TurnEnded(_) => {}
         }
     }
 
     fn begin_turn(&mut self, began: TurnBegan, at: Millis) {
-        if self.turn.conclusion.is_none() {
+        if self.turn.conclusion.is_none() && began.base.is_none() {
             self.close_abandoned_turn(at);
         }
+        if began.base.is_some() {
+            // A branch inherits what was said, but no tasks: two conversations could then resume the same one.
+            *self =
+                Self { view: mem::take(&mut self.view), last_task_number: self.last_task_number, ..Self::default() };
+        }
         self.target.take_if(|target| target.agent != began.agent);
-        self.view.push(Item::User(began.input.clone()));
+        if !began.withheld {
+            self.view.push(Item::User(began.input.clone(), began.images.clone()));
+        }
         let remote = began
             .task
             .is_some_and(|task| task.remote)
@@ -220,6 +257,7 @@ impl Conversation {
         self.turn = Turn {
             run_id: began.run_id,
             input: began.input,
+            withheld: began.withheld.then_some(began.images),
             agent: began.agent,
             fingerprint: began.fingerprint,
             usage: Usage::zero(),
@@ -238,13 +276,37 @@ impl Conversation {
         }
     }
 
+    fn admit_input(&mut self, InputScreened { text, blocked, agents }: InputScreened) {
+        self.turn.screened_by.extend(agents);
+        let rewritten = text.map(|text| self.turn.input = text).is_some();
+        match self.turn.withheld.take() {
+            Some(images) => {
+                self.view.push(Item::User(self.turn.input.clone(), if blocked { Vec::new() } else { images }))
+            }
+            None if rewritten => self.view.replace_last_user_message(&self.turn.input, !blocked),
+            None => {}
+        }
+    }
+
+    fn compact(&mut self, Compacted { event, items, keep_chars, usage }: Compacted) {
+        usage.iter().for_each(|usage| self.turn.usage.add(usage));
+        match event.map(|event| event.summary).filter(|summary| !summary.is_empty()) {
+            Some(summary) => self.view.summarise(items as usize, &summary),
+            None => self.view.prune(items as usize, keep_chars as usize),
+        }
+    }
+
     fn take_reply(&mut self, reply: Reply) {
         if let Some(usage) = &reply.usage {
             self.turn.usage.add(usage);
         }
-        self.turn.last_text.clone_from(&reply.text);
+        self.turn.last_text = if reply.withheld { String::new() } else { reply.text.clone() };
         let Some(step) = &mut self.turn.step else {
-            return self.view.push(Item::Step { reply, results: Vec::new() });
+            // A remote's replies belong to no step, and those at its pauses only carry usage.
+            return self
+                .view
+                .items
+                .extend((!reply.text.is_empty()).then(|| Item::Step { reply, results: Vec::new() }.into()));
         };
         for call in &reply.calls {
             self.turn.calls += 1;
@@ -258,16 +320,19 @@ impl Conversation {
         let decision = settled.decision.unwrap_or_default();
         let Some(call) = self.call_mut(&settled.call_id) else { return };
         let Phase::Asked(asked) = call.phase.clone() else { return };
-        if let Some(edited) = &decision.arguments_json {
-            call.arguments.clone_from(edited);
-        }
+        call.edits.extend(decision.arguments_json.clone());
         call.phase = Phase::Decided(asked.clone(), decision.clone());
         let name = call.name.clone();
         match &mut self.turn.remote {
             Some((_, request)) if !asked.remote_id.is_empty() => {
                 *request = RemoteRequest::Decision { kind: asked.kind(), remote_id: asked.remote_id, decision };
             }
-            None if decision.approved && asked.kind() == ApprovalKind::Tool => {
+            // Only a person's plain yes: a rule speaks for one call, and an edit says that the call was wrong.
+            None if asked.kind() == ApprovalKind::Tool
+                && decision.approved
+                && decision.arguments_json.is_none()
+                && decision.decided_by != BY_RULE =>
+            {
                 self.approved.insert(name, asked.fingerprint);
             }
             _ => {}
@@ -278,6 +343,9 @@ impl Conversation {
         let number = spawned.task_id.strip_prefix("task_").and_then(|number| number.parse().ok());
         self.last_task_number = self.last_task_number.max(number.unwrap_or_default());
         self.set_phase(&spawned.call_id, Phase::Delegated(spawned.task_id.clone()));
+        if spawned.background && !self.turn.background.contains(&spawned.task_id) {
+            self.turn.background.push(spawned.task_id.clone());
+        }
         let task = Delegation { spawned, run_id: self.turn.run_id.clone(), started_at: at, ended: None };
         self.tasks.insert(task.spawned.task_id.clone(), task);
     }
@@ -292,19 +360,32 @@ impl Conversation {
     }
 
     fn end_step(&mut self, cuts: &BTreeMap<String, u32>) {
-        let Some(Step { reply: Some(reply), calls }) = self.turn.step.take() else { return };
+        self.turn.rulings.retain(|_, ruling| ruling.lasting);
+        let Some(Step { reply: Some(mut reply), calls, .. }) = self.turn.step.take() else { return };
+        if mem::take(&mut reply.withheld) {
+            reply.text.clear();
+        }
+        let measured = reply.usage.as_ref().and_then(Usage::total_tokens);
         let shown = |(id, call): (String, Call)| {
             let mut result = match call.phase {
                 Phase::Ended(result) => result,
                 _ => results::failure(&id, &call.name, Code::Cancelled.because("The run ended first.").into()),
             };
-            let content = match cuts.get(&id) {
+            let mut content = match cuts.get(&id) {
                 Some(limit) => results::cut(&result.content, result.footer_bytes as usize, *limit as usize),
                 None => mem::take(&mut result.content),
             };
+            if let Some(edited) = call.edits.last() {
+                content += &format!("\n[A reviewer changed the arguments to: {}]", results::clip(edited, 2000));
+            }
             Shown { content, is_error: result.error.is_some() }
         };
-        self.view.push(Item::Step { reply, results: calls.into_iter().map(shown).collect() });
+        let results: Vec<_> = calls.into_iter().map(shown).collect();
+        let added = estimate_tokens(results.iter().map(|result| result.content.len()).sum());
+        self.view.push(Item::Step { reply, results });
+        if let Some(tokens) = measured {
+            self.view.measured = Some((self.view.items.len(), tokens.saturating_add(added)));
+        }
     }
 
     fn hand_off(&mut self, handed: HandedOff) {
@@ -317,6 +398,10 @@ impl Conversation {
         self.approved.clear();
         let (agent, from) = (handoff.to.clone(), handoff.from.clone());
         self.target = Some(Target { agent, from, arguments_json: handed.arguments_json });
-        self.view.hand_off(handoff, filter);
+        let kept = match self.turn.rulings.remove(&handoff.tool_call_id).and_then(|ruling| ruling.answer) {
+            Some(Answer::Filtered(filtered)) => filtered.messages,
+            _ => Vec::new(),
+        };
+        self.view.hand_off(handoff, filter, kept);
     }
 }

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use retinue_config::{Agent, Schema, Tool};
+use retinue_config::{Agent, Schema, Source, Tool};
 use retinue_proto::{
     Failure,
     api::{ApprovalKind, Decision, FinishReason, ProviderRetry, Question, Usage},
-    mesh::{CallResult, Commit, Reply, Verdict},
+    mesh::{CallResult, Commit, Reply, Ruling, Verdict},
     time::Millis,
 };
 
-use crate::{Item, Offered, results};
+use crate::{Consult, Item, Offered, results};
 
 /// News for a machine.
 #[derive(Debug)]
@@ -21,6 +21,9 @@ pub enum Input {
     Retry(ProviderRetry),
     Tool(CallResult),
     Remote(RemoteReply),
+    Ruled(Ruling),
+    /// Every tool of the sources that were asked.
+    Discovered(Result<Vec<Arc<Tool>>, Failure>),
     /// The store accepted the last commit.
     Accepted(Verdict),
     /// The store has signals for a task that is at work.
@@ -43,6 +46,9 @@ pub enum Effect {
     AskModel(Prompt),
     CallTool(ToolCall),
     CallRemote(RemoteCall),
+    Consult(Box<Consult>),
+    /// Ask these sources which tools they have.
+    Discover(Vec<Arc<Source>>),
 }
 
 /// Everything that a model is shown for one step.
@@ -52,6 +58,14 @@ pub struct Prompt {
     pub system: String,
     pub items: Vec<Arc<Item>>,
     pub tools: Vec<Arc<Offered>>,
+    /// The provider's own tools that it may use.
+    pub hosted_tools: Vec<serde_json::Value>,
+    /// Names the conversation to providers that route by it, so that its requests meet their cache.
+    pub conversation: String,
+    /// Raised whenever earlier items are rewritten, which voids what a provider has signed about them.
+    pub generation: u32,
+    /// Whether the reply may reach watchers as it is written.
+    pub streamed: bool,
     /// The schema that the final answer must match.
     pub output: Option<Schema>,
     /// The step's number in the turn, from 1.
@@ -63,7 +77,11 @@ pub struct Prompt {
 #[derive(Debug)]
 pub struct ToolCall {
     pub id: String,
+    /// The name that the model used.
+    pub name: String,
     pub tool: Arc<Tool>,
+    /// Whether an agent's policy puts every command in a sandbox.
+    pub sandboxed: bool,
     /// JSON that matches the tool's schema.
     pub arguments: String,
 }
@@ -71,8 +89,8 @@ pub struct ToolCall {
 impl ToolCall {
     pub fn result(&self, output: Result<String, Failure>) -> CallResult {
         match output {
-            Ok(content) => results::success(&self.id, &self.tool.name, content),
-            Err(failure) => results::failure(&self.id, &self.tool.name, failure.into()),
+            Ok(content) => results::success(&self.id, &self.name, content),
+            Err(failure) => results::failure(&self.id, &self.name, failure.into()),
         }
     }
 }
@@ -87,7 +105,15 @@ pub struct RemoteCall {
 #[derive(Clone, Debug, PartialEq)]
 pub enum RemoteRequest {
     Message(String),
-    Decision { remote_id: String, kind: ApprovalKind, decision: Decision },
+    Decision {
+        remote_id: String,
+        kind: ApprovalKind,
+        decision: Decision,
+    },
+    /// Rejects what the remote waits for and hangs up, which cancels its run.
+    Abandon {
+        remote_id: String,
+    },
 }
 
 #[derive(Debug)]

@@ -7,10 +7,17 @@
 mod approvals;
 mod background;
 mod calls;
+mod compaction;
 mod delegation;
 mod ending;
+mod equipment;
+mod guardrails;
+mod halt;
 mod handoffs;
+mod hooks;
 mod output;
+mod permissions;
+mod policy;
 mod remote;
 mod steps;
 
@@ -20,7 +27,8 @@ use std::{
     sync::Arc,
 };
 
-use retinue_config::{DriftPolicy, LocalAgent};
+use halt::Halt;
+use retinue_config::{DriftPolicy, LocalAgent, Stage};
 use retinue_proto::{
     Code,
     api::TaskStart,
@@ -33,7 +41,7 @@ use retinue_proto::{
 use serde_json::{Value, json};
 pub use steps::MAX_CALLS_PER_STEP;
 
-use crate::{Conversation, Effect, Input, Plan, Team, team::Member};
+use crate::{Conversation, Effect, Input, Plan, RemoteAsk, Team, team::Member};
 
 #[derive(Debug)]
 pub struct Machine {
@@ -56,7 +64,15 @@ pub struct Machine {
 
     read_signal: u32,
     asking_model: bool,
+    /// Whether the open step's model call was begun under this claim.
+    step_is_ours: bool,
+    /// Set while the model call is for a summary: how many items it covers.
+    summarising: Option<usize>,
+    /// Tool calls by id, and questions to extensions by key.
     calls_in_flight: HashSet<String>,
+    equipment: equipment::Equipment,
+    /// What a remote has paused for, until it is raised here.
+    remote_ask: Option<RemoteAsk>,
     cancels_sent: HashSet<String>,
     /// The store's account of the children, by call. It is fresh for one poll.
     report: Option<HashMap<String, ChildReport>>,
@@ -83,6 +99,10 @@ impl Machine {
             wait: Wait::default(),
             read_signal: 0,
             asking_model: false,
+            step_is_ours: false,
+            summarising: None,
+            remote_ask: None,
+            equipment: equipment::Equipment::default(),
             calls_in_flight: HashSet::new(),
             cancels_sent: HashSet::new(),
             report: None,
@@ -105,6 +125,12 @@ impl Machine {
             Input::Retry(retry) => self.record_now(Kind::Retried(retry)),
             Input::Tool(result) => self.take_result(result),
             Input::Remote(reply) => self.take_remote_reply(reply),
+            Input::Ruled(ruling) => {
+                if self.calls_in_flight.remove(&ruling.key) {
+                    self.record_now(Kind::Ruled(ruling));
+                }
+            }
+            Input::Discovered(found) => self.take_discovered(found),
             Input::Accepted(verdict) => {
                 if mem::take(&mut self.report_asked) {
                     self.report =
@@ -151,6 +177,11 @@ impl Machine {
             .map(String::as_str)
     }
 
+    /// The agent that has the conversation.
+    pub fn agent(&self) -> &str {
+        &self.log.turn.agent
+    }
+
     pub fn brief(&self) -> &Brief {
         &self.brief
     }
@@ -165,19 +196,34 @@ impl Machine {
             self.conclude(stop);
         }
         while self.log.turn.conclusion.is_none() {
-            let Some(member) = self.team.member(&self.log.turn.agent).cloned() else {
-                self.fail(Code::AgentNotFound.because(format!("agent `{}` is no longer defined", self.log.turn.agent)));
-                break;
-            };
-            let progressed = match member.agent.local() {
-                Some(agent) if self.log.turn.remote.is_none() => self.advance_step(&member, agent),
-                _ => self.advance_remote(&member),
-            };
-            if !progressed {
-                return;
+            match self.advance_turn() {
+                Ok(()) => {}
+                Err(Halt::Wait) => return,
+                Err(Halt::End(conclusion)) => self.conclude(conclusion),
+                Err(Halt::Refuse(refusal)) => self.fail(refusal.failure),
             }
         }
         self.finish();
+    }
+
+    /// Moves the turn on by a step, or says why it cannot.
+    fn advance_turn(&mut self) -> Result<(), Halt> {
+        // Going on without an overseer's definition would be going on without its policy.
+        let unknown = self
+            .brief
+            .overseers
+            .iter()
+            .chain([&self.brief.agent, &self.log.turn.agent])
+            .find(|name| self.team.member(name).is_none());
+        let member =
+            self.team.member(&self.log.turn.agent).filter(|_| unknown.is_none()).cloned().ok_or_else(|| {
+                Code::AgentNotFound
+                    .because(format!("agent `{}` is not defined in this process", unknown.map_or("", String::as_str)))
+            })?;
+        match member.agent.local() {
+            Some(agent) if self.log.turn.remote.is_none() => self.advance_step(&member, agent),
+            _ => self.advance_remote(&member),
+        }
     }
 
     fn begin_turn(&mut self, opening: Opening) {
@@ -188,8 +234,25 @@ impl Machine {
             remote: member.is_some_and(|member| member.agent.remote().is_some()),
         });
         let fingerprint = member.map(|member| member.agent.fingerprint.clone()).unwrap_or_default();
-        let Opening { input, base } = opening;
-        self.record(Kind::TurnBegan(TurnBegan { run_id: self.run.id.clone(), agent, fingerprint, input, base, task }));
+        // Until it is screened the message stays out of the view, or a cancelled turn would smuggle it into the next.
+        let screens = |name: &String| {
+            self.team
+                .local(name)
+                .is_none_or(|agent| agent.policy.guardrails.iter().any(|rail| rail.applies(Stage::Input, &[])))
+        };
+        let withheld = !task.is_some_and(|task| task.remote)
+            && self.brief.overseers.iter().chain([&self.brief.agent, &agent]).any(screens);
+        let Opening { input, base, images } = opening;
+        self.record(Kind::TurnBegan(TurnBegan {
+            run_id: self.run.id.clone(),
+            agent,
+            fingerprint,
+            input,
+            base,
+            task,
+            images,
+            withheld,
+        }));
     }
 
     fn check_drift(&mut self) {

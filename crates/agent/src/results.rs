@@ -15,7 +15,7 @@ const NOTICE_CHARS: usize = 100;
 /// A failure, with details that help the model to correct its call.
 #[derive(Debug)]
 pub(crate) struct Refusal {
-    failure: Failure,
+    pub failure: Failure,
     details: Map<String, Value>,
 }
 

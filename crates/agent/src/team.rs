@@ -6,7 +6,8 @@ use std::{
 };
 
 use indexmap::IndexMap;
-use retinue_config::{Agent, Config, Handoff, LocalAgent, QUESTION_TOOL, Schema, TASK_TOOLS, Tool};
+use retinue_config::{Action, Agent, Config, Handoff, LocalAgent, QUESTION_TOOL, SKILL_TOOL, Schema, TASK_TOOLS, Tool};
+use retinue_proto::{api::CatalogEntry, ids};
 use serde_json::{Value, json};
 
 #[derive(Debug)]
@@ -16,12 +17,14 @@ pub struct Team {
 }
 
 /// An agent, with every tool that it might be offered.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Member {
     pub agent: Arc<Agent>,
     pub tools: IndexMap<String, Arc<Offered>>,
     /// The part of its system prompt that lists its sub-agents.
     pub subagents_block: String,
+    pub skills_block: String,
+    pub memory_block: String,
 }
 
 /// A tool as a model sees it.
@@ -41,7 +44,8 @@ pub(crate) enum Role {
     Await,
     Cancel,
     Question,
-    Transfer(Handoff),
+    Skill,
+    Transfer(Box<Handoff>),
 }
 
 impl Team {
@@ -61,31 +65,90 @@ impl Team {
 
 impl Member {
     fn new(agent: &Arc<Agent>, config: &Config) -> Self {
-        let mut member = Self { agent: agent.clone(), tools: IndexMap::new(), subagents_block: String::new() };
+        let (subagents_block, skills_block, memory_block) = Default::default();
+        let mut member =
+            Self { agent: agent.clone(), tools: IndexMap::new(), subagents_block, skills_block, memory_block };
         let Some(local) = agent.local() else { return member };
-        let description = |name: &String| config.agents.get(name).and_then(|agent| agent.description.clone());
+        let description =
+            |name: &String| config.agents.get(name).and_then(|agent| agent.description.clone()).unwrap_or_default();
 
-        let mut tools: Vec<_> = local.tools.iter().map(|tool| own_tool(tool, description)).collect();
-        if !local.subagents.is_empty() {
-            tools.push(task_tool(&local.subagents));
-            tools.extend(BACKGROUND_TOOLS.iter().cloned());
-            let line =
-                |name| format!("- {name}: {}\n", description(name).unwrap_or_default().trim().replace('\n', " "));
-            let lines: String = local.subagents.iter().map(line).collect();
-            member.subagents_block = format!("## Available sub-agents\n{lines}\n{DELEGATION_RULES}");
+        for tool in &local.tools {
+            let fallback = if let Action::Delegate(delegate) = &tool.action {
+                description(&delegate.agent)
+            } else {
+                String::new()
+            };
+            member.add(own_tool(tool.name.clone(), tool, fallback));
         }
-        tools.extend(local.ask_question.then(|| QUESTION.clone()));
-        tools.extend(local.handoffs.iter().map(|handoff| {
-            Arc::new(Offered {
+        let entry = |name: &String| CatalogEntry { name: name.clone(), description: description(name) };
+        member.add_subagents(&local.subagents.iter().map(entry).collect::<Vec<_>>());
+        if local.ask_question {
+            member.add(QUESTION.clone());
+        }
+        if !local.skills.is_empty() {
+            let names: Vec<_> = local.skills.iter().map(|skill| &skill.name).collect();
+            let properties = json!({ "name": { "type": "string", "enum": names } });
+            member.add(builtin(SKILL_TOOL, Role::Skill, "Returns the instructions of a skill.", properties, &["name"]));
+            let lines = listing(local.skills.iter().map(|skill| (&skill.name, &skill.description)));
+            member.skills_block =
+                format!("## Available skills\n{lines}\nWhen one fits the work, read it with `{SKILL_TOOL}` first.");
+        }
+        for handoff in &local.handoffs {
+            member.add(Arc::new(Offered {
                 name: handoff.tool_name.clone(),
-                description: handoff.description.clone().or_else(|| description(&handoff.agent)).unwrap_or_default(),
+                description: handoff.description.clone().unwrap_or_else(|| description(&handoff.agent)),
                 input: handoff.input.clone(),
-                role: Role::Transfer(handoff.clone()),
-            })
-        }));
-        member.tools = tools.into_iter().map(|tool| (tool.name.clone(), tool)).collect();
+                role: Role::Transfer(Box::new(handoff.clone())),
+            }));
+        }
         member
     }
+
+    fn add(&mut self, tool: Arc<Offered>) {
+        self.tools.insert(tool.name.clone(), tool);
+    }
+
+    pub fn add_subagents(&mut self, subagents: &[CatalogEntry]) {
+        if subagents.is_empty() {
+            return;
+        }
+        self.add(task_tool(&subagents.iter().map(|entry| &entry.name).collect::<Vec<_>>()));
+        BACKGROUND_TOOLS.iter().for_each(|tool| self.add(tool.clone()));
+        let lines = listing(subagents.iter().map(|entry| (&entry.name, &entry.description)));
+        self.subagents_block = format!("## Available sub-agents\n{lines}\n{DELEGATION_RULES}");
+    }
+
+    /// Adds a tool whose name nobody has checked, under the first name that providers accept and that is free.
+    pub fn add_found(&mut self, tool: &Arc<Tool>) {
+        let source = if let Action::Served(source, _) = &tool.action { source.name.as_str() } else { "" };
+        let hashed = format!("{:08x}_{}", ids::digest(0, [source, &tool.name]) as u32, tool.name);
+        let candidates = [tool.name.clone(), format!("{source}_{}", tool.name), hashed]
+            .map(|name| ids::tool_name(&name).into_owned());
+        if let Some(name) = candidates.into_iter().find(|name| !self.tools.contains_key(name)) {
+            self.add(own_tool(name, tool, String::new()));
+        }
+    }
+}
+
+impl Offered {
+    /// Every name that a rule may know the tool by, so that none misses it because it was renamed for the model.
+    pub(crate) fn aliases(&self) -> Vec<String> {
+        let mut names = vec![self.name.clone()];
+        if let Role::Own(tool) = &self.role
+            && let Action::Served(source, own_name) = &tool.action
+        {
+            names.extend([own_name.clone(), format!("{}/{own_name}", source.name)]);
+        }
+        names
+    }
+
+    pub(crate) fn definition(&self) -> Option<&Arc<Tool>> {
+        if let Role::Own(tool) = &self.role { Some(tool) } else { None }
+    }
+}
+
+fn listing<'a>(entries: impl Iterator<Item = (&'a String, &'a String)>) -> String {
+    entries.map(|(name, description)| format!("- {name}: {}\n", description.trim().replace('\n', " "))).collect()
 }
 
 const DELEGATION_RULES: &str = "Give a sub-agent work with the `task` tool. It sees only the prompt you give it, \
@@ -93,14 +156,9 @@ const DELEGATION_RULES: &str = "Give a sub-agent work with the `task` tool. It s
     resumed or forked by its taskId. Await background tasks with `agent_await` before you answer, or their results \
     are lost.";
 
-fn own_tool(tool: &Arc<Tool>, agent_description: impl Fn(&String) -> Option<String>) -> Arc<Offered> {
-    let description = match &tool.action {
-        retinue_config::Action::Delegate(delegate) if tool.description.is_empty() => {
-            agent_description(&delegate.agent).unwrap_or_default()
-        }
-        _ => tool.description.clone(),
-    };
-    Arc::new(Offered { name: tool.name.clone(), description, input: tool.input.clone(), role: Role::Own(tool.clone()) })
+fn own_tool(name: String, tool: &Arc<Tool>, fallback_description: String) -> Arc<Offered> {
+    let description = if tool.description.is_empty() { fallback_description } else { tool.description.clone() };
+    Arc::new(Offered { name, description, input: tool.input.clone(), role: Role::Own(tool.clone()) })
 }
 
 fn builtin(name: &str, role: Role, description: &str, properties: Value, required: &[&str]) -> Arc<Offered> {
@@ -108,7 +166,7 @@ fn builtin(name: &str, role: Role, description: &str, properties: Value, require
     Arc::new(Offered { name: name.to_owned(), description: description.to_owned(), input, role })
 }
 
-fn task_tool(subagents: &[String]) -> Arc<Offered> {
+fn task_tool(subagents: &[&String]) -> Arc<Offered> {
     let properties = json!({
         "agent": { "type": "string", "enum": subagents },
         "prompt": { "type": "string", "description": "Everything that the sub-agent needs to know" },

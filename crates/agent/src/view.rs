@@ -1,17 +1,23 @@
 //! The conversation as a model sees it.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use retinue_proto::{
     api::{self, Role},
-    mesh::{HistoryFilter, Reply},
+    mesh::{HistoryFilter, Reply, RequestedCall},
 };
+
+use crate::results;
+
+/// Begins the one message that is sent in the user's role but is not the user's.
+pub(crate) const REPAIR_OPENING: &str = "That answer does not match the schema:";
+
+const TOKENS_PER_IMAGE: u64 = 1500;
 
 /// A reply and its results are one item, so no view can hold a call without its result.
 #[derive(Clone, Debug, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "items are only ever behind an Arc")]
 pub enum Item {
-    User(String),
+    User(String, Vec<api::Image>),
     Step {
         reply: Reply,
         /// One for each of the reply's calls, in call order.
@@ -31,6 +37,10 @@ pub(crate) struct View {
     pub items: Vec<Arc<Item>>,
     /// Each handoff, with how many items come before it.
     handoffs: Vec<(usize, api::Handoff)>,
+    /// How often earlier items have been rewritten.
+    pub generation: u32,
+    /// What a provider last counted: how many items, and their tokens with the system prompt and tools.
+    pub measured: Option<(usize, u64)>,
 }
 
 impl View {
@@ -38,12 +48,17 @@ impl View {
         self.items.push(Arc::new(item));
     }
 
-    pub fn hand_off(&mut self, handoff: api::Handoff, filter: HistoryFilter) {
+    pub fn hand_off(&mut self, handoff: api::Handoff, filter: HistoryFilter, kept: Vec<api::Message>) {
         self.handoffs.push((self.items.len(), handoff));
         match filter {
-            HistoryFilter::Unspecified => {}
+            HistoryFilter::Unspecified => self.measured = None,
+            HistoryFilter::Extension => {
+                self.rewrite(|_, _| None);
+                self.items = items_of(kept).into_iter().map(Arc::new).collect();
+                self.handoffs.last_mut().into_iter().for_each(|(place, _)| *place = self.items.len());
+            }
             HistoryFilter::RemoveToolCalls => self.rewrite(|_, item| match &**item {
-                Item::User(_) => Some(item.clone()),
+                Item::User(..) => Some(item.clone()),
                 Item::Step { reply, .. } if reply.text.is_empty() => None,
                 Item::Step { reply, .. } => {
                     let reply = Reply { text: reply.text.clone(), ..Reply::default() };
@@ -51,14 +66,49 @@ impl View {
                 }
             }),
             HistoryFilter::LastUserMessage => {
-                let last = self.items.iter().rposition(|item| matches!(**item, Item::User(_)));
+                let last = self.last_user_message();
                 self.rewrite(|index, item| (Some(index) == last).then(|| item.clone()));
             }
         }
     }
 
+    fn last_user_message(&self) -> Option<usize> {
+        self.items.iter().rposition(|item| matches!(&**item, Item::User(text, _) if !text.starts_with(REPAIR_OPENING)))
+    }
+
+    pub fn replace_last_user_message(&mut self, text: &str, keep_images: bool) {
+        let last = self.last_user_message();
+        self.rewrite(|index, item| match &**item {
+            Item::User(_, images) if Some(index) == last => {
+                Some(Arc::new(Item::User(text.to_owned(), if keep_images { images.clone() } else { Vec::new() })))
+            }
+            _ => Some(item.clone()),
+        });
+    }
+
+    /// Puts one message in place of the first `count` items.
+    pub fn summarise(&mut self, count: usize, summary: &str) {
+        self.rewrite(|index, item| match index {
+            0 => Some(Arc::new(Item::User(summary.to_owned(), Vec::new()))),
+            _ => (index >= count).then(|| item.clone()),
+        });
+    }
+
+    /// Cuts the results in the first `count` items.
+    pub fn prune(&mut self, count: usize, keep_chars: usize) {
+        let shorten =
+            |shown: &Shown| Shown { content: results::cut(&shown.content, 0, keep_chars), is_error: shown.is_error };
+        self.rewrite(|index, item| match &**item {
+            Item::Step { reply, results } if index < count => {
+                Some(Arc::new(Item::Step { reply: reply.clone(), results: results.iter().map(shorten).collect() }))
+            }
+            _ => Some(item.clone()),
+        });
+    }
+
     /// Replaces or drops each item, and moves each handoff to the last item before it that is left.
     fn rewrite(&mut self, keep: impl Fn(usize, &Arc<Item>) -> Option<Arc<Item>>) {
+        (self.generation, self.measured) = (self.generation + 1, None);
         let mut kept_before = vec![0];
         for (index, item) in std::mem::take(&mut self.items).iter().enumerate() {
             self.items.extend(keep(index, item));
@@ -74,7 +124,9 @@ impl View {
         let mut ends = vec![0];
         for item in &self.items {
             match &**item {
-                Item::User(text) => messages.push(message(Role::User, text)),
+                Item::User(text, images) => {
+                    messages.push(api::Message { images: images.clone(), ..message(Role::User, text) })
+                }
                 Item::Step { reply, results } => {
                     messages.push(assistant_message(reply));
                     messages.extend(reply.calls.iter().zip(results).map(|(call, result)| api::Message {
@@ -95,16 +147,50 @@ impl View {
         messages
     }
 
-    /// A rough count of tokens, for providers that report none.
-    pub fn estimated_tokens(&self) -> u64 {
-        let bytes = |item: &Arc<Item>| match &**item {
-            Item::User(text) => text.len(),
-            Item::Step { reply, results } => {
-                reply_bytes(reply) + results.iter().map(|result| result.content.len()).sum::<usize>()
-            }
-        };
-        estimate_tokens(self.items.iter().map(bytes).sum())
+    /// The provider's last count, and an estimate for what has come since.
+    pub fn tokens(&self) -> u64 {
+        let (counted, tokens) = self.measured.unwrap_or_default();
+        tokens.saturating_add(self.items.iter().skip(counted).map(|item| item.estimated_tokens()).sum())
     }
+}
+
+impl Item {
+    pub(crate) fn estimated_tokens(&self) -> u64 {
+        match self {
+            Self::User(text, images) => estimate_tokens(text.len()) + TOKENS_PER_IMAGE * images.len() as u64,
+            Self::Step { reply, results } => {
+                estimate_tokens(reply_bytes(reply) + results.iter().map(|result| result.content.len()).sum::<usize>())
+            }
+        }
+    }
+}
+
+/// Items from the messages of a user's filter. It may have cut between a call and its result; neither half stays.
+pub(crate) fn items_of(messages: Vec<api::Message>) -> Vec<Item> {
+    let (answers, said): (Vec<_>, Vec<_>) = messages.into_iter().partition(|message| message.role() == Role::Tool);
+    let mut answers: HashMap<_, _> = answers
+        .into_iter()
+        .map(|answer| (answer.tool_call_id, Shown { content: answer.content, is_error: answer.is_error }))
+        .collect();
+    let mut kept_calls = 0;
+    let item = |message: api::Message| {
+        if message.role() != Role::Assistant {
+            return Some(Item::User(message.content, message.images)).filter(|item| item.estimated_tokens() > 0);
+        }
+        let pair = |call: api::ToolCall| {
+            let result = answers.remove(&call.id)?;
+            kept_calls += 1;
+            let id = format!("call_kept_{kept_calls}");
+            Some((
+                RequestedCall { id, name: call.name, arguments: call.arguments_json, ..RequestedCall::default() },
+                result,
+            ))
+        };
+        let (calls, results): (Vec<_>, Vec<_>) = message.tool_calls.into_iter().filter_map(pair).unzip();
+        let reply = Reply { text: message.content, calls, ..Reply::default() };
+        (reply_bytes(&reply) > 0).then_some(Item::Step { reply, results })
+    };
+    said.into_iter().filter_map(item).collect()
 }
 
 pub(crate) fn estimate_tokens(bytes: usize) -> u64 {
@@ -125,5 +211,8 @@ pub(crate) fn assistant_message(reply: &Reply) -> api::Message {
         name: call.name.clone(),
         arguments_json: call.arguments.clone(),
     });
-    api::Message { tool_calls: tool_calls.collect(), ..message(Role::Assistant, &reply.text) }
+    api::Message {
+        tool_calls: tool_calls.collect(),
+        ..message(Role::Assistant, if reply.withheld { "" } else { &reply.text })
+    }
 }

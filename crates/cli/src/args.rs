@@ -122,6 +122,9 @@ pub struct Run {
     /// Continue this session, or create it
     #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
     pub session: Option<String>,
+    /// Send this picture with the message. May be repeated
+    #[arg(long, env = "RETINUE_IMAGE", value_name = "FILE")]
+    pub image: Vec<PathBuf>,
     /// Print the run as JSON in place of its answer
     #[arg(long, env = "RETINUE_JSON", value_parser = FalseyValueParser::new())]
     pub json: bool,

@@ -13,6 +13,12 @@ use std::process::ExitCode;
 use args::{Cli, Command};
 use clap::Parser;
 use retinue_config::Problems;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+const MAX_OPEN_FILES: u64 = 65_536;
+
+/// Only what is used is ever backed by memory. It is enough to evaluate the deepest condition that may be written.
+const STACK_BYTES: usize = 128 << 20;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -31,7 +37,11 @@ fn main() -> ExitCode {
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    // Every call in flight is a socket, and the usual soft limit is less than one wide step needs.
+    let files = getrlimit(Resource::Nofile);
+    let wanted = files.maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES).max(files.current.unwrap_or(u64::MAX));
+    setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..files }).ok();
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build()?;
     let outcome = runtime.block_on(work);
     // A read from the terminal cannot be interrupted, and must not keep the process alive.
     runtime.shutdown_timeout(std::time::Duration::from_millis(100));

@@ -1,6 +1,6 @@
 //! `retinue run`: one run, in this process or on a server, through the public API either way.
 
-use std::{process::ExitCode, time::Duration};
+use std::{path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{anyhow, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
@@ -8,8 +8,9 @@ use retinue_mesh::{Channel, telemetry};
 use retinue_proto::{
     Code, Failure,
     api::{
-        CancelRunRequest, Event, FinishReason, GetRunRequest, Run, RunState, StreamRunRequest, WatchRunRequest,
-        approval_service_client::ApprovalServiceClient, event::Kind, run_service_client::RunServiceClient,
+        CancelRunRequest, Event, FinishReason, GetRunRequest, Image, Run, RunState, StreamRunRequest, WatchRunRequest,
+        approval_service_client::ApprovalServiceClient, event::Kind, image::Source,
+        run_service_client::RunServiceClient,
     },
     json,
 };
@@ -46,6 +47,9 @@ pub async fn run(args: args::Run) -> anyhow::Result<ExitCode> {
         return Client::new(channel, signals).run(&args).await.map_err(|error| match error.downcast_ref::<Failure>() {
             Some(failure) if failure.is_transient() => {
                 anyhow!("cannot use the server at {origin}: {}", failure.message)
+            }
+            Some(failure) if failure.code == Code::Unauthenticated => {
+                anyhow!("{origin} wants a valid API key; put one in RETINUE_API_KEY")
             }
             _ => error,
         });
@@ -91,8 +95,11 @@ impl Client {
     async fn run(mut self, args: &args::Run) -> anyhow::Result<ExitCode> {
         let (agent, input, session_id) =
             (args.agent.clone(), args.prompt.clone(), args.session.clone().unwrap_or_default());
-        let started =
-            self.runs.stream_run(StreamRunRequest { agent, input, session_id, ..StreamRunRequest::default() }).await;
+        let images = args.image.iter().map(|path| read_image(path)).collect::<Result<_, _>>()?;
+        let started = self
+            .runs
+            .stream_run(StreamRunRequest { agent, input, session_id, images, ..StreamRunRequest::default() })
+            .await;
         let events = started.map_err(Failure::from)?.into_inner().map_ok(|next| next.event.unwrap_or_default());
         let run = self.follow(events.err_into().boxed()).await?;
         report(&run, args.json)
@@ -191,6 +198,13 @@ impl Client {
     }
 }
 
+fn read_image(path: &Path) -> anyhow::Result<Image> {
+    let data = std::fs::read(path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+    let media_type = Image::media_type_of(&data)
+        .ok_or_else(|| anyhow!("{} is not a PNG, JPEG, GIF or WebP file", path.display()))?;
+    Ok(Image { media_type: media_type.to_owned(), source: Some(Source::Data(data)) })
+}
+
 fn report(run: &Run, as_json: bool) -> anyhow::Result<ExitCode> {
     let reason = run.finish_reason();
     if as_json {
@@ -203,7 +217,14 @@ fn report(run: &Run, as_json: bool) -> anyhow::Result<ExitCode> {
         (FinishReason::Length, _) => (0, "warning: the answer was cut at the model's output limit".to_owned()),
         (FinishReason::AwaitingApproval, _) => {
             let ids: Vec<_> = run.pending_approvals.iter().map(|approval| approval.id.as_str()).collect();
-            (PAUSED, format!("run {} is paused until these approvals are decided: {}", run.id, ids.join(", ")))
+            (
+                PAUSED,
+                format!(
+                    "run {} is paused; with `retinue serve` running, call ApprovalService/DecideApproval for: {}",
+                    run.id,
+                    ids.join(", ")
+                ),
+            )
         }
         (FinishReason::Aborted, _) => (CANCELLED, format!("run {} was cancelled", run.id)),
         (_, Some(error)) => (1, format!("error: {}: {}", error.code, error.message)),

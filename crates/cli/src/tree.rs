@@ -9,6 +9,7 @@ use retinue_proto::api::{Event, FinishReason, Subagent, Usage, event::Kind};
 use crate::terminal::{self, one_line};
 
 const SPINNER: [&str; 10] = ["⠋", "⠙", "⠹", "⠸", "⠼", "⠴", "⠦", "⠧", "⠇", "⠏"];
+const SPEECH_BYTES: usize = 70;
 const DETAIL_WIDTH: usize = 100;
 
 /// The key of the lead's node; every other node's is the id of its call.
@@ -74,7 +75,10 @@ impl Tree {
                     speech.clear();
                 }
                 speech.push_str(&delta.text);
-                speech.drain(..speech.floor_char_boundary(speech.len().saturating_sub(60)));
+                if speech.len() > SPEECH_BYTES {
+                    let cut = speech.floor_char_boundary(speech.len() - SPEECH_BYTES / 2);
+                    speech.replace_range(..speech[..cut].rfind(' ').filter(|space| *space > 3).unwrap_or(cut), "…");
+                }
             }
             Kind::ToolStart(start) => {
                 self.node(owner).speech.clear();
@@ -180,6 +184,9 @@ fn plain_line(kind: &Kind) -> Option<String> {
         Kind::ApprovalRequested(approval) => format!("{} waits for a decision", approval.tool_name),
         Kind::Handoff(handoff) => format!("hands off to {}", handoff.to),
         Kind::ProviderRetry(retry) => format!("retries in {} ms: {}", retry.delay_ms, retry.reason),
+        Kind::ContextCompacted(compacted) => {
+            format!("shortens its context of about {} tokens", compacted.tokens_before)
+        }
         Kind::TaskDone(done) => format!("ended: {}", done.finish_reason().word()),
         Kind::RunDone(run) => format!("ended: {}; {}", run.finish_reason().word(), summary(run.usage.as_ref())),
         _ => return None,

@@ -2,10 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde_json::json;
+use serde_json::Value;
 
 use crate::{
-    Condition, Config, HttpTarget, Model, Schema, Tool,
+    Condition, Config, Function, Handoff, HttpTarget, Model, Policy, Schema, Selection, Skill, Slot, Tool,
     links::Names,
     reader::{Fields, Item},
 };
@@ -45,8 +45,20 @@ pub struct LocalAgent {
     pub instructions: String,
     pub temperature: Option<f64>,
     pub max_output_tokens: Option<u32>,
+    pub reasoning: Option<Reasoning>,
+    /// Tools that the provider runs: names, or objects in the provider's own form.
+    pub hosted_tools: Vec<Value>,
+    /// In tokens. A provider's refusal can lower it for a conversation.
+    pub context_window: u32,
     pub tools: Vec<Arc<Tool>>,
+    /// Tools that an extension or an MCP server describes.
+    pub selections: Vec<Selection>,
+    pub skills: Vec<Arc<Skill>>,
+    pub memory: Vec<Slot>,
+    pub policy: Policy,
     pub subagents: Vec<String>,
+    /// Takes the place of `subagents`.
+    pub catalog: Option<Function>,
     pub max_background: u32,
     pub await_background_on_finish: bool,
     pub max_subagent_depth: u32,
@@ -79,19 +91,11 @@ pub enum DriftPolicy {
 }
 
 #[derive(Clone, Debug)]
-pub struct Handoff {
-    pub agent: String,
-    pub tool_name: String,
-    pub description: Option<String>,
-    pub input: Schema,
-    pub filter: Option<HistoryFilter>,
-    pub enabled: Option<Condition>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum HistoryFilter {
-    RemoveToolCalls,
-    LastUserMessage,
+pub enum Reasoning {
+    /// An effort, which each format has its own way to ask for.
+    Effort(&'static str),
+    /// Settings in the provider's own form.
+    Verbatim(Value),
 }
 
 impl Agent {
@@ -109,6 +113,20 @@ impl Agent {
         };
         let placement = placement.unwrap_or(Placement::Local(Box::default()));
         let mut agent = Self { name: name.to_owned(), description, placement, fingerprint: String::new(), registered };
+        if registered && agent.local().is_some_and(|local| local.hosted_tools.iter().any(Value::is_object)) {
+            // Such an object can name any server for the provider to call.
+            item.at("hosted_tools").reject(
+                "a registered agent can only name hosted tools",
+                "write `web_search`, or define the agent in the configuration file",
+            );
+        }
+        if registered && agent.local().is_some_and(|local| local.approve.is_some()) {
+            // It could lift any approval that an operator has put on a tool.
+            item.at("approve").reject(
+                "a registered agent cannot have an `approve` rule",
+                "define the agent in the configuration file",
+            );
+        }
         let tools = agent.local().into_iter().flat_map(|local| &local.tools).map(|tool| tool.fingerprint.as_str());
         agent.fingerprint = item.fingerprint(tools.chain(config.model_override.as_deref()));
         agent
@@ -139,22 +157,42 @@ impl RemoteAgent {
 }
 
 impl LocalAgent {
+    pub fn can_delegate(&self) -> bool {
+        !self.subagents.is_empty() || self.catalog.is_some()
+    }
+
     fn read(fields: &mut Fields<'_>, config: &Config, names: &Names<'_>) -> Self {
         let mut options = fields.get("subagent_options").map(|item| item.fields());
+        let (selections, tools): (Vec<_>, Vec<_>) = fields
+            .list("tools")
+            .into_iter()
+            .partition(|item| item.json().as_str().is_some_and(|name| name.contains('/')));
         let tool = |item: &Item<'_>| config.tools.get(&item.reference("tools", &names.tools)?).cloned();
+        let skill_names: Vec<_> = config.skills.keys().map(String::as_str).collect();
+        let skill = |item: &Item<'_>| config.skills.get(&item.reference("skill_folders", &skill_names)?).cloned();
+        let (subagents, catalog) = match fields.get("subagents") {
+            Some(item) if item.is_map() => {
+                (Vec::new(), item.fields().require("catalog", "EXTENSION/NAME", |item| Function::read(item, names)))
+            }
+            listed => (listed.map(|item| item.list()).unwrap_or_default(), None),
+        };
         let drift = [("warn", DriftPolicy::Warn), ("error", DriftPolicy::Error), ("ignore", DriftPolicy::Ignore)];
-        let approval_variables = ["tool", "args", "agent", "subagent_path", "principal", "metadata"];
+        let approval_variables = ["tool", "args", "agent", "subagent_path"];
         Self {
             models: read_models(fields, config),
             instructions: fields.read("instructions", Item::text).unwrap_or_default(),
             temperature: fields.read("temperature", Item::amount),
             max_output_tokens: fields.read("max_output_tokens", Item::count),
-            tools: fields.list("tools").iter().filter_map(tool).collect(),
-            subagents: fields
-                .list("subagents")
-                .iter()
-                .filter_map(|item| item.reference("agents", &names.agents))
-                .collect(),
+            reasoning: fields.read("reasoning", Reasoning::read),
+            hosted_tools: fields.list("hosted_tools").iter().filter_map(read_hosted_tool).collect(),
+            context_window: fields.read("context_window", |item| item.whole(1000, 1_000_000_000)).unwrap_or(200_000),
+            tools: tools.iter().filter_map(tool).collect(),
+            selections: selections.iter().filter_map(|item| Selection::read(item, config, names)).collect(),
+            skills: fields.list("skills").iter().filter_map(skill).collect(),
+            memory: fields.named("memory").iter().map(|(name, item)| Slot::read(name, item)).collect(),
+            policy: Policy::read(fields, names),
+            subagents: subagents.iter().filter_map(|item| item.reference("agents", &names.agents)).collect(),
+            catalog,
             max_background: options
                 .as_mut()
                 .and_then(|options| options.read("max_concurrent", Item::count))
@@ -168,7 +206,7 @@ impl LocalAgent {
             handoffs: fields.list("handoffs").iter().filter_map(|item| Handoff::read(item, names)).collect(),
             max_handoffs: fields.read("max_handoffs", |item| item.whole(0, 1_000_000)).unwrap_or(5),
             ask_question: fields.flag("ask_question"),
-            approve: fields.read("approve", |item| Condition::read(item, &approval_variables, &[])),
+            approve: fields.read("approve", |item| Condition::read(item, names, &approval_variables, &[])),
             output: fields.read("output", Schema::read),
             limits: fields.get("limits").map(|item| Limits::read(&item)).unwrap_or_default(),
             max_result_chars: fields.read("max_result_chars", Item::count).unwrap_or(100_000),
@@ -176,6 +214,21 @@ impl LocalAgent {
             on_drift: fields.read("on_agent_drift", |item| item.choice(&drift)).unwrap_or_default(),
         }
     }
+}
+
+impl Reasoning {
+    fn read(item: &Item<'_>) -> Option<Self> {
+        if item.is_map() {
+            return Some(Self::Verbatim(item.json()));
+        }
+        item.choice(
+            &["none", "minimal", "low", "medium", "high", "xhigh", "max"].map(|effort| (effort, Self::Effort(effort))),
+        )
+    }
+}
+
+fn read_hosted_tool(item: &Item<'_>) -> Option<Value> {
+    if item.is_map() { Some(item.json()) } else { item.choice(&[("web_search", item.json())]) }
 }
 
 fn read_models(fields: &mut Fields<'_>, config: &Config) -> Vec<Model> {
@@ -199,38 +252,5 @@ impl Limits {
             max_cost_usd: fields.read("max_cost_usd", Item::amount),
             max_duration: fields.read("max_duration", Item::duration),
         }
-    }
-}
-
-impl Handoff {
-    fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
-        let target = |item: &Item<'_>| item.reference("agents", &names.agents);
-        let handoff = if item.is_map() {
-            let mut fields = item.fields();
-            let filters = [
-                ("remove_tool_calls", HistoryFilter::RemoveToolCalls),
-                ("last_user_message", HistoryFilter::LastUserMessage),
-            ];
-            let variables = ["input", "metadata", "principal", "session_id"];
-            let tool_name = fields.read("tool_name", Item::text);
-            let description = fields.read("description", Item::text);
-            let input = fields.read("input", Schema::read_input);
-            let filter = fields.read("input_filter", |item| item.choice(&filters));
-            let enabled = fields.read("enabled", |item| Condition::read(item, &variables, &[]));
-            let Self { agent, tool_name: usual_name, input: usual_input, .. } =
-                Self::to(fields.require("agent", "NAME", target)?);
-            let (tool_name, input) = (tool_name.unwrap_or(usual_name), input.unwrap_or(usual_input));
-            Self { agent, tool_name, description, input, filter, enabled }
-        } else {
-            Self::to(target(item)?)
-        };
-        item.check_name(&handoff.tool_name);
-        Some(handoff)
-    }
-
-    fn to(agent: String) -> Self {
-        let reason = json!({ "type": "string", "description": "Why the conversation is passed on" });
-        let input = Schema::builtin(&json!({ "type": "object", "properties": { "reason": reason } }));
-        Self { tool_name: format!("transfer_to_{agent}"), agent, description: None, input, filter: None, enabled: None }
     }
 }

@@ -1,30 +1,67 @@
-//! CEL expressions, compiled once.
+//! Conditions: CEL expressions, compiled once, or functions of an extension.
 
 use std::{
     collections::HashMap,
     sync::{Arc, LazyLock},
+    thread,
 };
 
 use cel::{Context, Program};
 use serde_json::Value;
 
-use crate::{problem::suggest, reader::Item};
+use crate::{Function, links::Names, problem::suggest, reader::Item};
 
 /// Building the standard library costs far more than evaluating a condition.
 static STANDARD: LazyLock<Context<'static, 'static>> = LazyLock::new(Context::default);
+
+/// Parsing and evaluating recurse, so an expression's length bounds the stack that they need.
+const MAX_SOURCE_BYTES: usize = 2000;
+const PARSER_STACK_BYTES: usize = 512 << 20;
 
 /// The names that CEL itself defines.
 const TYPES: [&str; 10] = ["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type"];
 
 #[derive(Clone, Debug)]
-pub struct Condition(Arc<Program>);
+pub enum Condition {
+    Cel(Expression),
+    Extension(Function),
+}
 
 impl Condition {
-    /// Compiles an expression over `variables`. `words` are other values that the key accepts.
+    /// `variables` are its own, beside those that every condition has. `words` are other values that the key accepts.
+    pub(crate) fn read(item: &Item<'_>, names: &Names<'_>, variables: &[&str], words: &[&str]) -> Option<Self> {
+        if item.is_map() {
+            return Function::read_wrapped(item, names).map(Self::Extension);
+        }
+        Expression::read(item, variables, words).map(Self::Cel)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Expression(Arc<Program>);
+
+impl Expression {
     pub(crate) fn read(item: &Item<'_>, variables: &[&str], words: &[&str]) -> Option<Self> {
+        let variables = &[variables, &["principal", "metadata"]].concat();
         let source = if item.json().is_boolean() { item.json().to_string() } else { item.text()? };
         let usage = format!("write a CEL expression over `{}`", variables.join("`, `"));
-        let program = Program::compile(&source).map_err(|errors| {
+        if source.len() > MAX_SOURCE_BYTES {
+            item.reject(
+                format!("the expression is longer than {MAX_SOURCE_BYTES} bytes"),
+                "shorten it, or move it to an extension",
+            );
+            return None;
+        }
+        let compiled = thread::scope(|scope| {
+            let parser =
+                thread::Builder::new().stack_size(PARSER_STACK_BYTES).spawn_scoped(scope, || Program::compile(&source));
+            parser.ok()?.join().ok()
+        });
+        let compiled = compiled.or_else(|| {
+            item.reject("the expression cannot be compiled", &usage);
+            None
+        })?;
+        let program = compiled.map_err(|errors| {
             let first = errors.errors.first().map_or("", |error| error.msg.as_str());
             item.reject(format!("not a valid CEL expression: {first}"), &usage);
         });

@@ -2,15 +2,22 @@
 
 mod agent;
 mod auth;
+mod command;
 mod condition;
 mod document;
+mod guardrail;
+mod handoff;
 mod links;
+mod markdown;
+mod memory;
+mod policy;
 mod problem;
 mod provider;
 mod reader;
 mod schema;
 mod script;
 mod secret;
+mod source;
 mod tool;
 mod webhook;
 
@@ -20,19 +27,29 @@ use std::{
     sync::Arc,
 };
 
-pub use agent::{Agent, DriftPolicy, Handoff, HistoryFilter, Limits, LocalAgent, Placement, RemoteAgent};
+pub use agent::{Agent, DriftPolicy, Limits, LocalAgent, Placement, Reasoning, RemoteAgent};
 pub use auth::{ApiKey, Auth, Scope};
-pub use condition::Condition;
+pub use command::Command;
+pub use condition::{Condition, Expression};
 use document::Node;
+pub use guardrail::{Check, Guardrail, Stage};
+pub use handoff::{Handoff, HistoryFilter};
 use indexmap::IndexMap;
+pub use markdown::Skill;
+pub use memory::{MemoryScope, Slot};
+pub use policy::{Hook, Mode, Permission, Policy, Rule};
 pub use problem::{Problem, Problems};
-pub use provider::{Api, HttpApi, Model, Price, Provider};
+pub use provider::{Api, Format, HttpApi, Model, Price, Provider};
 use reader::Reader;
 pub use schema::{Mismatch, Schema};
 pub use script::{Script, ScriptedReply};
 pub use secret::Secret;
-pub use tool::{Action, Command, Delegate, Gate, HttpTarget, Tool};
+pub use source::{Address, Function, Listed, Selection, Source, Transport};
+pub use tool::{Action, Delegate, Gate, HttpTarget, Tool};
 pub use webhook::Webhook;
+
+/// The tool that an agent with `skills` is given.
+pub const SKILL_TOOL: &str = "load_skill";
 
 /// The tools that an agent with `subagents` is given.
 pub const TASK_TOOLS: [&str; 4] = ["task", "agent_status", "agent_await", "agent_cancel"];
@@ -46,8 +63,11 @@ pub struct Config {
     pub providers: IndexMap<String, Arc<Provider>>,
     pub tools: IndexMap<String, Arc<Tool>>,
     pub agents: IndexMap<String, Arc<Agent>>,
+    /// Extensions and MCP servers.
+    pub sources: IndexMap<String, Arc<Source>>,
     pub webhooks: IndexMap<String, Webhook>,
     pub auth: Auth,
+    skills: IndexMap<String, Arc<Skill>>,
     prices: IndexMap<String, Price>,
     /// Relative paths are relative to the file, wherever the process was started.
     folder: PathBuf,
@@ -80,12 +100,28 @@ impl Config {
         for (name, item) in top.named("webhooks") {
             config.webhooks.extend(Webhook::read(&item, &config.folder).map(|webhook| (name.to_owned(), webhook)));
         }
-        let tools = top.named("tools");
-        let agents = top.named("agents");
+        config.skills = markdown::read_skills(&top.list("skill_folders"), &config.folder);
+        let files = markdown::read_agents(&top.list("agent_folders"), &config.folder);
+        let (extensions, servers) = (top.named("extensions"), top.named("mcp_servers"));
+        let (tools, mut agents) = (top.named("tools"), top.named("agents"));
+        for file in &files {
+            let item = file.reader.root(&file.node);
+            item.check_name(&file.name);
+            if agents.iter().any(|(name, _)| *name == file.name) {
+                item.reject(format!("agent `{}` is defined twice", file.name), "rename or remove one");
+            }
+            agents.push((&file.name, item));
+        }
+        let [tool_names, agent_names, extension_names, server_names] =
+            [&tools, &agents, &extensions, &servers].map(|section| section.iter().map(|(name, _)| *name).collect());
         let names = links::Names {
-            tools: tools.iter().map(|(name, _)| *name).collect(),
-            agents: agents.iter().map(|(name, _)| *name).collect(),
+            tools: tool_names,
+            agents: agent_names,
+            extensions: extension_names,
+            mcp_servers: server_names,
         };
+
+        config.sources = source::read_all(&extensions, &servers, &config.folder, &names);
         for (name, item) in &tools {
             config
                 .tools
@@ -93,10 +129,10 @@ impl Config {
         }
         config.add_agents(&agents, &names, false);
         drop(top);
-        reader.finish().map(|()| config)
+        reader::finish_all([&reader].into_iter().chain(files.iter().map(|file| &file.reader))).map(|()| config)
     }
 
-    /// This configuration with agents that were registered through the API, as `(name, JSON)`.
+    /// This configuration with agents that came through the API or from a catalog, as `(name, JSON)`.
     ///
     /// A problem's `file` is the name of its agent.
     pub fn with_registered<'a>(&self, agents: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self, Problems> {
@@ -105,20 +141,27 @@ impl Config {
         let items: Vec<_> = sources.iter().map(|(name, node, reader)| (*name, reader.root(node))).collect();
         for (name, item) in &items {
             item.check_name(name);
-            if self.agents.contains_key(*name) {
+            if self.agents.get(*name).is_some_and(|agent| !agent.registered) {
                 item.reject("a configured agent has this name", "choose another name");
             }
         }
         let configured = self.agents.keys().map(String::as_str);
+        let sources_that = |extend: bool| {
+            self.sources
+                .values()
+                .filter(|source| source.is_extension() == extend)
+                .map(|source| source.name.as_str())
+                .collect()
+        };
         let names = links::Names {
+            extensions: sources_that(true),
+            mcp_servers: sources_that(false),
             tools: self.tools.keys().map(String::as_str).collect(),
             agents: configured.chain(items.iter().map(|(name, _)| *name)).collect(),
         };
         let mut config = self.clone();
         config.add_agents(&items, &names, true);
-        let problems: Vec<_> =
-            sources.iter().filter_map(|(.., reader)| reader.finish().err()).flat_map(|found| found.0).collect();
-        if problems.is_empty() { Ok(config) } else { Err(Problems(problems)) }
+        reader::finish_all(sources.iter().map(|(.., reader)| reader)).map(|()| config)
     }
 
     fn add_agents(&mut self, items: &[(&str, reader::Item<'_>)], names: &links::Names<'_>, registered: bool) {

@@ -4,12 +4,14 @@ use std::collections::HashSet;
 
 use indexmap::IndexSet;
 
-use crate::{Action, Agent, Config, LocalAgent, QUESTION_TOOL, TASK_TOOLS, reader::Item};
+use crate::{Action, Agent, Config, LocalAgent, QUESTION_TOOL, SKILL_TOOL, TASK_TOOLS, reader::Item};
 
 /// The names that the file defines, including those whose definitions have mistakes.
 pub(crate) struct Names<'a> {
     pub tools: Vec<&'a str>,
     pub agents: Vec<&'a str>,
+    pub extensions: Vec<&'a str>,
+    pub mcp_servers: Vec<&'a str>,
 }
 
 impl Config {
@@ -90,8 +92,10 @@ fn check_handoffs(config: &Config, own_name: &str, agent: &LocalAgent, place: &I
 
 fn check_tool_names(agent: &LocalAgent, item: &Item<'_>) {
     let given = |name: &str| match name {
-        _ if TASK_TOOLS.contains(&name) && !agent.subagents.is_empty() => Some("subagents"),
+        _ if TASK_TOOLS.contains(&name) && agent.can_delegate() => Some("subagents"),
         QUESTION_TOOL if agent.ask_question => Some("ask_question"),
+        SKILL_TOOL if !agent.skills.is_empty() => Some("skills"),
+        _ if agent.memory.iter().flat_map(|slot| &slot.tools).any(|tool| tool.name == name) => Some("memory"),
         _ => None,
     };
     let mut targets = HashSet::new();

@@ -11,13 +11,21 @@ use crate::{
     reader::{Fields, Item},
 };
 
-/// Providers that need no entry: name, base URL and key variable.
-const KNOWN: [(&str, &str, Option<&str>); 4] = [
-    ("openai", "https://api.openai.com/v1", Some("OPENAI_API_KEY")),
-    ("openrouter", "https://openrouter.ai/api/v1", Some("OPENROUTER_API_KEY")),
-    ("gemini", "https://generativelanguage.googleapis.com/v1beta/openai", Some("GEMINI_API_KEY")),
-    ("ollama", "http://127.0.0.1:11434/v1", None),
+/// Providers that need no entry: name, format, base URL and key variable.
+const KNOWN: [(&str, Format, &str, Option<&str>); 5] = [
+    ("openai", Format::OpenAiResponses, "https://api.openai.com/v1", Some("OPENAI_API_KEY")),
+    ("anthropic", Format::Anthropic, "https://api.anthropic.com/v1", Some("ANTHROPIC_API_KEY")),
+    ("openrouter", Format::OpenAiChat, "https://openrouter.ai/api/v1", Some("OPENROUTER_API_KEY")),
+    ("gemini", Format::OpenAiChat, "https://generativelanguage.googleapis.com/v1beta/openai", Some("GEMINI_API_KEY")),
+    ("ollama", Format::OpenAiChat, "http://127.0.0.1:11434/v1", None),
 ];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    OpenAiChat,
+    OpenAiResponses,
+    Anthropic,
+}
 
 #[derive(Debug)]
 pub struct Provider {
@@ -27,12 +35,15 @@ pub struct Provider {
 
 #[derive(Debug)]
 pub enum Api {
-    OpenAiChat(HttpApi),
+    Http(Box<HttpApi>),
     Script(Script),
 }
 
 #[derive(Debug)]
 pub struct HttpApi {
+    pub format: Format,
+    /// Whether the server can be given an output schema to enforce. Many compatible ones refuse that.
+    pub structured_output: bool,
     pub base_url: Url,
     pub key: Option<Secret>,
     pub headers: Vec<(String, String)>,
@@ -44,28 +55,40 @@ pub struct HttpApi {
 }
 
 impl HttpApi {
-    fn new(base_url: Url, key: Option<Secret>) -> Self {
-        let idle_timeout = Duration::from_secs(300);
-        Self { base_url, key, headers: Vec::new(), idle_timeout, max_retries: 4, max_concurrent: None }
+    fn new(format: Format, base_url: Url) -> Self {
+        Self {
+            format,
+            structured_output: format != Format::OpenAiChat,
+            base_url,
+            key: None,
+            headers: Vec::new(),
+            idle_timeout: Duration::from_secs(300),
+            max_retries: 4,
+            max_concurrent: None,
+        }
     }
 
     fn known(name: &str) -> Option<Self> {
-        let (_, url, key) = KNOWN.iter().find(|(known, ..)| *known == name)?;
-        Some(Self::new(Url::parse(url).ok()?, key.map(|name| Secret::Env(name.to_owned()))))
+        let (_, format, url, key) = KNOWN.iter().find(|(known, ..)| *known == name)?;
+        let key = key.map(|name| Secret::Env(name.to_owned()));
+        Some(Self { key, structured_output: true, ..Self::new(*format, Url::parse(url).ok()?) })
     }
 
-    fn read(fields: &mut Fields<'_>, known: Option<Self>, folder: &Path) -> Option<Self> {
+    fn read(fields: &mut Fields<'_>, format: Option<Format>, known: Option<Self>, folder: &Path) -> Option<Self> {
         let url = match known {
             Some(_) => fields.read("base_url", Item::url),
             None => fields.require("base_url", "\"http://127.0.0.1:8080/v1\"", Item::url),
         };
         let key = Secret::named(fields, "api_key", folder);
         let headers = fields.headers();
+        let structured_output = fields.read("structured_output", Item::flag);
         let idle_timeout = fields.read("idle_timeout", Item::duration);
         let max_retries = fields.read("max_retries", |item| item.whole(0, 100));
         let max_concurrent = fields.read("max_concurrent", Item::count);
-        let usual = known.or_else(|| Some(Self::new(url.clone()?, None)))?;
+        let usual = known.or_else(|| Some(Self::new(format?, url.clone()?)))?;
         Some(Self {
+            format: format.unwrap_or(usual.format),
+            structured_output: structured_output.unwrap_or(usual.structured_output),
             base_url: url.unwrap_or(usual.base_url),
             key: key.or(usual.key),
             headers,
@@ -77,7 +100,7 @@ impl HttpApi {
 }
 
 pub(crate) fn read_all(section: Option<Item<'_>>, folder: &Path) -> IndexMap<String, Arc<Provider>> {
-    let known = KNOWN.iter().filter_map(|(name, ..)| Some((*name, Api::OpenAiChat(HttpApi::known(name)?))));
+    let known = KNOWN.iter().filter_map(|(name, ..)| Some((*name, Api::Http(Box::new(HttpApi::known(name)?)))));
     let written = section.iter().flat_map(Item::pairs).map(|(name, item)| {
         item.check_name(name);
         // A faulty provider keeps its name, so that its agents are not reported as well.
@@ -92,15 +115,20 @@ pub(crate) fn read_all(section: Option<Item<'_>>, folder: &Path) -> IndexMap<Str
 fn read(name: &str, item: &Item<'_>, folder: &Path) -> Option<Api> {
     let known = HttpApi::known(name);
     let mut fields = item.fields();
-    let is_script = |item: &Item<'_>| item.choice(&[("openai-chat", false), ("script", true)]);
-    let scripted = match known {
-        Some(_) => fields.read("api", is_script),
-        None => fields.require("api", "openai-chat", is_script),
+    let formats = [
+        ("openai-chat", Some(Format::OpenAiChat)),
+        ("openai-responses", Some(Format::OpenAiResponses)),
+        ("anthropic", Some(Format::Anthropic)),
+        ("script", None),
+    ];
+    let format = match known {
+        Some(_) => fields.read("api", |item| item.choice(&formats)),
+        None => fields.require("api", "openai-chat", |item| item.choice(&formats)),
     };
-    if scripted == Some(true) {
+    if format == Some(None) {
         fields.require("file", "script.yaml", |item| Script::read(item, folder)).map(Api::Script)
     } else {
-        HttpApi::read(&mut fields, known, folder).map(Api::OpenAiChat)
+        HttpApi::read(&mut fields, format.flatten(), known, folder).map(|api| Api::Http(Box::new(api)))
     }
 }
 
@@ -163,7 +191,15 @@ impl Model {
         })
     }
 
+    /// `None` for a script.
+    pub fn format(&self) -> Option<Format> {
+        match &self.provider.api {
+            Api::Http(api) => Some(api.format),
+            Api::Script(_) => None,
+        }
+    }
+
     pub fn is_scripted(&self) -> bool {
-        matches!(self.provider.api, Api::Script(_))
+        self.format().is_none()
     }
 }

@@ -37,6 +37,19 @@ impl Reader {
     }
 }
 
+pub(crate) fn finish_all<'a>(readers: impl IntoIterator<Item = &'a Reader>) -> Result<(), Problems> {
+    let problems: Vec<_> =
+        readers.into_iter().filter_map(|reader| reader.finish().err()).flat_map(|found| found.0).collect();
+    if problems.is_empty() { Ok(()) } else { Err(Problems(problems)) }
+}
+
+/// A short digest of some texts.
+pub(crate) fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+    let mut hash = digest::Context::new(&digest::SHA256);
+    parts.into_iter().for_each(|part| hash.update(part.as_bytes()));
+    hash.finish().as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+}
+
 /// A value and where it stands. Each getter returns `None` after noting why.
 #[derive(Clone)]
 pub(crate) struct Item<'a> {
@@ -87,10 +100,7 @@ impl<'a> Item<'a> {
     pub fn fingerprint<'p>(&self, parts: impl IntoIterator<Item = &'p str>) -> String {
         let mut json = self.json();
         json.sort_all_objects();
-        let mut hash = digest::Context::new(&digest::SHA256);
-        hash.update(json.to_string().as_bytes());
-        parts.into_iter().for_each(|part| hash.update(part.as_bytes()));
-        hash.finish().as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+        fingerprint([json.to_string().as_str(), &parts.into_iter().collect::<String>()])
     }
 
     pub fn str(&self) -> Option<&'a str> {
@@ -151,13 +161,25 @@ impl<'a> Item<'a> {
 
     /// The name of something that is defined under the top-level key `section`.
     pub fn reference(&self, section: &str, defined: &[&str]) -> Option<String> {
-        let name = self.str()?;
+        self.text().filter(|name| self.check_defined(name, section, defined))
+    }
+
+    pub fn check_defined(&self, name: &str, section: &str, defined: &[&str]) -> bool {
         if !defined.contains(&name) {
             let nearest = suggest(name, defined.iter().copied()).map(|hint| format!(", or {hint}")).unwrap_or_default();
             self.reject(format!("`{name}` is not defined"), format!("define it under `{section}`{nearest}"));
-            return None;
         }
-        Some(name.to_owned())
+        defined.contains(&name)
+    }
+
+    /// The one of several alternative keys that was written. Each is `None` if absent, and `Some(None)` if faulty.
+    pub fn exactly_one<T>(&self, written: impl IntoIterator<Item = Option<Option<T>>>, keys: &str) -> Option<T> {
+        let mut written = written.into_iter().flatten();
+        let (Some(only), None) = (written.next(), written.next()) else {
+            self.reject("it is not clear what kind this is", format!("give it exactly one of {keys}"));
+            return None;
+        };
+        only
     }
 
     /// Names end up in tool names and URL paths, whose alphabets are narrow.
@@ -175,6 +197,11 @@ impl<'a> Item<'a> {
         };
         let item = |(index, node)| Self { reader: self.reader, node, path: format!("{}[{index}]", self.path) };
         nodes.iter().enumerate().map(item).collect()
+    }
+
+    /// A list, or a single value as a list of one.
+    pub fn one_or_more(&self) -> Vec<Self> {
+        if matches!(self.node.shape, Shape::List(_)) { self.list() } else { vec![self.clone()] }
     }
 
     pub fn pairs(&self) -> Vec<(&'a str, Self)> {

@@ -43,22 +43,25 @@ impl Schema {
     }
 
     pub(crate) fn read(item: &Item<'_>) -> Option<Self> {
-        Self::read_value(item, &item.json())
+        Self::noting(item, Self::compile(&item.json()))
     }
 
-    /// Providers accept only object schemas for a tool's arguments.
+    /// Providers accept only object schemas for a tool's arguments, and some only with `properties`.
+    pub(crate) fn compile_input(mut schema: Value) -> Result<Self, String> {
+        let keys = schema.as_object_mut().filter(|keys| keys.get("type").is_none_or(|kind| kind == "object"));
+        let keys = keys.ok_or("arguments must be of type `object`")?;
+        keys.entry("type").or_insert(json!("object"));
+        keys.entry("properties").or_insert(json!({}));
+        Self::compile(&schema)
+    }
+
     pub(crate) fn read_input(item: &Item<'_>) -> Option<Self> {
-        let mut schema = item.json();
-        if !schema.as_object_mut().is_some_and(|keys| keys.entry("type").or_insert(json!("object")) == "object") {
-            item.reject("arguments must be an object", "write `{ type: object, properties: { … } }`");
-            return None;
-        }
-        Self::read_value(item, &schema)
+        Self::noting(item, Self::compile_input(item.json()))
     }
 
-    fn read_value(item: &Item<'_>, schema: &Value) -> Option<Self> {
-        let fix = "correct the schema; a `$ref` may only point inside it";
-        Self::compile(schema).map_err(|error| item.reject(format!("not a valid JSON Schema: {error}"), fix)).ok()
+    fn noting(item: &Item<'_>, compiled: Result<Self, String>) -> Option<Self> {
+        let fix = "write it like `{ type: object, properties: { … } }`; a `$ref` may only point inside it";
+        compiled.map_err(|error| item.reject(format!("not a usable JSON Schema: {error}"), fix)).ok()
     }
 
     pub fn json(&self) -> &RawValue {

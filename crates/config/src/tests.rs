@@ -137,7 +137,7 @@ fn conditions_are_compiled_at_load() {
     assert_problems(&gated("alwys"), &["did you mean `always`?"]);
     assert_problems(&gated("args.amount >"), &["not a valid CEL"]);
     let config = parse(&gated("args.n + 1 > 2 && args.tags.exists(tag, tag == 'x')")).unwrap();
-    let Gate::When(condition) = &config.tools["t"].gate else { panic!("not a condition") };
+    let Gate::When(Condition::Cel(condition)) = &config.tools["t"].gate else { panic!("not a condition") };
     assert_eq!(condition.holds(&json!({ "args": { "n": 2, "tags": ["x"] } })), Some(true));
     assert_eq!(condition.holds(&json!({ "args": { "n": 1, "tags": ["x"] } })), Some(false));
     assert_eq!(condition.holds(&json!({ "args": {} })), None);

@@ -1,18 +1,15 @@
 //! Tools that operators define.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::Path, sync::Arc, time::Duration};
 
+use serde_json::json;
 use url::Url;
 
 use crate::{
-    Condition, Config, Schema, Secret,
+    Command, Condition, Config, Function, MemoryScope, Schema, Secret, Source,
     agent::MAX_DEPTH,
     links::Names,
     reader::{Fields, Item},
-    secret::variable_name,
 };
 
 #[derive(Debug)]
@@ -25,6 +22,7 @@ pub struct Tool {
     /// A reviewer needs one of these; empty means any reviewer.
     pub approval_roles: Vec<String>,
     pub approval_expiry: Option<Duration>,
+    pub read_only: bool,
     /// Whether a call may be sent again when nobody knows what became of it.
     pub repeatable: bool,
     pub timeout: Duration,
@@ -35,9 +33,13 @@ pub struct Tool {
 pub enum Action {
     Http(HttpTarget),
     Command(Command),
+    /// An extension or an MCP server runs it, under its own name for it.
+    Served(Arc<Source>, String),
     /// The client runs it and supplies the result.
     Caller,
     Delegate(Delegate),
+    Remember(String, MemoryScope),
+    Recall(String, MemoryScope),
 }
 
 #[derive(Clone, Debug)]
@@ -45,15 +47,6 @@ pub struct HttpTarget {
     pub url: Url,
     pub token: Option<Secret>,
     pub headers: Vec<(String, String)>,
-}
-
-#[derive(Debug)]
-pub struct Command {
-    pub program: String,
-    pub arguments: Vec<String>,
-    pub folder: PathBuf,
-    /// The variables that it is given from this process's environment.
-    pub env: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -65,7 +58,7 @@ pub struct Delegate {
 }
 
 /// When a call needs approval.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Gate {
     Never,
     Always,
@@ -73,53 +66,88 @@ pub enum Gate {
     When(Condition),
 }
 
+/// What any kind of tool can be given. A source's settings stand behind those of each of its tools.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    pub gate: Option<Gate>,
+    pub approval_roles: Option<Vec<String>>,
+    pub approval_expiry: Option<Duration>,
+    pub read_only: Option<bool>,
+    pub idempotent: Option<bool>,
+    pub timeout: Option<Duration>,
+}
+
+impl Settings {
+    pub fn read(fields: &mut Fields<'_>, names: &Names<'_>) -> Self {
+        Self {
+            gate: fields.read("needs_approval", |item| Gate::read(item, names)),
+            approval_roles: fields.get("approval_roles").map(|item| item.texts()),
+            approval_expiry: fields.read("approval_expires", Item::duration),
+            read_only: fields.read("read_only", Item::flag),
+            idempotent: fields.read("idempotent", Item::flag),
+            timeout: fields.read("timeout", Item::duration),
+        }
+    }
+
+    pub fn or(self, behind: Self) -> Self {
+        Self {
+            gate: self.gate.or(behind.gate),
+            approval_roles: self.approval_roles.or(behind.approval_roles),
+            approval_expiry: self.approval_expiry.or(behind.approval_expiry),
+            read_only: self.read_only.or(behind.read_only),
+            idempotent: self.idempotent.or(behind.idempotent),
+            timeout: self.timeout.or(behind.timeout),
+        }
+    }
+
+    pub fn tool(self, name: String, description: String, input: Schema, action: Action, fingerprint: String) -> Tool {
+        let read_only = self.read_only.unwrap_or(false);
+        Tool {
+            name,
+            description,
+            input,
+            action,
+            gate: self.gate.unwrap_or(Gate::Never),
+            approval_roles: self.approval_roles.unwrap_or_default(),
+            approval_expiry: self.approval_expiry,
+            read_only,
+            repeatable: read_only || self.idempotent.unwrap_or(false),
+            timeout: self.timeout.unwrap_or(Duration::from_secs(120)),
+            fingerprint,
+        }
+    }
+}
+
 impl Tool {
     pub(crate) fn read(name: &str, item: &Item<'_>, config: &Config, names: &Names<'_>) -> Option<Self> {
         let mut fields = item.fields();
         let description = fields.read("description", Item::text).unwrap_or_default();
         let input = fields.read("input", Schema::read_input);
-        let gate = fields.read("needs_approval", Gate::read).unwrap_or(Gate::Never);
-        let approval_roles = fields.texts("approval_roles");
-        let approval_expiry = fields.read("approval_expires", Item::duration);
-        let repeatable = fields.flag("idempotent") | fields.flag("read_only");
-        let timeout = fields.read("timeout", Item::duration).unwrap_or(Duration::from_secs(120));
-        let action = Action::read(item, &mut fields, &config.folder, names)?;
-        let input = match (&action, input) {
-            (_, Some(schema)) => schema,
-            (Action::Delegate(_), None) => Delegate::input(),
-            (_, None) => Schema::any_object(),
+        let settings = Settings::read(&mut fields, names);
+        let action = Action::read(item, &mut fields, config, names)?;
+        let (input, settings) = match &action {
+            Action::Delegate(_) => (input.unwrap_or_else(Delegate::input), settings),
+            Action::Served(source, own_name) => {
+                (input.unwrap_or_else(Schema::any_object), settings.or(source.settings_of(own_name)))
+            }
+            _ => (input.unwrap_or_else(Schema::any_object), settings),
         };
-        Some(Self {
-            name: name.to_owned(),
-            description,
-            input,
-            action,
-            gate,
-            approval_roles,
-            approval_expiry,
-            repeatable,
-            timeout,
-            fingerprint: item.fingerprint([]),
-        })
+        Some(settings.tool(name.to_owned(), description, input, action, item.fingerprint([])))
     }
 }
 
 impl Action {
-    fn read(tool: &Item<'_>, fields: &mut Fields<'_>, folder: &Path, names: &Names<'_>) -> Option<Self> {
-        let http = |item: Item<'_>| HttpTarget::read(&mut item.fields(), folder).map(Self::Http);
+    fn read(tool: &Item<'_>, fields: &mut Fields<'_>, config: &Config, names: &Names<'_>) -> Option<Self> {
+        let served =
+            |function: Function| Some(Self::Served(config.sources.get(&function.extension)?.clone(), function.name));
         let written = [
-            fields.get("http").map(http),
-            fields.get("command").map(|item| Command::read(&item, folder).map(Self::Command)),
+            fields.get("http").map(|item| HttpTarget::read(&mut item.fields(), &config.folder).map(Self::Http)),
+            fields.get("command").map(|item| Command::read(&item, &config.folder).map(Self::Command)),
+            fields.get("extension").map(|item| Function::read(&item, names).and_then(served)),
             fields.flag("caller").then_some(Some(Self::Caller)),
             fields.get("delegate").map(|item| Delegate::read(&item, names).map(Self::Delegate)),
         ];
-        let mut written = written.into_iter().flatten();
-        let (Some(action), None) = (written.next(), written.next()) else {
-            let fix = "give it exactly one of `http`, `command`, `caller: true` and `delegate`";
-            tool.reject("it is not clear how this tool runs", fix);
-            return None;
-        };
-        action
+        tool.exactly_one(written, "`http`, `command`, `extension`, `caller: true` and `delegate`")
     }
 }
 
@@ -130,64 +158,37 @@ impl HttpTarget {
     }
 }
 
-impl Command {
-    fn read(item: &Item<'_>, folder: &Path) -> Option<Self> {
-        let (words, env) = if item.is_map() {
-            let mut fields = item.fields();
-            let env = fields.list("env").iter().filter_map(variable_name).collect();
-            (fields.require("run", "[program, argument]", |item| Some(item.clone()))?, env)
-        } else {
-            (item.clone(), Vec::new())
-        };
-        if words.json().as_array().is_none_or(Vec::is_empty) {
-            words.reject(
-                "expected a program and its arguments",
-                "write a list, such as [python3, tool.py]; no shell is used",
-            );
-            return None;
-        }
-        let mut words = words.texts().into_iter();
-        Some(Self { program: words.next()?, arguments: words.collect(), folder: folder.to_owned(), env })
-    }
-}
-
 impl Delegate {
     fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
+        const USUAL_DEPTH: u32 = 3;
         let agent = |item: &Item<'_>| item.reference("agents", &names.agents);
-        let plain = |agent| Self { agent, full_history: false, max_steps: None, max_depth: 3 };
         if !item.is_map() {
-            return agent(item).map(plain);
+            return Some(Self { agent: agent(item)?, full_history: false, max_steps: None, max_depth: USUAL_DEPTH });
         }
         let mut fields = item.fields();
-        let full_history = fields.read("context", |item| item.choice(&[("none", false), ("full-history", true)]));
-        let max_steps = fields.read("max_steps", Item::count);
-        let max_depth = fields.read("max_depth", |item| item.whole(1, MAX_DEPTH));
-        let usual = plain(fields.require("agent", "NAME", agent)?);
         Some(Self {
-            full_history: full_history.unwrap_or(usual.full_history),
-            max_depth: max_depth.unwrap_or(usual.max_depth),
-            max_steps,
-            ..usual
+            full_history: fields
+                .read("context", |item| item.choice(&[("none", false), ("full-history", true)]))
+                .unwrap_or(false),
+            max_steps: fields.read("max_steps", Item::count),
+            max_depth: fields.read("max_depth", |item| item.whole(1, MAX_DEPTH)).unwrap_or(USUAL_DEPTH),
+            agent: fields.require("agent", "NAME", agent)?,
         })
     }
 
     fn input() -> Schema {
-        let prompt = serde_json::json!({ "type": "string", "description": "What the agent should do" });
-        Schema::builtin(
-            &serde_json::json!({ "type": "object", "properties": { "prompt": prompt }, "required": ["prompt"] }),
-        )
+        let prompt = json!({ "type": "string", "description": "What the agent should do" });
+        Schema::builtin(&json!({ "type": "object", "properties": { "prompt": prompt }, "required": ["prompt"] }))
     }
 }
 
 impl Gate {
-    fn read(item: &Item<'_>) -> Option<Self> {
+    fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
         match item.json().as_str() {
             Some("never") => Some(Self::Never),
             Some("always") => Some(Self::Always),
             Some("once") => Some(Self::Once),
-            _ => {
-                Condition::read(item, &["args", "principal", "metadata"], &["never", "always", "once"]).map(Self::When)
-            }
+            _ => Condition::read(item, names, &["tool", "args"], &["never", "always", "once"]).map(Self::When),
         }
     }
 }

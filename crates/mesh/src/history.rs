@@ -1,4 +1,4 @@
-//! Reading whole conversations from the store.
+//! Reading whole conversations from the store, a page at a time.
 
 use retinue_proto::{
     Code, Failure,
@@ -7,34 +7,38 @@ use retinue_proto::{
 
 use crate::{Store, rpc};
 
-/// The records of a conversation, after those of each conversation that it branched from.
+/// Gives `take` every record of a conversation, after those of each conversation that it branched from.
 ///
 /// A length of `u32::MAX` reads all that is stored.
-pub async fn lineage(store: &Store, prefix: Prefix) -> Result<Vec<Vec<Record>>, Failure> {
+pub async fn read(store: &Store, prefix: Prefix, mut take: impl FnMut(Record)) -> Result<(), Failure> {
     let mut lineage = Vec::new();
     let mut next = Some(prefix);
     while let Some(prefix) = next {
-        let records = read(store, prefix).await?;
-        next = match records.first().and_then(|record| record.entries.first()).and_then(|entry| entry.kind.as_ref()) {
+        let first_page = page(store, &prefix, 0).await?;
+        next = match first_page.first().and_then(|record| record.entries.first()?.kind.as_ref()) {
             Some(entry::Kind::TurnBegan(began)) => began.base.clone(),
             _ => None,
         };
-        lineage.push(records);
+        lineage.push((prefix, first_page));
     }
-    lineage.reverse();
-    Ok(lineage)
+    for (prefix, mut records) in lineage.into_iter().rev() {
+        let mut taken = 0;
+        while !records.is_empty() {
+            taken += records.len() as u32;
+            records.into_iter().for_each(&mut take);
+            records = page(store, &prefix, taken).await?;
+        }
+    }
+    Ok(())
 }
 
-async fn read(store: &Store, prefix: Prefix) -> Result<Vec<Record>, Failure> {
-    let mut records = Vec::new();
-    while records.len() < prefix.length as usize {
-        let page =
-            rpc!(store, read_log, ReadLogRequest { prefix: Some(prefix.clone()), skip: records.len() as u32 }).await?;
-        match page.records.is_empty() {
-            true if prefix.length == u32::MAX => break,
-            true => return Err(Code::SessionNotFound.because("the conversation has been deleted")),
-            false => records.extend(page.records),
-        }
+async fn page(store: &Store, prefix: &Prefix, skip: u32) -> Result<Vec<Record>, Failure> {
+    if skip >= prefix.length {
+        return Ok(Vec::new());
+    }
+    let records = rpc!(store, read_log, ReadLogRequest { prefix: Some(prefix.clone()), skip }).await?.records;
+    if records.is_empty() && prefix.length != u32::MAX {
+        return Err(Code::SessionNotFound.because("the conversation has been deleted"));
     }
     Ok(records)
 }

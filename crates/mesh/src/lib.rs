@@ -13,7 +13,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use feed::{Feed, Subscription};
 pub use listener::{Listener, with_health_and_reflection};
-pub use peer::{Approvals, Channel, Orchestrator, Peer, Store, connect, in_memory};
+pub use peer::{Approvals, Channel, Orchestrator, Peer, Store, connect, connect_outside, in_memory, never_connected};
 
 /// Locks a mutex whose data no panic can leave half-changed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     convert::Infallible,
+    error::Error,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -40,6 +41,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const RESOLVE_PERIOD: Duration = Duration::from_secs(5);
 const KEEPALIVE: Duration = Duration::from_secs(5);
+const NOT_CONNECTED: &str = "no connection could be made";
 
 /// Calls `$method` on a peer, trying again elsewhere after a transient failure.
 #[macro_export]
@@ -173,13 +175,29 @@ fn update<C: Client>(known: &mut BTreeMap<String, C>, addresses: Vec<String>, to
 
 /// A channel that connects when it is first used, and again after a failure.
 pub fn connect(url: &str, token: Option<&SecretString>) -> Result<Channel, BoxError> {
-    let mut endpoint = Endpoint::from_shared(url.to_owned())?
-        .connect_timeout(Duration::from_secs(2))
-        .http2_keep_alive_interval(KEEPALIVE)
-        .keep_alive_timeout(KEEPALIVE);
-    if url.starts_with("https:") {
-        endpoint = endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?;
-    }
+    open(endpoint(url)?.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE), token)
+}
+
+/// The same, to a server that is not Retinue. Those hang up on clients that ping as often as the mesh does.
+pub fn connect_outside(url: &str) -> Result<Channel, BoxError> {
+    open(endpoint(url)?, None)
+}
+
+/// Whether a call failed before any of it was sent.
+pub fn never_connected(status: &Status) -> bool {
+    status.code() == tonic::Code::Unavailable && status.message().starts_with(NOT_CONNECTED)
+}
+
+fn endpoint(url: &str) -> Result<Endpoint, BoxError> {
+    let endpoint = Endpoint::from_shared(url.to_owned())?.connect_timeout(Duration::from_secs(2));
+    Ok(if url.starts_with("https:") {
+        endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?
+    } else {
+        endpoint
+    })
+}
+
+fn open(endpoint: Endpoint, token: Option<&SecretString>) -> Result<Channel, BoxError> {
     let mut bearer =
         token.map(|token| HeaderValue::try_from(format!("Bearer {}", token.expose_secret()))).transpose()?;
     bearer.iter_mut().for_each(|value| value.set_sensitive(true));
@@ -187,7 +205,12 @@ pub fn connect(url: &str, token: Option<&SecretString>) -> Result<Channel, BoxEr
         request.headers_mut().extend(bearer.clone().map(|value| (AUTHORIZATION, value)));
         request
     };
-    let unavailable = |error: tonic::transport::Error| Status::unavailable(crate::web::root_cause(&error));
+    let unavailable = |error: tonic::transport::Error| {
+        let mut causes = std::iter::successors(error.source(), |cause| (*cause).source());
+        let what =
+            if causes.any(|cause| cause.is::<tonic::ConnectError>()) { NOT_CONNECTED } else { "the connection broke" };
+        Status::unavailable(format!("{what}: {}", crate::web::root_cause(&error)))
+    };
     Ok(Channel::new(endpoint.connect_lazy().map_request(authorize).map_err(unavailable)))
 }
 

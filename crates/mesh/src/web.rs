@@ -16,6 +16,8 @@ const ERROR_BODY_BYTES: usize = 16 * 1024;
 /// A long answer is about 250 bytes a token on the wire, so this is several times any model's output limit.
 const MAX_STREAM_BYTES: usize = 128 << 20;
 
+const REDACTED: &str = "[redacted]";
+
 static PLAIN: LazyLock<Result<Client, String>> = LazyLock::new(|| client(Client::builder().tls_certs_only([])));
 
 /// Apart, because loading the system's certificates is slow and a machine may have none.
@@ -33,10 +35,13 @@ fn client(builder: reqwest::ClientBuilder) -> Result<Client, String> {
         .map_err(|error| root_cause(&error))
 }
 
+pub fn client_for(url: &Url) -> Result<&'static Client, String> {
+    if url.scheme() == "https" { &SECURE } else { &PLAIN }.as_ref().map_err(String::clone)
+}
+
 /// A POST of JSON, with fixed headers and an optional bearer token.
 pub fn post(url: Url, headers: &[(String, String)], token: Option<&SecretString>) -> Result<RequestBuilder, String> {
-    let client = if url.scheme() == "https" { &SECURE } else { &PLAIN };
-    let request = client.as_ref().map_err(String::clone)?.post(url).header(CONTENT_TYPE, "application/json");
+    let request = client_for(&url)?.post(url).header(CONTENT_TYPE, "application/json");
     let request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
     Ok(token.into_iter().fold(request, |request, token| request.bearer_auth(token.expose_secret())))
 }
@@ -61,12 +66,35 @@ pub fn unanswered(url: &Url, error: reqwest::Error) -> String {
     format!("{what} {}: {}", url.origin().ascii_serialization(), root_cause(&error.without_url()))
 }
 
-/// Removes a secret that a server has echoed.
+/// Removes a secret that a server has echoed, as it is or with any of the escapes of JSON and URLs.
 pub fn redact(text: String, secret: Option<&SecretString>) -> String {
-    match secret.map(ExposeSecret::expose_secret) {
-        Some(secret) if text.contains(secret) => text.replace(secret, "[redacted]"),
-        _ => text,
+    let Some(secret) = secret.map(ExposeSecret::expose_secret) else { return text };
+    if !text.contains(['\\', '%']) {
+        return if text.contains(secret) { text.replace(secret, REDACTED) } else { text };
     }
+    let (mut clean, mut rest) = (String::with_capacity(text.len()), text.as_str());
+    while let Some(first) = rest.chars().next() {
+        match secret.chars().try_fold(rest, strip_spelling) {
+            Some(after) => (clean, rest) = (clean + REDACTED, after),
+            None => {
+                clean.push(first);
+                rest = &rest[first.len_utf8()..];
+            }
+        }
+    }
+    clean
+}
+
+/// What follows, if `text` starts with some way to write `letter`.
+fn strip_spelling(text: &str, letter: char) -> Option<&str> {
+    let coded = |marker: &str, digits: usize| {
+        let (code, rest) = text.strip_prefix(marker)?.split_at_checked(digits)?;
+        (u32::from_str_radix(code, 16) == Ok(letter.into())).then_some(rest)
+    };
+    coded("\\u", 4)
+        .or_else(|| coded("%", 2))
+        .or_else(|| text.strip_prefix(letter))
+        .or_else(|| text.strip_prefix('\\')?.strip_prefix(letter))
 }
 
 /// Up to `limit` bytes of a body as text, and whether that was all of it.
@@ -114,5 +142,17 @@ pub fn events(response: Response, idle: Duration) -> Events {
 pub fn finish_reading(mut events: Events) {
     if futures::FutureExt::now_or_never(events.next()).is_none_or(|next| next.is_some()) {
         tokio::spawn(timeout(Duration::from_secs(1), events.count()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_removed_however_it_is_spelt() {
+        let secret = SecretString::from("a/b+c");
+        let echoed = r"a/b+c, a\/b\u002Bc, a%2Fb%2bc and 100% of a/b".to_owned();
+        assert_eq!(redact(echoed, Some(&secret)), "[redacted], [redacted], [redacted] and 100% of a/b");
     }
 }

@@ -6,9 +6,7 @@ mod request;
 use std::borrow::Cow;
 
 use reqwest::RequestBuilder;
-use retinue_agent::{Prompt, clip};
-use retinue_config::{HttpApi, Model};
-use retinue_mesh::web;
+use retinue_agent::clip;
 use retinue_proto::{
     api::{FinishReason, Usage},
     mesh::Reply,
@@ -19,7 +17,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     Fault,
-    wire::{Format, Fresh},
+    wire::{Format, Fresh, Request, count},
 };
 
 #[derive(Default)]
@@ -40,7 +38,7 @@ pub(crate) struct Chat {
 struct Chunk<'a> {
     #[serde(borrow)]
     choices: Option<Vec<Choice<'a>>>,
-    usage: Option<ReportedUsage>,
+    usage: Option<Value>,
     error: Option<Value>,
 }
 
@@ -62,29 +60,9 @@ struct Delta {
     tool_calls: Option<Vec<calls::Fragment>>,
 }
 
-#[derive(Deserialize)]
-struct ReportedUsage {
-    prompt_tokens: Option<u64>,
-    completion_tokens: Option<u64>,
-    prompt_tokens_details: Option<TokenDetails>,
-    completion_tokens_details: Option<TokenDetails>,
-}
-
-#[derive(Deserialize)]
-struct TokenDetails {
-    cached_tokens: Option<u64>,
-    reasoning_tokens: Option<u64>,
-}
-
 impl Format for Chat {
-    fn request(
-        api: &HttpApi,
-        key: Option<&SecretString>,
-        model: &Model,
-        prompt: &Prompt,
-    ) -> Result<RequestBuilder, String> {
-        let post = web::post(web::join(&api.base_url, ["chat", "completions"]), &api.headers, key)?;
-        Ok(post.body(request::body(api, model, prompt).map_err(|error| error.to_string())?))
+    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<RequestBuilder, String> {
+        request.post("chat/completions", key, &request::body(request))
     }
 
     fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault> {
@@ -99,7 +77,7 @@ impl Format for Chat {
             return Err(Fault::in_stream(error));
         }
         if let Some(usage) = chunk.usage {
-            self.take_usage(usage);
+            self.take_usage(&usage);
         }
         let Some(choice) = chunk.choices.into_iter().flatten().next() else { return Ok(false) };
         self.has_choices = true;
@@ -123,7 +101,13 @@ impl Format for Chat {
         self.complete
     }
 
-    fn into_reply(self) -> Reply {
+    fn into_reply(self, _: &Request<'_>) -> Reply {
+        self.finish()
+    }
+}
+
+impl Chat {
+    fn finish(self) -> Reply {
         let mut attached = Map::new();
         if !self.reasoning_details.is_empty() {
             attached.insert("reasoning_details".to_owned(), self.reasoning_details.into());
@@ -140,21 +124,19 @@ impl Format for Chat {
             ..Reply::default()
         }
     }
-}
 
-impl Chat {
-    fn take_usage(&mut self, reported: ReportedUsage) {
-        // No real request is empty: zeros are how some servers say that they do not count.
-        if reported.prompt_tokens.unwrap_or_default() == 0 && reported.completion_tokens.unwrap_or_default() == 0 {
-            return;
-        }
-        self.usage = Some(Usage {
-            input_tokens: reported.prompt_tokens,
-            output_tokens: reported.completion_tokens,
-            cached_tokens: reported.prompt_tokens_details.and_then(|details| details.cached_tokens),
-            reasoning_tokens: reported.completion_tokens_details.and_then(|details| details.reasoning_tokens),
+    fn take_usage(&mut self, reported: &Value) {
+        let usage = Usage {
+            input_tokens: count(&reported["prompt_tokens"]),
+            output_tokens: count(&reported["completion_tokens"]),
+            cached_tokens: count(&reported["prompt_tokens_details"]["cached_tokens"]),
+            reasoning_tokens: count(&reported["completion_tokens_details"]["reasoning_tokens"]),
             ..Usage::default()
-        });
+        };
+        // No real request is empty: zeros are how some servers say that they do not count.
+        if usage.input_tokens.max(usage.output_tokens) > Some(0) {
+            self.usage = Some(usage);
+        }
     }
 
     fn take_delta(&mut self, delta: Delta, fresh: &mut Fresh) {
@@ -172,8 +154,8 @@ impl Chat {
         for piece in delta.content.iter().chain(parts).filter_map(Value::as_str).chain(delta.refusal.as_deref()) {
             fresh.text(&mut self.text, piece);
         }
-        for fragment in delta.tool_calls.into_iter().flatten() {
-            self.calls.take(fragment, fresh);
+        for (position, fragment) in delta.tool_calls.into_iter().flatten().enumerate() {
+            self.calls.take(fragment, position > 0, fresh);
         }
     }
 

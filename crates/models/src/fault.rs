@@ -33,6 +33,25 @@ impl Fault {
     /// An error that arrived inside a 200 response.
     pub fn in_stream(error: &Value) -> Self {
         Self::transient(format!("the provider reported an error: {}", message_in(error)))
+            .unless_overflow(&error.to_string())
+    }
+
+    /// No status or field says this, so it is told by the words that servers are known to use.
+    fn unless_overflow(self, said: &str) -> Self {
+        const SIGNS: [&str; 7] = [
+            "context_length_exceeded",
+            "exceed_context_size",
+            "maximum context length",
+            "exceeds the context window",
+            "prompt is too long",
+            "exceed context limit",
+            "exceeds the maximum number of tokens",
+        ];
+        if SIGNS.iter().any(|sign| said.contains(sign)) {
+            Self::permanent(Code::ContextOverflow, self.cause)
+        } else {
+            self
+        }
     }
 
     pub fn refusal(status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
@@ -57,6 +76,7 @@ impl Fault {
             transient,
             retry_after,
         }
+        .unless_overflow(body)
     }
 
     /// `None` if trying again is pointless. Jitter keeps a fan-out from coming back all at once.

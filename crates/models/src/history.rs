@@ -1,14 +1,83 @@
-//! Making stored calls valid for the provider at hand, whoever made them.
+//! Making a stored conversation valid for the provider at hand, whoever and whatever made it.
 
 use std::{borrow::Cow, collections::HashSet};
 
-use retinue_config::Model;
-use retinue_proto::mesh::{Reply, RequestedCall};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use retinue_agent::{Item, Shown};
+use retinue_proto::{
+    api::{Image, image::Source},
+    ids,
+    mesh::{Reply, RequestedCall},
+};
 use serde_json::{Map, Value, value::RawValue};
 
-/// Whether a reply came from this model's provider, which alone may see its ids and attachments again.
-pub(crate) fn is_own(reply: &Reply, model: &Model) -> bool {
-    reply.model.split_once('/').is_some_and(|(provider, _)| provider == model.provider.name)
+use crate::wire::Request;
+
+/// Said for the user wherever a filter has left the model nothing to answer. Many providers refuse that.
+const GO_ON: &str = "Continue.";
+
+pub(crate) enum Turn<'a> {
+    User(&'a str, &'a [Image]),
+    Assistant(Said<'a>),
+}
+
+/// A reply, with the results of its calls.
+pub(crate) struct Said<'a> {
+    pub reply: &'a Reply,
+    /// Whether it came from this provider, which alone may see its ids and attachments again.
+    pub own: bool,
+    pub calls: Vec<Call<'a>>,
+}
+
+pub(crate) struct Call<'a> {
+    pub id: &'a str,
+    /// A model can make up a name that its own provider would refuse to read back.
+    pub name: Cow<'a, str>,
+    /// Always an object, since many servers refuse anything else. The call's result says what was wrong.
+    pub arguments: &'a str,
+    pub provider_json: &'a str,
+    pub result: &'a Shown,
+}
+
+/// The conversation in turns that start and end with the user's side. Each depends only on what came before it,
+/// so a request's prefix never changes. `usable` says which of the provider's own ids it accepts back.
+pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<Turn<'a>> {
+    let (mut turns, mut taken) = (Vec::new(), HashSet::new());
+    let mut needs_user = true;
+    for item in &request.prompt.items {
+        let (reply, results) = match &**item {
+            Item::User(text, images) if text.trim().is_empty() && images.is_empty() => continue,
+            Item::User(text, images) => {
+                turns.push(Turn::User(text, images));
+                needs_user = false;
+                continue;
+            }
+            Item::Step { reply, results } => (reply, results),
+        };
+        let own = reply.model.split_once('/').is_some_and(|(provider, _)| provider == request.model.provider.name);
+        let goes_on = own && reply.unfinished;
+        if reply.text.trim().is_empty() && reply.calls.is_empty() && !goes_on {
+            continue;
+        }
+        if needs_user {
+            turns.push(Turn::User(GO_ON, &[]));
+        }
+        let call = |(call, result): (&'a RequestedCall, &'a Shown)| {
+            let kept =
+                own && !call.provider_id.is_empty() && usable(&call.provider_id) && taken.insert(&call.provider_id);
+            Call {
+                id: if kept { &call.provider_id } else { &call.id },
+                name: ids::tool_name(&call.name),
+                arguments: if is_object(&call.arguments) { &call.arguments } else { "{}" },
+                provider_json: &call.provider_json,
+                result,
+            }
+        };
+        turns.push(Turn::Assistant(Said { reply, own, calls: reply.calls.iter().zip(results).map(call).collect() }));
+        needs_user = reply.calls.is_empty() && !goes_on;
+    }
+    turns.extend(needs_user.then_some(Turn::User(GO_ON, &[])));
+    turns
 }
 
 /// Fields that a provider attached, if it is the one being asked.
@@ -16,35 +85,15 @@ pub(crate) fn attached(json: &str, own: bool) -> Map<String, Value> {
     if own && !json.is_empty() { serde_json::from_str(json).unwrap_or_default() } else { Map::new() }
 }
 
-/// Chooses each call's id by what came before it alone, so that a request's prefix never changes.
-#[derive(Default)]
-pub(crate) struct CallIds<'a>(HashSet<&'a str>);
-
-impl<'a> CallIds<'a> {
-    pub fn of(&mut self, reply: &'a Reply, own: bool) -> Vec<&'a str> {
-        let id = |call: &'a RequestedCall| {
-            let usable = own && !call.provider_id.is_empty() && self.0.insert(&call.provider_id);
-            if usable { call.provider_id.as_str() } else { &call.id }
-        };
-        reply.calls.iter().map(id).collect()
-    }
-}
-
-/// A model can make up a name that its own provider would refuse to read back.
-pub(crate) fn tool_name(call: &RequestedCall) -> Cow<'_, str> {
-    let allowed = |character: char| character.is_ascii_alphanumeric() || "_-".contains(character);
-    match call.name.as_str() {
-        "" => "unnamed".into(),
-        name if name.len() <= 64 && name.chars().all(allowed) => name.into(),
-        name => name.chars().take(64).map(|character| if allowed(character) { character } else { '_' }).collect(),
-    }
-}
-
-/// Many servers refuse a history with arguments that are not a JSON object. The call's result says what was wrong.
-pub(crate) fn arguments(call: &RequestedCall) -> &str {
-    if is_object(&call.arguments) { &call.arguments } else { "{}" }
-}
-
 pub(crate) fn is_object(text: &str) -> bool {
     text.trim_end().ends_with('}') && serde_json::from_str::<&RawValue>(text).is_ok()
+}
+
+/// An image's own URL, or a `data:` one.
+pub(crate) fn image_url(image: &Image) -> String {
+    match &image.source {
+        Some(Source::Data(data)) => format!("data:{};base64,{}", image.media_type, BASE64_STANDARD.encode(data)),
+        Some(Source::Url(url)) => url.clone(),
+        None => String::new(),
+    }
 }

@@ -1,8 +1,12 @@
 //! Calls to model providers, with their retries and fallbacks.
 
+mod anthropic;
 mod chat;
 mod fault;
 mod history;
+mod layout;
+mod options;
+mod responses;
 mod script;
 mod wire;
 
@@ -10,7 +14,7 @@ use std::{collections::HashMap, time::Duration};
 
 use fault::Fault;
 use retinue_agent::Prompt;
-use retinue_config::{Api, Config, Model};
+use retinue_config::{Api, Config, Format, Model};
 use retinue_proto::{Code, Failure, api::ProviderRetry, mesh::Reply};
 use tokio::sync::{Semaphore, mpsc};
 
@@ -40,7 +44,7 @@ pub struct Models {
 impl Models {
     pub fn new(config: &Config) -> Self {
         let caps = config.providers.values().filter_map(|provider| match &provider.api {
-            Api::OpenAiChat(api) => Some((provider.name.clone(), Semaphore::new(api.max_concurrent? as usize))),
+            Api::Http(api) => Some((provider.name.clone(), Semaphore::new(api.max_concurrent? as usize))),
             Api::Script(_) => None,
         });
         Self { caps: caps.collect() }
@@ -63,6 +67,10 @@ impl Models {
                 Ok(reply) => return Ok(Reply { model: model.id.clone(), ..reply }),
                 Err(fault) => failure = fault.code.because(format!("{}: {}", model.id, fault.cause)),
             }
+            // The agent loop can mend this, and a fallback would then be paid for at every step.
+            if failure.code == Code::ContextOverflow {
+                break;
+            }
         }
         Err(failure)
     }
@@ -75,7 +83,7 @@ impl Models {
     ) -> Result<Reply, Fault> {
         let api = match &model.provider.api {
             Api::Script(script) => return script::play(script, prompt, sink).await,
-            Api::OpenAiChat(api) => api,
+            Api::Http(api) => api,
         };
         let mut retries = 0;
         loop {
@@ -83,7 +91,13 @@ impl Models {
                 Some(cap) => cap.acquire().await.ok(),
                 None => None,
             };
-            let fault = match wire::ask::<chat::Chat, T>(api, model, prompt, sink).await {
+            let request = wire::Request { api, model, prompt };
+            let attempt = match api.format {
+                Format::OpenAiChat => wire::ask::<chat::Chat, T>(&request, sink).await,
+                Format::OpenAiResponses => wire::ask::<responses::Responses, T>(&request, sink).await,
+                Format::Anthropic => wire::ask::<anthropic::Messages, T>(&request, sink).await,
+            };
+            let fault = match attempt {
                 Ok(reply) => return Ok(reply),
                 Err(fault) => fault,
             };

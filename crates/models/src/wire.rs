@@ -7,21 +7,40 @@ use retinue_config::{HttpApi, Model, Secret};
 use retinue_mesh::web;
 use retinue_proto::{Code, mesh::Reply};
 use secrecy::SecretString;
-use tokio::time::timeout;
+use serde::Serialize;
+use serde_json::Value;
+use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::{Fault, Progress, Sink};
 
 /// Several times the longest reply that any model can give. It keeps an event within what gRPC clients accept.
 pub(crate) const MAX_REPLY_BYTES: usize = 3_500_000;
 
+/// Longer than any model takes to write its longest reply.
+const MAX_STREAM_TIME: std::time::Duration = std::time::Duration::from_secs(2 * 3600);
+
+/// One call to one model.
+pub(crate) struct Request<'a> {
+    pub api: &'a HttpApi,
+    pub model: &'a Model,
+    pub prompt: &'a Prompt,
+}
+
+impl Request<'_> {
+    pub fn post(
+        &self,
+        path: &str,
+        bearer: Option<&SecretString>,
+        body: &impl Serialize,
+    ) -> Result<RequestBuilder, String> {
+        let post = web::post(web::join(&self.api.base_url, path.split('/')), &self.api.headers, bearer)?;
+        Ok(post.body(serde_json::to_vec(body).map_err(|error| error.to_string())?))
+    }
+}
+
 /// A wire format. A value of it assembles one reply.
 pub(crate) trait Format: Default {
-    fn request(
-        api: &HttpApi,
-        key: Option<&SecretString>,
-        model: &Model,
-        prompt: &Prompt,
-    ) -> Result<RequestBuilder, String>;
+    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<RequestBuilder, String>;
 
     /// Takes one event's data, or a whole body that was not streamed. Returns whether the stream is over.
     fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault>;
@@ -29,7 +48,7 @@ pub(crate) trait Format: Default {
     /// Whether the reply is whole even if nothing more comes.
     fn is_complete(&self) -> bool;
 
-    fn into_reply(self) -> Reply;
+    fn into_reply(self, request: &Request<'_>) -> Reply;
 }
 
 /// What has arrived since progress was last reported, and how much in all.
@@ -81,17 +100,12 @@ impl Fresh {
     }
 }
 
-pub(crate) async fn ask<F: Format, T: From<Progress>>(
-    api: &HttpApi,
-    model: &Model,
-    prompt: &Prompt,
-    sink: &Sink<'_, T>,
-) -> Result<Reply, Fault> {
+pub(crate) async fn ask<F: Format, T: From<Progress>>(call: &Request<'_>, sink: &Sink<'_, T>) -> Result<Reply, Fault> {
+    let api = call.api;
     let missing =
         |cause| Fault::permanent(Code::ProviderKeyMissing, format!("{cause}; put the provider's API key there"));
     let key = api.key.as_ref().map(Secret::reveal).transpose().map_err(missing)?;
-    let request =
-        F::request(api, key.as_ref(), model, prompt).map_err(|cause| Fault::permanent(Code::ProviderFailed, cause))?;
+    let request = F::request(call, key.as_ref()).map_err(|cause| Fault::permanent(Code::ProviderFailed, cause))?;
     let response = timeout(api.idle_timeout, request.send())
         .await
         .map_err(|_| Fault::transient(format!("no response within {:?}", api.idle_timeout)))?
@@ -100,32 +114,41 @@ pub(crate) async fn ask<F: Format, T: From<Progress>>(
         let (status, headers) = (response.status(), response.headers().clone());
         return Err(Fault::refusal(status, &headers, &web::error_text(response, key.as_ref()).await));
     }
-    read::<F, T>(response, api, sink).await.map_err(|mut fault| {
-        fault.cause = web::redact(fault.cause, key.as_ref());
-        fault
-    })
+    Ok(read::<F, T>(response, api, key.as_ref(), sink).await?.into_reply(call))
 }
 
 async fn read<F: Format, T: From<Progress>>(
     response: Response,
     api: &HttpApi,
+    key: Option<&SecretString>,
     sink: &Sink<'_, T>,
-) -> Result<Reply, Fault> {
+) -> Result<F, Fault> {
+    // An error is read again without the key, before its message is shortened and could keep a part of it.
+    let take = |format: &mut F, data: String, fresh: &mut Fresh| {
+        format
+            .take(&data, fresh)
+            .map_err(|fault| F::default().take(&web::redact(data, key), fresh).err().unwrap_or(fault))
+    };
     let (mut format, mut fresh) = (F::default(), Fresh::default());
     let mut ended = Ok(());
     if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/json")) {
         let body = timeout(api.idle_timeout, web::read_text(response, 2 * MAX_REPLY_BYTES)).await;
         let (body, _) = body.map_err(|_| Fault::transient("the response did not end"))?.map_err(Fault::transient)?;
-        format.take(&body, &mut fresh)?;
+        take(&mut format, body, &mut fresh)?;
     } else {
         let mut events = web::events(response, api.idle_timeout);
+        // Comments keep a connection open, but say nothing of whether the model is at work.
+        let (mut heard, give_up) = (Instant::now(), Instant::now() + MAX_STREAM_TIME);
         loop {
             // Progress is reported whenever the provider pauses, so a burst of events becomes one delta.
             let next = match events.next().now_or_never() {
                 Some(next) => next,
                 None => {
                     fresh.report(sink).await;
-                    events.next().await
+                    let next = timeout_at((heard + api.idle_timeout).min(give_up), events.next()).await;
+                    next.unwrap_or_else(|_| {
+                        Some(Err(format!("the stream was silent for {:?}, or never ended", api.idle_timeout)))
+                    })
                 }
             };
             let event = match next {
@@ -134,7 +157,8 @@ async fn read<F: Format, T: From<Progress>>(
                 None => break,
             };
             let Some(data) = event.data.filter(|data| !data.trim().is_empty()) else { continue };
-            if format.take(&data, &mut fresh)? {
+            heard = Instant::now();
+            if take(&mut format, data, &mut fresh)? {
                 break web::finish_reading(events);
             }
             fresh.check_size()?;
@@ -149,5 +173,25 @@ async fn read<F: Format, T: From<Progress>>(
     // The rest of the text follows at once as the stored reply, but reasoning is only ever streamed.
     fresh.text.clear();
     fresh.report(sink).await;
-    Ok(format.into_reply())
+    Ok(format)
+}
+
+pub(crate) fn parse(data: &str) -> Result<Value, Fault> {
+    serde_json::from_str(data)
+        .ok()
+        .filter(Value::is_object)
+        .ok_or_else(|| Fault::transient("the stream holds an event that is not a JSON object"))
+}
+
+pub(crate) fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default()
+}
+
+pub(crate) fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// A count of tokens, which some servers write as `10.0`.
+pub(crate) fn count(value: &Value) -> Option<u64> {
+    value.as_f64().filter(|count| *count >= 0.0).map(|count| count as u64)
 }

@@ -15,7 +15,8 @@ impl Entry {
     pub fn has_event(&self) -> bool {
         match &self.kind {
             Some(entry::Kind::TurnBegan(began)) => began.task.is_some(),
-            Some(entry::Kind::Replied(reply)) => !reply.text.is_empty(),
+            Some(entry::Kind::Replied(reply)) => !reply.text.is_empty() && !reply.withheld,
+            Some(entry::Kind::OutputScreened(passed)) => !passed.text.is_empty(),
             Some(entry::Kind::Concluded(conclusion)) => conclusion.finish_reason() == api::FinishReason::Error,
             Some(
                 entry::Kind::StepBegan(_)
@@ -25,6 +26,7 @@ impl Entry {
                 | entry::Kind::StepEnded(_)
                 | entry::Kind::HandedOff(_)
                 | entry::Kind::Drifted(_)
+                | entry::Kind::Compacted(_)
                 | entry::Kind::TurnEnded(_),
             ) => true,
             _ => false,
@@ -65,6 +67,8 @@ fn event_of(entry: &entry::Kind, arguments: &HashMap<&str, &str>) -> Option<Kind
         entry::Kind::StepBegan(start) => Kind::StepStart(start.clone()),
         entry::Kind::Retried(retry) => Kind::ProviderRetry(retry.clone()),
         entry::Kind::Replied(reply) => Kind::TextDone(api::TextDone { text: reply.text.clone() }),
+        entry::Kind::OutputScreened(passed) => Kind::TextDone(passed.clone()),
+        entry::Kind::Compacted(compacted) => Kind::ContextCompacted(compacted.event.clone()?),
         entry::Kind::CallOpened(start) => {
             let mut start = start.clone();
             if let Some(arguments) = arguments.get(start.tool_call_id.as_str()) {

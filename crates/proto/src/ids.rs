@@ -1,5 +1,7 @@
 //! The shapes of ids. All but a run's derive from that run's, so a replay gives the same ones.
 
+use std::borrow::Cow;
+
 use uuid::Uuid;
 
 use crate::mesh::Trace;
@@ -39,13 +41,29 @@ pub fn is_valid(id: &str) -> bool {
     (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
+/// FNV-1a: no defence against anybody, but the same in every process and every later version.
+pub fn digest<'a>(seed: u64, parts: impl IntoIterator<Item = &'a str>) -> u64 {
+    let bytes = parts.into_iter().flat_map(|part| part.bytes().chain([0xff]));
+    bytes.fold(seed ^ 0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+/// A name that every provider accepts for a tool.
+pub fn tool_name(name: &str) -> Cow<'_, str> {
+    match name {
+        "" => "unnamed".into(),
+        name if name.len() <= 64 && is_valid(name) => name.into(),
+        name => name
+            .chars()
+            .take(64)
+            .map(|letter| if letter.is_ascii_alphanumeric() || letter == '-' { letter } else { '_' })
+            .collect(),
+    }
+}
+
 impl Trace {
     /// The `execute_tool` span of a call.
     pub fn tool_span(&self, call_id: &str) -> u64 {
-        // FNV-1a, because every process and every later version must arrive at the same id.
-        let hash =
-            call_id.bytes().fold(self.root_span, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));
-        hash.max(1)
+        digest(self.root_span, [call_id]).max(1)
     }
 
     /// The `invoke_agent` span of the agent that a delegation or transfer started, or of the lead.

@@ -2,11 +2,16 @@
 
 use std::sync::LazyLock;
 
-use prost_reflect::{DescriptorPool, DynamicMessage};
+use prost_reflect::{DescriptorPool, DynamicMessage, ServiceDescriptor};
 use serde_json::Value;
 
-pub static DESCRIPTORS: LazyLock<DescriptorPool> =
+static DESCRIPTORS: LazyLock<DescriptorPool> =
     LazyLock::new(|| DescriptorPool::decode(crate::PUBLIC_DESCRIPTORS).expect("compiled with this program"));
+
+/// The services that the gateway serves. The other public one is served by users.
+pub fn served() -> impl Iterator<Item = ServiceDescriptor> {
+    DESCRIPTORS.services().filter(|service| service.name() != "ExtensionService")
+}
 
 /// A public message as JSON.
 pub fn to_value<M: prost::Name>(message: &M) -> Value {

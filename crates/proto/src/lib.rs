@@ -3,6 +3,7 @@
 mod events;
 mod failure;
 pub mod ids;
+mod image;
 pub mod json;
 mod names;
 pub mod page;

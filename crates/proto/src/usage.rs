@@ -25,6 +25,17 @@ impl Usage {
         self.model_calls = self.model_calls.saturating_add(other.model_calls);
     }
 
+    /// What a running total has added to an earlier one.
+    pub fn since(&self, earlier: &Self) -> Self {
+        let added = |now: Option<u64>, then: Option<u64>| Some(now?.saturating_sub(then?));
+        Self {
+            input_tokens: added(self.input_tokens, earlier.input_tokens),
+            output_tokens: added(self.output_tokens, earlier.output_tokens),
+            model_calls: self.model_calls.saturating_sub(earlier.model_calls),
+            ..Self::default()
+        }
+    }
+
     pub fn total_tokens(&self) -> Option<u64> {
         sum(self.input_tokens, self.output_tokens)
     }

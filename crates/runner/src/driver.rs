@@ -2,9 +2,9 @@
 
 use std::{mem, sync::Arc, time::Duration};
 
-use retinue_agent::{Conversation, Effect, Input, Machine};
+use retinue_agent::{Conversation, Effect, Input, Machine, RemoteEnd, RemoteReply};
 use retinue_mesh::history;
-use retinue_models::{Progress, Sink};
+use retinue_models::Progress;
 use retinue_proto::{
     Code, Failure,
     api::{Delta, Event, FinishReason, event},
@@ -14,30 +14,25 @@ use retinue_proto::{
     },
     time::{self, Millis},
 };
+use retinue_tools::Site;
 use tokio::{
     sync::mpsc,
     task::{AbortHandle, JoinSet},
     time::{Instant, sleep_until},
 };
-use tracing::Instrument;
 
-use crate::{Shared, chat_span, claims::Holding};
+use crate::{
+    Shared,
+    calls::{self, Report},
+    claims::Holding,
+};
 
 /// How long entries that nothing depends on may wait for the next commit, and so how late a watcher can hear
 /// of a step whose model is slow to say anything.
 const LINGER: Duration = Duration::from_millis(150);
 
-/// What a call reports to its driver.
-enum Report {
-    Progress(Progress),
-    Done(Box<Input>),
-}
-
-impl From<Progress> for Report {
-    fn from(progress: Progress) -> Self {
-        Self::Progress(progress)
-    }
-}
+/// A commit is copied several times on its way to disk, so it stops taking results at this size.
+const COMMIT_BYTES: usize = 1 << 20;
 
 pub(crate) fn spawn(runner: &Arc<Shared>, assignment: Assignment) {
     let claim = assignment.claim.clone().unwrap_or_default();
@@ -79,21 +74,27 @@ async fn drive(
         predecessor.await.ok();
     }
     let run = Arc::new(assignment.run.clone().unwrap_or_default());
-    let team = runner.memory.team(&runner.setting.team, &run.registered).unwrap_or_else(|problems| {
-        let error = Some(Code::ConfigInvalid.because(problems.to_string()).into());
-        assignment.stop.get_or_insert(Conclusion {
-            finish_reason: FinishReason::Error.into(),
-            error,
-            object_json: None,
+    let supplied = assignment.brief.as_ref().map_or(&[][..], |brief| &brief.supplied);
+    let registered = run.registered.iter().filter(|agent| supplied.iter().all(|other| other.name != agent.name));
+    let team = runner
+        .memory
+        .team(&runner.setting.team, &registered.chain(supplied).cloned().collect::<Vec<_>>())
+        .unwrap_or_else(|problems| {
+            let error = Some(Code::ConfigInvalid.because(problems.to_string()).into());
+            assignment.stop.get_or_insert(Conclusion {
+                finish_reason: FinishReason::Error.into(),
+                error,
+                object_json: None,
+            });
+            runner.setting.team.clone()
         });
-        runner.setting.team.clone()
-    });
     let conversation = load(&runner, &assignment).await?;
     let (reporter, reports) = mpsc::channel(32);
     let mut driver = Driver {
         machine: Machine::new(team, assignment, conversation, time::now()),
         runner: runner.clone(),
         run,
+        task: holding.claim.task,
         calls: JoinSet::new(),
         model_call: None,
         reporter,
@@ -138,10 +139,9 @@ async fn load(runner: &Shared, assignment: &Assignment) -> Result<Conversation, 
         },
     };
     loop {
-        match history::lineage(&runner.setting.store, prefix.clone()).await {
-            Ok(lineage) => {
-                return Ok(Conversation::replay(lineage.into_iter().chain((assignment.length == 0).then(Vec::new))));
-            }
+        let mut conversation = Conversation::default();
+        match history::read(&runner.setting.store, prefix.clone(), |record| conversation.replay(record)).await {
+            Ok(()) => return Ok(conversation),
             Err(failure) if failure.is_transient() => {}
             Err(failure) => return Err(failure),
         }
@@ -151,6 +151,7 @@ async fn load(runner: &Shared, assignment: &Assignment) -> Result<Conversation, 
 struct Driver {
     runner: Arc<Shared>,
     run: Arc<RunContext>,
+    task: u32,
     machine: Machine,
     /// Dropping the set stops every call in it.
     calls: JoinSet<()>,
@@ -170,6 +171,8 @@ struct Driver {
 #[derive(Default)]
 struct Stream {
     step: u32,
+    /// Whether watchers get none of it, because a guardrail comes first or it is only a summary.
+    muted: bool,
     text_bytes: u32,
     reasoning_bytes: u32,
     /// A delta that waits for its step's start to be stored.
@@ -251,31 +254,21 @@ impl Driver {
     }
 
     fn perform(&mut self, effect: Effect) {
-        let (runner, run, reporter) = (self.runner.clone(), self.run.clone(), self.reporter.clone());
-        let agent_span = run.trace.as_ref().map_or(0, |trace| trace.agent_span(self.machine.started_by()));
-        let done = |reporter: mpsc::Sender<Report>, input| async move {
-            reporter.send(Report::Done(Box::new(input))).await.unwrap_or_default()
+        let site = Site {
+            run: self.run.clone(),
+            agent: self.machine.agent().to_owned(),
+            subagent: self.machine.brief().subagent.clone(),
+            task: self.task,
+            span: self.run.trace.as_ref().map_or(0, |trace| trace.agent_span(self.machine.started_by())),
         };
-        match effect {
-            Effect::AskModel(prompt) => {
-                self.stream = Stream { step: prompt.step, ..Stream::default() };
-                self.model_call = Some(self.calls.spawn(async move {
-                    let tracing = runner.setting.tracing.as_ref();
-                    let span = chat_span::open(tracing, &run, agent_span, &prompt);
-                    let reply = runner.setting.models.reply(&prompt, &Sink(&reporter)).instrument(span.clone()).await;
-                    chat_span::close(span, tracing, &reply);
-                    done(reporter, Input::Model(reply)).await;
-                }));
-            }
-            Effect::CallTool(call) => {
-                self.calls
-                    .spawn(async move { done(reporter, Input::Tool(retinue_tools::call(&call, &run).await)).await });
-            }
-            Effect::CallRemote(call) => {
-                self.calls.spawn(async move {
-                    done(reporter, Input::Remote(retinue_tools::remote::call(&call, &run, agent_span).await)).await
-                });
-            }
+        let stream = if let Effect::AskModel(prompt) = &effect {
+            Some(Stream { step: prompt.step, muted: !prompt.streamed, ..Stream::default() })
+        } else {
+            None
+        };
+        let call = self.calls.spawn(calls::perform(self.runner.clone(), effect, site, self.reporter.clone()));
+        if let Some(stream) = stream {
+            (self.stream, self.model_call) = (stream, Some(call));
         }
     }
 
@@ -293,21 +286,20 @@ impl Driver {
                     return self.stream.held = Some(event::Kind::ReasoningDelta(delta));
                 }
                 Report::Progress(Progress::Retry(retry)) => {
-                    self.stream = Stream { step: self.stream.step, ..Stream::default() };
+                    (self.stream.text_bytes, self.stream.reasoning_bytes) = (0, 0);
                     Input::Retry(retry)
                 }
                 Report::Done(input) => *input,
             };
-            if let Input::Tool(result) = &input {
-                self.unsaved_results.push(result.clone());
-            }
+            self.unsaved_results.extend(result_in(&input, self.machine.started_by()));
             self.machine.handle(input, time::now());
-            next = self.reports.try_recv().ok();
+            let unsaved_bytes: usize = self.unsaved_results.iter().map(|result| result.content.len()).sum();
+            next = if unsaved_bytes < COMMIT_BYTES { self.reports.try_recv().ok() } else { None };
         }
     }
 
     fn send_delta(&mut self) {
-        let Some(kind) = self.stream.held.take() else { return };
+        let Some(kind) = self.stream.held.take().filter(|_| !self.stream.muted) else { return };
         let event = Event {
             run_id: self.run.id.clone(),
             number: 0,
@@ -334,15 +326,24 @@ impl Driver {
                 self.runner.link.insist(|| attach_request::Kind::LateResult(late.clone())).await.ok();
             }
             match self.reports.recv().await {
-                Some(Report::Done(input)) => {
-                    if let Input::Tool(result) = *input {
-                        self.unsaved_results.push(result);
-                    }
-                }
+                Some(Report::Done(input)) => self.unsaved_results.extend(result_in(&input, self.machine.started_by())),
                 Some(Report::Progress(_)) => {}
                 None => return,
             }
         }
+    }
+}
+
+/// What is worth handing in even after the claim is lost, because it cannot simply be asked for again.
+fn result_in(input: &Input, started_by: Option<&str>) -> Option<CallResult> {
+    match input {
+        Input::Tool(result) => Some(result.clone()),
+        Input::Remote(RemoteReply { end: Ok(RemoteEnd::Answered { text, object_json, .. }), .. }) => Some(CallResult {
+            call_id: started_by?.to_owned(),
+            content: object_json.as_ref().unwrap_or(text).clone(),
+            ..CallResult::default()
+        }),
+        _ => None,
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! Orchestrators and workers are both a [`Runner`]; they differ in the queues that they pull from.
 
+mod calls;
 mod chat_span;
 mod claims;
 mod driver;
@@ -19,6 +20,7 @@ use retinue_proto::{
     mesh::{NewRun, Offer, attach_request, attach_response},
     queue,
 };
+use retinue_tools::Tools;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 /// How long a start waits for the store before its caller is told.
@@ -29,6 +31,7 @@ const START_PATIENCE: Duration = Duration::from_secs(3);
 pub struct Setting {
     team: Arc<Team>,
     models: Arc<Models>,
+    tools: Arc<Tools>,
     pub store: Store,
     pub tracing: Option<Tracing>,
     lease: Duration,
@@ -36,7 +39,8 @@ pub struct Setting {
 
 impl Setting {
     pub fn new(config: Config, store: Store, tracing: Option<Tracing>, lease: Duration) -> Self {
-        Self { models: Arc::new(Models::new(&config)), team: Arc::new(Team::new(config)), store, tracing, lease }
+        let tools = Arc::new(Tools::new(&config, store.clone()));
+        Self { models: Arc::new(Models::new(&config)), tools, team: Arc::new(Team::new(config)), store, tracing, lease }
     }
 
     pub fn config(&self) -> &Config {

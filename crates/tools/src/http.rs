@@ -7,11 +7,11 @@ use retinue_proto::Failure;
 
 use crate::{MAX_OUTPUT_BYTES, Site, doubt, failed, noting_cut};
 
-pub(crate) async fn call(target: &HttpTarget, call: &ToolCall, site: &Site<'_>) -> Result<String, Failure> {
+pub(crate) async fn call(target: &HttpTarget, call: &ToolCall, site: &Site) -> Result<String, Failure> {
     let token = target.token.as_ref().map(Secret::reveal).transpose().map_err(failed)?;
     let caller = site.run.caller.clone().unwrap_or_default();
     let identity = [
-        ("idempotency-key", site.idempotency_key(call)),
+        ("idempotency-key", site.idempotency_key(&call.id)),
         ("retinue-tenant", caller.tenant),
         ("retinue-principal", caller.principal),
         ("retinue-run-id", site.run.id.clone()),

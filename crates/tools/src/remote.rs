@@ -1,5 +1,7 @@
 //! Sub-agents that another deployment runs, over the chat protocol.
 
+use std::time::Duration;
+
 use futures::StreamExt;
 use reqwest::StatusCode;
 use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest, clip};
@@ -8,20 +10,28 @@ use retinue_mesh::web;
 use retinue_proto::{
     Code, Failure,
     api::{ApprovalKind, FinishReason, Question, Usage},
-    mesh::RunContext,
 };
 use secrecy::SecretString;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use crate::{MAX_OUTPUT_BYTES, Site};
 
 /// Room for an answer as both text and object, with JSON's escapes.
 const MAX_EVENT_BYTES: usize = 4 * MAX_OUTPUT_BYTES;
 
+/// A cancellation waits this long for a paused remote to hear of it.
+const ABANDON_PATIENCE: Duration = Duration::from_secs(3);
+
 /// Sends one request and reads its stream to the remote run's end or pause. Dropping the future aborts it.
-pub async fn call(call: &RemoteCall, run: &RunContext, span: u64) -> RemoteReply {
+pub async fn call(call: &RemoteCall, site: &Site) -> RemoteReply {
     let Some(remote) = call.agent.remote() else { return unanswered(failed("the agent is not remote")) };
-    let exchanged = tokio::time::timeout(remote.timeout, exchange(remote, call, &Site { run, span })).await;
+    if let RemoteRequest::Abandon { remote_id } = &call.request {
+        timeout(ABANDON_PATIENCE, abandon(remote, &call.session, remote_id.clone(), site)).await.ok();
+        return unanswered(failed("the task was cancelled"));
+    }
+    let exchange = async { read(send(remote, &call.session, &call.request, site).await?, false).await };
+    let exchanged = timeout(remote.timeout, exchange).await;
     exchanged
         .unwrap_or_else(|_| Err(failed(format!("no answer within {:?}", remote.timeout))))
         .unwrap_or_else(unanswered)
@@ -35,7 +45,20 @@ fn failed(cause: impl AsRef<str>) -> Failure {
     Code::RemoteRequestFailed.because(clip(cause.as_ref(), 1000))
 }
 
-async fn exchange(remote: &RemoteAgent, call: &RemoteCall, site: &Site<'_>) -> Result<RemoteReply, Failure> {
+/// Rejects approvals for as long as the remote only pauses for the next, and hangs up once it would work again.
+async fn abandon(remote: &RemoteAgent, session: &str, mut remote_id: String, site: &Site) -> Result<(), Failure> {
+    loop {
+        match read(send(remote, session, &RemoteRequest::Abandon { remote_id }, site).await?, true).await?.end? {
+            RemoteEnd::Paused(next) => remote_id = next.remote_id,
+            RemoteEnd::Answered { .. } => return Ok(()),
+        }
+    }
+}
+
+/// The response's events, with the token that must not be among them.
+type Stream = (web::Events, Option<SecretString>);
+
+async fn send(remote: &RemoteAgent, session: &str, request: &RemoteRequest, site: &Site) -> Result<Stream, Failure> {
     let target = &remote.target;
     let token = target
         .token
@@ -43,8 +66,12 @@ async fn exchange(remote: &RemoteAgent, call: &RemoteCall, site: &Site<'_>) -> R
         .map(Secret::reveal)
         .transpose()
         .map_err(|cause| Code::RemoteUnauthorized.because(cause))?;
-    let (path, body) = match &call.request {
-        RemoteRequest::Message(input) => (vec!["chat"], json!({ "sessionId": call.session, "input": input })),
+    let (path, body) = match request {
+        RemoteRequest::Abandon { remote_id } => (
+            vec!["chat", session, "approvals", remote_id],
+            json!({ "approved": false, "note": "The caller has cancelled this task." }),
+        ),
+        RemoteRequest::Message(input) => (vec!["chat"], json!({ "sessionId": session, "input": input })),
         RemoteRequest::Decision { remote_id, kind, decision } => {
             let mut body = match (kind, &decision.result) {
                 (ApprovalKind::Question, Some(answer)) => json!({ "answer": answer }),
@@ -54,12 +81,12 @@ async fn exchange(remote: &RemoteAgent, call: &RemoteCall, site: &Site<'_>) -> R
             if !decision.note.is_empty() {
                 body["note"] = decision.note.as_str().into();
             }
-            (vec!["chat", &call.session, "approvals", remote_id], body)
+            (vec!["chat", session, "approvals", remote_id], body)
         }
     };
     let request = web::post(web::join(&target.url, path), &target.headers, token.as_ref()).map_err(failed)?;
     let request = site.with_trace(request).header("accept", "text/event-stream").body(body.to_string());
-    let response = tokio::time::timeout(remote.idle_timeout, request.send())
+    let response = timeout(remote.idle_timeout, request.send())
         .await
         .map_err(|_| failed(format!("no response within {:?}", remote.idle_timeout)))?
         .map_err(|error| failed(web::unanswered(&target.url, error)))?;
@@ -67,12 +94,12 @@ async fn exchange(remote: &RemoteAgent, call: &RemoteCall, site: &Site<'_>) -> R
         StatusCode::UNAUTHORIZED => {
             Err(Code::RemoteUnauthorized.because("the remote agent refused the token (HTTP 401)"))
         }
-        status if status.is_success() => read(web::events(response, remote.idle_timeout), token.as_ref()).await,
+        status if status.is_success() => Ok((web::events(response, remote.idle_timeout), token)),
         status => Err(failed(format!("HTTP {}: {}", status.as_u16(), web::error_text(response, token.as_ref()).await))),
     }
 }
 
-async fn read(mut events: web::Events, token: Option<&SecretString>) -> Result<RemoteReply, Failure> {
+async fn read((mut events, token): Stream, until_it_works: bool) -> Result<RemoteReply, Failure> {
     let (mut ask, mut error) = (None, None);
     while let Some(event) = events.next().await {
         let event = event.map_err(failed)?;
@@ -85,11 +112,11 @@ async fn read(mut events: web::Events, token: Option<&SecretString>) -> Result<R
             None | Some("message" | "error") if !data.trim().is_empty() => {}
             _ => continue,
         }
-        let mut event: Value =
-            serde_json::from_str(&data).map_err(|_| failed("the stream holds an event that is not JSON"))?;
-        redact(&mut event, token);
+        let event: Value = serde_json::from_str(&web::redact(data, token.as_ref()))
+            .map_err(|_| failed("the stream holds an event that is not JSON"))?;
         match event["type"].as_str() {
             Some("approval.requested") => ask = Some(read_ask(&event)),
+            Some("step.start") if until_it_works => break,
             _ if !event["subagent"].is_null() => {}
             Some("error") => error = event["error"]["message"].as_str().map(str::to_owned),
             Some("run.done") => {
@@ -103,20 +130,6 @@ async fn read(mut events: web::Events, token: Option<&SecretString>) -> Result<R
         }
     }
     Err(failed(error.unwrap_or_else(|| "the stream ended before the remote run did".to_owned())))
-}
-
-/// Works on parsed text, since JSON can spell the same token in many ways.
-fn redact(value: &mut Value, token: Option<&SecretString>) {
-    match value {
-        _ if token.is_none() => {}
-        Value::String(text) => *text = web::redact(std::mem::take(text), token),
-        Value::Array(items) => items.iter_mut().for_each(|item| redact(item, token)),
-        Value::Object(keys) => {
-            keys.values_mut().for_each(|item| redact(item, token));
-            *keys = std::mem::take(keys).into_iter().map(|(key, item)| (web::redact(key, token), item)).collect();
-        }
-        _ => {}
-    }
 }
 
 fn read_end(done: &Value, ask: Option<RemoteAsk>, error: Option<String>) -> Result<RemoteEnd, Failure> {

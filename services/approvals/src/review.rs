@@ -33,11 +33,11 @@ pub(crate) async fn decide(store: &Store, request: ReviewRequest) -> Result<Deci
     let recorded = if pending { rpc!(store, record_decision, record).await?.stored } else { None };
     let stored = match recorded {
         Some(stored) => stored,
+        None if only_pending => return Err(not_pending()),
         None => load(store, &caller.tenant, &id).await?,
     };
     let approval = stored.approval.unwrap_or_default();
     match contradiction(&approval, &decision) {
-        Some(_) if only_pending => Err(not_pending()),
         Some(failure) => Err(failure),
         None => {
             Ok(DecideApprovalResponse { approval: Some(approval), after_event: stored.settled_event.saturating_sub(1) })
@@ -99,12 +99,12 @@ fn check_arguments(approval: &Approval, edited: &str) -> Result<String, Failure>
     let schema =
         serde_json::from_str(&approval.input_schema_json).ok().and_then(|schema| Schema::compile(&schema).ok());
     let schema = schema.ok_or_else(|| invalid("this approval's arguments cannot be edited"))?;
-    let edited: Value =
+    let parsed: Value =
         serde_json::from_str(edited).map_err(|error| invalid(format!("the edited arguments are not JSON: {error}")))?;
     schema
-        .check(&edited)
+        .check(&parsed)
         .map_err(|mismatch| invalid(format!("the edited arguments do not fit the tool: {}", mismatch.message)))?;
-    Ok(edited.to_string())
+    Ok(edited.to_owned())
 }
 
 /// The first decision wins, and a later one stands only if it says the same.

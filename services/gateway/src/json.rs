@@ -9,7 +9,7 @@ use futures::StreamExt;
 use http::{Method, uri::PathAndQuery};
 use prost::Message;
 use prost_reflect::{DynamicMessage, MessageDescriptor, MethodDescriptor};
-use retinue_proto::{Code, Failure, json::DESCRIPTORS};
+use retinue_proto::{Code, Failure, json::served};
 use serde_json::{Value, json};
 use tonic::{
     Status,
@@ -47,7 +47,7 @@ pub(crate) async fn handle(grpc: &Routes, request: Request) -> Result<Response, 
 
 fn find_method(path: &str) -> Option<MethodDescriptor> {
     let (service, method) = path.strip_prefix('/')?.split_once('/')?;
-    DESCRIPTORS.get_service_by_name(service)?.methods().find(|candidate| candidate.name() == method)
+    served().find(|served| served.full_name() == service)?.methods().find(|candidate| candidate.name() == method)
 }
 
 fn parse(descriptor: MessageDescriptor, body: &[u8]) -> Result<Bytes, Failure> {

@@ -63,7 +63,7 @@ impl Gateway {
 
     /// Everything that the public port serves.
     pub async fn into_router(self, authenticator: Authenticator) -> Router {
-        let services: Vec<_> = retinue_proto::json::DESCRIPTORS.services().collect();
+        let services: Vec<_> = retinue_proto::json::served().collect();
         let names: Vec<_> = services.iter().map(|service| service.full_name()).collect();
         let grpc =
             retinue_mesh::with_health_and_reflection(self.services(), PUBLIC_DESCRIPTORS, &names).await.prepare();

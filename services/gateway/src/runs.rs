@@ -30,6 +30,8 @@ macro_rules! launch_request {
             request_id: message.request_id,
             if_busy: message.if_busy,
             metadata: message.metadata,
+            images: message.images,
+            permission_mode: message.permission_mode,
         };
         admit(auth::caller(&extensions, Scope::Run)?, &metadata.into_headers(), start)?
     }};

@@ -15,7 +15,9 @@ use crate::{Answer, Gateway, auth, checks};
 
 impl Gateway {
     pub(crate) async fn conversation(&self, prefix: Option<Prefix>) -> Result<Conversation, Failure> {
-        Ok(Conversation::replay(history::lineage(&self.0.store, prefix.unwrap_or_default()).await?))
+        let mut conversation = Conversation::default();
+        history::read(&self.0.store, prefix.unwrap_or_default(), |record| conversation.replay(record)).await?;
+        Ok(conversation)
     }
 
     async fn load_session(&self, tenant: &str, session_id: String) -> Result<LoadSessionResponse, Failure> {

@@ -14,7 +14,7 @@ use opentelemetry_sdk::{
 use retinue_config::{Config, Webhook};
 use retinue_proto::{
     Code, Failure,
-    mesh::{LaunchRequest, Limits, NewRun, RunContext, Trace},
+    mesh::{LaunchRequest, Limits, NewRun, Opening, RunContext, Trace},
 };
 
 use crate::Shared;
@@ -66,10 +66,12 @@ impl Shared {
             session_id: start.session_id,
             request_id: start.request_id,
             metadata: start.metadata,
+            permission_mode: start.permission_mode,
             trace: Some(self.sampling.trace(traceparent, tracestate, self.setting.tracing.is_some())),
             ..context
         };
-        Ok(NewRun { context: Some(context), input: start.input, if_busy: start.if_busy })
+        let opening = Opening { input: start.input, images: start.images, base: None };
+        Ok(NewRun { context: Some(context), opening: Some(opening), if_busy: start.if_busy })
     }
 }
 

@@ -21,7 +21,7 @@ use retinue_proto::{
     api::{self, BusyPolicy, Event, FinishReason, RunState, Usage, event},
     ids,
     mesh::{
-        Brief, Claim, Delivery, NewRun, Opening, Outcome, Prefix, Record, RunContext, Stage, StoredApproval, StoredRun,
+        Brief, Claim, Delivery, NewRun, Outcome, Prefix, Record, RunContext, Stage, StoredApproval, StoredRun,
         StoredTask,
     },
     queue,
@@ -83,7 +83,7 @@ impl Ledger {
                 .map(|context| context.id.clone())
                 .unwrap_or_default(),
             waiting: true,
-            queued_input: new.input.clone(),
+            queued: new.opening.clone(),
             usage: Some(Usage { delegated: Some(Box::new(Usage::zero())), ..Usage::zero() }),
             agent_name: context.agent.clone(),
             context: Some(context),
@@ -129,7 +129,7 @@ impl Ledger {
             conversation: lead.conversation,
             ..Brief::default()
         };
-        let opening = Opening { input: mem::take(&mut self.run.queued_input), base: None };
+        let opening = self.run.queued.take().unwrap_or_default();
         let task =
             StoredTask { brief: Some(brief), opening: Some(opening), length: lead.length, ..StoredTask::default() };
         self.tasks.insert(LEAD, task);
@@ -209,7 +209,7 @@ impl Ledger {
     fn finish(&mut self, outcome: Outcome, now: Millis) {
         self.run.set_state(RunState::Done);
         (self.run.outcome, self.run.finished_at) = (Some(Outcome { usage: None, ..outcome }), now);
-        self.run.queued_input.clear();
+        self.run.queued = None;
         self.notice(event::Kind::RunDone(Box::default()), None, now);
         self.changes.settled = true;
         let context = self.context();
@@ -283,7 +283,7 @@ pub(crate) fn leaves_session_free(run: &StoredRun) -> bool {
     run.state() == RunState::Done && !run.waiting
 }
 
-fn refuse_busy_session(busy: &StoredRun) -> Failure {
+pub(crate) fn refuse_busy_session(busy: &StoredRun) -> Failure {
     let run_id = busy.context.as_ref().map_or("", |context| &context.id);
     let otherwise = "cancel it, or set if_busy to queue or interrupt";
     if busy.state() == RunState::Paused {

@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::{
     Ledger, Store,
     db::{self, RunKey},
-    sessions::{self, bare, run_not_found},
+    sessions::{bare, run_not_found},
     streams::{self, Outgoing},
 };
 
@@ -123,21 +123,19 @@ impl StoreService for Store {
 
     async fn load_session(&self, request: Request<LoadSessionRequest>) -> Answer<LoadSessionResponse> {
         let LoadSessionRequest { tenant, session_id } = request.into_inner();
-        let last = bare(self.0.last_run(&tenant, &session_id).await?);
-        let current = match last.stored().waiting {
-            true => self.0.db.run(&tenant, RunKey::CurrentOfSession(&session_id)).await?.map(bare),
-            false => None,
-        };
-        let current = current.as_ref().unwrap_or(&last);
-        let session = api::Session { active_agent: current.stored().agent_name.clone(), ..sessions::describe(&last) };
-        Ok(LoadSessionResponse { session: Some(session), current_run_id: current.id().to_owned() }.into())
+        let (session, current_run_id) =
+            self.0.describe_session(&tenant, self.0.last_run(&tenant, &session_id).await?).await?;
+        Ok(LoadSessionResponse { session: Some(session), current_run_id }.into())
     }
 
     async fn find_sessions(&self, request: Request<FindSessionsRequest>) -> Answer<FindSessionsResponse> {
         let FindSessionsRequest { tenant, filter } = request.into_inner();
         let filter = filter.unwrap_or_default();
         let found = self.0.db.sessions(&tenant, &filter.page_token, page::size(filter.page_size)).await?;
-        let sessions: Vec<_> = found.items.into_iter().map(|last| sessions::describe(&bare(last))).collect();
+        let mut sessions = Vec::new();
+        for last in found.items {
+            sessions.push(self.0.describe_session(&tenant, last).await?.0);
+        }
         let next_page_token = token(found.more, &sessions, |session| &session.id);
         Ok(FindSessionsResponse { page: Some(api::ListSessionsResponse { sessions, next_page_token }) }.into())
     }
@@ -158,6 +156,18 @@ impl StoreService for Store {
         let SaveAgentRequest { tenant, agent } = request.into_inner();
         self.0.db.save_agent(&tenant, &agent.unwrap_or_default()).await?;
         Ok(SaveAgentResponse {}.into())
+    }
+
+    async fn remember(&self, request: Request<RememberRequest>) -> Answer<RememberResponse> {
+        let RememberRequest { shelf, id, memory } = request.into_inner();
+        self.0.db.remember(&shelf.unwrap_or_default(), &id, &memory.unwrap_or_default()).await?;
+        Ok(RememberResponse {}.into())
+    }
+
+    async fn recall(&self, request: Request<RecallRequest>) -> Answer<RecallResponse> {
+        let RecallRequest { shelf, query, limit } = request.into_inner();
+        Ok(RecallResponse { memories: self.0.db.recall(&shelf.unwrap_or_default(), &query, limit as usize).await? }
+            .into())
     }
 
     async fn claim_deliveries(&self, request: Request<ClaimDeliveriesRequest>) -> Answer<ClaimDeliveriesResponse> {

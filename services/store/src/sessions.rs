@@ -12,7 +12,11 @@ use retinue_proto::{
     time,
 };
 
-use crate::{Ledger, Shared, db::RunKey, ledger::leaves_session_free};
+use crate::{
+    Ledger, Shared,
+    db::RunKey,
+    ledger::{leaves_session_free, refuse_busy_session},
+};
 
 /// Each failed attempt means that another start succeeded.
 const START_ATTEMPTS: u32 = 100;
@@ -40,7 +44,13 @@ impl Shared {
             let (run, turn) = match same.map(bare) {
                 Some(same) => (self.ledger(tenant, same.id()).await?.describe(), same.stored().turn),
                 None => {
-                    let ledger = opened?;
+                    let ledger = match (opened, previous) {
+                        // The run to wait for or decide is the one that has the conversation, not one queued behind it.
+                        (Err(_), Some(last)) if last.waiting => {
+                            return Err(refuse_busy_session(self.current_run(tenant, last).await?.stored()));
+                        }
+                        (opened, _) => opened?,
+                    };
                     let created = (ledger.describe(), ledger.stored().turn);
                     if !self.writer.create(ledger).await? {
                         continue;
@@ -64,6 +74,27 @@ impl Shared {
     pub async fn last_run(&self, tenant: &str, session_id: &str) -> Result<StoredRun, Failure> {
         let found = self.db.run(tenant, RunKey::LastOfSession(session_id)).await?;
         found.ok_or_else(|| Code::SessionNotFound.because(format!("there is no session {session_id}")))
+    }
+
+    /// The run that has a session's conversation, or had it last.
+    pub async fn current_run(&self, tenant: &str, last: StoredRun) -> Result<Ledger, Failure> {
+        let last = bare(last);
+        if !last.stored().waiting {
+            return Ok(last);
+        }
+        Ok(self.db.run(tenant, RunKey::CurrentOfSession(&last.context().session_id)).await?.map_or(last, bare))
+    }
+
+    /// A session from its last run, with the id of its current one.
+    pub async fn describe_session(&self, tenant: &str, last: StoredRun) -> Result<(api::Session, String), Failure> {
+        let context = last.context.clone().unwrap_or_default();
+        let (runs, updated_at) = (last.turn, Some(time::timestamp(last.finished_at.max(context.created_at))));
+        let current = self.current_run(tenant, last).await?;
+        let (active_agent, state) = (current.stored().agent_name.clone(), current.stored().state);
+        Ok((
+            api::Session { id: context.session_id, active_agent, runs, last_run_id: context.id, state, updated_at },
+            current.id().to_owned(),
+        ))
     }
 
     pub async fn erase_session(&self, tenant: &str, session_id: &str) -> Result<(), Failure> {
@@ -102,16 +133,4 @@ pub(crate) fn bare(run: StoredRun) -> Ledger {
 
 pub(crate) fn run_not_found(run_id: &str) -> Failure {
     Code::RunNotFound.because(format!("there is no run {run_id}"))
-}
-
-pub(crate) fn describe(last: &Ledger) -> api::Session {
-    let run = last.stored();
-    api::Session {
-        id: last.context().session_id.clone(),
-        active_agent: run.agent_name.clone(),
-        runs: run.turn,
-        last_run_id: last.id().to_owned(),
-        state: run.state,
-        updated_at: Some(time::timestamp(run.finished_at.max(last.context().created_at))),
-    }
 }

@@ -155,7 +155,9 @@ impl Writer {
         }
         for Claim { run_id, task, epoch } in found {
             // A stale ledger with nothing to assign is never written, so no version check would expose it.
-            let agrees = |ledger: &Ledger| ledger.task(task).is_some_and(|task| (task.stage(), task.epoch) == (Stage::Runnable, epoch));
+            let agrees = |ledger: &Ledger| {
+                ledger.task(task).is_some_and(|task| (task.stage(), task.epoch) == (Stage::Runnable, epoch))
+            };
             if !self.cache.get(&run_id).is_some_and(agrees) {
                 self.cache.take(&run_id);
             }

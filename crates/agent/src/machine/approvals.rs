@@ -1,6 +1,6 @@
 //! Calls that wait for a person: gated tools, questions, the caller's tools and unknown outcomes.
 
-use retinue_config::{Gate, Tool};
+use retinue_config::{Gate, Mode};
 use retinue_proto::{
     Code,
     api::{Approval, ApprovalKind, Decision, Question},
@@ -11,84 +11,121 @@ use retinue_proto::{
 use serde_json::{Value, json};
 
 use super::{
-    Machine,
+    Halt, Machine,
     calls::{Checked, Progress},
+    policy::Topic,
 };
 use crate::{
-    conversation::{Call, Phase},
+    Offered,
+    conversation::{BY_RULE, Call, Phase},
     results::{self, Refusal},
 };
 
 impl Machine {
-    /// What must be asked before a call to one of the agent's own tools may go on.
-    pub(super) fn approval_needed(&self, checked: &Checked<'_>, tool: &Tool) -> Option<ApprovalKind> {
-        let gated = match (&checked.call.phase, &tool.gate) {
-            (Phase::Sent, _) => return Some(ApprovalKind::OutcomeUnknown),
-            // What the reviewer saw is no longer what would run.
-            (Phase::Decided(asked, _), _) => return (asked.fingerprint != tool.fingerprint).then(|| asked.kind()),
-            (_, Gate::Never) => false,
-            (_, Gate::Always) => true,
-            (_, Gate::Once) => self.log.approved.get(&tool.name) != Some(&tool.fingerprint),
+    /// Lets a call on once it needs no approval, or has the one that it needs. `ruled` says that a rule asks for one.
+    pub(super) fn pass_approval(&mut self, checked: &Checked<'_>, offered: &Offered, ruled: bool) -> Result<(), Halt> {
+        let tool = offered.definition();
+        let kind = match (&checked.call.phase, tool.map_or(&Gate::Never, |tool| &tool.gate)) {
+            (Phase::Sent, _) => Some(ApprovalKind::OutcomeUnknown),
+            (Phase::Decided(asked, decision), _) => {
+                let seen = decision.arguments_json.is_some() || asked.arguments_json == checked.arguments.json;
+                (!seen || asked.fingerprint != fingerprint(offered)).then(|| asked.kind())
+            }
+            _ if ruled => Some(ApprovalKind::Tool),
+            (_, Gate::Never) => None,
+            (_, Gate::Always) => Some(ApprovalKind::Tool),
+            (_, Gate::Once) => {
+                (self.log.approved.get(&offered.name) != Some(&fingerprint(offered))).then_some(ApprovalKind::Tool)
+            }
             (_, Gate::When(condition)) => {
-                condition.holds(&self.variables(json!({ "args": checked.arguments }))).unwrap_or(true)
+                let variables = json!({ "tool": offered.name, "args": checked.arguments.value });
+                (self.evaluate(checked.topic("needs_approval"), condition, variables)? != false)
+                    .then_some(ApprovalKind::Tool)
             }
         };
-        gated.then_some(ApprovalKind::Tool)
+        kind.map_or(Ok(()), |kind| self.ask_about_tool(checked, offered, kind).map(drop))
     }
 
-    pub(super) fn ask_about_tool(&mut self, checked: &Checked<'_>, tool: &Tool, kind: ApprovalKind) -> Progress {
-        let editable = kind != ApprovalKind::Caller;
+    pub(super) fn ask_about_tool(&mut self, checked: &Checked<'_>, offered: &Offered, kind: ApprovalKind) -> Progress {
+        let (tool, editable) = (offered.definition(), kind != ApprovalKind::Caller);
+        let expiry = tool.and_then(|tool| tool.approval_expiry);
         let approval = Approval {
-            input_schema_json: if editable { tool.input.json().to_string() } else { String::new() },
-            roles: if editable { tool.approval_roles.clone() } else { Vec::new() },
-            expires_at: tool.approval_expiry.map(|wait| time::timestamp(self.now + wait.as_millis() as Millis)),
+            input_schema_json: if editable { offered.input.json().to_string() } else { String::new() },
+            roles: tool.filter(|_| editable).map(|tool| tool.approval_roles.clone()).unwrap_or_default(),
+            expires_at: expiry.map(|wait| time::timestamp(self.now + wait.as_millis() as Millis)),
             ..about(checked, kind)
         };
-        self.ask(approval, ApprovalAsked { fingerprint: tool.fingerprint.clone(), ..ApprovalAsked::default() });
-        Ok(None)
+        let (fingerprint, arguments_json) = (fingerprint(offered), approval.arguments_json.clone());
+        self.ask(approval, ApprovalAsked { fingerprint, arguments_json, ..ApprovalAsked::default() })?;
+        Err(Halt::Wait)
+    }
+
+    pub(super) fn ask_about_lost_call(&mut self, id: &str) -> Progress {
+        let Call { name: tool_name, arguments: arguments_json, .. } = self.log.call(id).cloned().unwrap_or_default();
+        let kind = ApprovalKind::OutcomeUnknown.into();
+        self.ask(
+            Approval { kind, tool_call_id: id.to_owned(), tool_name, arguments_json, ..Approval::default() },
+            ApprovalAsked::default(),
+        )?;
+        Err(Halt::Wait)
     }
 
     pub(super) fn ask_question(&mut self, checked: &Checked<'_>) -> Progress {
-        let options = checked.arguments["options"].as_array().into_iter().flatten();
+        let options = checked.arguments.value["options"].as_array().into_iter().flatten();
         let options: Vec<_> = options.filter_map(Value::as_str).map(str::to_owned).collect();
         let question = Question {
             text: checked.text("question").unwrap_or_default().to_owned(),
-            allow_free_text: options.is_empty() || checked.arguments["allowFreeText"] != false,
+            allow_free_text: options.is_empty() || checked.arguments.value["allowFreeText"] != false,
             options,
         };
         self.ask(
             Approval { question: Some(question), ..about(checked, ApprovalKind::Question) },
             ApprovalAsked::default(),
-        );
-        Ok(None)
+        )?;
+        Err(Halt::Wait)
     }
 
     /// Raises an approval. Its `subagent_path` need only hold what lies beyond this task.
-    pub(super) fn ask(&mut self, mut approval: Approval, asked: ApprovalAsked) {
+    pub(super) fn ask(&mut self, mut approval: Approval, asked: ApprovalAsked) -> Result<(), Halt> {
         approval.id = ids::approval(&self.run.id, self.task, self.log.turn.approvals + 1);
         approval.agent.clone_from(&self.log.turn.agent);
         approval.subagent_path.splice(0..0, self.brief.subagent.iter().flat_map(|place| place.path()));
-        approval.decision = self.decide_by_rule(&approval);
+        approval.decision = self.decide_by_rule(&approval)?.or_else(|| self.decide_by_mode());
         let (call_id, approval_id) = (approval.tool_call_id.clone(), approval.id.clone());
         let call_path = self.call_path(self.log.call(&call_id).map_or(0, |call| call.number));
         self.record_now(Kind::ApprovalAsked(ApprovalAsked { call_id, approval_id, kind: approval.kind, ..asked }));
         self.draft.asks.push(Ask { approval: Some(approval), call_path });
+        Ok(())
     }
 
-    fn decide_by_rule(&self, approval: &Approval) -> Option<Decision> {
-        let rule = self.team.local(&self.run.agent)?.approve.as_ref()?;
-        if approval.kind() != ApprovalKind::Tool || !approval.roles.is_empty() {
-            return None;
-        }
-        let verdict = rule.evaluate(&self.variables(json!({
+    fn decide_by_rule(&mut self, approval: &Approval) -> Result<Option<Decision>, Halt> {
+        let may_decide = approval.kind() == ApprovalKind::Tool && approval.roles.is_empty();
+        let Some(rule) = self.team.local(&self.run.agent).and_then(|lead| lead.approve.clone()).filter(|_| may_decide)
+        else {
+            return Ok(None);
+        };
+        let variables = json!({
             "tool": approval.tool_name,
-            "args": serde_json::from_str::<Value>(&approval.arguments_json).ok()?,
+            "args": serde_json::from_str::<Value>(&approval.arguments_json).unwrap_or_default(),
             "agent": approval.agent,
             "subagent_path": approval.subagent_path,
-        })))?;
+        });
+        // A call is asked about again only after a decision, and then its arguments or its tool may have changed.
+        let asked_before = self.log.call(&approval.tool_call_id).map_or(0, |call| call.approvals);
+        let verdict = self.evaluate(
+            Topic::of_call(&approval.tool_call_id, &format!("approve.{asked_before}")),
+            &rule,
+            variables,
+        )?;
         let approved = verdict == true || verdict == "approve";
-        let decision = Decision { approved, decided_by: "retinue:rule".to_owned(), ..Decision::default() };
-        (approved || verdict == "reject").then_some(decision)
+        let decision = Decision { approved, decided_by: BY_RULE.to_owned(), ..Decision::default() };
+        Ok((approved || verdict == "reject").then_some(decision))
+    }
+
+    fn decide_by_mode(&self) -> Option<Decision> {
+        let (note, decided_by) =
+            ("Nobody can be asked in this run (dont-ask mode).".to_owned(), "retinue:mode".to_owned());
+        self.is_in_mode(Mode::DontAsk).then(|| Decision { note, decided_by, ..Decision::default() })
     }
 
     pub(super) fn take_decision(&mut self, settled: ApprovalSettled) {
@@ -122,12 +159,16 @@ impl Machine {
     }
 }
 
+fn fingerprint(offered: &Offered) -> String {
+    offered.definition().map(|tool| tool.fingerprint.clone()).unwrap_or_default()
+}
+
 fn about(checked: &Checked<'_>, kind: ApprovalKind) -> Approval {
     Approval {
         kind: kind.into(),
         tool_call_id: checked.id.to_owned(),
         tool_name: checked.call.name.clone(),
-        arguments_json: checked.arguments.to_string(),
+        arguments_json: checked.arguments.json.clone(),
         ..Approval::default()
     }
 }

@@ -5,7 +5,7 @@ use retinue_proto::{Code, api::TaskStatus, mesh::CallResult, time::Millis};
 use serde_json::{Value, json};
 
 use super::{
-    Machine,
+    Halt, Machine,
     calls::{Checked, Progress},
 };
 use crate::{
@@ -15,9 +15,9 @@ use crate::{
 
 impl Machine {
     /// What a `task` call answers at once when its task runs in the background.
-    pub(super) fn background_receipt(&mut self, task_id: &str) -> Option<String> {
-        let status = self.statuses(&[task_id])?.pop()?;
-        Some(json!({ "taskId": task_id, "status": status["status"], "agent": status["agent"] }).to_string())
+    pub(super) fn background_receipt(&mut self, task_id: &str) -> Result<String, Halt> {
+        let status = self.statuses(&[task_id])?.swap_remove(0);
+        Ok(json!({ "taskId": task_id, "status": status["status"], "agent": status["agent"] }).to_string())
     }
 
     pub(super) fn report_status(&mut self, checked: &Checked<'_>) -> Progress {
@@ -26,11 +26,11 @@ impl Machine {
             None => self.background_tasks().collect(),
         };
         let ids: Vec<_> = tasks.iter().map(|task| task.spawned.task_id.clone()).collect();
-        self.statuses(&ids).map_or(Ok(None), |tasks| checked.answer(json!({ "tasks": tasks })))
+        checked.answer(json!({ "tasks": self.statuses(&ids)? }))
     }
 
     pub(super) fn await_tasks(&mut self, checked: &Checked<'_>) -> Progress {
-        let listed = checked.arguments["taskIds"].as_array().filter(|ids| !ids.is_empty());
+        let listed = checked.arguments.value["taskIds"].as_array().filter(|ids| !ids.is_empty());
         let ids: IndexSet<_> =
             listed.into_iter().flatten().filter_map(Value::as_str).chain(checked.text("taskId")).collect();
         let ids = Vec::from_iter(ids);
@@ -40,22 +40,22 @@ impl Machine {
         let tasks = ids.iter().map(|id| self.task(id)).collect::<Result<Vec<_>, Refusal>>()?;
         let unfinished = tasks.iter().filter(|task| task.ended.is_none());
         let unfinished: Vec<_> = unfinished.map(|task| task.spawned.call_id.clone()).collect();
-        let timeout = checked.arguments["timeoutMs"].as_f64();
+        let timeout = checked.arguments.value["timeoutMs"].as_f64();
         let deadline = timeout.map(|timeout| checked.call.opened_at.saturating_add(timeout as Millis));
         if !unfinished.is_empty() && deadline.is_none_or(|deadline| self.now < deadline) {
             self.wait.calls.extend(unfinished);
             self.wait.wake_at = self.wait.wake_at.into_iter().chain(deadline).min();
-            return Ok(None);
+            return Err(Halt::Wait);
         }
 
-        let Some(mut statuses) = self.statuses(&ids) else { return Ok(None) };
+        let mut statuses = self.statuses(&ids)?;
         self.add_answers(&ids, &mut statuses);
         for status in statuses.iter_mut().filter(|status| status["status"] == "running" || status["status"] == "queued")
         {
             status["status"] = "timeout".into();
         }
         let content = if listed.is_some() { json!({ "tasks": statuses }) } else { statuses.swap_remove(0) };
-        Ok(checked.answer(content)?.map(|result| CallResult { capped: true, ..result }))
+        Ok(CallResult { capped: true, ..checked.answer(content)? })
     }
 
     /// Each answer is cut by itself, so that the JSON around them and every footer stay whole.
@@ -70,7 +70,10 @@ impl Machine {
         let sizes = answers.iter().flatten().map(|(text, _)| json!(text).to_string().chars().count());
         let sizes: Vec<_> = sizes.collect();
         let frame = json!(statuses).to_string().len() + 16 * (ids.len() + 1);
-        let share = results::fair_share(sizes.clone(), (agent.max_step_result_chars as usize).saturating_sub(frame));
+        // The step's cap never cuts a result below an even share of it.
+        let even_share = agent.max_step_result_chars as usize
+            / self.log.turn.step.as_ref().map_or(1, |step| step.calls.len().max(1));
+        let share = results::fair_share(sizes.clone(), even_share.saturating_sub(frame));
         let answered = statuses.iter_mut().zip(answers).filter_map(|(status, answer)| Some((status, answer?)));
         for ((status, (text, footer_bytes)), size) in answered.zip(sizes) {
             let unescaped_share = share.saturating_mul(text.chars().count()) / size;
@@ -88,7 +91,7 @@ impl Machine {
         self.send_cancel(&call_id);
         self.wait.calls.push(call_id);
         self.wait.eager = true;
-        Ok(None)
+        Err(Halt::Wait)
     }
 
     pub(super) fn send_cancel(&mut self, call_id: &str) {
@@ -100,16 +103,16 @@ impl Machine {
 
     /// The tasks that this turn ran in the background.
     pub(super) fn background_tasks(&self) -> impl Iterator<Item = &Delegation> {
-        self.log.tasks.values().filter(|task| task.spawned.background && task.run_id == self.run.id)
+        self.log.turn.background.iter().filter_map(|task_id| self.log.tasks.get(task_id))
     }
 
     /// Describes tasks, or else asks the store, which alone knows how unfinished ones stand.
-    fn statuses(&mut self, ids: &[impl AsRef<str>]) -> Option<Vec<Value>> {
+    fn statuses(&mut self, ids: &[impl AsRef<str>]) -> Result<Vec<Value>, Halt> {
         let statuses: Option<_> = ids.iter().map(|id| self.status(self.log.tasks.get(id.as_ref())?)).collect();
         if statuses.is_none() {
             (self.draft.report_children, self.must_commit) = (true, true);
         }
-        statuses
+        statuses.ok_or(Halt::Wait)
     }
 
     fn status(&self, task: &Delegation) -> Option<Value> {

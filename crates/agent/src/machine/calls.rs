@@ -1,18 +1,19 @@
 //! Taking each of a step's calls to its one result.
+//!
+//! The order is: schema, hooks, permission rules, guardrails, approval, mode, execution, hooks. A call that waits
+//! anywhere starts from the top at the next poll, and the rulings in the log bring it back to the same place.
 
-use std::sync::Arc;
-
-use retinue_config::{Action, LocalAgent, Tool};
+use retinue_config::{Action, Hook, LocalAgent};
 use retinue_proto::{
     Code,
     api::{ApprovalKind, FinishReason, ToolStart},
     mesh::{CallResult, CallSent, entry::Kind},
 };
-use serde_json::{Map, Value};
 
-use super::{Machine, handoffs::Transfer};
+use super::{Halt, Machine, handoffs::Transfer, policy::Topic};
 use crate::{
     Effect, Offered, ToolCall,
+    arguments::Arguments,
     conversation::{Call, Phase},
     results::{self, Refusal},
     team::{Member, Role},
@@ -22,33 +23,39 @@ use crate::{
 pub(super) struct Checked<'a> {
     pub id: &'a str,
     pub call: &'a Call,
-    pub arguments: Value,
+    pub arguments: Arguments,
 }
 
 impl Checked<'_> {
     /// Models fill optional text with `""` when they mean to leave it out.
     pub fn text(&self, key: &str) -> Option<&str> {
-        self.arguments[key].as_str().filter(|text| !text.is_empty())
+        self.arguments.value[key].as_str().filter(|text| !text.is_empty())
     }
 
     pub fn answer(&self, content: impl ToString) -> Progress {
-        Ok(Some(results::success(self.id, &self.call.name, content.to_string())))
+        Ok(results::success(self.id, &self.call.name, content.to_string()))
+    }
+
+    /// A question about the arguments, which is asked again after a reviewer has edited them.
+    pub fn topic(&self, about: &str) -> Topic {
+        Topic::of_call(self.id, &format!("{about}.{}", self.call.edits.len()))
     }
 }
 
-/// A call's result, or `None` while it waits.
-pub(super) type Progress = Result<Option<CallResult>, Refusal>;
+/// The result of a call that has run.
+pub(super) type Progress = Result<CallResult, Halt>;
 
 impl Machine {
-    /// Returns whether every call has its result, and so the step has ended.
-    pub(super) fn advance_calls(&mut self, member: &Member, agent: &LocalAgent) -> bool {
-        let Some(step) = &self.log.turn.step else { return false };
-        let answered = step.reply.as_ref().filter(|reply| reply.calls.is_empty()).map(|reply| reply.finish_reason());
+    /// Ends the step once every call has its result.
+    pub(super) fn advance_calls(&mut self, member: &Member, agent: &LocalAgent) -> Result<(), Halt> {
+        let Some(step) = &self.log.turn.step else { return Ok(()) };
+        let answer = step.reply.as_ref().filter(|reply| reply.calls.is_empty() && !reply.unfinished);
+        let answered = answer.map(|reply| reply.finish_reason());
         let unfinished = step.calls.iter().filter(|(_, call)| !matches!(call.phase, Phase::Ended(_)));
         let unfinished: Vec<_> = unfinished.map(|(id, _)| id.clone()).collect();
         let places = self.tool_concurrency(agent).map_or(usize::MAX, |cap| cap as usize);
 
-        let mut transfer = None;
+        let mut transfers = Transfers::default();
         let mut waiting = 0;
         for id in &unfinished {
             if waiting >= places {
@@ -56,21 +63,24 @@ impl Machine {
                 break;
             }
             self.open_call(id);
-            match self.advance_call(id, member, &mut transfer) {
-                Some(result) => self.record(Kind::CallEnded(result)),
+            match self.advance_call(id, member, &mut transfers) {
+                Ok(result) => self.record(Kind::CallEnded(result)),
                 // A transfer waits for all the others, so it must not hold a place that they need.
-                None => waiting += usize::from(transfer.as_ref().is_none_or(|transfer| transfer.call_id != *id)),
+                Err(Halt::Wait) => {
+                    waiting += usize::from(transfers.accepted.as_ref().is_none_or(|transfer| transfer.call_id != *id))
+                }
+                Err(halt) => return Err(halt),
             }
         }
-        match (waiting, transfer, answered) {
-            (1.., ..) => return false,
-            (0, Some(transfer), _) => self.hand_off(transfer),
-            (0, None, answered) => {
+        match (waiting, transfers.accepted) {
+            (1.., _) => return Err(Halt::Wait),
+            (0, Some(transfer)) => self.hand_off(transfer)?,
+            (0, None) => {
                 self.end_step(FinishReason::ToolCalls);
                 answered.into_iter().for_each(|reason| self.take_answer(reason));
             }
         }
-        true
+        Ok(())
     }
 
     pub(super) fn tool_concurrency(&self, agent: &LocalAgent) -> Option<u32> {
@@ -79,16 +89,17 @@ impl Machine {
 
     pub(super) fn offers(&self, tool: &Offered) -> bool {
         match &tool.role {
-            Role::Own(_) | Role::Question => true,
+            Role::Own(_) | Role::Question | Role::Skill => true,
             Role::Task | Role::Status | Role::Await | Role::Cancel => self.may_delegate(),
-            Role::Transfer(handoff) => self.may_hand_off(handoff),
+            Role::Transfer(_) => self.depth() == 0,
         }
     }
 
     pub(super) fn open_call(&mut self, id: &str) {
         let Some(call) = self.log.call(id).filter(|call| call.phase == Phase::Unopened) else { return };
-        // Only a reply's own commit has spending in it, and its events can take the arguments from the reply.
-        let arguments_json = if self.draft.spending.is_empty() { call.arguments.clone() } else { String::new() };
+        // Events can take the arguments from a reply in the same record, and a reply is always the last thing spent.
+        let with_reply = !self.draft.spending.is_empty();
+        let arguments_json = if with_reply { String::new() } else { call.arguments.clone() };
         self.record(Kind::CallOpened(ToolStart {
             tool_call_id: id.to_owned(),
             tool_name: call.name.clone(),
@@ -96,37 +107,59 @@ impl Machine {
         }));
     }
 
-    fn advance_call(&mut self, id: &str, member: &Member, transfer: &mut Option<Transfer>) -> Option<CallResult> {
-        let call = self.log.call(id)?;
-        if self.calls_in_flight.contains(id) || matches!(call.phase, Phase::Asked(_)) {
-            return None;
-        }
+    /// Never refuses: a refusal is the call's result.
+    fn advance_call(&mut self, id: &str, member: &Member, transfers: &mut Transfers) -> Progress {
+        let call = self.log.call(id).filter(|_| !self.calls_in_flight.contains(id)).ok_or(Halt::Wait)?;
         let name = call.name.clone();
-        let progress = match &call.phase {
+        let is_transfer = member.tools.get(&name).is_some_and(|tool| matches!(tool.role, Role::Transfer(_)));
+        let ran = match &call.phase {
+            Phase::Asked(_) => Err(Halt::Wait),
+            Phase::Returned(result) => return self.after_tool(result.clone()),
             Phase::Delegated(task_id) => self.follow_task(id, &name, &task_id.clone()),
-            _ => self.dispatch(id, &call.clone(), member, transfer),
+            // Which transfer is the first cannot be told while an earlier one waits for a hook or a person.
+            _ if is_transfer && transfers.undecided => Err(Halt::Wait),
+            _ => self.dispatch(id, &call.clone(), member, &mut transfers.accepted),
         };
-        progress.unwrap_or_else(|refusal| Some(results::failure(id, &name, refusal)))
+        transfers.undecided |= is_transfer && matches!(ran, Err(Halt::Wait)) && transfers.accepted.is_none();
+        match ran {
+            Ok(result) if !self.hooks(Hook::AfterTool).is_empty() => {
+                self.record(Kind::CallReturned(result.clone()));
+                self.after_tool(result)
+            }
+            // It may no longer pass a changed schema or rule, but it did once and was sent.
+            Err(Halt::Refuse(_)) if self.log.call(id).is_some_and(|call| call.phase == Phase::Sent) => {
+                self.ask_about_lost_call(id)
+            }
+            Err(Halt::Refuse(refusal)) => Ok(results::failure(id, &name, refusal)),
+            ran => ran,
+        }
     }
 
     fn dispatch(&mut self, id: &str, call: &Call, member: &Member, transfer: &mut Option<Transfer>) -> Progress {
         if let Some(result) = self.result_of_decision(id, call)? {
-            return Ok(Some(result));
+            return Ok(result);
         }
         let tool = self.find_tool(member, &call.name)?;
-        let mut arguments = parse_arguments(&call.arguments)?;
-        if !matches!(tool.role, Role::Own(_) | Role::Transfer(_)) {
-            arguments.retain(|_, value| !value.is_null());
+        let mut checked = Checked { id, call, arguments: Arguments::check(tool, &call.arguments)? };
+        if let Some(supplied) = self.before_tool(&mut checked, tool)? {
+            return checked.answer(supplied);
         }
-        let checked = Checked { id, call, arguments: arguments.into() };
-        tool.input.check(&checked.arguments)?;
+        if let Some(edited) = call.edits.last() {
+            checked.arguments = Arguments::check(tool, edited)?;
+        }
+        let rule_asks = self.apply_rules(&checked, tool)?;
+        self.screen_arguments(&mut checked, tool)?;
+        // Ahead of its turn, since nobody should be asked about a call that the mode then denies.
+        self.apply_mode(tool)?;
+        self.pass_approval(&checked, tool, rule_asks)?;
         match &tool.role {
-            Role::Own(tool) => self.call_own_tool(&checked, tool),
+            Role::Own(_) => self.call_own_tool(&checked, tool),
             Role::Task => self.start_task(&checked),
             Role::Status => self.report_status(&checked),
             Role::Await => self.await_tasks(&checked),
             Role::Cancel => self.cancel_task(&checked),
             Role::Question => self.ask_question(&checked),
+            Role::Skill => load_skill(&checked, member),
             Role::Transfer(handoff) => self.accept_transfer(&checked, handoff, transfer),
         }
     }
@@ -140,48 +173,68 @@ impl Machine {
         })
     }
 
-    fn call_own_tool(&mut self, checked: &Checked<'_>, tool: &Arc<Tool>) -> Progress {
-        if let Some(kind) = self.approval_needed(checked, tool) {
-            return self.ask_about_tool(checked, tool, kind);
-        }
+    fn call_own_tool(&mut self, checked: &Checked<'_>, offered: &Offered) -> Progress {
+        let Some(tool) = offered.definition() else { return Err(Halt::Wait) };
         match &tool.action {
-            Action::Caller => self.ask_about_tool(checked, tool, ApprovalKind::Caller),
-            Action::Delegate(delegate) => self.start_delegate(checked, delegate),
-            _ if self.draining => Ok(None),
-            Action::Http(_) | Action::Command(_) => {
-                let id = checked.id.to_owned();
-                if !tool.repeatable {
-                    self.record(Kind::CallSent(CallSent { call_id: id.clone() }));
-                }
-                self.must_commit = true;
-                self.calls_in_flight.insert(id.clone());
-                // Sent as parsed: with a repeated key, the tool could otherwise read a value that nobody checked.
-                let arguments = checked.arguments.to_string();
-                self.effects.push(Effect::CallTool(ToolCall { id, tool: tool.clone(), arguments }));
-                Ok(None)
-            }
+            Action::Caller => return self.ask_about_tool(checked, offered, ApprovalKind::Caller),
+            Action::Delegate(delegate) => return self.start_delegate(checked, delegate),
+            _ if self.draining => return Err(Halt::Wait),
+            _ if !tool.repeatable => self.record(Kind::CallSent(CallSent { call_id: checked.id.to_owned() })),
+            _ => {}
         }
+        self.must_commit = true;
+        self.calls_in_flight.insert(checked.id.to_owned());
+        let sandboxed = self.policies().any(|policy| policy.sandbox);
+        self.effects.push(Effect::CallTool(ToolCall {
+            id: checked.id.to_owned(),
+            name: offered.name.clone(),
+            tool: tool.clone(),
+            sandboxed,
+            arguments: checked.arguments.json.clone(),
+        }));
+        Err(Halt::Wait)
     }
 
     pub(super) fn take_result(&mut self, result: CallResult) {
         if self.calls_in_flight.remove(&result.call_id) {
-            self.record_now(Kind::CallEnded(result));
+            self.record_result(result);
         }
     }
 
     /// A process that lost this task heard back from a tool after all.
     pub(super) fn take_late_result(&mut self, result: CallResult) {
-        if self.log.call(&result.call_id).is_some_and(|call| !matches!(call.phase, Phase::Ended(_))) {
+        if self
+            .log
+            .call(&result.call_id)
+            .is_some_and(|call| !matches!(call.phase, Phase::Returned(_) | Phase::Ended(_)))
+        {
             self.withdraw_approval(&result.call_id);
             self.calls_in_flight.remove(&result.call_id);
-            self.record_now(Kind::CallEnded(result));
+            match self.log.turn.remote {
+                Some(_) if self.log.turn.conclusion.is_some() || self.stop.is_some() => {}
+                Some(_) => self.accept_remote_answer(result.content),
+                None => self.record_result(result),
+            }
         }
+    }
+
+    fn record_result(&mut self, result: CallResult) {
+        self.record_now(if self.hooks(Hook::AfterTool).is_empty() {
+            Kind::CallEnded(result)
+        } else {
+            Kind::CallReturned(result)
+        });
     }
 }
 
-fn parse_arguments(text: &str) -> Result<Map<String, Value>, Refusal> {
-    serde_json::from_str(text).map_err(|error| {
-        let cause = if error.is_data() { "not a JSON object".to_owned() } else { format!("not whole JSON ({error})") };
-        Code::ToolArgumentsInvalid.because(format!("The arguments are {cause}, so the tool was not called.")).into()
-    })
+/// What a pass over a step's calls has found out about its transfers.
+#[derive(Default)]
+struct Transfers {
+    accepted: Option<Transfer>,
+    undecided: bool,
+}
+
+fn load_skill(checked: &Checked<'_>, member: &Member) -> Progress {
+    let mut skills = member.agent.local().into_iter().flat_map(|agent| &agent.skills);
+    checked.answer(skills.find(|skill| checked.text("name") == Some(&skill.name)).map_or("", |skill| &skill.body))
 }

@@ -5,13 +5,13 @@ use retinue_proto::{
     Code, Failure,
     api::{FinishReason, Subagent},
     ids,
-    mesh::{Brief, CallResult, Opening, Outcome, Prefix, Spawn, TaskSpawned, entry::Kind},
+    mesh::{Brief, CallResult, Opening, Outcome, Prefix, RegisteredAgent, Spawn, TaskSpawned, entry::Kind},
     queue,
 };
 use serde_json::json;
 
 use super::{
-    Machine,
+    Halt, Machine,
     calls::{Checked, Progress},
 };
 use crate::{
@@ -29,6 +29,8 @@ struct Order {
     max_steps: Option<u32>,
     opening: Opening,
     resumes: Option<Prefix>,
+    /// Its definition, if a catalog supplied one.
+    supplied: Option<RegisteredAgent>,
 }
 
 impl Machine {
@@ -41,19 +43,19 @@ impl Machine {
             agent: checked.text("agent").unwrap_or_default().to_owned(),
             task_id: format!("task_{}", self.log.last_task_number + 1),
             description: results::label(checked.text("description").unwrap_or_default()),
-            background: checked.arguments["background"] == true,
-            opening: Opening { input: prompt(checked.text("prompt"))?, base: None },
+            background: checked.arguments.value["background"] == true,
+            opening: Opening { input: prompt(checked.text("prompt"))?, ..Opening::default() },
             ..Order::default()
         };
         match (checked.text("mode"), checked.text("taskId")) {
             (Some("new"), _) | (None, None) => {}
             (Some(mode), None) => {
                 let cause = format!("Mode '{mode}' needs the taskId of an earlier task.");
-                return Err(Refusal::from(Code::ToolArgumentsInvalid.because(cause)).with("property", "taskId"));
+                return Err(Refusal::from(Code::ToolArgumentsInvalid.because(cause)).with("property", "taskId").into());
             }
             (Some("fork"), Some(task_id)) => {
                 order.opening.base = Some(self.finished_task(task_id, &order.agent)?);
-                if self.team.local(&order.agent).is_none() {
+                if self.team.member(&order.agent).is_some_and(|member| member.agent.remote().is_some()) {
                     let cause = "A remote sub-agent's task cannot be forked. Resume it, or start a new one.";
                     return Err(Code::ToolArgumentsInvalid.because(cause).into());
                 }
@@ -63,6 +65,7 @@ impl Machine {
                 task_id.clone_into(&mut order.task_id);
             }
         }
+        order.supplied = self.resolve_in_catalog(checked.id, &order.agent)?;
         self.spawn(checked, order)
     }
 
@@ -72,9 +75,11 @@ impl Machine {
             return Err(Code::SubagentDepthExceeded.because(cause).into());
         }
         // A tool with a schema of its own passes its arguments on whole.
-        let input = match checked.arguments.as_object() {
-            Some(keys) if keys.len() == 1 && checked.arguments["prompt"].is_string() => prompt(checked.text("prompt"))?,
-            _ => checked.arguments.to_string(),
+        let input = match checked.arguments.value.as_object() {
+            Some(keys) if keys.len() == 1 && checked.arguments.value["prompt"].is_string() => {
+                prompt(checked.text("prompt"))?
+            }
+            _ => checked.arguments.json.clone(),
         };
         // The commit that creates the child is the next record, and the child's history includes it.
         let history = Prefix { conversation: self.brief.conversation.clone(), length: self.length + 1 };
@@ -83,7 +88,7 @@ impl Machine {
             task_id: checked.id.to_owned(),
             description: checked.call.name.clone(),
             max_steps: delegate.max_steps,
-            opening: Opening { input, base: delegate.full_history.then_some(history) },
+            opening: Opening { input, base: delegate.full_history.then_some(history), images: Vec::new() },
             ..Order::default()
         };
         self.spawn(checked, order)
@@ -114,13 +119,18 @@ impl Machine {
     }
 
     fn spawn(&mut self, checked: &Checked<'_>, order: Order) -> Progress {
-        let Order { agent, task_id, description, background, max_steps, opening, resumes } = order;
+        // No mode reaches another deployment.
+        if self.team.member(&order.agent).is_some_and(|member| member.agent.remote().is_some()) {
+            self.refuse_while_planning()?;
+        }
+        let Order { agent, task_id, description, background, max_steps, opening, resumes, supplied } = order;
         let Prefix { conversation, length } = resumes.unwrap_or_else(|| Prefix {
             conversation: ids::conversation(&self.run.id, self.task, checked.call.number),
             length: 0,
         });
         let parent = self.team.local(&self.log.turn.agent);
-        let registered = self.team.member(&agent).is_some_and(|member| member.agent.registered);
+        let registered = supplied.is_some() || self.team.member(&agent).is_some_and(|member| member.agent.registered);
+        let inherited = self.brief.supplied.iter().filter(|earlier| supplied.is_none() || earlier.name != agent);
         let subagent = Subagent {
             name: agent.clone(),
             depth: self.depth() + 1,
@@ -138,6 +148,8 @@ impl Machine {
             max_steps,
             tool_concurrency: parent.and_then(|parent| self.tool_concurrency(parent)),
             call_path: self.call_path(checked.call.number),
+            overseers: self.overseers().iter().map(|agent| agent.name.clone()).collect(),
+            supplied: inherited.cloned().chain(supplied.clone()).collect(),
         };
         self.draft.spawns.push(Spawn { brief: Some(brief), opening: Some(opening), length });
         let call_id = checked.id.to_owned();
@@ -154,21 +166,21 @@ impl Machine {
     pub(super) fn follow_task(&mut self, call_id: &str, tool_name: &str, task_id: &str) -> Progress {
         let task = self.task(task_id)?;
         if task.spawned.background {
-            return Ok(self.background_receipt(task_id).map(|receipt| results::success(call_id, tool_name, receipt)));
+            return Ok(results::success(call_id, tool_name, self.background_receipt(task_id)?));
         }
         let Some(outcome) = task.outcome() else {
             self.wait.calls.push(call_id.to_owned());
-            return Ok(None);
+            return Err(Halt::Wait);
         };
         if let Some(failure) = task.failure() {
-            return Err(Refusal::from(failure).with("taskId", task_id));
+            return Ok(results::failure(call_id, tool_name, Refusal::from(failure).with("taskId", task_id)));
         }
         let (content, footer_bytes) = if tool_name == TASK_TOOLS[0] && task_id != call_id {
             task.answer(outcome)
         } else {
             (delegate_answer(outcome), 0)
         };
-        Ok(Some(CallResult { footer_bytes: footer_bytes as u32, ..results::success(call_id, tool_name, content) }))
+        Ok(CallResult { footer_bytes: footer_bytes as u32, ..results::success(call_id, tool_name, content) })
     }
 }
 

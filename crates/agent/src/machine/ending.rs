@@ -1,12 +1,13 @@
 //! Ending a turn: a result for every open call, then a stop to every child.
 
+use retinue_config::Hook;
 use retinue_proto::{
     Code, Failure,
     api::{FinishReason, TaskDone},
     mesh::{Conclusion, Outcome, commit::Then, entry::Kind},
 };
 
-use super::Machine;
+use super::{Halt, Machine};
 use crate::{conversation::Phase, results};
 
 pub(super) fn because(reason: FinishReason) -> Conclusion {
@@ -30,6 +31,7 @@ impl Machine {
         }
         self.end_step(conclusion.finish_reason());
         self.calls_in_flight.clear();
+        self.effects.clear();
         self.record_now(Kind::Concluded(conclusion));
     }
 
@@ -37,24 +39,31 @@ impl Machine {
         self.open_call(id);
         self.withdraw_approval(id);
         let Some(call) = self.log.call(id).cloned() else { return };
-        let ended = |task_id| self.log.tasks.get(task_id).is_some_and(|task| task.ended.is_some());
-        let progress = match &call.phase {
+        // A result that hooks were to see first is not shown without them.
+        let unhooked = self.hooks(Hook::AfterTool).is_empty();
+        let ended = |task_id| unhooked && self.log.tasks.get(task_id).is_some_and(|task| task.ended.is_some());
+        let own_result = match &call.phase {
             Phase::Ended(_) => return,
-            Phase::Delegated(task_id) if ended(task_id) => self.follow_task(id, &call.name, task_id),
-            phase => {
-                let effect = if *phase == Phase::Sent { " It had been sent and may have taken effect." } else { "" };
-                let cause = format!("The turn ended ({}) before this call did.{effect}", reason.word());
-                Err(Code::Cancelled.because(cause).into())
-            }
+            Phase::Delegated(task_id) if ended(task_id) => self.follow_task(id, &call.name, task_id).ok(),
+            _ => None,
         };
-        if let Some(result) = progress.unwrap_or_else(|refusal| Some(results::failure(id, &call.name, refusal))) {
-            self.record(Kind::CallEnded(result));
-        }
+        let effect = match call.phase {
+            Phase::Sent => " It had been sent and may have taken effect.",
+            Phase::Returned(_) => " It had run, but hooks had not seen its result.",
+            _ => "",
+        };
+        let cause = format!("The turn ended ({}) before this call did.{effect}", reason.word());
+        self.record(Kind::CallEnded(
+            own_result.unwrap_or_else(|| results::failure(id, &call.name, Code::Cancelled.because(cause).into())),
+        ));
     }
 
     /// Ends the task once its last child has stopped.
     pub(super) fn finish(&mut self) {
         let Some(conclusion) = self.log.turn.conclusion.clone() else { return };
+        if self.release_remote() {
+            return;
+        }
         let unfinished = self.log.tasks.values().filter(|task| task.ended.is_none());
         let unfinished: Vec<_> = unfinished.map(|task| task.spawned.call_id.clone()).collect();
         if unfinished.is_empty() {
@@ -81,7 +90,16 @@ impl Machine {
             background_tasks: self.background_tasks().map(|task| task.describe(self.now)).collect(),
             remote_session: turn.remote.as_ref().map(|_| self.brief.conversation.clone()).unwrap_or_default(),
         };
-        if self.brief.subagent.is_some() {
+        if self.brief.subagent.is_none() {
+            match self.announce_end(&outcome) {
+                Err(Halt::End(failure)) if outcome.finish_reason() != FinishReason::Error => {
+                    self.conclude(failure.clone());
+                    return self.end_task(failure);
+                }
+                Err(Halt::Wait) => return,
+                _ => {}
+            }
+        } else {
             self.record(Kind::TurnEnded(TaskDone {
                 finish_reason: outcome.finish_reason,
                 usage: outcome.usage.clone(),

@@ -9,7 +9,7 @@ use retinue_proto::{
 use serde_json::Value;
 
 use super::{Machine, ending::because};
-use crate::clip;
+use crate::{clip, view::REPAIR_OPENING};
 
 impl Machine {
     pub(super) fn output_schema(&self) -> Option<&Schema> {
@@ -32,8 +32,7 @@ impl Machine {
                 self.conclude(Conclusion { error: Some(error.into()), ..because(FinishReason::OutputInvalid) });
             }
             Err(fault) => {
-                let text =
-                    format!("That answer does not match the schema: {fault}. Reply with only the corrected JSON.");
+                let text = format!("{REPAIR_OPENING} {fault}. Reply with only the corrected JSON.");
                 self.record(Kind::RepairAsked(RepairAsked { text }));
             }
         }

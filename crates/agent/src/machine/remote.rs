@@ -8,27 +8,34 @@ use retinue_proto::{
 };
 use serde_json::json;
 
-use super::{Machine, approvals::rejection, ending::because};
-use crate::{Effect, RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, conversation::Phase, results, team::Member};
+use super::{Halt, Machine, approvals::rejection, ending::because};
+use crate::{
+    Effect, RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest, conversation::Phase, results, team::Member,
+};
+
+/// With an `approve` rule, a remote that pauses for ever would otherwise be answered for ever.
+const MAX_PAUSES: u32 = 200;
 
 impl Machine {
-    /// Returns whether the turn has concluded.
-    pub(super) fn advance_remote(&mut self, member: &Member) -> bool {
+    pub(super) fn advance_remote(&mut self, member: &Member) -> Result<(), Halt> {
         let (Some((call, request)), Some(_)) = (self.log.turn.remote.clone(), member.agent.remote()) else {
             let cause = format!("`{}` changed between local and remote during its turn", member.agent.name);
-            self.fail(Code::AgentDrift.because(cause));
-            return true;
+            return Err(Code::AgentDrift.because(cause).into());
         };
         match call.phase {
             Phase::Asked(_) => {}
-            Phase::Sent if self.calls_in_flight.is_empty() => self.ask_whether_to_resend(),
-            Phase::Sent => {}
+            Phase::Sent if self.calls_in_flight.contains(&self.starting_call()) => {}
+            Phase::Sent => {
+                let (approval, asked) =
+                    self.remote_ask.clone().map_or_else(|| self.whether_to_resend(), |ask| self.on_behalf(ask));
+                self.ask(approval, asked)?;
+                self.remote_ask = None;
+            }
             Phase::Decided(asked, decision) if asked.remote_id.is_empty() && !decision.approved => {
                 self.fail(Code::RemoteRequestFailed.because(rejection(asked.kind(), &decision).message));
             }
             Phase::Decided(asked, decision) if asked.remote_id.is_empty() && decision.result.is_some() => {
-                self.record(Kind::Replied(Reply { text: decision.result.unwrap_or_default(), ..Reply::default() }));
-                self.conclude(because(FinishReason::Stop));
+                self.accept_remote_answer(decision.result.unwrap_or_default());
             }
             _ if self.draining => {}
             _ => {
@@ -38,29 +45,59 @@ impl Machine {
                 self.effects.push(Effect::CallRemote(RemoteCall { agent: member.agent.clone(), session, request }));
             }
         }
-        self.log.turn.conclusion.is_some()
+        if self.log.turn.conclusion.is_some() { Ok(()) } else { Err(Halt::Wait) }
     }
 
     pub(super) fn take_remote_reply(&mut self, RemoteReply { end, usage }: RemoteReply) {
-        if !self.calls_in_flight.remove(&self.starting_call()) {
+        if !self.calls_in_flight.remove(&self.starting_call()) || self.log.turn.conclusion.is_some() {
             return;
         }
-        let (text, conclusion) = match end {
-            Ok(RemoteEnd::Paused(ask)) => return self.ask_for_remote(ask),
-            Ok(RemoteEnd::Answered { reason, text, object_json }) => {
-                (text, Conclusion { object_json, ..because(reason) })
+        let text = if let Ok(RemoteEnd::Answered { text, .. }) = &end { text.clone() } else { String::new() };
+        if usage.is_some() || matches!(end, Ok(RemoteEnd::Answered { .. })) {
+            let usage = usage.map(|so_far| so_far.since(&self.log.turn.usage));
+            let mut reply = Reply { model: format!("remote/{}", self.log.turn.agent), text, usage, ..Reply::default() };
+            self.charge(&mut reply);
+            self.record_now(Kind::Replied(reply));
+        }
+        match end {
+            Ok(RemoteEnd::Answered { reason, object_json, .. }) => {
+                self.conclude(Conclusion { object_json, ..because(reason) })
             }
-            Err(failure) if usage.is_none() => return self.fail(failure),
-            Err(failure) => (String::new(), super::ending::failed(failure)),
-        };
-        // A remote reports its run's usage so far, so only its last word counts.
-        let mut reply = Reply { model: format!("remote/{}", self.log.turn.agent), text, usage, ..Reply::default() };
-        self.charge(&mut reply);
-        self.record(Kind::Replied(reply));
-        self.conclude(conclusion);
+            Ok(RemoteEnd::Paused(_)) if self.log.turn.approvals >= MAX_PAUSES => {
+                self.fail(
+                    Code::RemoteRequestFailed.because(format!("the remote run paused more than {MAX_PAUSES} times")),
+                );
+            }
+            Ok(RemoteEnd::Paused(ask)) => self.remote_ask = Some(ask),
+            Err(failure) => self.fail(failure),
+        }
     }
 
-    fn ask_for_remote(&mut self, ask: RemoteAsk) {
+    /// Takes an answer that came some other way: from a reviewer, or from a process that had lost the task.
+    pub(super) fn accept_remote_answer(&mut self, text: String) {
+        self.record(Kind::Replied(Reply { text, ..Reply::default() }));
+        self.conclude(because(FinishReason::Stop));
+    }
+
+    /// A remote that is paused holds no request to abort, so it is told. Returns whether that is under way.
+    pub(super) fn release_remote(&mut self) -> bool {
+        let Some((call, _)) = &self.log.turn.remote else { return false };
+        let (Phase::Asked(asked) | Phase::Decided(asked, _)) = &call.phase else { return false };
+        let agent = self.team.member(&self.log.turn.agent).filter(|_| !asked.remote_id.is_empty() && !self.draining);
+        if let Some(member) = agent.filter(|_| !self.cancels_sent.contains(&asked.remote_id)) {
+            let request = RemoteRequest::Abandon { remote_id: asked.remote_id.clone() };
+            self.effects.push(Effect::CallRemote(RemoteCall {
+                agent: member.agent.clone(),
+                session: self.brief.conversation.clone(),
+                request,
+            }));
+            self.cancels_sent.insert(asked.remote_id.clone());
+            self.calls_in_flight.insert(self.starting_call());
+        }
+        !self.calls_in_flight.is_empty()
+    }
+
+    fn on_behalf(&self, ask: RemoteAsk) -> (Approval, ApprovalAsked) {
         let approval = Approval {
             kind: ask.kind.into(),
             tool_call_id: self.starting_call(),
@@ -70,11 +107,11 @@ impl Machine {
             subagent_path: ask.subagent_path,
             ..Approval::default()
         };
-        self.ask(approval, ApprovalAsked { remote_id: ask.remote_id, ..ApprovalAsked::default() });
+        (approval, ApprovalAsked { remote_id: ask.remote_id, ..ApprovalAsked::default() })
     }
 
     /// The request may have reached the remote, which may have acted on it.
-    fn ask_whether_to_resend(&mut self) {
+    fn whether_to_resend(&self) -> (Approval, ApprovalAsked) {
         let approval = Approval {
             kind: ApprovalKind::OutcomeUnknown.into(),
             tool_call_id: self.starting_call(),
@@ -82,7 +119,7 @@ impl Machine {
             arguments_json: json!({ "agent": self.log.turn.agent, "prompt": self.log.turn.input }).to_string(),
             ..Approval::default()
         };
-        self.ask(approval, ApprovalAsked::default());
+        (approval, ApprovalAsked::default())
     }
 
     fn starting_call(&self) -> String {

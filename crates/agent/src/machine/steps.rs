@@ -1,5 +1,7 @@
 //! A step: one model call, then the calls that it asked for.
 
+use std::{collections::BTreeMap, sync::Arc};
+
 use retinue_config::LocalAgent;
 use retinue_proto::{
     Code, Failure,
@@ -8,7 +10,7 @@ use retinue_proto::{
     mesh::{Reply, Spending, StepEnded, entry::Kind},
 };
 
-use super::{Machine, ending::because};
+use super::{Halt, Machine, ending::because};
 use crate::{
     Effect, Prompt,
     conversation::{Phase, Step},
@@ -21,28 +23,46 @@ use crate::{
 pub const MAX_CALLS_PER_STEP: usize = 2048;
 
 impl Machine {
-    /// Returns whether the turn moved on to another step or to its conclusion.
-    pub(super) fn advance_step(&mut self, member: &Member, agent: &LocalAgent) -> bool {
-        let model = agent.models.first().map(|model| model.id.clone()).unwrap_or_default();
-        match &self.log.turn.step {
-            Some(Step { reply: Some(_), .. }) => return self.advance_calls(member, agent),
-            _ if self.asking_model || self.draining => return false,
-            None if self.steps_are_used_up() => {
-                self.conclude(because(FinishReason::MaxSteps));
-                return true;
-            }
-            None => {
-                let (step, agent) = (self.log.turn.steps + 1, member.agent.name.clone());
-                self.record(Kind::StepBegan(StepStart { step, agent, model }));
-            }
-            Some(_) => {
-                let reason = "the process that was calling the model stopped".to_owned();
-                self.record(Kind::Retried(ProviderRetry { reason, delay_ms: 0, model }));
-            }
+    pub(super) fn advance_step(&mut self, member: &Arc<Member>, agent: &LocalAgent) -> Result<(), Halt> {
+        if self.asking_model {
+            return Err(Halt::Wait);
         }
+        self.screen_input()?;
+        if let Some(Step { reply: Some(_), .. }) = &self.log.turn.step {
+            self.after_model()?;
+            self.screen_output()?;
+            let member = self.equip(member, agent)?;
+            return self.advance_calls(&member, agent);
+        }
+        if self.draining {
+            return Err(Halt::Wait);
+        }
+        self.announce_handoff()?;
+        if self.log.turn.step.is_none() && self.steps_are_used_up() {
+            return Err(Halt::End(because(FinishReason::MaxSteps)));
+        }
+        let member = self.equip(member, agent)?;
+        let model = own_model(agent).to_owned();
+        if self.log.turn.step.is_none() {
+            self.record(Kind::StepBegan(StepStart {
+                step: self.log.turn.steps + 1,
+                agent: member.agent.name.clone(),
+                model,
+            }));
+        } else if !self.step_is_ours {
+            let reason = "the process that was calling the model stopped".to_owned();
+            self.record(Kind::Retried(ProviderRetry { reason, delay_ms: 0, model }));
+        }
+        self.step_is_ours = true;
+        self.fit_context(&member, agent)?;
+        self.before_model(own_model(agent))?;
+        Err(self.ask_model(self.prompt(&member, agent)))
+    }
+
+    pub(super) fn ask_model(&mut self, prompt: Prompt) -> Halt {
         self.asking_model = true;
-        self.effects.push(Effect::AskModel(self.prompt(member, agent)));
-        false
+        self.effects.push(Effect::AskModel(prompt));
+        Halt::Wait
     }
 
     pub(super) fn steps_are_used_up(&self) -> bool {
@@ -50,9 +70,18 @@ impl Machine {
         self.log.turn.steps >= max_steps.unwrap_or_default()
     }
 
-    fn prompt(&self, member: &Member, agent: &LocalAgent) -> Prompt {
+    pub(super) fn prompt(&self, member: &Member, agent: &LocalAgent) -> Prompt {
         let subagents = self.may_delegate().then(|| member.subagents_block.clone());
-        let parts = [Some(agent.instructions.clone()), self.handoff_note(), subagents, self.output_instructions()];
+        // What changes most often comes last, so that more of the prompt stays cached.
+        let (skills, memory) = (Some(member.skills_block.clone()), Some(member.memory_block.clone()));
+        let parts = [
+            Some(agent.instructions.clone()),
+            self.handoff_note(),
+            subagents,
+            skills,
+            self.output_instructions(),
+            memory,
+        ];
         let parts: Vec<_> = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect();
         let turn = &self.log.turn;
         Prompt {
@@ -60,6 +89,10 @@ impl Machine {
             system: parts.join("\n\n"),
             items: self.log.view.items.clone(),
             tools: member.tools.values().filter(|tool| self.offers(tool)).cloned().collect(),
+            hosted_tools: agent.hosted_tools.iter().filter(|tool| self.may_use_hosted(tool)).cloned().collect(),
+            conversation: self.brief.conversation.clone(),
+            generation: self.log.view.generation,
+            streamed: !self.screens_output(),
             output: self.output_schema().cloned(),
             step: turn.steps,
             own_steps: turn.steps_by_agent.get(&turn.agent).map_or(0, |steps| steps - 1),
@@ -70,11 +103,14 @@ impl Machine {
         if !std::mem::take(&mut self.asking_model) {
             return;
         }
-        let mut reply = match outcome {
-            Ok(reply) => reply,
-            Err(failure) => return self.fail(failure),
+        let mut reply = match (outcome, self.summarising.take()) {
+            (Ok(reply), None) => reply,
+            (Ok(summary), Some(items)) => return self.take_summary(summary, items),
+            (Err(failure), _) if failure.code == Code::ContextOverflow => return self.take_overflow(failure),
+            (Err(failure), _) => return self.fail(failure),
         };
         self.charge(&mut reply);
+        reply.withheld = !reply.text.is_empty() && self.screens_output();
         let asked_for = reply.calls.len();
         if asked_for > MAX_CALLS_PER_STEP {
             (reply.calls, reply.provider_json) = Default::default();
@@ -93,10 +129,12 @@ impl Machine {
     /// Prices a reply and charges it to the run. A provider that reports no usage must not escape the budget.
     pub(super) fn charge(&mut self, reply: &mut Reply) {
         let mut usage = reply.usage.take().unwrap_or_default();
-        usage.model_calls = usage.model_calls.max(1);
+        if self.log.turn.remote.is_none() {
+            usage.model_calls = 1;
+        }
         let models = self.team.local(&self.log.turn.agent).map_or(&[][..], |agent| &agent.models);
         let price = models.iter().find(|model| model.id == reply.model).and_then(|model| model.price);
-        let input = usage.input_tokens.unwrap_or_else(|| self.log.view.estimated_tokens());
+        let input = usage.input_tokens.unwrap_or_else(|| self.log.view.tokens());
         let output = usage.output_tokens.unwrap_or_else(|| estimate_tokens(reply_bytes(reply)));
         let cost = price.map(|price| price.cost(input, usage.cached_tokens.unwrap_or_default(), output));
         usage.cost_usd = cost.filter(|_| usage.total_tokens().is_some());
@@ -112,14 +150,6 @@ impl Machine {
     /// Moves the step into the model's view. `reason` stands in for that of a reply that never came.
     pub(super) fn end_step(&mut self, reason: FinishReason) {
         let Some(step) = &self.log.turn.step else { return };
-        let results = step.calls.values().filter_map(|call| match &call.phase {
-            Phase::Ended(result) => Some(result),
-            _ => None,
-        });
-        let results: Vec<_> = results.collect();
-        let cuts = self.team.local(&self.log.turn.agent).map(|agent| {
-            results::cuts(&results, agent.max_result_chars as usize, agent.max_step_result_chars as usize)
-        });
         let reason = match &step.reply {
             Some(reply) if reply.calls.is_empty() => reply.finish_reason(),
             Some(_) => FinishReason::ToolCalls,
@@ -127,6 +157,26 @@ impl Machine {
         };
         let usage = step.reply.as_ref().and_then(|reply| reply.usage.clone());
         let done = StepDone { step: self.log.turn.steps, finish_reason: reason.into(), usage };
-        self.record(Kind::StepEnded(StepEnded { done: Some(done), cuts: cuts.unwrap_or_default() }));
+        self.record(Kind::StepEnded(StepEnded { done: Some(done), cuts: self.cuts() }));
     }
+
+    /// How far each of the step's results must be cut for the model.
+    pub(super) fn cuts(&self) -> BTreeMap<String, u32> {
+        let (Some(step), Some(agent)) = (&self.log.turn.step, self.team.local(&self.log.turn.agent)) else {
+            return BTreeMap::new();
+        };
+        let results = step
+            .calls
+            .values()
+            .filter_map(|call| if let Phase::Ended(result) = &call.phase { Some(result) } else { None });
+        results::cuts(
+            &results.collect::<Vec<_>>(),
+            agent.max_result_chars as usize,
+            agent.max_step_result_chars as usize,
+        )
+    }
+}
+
+pub(super) fn own_model(agent: &LocalAgent) -> &str {
+    agent.models.first().map_or("", |model| &model.id)
 }

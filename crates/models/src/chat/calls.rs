@@ -47,7 +47,8 @@ struct Call {
 }
 
 impl Calls {
-    pub fn take(&mut self, fragment: Fragment, fresh: &mut Fresh) {
+    /// `after_another` says that it is not the first in its chunk, and so is no repeat of the one before it.
+    pub fn take(&mut self, fragment: Fragment, after_another: bool, fresh: &mut Fresh) {
         let Function { name, arguments } = fragment.function.unwrap_or_default();
         let (id, mut name) = (fragment.id.unwrap_or_default(), name.unwrap_or_default());
         let mut piece = match arguments {
@@ -69,12 +70,20 @@ impl Calls {
             let differs = |ours: &str, theirs: &str| !ours.is_empty() && !theirs.is_empty() && ours != theirs;
             let restarts = piece.trim_start().starts_with('{') && is_object(&call.arguments);
             if differs(&call.name, &name)
+                && id.is_empty()
+                && !call.id.is_empty()
+                && call.arguments.is_empty()
+                && !after_another
+            {
+                // The name itself comes in pieces.
+                fresh.append(&mut call.name, &name);
+            } else if differs(&call.name, &name)
                 || (differs(&call.id, &id)
                     && !name.is_empty()
                     && (restarts || piece.is_empty() || call.arguments.is_empty()))
             {
                 open = None;
-            } else if restarts && !id.is_empty() && piece == call.arguments {
+            } else if restarts && !id.is_empty() && piece == call.arguments && !after_another {
                 // Some servers repeat the whole call at the end. Running it twice would be the worse mistake.
                 piece.clear();
             } else if restarts && call.arguments == "{}" && name.is_empty() && !call.announced_again {

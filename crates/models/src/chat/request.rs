@@ -2,15 +2,18 @@
 
 use std::borrow::Cow;
 
-use retinue_agent::{Item, Prompt};
-use retinue_config::{HttpApi, Model};
+use retinue_config::Reasoning;
 use serde::Serialize;
-use serde_json::{Map, Value, value::RawValue};
+use serde_json::{Map, Value, json, value::RawValue};
 
-use crate::history::{self, CallIds};
+use crate::{
+    history::{self, Said, Turn},
+    options::without_nulls,
+    wire::Request,
+};
 
 #[derive(Serialize)]
-struct Body<'a> {
+pub(super) struct Body<'a> {
     model: &'a str,
     messages: Vec<Message<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -34,6 +37,10 @@ enum Message<'a> {
     },
     User {
         content: &'a str,
+    },
+    #[serde(rename = "user")]
+    UserWithImages {
+        content: Vec<Value>,
     },
     Assistant {
         content: Option<&'a str>,
@@ -76,59 +83,82 @@ struct Called<'a> {
     arguments: &'a str,
 }
 
-pub(super) fn body(api: &HttpApi, model: &Model, prompt: &Prompt) -> serde_json::Result<Vec<u8>> {
+pub(super) fn body<'a>(request: &Request<'a>) -> Body<'a> {
+    let prompt = request.prompt;
     let tools = prompt.tools.iter().map(|tool| Function {
         function: Declared { name: &tool.name, description: &tool.description, parameters: tool.input.json() },
     });
-    serde_json::to_vec(&Body {
-        model: &model.name,
-        messages: messages(model, prompt),
+    let mut messages =
+        Vec::from_iter((!prompt.system.is_empty()).then_some(Message::System { content: &prompt.system }));
+    for turn in history::turns(request, |_| true) {
+        match turn {
+            Turn::User(text, []) => messages.push(Message::User { content: text }),
+            Turn::User(text, images) => {
+                let images = images
+                    .iter()
+                    .map(|image| json!({ "type": "image_url", "image_url": { "url": history::image_url(image) } }));
+                messages.push(Message::UserWithImages {
+                    content: [json!({ "type": "text", "text": text })].into_iter().chain(images).collect(),
+                });
+            }
+            Turn::Assistant(said) => add_step(&mut messages, &said, request),
+        }
+    }
+    Body {
+        model: &request.model.name,
+        messages,
         tools: tools.collect(),
         stream: true,
         stream_options: StreamOptions { include_usage: true },
-        options: options(api, prompt),
-    })
-}
-
-fn messages<'a>(model: &Model, prompt: &'a Prompt) -> Vec<Message<'a>> {
-    let mut messages =
-        Vec::from_iter((!prompt.system.is_empty()).then_some(Message::System { content: &prompt.system }));
-    let mut call_ids = CallIds::default();
-    for item in &prompt.items {
-        match &**item {
-            Item::User(text) => messages.push(Message::User { content: text }),
-            Item::Step { reply, .. } if reply.text.is_empty() && reply.calls.is_empty() => {}
-            Item::Step { reply, results } => {
-                let own = history::is_own(reply, model);
-                let ids = call_ids.of(reply, own);
-                let tool_calls = reply.calls.iter().zip(&ids).map(|(call, id)| Call {
-                    id,
-                    function: Called { name: history::tool_name(call), arguments: history::arguments(call) },
-                    attached: history::attached(&call.provider_json, own),
-                });
-                messages.push(Message::Assistant {
-                    content: Some(reply.text.as_str()).filter(|text| !text.is_empty()),
-                    tool_calls: tool_calls.collect(),
-                    attached: history::attached(&reply.provider_json, own),
-                });
-                messages.extend(
-                    ids.iter()
-                        .zip(results)
-                        .map(|(id, result)| Message::Tool { tool_call_id: id, content: &result.content }),
-                );
-            }
-        }
+        options: options(request),
     }
-    messages
 }
 
-fn options(api: &HttpApi, prompt: &Prompt) -> Map<String, Value> {
-    let Some(agent) = prompt.agent.local() else { return Map::new() };
-    // OpenAI's reasoning models refuse the old name, and many other servers know no other.
-    let is_openai =
-        api.base_url.host_str().is_some_and(|host| host.ends_with("openai.com") || host.ends_with("azure.com"));
-    let output_cap = if is_openai { "max_completion_tokens" } else { "max_tokens" };
-    let options =
-        [("temperature", agent.temperature.map(Value::from)), (output_cap, agent.max_output_tokens.map(Value::from))];
-    options.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect()
+fn add_step<'a>(messages: &mut Vec<Message<'a>>, said: &Said<'a>, request: &Request<'_>) {
+    let calls = said.calls.iter().map(|call| Call {
+        id: call.id,
+        function: Called { name: call.name.clone(), arguments: call.arguments },
+        attached: history::attached(call.provider_json, said.own),
+    });
+    let mut tool_calls: Vec<_> = calls.collect();
+    if let Some(first) =
+        tool_calls.first_mut().filter(|_| request.model.provider.name == "gemini" || request.is_at("googleapis.com"))
+    {
+        // Gemini refuses a step without its signature, and documents this value for steps that it did not make.
+        let unsigned = json!({ "google": { "thought_signature": "skip_thought_signature_validator" } });
+        first.attached.entry("extra_content").or_insert(unsigned);
+    }
+    let content = Some(said.reply.text.as_str()).filter(|text| !text.is_empty());
+    messages.push(Message::Assistant {
+        content,
+        tool_calls,
+        attached: history::attached(&said.reply.provider_json, said.own),
+    });
+    messages
+        .extend(said.calls.iter().map(|call| Message::Tool { tool_call_id: call.id, content: &call.result.content }));
+}
+
+fn options(request: &Request<'_>) -> Map<String, Value> {
+    let (agent, is_openai) = (request.agent(), request.is_at("openai.com") || request.is_at("azure.com"));
+    let is_openrouter = request.model.provider.name == "openrouter" || request.is_at("openrouter.ai");
+    // Elsewhere a response format is a grammar for the whole reply, which leaves no way to call a tool.
+    let schema = request.output_schema().filter(|_| is_openai || request.prompt.tools.is_empty());
+    let mut options = without_nulls(json!({
+        "temperature": agent.and_then(|agent| agent.temperature),
+        // OpenAI's reasoning models refuse the old name, and many other servers know no other.
+        (if is_openai { "max_completion_tokens" } else { "max_tokens" }): agent.and_then(|agent| agent.max_output_tokens),
+        "response_format": schema.map(|schema| json!({ "type": "json_schema", "json_schema": { "name": "answer", "schema": schema, "strict": false } })),
+        // Anthropic's models cache only when asked to.
+        "cache_control": (is_openrouter && request.model.name.starts_with("anthropic/")).then(|| json!({ "type": "ephemeral" })),
+    }));
+    match request.reasoning() {
+        Some(Reasoning::Effort(effort)) => drop(options.insert("reasoning_effort".to_owned(), (*effort).into())),
+        Some(Reasoning::Verbatim(settings)) => drop(options.insert("reasoning".to_owned(), settings.clone())),
+        None => {}
+    }
+    // This format has no hosted tools, only fields of the request that switch them on.
+    if !request.prompt.hosted_tools.is_empty() {
+        options.extend(request.hosted_tools(json!({ "web_search_options": {} })).into_iter().flat_map(without_nulls));
+    }
+    options
 }

@@ -7,7 +7,7 @@ fn assemble(chunks: &[Value]) -> Result<Option<Reply>, Fault> {
     for chunk in chunks {
         chat.take(&chunk.as_str().map_or_else(|| chunk.to_string(), str::to_owned), &mut fresh)?;
     }
-    Ok(chat.is_complete().then(|| chat.into_reply()))
+    Ok(chat.is_complete().then(|| chat.finish()))
 }
 
 fn delta(delta: Value) -> Value {
@@ -80,6 +80,13 @@ fn repeats_within_one_call_do_not_make_another() {
 }
 
 #[test]
+fn a_name_may_come_in_pieces_and_one_chunk_may_hold_twins() {
+    assert_calls(&[fragment(Some(0), "a", "get_", ""), fragment(Some(0), "", "weather", "{}")], &["get_weather {}"]);
+    let twin = json!({ "id": "a", "function": { "name": "f", "arguments": "{\"n\":1}" } });
+    assert_calls(&[delta(json!({ "tool_calls": [twin, twin] }))], &["f {\"n\":1}", "f {\"n\":1}"]);
+}
+
+#[test]
 fn parsed_or_absent_arguments_become_json_text() {
     assert_calls(
         &[fragment(Some(0), "a", "f", json!({ "n": 1 })), fragment(Some(1), "b", "g", Value::Null)],
@@ -109,7 +116,7 @@ fn usage_is_unknown_unless_it_is_reported() {
     assert_eq!(usage(Value::Null), None);
     assert_eq!(usage(json!({ "prompt_tokens": 0, "completion_tokens": 0 })), None);
     let reported =
-        usage(json!({ "prompt_tokens": 9, "completion_tokens": 2, "prompt_tokens_details": { "cached_tokens": 4 } }))
+        usage(json!({ "prompt_tokens": 9.0, "completion_tokens": 2, "prompt_tokens_details": { "cached_tokens": 4 } }))
             .unwrap();
     assert_eq!((reported.total_tokens(), reported.cached_tokens, reported.reasoning_tokens), (Some(11), Some(4), None));
 }

@@ -41,6 +41,9 @@ pub(super) fn event(event: &Event) -> Option<Value> {
             let body = json!({ "type": "step.done", "step": done.step, "finishReason": done.finish_reason().word() });
             with(body, "usage", done.usage.as_ref().map(usage))
         }
+        Kind::ContextCompacted(compacted) => {
+            json!({ "type": "context.compacted", "prunedResults": compacted.pruned_results, "summary": compacted.summary })
+        }
         Kind::Error(cause) => json!({ "type": "error", "error": error(cause) }),
         Kind::RunStart(_) | Kind::RunDone(_) | Kind::TaskStart(_) | Kind::TaskDone(_) => return None,
     };

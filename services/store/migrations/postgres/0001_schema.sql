@@ -79,3 +79,14 @@ CREATE TABLE agents (
     data   bytea NOT NULL,
     PRIMARY KEY (tenant, name)
 );
+
+-- Memory.
+CREATE TABLE memories (
+    id         text COLLATE "C" PRIMARY KEY,
+    tenant     text COLLATE "C" NOT NULL,
+    owner      text COLLATE "C" NOT NULL,
+    slot       text COLLATE "C" NOT NULL,
+    created_at bigint NOT NULL,
+    data       bytea NOT NULL
+);
+CREATE INDEX memories_by_shelf ON memories (tenant, owner, slot, created_at, id);

@@ -79,3 +79,14 @@ CREATE TABLE agents (
     data   blob NOT NULL,
     PRIMARY KEY (tenant, name)
 ) STRICT;
+
+-- Memory.
+CREATE TABLE memories (
+    id         text PRIMARY KEY,
+    tenant     text NOT NULL,
+    owner      text NOT NULL,
+    slot       text NOT NULL,
+    created_at integer NOT NULL,
+    data       blob NOT NULL
+) STRICT;
+CREATE INDEX memories_by_shelf ON memories (tenant, owner, slot, created_at, id);

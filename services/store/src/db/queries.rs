@@ -5,7 +5,10 @@ use std::collections::HashMap;
 use prost::Message;
 use retinue_proto::{
     api::{ListApprovalsRequest, ListRunsRequest, RunState},
-    mesh::{Claim, Delivery, Destination, Prefix, Record, RegisteredAgent, StoredApproval, StoredRun, StoredTask},
+    mesh::{
+        Claim, Delivery, Destination, Memory, Prefix, Record, RegisteredAgent, Shelf, StoredApproval, StoredRun,
+        StoredTask,
+    },
     page, queue,
     time::Millis,
 };
@@ -22,6 +25,9 @@ pub(crate) const CLAIM_DEADLINE_MS: i64 = 10 * 60 * 1000;
 
 /// The most rows that one sweep or one page of the log takes.
 const CHUNK: i64 = 512;
+
+/// A search reads this many of a slot's newest items.
+const SEARCHED_MEMORIES: i64 = 5000;
 
 /// Ways to find one run in a tenant.
 pub(crate) enum RunKey<'a> {
@@ -132,7 +138,9 @@ impl Database {
         let runs = "FROM runs WHERE tenant = $1 AND session_id = $2 AND turn <= $3";
         let parts = ["log", "approvals", "deliveries"]
             .map(|table| format!("DELETE FROM {table} WHERE run_id IN (SELECT id {runs})"));
-        let statements = [&parts[..], &[format!("DELETE {runs}")]].concat();
+        // Every statement must use all the parameters.
+        let memories = "DELETE FROM memories WHERE tenant = $1 AND owner = 'session:' || $2 AND $3 > 0";
+        let statements = [&parts[..], &[format!("DELETE {runs}"), memories.to_owned()]].concat();
         self.change_together(&statements, &[Text(tenant), Text(session_id), Int(last_turn.into())]).await
     }
 
@@ -179,9 +187,38 @@ impl Database {
         self.change::<()>(sql, &[key[0], key[1], Bytes(&agent.encode_to_vec())]).await.map(drop)
     }
 
+    pub async fn remember(&self, shelf: &Shelf, id: &str, memory: &Memory) -> Result<(), Error> {
+        let sql = "INSERT INTO memories VALUES ($1, $2, $3, $4, {now}, $5) ON CONFLICT DO NOTHING";
+        let data = memory.encode_to_vec();
+        self.change::<()>(sql, &[Text(id), Text(&shelf.tenant), Text(&shelf.owner), Text(&shelf.slot), Bytes(&data)])
+            .await
+            .map(drop)
+    }
+
+    /// The newest `limit` items that contain each word of `query`.
+    pub async fn recall(&self, shelf: &Shelf, query: &str, limit: usize) -> Result<Vec<Memory>, Error> {
+        let sql = "SELECT data FROM memories WHERE tenant = $1 AND owner = $2 AND slot = $3 ORDER BY created_at DESC, id DESC LIMIT $4";
+        let query = query.to_lowercase();
+        let scanned = if query.trim().is_empty() { limit as i64 } else { SEARCHED_MEMORIES };
+        let newest: Vec<Memory> = decode_all(
+            self.read(sql, &[Text(&shelf.tenant), Text(&shelf.owner), Text(&shelf.slot), Int(scanned)]).await?,
+        )?;
+        let matches = |memory: &Memory| {
+            let text = memory.text.to_lowercase();
+            query.split_whitespace().all(|word| text.contains(word))
+        };
+        Ok(newest.into_iter().filter(matches).take(limit).collect())
+    }
+
     pub async fn oldest_runnable(&self, queues: &[String], limit: usize) -> Result<Vec<Claim>, Error> {
-        let sql = "SELECT run_id, number, epoch FROM tasks WHERE stage = 1 AND queue {in_list} ORDER BY run_id LIMIT $2";
-        Ok(self.read(sql, &[Text(&json!(queues).to_string()), Int(limit as i64)]).await?.into_iter().map(claim).collect())
+        let sql =
+            "SELECT run_id, number, epoch FROM tasks WHERE stage = 1 AND queue {in_list} ORDER BY run_id LIMIT $2";
+        Ok(self
+            .read(sql, &[Text(&json!(queues).to_string()), Int(limit as i64)])
+            .await?
+            .into_iter()
+            .map(claim)
+            .collect())
     }
 
     /// Extends leases, and returns the claims that are over with whether each was cancelled.

@@ -55,6 +55,9 @@ impl Ledger {
             }
         };
 
+        if let Some(error) = &commit.fail_run {
+            self.stop(LEAD, failed(error.clone().into()));
+        }
         if self.run.last_task > MAX_TASKS_PER_RUN {
             let cause = format!("the run started more than {MAX_TASKS_PER_RUN} tasks");
             self.stop(LEAD, failed(Code::LimitExceeded.because(cause)));

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use retinue_proto::{
     api::{self, RunState, TaskStatus, event},
-    mesh::{ChildReport, Stage, StoredTask},
+    mesh::{ChildReport, Signal, Stage, StoredTask, TaskEnded, signal},
     time::Millis,
 };
 
@@ -73,13 +73,18 @@ impl Ledger {
         self.run_clock(self.run.state() == RunState::Running || self.tasks.values().any(at_work), now);
     }
 
-    /// How a task's unfinished children stand.
+    /// How a task's children stand, apart from those whose end it has read.
     pub fn report(&self, parent: u32) -> Vec<ChildReport> {
         let mut blockage = Blockage::of(self);
         let pending: Vec<_> = self.pending_in_call_order().collect();
         let describe = |child: &StoredTask| {
             let mut report = ChildReport { call_id: starting_call(child).to_owned(), ..ChildReport::default() };
-            if child.stage() == Stage::HeldBack {
+            if let Some(Signal {
+                kind: Some(signal::Kind::TaskEnded(TaskEnded { outcome: Some(outcome), .. })), ..
+            }) = &child.end
+            {
+                report.set_status(outcome.finish_reason().task_status());
+            } else if child.stage() == Stage::HeldBack {
                 report.set_status(TaskStatus::Queued);
             } else if blockage.holds(child.number) {
                 report.set_status(TaskStatus::AwaitingApproval);
@@ -93,7 +98,7 @@ impl Ledger {
             }
             report
         };
-        self.live_children(parent).map(describe).collect()
+        self.children(parent).map(describe).collect()
     }
 
     fn has_ended(&self, number: u32) -> bool {

@@ -125,7 +125,7 @@ class RunRequest(_message.Message):
 
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Image]:
-        """Pictures that go with the message; at most 20."""
+        """Pictures that go with the message: at most 20, within the request's limit of 4 MiB."""
 
     def __init__(
         self,
@@ -224,7 +224,7 @@ class StreamRunRequest(_message.Message):
 
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Image]:
-        """Pictures that go with the message; at most 20."""
+        """Pictures that go with the message: at most 20, within the request's limit of 4 MiB."""
 
     def __init__(
         self,
@@ -322,7 +322,7 @@ class StartRunRequest(_message.Message):
 
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Image]:
-        """Pictures that go with the message; at most 20."""
+        """Pictures that go with the message: at most 20, within the request's limit of 4 MiB."""
 
     def __init__(
         self,

@@ -1,0 +1,54 @@
+//! Questions that the loop asks of extensions and of the memory.
+
+use retinue_config::{Function, MemoryScope};
+use retinue_proto::{
+    api::*,
+    mesh::{RecallRequest, Ruling, RunContext, Shelf, ruling::Answer},
+};
+
+#[derive(Debug)]
+pub struct Consult {
+    pub key: String,
+    pub(crate) lasting: bool,
+    /// The tool call that it is about, if any.
+    pub call_id: Option<String>,
+    /// Who is asked; `None` is the store.
+    pub function: Option<Function>,
+    /// Its `context` and `name` are for the sender to fill in.
+    pub question: Question,
+}
+
+#[derive(Debug)]
+pub enum Question {
+    BeforeModel(BeforeModelRequest),
+    AfterModel(AfterModelRequest),
+    BeforeTool(BeforeToolRequest),
+    AfterTool(AfterToolRequest),
+    OnHandoff(OnHandoffRequest),
+    OnRunEnd(OnRunEndRequest),
+    FilterInput(FilterInputRequest),
+    CheckGuardrail(CheckGuardrailRequest),
+    EvaluateCondition(EvaluateConditionRequest),
+    ListCatalog(ListCatalogRequest),
+    ResolveAgent(ResolveAgentRequest),
+    /// Answered with text, an item to a line.
+    Recall(RecallRequest),
+}
+
+impl Consult {
+    pub fn ruling(&self, answer: Option<Answer>) -> Ruling {
+        Ruling { key: self.key.clone(), lasting: self.lasting, answer }
+    }
+}
+
+/// Where a run keeps a slot's items. A run without a session has no place for a session's.
+pub fn shelf(run: &RunContext, slot: &str, scope: MemoryScope) -> Option<Shelf> {
+    let caller = run.caller.clone().unwrap_or_default();
+    let owner = match scope {
+        MemoryScope::Session if run.session_id.is_empty() => return None,
+        MemoryScope::Session => format!("session:{}", run.session_id),
+        MemoryScope::Principal => format!("principal:{}", caller.principal),
+        MemoryScope::Tenant => "tenant".to_owned(),
+    };
+    Some(Shelf { tenant: caller.tenant, owner, slot: slot.to_owned() })
+}

@@ -1,0 +1,149 @@
+//! The user's hooks around model calls, tool calls and the run's end.
+
+use indexmap::IndexSet;
+use retinue_config::{Function, Hook};
+use retinue_proto::{
+    Code, Failure,
+    api::{AfterModelRequest, AfterToolRequest, BeforeModelRequest, BeforeToolRequest, OnRunEndRequest, ToolCall},
+    mesh::{CallResult, Outcome, Reply, ruling::Answer},
+};
+
+use super::{
+    Halt, Machine,
+    calls::{Checked, Progress},
+    ending::failed,
+    policy::Topic,
+};
+use crate::{Offered, Question, arguments::Arguments, results, view::assistant_message};
+
+impl Machine {
+    pub(super) fn hooks(&self, wanted: Hook) -> IndexSet<Function> {
+        let hooks = self.policies().flat_map(|policy| &policy.hooks);
+        hooks.filter(|(hook, _)| *hook == wanted).map(|(_, function)| function.clone()).collect()
+    }
+
+    /// A hook that fails ends the whole run, wherever in the tree it ran.
+    pub(super) fn run_hook(
+        &mut self,
+        topic: Topic,
+        hook: Hook,
+        function: &Function,
+        question: impl FnOnce(&Self) -> Question,
+    ) -> Result<Option<Answer>, Halt> {
+        match self.consult(topic.part(hook.word()).part(function), Some(function), question)? {
+            Some(Answer::Failure(error)) => {
+                let failure =
+                    Code::HookFailed.because(format!("{} hook `{function}` failed: {}", hook.word(), error.message));
+                if self.depth() > 0 {
+                    self.draft.fail_run = Some(failure.clone().into());
+                }
+                Err(Halt::End(failed(failure)))
+            }
+            answer => Ok(answer),
+        }
+    }
+
+    pub(super) fn before_model(&mut self, model: &str) -> Result<(), Halt> {
+        let step = self.log.turn.steps;
+        for function in self.hooks(Hook::BeforeModel) {
+            self.run_hook(Topic::of_step(step), Hook::BeforeModel, &function, |machine| {
+                let (model, messages) = (model.to_owned(), machine.log.messages());
+                Question::BeforeModel(BeforeModelRequest { model, step, messages, ..BeforeModelRequest::default() })
+            })?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn after_model(&mut self) -> Result<(), Halt> {
+        let step = self.log.turn.steps;
+        for function in self.hooks(Hook::AfterModel) {
+            self.run_hook(Topic::of_step(step), Hook::AfterModel, &function, |machine| {
+                let reply = machine.log.turn.step.as_ref().and_then(|step| step.reply.clone()).unwrap_or_default();
+                let reply = Reply { withheld: false, ..reply };
+                let (message, Reply { model, usage, .. }) = (assistant_message(&reply), reply);
+                Question::AfterModel(AfterModelRequest {
+                    model,
+                    step,
+                    reply: Some(message),
+                    usage,
+                    ..AfterModelRequest::default()
+                })
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Returns the result, if a hook supplied one.
+    pub(super) fn before_tool(&mut self, checked: &mut Checked<'_>, tool: &Offered) -> Result<Option<String>, Halt> {
+        for function in self.hooks(Hook::BeforeTool) {
+            let answer = self.run_hook(Topic::of_call(checked.id, "hook"), Hook::BeforeTool, &function, |_| {
+                let call = ToolCall {
+                    id: checked.id.to_owned(),
+                    name: tool.name.clone(),
+                    arguments_json: checked.arguments.json.clone(),
+                };
+                Question::BeforeTool(BeforeToolRequest { call: Some(call), ..BeforeToolRequest::default() })
+            })?;
+            match answer {
+                Some(Answer::Refusal(reason)) => {
+                    return Err(Code::ToolDenied.because(format!("The call was denied: {reason}")).into());
+                }
+                Some(Answer::Text(arguments)) => checked.arguments = Arguments::check(tool, &arguments)?,
+                Some(Answer::Result(result)) => return Ok(Some(result)),
+                _ => {}
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn after_tool(&mut self, mut result: CallResult) -> Progress {
+        for function in self.hooks(Hook::AfterTool) {
+            let answer =
+                self.run_hook(Topic::of_call(&result.call_id, "hook"), Hook::AfterTool, &function, |machine| {
+                    let arguments_json =
+                        machine.log.call(&result.call_id).map(|call| call.arguments.clone()).unwrap_or_default();
+                    Question::AfterTool(AfterToolRequest {
+                        call: Some(ToolCall {
+                            id: result.call_id.clone(),
+                            name: result.tool_name.clone(),
+                            arguments_json,
+                        }),
+                        result: result.content.clone(),
+                        is_error: result.error.is_some(),
+                        ..AfterToolRequest::default()
+                    })
+                })?;
+            let Some(Answer::Text(content)) = answer else { continue };
+            // An error's message is in events too, and the hook may have taken something out of it.
+            let error =
+                result.error.map(|error| Failure::from(error).code.because(results::clip(&content, 4000)).into());
+            result = CallResult { error, ..results::success(&result.call_id, &result.tool_name, content) };
+        }
+        Ok(result)
+    }
+
+    /// Every hook hears of the end, even after one has failed.
+    pub(super) fn announce_end(&mut self, outcome: &Outcome) -> Result<(), Halt> {
+        let mut verdict = Ok(());
+        for function in self.hooks(Hook::OnRunEnd) {
+            let answer = self.run_hook(Topic::of_turn("end".to_owned()), Hook::OnRunEnd, &function, |_| {
+                let Outcome { finish_reason, text, object_json, error, usage, background_tasks, .. } = outcome.clone();
+                let request = OnRunEndRequest::default();
+                Question::OnRunEnd(OnRunEndRequest {
+                    finish_reason,
+                    text,
+                    object_json,
+                    error,
+                    usage,
+                    background_tasks,
+                    ..request
+                })
+            });
+            match answer {
+                Err(Halt::Wait) => return Err(Halt::Wait),
+                answer => verdict = verdict.and(answer.map(drop)),
+            }
+        }
+        verdict
+    }
+}

@@ -1,0 +1,99 @@
+//! Whose policy binds a task, and how the loop asks questions outside itself.
+//!
+//! Each question has a key, and its answer goes in the log. So a question is answered once, however often the
+//! loop passes it, and only one that was in flight at a crash is asked again.
+
+use std::sync::Arc;
+
+use retinue_config::{Agent, Condition, Function, Policy};
+use retinue_proto::{api::EvaluateConditionRequest, mesh::ruling::Answer};
+use serde_json::Value;
+
+use super::{Halt, Machine};
+use crate::{Consult, Effect, Question};
+
+/// What a question is about, which gives it its key and says how long its answer holds.
+#[derive(Clone)]
+pub(super) struct Topic {
+    key: String,
+    lasting: bool,
+    call_id: Option<String>,
+}
+
+impl Topic {
+    pub fn of_turn(key: String) -> Self {
+        Self { key, lasting: true, call_id: None }
+    }
+
+    pub fn of_step(step: u32) -> Self {
+        Self { key: format!("step{step}"), lasting: false, call_id: None }
+    }
+
+    pub fn of_call(call_id: &str, about: &str) -> Self {
+        Self { key: format!("{call_id}.{about}"), lasting: false, call_id: Some(call_id.to_owned()) }
+    }
+
+    /// One of several questions on the same topic.
+    pub fn part(&self, name: impl std::fmt::Display) -> Self {
+        Self { key: format!("{}.{name}", self.key), ..self.clone() }
+    }
+}
+
+impl Machine {
+    /// The agents whose policy applies, outermost first: those above, the task's own, and a handoff's target.
+    pub(super) fn overseers(&self) -> Vec<Arc<Agent>> {
+        let mut overseers: Vec<Arc<Agent>> = Vec::new();
+        for name in self.brief.overseers.iter().chain([&self.brief.agent, &self.log.turn.agent]) {
+            let has_policy = |agent: &&Arc<Agent>| agent.local().is_some_and(|local| !local.policy.is_empty());
+            let agent = self.team.member(name).map(|member| &member.agent).filter(has_policy);
+            if overseers.iter().all(|known| known.name != *name) {
+                overseers.extend(agent.cloned());
+            }
+        }
+        overseers
+    }
+
+    /// Their policies, some perhaps twice.
+    pub(super) fn policies(&self) -> impl Iterator<Item = &Policy> {
+        let names = self.brief.overseers.iter().chain([&self.brief.agent, &self.log.turn.agent]);
+        names.filter_map(|name| self.team.local(name)).map(|agent| &agent.policy)
+    }
+
+    /// The answer from the log, or else the question goes out. `None` is a plain go-ahead.
+    pub(super) fn consult(
+        &mut self,
+        Topic { key, lasting, call_id }: Topic,
+        function: Option<&Function>,
+        question: impl FnOnce(&Self) -> Question,
+    ) -> Result<Option<Answer>, Halt> {
+        if let Some(ruling) = self.log.turn.rulings.get(&key) {
+            return Ok(ruling.answer.clone());
+        }
+        if !self.draining && self.calls_in_flight.insert(key.clone()) {
+            // Whatever an extension is told of has happened, and a crash will not undo it.
+            self.must_commit |= self.has_unsaved_entries();
+            let consult = Consult { key, lasting, call_id, function: function.cloned(), question: question(self) };
+            self.effects.push(Effect::Consult(Box::new(consult)));
+        }
+        Err(Halt::Wait)
+    }
+
+    /// A condition's value, or null if it cannot be evaluated. The caller then takes the safe side.
+    pub(super) fn evaluate(&mut self, topic: Topic, condition: &Condition, variables: Value) -> Result<Value, Halt> {
+        let variables = self.variables(variables);
+        let function = match condition {
+            Condition::Cel(expression) => return Ok(expression.evaluate(&variables).unwrap_or_default()),
+            Condition::Extension(function) => function,
+        };
+        let request = |_: &Self| {
+            Question::EvaluateCondition(EvaluateConditionRequest {
+                variables_json: variables.to_string(),
+                ..Default::default()
+            })
+        };
+        Ok(match self.consult(topic, Some(function), request)? {
+            Some(Answer::Text(json)) => serde_json::from_str(&json).unwrap_or_default(),
+            _ => Value::Null,
+        })
+    }
+}

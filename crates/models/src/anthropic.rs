@@ -1,0 +1,178 @@
+//! Anthropic Messages.
+
+mod request;
+
+use reqwest::{RequestBuilder, header::HeaderValue};
+use retinue_proto::{
+    api::{FinishReason, Usage},
+    mesh::{Reply, RequestedCall},
+};
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    Fault,
+    layout::Assembly,
+    wire::{Format, Fresh, Request, count, items, parse, text},
+};
+
+/// The last version that takes `temperature`; a provider's `headers` can name another.
+const VERSION: &str = "2023-06-01";
+
+#[derive(Default)]
+pub(crate) struct Messages {
+    reply: Assembly,
+    /// The block that is arriving, and its input so far as JSON text.
+    open: Option<(Value, String)>,
+    /// Counts are running totals, and each event repeats only some of them.
+    counts: Map<String, Value>,
+}
+
+impl Format for Messages {
+    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<RequestBuilder, String> {
+        // Anthropic's own SDKs take a base URL without the version, so people write it both ways.
+        let path =
+            if request.api.base_url.path().trim_end_matches('/').ends_with("/v1") { "messages" } else { "v1/messages" };
+        let mut post = request.post(path, None, &request::body(request))?;
+        if !request.api.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("anthropic-version")) {
+            post = post.header("anthropic-version", VERSION);
+        }
+        let Some(key) = key else { return Ok(post) };
+        let mut key =
+            HeaderValue::try_from(key.expose_secret()).map_err(|_| "the API key cannot be sent in a header")?;
+        key.set_sensitive(true);
+        Ok(post.header("x-api-key", key))
+    }
+
+    fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault> {
+        let mut event = parse(data)?;
+        match text(&event["type"]) {
+            "message_start" => self.take_counts(&event["message"]["usage"]),
+            "content_block_start" => self.start_block(event["content_block"].take(), fresh),
+            "content_block_delta" => self.extend_block(&event["delta"], fresh),
+            "content_block_stop" => self.end_block(fresh),
+            "message_delta" => self.take_end(&event["delta"], &event["usage"], fresh)?,
+            "message_stop" => return Ok(true),
+            "message" => {
+                items(&event["content"]).iter().for_each(|block| self.start_block(block.clone(), fresh));
+                self.take_end(&event, &event["usage"], fresh)?;
+            }
+            _ if !event["error"].is_null() => return Err(Fault::in_stream(&event["error"])),
+            _ => {}
+        }
+        Ok(false)
+    }
+
+    fn is_complete(&self) -> bool {
+        self.reply.finish_reason.is_some()
+    }
+
+    fn into_reply(mut self, request: &Request<'_>) -> Reply {
+        let counts = Value::Object(self.counts);
+        let (read, written) =
+            (count(&counts["cache_read_input_tokens"]), count(&counts["cache_creation_input_tokens"]));
+        self.reply.usage = count(&counts["input_tokens"]).map(|uncached| Usage {
+            input_tokens: Some(
+                uncached.saturating_add(read.unwrap_or_default()).saturating_add(written.unwrap_or_default()),
+            ),
+            output_tokens: count(&counts["output_tokens"]),
+            cached_tokens: read,
+            reasoning_tokens: count(&counts["output_tokens_details"]["thinking_tokens"]),
+            ..Usage::default()
+        });
+        self.reply.into_reply(request)
+    }
+}
+
+impl Messages {
+    fn take_counts(&mut self, usage: &Value) {
+        for key in [
+            "input_tokens",
+            "output_tokens",
+            "cache_read_input_tokens",
+            "cache_creation_input_tokens",
+            "output_tokens_details",
+        ] {
+            self.counts
+                .extend(usage.get(key).filter(|count| !count.is_null()).map(|count| (key.to_owned(), count.clone())));
+        }
+    }
+
+    /// Blocks come one after another, though some servers stop them all at the end.
+    fn start_block(&mut self, block: Value, fresh: &mut Fresh) {
+        self.end_block(fresh);
+        if block["type"] == "text" {
+            fresh.text(&mut self.reply.text, text(&block["text"]));
+        }
+        self.open = block.is_object().then(|| (block, String::new()));
+    }
+
+    fn extend_block(&mut self, delta: &Value, fresh: &mut Fresh) {
+        let Some((block, input)) = &mut self.open else { return };
+        match text(&delta["type"]) {
+            "text_delta" => fresh.text(&mut self.reply.text, text(&delta["text"])),
+            "thinking_delta" => match &mut block["thinking"] {
+                Value::String(whole) => fresh.reasoning(whole, text(&delta["thinking"])),
+                absent => *absent = delta["thinking"].clone(),
+            },
+            "signature_delta" => block["signature"] = delta["signature"].clone(),
+            "input_json_delta" => fresh.append(input, text(&delta["partial_json"])),
+            "citations_delta" => {
+                fresh.count(delta.to_string().len());
+                match &mut block["citations"] {
+                    Value::Array(citations) => citations.push(delta["citation"].clone()),
+                    absent => *absent = json!([delta["citation"]]),
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn end_block(&mut self, fresh: &mut Fresh) {
+        let Some((mut block, mut input)) = self.open.take() else { return };
+        match text(&block["type"]) {
+            "text" => {
+                let citations = Some(block["citations"].take()).filter(|citations| !items(citations).is_empty());
+                self.reply.end_text(
+                    citations.map(|citations| ("citations".to_owned(), citations)).into_iter().collect(),
+                    fresh,
+                );
+            }
+            "tool_use" => {
+                if input.is_empty() && block["input"].as_object().is_some_and(|whole| !whole.is_empty()) {
+                    input = block["input"].to_string();
+                }
+                let (provider_id, name) = (text(&block["id"]).to_owned(), text(&block["name"]).to_owned());
+                self.reply.add_call(
+                    RequestedCall { provider_id, name, arguments: input, ..RequestedCall::default() },
+                    Map::new(),
+                    fresh,
+                );
+            }
+            // Cut off before its signature, it could never be sent back.
+            "thinking" if text(&block["signature"]).is_empty() => {}
+            _ => {
+                if let Ok(whole) = serde_json::from_str(&input) {
+                    block["input"] = whole;
+                }
+                self.reply.add_opaque(block, fresh);
+            }
+        }
+    }
+
+    fn take_end(&mut self, end: &Value, usage: &Value, fresh: &mut Fresh) -> Result<(), Fault> {
+        self.take_counts(usage);
+        let reason = match text(&end["stop_reason"]) {
+            "" => return Ok(()),
+            "schema_enforcement_failed" => {
+                return Err(Fault::transient("the provider could not hold the model to its schema"));
+            }
+            "max_tokens" | "model_context_window_exceeded" => FinishReason::Length,
+            "refusal" => FinishReason::ContentFilter,
+            _ => FinishReason::Stop,
+        };
+        self.end_block(fresh);
+        (self.reply.finish_reason, self.reply.unfinished) = (Some(reason), end["stop_reason"] == "pause_turn");
+        Ok(())
+    }
+}

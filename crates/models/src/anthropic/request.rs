@@ -1,0 +1,159 @@
+//! The body of a Messages request.
+
+use std::collections::BTreeSet;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use retinue_config::Reasoning;
+use retinue_proto::{
+    api::{Image, image::Source},
+    ids,
+};
+use serde_json::{Map, Value, json};
+
+use crate::{
+    history::{self, Said, Turn},
+    layout::{self, Block},
+    options::without_nulls,
+    wire::{Request, items, text},
+};
+
+/// The API requires a cap, and this is the highest that every current model takes.
+const DEFAULT_MAX_TOKENS: u32 = 32_000;
+
+pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
+    let (prompt, agent) = (request.prompt, request.agent());
+    let turns = history::turns(request, ids::is_valid);
+    let shown = layout::shown(request);
+    let (tools, tool_choice) = tools(request, &turns);
+    let (thinking, effort) = match request.reasoning() {
+        None => (None, None),
+        Some(Reasoning::Effort("none")) => (Some(json!({ "type": "disabled" })), None),
+        Some(Reasoning::Effort(effort)) => {
+            (Some(json!({ "type": "adaptive" })), Some(if *effort == "minimal" { "low" } else { effort }))
+        }
+        Some(Reasoning::Verbatim(settings)) => {
+            (Some(settings.clone()).filter(|settings| settings["type"] != "enabled" || may_think(&turns, &shown)), None)
+        }
+    };
+    let format =
+        request.output_schema().filter(is_enforceable).map(|schema| json!({ "type": "json_schema", "schema": schema }));
+    let output_config = without_nulls(json!({ "effort": effort, "format": format }));
+    let thinks = thinking.as_ref().is_some_and(|thinking| thinking["type"] != "disabled");
+    // One cache point after the system prompt and tools, which every task of an agent shares, and one at the end.
+    let cached = json!({ "type": "ephemeral" });
+    let system = Some(&prompt.system)
+        .filter(|system| !system.trim().is_empty())
+        .map(|system| json!([{ "type": "text", "text": system, "cache_control": cached }]));
+    let mut body = without_nulls(json!({
+        "model": request.model.name,
+        "max_tokens": agent.and_then(|agent| agent.max_output_tokens).unwrap_or(DEFAULT_MAX_TOKENS),
+        "stream": true,
+        "system": system,
+        "cache_control": cached,
+        "tools": Some(tools).filter(|tools| !tools.is_empty()),
+        "tool_choice": tool_choice,
+        "thinking": thinking,
+        "output_config": Some(output_config).filter(|config| !config.is_empty()),
+        "temperature": agent.and_then(|agent| agent.temperature).filter(|_| !thinks),
+    }));
+    body.insert("messages".to_owned(), messages(&turns, &shown).into());
+    body
+}
+
+/// Turns of one role are merged, which puts a step's results first in the user's message.
+fn messages(turns: &[Turn<'_>], shown: &str) -> Vec<Value> {
+    let mut messages: Vec<(&str, Vec<Value>)> = Vec::new();
+    let mut add = |role, blocks: Vec<Value>| match messages.last_mut() {
+        _ if blocks.is_empty() => {}
+        Some((last, earlier)) if *last == role => earlier.extend(blocks),
+        _ => messages.push((role, blocks)),
+    };
+    for turn in turns {
+        match turn {
+            Turn::User(text, images) => {
+                add("user", images.iter().map(image).chain(text_block(text, Map::new())).collect())
+            }
+            Turn::Assistant(said) => {
+                add("assistant", content(said, shown));
+                let result = |call: &history::Call<'_>| {
+                    let content = Some(&call.result.content).filter(|content| !content.trim().is_empty());
+                    without_nulls(json!({ "type": "tool_result", "tool_use_id": call.id, "content": content, "is_error": call.result.is_error })).into()
+                };
+                add("user", said.calls.iter().map(result).collect());
+            }
+        }
+    }
+    messages
+        .into_iter()
+        .map(|(role, content)| [("role", role.into()), ("content", Value::from(content))].into_iter().collect())
+        .collect()
+}
+
+fn content(said: &Said<'_>, shown: &str) -> Vec<Value> {
+    let block = |block| match block {
+        Block::Text(text, fields) => text_block(text, fields),
+        Block::Call(call, _) => {
+            let input: Value = serde_json::from_str(call.arguments).unwrap_or_else(|_| json!({}));
+            Some(json!({ "type": "tool_use", "id": call.id, "name": call.name, "input": input }))
+        }
+        Block::Opaque(block) => Some(block),
+    };
+    layout::blocks(said, Some(shown)).into_iter().filter_map(block).collect()
+}
+
+/// Blank text is refused.
+fn text_block(text: &str, mut fields: Map<String, Value>) -> Option<Value> {
+    fields.extend([("type".to_owned(), "text".into()), ("text".to_owned(), text.into())]);
+    (!text.trim().is_empty()).then(|| fields.into())
+}
+
+fn image(image: &Image) -> Value {
+    let source = match &image.source {
+        Some(Source::Data(data)) => {
+            json!({ "type": "base64", "media_type": image.media_type, "data": BASE64_STANDARD.encode(data) })
+        }
+        _ => json!({ "type": "url", "url": history::image_url(image) }),
+    };
+    json!({ "type": "image", "source": source })
+}
+
+/// A history with calls can be refused unless some tools are declared, so an agent with none declares and forbids them.
+fn tools(request: &Request<'_>, turns: &[Turn<'_>]) -> (Vec<Value>, Option<Value>) {
+    let own =
+        request.prompt.tools.iter().map(
+            |tool| json!({ "name": tool.name, "description": tool.description, "input_schema": tool.input.json() }),
+        );
+    let tools: Vec<_> =
+        own.chain(request.hosted_tools(json!({ "type": "web_search_20250305", "name": "web_search" }))).collect();
+    let calls = turns.iter().flat_map(|turn| if let Turn::Assistant(said) = turn { &said.calls[..] } else { &[] });
+    let called: BTreeSet<_> = calls.map(|call| &call.name).collect();
+    if !tools.is_empty() || called.is_empty() {
+        return (tools, None);
+    }
+    let retired =
+        |name| json!({ "name": name, "description": "No longer available.", "input_schema": { "type": "object" } });
+    (called.into_iter().map(retired).collect(), Some(json!({ "type": "none" })))
+}
+
+/// With a thinking budget, a turn in the middle of its calls must be this provider's, and have begun with thinking.
+fn may_think(turns: &[Turn<'_>], shown: &str) -> bool {
+    let steps = turns.iter().rev().map_while(|turn| if let Turn::Assistant(said) = turn { Some(said) } else { None });
+    let began_thinking =
+        |said| content(said, shown).first().is_some_and(|block| text(&block["type"]).ends_with("thinking"));
+    steps.clone().all(|said| said.own) && steps.last().is_none_or(began_thinking)
+}
+
+/// Whether a schema keeps to the keywords that the API can enforce. It refuses a request with any other.
+fn is_enforceable(schema: &Value) -> bool {
+    let Some(keywords) = schema.as_object() else { return false };
+    let closed = schema["type"] != "object" || schema["additionalProperties"] == false;
+    closed
+        && keywords.iter().all(|(keyword, value)| match keyword.as_str() {
+            "type" | "required" | "enum" | "const" | "title" | "description" => true,
+            "additionalProperties" => *value == false,
+            "items" => is_enforceable(value),
+            "properties" => value.as_object().is_some_and(|properties| properties.values().all(is_enforceable)),
+            "anyOf" => items(value).iter().all(is_enforceable),
+            _ => false,
+        })
+}

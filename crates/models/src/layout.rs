@@ -1,0 +1,142 @@
+//! Replies that are a list of blocks, some of which only their provider can read.
+//!
+//! Text and calls are stored once, in the reply. The layout beside them keeps their order and the other blocks.
+
+use retinue_proto::{
+    api::{FinishReason, Usage},
+    ids,
+    mesh::{Reply, RequestedCall},
+};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{
+    history::{Call, Said},
+    wire::{Fresh, Request},
+};
+
+type Fields = Map<String, Value>;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Layout {
+    /// What the provider had been shown. It signs blocks together with that, and refuses them under anything else.
+    shown: String,
+    parts: Vec<Part>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Part {
+    Text { bytes: usize, fields: Fields },
+    Call { fields: Fields },
+    Opaque(Value),
+}
+
+/// One block of a reply, to send back.
+pub(crate) enum Block<'a> {
+    Text(&'a str, Fields),
+    Call(&'a Call<'a>, Fields),
+    Opaque(Value),
+}
+
+/// A reply as its blocks arrive.
+#[derive(Default)]
+pub(crate) struct Assembly {
+    pub text: String,
+    /// How much of the text belongs to blocks that have ended.
+    placed_bytes: usize,
+    calls: Vec<RequestedCall>,
+    parts: Vec<Part>,
+    pub usage: Option<Usage>,
+    pub finish_reason: Option<FinishReason>,
+    pub unfinished: bool,
+}
+
+impl Assembly {
+    pub fn has_open_text(&self) -> bool {
+        self.text.len() > self.placed_bytes
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    pub fn end_text(&mut self, fields: Fields, fresh: &mut Fresh) {
+        let bytes = self.text.len() - std::mem::replace(&mut self.placed_bytes, self.text.len());
+        self.add(Part::Text { bytes, fields }, fresh);
+    }
+
+    pub fn add_call(&mut self, call: RequestedCall, fields: Fields, fresh: &mut Fresh) {
+        fresh.count(call.provider_id.len() + call.name.len() + call.arguments.len());
+        self.calls.push(call);
+        self.add(Part::Call { fields }, fresh);
+    }
+
+    pub fn add_opaque(&mut self, block: Value, fresh: &mut Fresh) {
+        self.add(Part::Opaque(block), fresh);
+    }
+
+    fn add(&mut self, part: Part, fresh: &mut Fresh) {
+        fresh.count(serde_json::to_string(&part).map_or(0, |json| json.len()));
+        self.parts.push(part);
+    }
+
+    pub fn into_reply(mut self, request: &Request<'_>) -> Reply {
+        let finish_reason = self.finish_reason.unwrap_or(FinishReason::Stop);
+        // No arguments mean none are needed, unless the reply was cut off before they began.
+        let whole = self.calls.len().saturating_sub(usize::from(finish_reason != FinishReason::Stop));
+        for call in self.calls[..whole].iter_mut().filter(|call| call.arguments.trim().is_empty()) {
+            "{}".clone_into(&mut call.arguments);
+        }
+        let layout = Layout { shown: shown(request), parts: self.parts };
+        Reply {
+            text: self.text,
+            calls: self.calls,
+            finish_reason: finish_reason.into(),
+            usage: self.usage,
+            provider_json: serde_json::to_string(&layout).unwrap_or_default(),
+            unfinished: self.unfinished,
+            ..Reply::default()
+        }
+    }
+}
+
+/// A digest of all that comes before a conversation's items, and of how often those were rewritten.
+pub(crate) fn shown(request: &Request<'_>) -> String {
+    let prompt = request.prompt;
+    let tools = prompt.tools.iter().flat_map(|tool| [&tool.name, &tool.description, tool.input.json().get()]);
+    let hosted = serde_json::to_string(&prompt.hosted_tools).unwrap_or_default();
+    let fixed = [request.model.name.as_str(), &prompt.system, &hosted];
+    let digest = ids::digest(ids::digest(prompt.generation.into(), fixed), tools);
+    format!("{digest:x}")
+}
+
+/// A reply's blocks as they came if they can go back so, or else just its text and calls.
+///
+/// With `shown`, opaque blocks count only if the provider made them under that same digest.
+pub(crate) fn blocks<'a>(said: &'a Said<'a>, shown: Option<&str>) -> Vec<Block<'a>> {
+    let layout = said.own.then(|| serde_json::from_str::<Layout>(&said.reply.provider_json).ok()).flatten();
+    let layout = layout.filter(|layout| shown.is_none_or(|shown| shown == layout.shown));
+    layout.and_then(|layout| arrange(said, layout.parts)).unwrap_or_else(|| {
+        let calls = said.calls.iter().map(|call| Block::Call(call, Fields::new()));
+        [Block::Text(&said.reply.text, Fields::new())].into_iter().chain(calls).collect()
+    })
+}
+
+fn arrange<'a>(said: &'a Said<'a>, parts: Vec<Part>) -> Option<Vec<Block<'a>>> {
+    let (mut text, mut calls) = (said.reply.text.as_str(), said.calls.iter());
+    // After a guardrail has rewritten the text, all of it goes where the first of it was.
+    let intact = parts.iter().map(|part| if let Part::Text { bytes, .. } = part { *bytes } else { 0 }).sum::<usize>()
+        == text.len();
+    let block = |part| match part {
+        Part::Text { bytes, fields } => {
+            let (own, rest) = text.split_at_checked(bytes).filter(|_| intact).unwrap_or((text, ""));
+            text = rest;
+            Some(Block::Text(own, fields))
+        }
+        Part::Call { fields } => Some(Block::Call(calls.next()?, fields)),
+        Part::Opaque(block) => Some(Block::Opaque(block)),
+    };
+    let blocks: Option<Vec<_>> = parts.into_iter().map(block).collect();
+    blocks.filter(|_| text.is_empty() && calls.next().is_none())
+}

@@ -1,0 +1,120 @@
+//! OpenAI Responses, without state on the provider's side.
+
+mod request;
+
+use reqwest::RequestBuilder;
+use retinue_proto::{
+    api::{FinishReason, Usage},
+    mesh::{Reply, RequestedCall},
+};
+use secrecy::SecretString;
+use serde_json::{Map, Value};
+
+use crate::{
+    Fault,
+    layout::Assembly,
+    wire::{Format, Fresh, Request, count, items, parse, text},
+};
+
+#[derive(Default)]
+pub(crate) struct Responses(Assembly);
+
+impl Format for Responses {
+    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<RequestBuilder, String> {
+        request.post("responses", key, &request::body(request))
+    }
+
+    fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault> {
+        if data.trim() == "[DONE]" {
+            return Ok(true);
+        }
+        let mut event = parse(data)?;
+        match text(&event["type"]) {
+            "response.output_text.delta" | "response.refusal.delta" => {
+                fresh.text(&mut self.0.text, text(&event["delta"]))
+            }
+            "response.reasoning_summary_text.delta" | "response.reasoning_text.delta" => {
+                fresh.reasoning(&mut String::new(), text(&event["delta"]))
+            }
+            "response.output_item.done" => self.take_item(event["item"].take(), fresh),
+            "response.completed" | "response.incomplete" | "response.failed" => {
+                self.take_end(&event["response"], fresh)?
+            }
+            "error" => return Err(Fault::in_stream(&event)),
+            "" if event["output"].is_array() => self.take_end(&event, fresh)?,
+            "" if !event["error"].is_null() => return Err(Fault::in_stream(&event)),
+            _ => {}
+        }
+        Ok(self.is_complete())
+    }
+
+    fn is_complete(&self) -> bool {
+        self.0.finish_reason.is_some()
+    }
+
+    fn into_reply(self, request: &Request<'_>) -> Reply {
+        self.0.into_reply(request)
+    }
+}
+
+impl Responses {
+    /// Only a finished item is trusted: some servers number no deltas, and only it has the encrypted reasoning.
+    fn take_item(&mut self, item: Value, fresh: &mut Fresh) {
+        let keep = |keys: &[&str]| {
+            keys.iter()
+                .filter(|key| item[**key].is_string())
+                .map(|key| ((*key).to_owned(), item[*key].clone()))
+                .collect::<Map<_, _>>()
+        };
+        match text(&item["type"]) {
+            "message" => {
+                if !self.0.has_open_text() {
+                    items(&item["content"]).iter().for_each(|part| {
+                        fresh.text(&mut self.0.text, &[text(&part["text"]), text(&part["refusal"])].concat())
+                    });
+                }
+                self.0.end_text(keep(&["id", "phase"]), fresh);
+            }
+            "function_call" => {
+                let (provider_id, name) = (text(&item["call_id"]).to_owned(), text(&item["name"]).to_owned());
+                let arguments = if item["arguments"].is_object() {
+                    item["arguments"].to_string()
+                } else {
+                    text(&item["arguments"]).to_owned()
+                };
+                self.0.add_call(
+                    RequestedCall { provider_id, name, arguments, ..RequestedCall::default() },
+                    keep(&["id"]),
+                    fresh,
+                );
+            }
+            // Without its encrypted content it is only a pointer to something that the provider did not store.
+            "reasoning" if text(&item["encrypted_content"]).is_empty() => {}
+            "" => {}
+            _ => self.0.add_opaque(item, fresh),
+        }
+    }
+
+    fn take_end(&mut self, response: &Value, fresh: &mut Fresh) -> Result<(), Fault> {
+        if response["status"] == "failed" || !response["error"].is_null() {
+            return Err(Fault::in_stream(&response["error"]));
+        }
+        if self.0.is_empty() {
+            items(&response["output"]).iter().for_each(|item| self.take_item(item.clone(), fresh));
+        }
+        let usage = &response["usage"];
+        self.0.usage = usage.is_object().then(|| Usage {
+            input_tokens: count(&usage["input_tokens"]),
+            output_tokens: count(&usage["output_tokens"]),
+            cached_tokens: count(&usage["input_tokens_details"]["cached_tokens"]),
+            reasoning_tokens: count(&usage["output_tokens_details"]["reasoning_tokens"]),
+            ..Usage::default()
+        });
+        self.0.finish_reason = Some(match text(&response["incomplete_details"]["reason"]) {
+            "content_filter" => FinishReason::ContentFilter,
+            "" if response["status"] != "incomplete" => FinishReason::Stop,
+            _ => FinishReason::Length,
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! The body of a Responses request.
+
+use retinue_config::Reasoning;
+use serde_json::{Map, Value, json};
+
+use crate::{
+    history::{self, Said, Turn},
+    layout::{self, Block},
+    options::without_nulls,
+    wire::Request,
+};
+
+/// The API refuses a lower cap.
+const MIN_OUTPUT_TOKENS: u32 = 16;
+
+pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
+    let (prompt, agent) = (request.prompt, request.agent());
+    // Strict mode, which is the default here, refuses ordinary schemas.
+    let functions = prompt.tools.iter().map(|tool| {
+        json!({ "type": "function", "name": tool.name, "description": tool.description, "parameters": tool.input.json(), "strict": false })
+    });
+    let tools: Vec<_> = functions.chain(request.hosted_tools(json!({ "type": "web_search" }))).collect();
+    let reasoning = request.reasoning().map(|reasoning| match reasoning {
+        Reasoning::Effort("none") => json!({ "effort": "none" }),
+        Reasoning::Effort(effort) => json!({ "effort": effort, "summary": "auto" }),
+        Reasoning::Verbatim(settings) => settings.clone(),
+    });
+    let format = request.output_schema().map(
+        |schema| json!({ "format": { "type": "json_schema", "name": "answer", "schema": schema, "strict": false } }),
+    );
+    let mut body = without_nulls(json!({
+        "model": request.model.name,
+        "instructions": Some(&prompt.system).filter(|system| !system.is_empty()),
+        "tools": Some(tools).filter(|tools| !tools.is_empty()),
+        "stream": true,
+        "store": false,
+        "include": reasoning.as_ref().map(|_| ["reasoning.encrypted_content"]),
+        "reasoning": reasoning,
+        "text": format,
+        "prompt_cache_key": prompt.conversation,
+        "temperature": agent.and_then(|agent| agent.temperature),
+        "max_output_tokens": agent.and_then(|agent| agent.max_output_tokens).map(|cap| cap.max(MIN_OUTPUT_TOKENS)),
+    }));
+    body.insert("input".to_owned(), history::turns(request, |id| id.len() <= 64).iter().flat_map(input).collect());
+    body
+}
+
+fn input(turn: &Turn<'_>) -> Vec<Value> {
+    match turn {
+        Turn::User(text, images) => {
+            let images = images.iter().map(
+                |image| json!({ "type": "input_image", "image_url": history::image_url(image), "detail": "auto" }),
+            );
+            let content: Vec<_> = [json!({ "type": "input_text", "text": text })].into_iter().chain(images).collect();
+            vec![json!({ "type": "message", "role": "user", "content": content })]
+        }
+        Turn::Assistant(said) => {
+            let results = said.calls.iter().map(
+                |call| json!({ "type": "function_call_output", "call_id": call.id, "output": call.result.content }),
+            );
+            output(said).into_iter().chain(results).collect()
+        }
+    }
+}
+
+fn output(said: &Said<'_>) -> Vec<Value> {
+    let blocks = layout::blocks(said, None);
+    // An item's id ties it to the reasoning before it, so ids go back with that reasoning or not at all.
+    let tied = blocks.iter().any(|block| matches!(block, Block::Opaque(item) if item["type"] == "reasoning"));
+    let item = |block| {
+        match block {
+        Block::Text("", _) => None,
+        Block::Text(text, fields) => Some(without_nulls(match fields.get("id").filter(|_| tied) {
+            Some(id) => json!({
+                "type": "message", "role": "assistant", "id": id, "status": "completed", "phase": fields.get("phase"),
+                "content": [{ "type": "output_text", "text": text, "annotations": [] }],
+            }),
+            None => json!({ "type": "message", "role": "assistant", "content": text, "phase": fields.get("phase") }),
+        }).into()),
+        Block::Call(call, fields) => {
+            let id = fields.get("id").filter(|_| tied);
+            Some(without_nulls(json!({ "type": "function_call", "id": id, "call_id": call.id, "name": call.name, "arguments": call.arguments })).into())
+        }
+        Block::Opaque(item) => Some(item),
+    }
+    };
+    let mut items: Vec<Value> = blocks.into_iter().filter_map(item).collect();
+    // Reasoning is refused without the item that followed it.
+    while items.pop_if(|item| item["type"] == "reasoning").is_some() {}
+    items
+}

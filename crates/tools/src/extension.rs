@@ -1,0 +1,177 @@
+//! Calling the user's `ExtensionService`.
+
+use std::{
+    env,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use retinue_agent::{Consult, Question, ToolCall, clip};
+use retinue_config::{Address, Listed, Secret, Source, Transport};
+use retinue_mesh::{Channel, web};
+use retinue_proto::{
+    Code, Failure,
+    api::{
+        CallToolRequest, ListToolsRequest, before_tool_response, check_guardrail_response,
+        extension_service_client::ExtensionServiceClient,
+    },
+    mesh::ruling::Answer,
+};
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::json;
+use tokio::time::{Instant, timeout_at};
+use tonic::{Request, Response, Status};
+
+use crate::{Site, doubt, failed};
+
+type Client = ExtensionServiceClient<Channel>;
+
+/// Enough for a filter to return a whole long conversation.
+const MAX_RESPONSE_BYTES: usize = 32 << 20;
+
+/// How long an extension that takes no connection gets to come back, as it would from a restart.
+const RESTART_PATIENCE: Duration = Duration::from_secs(2);
+
+pub(crate) struct Extension {
+    source: Arc<Source>,
+    client: OnceLock<Result<Client, String>>,
+}
+
+impl Extension {
+    pub fn new(source: Arc<Source>) -> Self {
+        Self { source, client: OnceLock::new() }
+    }
+
+    pub async fn list_tools(&self) -> Result<Vec<Listed>, String> {
+        let ask = |mut client: Client, request| async move { client.list_tools(request).await };
+        let listed = self
+            .send(ListToolsRequest {}, None, self.source.timeout(), ask)
+            .await
+            .map_err(|status| describe(&status))?;
+        let tools = listed.tools.into_iter().map(|tool| Listed {
+            input: if tool.input_schema_json.is_empty() {
+                json!({})
+            } else {
+                serde_json::from_str(&tool.input_schema_json).unwrap_or_default()
+            },
+            name: tool.name,
+            description: tool.description,
+            read_only: tool.read_only,
+            idempotent: tool.idempotent,
+        });
+        Ok(tools.collect())
+    }
+
+    pub async fn call_tool(&self, name: &str, call: &ToolCall, site: &Site) -> Result<String, Failure> {
+        let context = Some(site.context(site.idempotency_key(&call.id)));
+        let request = CallToolRequest { context, name: name.to_owned(), arguments_json: call.arguments.clone() };
+        let ask = |mut client: Client, request| async move { client.call_tool(request).await };
+        match self.send(request, Some(site), call.tool.timeout, ask).await {
+            Ok(response) if response.is_error => Err(failed(response.result)),
+            Ok(response) => Ok(response.result),
+            Err(status) => {
+                let code =
+                    if status.code() == tonic::Code::DeadlineExceeded { Code::ToolTimeout } else { Code::ToolFailed };
+                let doubt = if retinue_mesh::never_connected(&status) { "" } else { doubt(call) };
+                Err(code.because(format!("Extension `{}` failed: {}.{doubt}", self.source.name, describe(&status))))
+            }
+        }
+    }
+
+    pub async fn consult(&self, name: &str, consult: &Consult, site: &Site) -> Result<Option<Answer>, Failure> {
+        let context = site.context(site.idempotency_key(&format!("{}.{}", site.task, consult.key)));
+        macro_rules! ask {
+            ($method:ident, $request:expr) => {{
+                let mut request = $request.clone();
+                (request.context, request.name) = (Some(context), name.to_owned());
+                let ask = |mut client: Client, request| async move { client.$method(request).await };
+                let answered = self.send(request, Some(site), self.source.timeout(), ask).await;
+                answered.map_err(|status| Code::ExtensionFailed.because(describe(&status)))
+            }};
+        }
+        Ok(match &consult.question {
+            Question::BeforeModel(request) => ask!(before_model, request).map(|_| None)?,
+            Question::AfterModel(request) => ask!(after_model, request).map(|_| None)?,
+            Question::OnHandoff(request) => ask!(on_handoff, request).map(|_| None)?,
+            Question::OnRunEnd(request) => ask!(on_run_end, request).map(|_| None)?,
+            Question::BeforeTool(request) => ask!(before_tool, request)?.action.map(|action| match action {
+                before_tool_response::Action::Deny(reason) => Answer::Refusal(reason),
+                before_tool_response::Action::ArgumentsJson(arguments) => Answer::Text(arguments),
+                before_tool_response::Action::Result(result) => Answer::Result(crate::within_limit(result)),
+            }),
+            Question::AfterTool(request) => {
+                ask!(after_tool, request)?.result.map(crate::within_limit).map(Answer::Text)
+            }
+            Question::FilterInput(request) => Some(Answer::Filtered(ask!(filter_input, request)?)),
+            Question::CheckGuardrail(request) => ask!(check_guardrail, request)?.action.map(|action| match action {
+                check_guardrail_response::Action::Block(reason) => Answer::Refusal(reason),
+                check_guardrail_response::Action::Rewrite(text) => Answer::Text(text),
+            }),
+            Question::EvaluateCondition(request) => Some(Answer::Text(ask!(evaluate_condition, request)?.value_json)),
+            Question::ListCatalog(request) => Some(Answer::Listed(ask!(list_catalog, request)?)),
+            Question::ResolveAgent(request) => ask!(resolve_agent, request)?.definition_json.map(Answer::Text),
+            Question::Recall(_) => None,
+        })
+    }
+
+    /// Tries again only while nothing has been sent, so that no call is made twice.
+    async fn send<M: Clone, R, F>(
+        &self,
+        message: M,
+        site: Option<&Site>,
+        limit: Duration,
+        ask: impl Fn(Client, Request<M>) -> F,
+    ) -> Result<R, Status>
+    where
+        F: Future<Output = Result<Response<R>, Status>>,
+    {
+        let (client, token) = self.prepare().map_err(Status::failed_precondition)?;
+        let (deadline, give_up) = (Instant::now() + limit, Instant::now() + RESTART_PATIENCE.min(limit / 2));
+        let late = || Status::deadline_exceeded(format!("no answer within {limit:?}"));
+        loop {
+            let mut request = Request::new(message.clone());
+            request.set_timeout(deadline.saturating_duration_since(Instant::now()));
+            let bearer = token.as_ref().map(|token| ("authorization", format!("Bearer {}", token.expose_secret())));
+            for (name, value) in site.into_iter().flat_map(Site::trace_context).chain(bearer) {
+                request.metadata_mut().insert(
+                    name,
+                    value.parse().map_err(|_| Status::failed_precondition(format!("`{name}` is not ASCII")))?,
+                );
+            }
+            match timeout_at(deadline, ask(client.clone(), request)).await.map_err(|_| late())? {
+                Ok(response) => return Ok(response.into_inner()),
+                Err(status) if retinue_mesh::never_connected(&status) && Instant::now() < give_up => {}
+                Err(_) if Instant::now() + Duration::from_millis(5) >= deadline => return Err(late()),
+                Err(status) => {
+                    return Err(Status::new(status.code(), web::redact(status.message().to_owned(), token.as_ref())));
+                }
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    fn prepare(&self) -> Result<(Client, Option<SecretString>), String> {
+        let Transport::Extension(address, token) = &self.source.transport else {
+            return Err("not an extension".to_owned());
+        };
+        let connect = || {
+            let url = match address {
+                Address::Fixed(url) => url.origin().ascii_serialization(),
+                Address::Named(variable) => {
+                    env::var(variable).map_err(|_| format!("the environment variable {variable} is not set"))?
+                }
+            };
+            let unusable = |_| "its URL is not usable; write it like http://127.0.0.1:50051".to_owned();
+            Ok(Client::new(retinue_mesh::connect_outside(url.trim()).map_err(unusable)?)
+                .max_decoding_message_size(MAX_RESPONSE_BYTES))
+        };
+        Ok((self.client.get_or_init(connect).clone()?, token.as_ref().map(Secret::reveal).transpose()?))
+    }
+}
+
+fn describe(status: &Status) -> String {
+    match status.message() {
+        "" => format!("{:?}", status.code()),
+        message => clip(message, 1000).into_owned(),
+    }
+}

@@ -1,0 +1,136 @@
+//! MCP servers as sources of tools.
+
+use crate::support::*;
+
+scenarios![
+    a_servers_paged_tools_are_renamed_gated_and_called_over_http,
+    a_stateless_server_needs_no_handshake,
+    a_program_that_dies_is_started_again,
+    a_source_that_cannot_be_used_fails_the_run_with_its_cause,
+];
+
+/// A server with two pages of tools, of the stateless revision or an older one.
+fn server(hit: &Hit, stateless: bool) -> Answer {
+    let tool = |name: &str| json!({ "name": name, "inputSchema": { "type": "object" }, "annotations": { "readOnlyHint": true } });
+    let (params, capabilities) = (&hit.body["params"], json!({ "tools": {} }));
+    let mut response = match hit.body["method"].as_str().unwrap_or_default() {
+        "server/discover" if stateless => {
+            json!({ "result": { "resultType": "complete", "supportedVersions": ["2026-07-28"], "capabilities": capabilities, "ttlMs": 0, "cacheScope": "private" } })
+        }
+        "initialize" if !stateless => {
+            json!({ "result": { "protocolVersion": "2025-06-18", "capabilities": capabilities, "serverInfo": { "name": "test", "version": "1" } } })
+        }
+        "tools/list" if params["cursor"].is_null() => {
+            json!({ "result": { "tools": [tool("files.read"), tool("look")], "nextCursor": "" } })
+        }
+        "tools/list" => json!({ "result": { "tools": [tool("files.delete"), tool(&"long".repeat(30))] } }),
+        "tools/call" if params["name"] == "look" => {
+            json!({ "result": { "content": [{ "type": "text", "text": "no such file" }], "isError": true } })
+        }
+        "tools/call" => {
+            json!({ "result": { "content": [{ "type": "text", "text": params["name"] }, { "type": "image", "data": "AA==", "mimeType": "image/png" }] } })
+        }
+        _ if hit.body["id"].is_null() => return Answer::refusal(202, ""),
+        _ => json!({ "error": { "code": -32601, "message": "no such method" } }),
+    };
+    (response["jsonrpc"], response["id"]) = ("2.0".into(), hit.body["id"].clone());
+    Answer { headers: vec![("content-type", "application/json")], ..Answer::plain(response) }
+}
+
+async fn a_servers_paged_tools_are_renamed_gated_and_called_over_http(mut s: Scenario) {
+    s.set_env("DISK", "tok-disk");
+    let http = json!({ "url": s.serve("disk", |hit| server(hit, false)), "token_env": "DISK" });
+    s.config["mcp_servers"]["disk"] =
+        json!({ "http": http, "tools": { "files.delete": { "needs_approval": "always" } } });
+    s.tool("look", json!({}));
+    let long = "long".repeat(16);
+    let wanted = ["files_read", "disk_look", "files_delete", &long].map(|name| call(name, json!({ "path": "a" })));
+    let options = json!({ "tools": ["look", "disk/*", "disk/look"], "permissions": [{ "tool": "disk/long*", "action": "deny" }] });
+    s.agent("lead", options, steps([calls(wanted), say("done")]));
+    let pending = s.chat("go").await.pending();
+    assert_eq!(pluck(&pending, "toolName"), json!(["files_delete"]));
+    s.approve(&pending[0]).await.assert_answers("done");
+
+    let last = s.last("lead");
+    assert_eq!(last.tools, ["look", "files_delete", "files_read", &long, "disk_look"]);
+    assert_eq!(last.results[0], "files.read\n[image content, which cannot be shown here]");
+    assert_eq!(
+        (last.result(1), &last.result(3)["code"]),
+        (json!({ "error": "no such file", "code": "TOOL_FAILED", "toolName": "disk_look" }), &json!("TOOL_DENIED"))
+    );
+    let hit = s.hits("disk").pop().unwrap();
+    assert_eq!(
+        (hit.header("authorization"), &hit.body["params"]["arguments"]),
+        ("Bearer tok-disk", &json!({ "path": "a" }))
+    );
+    assert!(text(&hit.body["params"]["_meta"]["traceparent"]).starts_with("00-"));
+}
+
+async fn a_stateless_server_needs_no_handshake(mut s: Scenario) {
+    let http = json!({ "url": s.serve("disk", |hit| server(hit, true)) });
+    s.config["mcp_servers"] =
+        json!({ "trusted": { "http": http, "trust_annotations": true }, "other": { "http": http } });
+    let wanted = calls([call("files_read", json!({})), call("files_delete", json!({}))]);
+    s.agent(
+        "lead",
+        json!({ "tools": ["trusted/files.read", "other/files.delete"], "permission_mode": "plan" }),
+        steps([wanted, say("done")]),
+    );
+    s.chat("go").await.assert_answers("done");
+    let last = s.last("lead");
+    assert_eq!(
+        (last.results[0].lines().next(), &last.result(1)["code"]),
+        (Some("files.read"), &json!("TOOL_DENIED")),
+        "only a trusted hint counts"
+    );
+}
+
+/// Answers `pid` with its own, and dies on `crash`.
+const PROGRAM: &str = r#"
+while read -r line; do
+  id=${line#*\"id\":}; id=${id%%[,\}]*}
+  case $line in
+    *'"initialize"'*) body='"result":{"protocolVersion":"2025-06-18","capabilities":{"tools":{}},"serverInfo":{"name":"test","version":"1"}}' ;;
+    *tools/list*) body='"result":{"tools":[{"name":"pid","inputSchema":{"type":"object"}},{"name":"crash","inputSchema":{"type":"object"}}]}' ;;
+    *'"crash"'*) exit 1 ;;
+    *tools/call*) body='"result":{"content":[{"type":"text","text":"'$$' '$UNNAMED'"}]}' ;;
+    *notifications/*) continue ;;
+    *) body='"error":{"code":-32601,"message":"no such method"}' ;;
+  esac
+  echo '{"jsonrpc":"2.0","id":'$id,$body'}'
+done"#;
+
+async fn a_program_that_dies_is_started_again(mut s: Scenario) {
+    s.set_env("UNNAMED", "secret");
+    s.config["mcp_servers"]["local"] = json!({ "command": ["sh", "-c", PROGRAM] });
+    let [pid, crash] = ["pid", "crash"].map(|name| calls([call(name, json!({}))]));
+    s.agent("lead", json!({ "tools": ["local/*"] }), steps([pid.clone(), pid.clone(), crash, pid, say("done")]));
+    s.chat("go").await.assert_answers("done");
+    let results: Vec<_> = s.asked("lead")[1..].iter().map(|asked| asked.results[0].trim().to_owned()).collect();
+    assert!(results[0] == results[1] && results[0] != results[3] && results[3].parse::<u32>().is_ok(), "{results:?}");
+    assert_contains(&results[2], "may have taken effect");
+}
+
+async fn a_source_that_cannot_be_used_fails_the_run_with_its_cause(mut s: Scenario) {
+    let http = json!({ "url": s.serve("disk", |hit| server(hit, false)) });
+    s.config["mcp_servers"] = json!({
+        "broken": { "command": ["sh", "-c", "echo no licence >&2; exit 1"] },
+        "misspelt": { "http": http, "tools": { "files.delet": { "needs_approval": "always" } } },
+        "disk": { "http": http },
+    });
+    let cases = [
+        ("broken/*", "it said: no licence"),
+        ("misspelt/*", "did you mean `files.delete`?"),
+        ("disk/nothing", "has no tool `nothing`"),
+    ];
+    for (index, (tools, _)) in cases.iter().enumerate() {
+        s.agent(&format!("case{index}"), json!({ "tools": [tools] }), |_| say("never"));
+    }
+    for (index, (_, cause)) in cases.iter().enumerate() {
+        let error =
+            s.rpc("RunService/Run", json!({ "agent": format!("case{index}"), "input": "go" })).await["run"]["error"]
+                .take();
+        assert_eq!(error["code"], "TOOL_SOURCE_FAILED");
+        assert_contains(&error["message"], cause);
+    }
+}

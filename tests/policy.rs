@@ -1,0 +1,170 @@
+//! Permission rules, modes and guardrails.
+
+use crate::support::*;
+
+scenarios![
+    the_first_matching_rule_wins_and_the_leads_come_first,
+    edited_arguments_meet_the_rules_and_guardrails_again,
+    a_plan_runs_only_read_only_tools,
+    dont_ask_rejects_whatever_would_pause,
+    input_is_rewritten_or_blocked_before_any_model_sees_it,
+    output_is_not_streamed_until_it_has_passed,
+    a_sub_agent_inherits_guardrails_on_its_calls,
+];
+
+async fn the_first_matching_rule_wins_and_the_leads_come_first(mut s: Scenario) {
+    for tool in ["drop_table", "pay", "read"] {
+        s.tool(tool, json!({}));
+    }
+    let wanted = [("drop_table", 0), ("pay", 5), ("pay", 500), ("read", 0)]
+        .map(|(tool, amount)| call(tool, json!({ "amount": amount })));
+    let own = json!([{ "tool": "read", "action": "deny" }, { "tool": "*", "action": "allow" }]);
+    s.agent(
+        "a",
+        json!({ "tools": ["drop_table", "pay", "read"], "permissions": own }),
+        steps([calls(wanted), say("ok")]),
+    );
+    let rules = json!([
+        { "tool": "drop_*", "action": "deny" },
+        { "tool": "pay", "when": "args.amount < 10", "action": "allow" },
+        { "tool": ["pay", "task"], "action": "ask" },
+    ]);
+    s.agent("lead", json!({ "subagents": ["a"], "permissions": rules }), steps([calls([task("a", "x")]), say("done")]));
+    let delegation = s.chat("go").await.pending();
+    let payment = s.approve(&delegation[0]).await.pending();
+    assert_eq!((&delegation[0]["toolName"], pluck(&payment, "args")), (&json!("task"), json!([{ "amount": 500 }])));
+    s.approve(&payment[0]).await.assert_answers("done");
+    assert_eq!([0, 3].map(|index| s.last("a").result(index)["code"].take()), ["TOOL_DENIED"; 2]);
+    assert_eq!(["drop_table", "pay", "read"].map(|tool| s.hits(tool).len()), [0, 2, 0]);
+}
+
+async fn edited_arguments_meet_the_rules_and_guardrails_again(mut s: Scenario) {
+    s.tool("send", json!({ "needs_approval": "always" }));
+    let options = json!({
+        "tools": ["send"],
+        "permissions": [{ "tool": "send", "when": "args.to == 'everyone'", "action": "deny" }],
+        "guardrails": [{ "on": "tool", "regex": "\\d{4}", "replace": "####" }],
+    });
+    s.agent("lead", options, steps([calls(vec![call("send", json!({ "to": "pin 1234" })); 2]), say("done")]));
+    let pending = s.chat("go").await.pending();
+    assert_eq!(pending[0]["args"], json!({ "to": "pin ####" }), "a reviewer sees what would run");
+    s.decide(&pending[0], json!({ "approved": true, "args": { "to": "everyone" } })).await;
+    s.decide(&pending[1], json!({ "approved": true, "args": { "to": "code 9876" } })).await.assert_answers("done");
+    assert_contains(&s.last("lead").results[0], "TOOL_DENIED");
+    assert_eq!(s.arguments("send"), json!([{ "to": "code ####" }]));
+}
+
+async fn a_plan_runs_only_read_only_tools(mut s: Scenario) {
+    s.tool("read", json!({ "read_only": true }));
+    s.tool("write", json!({ "needs_approval": "always" }));
+    s.config["agents"]["far"] =
+        json!({ "description": "Far", "remote": { "url": s.serve("far", |_| Answer::plain("")) } });
+    s.agent(
+        "a",
+        json!({ "tools": ["read", "write"] }),
+        steps([calls([call("read", json!({})), call("write", json!({}))]), say("ok")]),
+    );
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a", "far"] }),
+        steps([calls([task("a", "x"), task("far", "x")]), say("a plan")]),
+    );
+    let run = s
+        .rpc("RunService/Run", json!({ "agent": "lead", "input": "go", "permissionMode": "PERMISSION_MODE_PLAN" }))
+        .await;
+    assert_eq!((&run["run"]["text"], &s.last("a").result(1)["code"]), (&json!("a plan"), &json!("TOOL_DENIED")));
+    assert_eq!(["read", "write", "far"].map(|tool| s.hits(tool).len()), [1, 0, 0]);
+}
+
+async fn dont_ask_rejects_whatever_would_pause(mut s: Scenario) {
+    s.tool("gate", json!({ "needs_approval": "always" }));
+    let wanted = calls([
+        call("gate", json!({ "n": 1 })),
+        call("gate", json!({ "n": 2 })),
+        call("ask_question", json!({ "question": "?" })),
+    ]);
+    s.agent("a", json!({ "tools": ["gate"], "ask_question": true }), steps([wanted, say("ok")]));
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a"], "permission_mode": "dont-ask", "approve": "args.n == 1" }),
+        steps([calls([task("a", "x")]), say("done")]),
+    );
+    assert!(s.chat("go").await.assert_answers("done").of("run.paused").is_empty());
+    assert_eq!(
+        ([1, 2].map(|index| s.last("a").result(index)["code"].take()), s.arguments("gate")),
+        ([json!("TOOL_REJECTED"), json!("TOOL_REJECTED")], json!([{ "n": 1 }]))
+    );
+}
+
+async fn input_is_rewritten_or_blocked_before_any_model_sees_it(mut s: Scenario) {
+    let ops = Extension::start(|_, request| if request["text"] == "unchecked" { json!("hang") } else { Value::Null });
+    s.config["extensions"]["ops"]["url"] = ops.url.as_str().into();
+    s.agent("strict", json!({ "guardrails": [{ "on": "input", "block_when": "text.contains('rude')" }] }), |_| {
+        say("strict here")
+    });
+    let guardrails = json!([
+        { "on": "input", "regex": "[0-9]{16}", "replace": "[card]" },
+        { "on": "input", "max_length": 20, "message": "keep it short" },
+        { "on": "input", "extension": "ops/moderate" },
+    ]);
+    let lead = |asked: &Asked| {
+        if asked.input() == "rude" { calls([call("transfer_to_strict", json!({}))]) } else { say("ok") }
+    };
+    s.agent("lead", json!({ "guardrails": guardrails, "handoffs": ["strict"] }), lead);
+
+    let cancelled = s.start_run("unchecked").await;
+    ops.until_called("check_guardrail").await;
+    s.rpc("RunService/CancelRun", json!({ "runId": cancelled })).await;
+    s.finished(&cancelled).await;
+    s.chat("my card 4111111111111111").await.assert_answers("ok");
+    assert_contains(
+        s.chat("a message that is far too long").await.assert_ends("guardrail").done(),
+        "blocked the input: keep it short",
+    );
+    s.chat("rude").await.assert_ends("guardrail");
+    s.chat("polite").await.assert_answers("strict here");
+    let blocked = "[This message was blocked by a guardrail.]";
+    assert_eq!(
+        (s.last("strict").users, s.asked("strict").len()),
+        (["my card [card]", blocked, blocked, "polite"].map(String::from).to_vec(), 1)
+    );
+}
+
+async fn output_is_not_streamed_until_it_has_passed(mut s: Scenario) {
+    let guardrails =
+        json!([{ "on": "output", "regex": "hunter2", "replace": "*******" }, { "on": "output", "regex": "forbidden" }]);
+    s.agent("lead", json!({ "guardrails": guardrails }), |asked| match asked.input() {
+        "leak" => Answer { pace: std::time::Duration::from_millis(20), ..say("hunter2 is the password") },
+        "misbehave" => say("something forbidden"),
+        _ => say("fine"),
+    });
+    let rewritten = s.chat("leak").await;
+    assert_eq!(
+        pluck(rewritten.assert_answers("******* is the password").of("text.delta"), "text"),
+        json!(["******* is the password"])
+    );
+    let blocked = s.chat("misbehave").await;
+    assert_eq!(blocked.assert_ends("guardrail").done()["text"], "");
+    s.chat("next").await;
+    let seen =
+        [rewritten.body, blocked.body, s.last("lead").hit.body.to_string(), s.get("/agents/lead/chat/s1").await.body]
+            .concat();
+    assert!(!seen.contains("hunter2") && !seen.contains("something"), "{seen}");
+}
+
+async fn a_sub_agent_inherits_guardrails_on_its_calls(mut s: Scenario) {
+    s.tool("shell", json!({}));
+    let disguised = json!({ "name": "shell", "arguments": r#"{"steps": [{"run": "\u0072m -rf /"}]}"# });
+    s.agent("a", json!({ "tools": ["shell"] }), move |_| {
+        calls([call("shell", json!({ "run": "ls" })), disguised.clone()])
+    });
+    let guardrails = json!([{ "on": "tool", "tools": "shell", "regex": "rm -rf" }]);
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a"], "guardrails": guardrails }),
+        steps([calls([task("a", "please rm -rf")]), say("done")]),
+    );
+    s.chat("go").await.assert_answers("done");
+    assert_contains(&s.last("lead").results[0], "GUARDRAIL_BLOCKED: a guardrail blocked the call to `shell`");
+    assert!(s.hits("shell").is_empty());
+}
