@@ -34,7 +34,8 @@ type Client = StoreServiceClient<Channel>;
 const LONG_LEASE: u32 = 600_000;
 
 async fn open(s: &Scenario) -> Client {
-    let options = Options { lease: Duration::from_millis(200), embedded: false, closing: Default::default() };
+    let options =
+        Options { lease: Duration::from_millis(200), embedded: false, retention: None, closing: Default::default() };
     StoreServiceClient::new(in_memory(Store::open(&s.database(), options).await.unwrap().into_service()))
 }
 

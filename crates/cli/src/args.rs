@@ -7,6 +7,8 @@ use std::{
 
 use clap::{Args, Parser, Subcommand, ValueEnum, builder::FalseyValueParser, value_parser};
 use retinue_config::{Config, Problems};
+use retinue_mesh::{Tls, Trust};
+use secrecy::SecretString;
 use url::Url;
 
 /// Runs teams of LLM agents durably.
@@ -20,12 +22,18 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Serve the API: all five services in one process, or one of them with --role
-    Serve(Serve),
+    Serve(Box<Serve>),
     /// Run an agent once: the live tree on stderr, the answer on stdout
     #[command(after_help = "Exit status: 0 answered, 1 failed, 2 wrong usage, 3 paused for approval, 130 cancelled.")]
-    Run(Run),
+    Run(Box<Run>),
     /// Check a configuration and list every mistake in it
     Check(Source),
+    /// Write a small working project into a folder
+    Init {
+        /// The folder, which is created if need be
+        #[arg(default_value = ".")]
+        folder: PathBuf,
+    },
 }
 
 #[derive(Args)]
@@ -65,11 +73,28 @@ pub struct Engine {
     /// How many tasks a worker, and how many leads an orchestrator, works on at once
     #[arg(long, env = "RETINUE_SLOTS", default_value_t = 5000, value_parser = value_parser!(u32).range(1..=30_000))]
     pub slots: u32,
+    /// Delete runs, and whole sessions, this long after they ended [default: keep them]
+    #[arg(long, env = "RETINUE_RETAIN", value_name = "DURATION", value_parser = retention)]
+    pub retain: Option<Duration>,
 }
 
 impl Engine {
     pub fn database(&self) -> &str {
         self.database.as_deref().unwrap_or("sqlite://.retinue/retinue.db")
+    }
+}
+
+#[derive(Args)]
+pub struct Authority {
+    /// Trust this PEM certificate authority, in place of the system's, for other Retinue processes
+    #[arg(long, env = "RETINUE_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+}
+
+impl Authority {
+    pub fn with_token(&self, token: Option<SecretString>) -> anyhow::Result<Trust> {
+        let authority = self.tls_ca.as_deref().map(Tls::read_authority).transpose().map_err(anyhow::Error::msg)?;
+        Ok(Trust { token, authority })
     }
 }
 
@@ -85,14 +110,31 @@ pub struct Serve {
     /// Run only this service
     #[arg(long, env = "RETINUE_ROLE")]
     pub role: Option<Role>,
+    /// With --role worker: the pool of agents to work for. May be repeated
+    #[arg(long, env = "RETINUE_POOL", value_name = "NAME", value_delimiter = ',', default_value = "default")]
+    pub pool: Vec<String>,
+    /// Serve TLS with this PEM certificate chain. A renewed file is taken up without a restart
+    #[arg(long, env = "RETINUE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The PEM private key of --tls-cert
+    #[arg(long, env = "RETINUE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    pub authority: Authority,
+    /// How log lines on stderr are written
+    #[arg(long, env = "RETINUE_LOG_FORMAT", default_value = "text", value_parser = ["text", "json"])]
+    pub log_format: String,
+    /// The least important lines to log: error, warn, info or debug
+    #[arg(long, env = "RETINUE_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
+    pub log_level: tracing::Level,
     /// With --role: the store service. May be repeated, and may resolve to many addresses
-    #[arg(long, env = "RETINUE_STORE", value_name = "URL", value_delimiter = ',', value_parser = peer)]
+    #[arg(long, env = "RETINUE_STORE", value_name = "URL", value_delimiter = ',', value_parser = server)]
     pub store: Vec<Url>,
     /// With --role gateway: the orchestrator service, likewise
-    #[arg(long, env = "RETINUE_ORCHESTRATOR", value_name = "URL", value_delimiter = ',', value_parser = peer)]
+    #[arg(long, env = "RETINUE_ORCHESTRATOR", value_name = "URL", value_delimiter = ',', value_parser = server)]
     pub orchestrator: Vec<Url>,
     /// With --role gateway: the approvals service, likewise
-    #[arg(long, env = "RETINUE_APPROVALS", value_name = "URL", value_delimiter = ',', value_parser = peer)]
+    #[arg(long, env = "RETINUE_APPROVALS", value_name = "URL", value_delimiter = ',', value_parser = server)]
     pub approvals: Vec<Url>,
 }
 
@@ -132,6 +174,8 @@ pub struct Run {
     #[arg(long, env = "RETINUE_SERVER", value_name = "URL", value_parser = server)]
     pub server: Option<Url>,
     #[command(flatten)]
+    pub authority: Authority,
+    #[command(flatten)]
     pub engine: Engine,
 }
 
@@ -146,6 +190,10 @@ fn server(text: &str) -> Result<Url, String> {
     parsed.ok_or_else(|| "write it like http://127.0.0.1:7700".to_owned())
 }
 
-fn peer(text: &str) -> Result<Url, String> {
-    server(text).ok().filter(|url| url.scheme() == "http").ok_or_else(|| "write it like http://host:port".to_owned())
+fn retention(text: &str) -> Result<Duration, String> {
+    let usable = Duration::from_secs(1)..=Duration::from_secs(100 * 365 * 24 * 3600);
+    humantime::parse_duration(text)
+        .ok()
+        .filter(|age| usable.contains(age))
+        .ok_or_else(|| "give a duration such as 30d".to_owned())
 }

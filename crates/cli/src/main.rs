@@ -2,6 +2,8 @@
 
 mod args;
 mod ask;
+mod init;
+mod operations;
 mod run;
 mod serve;
 mod services;
@@ -26,8 +28,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Check(source) => check(&source),
-        Command::Serve(args) => block_on(serve::serve(args)),
-        Command::Run(args) => block_on(run::run(args)),
+        Command::Init { folder } => init::init(&folder),
+        Command::Serve(args) => block_on(serve::serve(*args)),
+        Command::Run(args) => block_on(run::run(*args)),
     };
     outcome.unwrap_or_else(|error| {
         let prefix = if error.is::<Problems>() { "" } else { "error: " };

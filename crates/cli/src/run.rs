@@ -42,8 +42,8 @@ pub async fn run(args: args::Run) -> anyhow::Result<ExitCode> {
         );
         let key = std::env::var("RETINUE_API_KEY").ok().map(|key| key.trim().into());
         let origin = server.origin().ascii_serialization();
-        let channel =
-            retinue_mesh::connect(&origin, key.as_ref()).map_err(|error| anyhow!("cannot use {origin}: {error}"))?;
+        let channel = retinue_mesh::connect(&origin, &args.authority.with_token(key)?)
+            .map_err(|error| anyhow!("cannot use {origin}: {error}"))?;
         return Client::new(channel, signals).run(&args).await.map_err(|error| match error.downcast_ref::<Failure>() {
             Some(failure) if failure.is_transient() => {
                 anyhow!("cannot use the server at {origin}: {}", failure.message)
@@ -55,7 +55,8 @@ pub async fn run(args: args::Run) -> anyhow::Result<ExitCode> {
         });
     }
     let config = args.source.load()?;
-    let tracing = telemetry::init("retinue", tracing::Level::WARN).map_err(|cause| anyhow!(cause))?;
+    let tracing = telemetry::init("retinue", telemetry::Logs { level: tracing::Level::WARN, json: false })
+        .map_err(|cause| anyhow!(cause))?;
     script_notice(config.reachable(&args.agent)).inspect(|notice| note(notice));
     let mut running = Running::default();
     let gateway = running.embed(config, &args.engine, tracing.clone()).await?;

@@ -7,9 +7,9 @@ use axum::Router;
 use retinue_approvals::Approvals;
 use retinue_config::{Config, Secret};
 use retinue_gateway::{Authenticator, Gateway};
-use retinue_mesh::{Listener, Peer, guard, telemetry};
+use retinue_mesh::{Listener, Peer, Tls, guard, metrics::Metrics, telemetry};
 use retinue_orchestrator::Orchestrator;
-use retinue_proto::MESH_DESCRIPTORS;
+use retinue_proto::{MESH_DESCRIPTORS, queue::DEFAULT_POOL};
 use retinue_runner::Setting;
 use retinue_worker::Worker;
 use secrecy::SecretString;
@@ -19,6 +19,7 @@ use url::Url;
 
 use crate::{
     args::{Role, Serve},
+    operations,
     services::{Running, script_notice},
 };
 
@@ -31,7 +32,17 @@ pub async fn serve(args: Serve) -> anyhow::Result<ExitCode> {
     let config = if runs_agents { args.source.load() } else { args.source.load_if_present() }?;
     let listener = Listener::bind(&args.listen).map_err(|cause| anyhow!(cause))?;
     let name = args.role.map_or("retinue".to_owned(), |role| format!("retinue-{}", role.name()));
-    let tracing = telemetry::init(&name, tracing::Level::INFO).map_err(|cause| anyhow!(cause))?;
+    let tls = args
+        .tls_cert
+        .clone()
+        .zip(args.tls_key.clone())
+        .map(|(chain, key)| Tls::load(chain, key))
+        .transpose()
+        .map_err(|cause| anyhow!(cause))?;
+    let tracing = telemetry::init(&name, telemetry::Logs { level: args.log_level, json: args.log_format == "json" })
+        .map_err(|cause| anyhow!(cause))?;
+    let metrics = Metrics::init(&name).map_err(|cause| anyhow!(cause))?;
+    let access = operations::Access::new(&config.auth)?;
     let notice = script_notice(config.agents.values().map(AsRef::as_ref)).filter(|_| runs_agents);
 
     let mut running = Running::default();
@@ -42,10 +53,11 @@ pub async fn serve(args: Serve) -> anyhow::Result<ExitCode> {
         }
         Some(role) => start_role(role, &args, config, &listener, tracing.clone(), &mut running).await?,
     };
-    tracing::info!("{name} is listening on http://{}", listener.address);
+    let routes = operations::add_routes(routes, running.clone(), metrics.clone(), access);
+    tracing::info!("{name} is listening on {}://{}", if tls.is_some() { "https" } else { "http" }, listener.address);
     notice.inspect(|notice| tracing::info!("{notice}"));
 
-    let mut server = tokio::spawn(listener.serve(routes, running.closing.clone()));
+    let mut server = tokio::spawn(listener.serve(routes, tls, running.closing.clone()));
     tokio::select! {
         () = signals.next() => {}
         stopped = &mut server => bail!("the listener stopped: {:?}", stopped?.err()),
@@ -55,6 +67,7 @@ pub async fn serve(args: Serve) -> anyhow::Result<ExitCode> {
         running.shut_down().await;
         tokio::time::timeout(FAREWELL, server).await.ok();
         futures::future::OptionFuture::from(tracing.map(telemetry::Tracing::shut_down)).await;
+        metrics.shut_down().await;
     };
     tokio::select! {
         () = farewell => {}
@@ -87,32 +100,54 @@ async fn start_role(
         "{} is not a loopback address, so it needs authentication; set `auth.mesh_token_env` in the configuration",
         listener.address
     );
+    let trust = args.authority.with_token(token.clone())?;
     let urls = |flag: &str, urls: &[Url]| match urls {
         [] => Err(anyhow!("--role {} needs --{flag} URL", role.name())),
         urls => Ok(urls.to_vec()),
     };
-    let store = || Ok::<_, anyhow::Error>(Peer::remote(urls("store", &args.store)?, token.clone()));
+    let store = || Ok::<_, anyhow::Error>(Peer::remote(urls("store", &args.store)?, trust.clone()));
     let setting = |config| Ok::<_, anyhow::Error>(Setting::new(config, store()?, tracing, args.engine.lease));
     let (token, closing) = (token.as_ref(), running.closing.clone());
     Ok(match role {
         Role::Gateway => {
-            let orchestrator = Peer::remote(urls("orchestrator", &args.orchestrator)?, token.cloned());
-            let approvals = Peer::remote(urls("approvals", &args.approvals)?, token.cloned());
+            let orchestrator = Peer::remote(urls("orchestrator", &args.orchestrator)?, trust.clone());
+            let approvals = Peer::remote(urls("approvals", &args.approvals)?, trust.clone());
             let authenticator = authenticator(&config, listener)?;
-            Gateway::new(store()?, orchestrator, approvals, closing).into_router(authenticator).await
+            running
+                .gateway
+                .insert(Gateway::new(store()?, orchestrator, approvals, closing))
+                .clone()
+                .into_router(authenticator)
+                .await
         }
         Role::Orchestrator => {
             let orchestrator = running.orchestrator.insert(Orchestrator::start(setting(config)?, args.engine.slots));
             internal(orchestrator.clone().into_service(), token).await
         }
         Role::Worker => {
+            let is_known = |pool: &&String| {
+                *pool == DEFAULT_POOL || config.agents.values().any(|agent| agent.pool.as_ref() == Some(*pool))
+            };
+            if let Some(pool) = args.pool.iter().find(|pool| !is_known(pool)) {
+                bail!("no agent has `pool: {pool}`; correct --pool, or add that to an agent");
+            }
             internal(
-                running.worker.insert(Worker::start(setting(config)?, args.engine.slots)).clone().into_service(),
+                running
+                    .worker
+                    .insert(Worker::start(setting(config)?, Some(&args.pool), args.engine.slots))
+                    .clone()
+                    .into_service(),
                 token,
             )
             .await
         }
-        Role::Approvals => internal(Approvals::start(&config, store()?, closing).into_service(), token).await,
+        Role::Approvals => {
+            internal(
+                running.approvals.insert(Approvals::start(&config, store()?, closing)).clone().into_service(),
+                token,
+            )
+            .await
+        }
         Role::Store => internal(running.open_store(&args.engine, false).await?.into_service(), token).await,
     })
 }
@@ -136,7 +171,7 @@ fn authenticator(config: &Config, listener: &Listener) -> anyhow::Result<Authent
     let authenticator = Authenticator::new(&config.auth).map_err(|cause| anyhow!(cause))?;
     ensure!(
         authenticator.asks_for_credentials() || listener.is_loopback(),
-        "{} is not a loopback address, so it needs authentication; add `auth.api_keys` to the configuration",
+        "{} is not a loopback address, so it needs authentication; add `auth.api_keys` or `auth.oidc` to the configuration",
         listener.address
     );
     Ok(authenticator)

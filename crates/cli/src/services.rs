@@ -17,11 +17,14 @@ use crate::args::Engine;
 /// How long tools under way get to finish. It leaves room within Kubernetes' usual 30 seconds.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
 
-/// What a process runs, as far as shutting it down is concerned.
-#[derive(Default)]
+/// The services that a process runs.
+#[derive(Clone, Default)]
 pub struct Running {
     pub orchestrator: Option<Orchestrator>,
     pub worker: Option<Worker>,
+    pub store: Option<Store>,
+    pub approvals: Option<Approvals>,
+    pub gateway: Option<Gateway>,
     /// Ends the streams that this process serves to clients.
     pub closing: CancellationToken,
     /// Last, because the others need the store to hand their work back.
@@ -29,9 +32,14 @@ pub struct Running {
 }
 
 impl Running {
-    pub async fn open_store(&self, engine: &Engine, embedded: bool) -> anyhow::Result<Store> {
-        let options = retinue_store::Options { lease: engine.lease, embedded, closing: self.store_closing.clone() };
-        Ok(Store::open(engine.database(), options).await?)
+    pub async fn open_store(&mut self, engine: &Engine, embedded: bool) -> anyhow::Result<Store> {
+        let options = retinue_store::Options {
+            lease: engine.lease,
+            embedded,
+            retention: engine.retain,
+            closing: self.store_closing.clone(),
+        };
+        Ok(self.store.insert(Store::open(engine.database(), options).await?).clone())
     }
 
     pub async fn embed(
@@ -44,9 +52,20 @@ impl Running {
         let approvals = Approvals::start(&config, store.clone(), self.closing.clone());
         let setting = Setting::new(config, store.clone(), tracing, engine.lease);
         let orchestrator = Orchestrator::start(setting.clone(), engine.slots);
-        (self.orchestrator, self.worker) = (Some(orchestrator.clone()), Some(Worker::start(setting, engine.slots)));
+        (self.orchestrator, self.worker) =
+            (Some(orchestrator.clone()), Some(Worker::start(setting, None, engine.slots)));
         let orchestrator = Peer::local(in_memory(orchestrator.into_service()));
         Ok(Gateway::new(store, orchestrator, Peer::local(in_memory(approvals.into_service())), self.closing.clone()))
+    }
+
+    /// Whether it should be sent work. Unlike being alive, this takes the services and database behind it.
+    pub fn is_ready(&self) -> bool {
+        !self.closing.is_cancelled()
+            && self.store.as_ref().is_none_or(Store::is_ready)
+            && self.orchestrator.as_ref().is_none_or(Orchestrator::is_ready)
+            && self.worker.as_ref().is_none_or(Worker::is_ready)
+            && self.approvals.as_ref().is_none_or(Approvals::is_ready)
+            && self.gateway.as_ref().is_none_or(Gateway::is_ready)
     }
 
     /// Cancels no run: whatever is unfinished goes back to the queue.

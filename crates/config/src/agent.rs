@@ -18,6 +18,8 @@ pub struct Agent {
     pub name: String,
     pub description: Option<String>,
     pub placement: Placement,
+    /// The workers that run it as a sub-agent; `None` is the default pool.
+    pub pool: Option<String>,
     /// Changes when its definition, or that of one of its tools, does.
     pub fingerprint: String,
     /// Whether it came through the API and not from the file.
@@ -103,6 +105,15 @@ impl Agent {
     pub(crate) fn read(name: &str, item: &Item<'_>, config: &Config, names: &Names<'_>, registered: bool) -> Self {
         let mut fields = item.fields();
         let description = fields.read("description", Item::text).filter(|text| !text.trim().is_empty());
+        let pool = fields.read("pool", |item| {
+            if registered {
+                item.reject(
+                    "a registered agent cannot choose its machines",
+                    "define the agent in the configuration file",
+                );
+            }
+            item.text().inspect(|pool| item.check_name(pool))
+        });
         let placement = match fields.get("remote") {
             Some(remote) if registered => {
                 remote.reject("a registered agent cannot be remote", "define it in the configuration file");
@@ -112,7 +123,8 @@ impl Agent {
             None => Some(Placement::Local(Box::new(LocalAgent::read(&mut fields, config, names)))),
         };
         let placement = placement.unwrap_or(Placement::Local(Box::default()));
-        let mut agent = Self { name: name.to_owned(), description, placement, fingerprint: String::new(), registered };
+        let mut agent =
+            Self { name: name.to_owned(), description, placement, pool, fingerprint: String::new(), registered };
         if registered && agent.local().is_some_and(|local| local.hosted_tools.iter().any(Value::is_object)) {
             // Such an object can name any server for the provider to call.
             item.at("hosted_tools").reject(

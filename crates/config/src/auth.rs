@@ -2,12 +2,37 @@
 
 use std::path::Path;
 
+use url::{Host, Url};
+
 use crate::{Secret, reader::Item};
 
 #[derive(Clone, Debug, Default)]
 pub struct Auth {
     pub api_keys: Vec<ApiKey>,
+    pub issuers: Vec<Issuer>,
     pub mesh_token: Option<Secret>,
+    pub metrics_token: Option<Secret>,
+}
+
+/// An OpenID Connect provider whose tokens are accepted.
+#[derive(Clone, Debug)]
+pub struct Issuer {
+    /// Its principals are `name:subject`, so that none can pass for another issuer's or a key's.
+    pub name: String,
+    /// Exactly as in a token's `iss`.
+    pub issuer: String,
+    pub audience: String,
+    /// `None` finds it by discovery.
+    pub jwks_url: Option<Url>,
+    pub tenant: Tenancy,
+    pub roles_claim: String,
+    pub scopes_claim: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Tenancy {
+    Fixed(String),
+    Claim(String),
 }
 
 #[derive(Clone, Debug)]
@@ -47,6 +72,8 @@ impl Auth {
         let key = |(principal, item): &(&str, Item<'_>)| ApiKey::read(principal, item, folder);
         Self {
             api_keys: fields.named("api_keys").iter().filter_map(key).collect(),
+            issuers: fields.named("oidc").iter().filter_map(|(name, item)| Issuer::read(name, item)).collect(),
+            metrics_token: Secret::named(&mut fields, "metrics_token", folder),
             mesh_token: Secret::named(&mut fields, "mesh_token", folder),
         }
     }
@@ -66,5 +93,51 @@ impl ApiKey {
                 .map_or(vec![Scope::Run], |item| item.list().iter().filter_map(scope).collect()),
             key: Secret::required(item, &mut fields, "key", folder)?,
         })
+    }
+}
+
+impl Issuer {
+    fn read(name: &str, item: &Item<'_>) -> Option<Self> {
+        let mut fields = item.fields();
+        if name == "retinue" {
+            item.reject("`retinue:` marks the decisions that no person made", "choose another name");
+        }
+        let secure_url = |item: &Item<'_>| {
+            let url = item.url()?;
+            if !Self::is_secure(&url) {
+                item.reject("anyone on the way could swap the keys", "use an https URL");
+            }
+            Some(url)
+        };
+        let issuer =
+            fields.require("issuer", "\"https://login.example.com\"", |item| secure_url(item).and(item.text()));
+        let audience = fields.require("audience", "retinue", Item::text);
+        let fixed = fields.read("tenant", |item| item.text().inspect(|name| item.check_name(name)));
+        let tenant = match (fixed, fields.read("tenant_claim", Item::text)) {
+            (None, Some(claim)) => Tenancy::Claim(claim),
+            (fixed, claim) => {
+                claim.inspect(|_| item.at("tenant_claim").reject("`tenant` is set too", "keep one of the two"));
+                Tenancy::Fixed(fixed.unwrap_or_else(|| Auth::DEFAULT_TENANT.to_owned()))
+            }
+        };
+        Some(Self {
+            name: name.to_owned(),
+            jwks_url: fields.read("jwks_url", secure_url),
+            tenant,
+            roles_claim: fields.read("roles_claim", Item::text).unwrap_or_else(|| "roles".to_owned()),
+            scopes_claim: fields.read("scopes_claim", Item::text),
+            issuer: issuer?,
+            audience: audience?,
+        })
+    }
+
+    /// Whether keys can be trusted that come from this URL.
+    pub fn is_secure(url: &Url) -> bool {
+        let is_local = match url.host() {
+            Some(Host::Ipv4(address)) => address.is_loopback(),
+            Some(Host::Ipv6(address)) => address.is_loopback(),
+            host => host == Some(Host::Domain("localhost")),
+        };
+        url.scheme() == "https" || is_local
     }
 }

@@ -28,7 +28,7 @@ use std::{
 };
 
 pub use agent::{Agent, DriftPolicy, Limits, LocalAgent, Placement, Reasoning, RemoteAgent};
-pub use auth::{ApiKey, Auth, Scope};
+pub use auth::{ApiKey, Auth, Issuer, Scope, Tenancy};
 pub use command::Command;
 pub use condition::{Condition, Expression};
 use document::Node;

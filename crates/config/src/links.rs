@@ -83,6 +83,11 @@ fn check_handoffs(config: &Config, own_name: &str, agent: &LocalAgent, place: &I
         } else if target.remote().is_some() {
             place
                 .reject(format!("`{name}` is remote and cannot take a conversation over"), "list it under `subagents`");
+        } else if target.pool.is_some() {
+            place.reject(
+                format!("`{name}` has a `pool`, but a handoff's target runs in an orchestrator"),
+                "list it under `subagents`",
+            );
         } else if handoff.description.is_none() && target.description.is_none() {
             let fix = format!("add `description:` to `{name}` or to this handoff; the model reads it to choose");
             place.reject(format!("handoff target `{name}` has no description"), fix);

@@ -66,6 +66,11 @@ impl Feed {
         feed
     }
 
+    /// Whether any replica of the store is within reach.
+    pub fn is_connected(&self) -> bool {
+        lock(&self.0).upstreams.iter().any(|upstream| !upstream.is_closed())
+    }
+
     pub fn subscribe(&self, subject: Subject, key: &str) -> Subscription {
         let topic = Topic { subject: subject.into(), key: key.to_owned() };
         let (sender, news) = mpsc::channel(BACKLOG);
@@ -82,13 +87,15 @@ impl Feed {
         loop {
             let (upstream, requests) = mpsc::unbounded_channel();
             if let Ok(responses) = client.follow(UnboundedReceiverStream::new(requests)).await {
-                lock(&self.0).connect(upstream);
+                lock(&self.0).connect(upstream.clone());
                 let mut responses = responses.into_inner();
                 while let Ok(Some(FollowResponse { topic: Some(topic), kind })) = responses.message().await {
                     kind.into_iter().for_each(|kind| lock(&self.0).deliver(&topic, kind));
                 }
                 // The replica may have died between a commit and telling of it.
-                lock(&self.0).ask_all_to_reread();
+                let mut state = lock(&self.0);
+                state.upstreams.retain(|other| !other.same_channel(&upstream));
+                state.ask_all_to_reread();
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
         }

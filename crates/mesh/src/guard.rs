@@ -26,15 +26,22 @@ impl Credential {
         Self(digest::digest(&digest::SHA256, text.as_bytes()))
     }
 
-    /// The bearer token of a request.
     pub fn presented(headers: &HeaderMap) -> Option<Self> {
-        let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
-        scheme.eq_ignore_ascii_case("bearer").then(|| Self::of(token.trim()))
+        bearer(headers).map(Self::of)
+    }
+
+    pub fn is_presented(&self, headers: &HeaderMap) -> bool {
+        Self::presented(headers).is_some_and(|given| given.matches(self))
     }
 
     pub fn matches(&self, other: &Self) -> bool {
         constant_time::verify_slices_are_equal(self.0.as_ref(), other.0.as_ref()).is_ok()
     }
+}
+
+pub fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
 /// Probes carry no credential, and come from any host.
@@ -69,7 +76,7 @@ pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
     routes.layer(axum::middleware::from_fn(move |request: Request, next: Next| {
         let verdict = match &token {
             _ if is_health_check(request.uri()) => Ok(()),
-            Some(token) if Credential::presented(request.headers()).is_some_and(|given| given.matches(token)) => Ok(()),
+            Some(token) if token.is_presented(request.headers()) => Ok(()),
             // Not the caller's fault and not for it to fix, so it is told only that a service is out of reach.
             Some(_) => Err(Code::Unavailable.because("a service refused this one's mesh token; give all the same one")),
             None => require_local(request.uri(), request.headers()),

@@ -5,15 +5,20 @@ mod feed;
 pub mod guard;
 pub mod history;
 mod listener;
+pub mod metrics;
 mod peer;
 pub mod telemetry;
+mod tls;
 pub mod web;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use feed::{Feed, Subscription};
 pub use listener::{Listener, with_health_and_reflection};
-pub use peer::{Approvals, Channel, Orchestrator, Peer, Store, connect, connect_outside, in_memory, never_connected};
+pub use peer::{
+    Approvals, Channel, Orchestrator, Peer, Store, Trust, connect, connect_outside, in_memory, never_connected,
+};
+pub use tls::Tls;
 
 /// Locks a mutex whose data no panic can leave half-changed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

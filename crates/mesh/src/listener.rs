@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use axum::{Router, routing::get};
+use axum::Router;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 use tonic::{
@@ -15,6 +15,8 @@ use tonic::{
 };
 use tonic_health::ServingStatus;
 use tower::BoxError;
+
+use crate::Tls;
 
 /// Room for a burst of clients that all connect at once.
 const ACCEPT_BACKLOG: u32 = 4096;
@@ -51,18 +53,14 @@ impl Listener {
     }
 
     /// Serves until `closing`, and then until the requests under way have ended.
-    pub async fn serve(self, routes: Router, closing: CancellationToken) -> Result<(), BoxError> {
-        let routes = routes.route("/health", get(|| async { "ok" }));
-        Server::builder()
-            .accept_http1(true)
-            .http2_keepalive_interval(Some(Duration::from_secs(20)))
-            .serve_with_incoming_shutdown(
-                routes,
-                TcpIncoming::from(self.socket).with_nodelay(Some(true)),
-                closing.cancelled_owned(),
-            )
-            .await
-            .map_err(Into::into)
+    pub async fn serve(self, routes: Router, tls: Option<Tls>, closing: CancellationToken) -> Result<(), BoxError> {
+        let server = Server::builder().accept_http1(true).http2_keepalive_interval(Some(Duration::from_secs(20)));
+        let (connections, closed) =
+            (TcpIncoming::from(self.socket).with_nodelay(Some(true)), closing.cancelled_owned());
+        Ok(match tls {
+            Some(tls) => server.serve_with_incoming_shutdown(routes, tls.secure(connections), closed).await,
+            None => server.serve_with_incoming_shutdown(routes, connections, closed).await,
+        }?)
     }
 }
 

@@ -1,9 +1,10 @@
 //! Calling another service, in this process or on any of its replicas.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, btree_map::Entry},
     convert::Infallible,
     error::Error,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -24,7 +25,7 @@ use tokio::{sync::watch, time::Instant};
 use tonic::{
     Status,
     body::Body,
-    transport::{ClientTlsConfig, Endpoint},
+    transport::{Certificate, ClientTlsConfig, Endpoint},
 };
 use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
 use url::Url;
@@ -90,27 +91,50 @@ impl<C: Client> Peer<C> {
     }
 
     /// Every address that the URLs resolve to, now and as that changes.
-    pub fn remote(urls: Vec<Url>, token: Option<SecretString>) -> Self {
+    pub fn remote(urls: Vec<Url>, trust: Trust) -> Self {
         let (replicas, receiver) = watch::channel(BTreeMap::new());
         tokio::spawn(async move {
             while !replicas.is_closed() {
                 let addresses = resolve(&urls).await;
                 // When DNS fails, the replicas that were known are a better guess than none.
-                replicas.send_if_modified(|known| !addresses.is_empty() && update(known, addresses, token.as_ref()));
+                replicas.send_if_modified(|known| !addresses.is_empty() && update(known, addresses, &trust));
                 let found = !replicas.borrow().is_empty();
                 tokio::time::sleep(if found { RESOLVE_PERIOD } else { RESOLVE_PERIOD / 10 }).await;
             }
         });
-        // Processes start at different replicas, so that their long-lived streams spread out.
+        // Processes start at different replicas, so that their calls spread out.
         Self { replicas: receiver, turn: Arc::new(fastrand::usize(..).into()) }
     }
 
     /// The next replica in turn.
-    pub fn pick(&self) -> Result<C, Failure> {
+    fn pick(&self) -> Result<C, Failure> {
         let replicas = self.replicas.borrow();
         let index = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(replicas.len());
         let replica = index.and_then(|index| replicas.values().nth(index)).cloned();
-        replica.ok_or_else(|| Code::Unavailable.because("its name resolves to no address"))
+        replica.ok_or_else(no_address)
+    }
+
+    /// The replica for a long-lived stream, after passing over `skip`. Each `key` has an order of its own, in which
+    /// a new replica displaces only its fair share of first choices.
+    pub fn preferred(&self, key: u64, skip: usize) -> Result<(String, C), Failure> {
+        let replicas = self.replicas.borrow();
+        let mut ranked: Vec<_> = replicas.iter().collect();
+        ranked
+            .sort_by_cached_key(|(address, _)| BuildHasherDefault::<DefaultHasher>::default().hash_one((key, address)));
+        let chosen = skip.checked_rem(ranked.len()).map(|index| ranked[index]);
+        chosen.map(|(address, client)| (address.clone(), client.clone())).ok_or_else(no_address)
+    }
+
+    /// Waits until the set of replicas has changed so that `key` prefers another to `address`.
+    pub async fn until_not_preferred(&self, key: u64, address: &str) {
+        let mut replicas = self.replicas.clone();
+        replicas.mark_unchanged();
+        while replicas.changed().await.is_ok() {
+            if self.preferred(key, 0).is_ok_and(|(first, _)| first != address) {
+                return;
+            }
+        }
+        std::future::pending().await
     }
 
     pub(crate) fn replicas(&self) -> watch::Receiver<BTreeMap<String, C>> {
@@ -149,38 +173,59 @@ impl<C: Client> Peer<C> {
     }
 }
 
-async fn resolve(urls: &[Url]) -> Vec<String> {
-    let mut addresses = Vec::new();
+fn no_address() -> Failure {
+    Code::Unavailable.because("its name resolves to no address")
+}
+
+/// Each address as a URL, with the name that its certificate must have.
+async fn resolve(urls: &[Url]) -> BTreeMap<String, String> {
+    let mut addresses = BTreeMap::new();
     for url in urls {
-        let host =
-            format!("{}:{}", url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+        let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
+        let found = tokio::net::lookup_host(format!("{host}:{port}")).await.into_iter().flatten();
         addresses.extend(
-            tokio::net::lookup_host(host).await.into_iter().flatten().map(|address| format!("http://{address}")),
+            found.map(|address| (format!("{}://{address}", url.scheme()), host.trim_matches(['[', ']']).to_owned())),
         );
     }
     addresses
 }
 
 /// Returns whether anything changed.
-fn update<C: Client>(known: &mut BTreeMap<String, C>, addresses: Vec<String>, token: Option<&SecretString>) -> bool {
+fn update<C: Client>(known: &mut BTreeMap<String, C>, addresses: BTreeMap<String, String>, trust: &Trust) -> bool {
     let before: Vec<_> = known.keys().cloned().collect();
-    known.retain(|address, _| addresses.contains(address));
-    for address in addresses {
-        if let (false, Ok(channel)) = (known.contains_key(&address), connect(&address, token)) {
-            known.insert(address, C::over(channel));
+    known.retain(|address, _| addresses.contains_key(address));
+    for (address, name) in addresses {
+        if let Entry::Vacant(place) = known.entry(address) {
+            match connect_as(place.key(), Some(&name), trust) {
+                Ok(channel) => drop(place.insert(C::over(channel))),
+                Err(error) => tracing::warn!("cannot use {}: {}", place.key(), crate::web::root_cause(&*error)),
+            }
         }
     }
     !known.keys().eq(&before)
 }
 
+/// What a client shows to a Retinue server, and whose certificates it believes.
+#[derive(Clone, Default)]
+pub struct Trust {
+    pub token: Option<SecretString>,
+    /// In place of the system's authorities.
+    pub authority: Option<Certificate>,
+}
+
 /// A channel that connects when it is first used, and again after a failure.
-pub fn connect(url: &str, token: Option<&SecretString>) -> Result<Channel, BoxError> {
-    open(endpoint(url)?.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE), token)
+pub fn connect(url: &str, trust: &Trust) -> Result<Channel, BoxError> {
+    connect_as(url, None, trust)
+}
+
+fn connect_as(url: &str, name: Option<&str>, trust: &Trust) -> Result<Channel, BoxError> {
+    let endpoint = endpoint(url, name, trust.authority.clone())?;
+    open(endpoint.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE), trust.token.as_ref())
 }
 
 /// The same, to a server that is not Retinue. Those hang up on clients that ping as often as the mesh does.
 pub fn connect_outside(url: &str) -> Result<Channel, BoxError> {
-    open(endpoint(url)?, None)
+    open(endpoint(url, None, None)?, None)
 }
 
 /// Whether a call failed before any of it was sent.
@@ -188,13 +233,16 @@ pub fn never_connected(status: &Status) -> bool {
     status.code() == tonic::Code::Unavailable && status.message().starts_with(NOT_CONNECTED)
 }
 
-fn endpoint(url: &str) -> Result<Endpoint, BoxError> {
+fn endpoint(url: &str, name: Option<&str>, authority: Option<Certificate>) -> Result<Endpoint, BoxError> {
     let endpoint = Endpoint::from_shared(url.to_owned())?.connect_timeout(Duration::from_secs(2));
-    Ok(if url.starts_with("https:") {
-        endpoint.tls_config(ClientTlsConfig::new().with_native_roots())?
-    } else {
-        endpoint
-    })
+    if !url.starts_with("https:") {
+        return Ok(endpoint);
+    }
+    let tls = authority.map_or_else(
+        || ClientTlsConfig::new().with_native_roots(),
+        |authority| ClientTlsConfig::new().ca_certificate(authority),
+    );
+    Ok(endpoint.tls_config(name.into_iter().fold(tls, ClientTlsConfig::domain_name))?)
 }
 
 fn open(endpoint: Endpoint, token: Option<&SecretString>) -> Result<Channel, BoxError> {

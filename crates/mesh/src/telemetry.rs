@@ -1,9 +1,12 @@
 //! Logs on stderr, and traces over OTLP as the standard `OTEL_*` variables say.
 
-use std::{env, sync::Arc};
+use std::{
+    env,
+    sync::{Arc, LazyLock},
+};
 
 use opentelemetry::{
-    Context, InstrumentationScope,
+    Context, InstrumentationScope, KeyValue,
     trace::{SpanContext, TraceContextExt, TraceFlags, TracerProvider},
 };
 use opentelemetry_sdk::{
@@ -28,13 +31,24 @@ pub struct Tracing {
     pub content: bool,
 }
 
+#[derive(Clone, Copy)]
+pub struct Logs {
+    pub level: Level,
+    /// One JSON object to a line, in place of text.
+    pub json: bool,
+}
+
 /// Installs the process's logger and, given an endpoint, its tracer.
-pub fn init(role: &str, level: Level) -> Result<Option<Tracing>, String> {
-    let tracing = is_configured().then(|| Tracing::new(role)).transpose()?;
-    let logs = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_filter(
+pub fn init(role: &str, Logs { level, json }: Logs) -> Result<Option<Tracing>, String> {
+    let tracing = is_configured("TRACES").then(|| Tracing::new(role)).transpose()?;
+    let logs = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    let logs = if json { logs.json().flatten_event(true).with_span_list(false).boxed() } else { logs.boxed() };
+    // Libraries log what they send, secrets included, so their levels stay down whatever ours is.
+    let logs = logs.with_filter(
         filter::Targets::new()
             .with_target(TARGET, Level::ERROR)
             .with_target("retinue", level)
+            .with_target("rmcp", filter::LevelFilter::OFF)
             .with_default(Level::ERROR),
     );
     let spans = tracing.as_ref().map(|tracing| {
@@ -54,10 +68,25 @@ fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty()).map(|value| value.to_lowercase())
 }
 
-fn is_configured() -> bool {
-    setting("OTEL_EXPORTER_OTLP_ENDPOINT").or_else(|| setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")).is_some()
+/// `signal` is `TRACES` or `METRICS`.
+pub(crate) fn is_configured(signal: &str) -> bool {
+    setting("OTEL_EXPORTER_OTLP_ENDPOINT")
+        .or_else(|| setting(&format!("OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")))
+        .is_some()
         && setting("OTEL_SDK_DISABLED").is_none_or(|value| value != "true")
-        && setting("OTEL_TRACES_EXPORTER").is_none_or(|value| value != "none")
+        && setting(&format!("OTEL_{signal}_EXPORTER")).is_none_or(|value| value != "none")
+}
+
+/// Each process is an instance of its own, or the counters of replicas would overwrite one another.
+pub(crate) fn resource(role: &str) -> Resource {
+    static INSTANCE: LazyLock<String> = LazyLock::new(|| format!("{:016x}", fastrand::u64(..)));
+    let is_set = |key: &str| {
+        setting("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains(&format!("{key}=")))
+    };
+    let name = (!is_set("service.name") && setting("OTEL_SERVICE_NAME").is_none())
+        .then(|| KeyValue::new("service.name", role.to_owned()));
+    let instance = (!is_set("service.instance.id")).then(|| KeyValue::new("service.instance.id", INSTANCE.as_str()));
+    Resource::builder().with_attributes(name.into_iter().chain(instance)).build()
 }
 
 pub fn scope() -> InstrumentationScope {
@@ -77,12 +106,7 @@ pub fn under(trace: &Trace, span: u64) -> Context {
 
 impl Tracing {
     fn new(role: &str) -> Result<Self, String> {
-        let mut resource = Resource::builder();
-        let named = setting("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains("service.name="));
-        if !named && setting("OTEL_SERVICE_NAME").is_none() {
-            resource = resource.with_service_name(role.to_owned());
-        }
-        let resource = resource.build();
+        let resource = resource(role);
         let mut otlp = opentelemetry_otlp::SpanExporter::builder()
             .build()
             .map_err(|error| format!("cannot export traces: {error}; check the OTEL_EXPORTER_OTLP_* variables"))?;

@@ -4,11 +4,16 @@ use std::borrow::Cow;
 
 use uuid::Uuid;
 
-use crate::mesh::Trace;
+use crate::{mesh::Trace, time::Millis};
 
 /// A new run id. Ids sort by time, which keeps indexes compact and lets claims favour older runs.
 pub fn new_run() -> String {
     format!("run_{}", Uuid::now_v7().simple())
+}
+
+/// Sorts after the id of every run that began before `at`, and before the rest.
+pub fn runs_before(at: Millis) -> String {
+    format!("run_{:012x}", at.max(0))
 }
 
 fn run_digits(run_id: &str) -> &str {
@@ -73,6 +78,10 @@ impl Trace {
 
     pub fn id(&self) -> u128 {
         self.trace_id.as_slice().try_into().map_or(0, u128::from_be_bytes)
+    }
+
+    pub fn hex_id(&self) -> String {
+        format!("{:032x}", self.id())
     }
 
     /// The W3C `traceparent` header for work under `span`.

@@ -13,7 +13,15 @@ pub fn lead(agent: &str) -> String {
     format!("1/lead/{agent}")
 }
 
-/// Sub-agent tasks of one agent, which workers pull.
-pub fn task(agent: &str) -> String {
-    format!("1/task/{agent}")
+/// The pool of agents and workers that name none.
+pub const DEFAULT_POOL: &str = "default";
+
+/// Sub-agent tasks of one agent, which the workers of its pool pull.
+pub fn task(pool: &str, agent: &str) -> String {
+    format!("1/task/{pool}/{agent}")
+}
+
+/// The pool that pulls from a queue; `None` if orchestrators do.
+pub fn pool_of(queue: &str) -> Option<&str> {
+    Some(queue.split_once("/task/")?.1.split_once('/')?.0)
 }

@@ -9,8 +9,8 @@ use retinue_proto::{
     Code, Failure,
     api::{Delta, Event, FinishReason, event},
     mesh::{
-        Assignment, CallResult, Claim, Commit, Conclusion, LateResult, LiveDelta, Prefix, RunContext, Standing,
-        Verdict, attach_request, attach_response, commit::Then,
+        Assignment, CallResult, Claim, Commit, Conclusion, LateResult, LiveDelta, Outcome, Prefix, RunContext,
+        Standing, Trace, Verdict, attach_request, attach_response, commit::Then,
     },
     time::{self, Millis},
 };
@@ -40,10 +40,12 @@ pub(crate) fn spawn(runner: &Arc<Shared>, assignment: Assignment) {
     let holding = Holding::new(runner.clone(), claim.clone(), assignment.stop.is_some());
     let (runner, connection) = (runner.clone(), runner.link.connection());
     runner.drivers.clone().spawn(async move {
+        let (run_id, trace_id) = (claim.run_id.clone(), assignment.run.as_ref().map(trace_id));
+        tracing::debug!(run_id, trace_id, task = claim.task, "claimed a task");
         let slot = Slot { runner: runner.clone(), claim, connection, freed: false };
         if let Err(failure) = Box::pin(drive(runner, holding, slot, assignment)).await {
             // Its lease runs out, which counts as an attempt, so a fault that persists ends the task.
-            tracing::error!("giving up a task: {failure}");
+            tracing::error!(run_id, trace_id, "giving up a task: {failure}");
         }
     });
 }
@@ -120,6 +122,11 @@ async fn drive(
             let claim = holding.claim.clone();
             drop((holding, slot));
             if standing == Standing::Lost {
+                tracing::warn!(
+                    run_id = claim.run_id,
+                    trace_id = trace_id(&driver.run),
+                    "lost a task whose lease ran out"
+                );
                 driver.hand_in_late_results(claim).await;
             }
         }
@@ -241,6 +248,17 @@ impl Driver {
         let commit = Commit { claim: Some(claim.clone()), sequence: self.commits, ..commit };
         let sent = Instant::now();
         let verdict = self.send_commit(&commit).await?;
+        self.runner.spending.record(&commit.spending);
+        if let Some(Then::End(Outcome { error: Some(error), .. })) = &commit.then {
+            // Only the code: a message can quote what a user or a tool said.
+            tracing::info!(
+                run_id = self.run.id,
+                trace_id = trace_id(&self.run),
+                agent = commit.agent,
+                code = error.code,
+                "a turn failed"
+            );
+        }
         // If this process stalled, an old "held" may no longer be true, and nothing may start on it.
         let stale = verdict.standing() == Standing::Held && sent.elapsed() > self.runner.setting.lease / 2;
         if stale { self.send_commit(&commit).await } else { Ok(verdict) }
@@ -345,6 +363,10 @@ fn result_in(input: &Input, started_by: Option<&str>) -> Option<CallResult> {
         }),
         _ => None,
     }
+}
+
+fn trace_id(run: &RunContext) -> String {
+    run.trace.as_ref().map(Trace::hex_id).unwrap_or_default()
 }
 
 fn delta(text: String, step: u32, sent_bytes: &mut u32) -> Delta {

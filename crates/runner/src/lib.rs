@@ -8,6 +8,7 @@ mod claims;
 mod driver;
 mod link;
 mod memory;
+mod metrics;
 
 use std::{sync::Arc, time::Duration};
 
@@ -53,6 +54,7 @@ pub struct Runner(Arc<Shared>);
 
 struct Shared {
     setting: Setting,
+    spending: metrics::Spending,
     process: u64,
     queues: Vec<String>,
     slots: u32,
@@ -64,12 +66,12 @@ struct Shared {
 }
 
 impl Runner {
-    /// Starts pulling tasks. `queue_of` names the queue for an agent.
-    pub fn start(setting: Setting, queue_of: fn(&str) -> String, slots: u32) -> Self {
-        let agents = setting.config().agents.keys().map(String::as_str).chain([queue::REGISTERED]);
+    /// Starts pulling tasks from `queues`.
+    pub fn start(setting: Setting, queues: impl IntoIterator<Item = String>, slots: u32) -> Self {
         let shared = Arc::new(Shared {
-            queues: agents.map(queue_of).chain([queue::CLOSING.to_owned()]).collect(),
+            queues: queues.into_iter().chain([queue::CLOSING.to_owned()]).collect(),
             setting,
+            spending: metrics::Spending::new(),
             process: fastrand::u64(1..),
             slots,
             link: link::Link::default(),
@@ -100,6 +102,17 @@ impl Runner {
         self.0.link.request(attach_request::Kind::Offer(self.0.offer())).await.ok();
         self.0.drivers.close();
         self.0.drivers.wait().await;
+    }
+
+    /// Whether it is attached to the store and taking work.
+    pub fn is_ready(&self) -> bool {
+        self.0.link.is_connected() && !self.0.draining.is_cancelled()
+    }
+
+    /// Reports its slots as metrics, under the name of its service.
+    pub fn observed_as(self, service: &'static str) -> Self {
+        metrics::observe_slots(&self, service);
+        self
     }
 
     pub fn queues(&self) -> &[String] {

@@ -9,7 +9,7 @@ use std::{
 use retinue_mesh::lock;
 use retinue_proto::{
     Code, Failure,
-    mesh::{AttachRequest, AttachResponse, attach_request, attach_response::Kind},
+    mesh::{AttachRequest, AttachResponse, Offer, attach_request, attach_response::Kind},
 };
 use tokio::sync::{Notify, mpsc, oneshot};
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
@@ -39,11 +39,15 @@ impl Link {
     pub async fn connected(&self) {
         loop {
             let reconnected = self.reconnected.notified();
-            if lock(&self.state).upstream.is_some() {
+            if self.is_connected() {
                 return;
             }
             reconnected.await;
         }
+    }
+
+    pub fn is_connected(&self) -> bool {
+        lock(&self.state).upstream.is_some()
     }
 
     /// Changes whenever the stream is replaced.
@@ -104,7 +108,7 @@ impl State {
 pub(crate) async fn maintain(runner: Arc<Shared>) {
     let mut failures = 0_u32;
     loop {
-        match attach(&runner).await {
+        match attach(&runner, failures as usize).await {
             Ok(()) => failures = 0,
             Err(failure) => {
                 failures += 1;
@@ -118,11 +122,13 @@ pub(crate) async fn maintain(runner: Arc<Shared>) {
     }
 }
 
-async fn attach(runner: &Arc<Shared>) -> Result<(), Failure> {
+/// `skip` is how many replicas to pass over, in the order that this process prefers them.
+async fn attach(runner: &Arc<Shared>, skip: usize) -> Result<(), Failure> {
     let link = &runner.link;
     let (upstream, requests) = mpsc::channel(BACKLOG);
     let requests = ReceiverStream::new(requests).map(|request: Box<AttachRequest>| *request);
-    let mut responses = runner.setting.store.pick()?.attach(requests).await?.into_inner();
+    let (address, mut store) = runner.setting.store.preferred(runner.process, skip)?;
+    let mut responses = store.attach(requests).await?.into_inner();
     {
         let mut state = lock(&link.state);
         (state.upstream, state.connections) = (Some(upstream), state.connections + 1);
@@ -130,13 +136,24 @@ async fn attach(runner: &Arc<Shared>) -> Result<(), Failure> {
     }
     link.reconnected.notify_waiters();
 
-    while let Ok(Some(AttachResponse { id, kind })) = responses.message().await {
-        match (id, kind) {
-            (0, Some(Kind::Assignment(assignment))) => driver::spawn(runner, assignment),
-            (0, Some(Kind::Verdict(verdict))) => runner.claims.pass_on(verdict),
-            (_, Some(kind)) => drop(lock(&link.state).awaiting.remove(&id).map(|reply| reply.send(Box::new(kind)))),
-            (_, None) => {}
+    let receive = async {
+        while let Ok(Some(AttachResponse { id, kind })) = responses.message().await {
+            match (id, kind) {
+                (0, Some(Kind::Assignment(assignment))) => driver::spawn(runner, assignment),
+                (0, Some(Kind::Verdict(verdict))) => runner.claims.pass_on(verdict),
+                (_, Some(kind)) => drop(lock(&link.state).awaiting.remove(&id).map(|reply| reply.send(Box::new(kind)))),
+                (_, None) => {}
+            }
         }
+    };
+    // A new replica takes over its share of the streams. Claims stop first, so that none is lost on the way.
+    let move_on = async {
+        runner.setting.store.until_not_preferred(runner.process, &address).await;
+        link.request(attach_request::Kind::Offer(Offer { queues: Vec::new(), ..runner.offer() })).await.ok();
+    };
+    tokio::select! {
+        () = receive => {}
+        () = move_on => {}
     }
     let mut state = lock(&link.state);
     state.upstream = None;

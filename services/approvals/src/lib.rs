@@ -29,6 +29,10 @@ impl Approvals {
         Self { feed: Feed::new(&store), store, closing }
     }
 
+    pub fn is_ready(&self) -> bool {
+        self.feed.is_connected()
+    }
+
     pub fn into_service(self) -> ReviewServiceServer<Self> {
         ReviewServiceServer::new(self).max_decoding_message_size(usize::MAX)
     }

@@ -7,10 +7,16 @@ use retinue_config::{Auth, Scope};
 use retinue_mesh::guard::{self, Credential};
 use retinue_proto::{Code, Failure, mesh::Caller};
 
+use crate::oidc::Verifier;
+
 #[derive(Clone)]
 pub(crate) struct Identity(Arc<(Caller, Vec<Scope>)>);
 
 impl Identity {
+    pub fn new(caller: Caller, scopes: Vec<Scope>) -> Self {
+        Self(Arc::new((caller, scopes)))
+    }
+
     /// Without authentication only this machine can call, and whoever is on it may do anything.
     pub fn operator() -> Self {
         let caller = Caller {
@@ -18,7 +24,7 @@ impl Identity {
             principal: "local".to_owned(),
             roles: vec!["*".to_owned()],
         };
-        Self(Arc::new((caller, Scope::ALL.to_vec())))
+        Self::new(caller, Scope::ALL.to_vec())
     }
 }
 
@@ -26,12 +32,13 @@ impl Identity {
 pub(crate) fn caller(extensions: &Extensions, scope: Scope) -> Result<Caller, Failure> {
     match extensions.get::<Identity>().map(|identity| &*identity.0) {
         Some((caller, scopes)) if scopes.contains(&scope) => Ok(caller.clone()),
-        _ => Err(Code::PermissionDenied.because(format!("this needs a key with the `{}` scope", scope.word()))),
+        _ => Err(Code::PermissionDenied.because(format!("this needs a credential with the `{}` scope", scope.word()))),
     }
 }
 
 pub struct Authenticator {
     keys: Vec<(Credential, Identity)>,
+    issuers: Vec<Verifier>,
     operator: Identity,
 }
 
@@ -50,22 +57,37 @@ impl Authenticator {
             }
             let caller =
                 Caller { tenant: key.tenant.clone(), principal: key.principal.clone(), roles: key.roles.clone() };
-            keys.push((credential, Identity(Arc::new((caller, key.scopes.clone())))));
+            keys.push((credential, Identity::new(caller, key.scopes.clone())));
         }
-        Ok(Self { keys, operator: Identity::operator() })
+        Ok(Self {
+            keys,
+            issuers: auth.issuers.iter().cloned().map(Verifier::new).collect(),
+            operator: Identity::operator(),
+        })
     }
 
     pub fn asks_for_credentials(&self) -> bool {
-        !self.keys.is_empty()
+        !self.keys.is_empty() || !self.issuers.is_empty()
     }
 
-    pub(crate) fn identify(&self, uri: &Uri, headers: &HeaderMap) -> Result<Identity, Failure> {
-        if self.keys.is_empty() {
+    pub(crate) async fn identify(&self, uri: &Uri, headers: &HeaderMap) -> Result<Identity, Failure> {
+        if !self.asks_for_credentials() {
             return guard::require_local(uri, headers).map(|()| self.operator.clone());
         }
-        let known =
-            Credential::presented(headers).and_then(|given| self.keys.iter().find(|(key, _)| key.matches(&given)));
-        let refusal = || Code::Unauthenticated.because("send a valid API key as `Authorization: Bearer KEY`");
-        known.map(|(_, identity)| identity.clone()).ok_or_else(refusal)
+        if let Some((_, identity)) =
+            Credential::presented(headers).and_then(|given| self.keys.iter().find(|(key, _)| key.matches(&given)))
+        {
+            return Ok(identity.clone());
+        }
+        let mut refusal = Code::Unauthenticated.because("send a valid API key or token as `Authorization: Bearer …`");
+        if let Some(token) = guard::bearer(headers) {
+            for issuer in self.issuers.iter().filter(|issuer| issuer.is_named_in(token)) {
+                match issuer.verify(token).await {
+                    Ok(identity) => return Ok(identity),
+                    Err(failure) => refusal = failure,
+                }
+            }
+        }
+        Err(refusal)
     }
 }

@@ -6,6 +6,7 @@ mod auth;
 mod chat;
 mod checks;
 mod json;
+mod oidc;
 mod runs;
 mod sessions;
 mod texts;
@@ -61,6 +62,11 @@ impl Gateway {
         Self(Arc::new(Shared { feed: Feed::new(&store), store, orchestrator, approvals, closing }))
     }
 
+    /// Whether it can reach the store. One that cannot should be given no requests.
+    pub fn is_ready(&self) -> bool {
+        self.0.feed.is_connected()
+    }
+
     /// Everything that the public port serves.
     pub async fn into_router(self, authenticator: Authenticator) -> Router {
         let services: Vec<_> = retinue_proto::json::served().collect();
@@ -103,20 +109,22 @@ fn shutting_down() -> Failure {
     Code::Unavailable.because("this gateway is shutting down; the run goes on, so ask again")
 }
 
-async fn handle(State(front): State<Arc<Front>>, mut request: Request) -> Response {
-    let is_grpc = web::content_type(request.headers()).starts_with("application/grpc");
-    let is_chat = request.uri().path().starts_with(chat::PREFIX);
-    if is_chat && chat::is_health_check(request.uri().path()) {
+async fn handle(State(front): State<Arc<Front>>, request: Request) -> Response {
+    let (mut parts, body) = request.into_parts();
+    let is_grpc = web::content_type(&parts.headers).starts_with("application/grpc");
+    let is_chat = parts.uri.path().starts_with(chat::PREFIX);
+    if is_chat && chat::is_health_check(parts.uri.path()) {
         return Response::new("ok".into());
     }
-    if !(is_grpc && guard::is_health_check(request.uri())) {
-        match front.authenticator.identify(request.uri(), request.headers()) {
-            Ok(identity) => drop(request.extensions_mut().insert(identity)),
+    if !(is_grpc && guard::is_health_check(&parts.uri)) {
+        match front.authenticator.identify(&parts.uri, &parts.headers).await {
+            Ok(identity) => drop(parts.extensions.insert(identity)),
             Err(failure) if is_grpc => return guard::grpc_refusal(failure),
             Err(failure) if is_chat => return chat::refusal(&failure),
             Err(failure) => return json::refusal(&failure),
         }
     }
+    let request = Request::from_parts(parts, body);
     if is_chat {
         chat::handle(&front.gateway, request).await.unwrap_or_else(|failure| chat::refusal(&failure))
     } else if is_grpc {

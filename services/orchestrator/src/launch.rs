@@ -79,6 +79,10 @@ fn settings_of(config: &Config, name: &str) -> Result<RunContext, Failure> {
     let lead = config.agents.get(name).and_then(|agent| agent.local()).ok_or_else(|| {
         Code::InvalidArgument.because(format!("agent `{name}` is remote; run an agent that lists it under `subagents`"))
     })?;
+    if let Some(pool) = config.agents.get(name).and_then(|agent| agent.pool.as_ref()) {
+        let cause = format!("agent `{name}` runs only in pool `{pool}`; run an agent that lists it under `subagents`");
+        return Err(Code::InvalidArgument.because(cause));
+    }
     let limits = Limits {
         max_tokens: lead.limits.max_tokens,
         max_cost_usd: lead.limits.max_cost_usd,

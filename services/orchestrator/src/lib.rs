@@ -39,12 +39,17 @@ impl Orchestrator {
             exports.spawn(export::run(setting.store.clone(), tracing, closing.clone()));
         }
         exports.close();
-        let runner = Runner::start(setting.clone(), queue::lead, slots);
+        let leads = setting.config().agents.keys().map(String::as_str).chain([queue::REGISTERED]).map(queue::lead);
+        let runner = Runner::start(setting.clone(), leads, slots).observed_as("orchestrator");
         Self(Arc::new(Shared { setting, runner, sampling: launch::Sampling::from_env(), exports, closing }))
     }
 
     pub fn into_service(self) -> OrchestratorServiceServer<Self> {
         OrchestratorServiceServer::new(self).max_decoding_message_size(usize::MAX)
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.0.runner.is_ready()
     }
 
     /// Hands every lead back, then exports the traces that are ready.

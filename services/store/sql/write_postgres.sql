@@ -19,15 +19,16 @@ WITH created AS (
 ), won AS (
     SELECT id FROM created UNION ALL SELECT id FROM advanced
 ), saved_tasks AS (
-    INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, data)
-    SELECT r->>0, (r->1)::bigint, (r->2)::bigint, (r->3)::bigint, r->>4, {now} + (r->>5)::bigint,
+    INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, since, data)
+    SELECT r->>0, (r->1)::bigint, (r->2)::bigint, (r->3)::bigint, r->>4, {now} + (r->>5)::bigint, {now},
            substr($7, (r->-2)::int, (r->-1)::int)
     FROM jsonb_array_elements($2::jsonb) r
     -- IS TRUE keeps this a hashed lookup; as a join it would scan `won` for each row.
     WHERE (r->>0 IN (SELECT id FROM won)) IS TRUE
     ON CONFLICT (run_id, number) DO UPDATE
     SET stage = excluded.stage, epoch = excluded.epoch, queue = excluded.queue,
-        deadline = coalesce(excluded.deadline, tasks.deadline), data = excluded.data
+        deadline = coalesce(excluded.deadline, tasks.deadline), data = excluded.data,
+        since = CASE WHEN excluded.stage = tasks.stage THEN tasks.since ELSE excluded.since END
 ), removed_tasks AS (
     DELETE FROM tasks
     USING jsonb_array_elements($3::jsonb) r

@@ -11,12 +11,14 @@ ON CONFLICT (id) DO UPDATE
 SET version = CASE WHEN excluded.version = runs.version + 1 THEN excluded.version END,
     state = excluded.state, waiting = excluded.waiting, wake_at = excluded.wake_at, data = excluded.data;
 
-INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, data)
-SELECT value->>0, value->>1, value->>2, value->>3, value->>4, {now} + (value->>5), substr($7, value->>6, value->>7)
+INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, since, data)
+SELECT value->>0, value->>1, value->>2, value->>3, value->>4, {now} + (value->>5), {now},
+       substr($7, value->>6, value->>7)
 FROM json_each($2) WHERE true
 ON CONFLICT (run_id, number) DO UPDATE
 SET stage = excluded.stage, epoch = excluded.epoch, queue = excluded.queue,
-    deadline = coalesce(excluded.deadline, tasks.deadline), data = excluded.data;
+    deadline = coalesce(excluded.deadline, tasks.deadline), data = excluded.data,
+    since = CASE WHEN excluded.stage = tasks.stage THEN tasks.since ELSE excluded.since END;
 
 DELETE FROM tasks WHERE (run_id, number) IN (SELECT value->>0, value->>1 FROM json_each($3));
 

@@ -10,8 +10,8 @@ use crate::{Shared, job::Request};
 
 const CHANNEL: &str = "retinue";
 
-/// No hint is longer than 80 bytes, and PostgreSQL takes a payload of 8,000.
-const HINTS_PER_NOTIFICATION: usize = 90;
+/// No hint is longer than 140 bytes, and PostgreSQL takes a payload of 8,000.
+const HINTS_PER_NOTIFICATION: usize = 50;
 
 /// Under a backlog every batch has a hint, and this keeps them from costing a statement each.
 const MIN_INTERVAL: Duration = Duration::from_millis(2);

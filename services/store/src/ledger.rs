@@ -192,7 +192,7 @@ impl Ledger {
             last_event: run.last_event,
             created_at: Some(time::timestamp(context.created_at)),
             finished_at: run.outcome.is_some().then(|| time::timestamp(run.finished_at)),
-            trace_id: context.trace.as_ref().map(|trace| format!("{:032x}", trace.id())).unwrap_or_default(),
+            trace_id: context.trace.as_ref().map(retinue_proto::mesh::Trace::hex_id).unwrap_or_default(),
             metadata: context.metadata.clone(),
         }
     }

@@ -1,23 +1,31 @@
 //! The store: sessions, logs, the task queue, leases and approvals. It is the only service that speaks SQL.
 
 mod cache;
+mod census;
 mod db;
 mod followers;
 mod hints;
 mod job;
 pub mod ledger;
 mod links;
+mod retention;
 mod service;
 mod sessions;
 mod streams;
 mod sweeper;
 mod writer;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 pub use db::OpenError;
 pub use ledger::Ledger;
-use retinue_proto::mesh::store_service_server::StoreServiceServer;
+use retinue_proto::{Failure, mesh::store_service_server::StoreServiceServer, queue};
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
@@ -27,6 +35,8 @@ pub struct Options {
     pub lease: Duration,
     /// Whether the processes that run agents are this one, and so died with it.
     pub embedded: bool,
+    /// How long finished runs are kept; `None` is for ever.
+    pub retention: Option<Duration>,
     /// Ends the store's streams and background work.
     pub closing: CancellationToken,
 }
@@ -39,6 +49,8 @@ struct Shared {
     db: db::Database,
     options: Options,
     replica: u64,
+    /// Whether the database answered the last sweep.
+    healthy: AtomicBool,
     writer: job::Queue,
     followers: followers::Followers,
     hints: mpsc::Sender<hints::Hint>,
@@ -59,6 +71,7 @@ impl Store {
             db,
             options,
             replica: fastrand::u64(..),
+            healthy: AtomicBool::new(true),
             writer,
             followers: followers::Followers::default(),
             hints,
@@ -68,11 +81,30 @@ impl Store {
         });
         tokio::spawn(writer::Writer::new(shared.clone()).run(requests));
         shared.spawn(sweeper::run(shared.clone()));
+        shared.spawn(census::run(shared.clone()));
+        shared.spawn(retention::run(shared.clone()));
         if shared.db.is_shared() {
             shared.spawn(hints::send(shared.clone(), outgoing_hints));
             shared.spawn(hints::receive(shared.clone()));
         }
         Ok(Self(shared))
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.0.healthy.load(Ordering::Relaxed)
+    }
+
+    /// How many tasks of a pool are running or could be: what its workers are scaled by.
+    pub async fn demand(&self, pool: &str) -> Result<i64, Failure> {
+        Ok(self
+            .0
+            .db
+            .census()
+            .await?
+            .iter()
+            .filter(|(name, ..)| queue::pool_of(name) == Some(pool))
+            .map(|(_, _, count, _)| count)
+            .sum())
     }
 
     pub fn into_service(self) -> StoreServiceServer<Self> {

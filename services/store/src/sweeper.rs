@@ -1,6 +1,9 @@
 //! What nobody asks for: leases that ran out, timers that are due, and queued runs whose turn has come.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use futures::future::join_all;
 use retinue_proto::{
@@ -44,6 +47,7 @@ async fn reap(store: &Shared) {
         } else {
             expire(store, false, !blameless || now - healthy_since > 2 * lease).await
         };
+        store.healthy.store(swept.is_ok(), Ordering::Relaxed);
         if stalled || swept.is_err() {
             (healthy_since, blameless, next_unclaimed_check) = (now, true, now + UNCLAIMED_PERIOD_MS);
         } else if now >= next_unclaimed_check {

@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use opentelemetry::metrics::Histogram;
 use retinue_proto::{
     Failure,
     mesh::{Assignment, AttachResponse, Claim, Stage, Standing, Verdict, attach_response::Kind},
@@ -23,6 +24,7 @@ use tokio::{
 use crate::{
     Ledger, Shared,
     cache::Cache,
+    census,
     db::{self, Batch},
     hints::Hint,
     job::{Job, PendingCommit, Request, Work},
@@ -45,6 +47,7 @@ pub(crate) struct Writer {
     nudges: VecDeque<(Instant, String)>,
     /// Whether to go on at once, because the backlog had more than one batch could take.
     hungry: bool,
+    commit_seconds: Histogram<f64>,
 }
 
 /// One run's part of a batch.
@@ -62,7 +65,7 @@ struct Part {
 impl Writer {
     pub fn new(store: Arc<Shared>) -> Self {
         let (cache, links, pending, nudges) = (Cache::new(), Links::default(), BTreeMap::new(), VecDeque::new());
-        Self { store, cache, links, pending, nudges, hungry: false }
+        Self { store, cache, links, pending, nudges, hungry: false, commit_seconds: census::commit_seconds() }
     }
 
     pub async fn run(mut self, mut requests: mpsc::Receiver<Request>) {
@@ -219,7 +222,7 @@ impl Writer {
                     batch.add(ledger, changes);
                 }
             }
-            let written = if batch.is_empty() { Ok(Vec::new()) } else { self.store.db.write(batch).await };
+            let written = if batch.is_empty() { Ok(Vec::new()) } else { self.write_timed(batch).await };
             match written {
                 Ok(overtaken) => {
                     for part in parts {
@@ -236,6 +239,13 @@ impl Writer {
                 Err(error) => self.fail(parts, error),
             }
         }
+    }
+
+    async fn write_timed(&mut self, batch: Batch) -> Result<Vec<String>, db::Error> {
+        let began = Instant::now();
+        let written = self.store.db.write(batch).await;
+        self.commit_seconds.record(began.elapsed().as_secs_f64(), &[]);
+        written
     }
 
     /// Another store wrote the run first. The next batch reads it and applies the work again.

@@ -14,8 +14,22 @@ use tonic::{Request, Response, Status};
 pub struct Worker(Runner);
 
 impl Worker {
-    pub fn start(setting: Setting, slots: u32) -> Self {
-        Self(Runner::start(setting, queue::task, slots))
+    /// Works for the agents of `pools`, or with `None` for all.
+    pub fn start(setting: Setting, pools: Option<&[String]>, slots: u32) -> Self {
+        let agents = setting
+            .config()
+            .agents
+            .values()
+            .map(|agent| (agent.pool.as_deref().unwrap_or(queue::DEFAULT_POOL), agent.name.as_str()));
+        let ours = agents
+            .chain([(queue::DEFAULT_POOL, queue::REGISTERED)])
+            .filter(|(pool, _)| pools.is_none_or(|pools| pools.iter().any(|ours| ours == pool)));
+        let queues: Vec<_> = ours.map(|(pool, agent)| queue::task(pool, agent)).collect();
+        Self(Runner::start(setting, queues, slots).observed_as("worker"))
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.0.is_ready()
     }
 
     pub fn into_service(self) -> WorkerServiceServer<Self> {

@@ -1,6 +1,6 @@
 //! Taking each of a step's calls to its one result.
 //!
-//! The order is: schema, hooks, permission rules, guardrails, approval, mode, execution, hooks. A call that waits
+//! The order is: schema, hooks, permission rules, guardrails, mode, approval, execution, hooks. A call that waits
 //! anywhere starts from the top at the next poll, and the rulings in the log bring it back to the same place.
 
 use retinue_config::{Action, Hook, LocalAgent};

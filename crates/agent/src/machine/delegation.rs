@@ -130,6 +130,7 @@ impl Machine {
         });
         let parent = self.team.local(&self.log.turn.agent);
         let registered = supplied.is_some() || self.team.member(&agent).is_some_and(|member| member.agent.registered);
+        let pool = self.team.member(&agent).and_then(|member| member.agent.pool.as_deref());
         let inherited = self.brief.supplied.iter().filter(|earlier| supplied.is_none() || earlier.name != agent);
         let subagent = Subagent {
             name: agent.clone(),
@@ -142,7 +143,10 @@ impl Machine {
         let brief = Brief {
             agent: agent.clone(),
             subagent: Some(subagent),
-            queue: queue::task(if registered { queue::REGISTERED } else { &agent }),
+            queue: queue::task(
+                pool.unwrap_or(queue::DEFAULT_POOL),
+                if registered { queue::REGISTERED } else { &agent },
+            ),
             conversation: conversation.clone(),
             background_slots: parent.filter(|_| background).map_or(0, |parent| parent.max_background),
             max_steps,

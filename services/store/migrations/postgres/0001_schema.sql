@@ -33,6 +33,7 @@ CREATE TABLE tasks (
     epoch    bigint NOT NULL,
     queue    text COLLATE "C" NOT NULL,
     deadline bigint,
+    since    bigint NOT NULL, -- when it entered its stage
     data     bytea NOT NULL,
     PRIMARY KEY (run_id, number)
 ) WITH (fillfactor = 70, autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000);

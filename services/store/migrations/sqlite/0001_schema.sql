@@ -33,6 +33,7 @@ CREATE TABLE tasks (
     epoch    integer NOT NULL,
     queue    text NOT NULL,
     deadline integer,
+    since    integer NOT NULL, -- when it entered its stage
     data     blob NOT NULL,
     PRIMARY KEY (run_id, number)
 ) STRICT, WITHOUT ROWID;

@@ -144,6 +144,37 @@ impl Database {
         self.change_together(&statements, &[Text(tenant), Text(session_id), Int(last_turn.into())]).await
     }
 
+    /// Finished runs with ids in a range, oldest first, leaving out those that a later run of their session follows.
+    pub async fn last_finished_runs(&self, after: &str, before: &str, size: usize) -> Result<Page<StoredRun>, Error> {
+        let sql = "
+            SELECT data FROM runs
+            WHERE id > $1 AND id < $2 AND state = 4 AND NOT waiting
+                AND NOT EXISTS (SELECT 1 FROM runs later WHERE later.previous_id = runs.id)
+            ORDER BY id LIMIT $3";
+        self.page(sql, &[Text(after), Text(before), Int(size as i64 + 1)], size).await
+    }
+
+    /// Only for finished runs that have no session.
+    pub async fn erase_runs(&self, run_ids: &[&str]) -> Result<(), Error> {
+        let statements = [("log", "run_id"), ("approvals", "run_id"), ("deliveries", "run_id"), ("runs", "id")];
+        let statements = statements.map(|(table, column)| format!("DELETE FROM {table} WHERE {column} {{in_list}}"));
+        self.change_together(&statements, &[Text(&json!(run_ids).to_string())]).await
+    }
+
+    /// For each queue and stage that is runnable or claimed: how many tasks, and the longest wait in milliseconds.
+    pub async fn census(&self) -> Result<Vec<(String, i64, i64, i64)>, Error> {
+        let of = |stage| {
+            format!(
+                "SELECT queue, stage, count(*), {{now}} - min(since) FROM tasks WHERE stage = {stage} GROUP BY queue, stage"
+            )
+        };
+        self.read(&format!("{} UNION ALL {}", of(1), of(2)), &[]).await
+    }
+
+    pub async fn pending_approvals(&self) -> Result<i64, Error> {
+        Ok(self.read("SELECT count(*) FROM approvals WHERE pending", &[]).await?.pop().map_or(0, |(count,)| count))
+    }
+
     pub async fn records_of_run(&self, run_id: &str, after_event: u32) -> Result<Vec<Record>, Error> {
         let sql = "SELECT data FROM log WHERE run_id = $1 AND last_event > $2 ORDER BY last_event LIMIT $3";
         Ok(self.page(sql, &[Text(run_id), Int(after_event.into()), Int(CHUNK)], usize::MAX).await?.items)
