@@ -1,0 +1,14 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: retinue
+spec:
+  template:
+    spec:
+      containers:
+        - name: retinue
+          envFrom:
+            - secretRef: { name: retinue-webhook-secrets, optional: true }
+          resources:
+            requests: { cpu: 50m, memory: 64Mi }
+            limits: { memory: 512Mi }
