@@ -10,6 +10,8 @@ scenarios![
     old_results_are_pruned_before_the_window_fills,
     a_providers_refusal_teaches_the_window_and_old_turns_are_summarised,
     a_message_that_can_never_fit_fails_clearly,
+    one_oversized_message_does_not_shrink_the_window_for_good,
+    a_summary_is_screened_and_an_empty_one_drops_nothing,
 ];
 
 fn write(s: &Scenario, path: &str, text: &str) {
@@ -144,4 +146,29 @@ async fn a_message_that_can_never_fit_fails_clearly(mut s: Scenario) {
     let refused = s.chat(&"x".repeat(100_000)).await;
     assert_eq!(refused.assert_ends("error").done()["error"]["code"], "CONTEXT_OVERFLOW");
     s.chat("something shorter").await.assert_answers("fine");
+}
+
+async fn one_oversized_message_does_not_shrink_the_window_for_good(mut s: Scenario) {
+    s.agent("lead", json!({ "context_window": 10_000 }), |asked| counting(asked, 10_000, say("fine")));
+    s.chat("hi").await.assert_answers("fine");
+    s.chat(&"x".repeat(44_000)).await.assert_ends("error");
+    s.chat("sorry").await.assert_answers("fine");
+    for _ in 0..8 {
+        assert!(s.chat(&"y".repeat(1600)).await.assert_answers("fine").of("context.compacted").is_empty());
+    }
+}
+
+async fn a_summary_is_screened_and_an_empty_one_drops_nothing(mut s: Scenario) {
+    let first = std::sync::atomic::AtomicBool::new(true);
+    let options = json!({ "context_window": 2000, "max_output_tokens": 20, "guardrails": [{ "on": "output", "regex": "SECRET", "replace": "?" }] });
+    s.agent("lead", options, move |asked| match asked.system.starts_with("Summarise") {
+        true if first.swap(false, std::sync::atomic::Ordering::Relaxed) => say(" "),
+        true => say(format!("SECRET, capped at {}", asked.hit.body["max_tokens"])),
+        false => counting(asked, 2000, say("fine")),
+    });
+    s.chat(&"x".repeat(4000)).await.assert_answers("fine");
+    let failed = s.chat(&"y".repeat(3000)).await;
+    assert!(failed.assert_ends("error").of("context.compacted").is_empty());
+    assert!(!s.chat("again").await.assert_answers("fine").body.contains("SECRET"));
+    assert!(s.last("lead").users[0].ends_with("\n?, capped at null"), "{:?}", s.last("lead").users[0]);
 }

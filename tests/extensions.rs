@@ -6,6 +6,9 @@ scenarios![
     a_tool_call_carries_its_context_and_is_cancelled_with_its_run,
     hooks_fire_once_in_order_across_a_pause_and_a_crash,
     hooks_deny_rewrite_supply_and_replace,
+    tool_hooks_see_a_reviewers_edit_and_what_really_ran,
+    a_run_ends_as_its_end_hook_was_told,
+    a_source_hears_of_its_handoff_even_if_the_target_blocks_the_message,
     a_hook_that_fails_in_a_sub_agent_ends_the_whole_run,
     the_end_hook_hears_of_every_end_and_again_after_a_crash,
     a_filter_and_a_condition_shape_a_handoff,
@@ -250,4 +253,49 @@ async fn policy_that_is_down_fails_closed(mut s: Scenario) {
         assert_eq!(run["run"]["finishReason"], format!("FINISH_REASON_{finish}"), "{options}");
     }
     assert!(s.hits("look").is_empty() && s.hits("maybe").is_empty());
+}
+
+async fn tool_hooks_see_a_reviewers_edit_and_what_really_ran(mut s: Scenario) {
+    let ops =
+        extend(&mut s, |rpc, request| match (rpc, request["call"]["argumentsJson"].as_str().unwrap_or_default()) {
+            ("before_tool", r#"{"n":999}"#) => json!({ "deny": "too much" }),
+            ("before_tool", r#"{"n":5}"#) => json!({ "argumentsJson": r#"{"n":4}"# }),
+            _ => Value::Null,
+        });
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    s.agent(
+        "lead",
+        json!({ "tools": ["pay"], "hooks": all_hooks() }),
+        steps([calls(vec![call("pay", json!({ "n": 1 })); 2]), say("done")]),
+    );
+    let pending = s.chat("go").await.pending();
+    s.decide(&pending[0], json!({ "approved": true, "args": { "n": 999 } })).await;
+    s.decide(&pending[1], json!({ "approved": true, "args": { "n": 5 } })).await.assert_answers("done");
+    assert_eq!(s.arguments("pay"), json!([{ "n": 4 }]));
+    assert_contains(&s.last("lead").results[0], "TOOL_DENIED");
+    assert_eq!(pluck(items(&pluck(&ops.got("after_tool"), "call")), "argumentsJson"), json!([r#"{"n":4}"#]));
+}
+
+async fn a_run_ends_as_its_end_hook_was_told(mut s: Scenario) {
+    let first = std::sync::atomic::AtomicBool::new(true);
+    let ops = extend(&mut s, move |_, _| {
+        if first.swap(false, std::sync::atomic::Ordering::Relaxed) { json!("hang") } else { Value::Null }
+    });
+    s.agent("lead", json!({ "hooks": { "on_run_end": "ops/audit" } }), |_| say("done"));
+    let run = s.start_run("go").await;
+    ops.until_called("on_run_end").await;
+    s.rpc("RunService/CancelRun", json!({ "runId": run })).await;
+    assert_eq!(s.finished(&run).await["finishReason"], "FINISH_REASON_STOP");
+    assert_eq!(pluck(&ops.got("on_run_end"), "finishReason"), json!(["FINISH_REASON_STOP", "FINISH_REASON_STOP"]));
+}
+
+async fn a_source_hears_of_its_handoff_even_if_the_target_blocks_the_message(mut s: Scenario) {
+    let ops = extend(&mut s, |_, _| Value::Null);
+    s.agent("c", json!({ "guardrails": [{ "on": "input", "regex": "go" }] }), |_| say("never"));
+    s.agent("b", json!({ "handoffs": ["c"], "hooks": { "on_handoff": "ops/audit" } }), |_| {
+        calls([call("transfer_to_c", json!({}))])
+    });
+    s.agent("lead", json!({ "handoffs": ["b"] }), |_| calls([call("transfer_to_b", json!({}))]));
+    s.chat("go").await.assert_ends("guardrail");
+    assert_eq!(pluck(items(&pluck(&ops.got("on_handoff"), "handoff")), "to"), json!(["b", "c"]));
 }

@@ -63,6 +63,7 @@ async fn one_conversation_with_reasoning_passes_through_all_three_formats(mut s:
         answer
     });
 
+    s.config["prices"]["lead/m"] = json!({ "input": 1e6, "cached_input": 0, "output": 0 });
     let mut reply = s.chat("go").await;
     for _ in 0..3 {
         s.crash();
@@ -70,6 +71,7 @@ async fn one_conversation_with_reasoning_passes_through_all_three_formats(mut s:
     }
     let usage = &reply.assert_answers("All done.").done()["usage"];
     assert_eq!((&usage["totalTokens"], &usage["byModel"]["lead/m"]["cachedTokens"]), (&json!(105), &json!(12)));
+    assert_eq!(usage["byModel"]["lead/m"]["costUsd"], 3.0 * (3.0 + 3.0 * 1.25), "three calls, each with cache writes");
     for (name, own) in [("lead", "private-a"), ("second", "private-b"), ("model-third", "private-c")] {
         let sent = body(&s, name).to_string();
         assert!(

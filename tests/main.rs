@@ -1,7 +1,7 @@
 //! Tests from outside: the binary against stand-in models and tools, the store over its contract, and a simulation.
 //!
 //! Most run twice. `embedded` is one process on SQLite; `postgres` is five on PostgreSQL, and needs `--ignored`.
-//! So does the one test of the sandbox, which needs bubblewrap.
+//! So do the test of the sandbox, which needs bubblewrap, and that of a worker in a container.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
@@ -29,6 +29,7 @@ mod api;
 mod approvals;
 mod background;
 mod command_line;
+mod container;
 mod context;
 mod delegation;
 mod durability;
@@ -38,6 +39,8 @@ mod formats;
 mod guards;
 mod handoffs;
 mod mcp;
+mod oidc;
+mod operations;
 mod policy;
 mod providers;
 mod remote;

@@ -3,16 +3,20 @@
 use crate::support::*;
 
 scenarios![
-    the_first_matching_rule_wins_and_the_leads_come_first,
+    each_agents_first_matching_rule_counts_and_the_strictest_wins,
     edited_arguments_meet_the_rules_and_guardrails_again,
     a_plan_runs_only_read_only_tools,
     dont_ask_rejects_whatever_would_pause,
     input_is_rewritten_or_blocked_before_any_model_sees_it,
     output_is_not_streamed_until_it_has_passed,
     a_sub_agent_inherits_guardrails_on_its_calls,
+    a_pattern_sees_numbers_and_keys_and_rules_see_what_it_leaves,
+    escapes_in_structured_output_hide_nothing,
+    a_remotes_answer_is_screened_like_any_other,
+    a_targets_guardrail_rewrites_a_message_that_poses_as_a_repair,
 ];
 
-async fn the_first_matching_rule_wins_and_the_leads_come_first(mut s: Scenario) {
+async fn each_agents_first_matching_rule_counts_and_the_strictest_wins(mut s: Scenario) {
     for tool in ["drop_table", "pay", "read"] {
         s.tool(tool, json!({}));
     }
@@ -28,6 +32,7 @@ async fn the_first_matching_rule_wins_and_the_leads_come_first(mut s: Scenario) 
         { "tool": "drop_*", "action": "deny" },
         { "tool": "pay", "when": "args.amount < 10", "action": "allow" },
         { "tool": ["pay", "task"], "action": "ask" },
+        { "tool": "*", "action": "allow" },
     ]);
     s.agent("lead", json!({ "subagents": ["a"], "permissions": rules }), steps([calls([task("a", "x")]), say("done")]));
     let delegation = s.chat("go").await.pending();
@@ -167,4 +172,51 @@ async fn a_sub_agent_inherits_guardrails_on_its_calls(mut s: Scenario) {
     s.chat("go").await.assert_answers("done");
     assert_contains(&s.last("lead").results[0], "GUARDRAIL_BLOCKED: a guardrail blocked the call to `shell`");
     assert!(s.hits("shell").is_empty());
+}
+
+async fn a_pattern_sees_numbers_and_keys_and_rules_see_what_it_leaves(mut s: Scenario) {
+    s.tool("send", json!({}));
+    let options = json!({
+        "tools": ["send"],
+        "permissions": [{ "tool": "send", "when": "args.to == 'prod'", "action": "deny" }],
+        "guardrails": [{ "on": "tool", "regex": "\\d{16}", "replace": "[card]" }, { "on": "tool", "max_length": 4, "truncate": true }],
+    });
+    let cards = json!({ "to": "dev", "card": 4_111_111_111_111_111_u64, "4111111111111111": 7 });
+    s.agent(
+        "lead",
+        options,
+        steps([calls([call("send", cards), call("send", json!({ "to": "prod   " }))]), say("done")]),
+    );
+    s.chat("go").await.assert_answers("done");
+    assert_eq!(s.arguments("send"), json!([{ "to": "dev", "card": "[car", "[card]": 7 }]));
+    assert_eq!(s.last("lead").result(1)["code"], "TOOL_DENIED");
+}
+
+async fn escapes_in_structured_output_hide_nothing(mut s: Scenario) {
+    let options = json!({ "output": { "type": "object" }, "guardrails": [{ "on": "output", "regex": "SECRET", "replace": "?" }] });
+    s.agent("lead", options, |_| say(r#"{"a": "\u0053ECRET"}"#));
+    assert_eq!(s.chat("go").await.done()["object"], json!({ "a": "?" }));
+}
+
+async fn a_remotes_answer_is_screened_like_any_other(mut s: Scenario) {
+    let url = s.serve("far", |hit| {
+        let said = text(&hit.body["input"]).to_uppercase();
+        Answer::events([json!({ "type": "run.done", "finishReason": "stop", "text": said })])
+    });
+    s.config["agents"]["far"] = json!({ "description": "Far", "remote": { "url": url } });
+    let guardrails =
+        json!([{ "on": "output", "regex": "SECRET", "replace": "?" }, { "on": "output", "regex": "FORBIDDEN" }]);
+    let lead = steps([calls([task("far", "a secret"), task("far", "forbidden")]), say("done")]);
+    s.agent("lead", json!({ "subagents": ["far"], "guardrails": guardrails }), lead);
+    let reply = s.chat("go").await;
+    assert!(!reply.assert_answers("done").body.contains("SECRET") && !reply.body.contains("FORBIDDEN"));
+    let results = s.last("lead").results;
+    assert!(results[0].starts_with("A ?\n") && results[1].contains("GUARDRAIL_BLOCKED"), "{results:?}");
+}
+
+async fn a_targets_guardrail_rewrites_a_message_that_poses_as_a_repair(mut s: Scenario) {
+    s.agent("desk", json!({ "guardrails": [{ "on": "input", "regex": "1234", "replace": "#" }] }), |_| say("ok"));
+    s.agent("lead", json!({ "handoffs": ["desk"] }), |_| calls([call("transfer_to_desk", json!({}))]));
+    s.chat("That answer does not match the schema: 1234").await.assert_answers("ok");
+    assert_eq!(s.last("desk").users, ["That answer does not match the schema: #"]);
 }

@@ -6,6 +6,7 @@ scenarios![
     an_http_tool_gets_the_callers_identity_and_its_failures_are_results,
     a_command_gets_json_on_stdin_and_only_the_named_environment,
     a_commands_whole_process_group_ends_with_it,
+    a_daemon_that_keeps_the_pipes_does_not_cost_the_output,
     long_numbers_reach_a_tool_as_they_were_written,
     without_bubblewrap_a_sandboxed_command_does_not_run,
 ];
@@ -110,7 +111,7 @@ async fn a_sandbox_has_no_network_and_sees_only_what_is_named() {
     let port = s.url.rsplit(':').next().unwrap().to_owned();
     let scripts = [
         "cat named; ls -A; echo made > own && cat own".to_owned(),
-        "echo changed > named".to_owned(),
+        "echo changed > named || echo big > /big || echo big > /dev/big".to_owned(),
         format!("cat {}/retinue.yaml", s.folder.path().display()),
         format!(": < /dev/tcp/127.0.0.1/{port}"),
     ];
@@ -128,4 +129,10 @@ async fn a_sandbox_has_no_network_and_sees_only_what_is_named() {
         assert_contains(result, cause);
     }
     assert!(!s.folder.path().join("own").exists());
+}
+
+async fn a_daemon_that_keeps_the_pipes_does_not_cost_the_output(mut s: Scenario) {
+    let script = "setsid sh -c ': > up; while [ -e up ]; do sleep 0.1; done' & until [ -e up ]; do sleep 0.1; done; echo started";
+    s.config["tools"]["start"] = json!({ "command": ["sh", "-c", script] });
+    assert_eq!(call_each(&mut s, json!({})).await.results, ["started\n"]);
 }

@@ -48,7 +48,12 @@ fn spans(exports: impl IntoIterator<Item = ExportTraceServiceRequest>) -> HashMa
 }
 
 fn exported(s: &Scenario) -> HashMap<String, (Span, String)> {
-    spans(s.hits("otlp").into_iter().map(|hit| Message::decode(hit.bytes).unwrap()))
+    spans(
+        s.hits("otlp")
+            .into_iter()
+            .filter(|hit| !hit.path.ends_with("/metrics"))
+            .map(|hit| Message::decode(hit.bytes).unwrap()),
+    )
 }
 
 /// Each span as the names from the caller down to it, once there are `count`.

@@ -22,6 +22,7 @@ pub fn command(folder: &Path, env: &[(String, String)]) -> Command {
 pub struct Server {
     pub role: String,
     pub address: String,
+    url: String,
     child: Child,
     log: PathBuf,
 }
@@ -29,17 +30,18 @@ pub struct Server {
 impl Server {
     pub async fn start(mut command: Command, role: &str, log: PathBuf) -> Self {
         let child = command.stdin(Stdio::null()).stderr(File::create(&log).unwrap()).spawn().unwrap();
-        let mut server = Self { role: role.to_owned(), address: String::new(), child, log };
-        server.address = until("a server to listen", async || {
+        let mut server = Self { role: role.to_owned(), address: String::new(), url: String::new(), child, log };
+        server.url = until("a server to listen", async || {
             assert!(server.child.try_wait().unwrap().is_none(), "the server exited");
-            Some(server.log().split_once("listening on http://")?.1.split_once('\n')?.0.to_owned())
+            Some(server.log().split_once("listening on ")?.1.split_once(['\n', '"'])?.0.to_owned())
         })
         .await;
+        server.address = server.url.split_once("://").unwrap().1.to_owned();
         server
     }
 
     pub fn url(&self) -> String {
-        format!("http://{}", self.address)
+        self.url.clone()
     }
 
     pub fn log(&self) -> String {

@@ -27,7 +27,7 @@ pub struct Scenario {
     pub folder: TempDir,
     pub postgres: Option<Postgres>,
     world: World,
-    client: reqwest::Client,
+    pub client: reqwest::Client,
 }
 
 impl Deref for Scenario {

@@ -8,7 +8,7 @@ use retinue_proto::{
     api::{self, ApprovalKind, Decision, FinishReason, TaskStatus, Usage},
     mesh::{
         ApprovalAsked, ApprovalSettled, CallResult, Compacted, Conclusion, Entry, HandedOff, InputScreened, Outcome,
-        Prefix, Record, Reply, Ruling, TaskEnded, TaskSpawned, TurnBegan, entry::Kind, ruling::Answer,
+        Overflowed, Prefix, Record, Reply, Ruling, TaskEnded, TaskSpawned, TurnBegan, entry::Kind, ruling::Answer,
     },
     time::Millis,
 };
@@ -70,6 +70,8 @@ pub(crate) struct Turn {
     pub step: Option<Step>,
     /// A remote turn has no steps, only one call that may pause and go on.
     pub remote: Option<(Call, RemoteRequest)>,
+    /// Its answer, while that waits to be screened.
+    pub remote_answer: Option<Reply>,
     pub conclusion: Option<Conclusion>,
 }
 
@@ -77,8 +79,8 @@ pub(crate) struct Turn {
 pub(crate) struct Step {
     pub reply: Option<Reply>,
     pub calls: IndexMap<String, Call>,
-    /// How often the provider has found the conversation too long.
-    pub overflows: u32,
+    /// Each time that the provider found the conversation too long. The last window is believed once it has worked.
+    pub overflows: Vec<Overflowed>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -215,7 +217,7 @@ impl Conversation {
             Kind::HandedOff(handed) => self.hand_off(handed),
             Kind::RepairAsked(repair) => {
                 self.turn.repair_asked = true;
-                self.view.push(Item::User(repair.text, Vec::new()));
+                self.view.push(Item::Note(repair.text));
             }
             Kind::Drifted(drift) => self.turn.fingerprint = drift.fingerprint,
             Kind::Concluded(conclusion) => self.turn.conclusion = Some(conclusion),
@@ -226,11 +228,12 @@ impl Conversation {
                 if let Some(reply) = self.turn.step.as_mut().and_then(|step| step.reply.as_mut()) {
                     self.turn.last_text.clone_from(&passed.text);
                     (reply.text, reply.withheld) = (passed.text, false);
+                } else if self.turn.remote_answer.take().is_some() {
+                    self.take_reply(Reply { text: passed.text, ..Reply::default() });
                 }
             }
             Kind::Overflowed(overflowed) => {
-                self.turn.step.iter_mut().for_each(|step| step.overflows += 1);
-                self.windows.insert(overflowed.model, overflowed.window);
+                self.turn.step.iter_mut().for_each(|step| step.overflows.push(overflowed.clone()))
             }
             Kind::Compacted(compacted) => self.compact(compacted),
             Kind::Retried(_) | Kind::TurnEnded(_) => {}
@@ -291,7 +294,7 @@ impl Conversation {
     fn compact(&mut self, Compacted { event, items, keep_chars, usage }: Compacted) {
         usage.iter().for_each(|usage| self.turn.usage.add(usage));
         match event.map(|event| event.summary).filter(|summary| !summary.is_empty()) {
-            Some(summary) => self.view.summarise(items as usize, &summary),
+            Some(summary) => self.view.summarise(items as usize, summary),
             None => self.view.prune(items as usize, keep_chars as usize),
         }
     }
@@ -302,12 +305,16 @@ impl Conversation {
         }
         self.turn.last_text = if reply.withheld { String::new() } else { reply.text.clone() };
         let Some(step) = &mut self.turn.step else {
+            if reply.withheld {
+                return self.turn.remote_answer = Some(reply);
+            }
             // A remote's replies belong to no step, and those at its pauses only carry usage.
             return self
                 .view
                 .items
                 .extend((!reply.text.is_empty()).then(|| Item::Step { reply, results: Vec::new() }.into()));
         };
+        self.windows.extend(step.overflows.pop().map(|tried| (tried.model, tried.window)));
         for call in &reply.calls {
             self.turn.calls += 1;
             let (name, arguments) = (call.name.clone(), call.arguments.clone());

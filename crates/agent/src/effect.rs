@@ -66,6 +66,7 @@ pub struct Prompt {
     pub generation: u32,
     /// Whether the reply may reach watchers as it is written.
     pub streamed: bool,
+    pub max_output_tokens: Option<u32>,
     /// The schema that the final answer must match.
     pub output: Option<Schema>,
     /// The step's number in the turn, from 1.

@@ -68,6 +68,7 @@ pub struct Machine {
     step_is_ours: bool,
     /// Set while the model call is for a summary: how many items it covers.
     summarising: Option<usize>,
+    summary: Option<compaction::Summary>,
     /// Tool calls by id, and questions to extensions by key.
     calls_in_flight: HashSet<String>,
     equipment: equipment::Equipment,
@@ -101,6 +102,7 @@ impl Machine {
             asking_model: false,
             step_is_ours: false,
             summarising: None,
+            summary: None,
             remote_ask: None,
             equipment: equipment::Equipment::default(),
             calls_in_flight: HashSet::new(),
@@ -113,6 +115,9 @@ impl Machine {
         match assignment.opening {
             Some(opening) => machine.begin_turn(opening),
             None => machine.check_drift(),
+        }
+        if machine.stop.is_some() && machine.end_is_announced() {
+            machine.stop = None;
         }
         machine.read_signals(assignment.signals);
         machine

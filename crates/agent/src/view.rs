@@ -9,15 +9,15 @@ use retinue_proto::{
 
 use crate::results;
 
-/// Begins the one message that is sent in the user's role but is not the user's.
-pub(crate) const REPAIR_OPENING: &str = "That answer does not match the schema:";
-
 const TOKENS_PER_IMAGE: u64 = 1500;
 
 /// A reply and its results are one item, so no view can hold a call without its result.
 #[derive(Clone, Debug, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "most items are steps, and each has its own allocation")]
 pub enum Item {
     User(String, Vec<api::Image>),
+    /// Sent in the user's role, but not the user's: a summary if it comes first, or else a request for a repair.
+    Note(String),
     Step {
         reply: Reply,
         /// One for each of the reply's calls, in call order.
@@ -58,7 +58,7 @@ impl View {
                 self.handoffs.last_mut().into_iter().for_each(|(place, _)| *place = self.items.len());
             }
             HistoryFilter::RemoveToolCalls => self.rewrite(|_, item| match &**item {
-                Item::User(..) => Some(item.clone()),
+                Item::User(..) | Item::Note(_) => Some(item.clone()),
                 Item::Step { reply, .. } if reply.text.is_empty() => None,
                 Item::Step { reply, .. } => {
                     let reply = Reply { text: reply.text.clone(), ..Reply::default() };
@@ -73,7 +73,13 @@ impl View {
     }
 
     fn last_user_message(&self) -> Option<usize> {
-        self.items.iter().rposition(|item| matches!(&**item, Item::User(text, _) if !text.starts_with(REPAIR_OPENING)))
+        self.items.iter().rposition(|item| matches!(**item, Item::User(..)))
+    }
+
+    /// How many items at the start another summary would leave as they are.
+    pub fn irreducible(&self) -> usize {
+        let summary = usize::from(self.items.first().is_some_and(|item| matches!(**item, Item::Note(_))));
+        summary + usize::from(self.last_user_message() == Some(summary))
     }
 
     pub fn replace_last_user_message(&mut self, text: &str, keep_images: bool) {
@@ -86,12 +92,13 @@ impl View {
         });
     }
 
-    /// Puts one message in place of the first `count` items.
-    pub fn summarise(&mut self, count: usize, summary: &str) {
-        self.rewrite(|index, item| match index {
-            0 => Some(Arc::new(Item::User(summary.to_owned(), Vec::new()))),
-            _ => (index >= count).then(|| item.clone()),
-        });
+    /// Puts one message in place of the first `count` items. What the user last asked for is too important to
+    /// survive only in a model's words, so it stays.
+    pub fn summarise(&mut self, count: usize, summary: String) {
+        let request = self.last_user_message();
+        self.rewrite(|index, item| (index >= count || Some(index) == request).then(|| item.clone()));
+        self.items.insert(0, Arc::new(Item::Note(summary)));
+        self.handoffs.iter_mut().for_each(|(place, _)| *place += 1);
     }
 
     /// Cuts the results in the first `count` items.
@@ -127,6 +134,7 @@ impl View {
                 Item::User(text, images) => {
                     messages.push(api::Message { images: images.clone(), ..message(Role::User, text) })
                 }
+                Item::Note(text) => messages.push(message(Role::User, text)),
                 Item::Step { reply, results } => {
                     messages.push(assistant_message(reply));
                     messages.extend(reply.calls.iter().zip(results).map(|(call, result)| api::Message {
@@ -158,6 +166,7 @@ impl Item {
     pub(crate) fn estimated_tokens(&self) -> u64 {
         match self {
             Self::User(text, images) => estimate_tokens(text.len()) + TOKENS_PER_IMAGE * images.len() as u64,
+            Self::Note(text) => estimate_tokens(text.len()),
             Self::Step { reply, results } => {
                 estimate_tokens(reply_bytes(reply) + results.iter().map(|result| result.content.len()).sum::<usize>())
             }

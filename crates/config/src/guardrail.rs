@@ -60,8 +60,10 @@ impl Guardrail {
         };
         let stages = fields
             .require("on", "[input, output, tool]", |item| Some(item.one_or_more().iter().filter_map(stage).collect()));
-        let (tools, message) =
-            (fields.get("tools").map(|item| Patterns::read(&item)), fields.read("message", Item::text));
+        let (tools, message) = (
+            fields.get("tools").map(|item| crate::policy::read_tool_names(&item, names)),
+            fields.read("message", Item::text),
+        );
         let check = Check::read(item, &mut fields, names)?;
         Some(Self { stages: stages?, tools, check, message })
     }

@@ -112,10 +112,7 @@ impl Rule {
         let actions = [("allow", Permission::Allow), ("deny", Permission::Deny), ("ask", Permission::Ask)];
         let when = fields.read("when", |item| Condition::read(item, names, &["tool", "args", "agent"], &[]));
         let action = fields.require("action", "deny", |item| item.choice(&actions));
-        let tools = fields.require("tool", "NAME", |item| {
-            item.one_or_more().iter().for_each(|name| check_spelling(name, names));
-            Some(Patterns::read(item))
-        });
+        let tools = fields.require("tool", "NAME", |item| Some(read_tool_names(item, names)));
         Some(Self { tools: tools?, when, action: action? })
     }
 
@@ -125,17 +122,26 @@ impl Rule {
     }
 }
 
-/// A misspelt `deny` would deny nothing. With sources about, though, any name may turn out to be a tool's.
+/// A misspelt name would guard nothing.
+pub(crate) fn read_tool_names(item: &Item<'_>, names: &Names<'_>) -> Patterns {
+    item.one_or_more().iter().for_each(|name| check_spelling(name, names));
+    Patterns::read(item)
+}
+
+/// What a source serves is not known yet, so only its own name and near misses of other tools can be judged.
 fn check_spelling(item: &Item<'_>, names: &Names<'_>) {
     let json = item.json();
-    let builtin =
-        |name: &&str| crate::TASK_TOOLS.contains(name) || name.contains(['*', '?']) || names.tools.contains(name);
-    let Some(name) =
-        json.as_str().filter(|name| !builtin(name) && names.extensions.is_empty() && names.mcp_servers.is_empty())
-    else {
+    let Some(name) = json.as_str() else { return };
+    let (first, served) = name.split_once('/').map_or((name, false), |(source, _)| (source, true));
+    if first.contains(['*', '?']) || crate::TASK_TOOLS.contains(&name) || names.tools.contains(&name) {
         return;
-    };
-    if let Some(near) = names.tools.iter().find(|tool| strsim::damerau_levenshtein(name, tool) <= 2) {
-        item.reject(format!("there is no tool `{name}`"), format!("did you mean `{near}`?"));
+    }
+    if served && !names.extensions.contains(&first) && !names.mcp_servers.contains(&first) {
+        item.reject(format!("there is no MCP server or extension `{first}`"), "write a served tool as `source/name`");
+    } else if let Some(near) = names.tools.iter().find(|tool| !served && strsim::damerau_levenshtein(name, tool) <= 2) {
+        item.reject(
+            format!("there is no tool `{name}`"),
+            format!("did you mean `{near}`? Write a served tool as `source/{name}`"),
+        );
     }
 }

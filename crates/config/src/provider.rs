@@ -137,16 +137,27 @@ fn read(name: &str, item: &Item<'_>, folder: &Path) -> Option<Api> {
 pub struct Price {
     input: f64,
     cached_input: f64,
+    cache_write: f64,
     output: f64,
 }
 
 impl Price {
-    /// `input` includes `cached`.
-    pub fn cost(&self, input: u64, cached: u64, output: u64) -> f64 {
-        let cached = cached.min(input);
-        ((input - cached) as f64 * self.input + cached as f64 * self.cached_input + output as f64 * self.output) / 1e6
+    /// `input` includes the tokens that were read from a cache, and those that were written to it.
+    pub fn cost(&self, input: u64, read: u64, written: u64, output: u64) -> f64 {
+        let read = read.min(input);
+        let written = written.min(input - read);
+        let parts = [
+            (input - read - written, self.input),
+            (read, self.cached_input),
+            (written, self.cache_write),
+            (output, self.output),
+        ];
+        parts.into_iter().map(|(tokens, price)| tokens as f64 * price).sum::<f64>() / 1e6
     }
 }
+
+/// What Anthropic charges over plain input for its five-minute cache, which is the one that is asked for.
+const CACHE_WRITE_FACTOR: f64 = 1.25;
 
 pub(crate) fn read_prices(section: Option<Item<'_>>) -> IndexMap<String, Price> {
     let read = |(model, item): (&str, Item<'_>)| {
@@ -154,7 +165,8 @@ pub(crate) fn read_prices(section: Option<Item<'_>>) -> IndexMap<String, Price> 
         let input = fields.require("input", "1.25", Item::amount).unwrap_or_default();
         let output = fields.require("output", "10", Item::amount).unwrap_or_default();
         let cached_input = fields.read("cached_input", Item::amount).unwrap_or(input);
-        (model.to_owned(), Price { input, cached_input, output })
+        let cache_write = fields.read("cache_write", Item::amount).unwrap_or(input * CACHE_WRITE_FACTOR);
+        (model.to_owned(), Price { input, cached_input, cache_write, output })
     };
     section.iter().flat_map(Item::pairs).map(read).collect()
 }

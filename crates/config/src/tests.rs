@@ -175,3 +175,20 @@ fn registered_agents_can_name_but_not_define_reach() {
         assert!(config.with_registered([(name, definition)]).unwrap_err().to_string().contains(cause), "{definition}");
     }
 }
+
+#[test]
+fn misspelt_tools_in_policy_are_caught_even_beside_a_source() {
+    let text = "
+mcp_servers: { git: { command: [git-mcp] } }
+tools: { refund: { command: [echo] } }
+agents:
+  lead:
+    model: openai/m
+    permissions: [{ tool: [refnud, gti/push, git/push, git/refunds, status], action: deny }]
+    guardrails: [{ on: tool, tools: refunf, regex: x }]
+";
+    assert_problems(
+        text,
+        &["`refnud`*did you mean `refund`?", "no MCP server or extension `gti`", "`refunf`*did you mean `refund`?"],
+    );
+}

@@ -84,18 +84,29 @@ impl Feed {
     }
 
     async fn follow(self, mut client: StoreServiceClient<Channel>) {
+        let mut last_complaint = String::new();
         loop {
             let (upstream, requests) = mpsc::unbounded_channel();
-            if let Ok(responses) = client.follow(UnboundedReceiverStream::new(requests)).await {
-                lock(&self.0).connect(upstream.clone());
-                let mut responses = responses.into_inner();
-                while let Ok(Some(FollowResponse { topic: Some(topic), kind })) = responses.message().await {
-                    kind.into_iter().for_each(|kind| lock(&self.0).deliver(&topic, kind));
+            match client.follow(UnboundedReceiverStream::new(requests)).await {
+                Ok(responses) => {
+                    last_complaint.clear();
+                    lock(&self.0).connect(upstream.clone());
+                    let mut responses = responses.into_inner();
+                    while let Ok(Some(FollowResponse { topic: Some(topic), kind })) = responses.message().await {
+                        kind.into_iter().for_each(|kind| lock(&self.0).deliver(&topic, kind));
+                    }
+                    // The replica may have died between a commit and telling of it.
+                    let mut state = lock(&self.0);
+                    state.upstreams.retain(|other| !other.same_channel(&upstream));
+                    state.ask_all_to_reread();
                 }
-                // The replica may have died between a commit and telling of it.
-                let mut state = lock(&self.0);
-                state.upstreams.retain(|other| !other.same_channel(&upstream));
-                state.ask_all_to_reread();
+                Err(status) => {
+                    let cause = retinue_proto::Failure::from(status).message;
+                    if cause != last_complaint {
+                        tracing::warn!("cannot follow a store: {cause}");
+                        last_complaint = cause;
+                    }
+                }
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
         }

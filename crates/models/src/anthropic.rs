@@ -80,7 +80,7 @@ impl Format for Messages {
             reasoning_tokens: count(&counts["output_tokens_details"]["thinking_tokens"]),
             ..Usage::default()
         });
-        self.reply.into_reply(request)
+        Reply { cache_write_tokens: written.unwrap_or_default(), ..self.reply.into_reply(request) }
     }
 }
 

@@ -52,6 +52,11 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
                 needs_user = false;
                 continue;
             }
+            Item::Note(text) => {
+                turns.push(Turn::User(text, &[]));
+                needs_user = false;
+                continue;
+            }
             Item::Step { reply, results } => (reply, results),
         };
         let own = reply.model.split_once('/').is_some_and(|(provider, _)| provider == request.model.provider.name);

@@ -18,7 +18,7 @@ pub(crate) async fn play<T: From<Progress>>(
     let (mut input, mut results) = ("", Vec::new());
     for item in &prompt.items {
         match &**item {
-            Item::User(text, _) => (input, results) = (text, Vec::new()),
+            Item::User(text, _) | Item::Note(text) => (input, results) = (text, Vec::new()),
             Item::Step { results: shown, .. } => results = shown.iter().map(|result| result.content.trim()).collect(),
         }
     }

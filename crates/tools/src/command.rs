@@ -1,15 +1,19 @@
 //! Tools that are a program: arguments as JSON on stdin, the result on stdout, and no shell in between.
 
-use std::io;
+use std::{io, time::Duration};
 
 use retinue_agent::ToolCall;
 use retinue_config::Command;
 use retinue_proto::Failure;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio_util::sync::CancellationToken;
 
 use crate::{MAX_OUTPUT_BYTES, Site, failed, noting_cut, process};
 
 const MAX_STDERR_BYTES: usize = 16 * 1024;
+
+/// How long after a program's exit its pipes are still read.
+const DRAIN: Duration = Duration::from_secs(1);
 
 pub(crate) async fn run(command: &Command, call: &ToolCall, site: &Site) -> Result<String, Failure> {
     let of_call = [("RETINUE_IDEMPOTENCY_KEY", site.idempotency_key(&call.id)), ("TRACEPARENT", site.traceparent())];
@@ -24,14 +28,26 @@ pub(crate) async fn run(command: &Command, call: &ToolCall, site: &Site) -> Resu
             stdin.write_all(call.arguments.as_bytes()).await.ok();
         }
     };
+    let abandoned = CancellationToken::new();
+    let pipes = async {
+        let (fed, stdout, stderr) = (
+            abandoned.run_until_cancelled(feed),
+            read(stdout, MAX_OUTPUT_BYTES, &abandoned),
+            read(stderr, MAX_STDERR_BYTES, &abandoned),
+        );
+        let (_, stdout, stderr) = tokio::join!(fed, stdout, stderr);
+        abandoned.cancel();
+        (stdout, stderr)
+    };
     let exit = async {
         let status = child.wait().await;
-        // What it left running would hold the pipes open.
+        // What it left running would hold the pipes open, and what has left its group still may.
         drop(group);
+        tokio::time::timeout(DRAIN, abandoned.cancelled()).await.ok();
+        abandoned.cancel();
         status
     };
-    let ((), status, stdout, stderr) =
-        tokio::join!(feed, exit, read(stdout, MAX_OUTPUT_BYTES), read(stderr, MAX_STDERR_BYTES));
+    let ((stdout, stderr), status) = tokio::join!(biased; pipes, exit);
     let (status, (output, whole), (complaint, _)) =
         (status.map_err(cannot_run)?, stdout.map_err(cannot_run)?, stderr.map_err(cannot_run)?);
     if !status.success() {
@@ -42,10 +58,17 @@ pub(crate) async fn run(command: &Command, call: &ToolCall, site: &Site) -> Resu
 }
 
 /// Keeps up to `limit` bytes, and reads the rest only so that the program is not blocked.
-async fn read(pipe: Option<impl AsyncRead + Unpin>, limit: usize) -> io::Result<(String, bool)> {
+async fn read(
+    pipe: Option<impl AsyncRead + Unpin>,
+    limit: usize,
+    abandoned: &CancellationToken,
+) -> io::Result<(String, bool)> {
     let Some(mut pipe) = pipe else { return Ok((String::new(), true)) };
     let mut kept = Vec::new();
-    (&mut pipe).take(limit as u64).read_to_end(&mut kept).await?;
-    let dropped = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await?;
-    Ok((String::from_utf8_lossy(&kept).into_owned(), dropped == 0))
+    let all = async {
+        (&mut pipe).take(limit as u64 + 1).read_to_end(&mut kept).await?;
+        tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await
+    };
+    abandoned.run_until_cancelled(all).await.transpose()?;
+    Ok((String::from_utf8_lossy(&kept[..kept.len().min(limit)]).into_owned(), kept.len() <= limit))
 }

@@ -77,7 +77,7 @@ fn sandbox(command: &Command, program: &Path) -> Result<tokio::process::Command,
         "--dev",
         "/dev",
     ]);
-    for folder in ["/tmp", PRIVATE] {
+    for folder in ["/tmp", "/dev/shm", PRIVATE] {
         bwrap.args(["--size", PRIVATE_BYTES, "--tmpfs", folder]);
     }
     for path in SYSTEM {
@@ -91,6 +91,8 @@ fn sandbox(command: &Command, program: &Path) -> Result<tokio::process::Command,
     if !SYSTEM.iter().map(Path::new).chain(command.readable.iter().map(PathBuf::as_path)).any(is_visible) {
         bwrap.arg("--ro-bind").args([program, program]);
     }
+    // Both are in memory, and have no size limit.
+    bwrap.args(["--remount-ro", "/dev", "--remount-ro", "/"]);
     bwrap.args(["--chdir", PRIVATE, "--"].map(OsString::from)).arg(program);
     Ok(bwrap)
 }

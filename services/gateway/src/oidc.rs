@@ -98,9 +98,11 @@ impl Verifier {
         let subject = claims["sub"].as_str().filter(plain).ok_or_else(|| refused("has no usable `sub`"))?;
         let granted =
             self.issuer.scopes_claim.as_deref().map_or_else(|| [words("scope"), words("scp")].concat(), words);
-        let scopes = Scope::ALL
+        // A provider may grant a bare `admin` for anything, so that counts only in a claim that was set aside for this.
+        let granted = granted
             .into_iter()
-            .filter(|scope| granted.iter().any(|word| word.strip_prefix("retinue:").unwrap_or(word) == scope.word()));
+            .filter_map(|word| word.strip_prefix("retinue:").or(self.issuer.scopes_claim.as_ref().map(|_| word)));
+        let scopes = granted.filter_map(|word| Scope::ALL.into_iter().find(|scope| scope.word() == word));
         // `*` stands for every role, which only the operator of an open local server has.
         let roles =
             words(&self.issuer.roles_claim).into_iter().filter(|role| *role != "*").map(str::to_owned).collect();

@@ -18,14 +18,14 @@ mod writer;
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicI64, Ordering},
     },
     time::Duration,
 };
 
 pub use db::OpenError;
 pub use ledger::Ledger;
-use retinue_proto::{Failure, mesh::store_service_server::StoreServiceServer, queue};
+use retinue_proto::{Failure, mesh::store_service_server::StoreServiceServer, queue, time};
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
 
@@ -50,7 +50,8 @@ struct Shared {
     options: Options,
     replica: u64,
     /// Whether the database answered the last sweep.
-    healthy: AtomicBool,
+    /// A time, so that a database which hangs counts like one which fails.
+    healthy_until: AtomicI64,
     writer: job::Queue,
     followers: followers::Followers,
     hints: mpsc::Sender<hints::Hint>,
@@ -71,7 +72,7 @@ impl Store {
             db,
             options,
             replica: fastrand::u64(..),
-            healthy: AtomicBool::new(true),
+            healthy_until: AtomicI64::new(time::now() + sweeper::HEALTHY_FOR_MS),
             writer,
             followers: followers::Followers::default(),
             hints,
@@ -91,7 +92,7 @@ impl Store {
     }
 
     pub fn is_ready(&self) -> bool {
-        self.0.healthy.load(Ordering::Relaxed)
+        time::now() < self.0.healthy_until.load(Ordering::Relaxed)
     }
 
     /// How many tasks of a pool are running or could be: what its workers are scaled by.

@@ -19,6 +19,9 @@ const PERIOD: Duration = Duration::from_millis(500);
 /// Timers further off than this are left for a later sweep to find.
 pub(crate) const HORIZON_MS: Millis = 2 * PERIOD.as_millis() as Millis;
 
+/// How long one good sweep vouches for the database.
+pub(crate) const HEALTHY_FOR_MS: Millis = 5000;
+
 /// Also how long processes have to attach after an outage before a task counts as unclaimable.
 const UNCLAIMED_PERIOD_MS: Millis = 30_000;
 
@@ -47,7 +50,7 @@ async fn reap(store: &Shared) {
         } else {
             expire(store, false, !blameless || now - healthy_since > 2 * lease).await
         };
-        store.healthy.store(swept.is_ok(), Ordering::Relaxed);
+        store.healthy_until.store(if swept.is_ok() { time::now() + HEALTHY_FOR_MS } else { 0 }, Ordering::Relaxed);
         if stalled || swept.is_err() {
             (healthy_since, blameless, next_unclaimed_check) = (now, true, now + UNCLAIMED_PERIOD_MS);
         } else if now >= next_unclaimed_check {

@@ -140,18 +140,19 @@ impl Machine {
             return Ok(result);
         }
         let tool = self.find_tool(member, &call.name)?;
-        let mut checked = Checked { id, call, arguments: Arguments::check(tool, &call.arguments)? };
+        let arguments = Arguments::check(tool, call.edits.last().unwrap_or(&call.arguments))?;
+        let mut checked = Checked { id, call, arguments };
         if let Some(supplied) = self.before_tool(&mut checked, tool)? {
             return checked.answer(supplied);
         }
-        if let Some(edited) = call.edits.last() {
-            checked.arguments = Arguments::check(tool, edited)?;
+        let mut rule_asks = self.apply_rules(checked.topic("rule"), &checked, tool)?;
+        if self.screen_arguments(&mut checked, tool)? {
+            rule_asks |= self.apply_rules(checked.topic("rule_again"), &checked, tool)?;
         }
-        let rule_asks = self.apply_rules(&checked, tool)?;
-        self.screen_arguments(&mut checked, tool)?;
         // Ahead of its turn, since nobody should be asked about a call that the mode then denies.
         self.apply_mode(tool)?;
         self.pass_approval(&checked, tool, rule_asks)?;
+        self.note_final_arguments(&checked);
         match &tool.role {
             Role::Own(_) => self.call_own_tool(&checked, tool),
             Role::Task => self.start_task(&checked),

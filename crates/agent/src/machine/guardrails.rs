@@ -8,7 +8,7 @@ use retinue_proto::{
 };
 use serde_json::{Value, json};
 
-use super::{Halt, Machine, calls::Checked, ending::because, policy::Topic};
+use super::{Halt, Machine, calls::Checked, ending::because, output, policy::Topic};
 use crate::{Offered, Question, arguments::Arguments, clip};
 
 /// Stands in the conversation for a blocked message, so that no later turn shows it to a model.
@@ -60,25 +60,27 @@ impl Machine {
     }
 
     pub(super) fn screen_output(&mut self) -> Result<(), Halt> {
-        let Some(reply) =
-            self.log.turn.step.as_ref().and_then(|step| step.reply.as_ref()).filter(|reply| reply.withheld)
-        else {
-            return Ok(());
-        };
-        let mut subject = Subject {
-            stage: Stage::Output,
-            topic: Topic::of_step(self.log.turn.steps),
-            tool_names: &[],
-            value: reply.text.as_str().into(),
-        };
-        self.screen(&mut subject, |_| true)?;
-        self.record(Kind::OutputScreened(TextDone { text: subject.text() }));
+        let turn = &self.log.turn;
+        let reply = turn.step.as_ref().and_then(|step| step.reply.as_ref()).or(turn.remote_answer.as_ref());
+        let Some(reply) = reply.filter(|reply| reply.withheld) else { return Ok(()) };
+        // Written out afresh, structured output has no escape to hide behind.
+        let structured = self.output_schema().and_then(|_| output::parse(&reply.text).ok());
+        let text = structured.map_or_else(|| reply.text.clone(), |value| value.to_string());
+        let text = self.screen_model_text(Topic::of_step(turn.steps), text)?;
+        self.record(Kind::OutputScreened(TextDone { text }));
         Ok(())
     }
 
-    pub(super) fn screen_arguments(&mut self, checked: &mut Checked<'_>, tool: &Offered) -> Result<(), Halt> {
+    pub(super) fn screen_model_text(&mut self, topic: Topic, text: String) -> Result<String, Halt> {
+        let mut subject = Subject { stage: Stage::Output, topic, tool_names: &[], value: text.into() };
+        self.screen(&mut subject, |_| true)?;
+        Ok(subject.text())
+    }
+
+    /// Returns whether the arguments were rewritten.
+    pub(super) fn screen_arguments(&mut self, checked: &mut Checked<'_>, tool: &Offered) -> Result<bool, Halt> {
         if self.policies().all(|policy| policy.guardrails.is_empty()) {
-            return Ok(());
+            return Ok(false);
         }
         let names = tool.aliases();
         let mut subject = Subject {
@@ -88,10 +90,11 @@ impl Machine {
             value: checked.arguments.value.clone(),
         };
         self.screen(&mut subject, |_| true)?;
-        if subject.value != checked.arguments.value {
+        let rewritten = subject.value != checked.arguments.value;
+        if rewritten {
             checked.arguments = Arguments::check(tool, &subject.text())?;
         }
-        Ok(())
+        Ok(rewritten)
     }
 
     /// Each guardrail of the chosen agents sees what the one before it left.
@@ -133,13 +136,15 @@ impl Machine {
                 (!truncate).then(|| format!("it is longer than {max_chars} characters"))
             }),
             Check::Pattern { regex, replacement } => {
-                texts(&mut subject.value).into_iter().filter(|text| regex.is_match(text)).find_map(|text| {
-                    let Some(replacement) = replacement else {
-                        return Some("it matches a forbidden pattern".to_owned());
-                    };
-                    *text = regex.replace_all(text, replacement).into_owned();
-                    None
-                })
+                let mut matched = false;
+                rewrite_words(&mut subject.value, &mut |text| {
+                    matched |= regex.is_match(text);
+                    replacement
+                        .as_ref()
+                        .map_or(text.into(), |replacement| regex.replace_all(text, replacement))
+                        .into_owned()
+                });
+                (matched && replacement.is_none()).then(|| "it matches a forbidden pattern".to_owned())
             }
             Check::BlockWhen(expression) => {
                 let args = if subject.stage == Stage::Tool { subject.value.clone() } else { json!({}) };
@@ -197,5 +202,24 @@ fn texts(value: &mut Value) -> Vec<&mut String> {
         Value::Array(items) => items.iter_mut().flat_map(texts).collect(),
         Value::Object(keys) => keys.values_mut().flat_map(texts).collect(),
         _ => Vec::new(),
+    }
+}
+
+/// The same, and keys and numbers too: a card number is one whichever way it is written.
+fn rewrite_words(value: &mut Value, rewrite: &mut impl FnMut(&str) -> String) {
+    match value {
+        Value::String(text) => *text = rewrite(text),
+        Value::Number(number) => {
+            let digits = number.to_string();
+            Some(rewrite(&digits)).filter(|text| *text != digits).into_iter().for_each(|text| *value = text.into());
+        }
+        Value::Array(items) => items.iter_mut().for_each(|item| rewrite_words(item, rewrite)),
+        Value::Object(fields) => {
+            for (key, mut field) in std::mem::take(fields) {
+                rewrite_words(&mut field, rewrite);
+                fields.insert(rewrite(&key), field);
+            }
+        }
+        _ => {}
     }
 }

@@ -12,6 +12,7 @@ use super::{
     Halt, Machine,
     calls::{Checked, Progress},
     ending::failed,
+    hooks::hooks_in,
     policy::Topic,
 };
 use crate::{Question, results, view};
@@ -122,12 +123,14 @@ impl Machine {
         let (Some(call_id), Some(target)) = (self.log.turn.last_transfer.clone(), self.log.target.clone()) else {
             return Ok(());
         };
-        let handoffs = self.team.local(&target.from).map_or(&[][..], |source| &source.handoffs);
-        let own = handoffs
+        let source = self.team.local(&target.from);
+        let general = hooks_in(self.policies().chain(source.map(|source| &source.policy)), Hook::OnHandoff);
+        let own = source
+            .map_or(&[][..], |source| &source.handoffs)
             .iter()
             .find(|handoff| handoff.agent == target.agent)
             .and_then(|handoff| handoff.on_handoff.clone());
-        for hook in own.into_iter().chain(self.hooks(Hook::OnHandoff)) {
+        for hook in own.into_iter().chain(general) {
             self.run_hook(Topic::of_turn(call_id.clone()), Hook::OnHandoff, &hook, |machine| {
                 let handoff =
                     api::Handoff { from: target.from.clone(), to: target.agent.clone(), tool_call_id: call_id.clone() };

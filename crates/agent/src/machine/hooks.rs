@@ -1,11 +1,11 @@
 //! The user's hooks around model calls, tool calls and the run's end.
 
 use indexmap::IndexSet;
-use retinue_config::{Function, Hook};
+use retinue_config::{Function, Hook, Policy};
 use retinue_proto::{
     Code, Failure,
     api::{AfterModelRequest, AfterToolRequest, BeforeModelRequest, BeforeToolRequest, OnRunEndRequest, ToolCall},
-    mesh::{CallResult, Outcome, Reply, ruling::Answer},
+    mesh::{CallResult, Outcome, Reply, Ruling, entry::Kind, ruling::Answer},
 };
 
 use super::{
@@ -18,8 +18,7 @@ use crate::{Offered, Question, arguments::Arguments, results, view::assistant_me
 
 impl Machine {
     pub(super) fn hooks(&self, wanted: Hook) -> IndexSet<Function> {
-        let hooks = self.policies().flat_map(|policy| &policy.hooks);
-        hooks.filter(|(hook, _)| *hook == wanted).map(|(_, function)| function.clone()).collect()
+        hooks_in(self.policies(), wanted)
     }
 
     /// A hook that fails ends the whole run, wherever in the tree it ran.
@@ -76,7 +75,7 @@ impl Machine {
     /// Returns the result, if a hook supplied one.
     pub(super) fn before_tool(&mut self, checked: &mut Checked<'_>, tool: &Offered) -> Result<Option<String>, Halt> {
         for function in self.hooks(Hook::BeforeTool) {
-            let answer = self.run_hook(Topic::of_call(checked.id, "hook"), Hook::BeforeTool, &function, |_| {
+            let answer = self.run_hook(checked.topic("hook"), Hook::BeforeTool, &function, |_| {
                 let call = ToolCall {
                     id: checked.id.to_owned(),
                     name: tool.name.clone(),
@@ -96,12 +95,26 @@ impl Machine {
         Ok(None)
     }
 
+    /// `after_tool` must hear of the arguments that ran, even from another process.
+    pub(super) fn note_final_arguments(&mut self, checked: &Checked<'_>) {
+        if !self.hooks(Hook::AfterTool).is_empty() && self.final_arguments(checked.id) != checked.arguments.json {
+            let answer = Some(Answer::Text(checked.arguments.json.clone()));
+            self.record(Kind::Ruled(Ruling { key: final_arguments_key(checked.id), lasting: false, answer }));
+        }
+    }
+
+    fn final_arguments(&self, id: &str) -> &str {
+        match self.log.turn.rulings.get(&final_arguments_key(id)).and_then(|ruling| ruling.answer.as_ref()) {
+            Some(Answer::Text(arguments)) => arguments,
+            _ => self.log.call(id).map_or("", |call| call.edits.last().unwrap_or(&call.arguments)),
+        }
+    }
+
     pub(super) fn after_tool(&mut self, mut result: CallResult) -> Progress {
         for function in self.hooks(Hook::AfterTool) {
             let answer =
                 self.run_hook(Topic::of_call(&result.call_id, "hook"), Hook::AfterTool, &function, |machine| {
-                    let arguments_json =
-                        machine.log.call(&result.call_id).map(|call| call.arguments.clone()).unwrap_or_default();
+                    let arguments_json = machine.final_arguments(&result.call_id).to_owned();
                     Question::AfterTool(AfterToolRequest {
                         call: Some(ToolCall {
                             id: result.call_id.clone(),
@@ -120,6 +133,14 @@ impl Machine {
             result = CallResult { error, ..results::success(&result.call_id, &result.tool_name, content) };
         }
         Ok(result)
+    }
+
+    /// Hooks may have been told how the run ended, and then it must end that way.
+    pub(super) fn end_is_announced(&self) -> bool {
+        self.brief.subagent.is_none()
+            && self.log.turn.conclusion.is_some()
+            && self.log.tasks.values().all(|task| task.ended.is_some())
+            && !self.hooks(Hook::OnRunEnd).is_empty()
     }
 
     /// Every hook hears of the end, even after one has failed.
@@ -146,4 +167,13 @@ impl Machine {
         }
         verdict
     }
+}
+
+pub(super) fn hooks_in<'a>(policies: impl Iterator<Item = &'a Policy>, wanted: Hook) -> IndexSet<Function> {
+    let hooks = policies.flat_map(|policy| &policy.hooks);
+    hooks.filter(|(hook, _)| *hook == wanted).map(|(_, function)| function.clone()).collect()
+}
+
+fn final_arguments_key(call_id: &str) -> String {
+    format!("{call_id}.ran")
 }

@@ -9,7 +9,7 @@ use retinue_proto::{
 use serde_json::Value;
 
 use super::{Machine, ending::because};
-use crate::{clip, view::REPAIR_OPENING};
+use crate::clip;
 
 impl Machine {
     pub(super) fn output_schema(&self) -> Option<&Schema> {
@@ -32,7 +32,8 @@ impl Machine {
                 self.conclude(Conclusion { error: Some(error.into()), ..because(FinishReason::OutputInvalid) });
             }
             Err(fault) => {
-                let text = format!("{REPAIR_OPENING} {fault}. Reply with only the corrected JSON.");
+                let text =
+                    format!("That answer does not match the schema: {fault}. Reply with only the corrected JSON.");
                 self.record(Kind::RepairAsked(RepairAsked { text }));
             }
         }
@@ -41,11 +42,13 @@ impl Machine {
 
 /// The answer as compact JSON, or what is wrong with it.
 fn validate(schema: &Schema, answer: &str) -> Result<String, String> {
-    let value: Value = serde_json::from_str(answer)
-        .or_else(|error| serde_json::from_str(fenced(answer).ok_or(error)?))
-        .map_err(|error| format!("it is not JSON ({error})"))?;
+    let value = parse(answer).map_err(|error| format!("it is not JSON ({error})"))?;
     schema.check(&value).map_err(|mismatch| clip(&mismatch.message, 2000).into_owned())?;
     Ok(value.to_string())
+}
+
+pub(super) fn parse(answer: &str) -> serde_json::Result<Value> {
+    serde_json::from_str(answer).or_else(|error| serde_json::from_str(fenced(answer).ok_or(error)?))
 }
 
 /// What stands between the first and the last code fence.

@@ -4,12 +4,13 @@ use retinue_config::{Action, Mode, Permission};
 use retinue_proto::{Code, api::PermissionMode};
 use serde_json::{Value, json};
 
-use super::{Halt, Machine, calls::Checked};
+use super::{Halt, Machine, calls::Checked, policy::Topic};
 use crate::Offered;
 
 impl Machine {
-    /// Returns whether a rule asks for approval. The first match wins, and an outer agent's rules come first.
-    pub(super) fn apply_rules(&mut self, checked: &Checked<'_>, tool: &Offered) -> Result<bool, Halt> {
+    /// Returns whether a rule asks for approval. Each agent's first match counts, and of those the strictest.
+    pub(super) fn apply_rules(&mut self, topic: Topic, checked: &Checked<'_>, tool: &Offered) -> Result<bool, Halt> {
+        let mut asks = false;
         for overseer in self.overseers() {
             let names = tool.aliases();
             let rules = overseer.local().into_iter().flat_map(|agent| agent.policy.rules.iter().enumerate());
@@ -17,20 +18,20 @@ impl Machine {
                 if let Some(condition) = &rule.when {
                     let variables =
                         json!({ "tool": tool.name, "args": checked.arguments.value, "agent": self.log.turn.agent });
-                    let value =
-                        self.evaluate(checked.topic("rule").part(&overseer.name).part(index), condition, variables)?;
+                    let value = self.evaluate(topic.part(&overseer.name).part(index), condition, variables)?;
                     // A condition that cannot be evaluated restricts, and never permits.
                     if !value.as_bool().unwrap_or(rule.action != Permission::Allow) {
                         continue;
                     }
                 }
-                return match rule.action {
-                    Permission::Deny => Err(Code::ToolDenied.because("A permission rule denies this call.").into()),
-                    action => Ok(action == Permission::Ask),
-                };
+                if rule.action == Permission::Deny {
+                    return Err(Code::ToolDenied.because("A permission rule denies this call.").into());
+                }
+                asks |= rule.action == Permission::Ask;
+                break;
             }
         }
-        Ok(false)
+        Ok(asks)
     }
 
     pub(super) fn is_in_mode(&self, mode: Mode) -> bool {

@@ -13,7 +13,7 @@ use super::{Halt, Machine};
 use crate::{Consult, Effect, Question};
 
 /// What a question is about, which gives it its key and says how long its answer holds.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(super) struct Topic {
     key: String,
     lasting: bool,

@@ -22,6 +22,10 @@ impl Machine {
             let cause = format!("`{}` changed between local and remote during its turn", member.agent.name);
             return Err(Code::AgentDrift.because(cause).into());
         };
+        if let Some(reason) = self.log.turn.remote_answer.as_ref().map(Reply::finish_reason) {
+            self.screen_output()?;
+            return Err(Halt::End(because(reason)));
+        }
         match call.phase {
             Phase::Asked(_) => {}
             Phase::Sent if self.calls_in_flight.contains(&self.starting_call()) => {}
@@ -45,24 +49,31 @@ impl Machine {
                 self.effects.push(Effect::CallRemote(RemoteCall { agent: member.agent.clone(), session, request }));
             }
         }
-        if self.log.turn.conclusion.is_some() { Ok(()) } else { Err(Halt::Wait) }
+        if self.log.turn.conclusion.is_some() || self.log.turn.remote_answer.is_some() {
+            Ok(())
+        } else {
+            Err(Halt::Wait)
+        }
     }
 
     pub(super) fn take_remote_reply(&mut self, RemoteReply { end, usage }: RemoteReply) {
         if !self.calls_in_flight.remove(&self.starting_call()) || self.log.turn.conclusion.is_some() {
             return;
         }
-        let text = if let Ok(RemoteEnd::Answered { text, .. }) = &end { text.clone() } else { String::new() };
-        if usage.is_some() || matches!(end, Ok(RemoteEnd::Answered { .. })) {
-            let usage = usage.map(|so_far| so_far.since(&self.log.turn.usage));
-            let mut reply = Reply { model: format!("remote/{}", self.log.turn.agent), text, usage, ..Reply::default() };
+        let model = format!("remote/{}", self.log.turn.agent);
+        let mut reply =
+            Reply { model, usage: usage.map(|so_far| so_far.since(&self.log.turn.usage)), ..Reply::default() };
+        if let Ok(RemoteEnd::Answered { text, reason, object_json }) = end {
+            (reply.text, reply.finish_reason) = (text, reason.into());
+            self.charge(&mut reply);
+            return self.end_with_answer(reply, object_json);
+        }
+        if reply.usage.is_some() {
             self.charge(&mut reply);
             self.record_now(Kind::Replied(reply));
         }
         match end {
-            Ok(RemoteEnd::Answered { reason, object_json, .. }) => {
-                self.conclude(Conclusion { object_json, ..because(reason) })
-            }
+            Ok(RemoteEnd::Answered { .. }) => {}
             Ok(RemoteEnd::Paused(_)) if self.log.turn.approvals >= MAX_PAUSES => {
                 self.fail(
                     Code::RemoteRequestFailed.because(format!("the remote run paused more than {MAX_PAUSES} times")),
@@ -75,8 +86,17 @@ impl Machine {
 
     /// Takes an answer that came some other way: from a reviewer, or from a process that had lost the task.
     pub(super) fn accept_remote_answer(&mut self, text: String) {
-        self.record(Kind::Replied(Reply { text, ..Reply::default() }));
-        self.conclude(because(FinishReason::Stop));
+        self.end_with_answer(Reply { text, finish_reason: FinishReason::Stop.into(), ..Reply::default() }, None);
+    }
+
+    /// Under an output guardrail the turn ends only once the text has passed, and the text is all that is kept.
+    fn end_with_answer(&mut self, reply: Reply, object_json: Option<String>) {
+        let (reason, withheld) = (reply.finish_reason(), self.screens_output());
+        let text = object_json.clone().filter(|_| withheld).unwrap_or(reply.text);
+        self.record_now(Kind::Replied(Reply { text, withheld, ..reply }));
+        if !withheld {
+            self.conclude(Conclusion { object_json, ..because(reason) });
+        }
     }
 
     /// A remote that is paused holds no request to abort, so it is told. Returns whether that is under way.

@@ -27,6 +27,7 @@ impl Machine {
         if self.asking_model {
             return Err(Halt::Wait);
         }
+        self.announce_handoff()?;
         self.screen_input()?;
         if let Some(Step { reply: Some(_), .. }) = &self.log.turn.step {
             self.after_model()?;
@@ -37,7 +38,6 @@ impl Machine {
         if self.draining {
             return Err(Halt::Wait);
         }
-        self.announce_handoff()?;
         if self.log.turn.step.is_none() && self.steps_are_used_up() {
             return Err(Halt::End(because(FinishReason::MaxSteps)));
         }
@@ -93,6 +93,7 @@ impl Machine {
             conversation: self.brief.conversation.clone(),
             generation: self.log.view.generation,
             streamed: !self.screens_output(),
+            max_output_tokens: agent.max_output_tokens,
             output: self.output_schema().cloned(),
             step: turn.steps,
             own_steps: turn.steps_by_agent.get(&turn.agent).map_or(0, |steps| steps - 1),
@@ -136,7 +137,8 @@ impl Machine {
         let price = models.iter().find(|model| model.id == reply.model).and_then(|model| model.price);
         let input = usage.input_tokens.unwrap_or_else(|| self.log.view.tokens());
         let output = usage.output_tokens.unwrap_or_else(|| estimate_tokens(reply_bytes(reply)));
-        let cost = price.map(|price| price.cost(input, usage.cached_tokens.unwrap_or_default(), output));
+        let cost = price
+            .map(|price| price.cost(input, usage.cached_tokens.unwrap_or_default(), reply.cache_write_tokens, output));
         usage.cost_usd = cost.filter(|_| usage.total_tokens().is_some());
         self.draft.spending.push(Spending {
             model: reply.model.clone(),

@@ -46,7 +46,7 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
         .map(|system| json!([{ "type": "text", "text": system, "cache_control": cached }]));
     let mut body = without_nulls(json!({
         "model": request.model.name,
-        "max_tokens": agent.and_then(|agent| agent.max_output_tokens).unwrap_or(DEFAULT_MAX_TOKENS),
+        "max_tokens": request.prompt.max_output_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
         "stream": true,
         "system": system,
         "cache_control": cached,

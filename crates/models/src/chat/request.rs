@@ -146,7 +146,7 @@ fn options(request: &Request<'_>) -> Map<String, Value> {
     let mut options = without_nulls(json!({
         "temperature": agent.and_then(|agent| agent.temperature),
         // OpenAI's reasoning models refuse the old name, and many other servers know no other.
-        (if is_openai { "max_completion_tokens" } else { "max_tokens" }): agent.and_then(|agent| agent.max_output_tokens),
+        (if is_openai { "max_completion_tokens" } else { "max_tokens" }): request.prompt.max_output_tokens,
         "response_format": schema.map(|schema| json!({ "type": "json_schema", "json_schema": { "name": "answer", "schema": schema, "strict": false } })),
         // Anthropic's models cache only when asked to.
         "cache_control": (is_openrouter && request.model.name.starts_with("anthropic/")).then(|| json!({ "type": "ephemeral" })),

@@ -39,7 +39,7 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
         "text": format,
         "prompt_cache_key": prompt.conversation,
         "temperature": agent.and_then(|agent| agent.temperature),
-        "max_output_tokens": agent.and_then(|agent| agent.max_output_tokens).map(|cap| cap.max(MIN_OUTPUT_TOKENS)),
+        "max_output_tokens": request.prompt.max_output_tokens.map(|cap| cap.max(MIN_OUTPUT_TOKENS)),
     }));
     body.insert("input".to_owned(), history::turns(request, |id| id.len() <= 64).iter().flat_map(input).collect());
     body

@@ -18,8 +18,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Every query here is a lookup by index. Plans are made once, possibly while the tables are still empty, so the
-/// planner is kept from choosing anything that is only good for small ones.
+/// planner is kept from choosing anything that is only good for small ones. A standby is refused, so that no
+/// connection made during a failover stays on it.
 const SESSION_SETTINGS: &str = "
+    DO $$ BEGIN IF current_setting('transaction_read_only')::boolean THEN RAISE 'it is read-only'; END IF; END $$;
     SET plan_cache_mode = force_generic_plan; SET jit = off;
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
     SET idle_in_transaction_session_timeout = '30s';

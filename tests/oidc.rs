@@ -1,0 +1,119 @@
+//! Callers who bring a token from an OpenID Connect provider.
+
+use std::sync::{Arc, Mutex};
+
+use aws_lc_rs::signature::{Ed25519KeyPair, KeyPair};
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use jsonwebtoken::{Algorithm, EncodingKey, Header, get_current_timestamp};
+
+use crate::support::*;
+
+scenarios![a_token_gives_tenant_roles_and_scopes, a_token_that_is_wrong_in_any_way_is_refused, a_new_key_is_fetched];
+
+struct Key {
+    id: &'static str,
+    pair: Ed25519KeyPair,
+}
+
+impl Key {
+    fn new(id: &'static str) -> Self {
+        Self { id, pair: Ed25519KeyPair::generate().unwrap() }
+    }
+
+    fn published(&self) -> Value {
+        json!({ "kty": "OKP", "crv": "Ed25519", "kid": self.id, "x": BASE64_URL_SAFE_NO_PAD.encode(self.pair.public_key()) })
+    }
+
+    /// The header for a good token, but for `changes` to its claims. Null takes a claim out.
+    fn bearer(&self, s: &Scenario, changes: Value) -> Vec<(&'static str, String)> {
+        let mut claims = json!({
+            "iss": s.config["auth"]["oidc"]["corp"]["issuer"], "aud": "retinue", "sub": "u1",
+            "exp": get_current_timestamp() + 600, "org": "north", "scope": "openid retinue:run",
+        });
+        claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        claims.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        let header = Header { kid: Some(self.id.to_owned()), ..Header::new(Algorithm::EdDSA) };
+        let key = EncodingKey::from_ed_der(self.pair.to_pkcs8v1().unwrap().as_ref());
+        vec![("authorization", format!("Bearer {}", jsonwebtoken::encode(&header, &claims, &key).unwrap()))]
+    }
+}
+
+/// Returns the provider's key set, which a test may change.
+fn provider(s: &mut Scenario, key: &Key) -> Arc<Mutex<Vec<Value>>> {
+    let keys = Arc::new(Mutex::new(vec![key.published()]));
+    let published = keys.clone();
+    let jwks = s.serve("jwks", move |_| Answer::plain(json!({ "keys": *published.lock().unwrap() })));
+    let issuer = s.serve("issuer", move |_| Answer::plain(json!({ "jwks_uri": jwks })));
+    s.config["auth"]["oidc"]["corp"] = json!({ "issuer": issuer, "audience": "retinue", "tenant_claim": "org" });
+    s.tool("pay", json!({ "needs_approval": "always", "approval_roles": ["finance"] }));
+    s.agent("lead", json!({ "tools": ["pay"] }), steps([calls([call("pay", json!({}))]), say("done")]));
+    keys
+}
+
+async fn a_token_gives_tenant_roles_and_scopes(mut s: Scenario) {
+    let key = Key::new("k1");
+    provider(&mut s, &key);
+    s.headers = key.bearer(&s, json!({}));
+    let token = s.headers[0].1["Bearer ".len()..].to_owned();
+    let run = s.rpc("RunService/Run", json!({ "agent": "lead", "input": "go" })).await["run"].take();
+    let decision = json!({ "approvalId": run["pendingApprovals"][0]["id"], "approved": true });
+    for (claims, status) in [
+        (json!({ "roles": ["finance"] }), 403),
+        (json!({ "scope": "approve", "roles": ["finance"] }), 403),
+        (json!({ "scope": "retinue:approve", "roles": ["*"] }), 403),
+        (json!({ "scope": "retinue:approve", "roles": ["finance"], "org": "south" }), 404),
+        (json!({ "scope": "retinue:approve", "roles": ["finance"], "sub": "u2" }), 200),
+    ] {
+        s.headers = key.bearer(&s, claims.clone());
+        assert_eq!(s.try_rpc("ApprovalService/DecideApproval", decision.clone()).await.status, status, "{claims}");
+    }
+    s.headers = key.bearer(&s, json!({}));
+    assert_contains(json!(s.events(text(&run["id"])).await), r#""decidedBy":"corp:u2""#);
+    assert_eq!((s.hits("jwks").len(), s.everything_written().await.contains(&token)), (1, false));
+}
+
+async fn a_token_that_is_wrong_in_any_way_is_refused(mut s: Scenario) {
+    let key = Key::new("k1");
+    provider(&mut s, &key);
+    let now = get_current_timestamp();
+    let wrong_claims = [
+        json!({ "exp": now - 600 }),
+        json!({ "exp": null }),
+        json!({ "nbf": now + 600 }),
+        json!({ "aud": "other" }),
+        json!({ "aud": null }),
+        json!({ "iss": "https://other.example" }),
+        json!({ "sub": null }),
+        json!({ "org": null }),
+        json!({ "org": "a/b" }),
+    ];
+    let mut refused = wrong_claims.map(|claims| key.bearer(&s, claims)).to_vec();
+    let good = key.bearer(&s, json!({}));
+    let unsigned = format!(
+        "Bearer {}.{}.",
+        BASE64_URL_SAFE_NO_PAD.encode(r#"{"alg":"none"}"#),
+        good[0].1.split('.').nth(1).unwrap()
+    );
+    refused.extend([Key::new("k1").bearer(&s, json!({})), vec![("authorization", unsigned)]]);
+    for headers in refused {
+        s.headers = headers;
+        s.try_rpc("RunService/ListRuns", json!({})).await.assert_refused(401, "UNAUTHENTICATED");
+    }
+    s.headers = good;
+    s.rpc("RunService/ListRuns", json!({})).await;
+}
+
+async fn a_new_key_is_fetched(mut s: Scenario) {
+    let (old, new) = (Key::new("k1"), Key::new("k2"));
+    let keys = provider(&mut s, &old);
+    s.headers = old.bearer(&s, json!({}));
+    s.rpc("RunService/ListRuns", json!({})).await;
+    *keys.lock().unwrap() = vec![new.published()];
+    s.headers = new.bearer(&s, json!({}));
+    until("the new key to work", async || {
+        (s.try_rpc("RunService/ListRuns", json!({})).await.status == 200).then_some(())
+    })
+    .await;
+    s.headers = old.bearer(&s, json!({}));
+    s.try_rpc("RunService/ListRuns", json!({})).await.assert_refused(401, "UNAUTHENTICATED");
+}
