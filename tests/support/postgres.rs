@@ -47,6 +47,10 @@ impl Postgres {
 
 impl Drop for Postgres {
     fn drop(&mut self) {
+        // It goes with its container. A drop waits for every login under way, even one on this very thread.
+        if self.server.container.is_some() {
+            return;
+        }
         let remove = async {
             let mut admin = PgConnection::connect(self.server.url.as_str()).await?;
             admin.execute(AssertSqlSafe(format!("DROP DATABASE {} WITH (FORCE)", self.name))).await
