@@ -12,6 +12,7 @@ scenarios![
     a_message_that_can_never_fit_fails_clearly,
     one_oversized_message_does_not_shrink_the_window_for_good,
     a_summary_is_screened_and_an_empty_one_drops_nothing,
+    a_blocked_summary_does_not_end_the_session,
 ];
 
 fn write(s: &Scenario, path: &str, text: &str) {
@@ -160,7 +161,7 @@ async fn one_oversized_message_does_not_shrink_the_window_for_good(mut s: Scenar
 
 async fn a_summary_is_screened_and_an_empty_one_drops_nothing(mut s: Scenario) {
     let first = std::sync::atomic::AtomicBool::new(true);
-    let options = json!({ "context_window": 2000, "max_output_tokens": 20, "guardrails": [{ "on": "output", "regex": "SECRET", "replace": "?" }] });
+    let options = json!({ "context_window": 2000, "max_output_tokens": 20, "guardrails": [{ "on": "output", "regex": "SECRET", "replace": "?" }, { "on": "output", "max_length": 5 }] });
     s.agent("lead", options, move |asked| match asked.system.starts_with("Summarise") {
         true if first.swap(false, std::sync::atomic::Ordering::Relaxed) => say(" "),
         true => say(format!("SECRET, capped at {}", asked.hit.body["max_tokens"])),
@@ -171,4 +172,16 @@ async fn a_summary_is_screened_and_an_empty_one_drops_nothing(mut s: Scenario) {
     assert!(failed.assert_ends("error").of("context.compacted").is_empty());
     assert!(!s.chat("again").await.assert_answers("fine").body.contains("SECRET"));
     assert!(s.last("lead").users[0].ends_with("\n?, capped at null"), "{:?}", s.last("lead").users[0]);
+}
+
+async fn a_blocked_summary_does_not_end_the_session(mut s: Scenario) {
+    let options = json!({ "context_window": 2000, "guardrails": [{ "on": "output", "regex": "SECRET" }] });
+    s.agent("lead", options, |asked| match asked.system.starts_with("Summarise") {
+        true => say("SECRET"),
+        false => counting(asked, 2000, say("fine")),
+    });
+    for input in ["x".repeat(4000), "y".repeat(3000), "hi".to_owned()] {
+        assert!(!s.chat(&input).await.assert_answers("fine").body.contains("SECRET"));
+    }
+    assert_contains(&s.last("lead").users[0], "blocked by a guardrail");
 }

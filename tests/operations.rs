@@ -179,3 +179,41 @@ async fn a_store_is_not_ready_while_its_database_hangs_and_refuses_a_read_only_o
         .await
         .assert_one_line_error("it is read-only");
 }
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn retention_spares_a_new_session_with_the_name_of_an_expired_one() {
+    let mut s = Scenario::on_postgres().await;
+    s.tool("gate", json!({ "needs_approval": "always" }));
+    s.agent("lead", json!({ "tools": ["gate"] }), |asked| {
+        if asked.input() == "new" { calls([call("gate", json!({}))]) } else { say("done") }
+    });
+    let mut last = String::new();
+    for session in ["locked", "reused", "last"] {
+        s.session = session.to_owned();
+        last = s.chat("old").await.run_id().to_owned();
+    }
+    s.crash();
+    let (mut holder, mut observer) =
+        (s.postgres.as_ref().unwrap().connect().await, s.postgres.as_ref().unwrap().connect().await);
+    sqlx::raw_sql("BEGIN; SELECT 1 FROM runs WHERE session_id = 'locked' FOR UPDATE")
+        .execute(&mut holder)
+        .await
+        .unwrap();
+    tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
+
+    s.flags = vec!["--retain", "1s"];
+    s.start().await;
+    let blocked = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    until("the pass to reach the lock", async || sqlx::query(blocked).fetch_optional(&mut observer).await.unwrap())
+        .await;
+    s.rpc("SessionService/DeleteSession", json!({ "sessionId": "reused" })).await;
+    s.session = "reused".to_owned();
+    let new = s.chat("new").await.run_id().to_owned();
+    sqlx::raw_sql("COMMIT").execute(&mut holder).await.unwrap();
+    until("the pass to end", async || {
+        (s.try_rpc("RunService/GetRun", json!({ "runId": last })).await.status == 404).then_some(())
+    })
+    .await;
+    assert_eq!(s.get_run(&new).await["state"], "RUN_STATE_PAUSED");
+}

@@ -40,7 +40,7 @@ async fn pass(store: &Shared, cutoff: Millis) -> Result<(), Failure> {
             store.db.erase_runs(&alone.into_iter().map(Ledger::id).collect::<Vec<_>>()).await?;
         }
         for last in in_sessions {
-            match store.db.erase_session(last.tenant(), &last.context().session_id, last.stored().turn).await {
+            match store.db.erase_session(last.tenant(), &last.context().session_id, last.id()).await {
                 // The session has just been given another run.
                 Err(error) if error.is_refusal() => {}
                 erased => erased?,

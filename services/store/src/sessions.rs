@@ -103,7 +103,8 @@ impl Shared {
         while tokio::time::Instant::now() < give_up {
             let last = self.last_run(tenant, session_id).await?;
             if leaves_session_free(&last) {
-                match self.db.erase_session(tenant, session_id, last.turn).await {
+                let last_id = last.context.as_ref().map_or("", |context| &context.id);
+                match self.db.erase_session(tenant, session_id, last_id).await {
                     Err(error) if error.is_refusal() => {}
                     outcome => return Ok(outcome?),
                 }

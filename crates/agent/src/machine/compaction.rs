@@ -123,7 +123,7 @@ impl Machine {
     /// Clients read summaries too, so one counts as output.
     fn adopt_summary(&mut self) -> Result<(), Halt> {
         let Some(Summary { reply, items, topic }) = self.summary.clone() else { return Ok(()) };
-        let summary = format!("{SUMMARY_HEADING}\n{}", self.screen_model_text(topic, reply.text)?);
+        let summary = format!("{SUMMARY_HEADING}\n{}", self.screen_summary(topic, reply.text)?);
         self.summary = None;
         let event = ContextCompacted { pruned_results: 0, summary, tokens_before: self.log.view.tokens() };
         self.record_now(Kind::Compacted(Compacted {

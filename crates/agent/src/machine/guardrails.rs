@@ -23,6 +23,10 @@ struct Subject<'a> {
 }
 
 impl Subject<'_> {
+    fn output(topic: Topic, text: String) -> Self {
+        Self { stage: Stage::Output, topic, tool_names: &[], value: text.into() }
+    }
+
     fn text(&self) -> String {
         self.value.as_str().map_or_else(|| self.value.to_string(), str::to_owned)
     }
@@ -45,12 +49,12 @@ impl Machine {
             tool_names: &[],
             value: turn.input.as_str().into(),
         };
-        let (text, blocked, outcome) = match self.screen(&mut subject, |name| agents.iter().any(|agent| agent == name))
-        {
-            Ok(()) => (Some(subject.text()).filter(|text| *text != self.log.turn.input), false, Ok(())),
-            Err(Halt::Wait) => return Err(Halt::Wait),
-            block => (Some(REMOVED.to_owned()), true, block),
-        };
+        let (text, blocked, outcome) =
+            match self.screen(&mut subject, |name, _| agents.iter().any(|agent| agent == name)) {
+                Ok(()) => (Some(subject.text()).filter(|text| *text != self.log.turn.input), false, Ok(())),
+                Err(Halt::Wait) => return Err(Halt::Wait),
+                block => (Some(REMOVED.to_owned()), true, block),
+            };
         self.record(Kind::InputScreened(InputScreened { text, blocked, agents }));
         outcome
     }
@@ -66,15 +70,19 @@ impl Machine {
         // Written out afresh, structured output has no escape to hide behind.
         let structured = self.output_schema().and_then(|_| output::parse(&reply.text).ok());
         let text = structured.map_or_else(|| reply.text.clone(), |value| value.to_string());
-        let text = self.screen_model_text(Topic::of_step(turn.steps), text)?;
-        self.record(Kind::OutputScreened(TextDone { text }));
+        let mut subject = Subject::output(Topic::of_step(turn.steps), text);
+        self.screen(&mut subject, |_, _| true)?;
+        self.record(Kind::OutputScreened(TextDone { text: subject.text() }));
         Ok(())
     }
 
-    pub(super) fn screen_model_text(&mut self, topic: Topic, text: String) -> Result<String, Halt> {
-        let mut subject = Subject { stage: Stage::Output, topic, tool_names: &[], value: text.into() };
-        self.screen(&mut subject, |_| true)?;
-        Ok(subject.text())
+    /// A limit on the length of replies is not meant for it. A block ends nothing, or every later turn would end so.
+    pub(super) fn screen_summary(&mut self, topic: Topic, text: String) -> Result<String, Halt> {
+        let mut subject = Subject::output(topic, text);
+        match self.screen(&mut subject, |_, rail| !matches!(rail.check, Check::Length { .. })) {
+            Err(Halt::End(_)) => Ok(REMOVED.to_owned()),
+            outcome => outcome.map(|()| subject.text()),
+        }
     }
 
     /// Returns whether the arguments were rewritten.
@@ -89,7 +97,7 @@ impl Machine {
             tool_names: &names,
             value: checked.arguments.value.clone(),
         };
-        self.screen(&mut subject, |_| true)?;
+        self.screen(&mut subject, |_, _| true)?;
         let rewritten = subject.value != checked.arguments.value;
         if rewritten {
             checked.arguments = Arguments::check(tool, &subject.text())?;
@@ -97,10 +105,10 @@ impl Machine {
         Ok(rewritten)
     }
 
-    /// Each guardrail of the chosen agents sees what the one before it left.
-    fn screen(&mut self, subject: &mut Subject<'_>, chosen: impl Fn(&str) -> bool) -> Result<(), Halt> {
-        for agent in self.overseers().iter().filter(|agent| chosen(&agent.name)) {
-            for (index, rail) in rails(agent).enumerate() {
+    /// Each guardrail that is chosen, by its agent's name or by itself, sees what the one before it left.
+    fn screen(&mut self, subject: &mut Subject<'_>, chosen: impl Fn(&str, &Guardrail) -> bool) -> Result<(), Halt> {
+        for agent in &self.overseers() {
+            for (index, rail) in rails(agent).enumerate().filter(|(_, rail)| chosen(&agent.name, rail)) {
                 let topic = subject.topic.part("guardrail").part(&agent.name).part(index);
                 if rail.applies(subject.stage, subject.tool_names)
                     && let Some(reason) = self.apply_guardrail(rail, topic, subject)?

@@ -133,15 +133,17 @@ impl Database {
         self.read(sql, &[Text(tenant), Text(session_id)]).await
     }
 
-    /// Refused if a later run has joined the session meanwhile.
-    pub async fn erase_session(&self, tenant: &str, session_id: &str, last_turn: u32) -> Result<(), Error> {
-        let runs = "FROM runs WHERE tenant = $1 AND session_id = $2 AND turn <= $3";
+    /// Refused if a later run has joined the session meanwhile. Does nothing if its last run is gone, since a
+    /// session of that name is then a new one.
+    pub async fn erase_session(&self, tenant: &str, session_id: &str, last_run_id: &str) -> Result<(), Error> {
+        let last_turn = "(SELECT turn FROM runs WHERE id = $3)";
+        let runs = format!("FROM runs WHERE tenant = $1 AND session_id = $2 AND turn <= {last_turn}");
         let parts = ["log", "approvals", "deliveries"]
             .map(|table| format!("DELETE FROM {table} WHERE run_id IN (SELECT id {runs})"));
-        // Every statement must use all the parameters.
-        let memories = "DELETE FROM memories WHERE tenant = $1 AND owner = 'session:' || $2 AND $3 > 0";
-        let statements = [&parts[..], &[format!("DELETE {runs}"), memories.to_owned()]].concat();
-        self.change_together(&statements, &[Text(tenant), Text(session_id), Int(last_turn.into())]).await
+        let memories =
+            format!("DELETE FROM memories WHERE tenant = $1 AND owner = 'session:' || $2 AND {last_turn} > 0");
+        let statements = [&parts[..], &[memories, format!("DELETE {runs}")]].concat();
+        self.change_together(&statements, &[Text(tenant), Text(session_id), Text(last_run_id)]).await
     }
 
     /// Finished runs with ids in a range, oldest first, leaving out those that a later run of their session follows.
