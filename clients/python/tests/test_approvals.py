@@ -27,7 +27,7 @@ def test_an_approved_call_runs_with_the_edited_arguments(paused):
     client, run = paused(call("refund", amount=49))
     settled = client.approve(run.pending_approvals[0].id, arguments={"amount": 20}, note="capped")
     assert (settled.state, settled.decision.note) == (ApprovalState.APPROVAL_STATE_APPROVED, "capped")
-    assert json.loads(client.wait(run.id).text) == {"amount": 20}
+    assert client.wait(run.id).text == '{"amount":20}\n[A reviewer changed the arguments to: {"amount":20}]'
 
 
 def test_the_agent_reads_why_it_was_rejected_and_the_decision_stands(paused):
