@@ -81,6 +81,7 @@ impl Store {
             delivery_added: Notify::new(),
         });
         tokio::spawn(writer::Writer::new(shared.clone()).run(requests));
+        sweeper::expire_inherited(&shared).await;
         shared.spawn(sweeper::run(shared.clone()));
         shared.spawn(census::run(shared.clone()));
         shared.spawn(retention::run(shared.clone()));

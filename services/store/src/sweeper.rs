@@ -29,12 +29,16 @@ pub(crate) async fn run(store: Arc<Shared>) {
     futures::join!(reap(&store), ring_alarms(&store), pass_turns(&store));
 }
 
-async fn reap(store: &Shared) {
-    let lease = store.options.lease.as_millis() as Millis;
+/// A process that has the file to itself knows that every claim in it died with the last one. This must end before
+/// anything can claim, or it would take a live claim for one of those.
+pub(crate) async fn expire_inherited(store: &Shared) {
     if store.options.embedded && !store.db.is_shared() {
-        // This process has the file to itself, so every claim in it died with the last one.
         expire(store, true, true).await.ok();
     }
+}
+
+async fn reap(store: &Shared) {
+    let lease = store.options.lease.as_millis() as Millis;
     let (mut healthy_since, mut last_sweep) = (time::now(), time::now());
     let mut next_unclaimed_check = healthy_since + UNCLAIMED_PERIOD_MS;
     // An embedded store's restart is also its runner's, and a task that causes those must run out of attempts.
