@@ -49,8 +49,7 @@ struct Shared {
     db: db::Database,
     options: Options,
     replica: u64,
-    /// Whether the database answered the last sweep.
-    /// A time, so that a database which hangs counts like one which fails.
+    /// Until when the last sweep vouches for the database, so that one which hangs counts like one which fails.
     healthy_until: AtomicI64,
     writer: job::Queue,
     followers: followers::Followers,

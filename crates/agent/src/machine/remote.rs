@@ -63,23 +63,24 @@ impl Machine {
         let model = format!("remote/{}", self.log.turn.agent);
         let mut reply =
             Reply { model, usage: usage.map(|so_far| so_far.since(&self.log.turn.usage)), ..Reply::default() };
-        if let Ok(RemoteEnd::Answered { text, reason, object_json }) = end {
-            (reply.text, reply.finish_reason) = (text, reason.into());
-            self.charge(&mut reply);
-            return self.end_with_answer(reply, object_json);
-        }
+        let pause = match end {
+            Ok(RemoteEnd::Answered { text, reason, object_json }) => {
+                (reply.text, reply.finish_reason) = (text, reason.into());
+                self.charge(&mut reply);
+                return self.end_with_answer(reply, object_json);
+            }
+            Ok(RemoteEnd::Paused(_)) if self.log.turn.approvals >= MAX_PAUSES => {
+                Err(Code::RemoteRequestFailed.because(format!("the remote run paused more than {MAX_PAUSES} times")))
+            }
+            Ok(RemoteEnd::Paused(ask)) => Ok(ask),
+            Err(failure) => Err(failure),
+        };
         if reply.usage.is_some() {
             self.charge(&mut reply);
             self.record_now(Kind::Replied(reply));
         }
-        match end {
-            Ok(RemoteEnd::Answered { .. }) => {}
-            Ok(RemoteEnd::Paused(_)) if self.log.turn.approvals >= MAX_PAUSES => {
-                self.fail(
-                    Code::RemoteRequestFailed.because(format!("the remote run paused more than {MAX_PAUSES} times")),
-                );
-            }
-            Ok(RemoteEnd::Paused(ask)) => self.remote_ask = Some(ask),
+        match pause {
+            Ok(ask) => self.remote_ask = Some(ask),
             Err(failure) => self.fail(failure),
         }
     }
