@@ -1,0 +1,139 @@
+// One pending approval, with the controls that its kind needs.
+
+import { call } from './api.js';
+import { fill, h } from './dom.js';
+import { icon } from './icons.js';
+import { indented, parseObject } from './json.js';
+import { href } from './routes.js';
+import { verdict } from './status.js';
+import { argumentList, button, labelled, messageOf, problemLine, textBlock, timeAgo, toast } from './widgets.js';
+
+/**
+ * @import {Approval} from './types.js'
+ * @import {Child} from './dom.js'
+ * @typedef {{approved?: boolean, note?: string, argumentsJson?: string, answer?: string, result?: string}} Decision
+ */
+
+/** @param {Approval} approval @returns {Child[]} */
+function headline({ kind, agent, toolName }) {
+  const tool = h('code', '', toolName);
+  if (kind === 'APPROVAL_KIND_QUESTION') return [`${agent} has a question`];
+  if (kind === 'APPROVAL_KIND_CALLER') return [`${agent} needs the result of `, tool];
+  if (kind === 'APPROVAL_KIND_OUTCOME_UNKNOWN') return ['The outcome of ', tool, ' is unknown'];
+  return [`${agent} wants to run `, tool];
+}
+
+/** @param {Approval} approval @param {boolean} linksToRun */
+function context({ subagentPath, roles, createdAt, expiresAt, runId }, linksToRun) {
+  return h(
+    'p',
+    'facts',
+    timeAgo(createdAt),
+    subagentPath && h('span', '', `Sub-agent ${subagentPath.join(' › ')}`),
+    roles && h('span', '', `Needs the role ${roles.join(' or ')}`),
+    expiresAt && h('span', '', 'Expires ', timeAgo(expiresAt)),
+    linksToRun && h('a', { href: href('runs', runId) }, 'Open run'),
+  );
+}
+
+/** @param {Approval} approval @param {{linksToRun: boolean, canDecide: boolean}} options */
+export function approvalCard(approval, { linksToRun, canDecide }) {
+  const { kind, question, argumentsJson = '{}', inputSchemaJson } = approval;
+  const subject = question ? textBlock(question.text ?? '', 'prose question') : argumentList(argumentsJson);
+  const controls = h('div', 'stack');
+  const problem = problemLine();
+  const card = h(
+    'article',
+    { class: 'card approval', tabindex: -1, 'aria-label': `Approval for ${approval.toolName}` },
+    h('header', '', icon('waiting'), h('div', '', h('h3', '', ...headline(approval)), context(approval, linksToRun))),
+    kind === 'APPROVAL_KIND_OUTCOME_UNKNOWN' && h('p', '', 'A process died during this call. Check whether it took effect.'),
+    subject,
+    controls,
+    problem,
+  );
+
+  /** @param {Decision} decision */
+  async function decide(decision) {
+    if (card.ariaBusy) return;
+    card.ariaBusy = 'true';
+    problem.textContent = '';
+    try {
+      const reply = await call('DecideApproval', { approvalId: approval.id, ...decision });
+      toast(`${verdict(reply.approval).label}: ${approval.toolName}`);
+    } catch (error) {
+      problem.textContent = messageOf(error);
+      card.ariaBusy = null;
+    }
+  }
+
+  /** @param {Child[]} children */
+  function show(...children) {
+    const hadFocus = card.contains(document.activeElement);
+    problem.textContent = '';
+    fill(controls, ...children);
+    if (hadFocus) (controls.querySelector('textarea') ?? card).focus();
+  }
+
+  /** @param {string} label @param {HTMLTextAreaElement} input @param {string} action @param {() => void} submit @param {Child[]} others */
+  function form(label, input, action, submit, ...others) {
+    input.addEventListener('keydown', (event) => {
+      if (event.key === 'Enter' && (event.ctrlKey || event.metaKey)) input.form?.requestSubmit();
+    });
+    /** @param {Event} event */
+    const onsubmit = (event) => {
+      event.preventDefault();
+      submit();
+    };
+    return h('form', { class: 'stack', onsubmit }, labelled(label, input), h('div', 'actions', h('button', 'button primary', action), ...others));
+  }
+
+  const textArea = (required = false) => h('textarea', { rows: 2, dir: 'auto', required });
+  const back = () => button('Back', offer, 'quiet');
+  const reject = () => button('Reject…', askForNote, 'danger');
+
+  function askForNote() {
+    const note = textArea();
+    show(form('Note for the agent', note, 'Reject', () => decide({ approved: false, note: note.value }), back()));
+  }
+
+  function editArguments() {
+    const original = indented(argumentsJson);
+    const rows = Math.min(original.split('\n').length + 1, 14);
+    const editor = h('textarea', { class: 'code', rows, dir: 'ltr', spellcheck: 'false', autocapitalize: 'off' }, original);
+    const submit = () => {
+      const edited = indented(editor.value) === original ? undefined : editor.value;
+      if (parseObject(editor.value)) decide({ approved: true, argumentsJson: edited });
+      else problem.textContent = 'The arguments must be a JSON object.';
+    };
+    const schema = h('details', '', h('summary', 'muted', 'Schema'), textBlock(indented(inputSchemaJson ?? ''), 'code'));
+    show(form('Arguments', editor, 'Approve with changes', submit, back()), schema);
+  }
+
+  /** @param {Child[]} others */
+  function resultForm(...others) {
+    const result = textArea();
+    return form('Result', result, 'Send result', () => decide({ result: result.value }), ...others);
+  }
+
+  function offerAnswers() {
+    const options = (question?.options ?? []).map((answer) => button(answer, () => decide({ answer }), 'option'));
+    const answer = textArea(true);
+    const takesText = question?.allowFreeText || !options.length;
+    show(
+      options.length > 0 && h('div', 'actions', ...options),
+      takesText ? form('Your answer', answer, 'Answer', () => decide({ answer: answer.value }), reject()) : h('div', 'actions', reject()),
+    );
+  }
+
+  function offer() {
+    const approve = () => decide({ approved: true });
+    if (kind === 'APPROVAL_KIND_QUESTION') offerAnswers();
+    else if (kind === 'APPROVAL_KIND_CALLER') show(resultForm(reject()));
+    else if (kind === 'APPROVAL_KIND_OUTCOME_UNKNOWN') show(resultForm(button('Call again', approve), reject()));
+    else show(h('div', 'actions', button('Approve', approve, 'primary'), !!inputSchemaJson && button('Edit arguments', editArguments), reject()));
+  }
+
+  if (canDecide) offer();
+  else show(h('p', 'muted', 'Deciding takes a key with the approve scope.'));
+  return card;
+}

@@ -1,0 +1,123 @@
+import { randomId } from './api.js';
+import { chatTurn } from './chat-turn.js';
+import { composer } from './composer.js';
+import { ask } from './connection.js';
+import { fill, h } from './dom.js';
+import { href } from './routes.js';
+import { cancelRun } from './run-watch.js';
+import { button, emptyState, errorState, linkButton, pageHeader, timeAgo } from './widgets.js';
+
+/** @import {Agent, Run, Visit} from './types.js' */
+
+const TURNS_AT_ONCE = 10;
+const RECENT_CHATS = 8;
+const NEAR_END_PX = 80;
+
+/** @param {HTMLElement} page @param {Agent[]} agents @param {AbortSignal} signal */
+async function choosePartner(page, agents, signal) {
+  const { runs = [] } = await ask('ListRuns', {}, signal);
+  const latest = runs.filter((run, index) => run.sessionId && runs.findIndex(({ sessionId }) => sessionId === run.sessionId) === index);
+  const recent = latest.slice(0, RECENT_CHATS).map(({ agent, sessionId = '', createdAt }) =>
+    h('a', { class: 'list-row', href: href('chat', agent, sessionId) }, h('strong', '', agent), h('code', 'muted', sessionId), h('span', 'facts', timeAgo(createdAt))));
+  const partners = agents.filter(({ remote }) => !remote).map(({ name, description, model }) =>
+    h('a', { class: 'card partner', href: href('chat', name) }, h('strong', '', name), h('span', { class: 'muted', dir: 'auto' }, description ?? model)));
+  page.classList.add('narrow');
+  fill(
+    page,
+    pageHeader('Chat', 'Choose an agent to talk to.'),
+    partners.length ? h('div', 'tiles', ...partners) : emptyState('agents', 'No agents', 'Add one to the configuration.'),
+    recent.length > 0 && h('section', 'stack', h('h2', '', 'Recent conversations'), h('div', 'card list', ...recent)),
+  );
+}
+
+/**
+ * Follows the conversation's end as it grows, unless the user has scrolled away from it.
+ * @param {HTMLElement} scroller @param {HTMLElement} content @param {AbortSignal} signal
+ */
+function stickToEnd(scroller, content, signal) {
+  let height = 0;
+  const observer = new ResizeObserver(() => {
+    if (height - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX) scroller.scrollTop = scroller.scrollHeight;
+    height = scroller.scrollHeight;
+  });
+  observer.observe(content);
+  signal.addEventListener('abort', () => observer.disconnect());
+}
+
+/** @param {HTMLElement} page @param {Agent} agent @param {string} sessionId @param {AbortSignal} signal */
+async function converse(page, { name, description }, sessionId, signal) {
+  const turns = h('div', 'turns');
+  const earlier = button('Show earlier turns', () => loadEarlier().catch(showFailure), 'quiet');
+  const welcome = emptyState('chat', `Talk to ${name}`, description ?? 'Its replies, tool calls and approvals appear here.');
+  const content = h('div', 'chat-column', earlier, turns);
+  const scroller = h('div', 'chat-scroller', content);
+  const box = composer({ agent: name, sessionId, send, stop: () => cancelRun(unfinished[0]) });
+  const shownRuns = new Set();
+  /** @type {string[]} */
+  const unfinished = [];
+  let lastWatch = Promise.resolve();
+  let pageToken = '';
+
+  /** @param {unknown} error */
+  function showFailure(error) {
+    if (!signal.aborted) fill(page, errorState(error));
+  }
+
+  /**
+   * A session works on one run at a time, so its unfinished runs take turns at one connection.
+   * @param {Run} run @param {string} [input]
+   */
+  function turnOf(run, input) {
+    const { element, watch } = chatTurn(run, signal, input);
+    shownRuns.add(run.id);
+    if (run.finishedAt) {
+      watch().catch(showFailure);
+      return element;
+    }
+    unfinished.push(run.id);
+    box.stopButton.hidden = false;
+    lastWatch = lastWatch.then(watch).catch(showFailure).then(() => {
+      unfinished.shift();
+      box.stopButton.hidden = !unfinished.length;
+    });
+    return element;
+  }
+
+  async function loadEarlier() {
+    earlier.hidden = true;
+    const { runs = [], nextPageToken = '' } = await ask('ListRuns', { sessionId, pageSize: TURNS_AT_ONCE, pageToken }, signal);
+    turns.prepend(...runs.reverse().map((run) => turnOf(run)));
+    pageToken = nextPageToken;
+    earlier.hidden = !pageToken;
+  }
+
+  /** @param {string} input @param {string} requestId */
+  async function send(input, requestId) {
+    const { run } = await ask('StartRun', { agent: name, input, sessionId, requestId, ifBusy: 'BUSY_POLICY_QUEUE' }, signal);
+    welcome.remove();
+    if (!shownRuns.has(run.id)) turns.append(turnOf(run, input));
+    scroller.scrollTop = scroller.scrollHeight;
+  }
+
+  await loadEarlier();
+  if (!shownRuns.size) content.append(welcome);
+  page.classList.add('chat');
+  const header = pageHeader(name, h('code', '', sessionId), linkButton('New chat', href('chat', name)));
+  fill(page, h('div', 'chat-column', header), scroller, h('div', 'chat-column', box.element));
+  stickToEnd(scroller, content, signal);
+  box.input.focus();
+}
+
+/** @param {HTMLElement} page @param {Visit} visit */
+export async function chatView(page, { path: [name, knownSession], signal }) {
+  const { agents = [] } = await ask('ListAgents', {}, signal);
+  if (!name) return choosePartner(page, agents, signal);
+  const agent = agents.find((candidate) => candidate.name === name);
+  if (!agent && !knownSession) {
+    fill(page, emptyState('agents', 'No such agent', 'It may have been removed.', linkButton('Choose another', href('chat'))));
+    return;
+  }
+  const sessionId = knownSession ?? `chat-${randomId()}`;
+  history.replaceState(null, '', href('chat', name, sessionId));
+  await converse(page, agent ?? { name }, sessionId, signal);
+}

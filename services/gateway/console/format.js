@@ -1,0 +1,29 @@
+const whole = new Intl.NumberFormat('en');
+const relative = new Intl.RelativeTimeFormat('en', { style: 'short' });
+
+/** @param {number} value */
+export const number = (value) => whole.format(value);
+
+/** @param {number} count @param {string} noun */
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? '' : 's'}`;
+
+/** @param {number} ms */
+export function duration(ms) {
+  const seconds = Math.floor(ms / 1000);
+  if (ms < 1000) return `${Math.max(0, Math.round(ms))} ms`;
+  if (seconds < 60) return `${(ms / 1000).toFixed(1)} s`;
+  if (seconds < 3600) return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
+  return `${Math.floor(seconds / 3600)} h ${Math.floor(seconds / 60) % 60} min`;
+}
+
+/** @param {string} time */
+export function fromNow(time) {
+  const minutes = (Date.parse(time) - Date.now()) / 60_000;
+  if (Math.abs(minutes) < 1) return minutes > 0.1 ? 'within a minute' : 'just now';
+  if (Math.abs(minutes) < 60) return relative.format(Math.trunc(minutes), 'minute');
+  if (Math.abs(minutes) < 1440) return relative.format(Math.trunc(minutes / 60), 'hour');
+  return relative.format(Math.trunc(minutes / 1440), 'day');
+}
+
+/** @param {string} text @param {number} length */
+export const clipped = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);

@@ -1,0 +1,85 @@
+import { ask } from './connection.js';
+import { arrange, fill, h } from './dom.js';
+import { duration } from './format.js';
+import { href, runsHref } from './routes.js';
+import { RUN_STATES, runStatus } from './status.js';
+import { cost, spendOf, tokens } from './usage.js';
+import { emptyState, labelled, linkButton, pageHeader, pill, select, timeAgo } from './widgets.js';
+
+/** @import {Run, Visit} from './types.js' */
+
+const PAGE_SIZE = 25;
+// The API has no stream of runs.
+const REFRESH_MS = 2000;
+const COLUMNS = ['Run', 'State', 'Started', 'Duration', 'Tokens', 'Cost'];
+
+/** @param {Run} run */
+function cells(run) {
+  const spend = spendOf(run.usage);
+  const agents = run.agentName && run.agentName !== run.agent ? `${run.agent} → ${run.agentName}` : run.agent;
+  const end = run.finishedAt ? Date.parse(run.finishedAt) : Date.now();
+  return [
+    h('span', 'run-name', h('strong', '', agents), h('code', 'muted', run.id)),
+    h('span', '', pill(runStatus(run))),
+    h('span', 'muted', timeAgo(run.createdAt)),
+    ...[duration(end - Date.parse(run.createdAt)), tokens(spend), cost(spend)].map((figure) => h('span', 'figure', figure)),
+  ];
+}
+
+/** @param {HTMLElement} page @param {Visit} visit */
+export async function runsView(page, { query, signal }) {
+  const filter = { agent: query.get('agent') ?? '', state: query.get('state') ?? '', page: query.get('page') ?? '' };
+  const { agents = [] } = await ask('ListAgents', {}, signal);
+  const names = new Set([...agents.map(({ name }) => name), filter.agent].filter(Boolean));
+  const agent = select([['', 'All agents'], ...[...names].map((name) => [name, name])], filter.agent);
+  const state = select([['', 'All states'], ...Object.values(RUN_STATES).map(({ label }) => [label.toLowerCase(), label])], filter.state);
+  const heading = h('div', { class: 'list-row run-row list-heading', 'aria-hidden': 'true' }, ...COLUMNS.map((name) => h('span', '', name)));
+  const list = h('div', 'card list');
+  const newest = linkButton('Newest', '');
+  const older = linkButton('Older', '');
+  const pager = h('div', 'actions pager');
+  /** @type {Map<string, {row: HTMLElement, isFinal: boolean}>} */
+  let rows = new Map();
+  let latestRequest = 0;
+
+  const placeholder = () => filter.agent || filter.state || filter.page
+    ? emptyState('runs', 'No runs match', 'Try another agent or state.')
+    : emptyState('runs', 'No runs yet', 'Runs appear here as they start, from the API or from a chat.', linkButton('Start a chat', href('chat'), 'primary'));
+
+  async function refresh() {
+    const request = ++latestRequest;
+    const { runs = [], nextPageToken = '' } = await ask('ListRuns', {
+      agent: filter.agent,
+      state: `RUN_STATE_${filter.state.toUpperCase() || 'UNSPECIFIED'}`,
+      pageSize: PAGE_SIZE,
+      pageToken: filter.page,
+    }, signal);
+    if (request !== latestRequest) return;
+    const staysEmpty = !runs.length && !rows.size && list.hasChildNodes();
+    rows = new Map(runs.map((run) => {
+      const { row, isFinal } = rows.get(run.id) ?? { row: h('a', { class: 'list-row run-row', href: href('runs', run.id) }) };
+      return [run.id, { row: isFinal ? row : fill(row, ...cells(run)), isFinal: !!run.finishedAt }];
+    }));
+    if (!staysEmpty) arrange(list, runs.length ? [heading, ...[...rows.values()].map(({ row }) => row)] : [placeholder()]);
+    newest.href = runsHref({ ...filter, page: '' });
+    older.href = runsHref({ ...filter, page: nextPageToken });
+    arrange(pager, [...(filter.page ? [newest] : []), ...(nextPageToken ? [older] : [])]);
+  }
+
+  // Not a navigation, which would take the focus from the control.
+  function onchange() {
+    Object.assign(filter, { agent: agent.value, state: state.value, page: '' });
+    history.replaceState(null, '', runsHref(filter));
+    if (!rows.size) fill(list);
+    // The loop below meets the same failure and shows it.
+    refresh().catch(() => {});
+  }
+
+  const filters = h('div', { class: 'actions filters', onchange }, labelled('Agent', agent), labelled('State', state));
+  await refresh();
+  fill(page, pageHeader('Runs', 'Each is one user turn, with all the work that it caused.', filters), list, pager);
+  while (!signal.aborted) {
+    await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
+    if (!document.hidden) await refresh();
+  }
+}

@@ -1,0 +1,127 @@
+import { counted } from './format.js';
+import { members } from './json.js';
+import { Outline } from './outline.js';
+import { isPending, verdict } from './status.js';
+
+/**
+ * @import {Approval} from './types.js'
+ * @import {State, Status} from './status.js'
+ * @typedef {{kind: 'text' | 'reasoning', agent: string, text: string, bytes: number}} Speech
+ * @typedef {Speech | {kind: 'notice' | 'problem', text: string} | {kind: 'calls', calls: Span[]}} Entry
+ */
+
+const EXCERPT = 160;
+/** @type {Record<string, string>} */
+const NEEDS = {
+  APPROVAL_KIND_QUESTION: 'Waiting for an answer',
+  APPROVAL_KIND_CALLER: 'Waiting for the caller’s result',
+  APPROVAL_KIND_OUTCOME_UNKNOWN: 'Outcome unknown; waiting for a person',
+};
+
+/** One row of a run: the lead or a call. A call that starts a sub-agent is also that sub-agent's branch. */
+export class Span extends Outline {
+  /** @type {'agent' | 'call' | 'handoff'} */
+  kind = 'call';
+  description = '';
+  argumentsJson = '';
+  /** @type {string | undefined} */
+  result;
+  problem = '';
+  /** @type {Status | undefined} */
+  outcome;
+  /** @type {number | undefined} */
+  end;
+  /** @type {Approval | undefined} The call's latest. */
+  approval;
+  /** @type {{from: number, to?: number} | undefined} When it waited for a person. */
+  held;
+
+  // The rest is an agent's.
+  begun = false;
+  background = false;
+  remote = false;
+  model = '';
+  retrying = false;
+  /** @type {Entry[]} */
+  transcript = [];
+  /** @type {Speech | undefined} The text of the current step. */
+  speech;
+  /** @type {Speech | undefined} */
+  reasoning;
+  /** @type {Set<Span>} */
+  openCalls = new Set();
+  openTasks = 0;
+  /** Pending approvals, of its own calls and of all below it. */
+  ownApprovals = 0;
+  approvalsBelow = 0;
+  /** @type {import('./usage.js').Spend | undefined} With that of its sub-agents. */
+  spend;
+
+  /** @param {string} name @param {number} start */
+  constructor(name, start) {
+    super();
+    this.name = name;
+    this.start = start;
+  }
+
+  get awaitsPerson() {
+    return !!this.approval && isPending(this.approval);
+  }
+
+  /** @returns {State} */
+  get state() {
+    if (this.outcome) return this.outcome.state;
+    if (this.awaitsPerson || this.ownApprovals) return 'waiting';
+    return this.kind === 'agent' && !this.begun ? 'queued' : 'running';
+  }
+
+  /** What it was asked, in one line. */
+  get summary() {
+    if (this.kind === 'handoff') return '';
+    if (this.kind === 'agent') return this.description.slice(0, EXCERPT);
+    const brief = this.argumentsJson.length > 2000 ? undefined : members(this.argumentsJson);
+    return (brief?.map(({ name, value }) => `${name}: ${value}`).join(', ') ?? this.argumentsJson).slice(0, EXCERPT);
+  }
+
+  /** What it is doing, why it waits or how it ended, in one line. */
+  get activity() {
+    if (this.outcome) return this.problem.slice(0, EXCERPT) || this.#lastWords(this.outcome);
+    if (this.awaitsPerson) return NEEDS[this.approval?.kind ?? ''] ?? 'Waiting for approval';
+    if (this.kind !== 'agent') return 'Running';
+    if (!this.begun) return this.#reasonNotBegun();
+    if (this.ownApprovals) return `Waiting for a person to decide ${counted(this.ownApprovals, 'call')}`;
+    if (this.openCalls.size) return this.#awaitedWork();
+    if (this.speech?.text) return this.speech.text.length > 60 ? `…${this.speech.text.slice(-60)}` : this.speech.text;
+    if (this.remote) return 'Waiting for the remote deployment';
+    if (this.reasoning) return 'Thinking';
+    return this.retrying ? `Waiting to retry ${this.model}` : `Waiting for ${this.model || 'the model'}`;
+  }
+
+  /** Who settled its approval, and how. */
+  get decision() {
+    if (!this.approval || this.awaitsPerson) return '';
+    const { decidedBy, argumentsJson } = this.approval.decision ?? {};
+    return `${verdict(this.approval).label} by ${decidedBy}${argumentsJson ? ', with edited arguments' : ''}`;
+  }
+
+  /** @param {Status} outcome */
+  #lastWords(outcome) {
+    if (this.kind === 'handoff') return this.description;
+    const words = outcome.label === 'Done' && (this.kind === 'agent' ? this.speech?.text : this.result);
+    return words ? words.slice(0, EXCERPT) : outcome.label;
+  }
+
+  #reasonNotBegun() {
+    if (!this.parent) return 'Waiting for its turn';
+    return this.background ? 'Waiting for a background slot' : 'Waiting for a worker';
+  }
+
+  #awaitedWork() {
+    const [first] = this.openCalls;
+    const people = this.approvalsBelow ? `; ${counted(this.approvalsBelow, 'approval')} pending` : '';
+    if (this.openTasks && (first.kind === 'agent' || first.name === 'agent_await')) {
+      return `Waiting for ${counted(this.openTasks, 'sub-agent')}${people}`;
+    }
+    return `Waiting for ${this.openCalls.size === 1 ? first.name : counted(this.openCalls.size, 'call')}${people}`;
+  }
+}

@@ -1,0 +1,100 @@
+// The public API's JSON, as far as the console reads it. A field with its default value is absent.
+
+/**
+ * @typedef {{code?: string, message?: string}} Failure
+ * @typedef {{inputTokens?: string, outputTokens?: string, costUsd?: number}} Usage
+ * @typedef {{name: string, toolCallId: string, description?: string, parent?: Subagent}} Subagent
+ * @typedef {{text?: string, offset?: number}} Delta
+ */
+
+/**
+ * @typedef {object} Agent
+ * @property {string} name
+ * @property {string} [description]
+ * @property {string} [model]
+ * @property {string[]} [tools]
+ * @property {string[]} [subagents]
+ * @property {string[]} [handoffs]
+ * @property {boolean} [remote]
+ */
+
+/**
+ * @typedef {object} Approval
+ * @property {string} id
+ * @property {string} runId
+ * @property {string} kind
+ * @property {string} state
+ * @property {string} agent
+ * @property {string[]} [subagentPath]
+ * @property {string} toolCallId
+ * @property {string} toolName
+ * @property {string} [argumentsJson]
+ * @property {string} [inputSchemaJson]
+ * @property {{text?: string, options?: string[], allowFreeText?: boolean}} [question]
+ * @property {string[]} [roles]
+ * @property {string} createdAt
+ * @property {string} [expiresAt]
+ * @property {{note?: string, argumentsJson?: string, decidedBy?: string}} [decision]
+ */
+
+/**
+ * @typedef {object} Run
+ * @property {string} id
+ * @property {string} agent
+ * @property {string} state
+ * @property {string} createdAt
+ * @property {string} [finishedAt]
+ * @property {string} [sessionId]
+ * @property {string} [finishReason]
+ * @property {string} [agentName]
+ * @property {Usage} [usage]
+ * @property {Failure} [error]
+ * @property {{role: string, content?: string}[]} [messages]
+ */
+
+/**
+ * @typedef {object} RunEvent
+ * @property {number} [number]
+ * @property {string} [time]
+ * @property {Subagent} [subagent]
+ * @property {{agent: string, model?: string}} [stepStart]
+ * @property {Delta} [textDelta]
+ * @property {Delta} [reasoningDelta]
+ * @property {{text?: string}} [textDone]
+ * @property {{toolCallId: string, toolName?: string, argumentsJson?: string}} [toolStart]
+ * @property {{toolCallId: string, result?: string}} [toolDone]
+ * @property {{toolCallId: string, error?: Failure}} [toolError]
+ * @property {Approval} [approvalRequested]
+ * @property {Approval} [approvalDecided]
+ * @property {{}} [runPaused]
+ * @property {{}} [runResumed]
+ * @property {{from: string, to: string, toolCallId: string}} [handoff]
+ * @property {{reason?: string, model?: string}} [providerRetry]
+ * @property {{agent: string}} [agentDrift]
+ * @property {{usage?: Usage}} [stepDone]
+ * @property {Failure} [error]
+ * @property {Run} [runDone]
+ * @property {{background?: boolean, remote?: boolean}} [taskStart]
+ * @property {{finishReason?: string, usage?: Usage}} [taskDone]
+ * @property {{}} [contextCompacted]
+ */
+
+/**
+ * @typedef {object} Replies
+ * @property {{agents?: Agent[]}} ListAgents
+ * @property {{approvals?: Approval[], nextPageToken?: string}} ListApprovals
+ * @property {{approval: Approval}} WatchApprovals
+ * @property {{approval: Approval}} DecideApproval
+ * @property {{runs?: Run[], nextPageToken?: string}} ListRuns
+ * @property {{run: Run}} GetRun
+ * @property {{run: Run}} StartRun
+ * @property {{run: Run}} CancelRun
+ * @property {{event: RunEvent}} WatchRun
+ */
+
+/**
+ * What a view is opened with. `signal` aborts when the user leaves it.
+ * @typedef {{path: string[], query: URLSearchParams, signal: AbortSignal}} Visit
+ */
+
+export {};
