@@ -10,6 +10,8 @@ import { emptyState, linkButton, pageHeader, textBlock } from './widgets.js';
  * @import {Edge} from './graph-layout.js'
  */
 
+const UPRIGHT_BELOW_PX = 520;
+
 /** @param {Agent} agent */
 const modelOf = ({ remote, model = '' }) => (remote ? 'remote' : model);
 
@@ -31,12 +33,16 @@ function arrowhead(kind) {
 function graph(agents, availableWidth, choose) {
   const names = new Set(agents.map(({ name }) => name));
   const edges = agents.flatMap(edgesOf).filter(({ to }) => names.has(to));
-  const { places, width, height } = layOut([...names], edges, availableWidth);
+  // A narrow screen gets the same layout mirrored along its diagonal, so that teams run downwards.
+  const upright = availableWidth < UPRIGHT_BELOW_PX;
+  /** @param {import('./graph-layout.js').Size} size */
+  const oriented = ({ width, height }) => (upright ? { width: height, height: width } : { width, height });
+  const { places, ...size } = layOut([...names], edges, oriented(NODE), upright ? Infinity : availableWidth);
   /** @param {string} name */
   const placeOf = (name) => /** @type {import('./graph-layout.js').Place} */ (places.get(name));
   const lines = edges.map(({ from, to, kind }) => svg(
     'path',
-    { class: `edge ${kind}`, d: edgePath(placeOf(from), placeOf(to), kind), 'marker-end': `url(#arrow-${kind})` },
+    { class: `edge ${kind}`, d: edgePath(placeOf(from), placeOf(to), kind, oriented(NODE)), 'marker-end': `url(#arrow-${kind})` },
     svg('title', '', `${from} ${kind === 'handoff' ? 'hands off' : 'delegates'} to ${to}`),
   ));
   /** @param {string} [name] */
@@ -45,9 +51,10 @@ function graph(agents, availableWidth, choose) {
   const boxes = agents.map((agent) => {
     const { name } = agent;
     const { x, y } = placeOf(name);
+    const transform = upright ? `translate(${y} ${x})` : `translate(${x} ${y})`;
     const box = svg(
       'g',
-      { class: 'node', role: 'button', tabindex: 0, 'aria-label': name, transform: `translate(${x} ${y})`, onclick: () => choose(name) },
+      { class: 'node', role: 'button', tabindex: 0, 'aria-label': name, transform, onclick: () => choose(name) },
       svg('rect', { ...NODE, rx: 10 }),
       svg('text', { x: 14, y: 23 }, clipped(name, 15)),
       svg('text', { x: 14, y: 39, class: 'model' }, clipped(modelOf(agent), 20)),
@@ -61,9 +68,14 @@ function graph(agents, availableWidth, choose) {
     });
     return box;
   });
-  const picture = svg('svg', { width, height, role: 'group', 'aria-label': 'Agents and their links' }, arrowhead('subagent'), arrowhead('handoff'));
-  picture.append(...lines, ...boxes);
-  return picture;
+  return svg(
+    'svg',
+    { ...oriented(size), role: 'group', 'aria-label': 'Agents and their links' },
+    arrowhead('subagent'),
+    arrowhead('handoff'),
+    svg('g', { transform: upright && 'matrix(0 1 1 0 0 0)' }, ...lines),
+    ...boxes,
+  );
 }
 
 /** @param {Agent} agent */
@@ -93,5 +105,12 @@ export async function agentsView(page, { signal }) {
   const cards = new Map(agents.map((agent) => [agent.name, agentCard(agent)]));
   const frame = h('div', 'card graph');
   page.append(frame, h('div', 'tiles', ...cards.values()));
-  frame.append(graph(agents, frame.clientWidth, (name) => cards.get(name)?.focus()));
+  let drawnWidth = 0;
+  function draw() {
+    if (frame.clientWidth === drawnWidth) return;
+    drawnWidth = frame.clientWidth;
+    fill(frame, graph(agents, drawnWidth, (name) => cards.get(name)?.focus()));
+  }
+  window.addEventListener('resize', draw, { signal });
+  draw();
 }

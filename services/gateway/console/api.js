@@ -11,6 +11,7 @@ const SERVICES = {
   ListRuns: 'RunService',
   GetRun: 'RunService',
   StartRun: 'RunService',
+  StreamRun: 'RunService',
   CancelRun: 'RunService',
   WatchRun: 'RunService',
 };

@@ -29,7 +29,7 @@ function context({ subagentPath, roles, createdAt, expiresAt, runId }, linksToRu
     'p',
     'facts',
     timeAgo(createdAt),
-    subagentPath && h('span', '', `Sub-agent ${subagentPath.join(' › ')}`),
+    subagentPath && h('span', '', subagentPath.length > 1 ? `Inside ${subagentPath.slice(0, -1).join(' › ')}` : 'As a sub-agent'),
     roles && h('span', '', `Needs the role ${roles.join(' or ')}`),
     expiresAt && h('span', '', 'Expires ', timeAgo(expiresAt)),
     linksToRun && h('a', { href: href('runs', runId) }, 'Open run'),

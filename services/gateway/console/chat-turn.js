@@ -4,7 +4,7 @@ import { duration } from './format.js';
 import { setIcon } from './icons.js';
 import { href } from './routes.js';
 import { RunModel } from './run-model.js';
-import { inputReader, watchRun } from './run-watch.js';
+import { inputReader } from './run-watch.js';
 import { transcript } from './transcript.js';
 import { spendInWords } from './usage.js';
 import { textBlock } from './widgets.js';
@@ -24,7 +24,7 @@ export function chatTurn(run, signal, knownInput) {
   const footer = h('footer', '', mark, progress, h('a', { href: href('runs', run.id) }, 'Open run'));
 
   function progressInWords() {
-    if (!lead.outcome) return lead.speech && !lead.openCalls.size ? 'Writing' : lead.activity;
+    if (!lead.outcome) return lead.isWriting ? 'Writing' : lead.activity;
     return [lead.outcome.label, duration(model.now - lead.start), lead.spend && spendInWords(lead.spend)].join(' · ');
   }
 
@@ -37,8 +37,6 @@ export function chatTurn(run, signal, knownInput) {
     setText(progress, progressInWords());
   }
 
-  return {
-    element: h('article', 'stack turn', bubble, story.element, approvals.element, footer),
-    watch: () => watchRun(model, draw, signal),
-  };
+  draw();
+  return { element: h('article', 'stack turn', bubble, story.element, approvals.element, footer), model, draw };
 }

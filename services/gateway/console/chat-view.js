@@ -4,10 +4,13 @@ import { composer } from './composer.js';
 import { ask } from './connection.js';
 import { fill, h } from './dom.js';
 import { href } from './routes.js';
-import { cancelRun } from './run-watch.js';
+import { cancelRun, streamRun, watchRun } from './run-watch.js';
 import { button, emptyState, errorState, linkButton, pageHeader, timeAgo } from './widgets.js';
 
-/** @import {Agent, Run, Visit} from './types.js' */
+/**
+ * @import {Agent, Run, Visit} from './types.js'
+ * @typedef {ReturnType<typeof chatTurn>} Turn
+ */
 
 const TURNS_AT_ONCE = 10;
 const RECENT_CHATS = 8;
@@ -35,12 +38,18 @@ async function choosePartner(page, agents, signal) {
  * @param {HTMLElement} scroller @param {HTMLElement} content @param {AbortSignal} signal
  */
 function stickToEnd(scroller, content, signal) {
-  let height = 0;
+  let sticks = true;
+  let lastTop = 0;
+  scroller.addEventListener('scroll', () => {
+    const { scrollHeight, scrollTop, clientHeight } = scroller;
+    sticks = scrollHeight - scrollTop - clientHeight < NEAR_END_PX || (sticks && scrollTop >= lastTop);
+    lastTop = scrollTop;
+  });
   const observer = new ResizeObserver(() => {
-    if (height - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX) scroller.scrollTop = scroller.scrollHeight;
-    height = scroller.scrollHeight;
+    if (sticks) scroller.scrollTop = scroller.scrollHeight;
   });
   observer.observe(content);
+  observer.observe(scroller);
   signal.addEventListener('abort', () => observer.disconnect());
 }
 
@@ -51,10 +60,11 @@ async function converse(page, { name, description }, sessionId, signal) {
   const welcome = emptyState('chat', `Talk to ${name}`, description ?? 'Its replies, tool calls and approvals appear here.');
   const content = h('div', 'chat-column', earlier, turns);
   const scroller = h('div', 'chat-scroller', content);
-  const box = composer({ agent: name, sessionId, send, stop: () => cancelRun(unfinished[0]) });
+  const box = composer({ agent: name, sessionId, send, stop: () => cancelRun([...unfinished][0]) });
   const shownRuns = new Set();
-  /** @type {string[]} */
-  const unfinished = [];
+  /** @type {Set<string>} */
+  const unfinished = new Set();
+  /** @type {Promise<unknown>} */
   let lastWatch = Promise.resolve();
   let pageToken = '';
 
@@ -63,40 +73,60 @@ async function converse(page, { name, description }, sessionId, signal) {
     if (!signal.aborted) fill(page, errorState(error));
   }
 
+  /** @param {string} runId @param {Promise<void>} watch */
+  function trackUnfinished(runId, watch) {
+    unfinished.add(runId);
+    box.stopButton.hidden = false;
+    lastWatch = watch.catch(showFailure).then(() => {
+      unfinished.delete(runId);
+      box.stopButton.hidden = !unfinished.size;
+    });
+  }
+
   /**
    * A session works on one run at a time, so its unfinished runs take turns at one connection.
-   * @param {Run} run @param {string} [input]
+   * @param {Turn} turn
    */
-  function turnOf(run, input) {
-    const { element, watch } = chatTurn(run, signal, input);
-    shownRuns.add(run.id);
-    if (run.finishedAt) {
-      watch().catch(showFailure);
-      return element;
-    }
-    unfinished.push(run.id);
-    box.stopButton.hidden = false;
-    lastWatch = lastWatch.then(watch).catch(showFailure).then(() => {
-      unfinished.shift();
-      box.stopButton.hidden = !unfinished.length;
-    });
-    return element;
+  function watch(turn) {
+    const { id, finishedAt } = turn.model.run;
+    if (finishedAt) watchRun(turn, signal).catch(showFailure);
+    else trackUnfinished(id, lastWatch.then(() => watchRun(turn, signal)));
   }
 
   async function loadEarlier() {
     earlier.hidden = true;
     const { runs = [], nextPageToken = '' } = await ask('ListRuns', { sessionId, pageSize: TURNS_AT_ONCE, pageToken }, signal);
-    turns.prepend(...runs.reverse().map((run) => turnOf(run)));
+    const loaded = runs.reverse().map((run) => chatTurn(run, signal));
+    turns.prepend(...loaded.map(({ element }) => element));
+    for (const run of runs) shownRuns.add(run.id);
+    loaded.forEach(watch);
     pageToken = nextPageToken;
     earlier.hidden = !pageToken;
   }
 
-  /** @param {string} input @param {string} requestId */
-  async function send(input, requestId) {
-    const { run } = await ask('StartRun', { agent: name, input, sessionId, requestId, ifBusy: 'BUSY_POLICY_QUEUE' }, signal);
+  /** @param {Run} run @param {string} input */
+  function addTurn(run, input) {
+    const turn = chatTurn(run, signal, input);
     welcome.remove();
-    if (!shownRuns.has(run.id)) turns.append(turnOf(run, input));
+    // A draft that is sent again after a reload gives a run that is already there.
+    if (!shownRuns.has(run.id)) turns.append(turn.element);
+    shownRuns.add(run.id);
     scroller.scrollTop = scroller.scrollHeight;
+    return turn;
+  }
+
+  /** @param {string} input @param {string} requestId @returns {Promise<void>} */
+  async function send(input, requestId) {
+    const request = { agent: name, input, sessionId, requestId, ifBusy: 'BUSY_POLICY_QUEUE' };
+    if (unfinished.size) return watch(addTurn((await ask('StartRun', request, signal)).run, input));
+    return new Promise((resolve, reject) => {
+      const stream = streamRun(request, (run) => {
+        trackUnfinished(run.id, stream);
+        resolve();
+        return addTurn(run, input);
+      }, signal);
+      stream.catch(reject);
+    });
   }
 
   await loadEarlier();

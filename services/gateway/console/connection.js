@@ -1,6 +1,6 @@
 // Outlasts a gateway that is away.
 
-import { call, hasCode, open, unreachable } from './api.js';
+import { call, hasCode, unreachable } from './api.js';
 
 /** @import {Replies} from './types.js' */
 
@@ -57,17 +57,19 @@ async function persist(attempt, signal) {
 export const ask = (rpc, request, signal) => persist(() => call(rpc, request, signal), signal);
 
 /**
- * Keeps a stream open until `isOver`. A hidden tab lets go of it, since all tabs share six connections to a host.
- * @template {keyof Replies} Rpc
- * @param {Rpc} rpc
- * @param {object} reader
- * @param {() => object} reader.request
- * @param {(message: Replies[Rpc]) => void} reader.take
- * @param {(signal: AbortSignal) => Promise<void>} [reader.opened]
- * @param {() => boolean} [reader.isOver]
- * @param {AbortSignal} signal
+ * @template Message
+ * @typedef {object} Follower
+ * @property {(signal: AbortSignal) => Promise<(take: (message: Message) => void) => Promise<void>>} open
+ * @property {(message: Message) => void} take
+ * @property {() => boolean} [isOver]
  */
-export function follow(rpc, { request, take, opened, isOver }, signal) {
+
+/**
+ * Keeps a stream open until `isOver`. A hidden tab lets go of it, since all tabs share six connections to a host.
+ * @template Message
+ * @param {Follower<Message>} follower @param {AbortSignal} signal
+ */
+export function follow({ open, take, isOver }, signal) {
   return persist(async (connected) => {
     if (document.hidden) {
       connected();
@@ -77,8 +79,7 @@ export function follow(rpc, { request, take, opened, isOver }, signal) {
     const attemptSignal = AbortSignal.any([signal, attempt.signal]);
     document.addEventListener('visibilitychange', () => attempt.abort(), { signal: attemptSignal });
     try {
-      const read = await open(rpc, request(), attemptSignal);
-      await opened?.(attemptSignal);
+      const read = await open(attemptSignal);
       connected();
       await read(take);
       if (!isOver?.()) throw unreachable();

@@ -27,3 +27,6 @@ export function fromNow(time) {
 
 /** @param {string} text @param {number} length */
 export const clipped = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
+
+/** @param {string} text @param {number} length */
+export const tail = (text, length) => (text.length > length ? `…${text.slice(-length)}` : text);

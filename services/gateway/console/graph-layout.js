@@ -2,15 +2,16 @@
 
 /**
  * @typedef {{from: string, to: string, kind: 'subagent' | 'handoff'}} Edge
+ * @typedef {{width: number, height: number}} Size
  * @typedef {{x: number, y: number, column: number, floor: number}} Place `floor` is a free lane under its team.
  */
 
 export const NODE = { width: 148, height: 52 };
-const COLUMN = NODE.width + 76;
-const ROW = NODE.height + 24;
-const MARGIN = 24;
-// Room for the loops on a team's right.
-const TEAM_GAP = 56;
+const COLUMN_GAP = 76;
+const ROW_GAP = 20;
+const MARGIN = 18;
+// Room for the edges within a team's last column.
+const TEAM_GAP = 48;
 
 /**
  * The names that can be reached from `start`, by distance.
@@ -49,36 +50,37 @@ function teams(names, edges) {
   });
 }
 
-/** @param {string[]} names @param {Edge[]} edges @param {number} availableWidth */
-export function layOut(names, edges, availableWidth) {
+/** @param {string[]} names @param {Edge[]} edges @param {Size} node @param {number} availableWidth */
+export function layOut(names, edges, node, availableWidth) {
+  const [columnStep, rowStep] = [node.width + COLUMN_GAP, node.height + ROW_GAP];
   /** @type {Map<string, Place>} */
   const places = new Map();
   let [left, top, width, height] = [MARGIN, MARGIN, 0, 0];
   for (const columns of teams(names, edges)) {
     const rows = Math.max(...columns.map((column) => column.length));
-    const teamWidth = (columns.length - 1) * COLUMN + NODE.width + TEAM_GAP;
-    if (left > MARGIN && left + teamWidth > availableWidth) [left, top] = [MARGIN, height];
-    const floor = top + rows * ROW - 8;
+    const teamWidth = (columns.length - 1) * columnStep + node.width + TEAM_GAP;
+    if (left > MARGIN && left + teamWidth > availableWidth) [left, top] = [MARGIN, height + ROW_GAP / 2];
+    const floor = top + rows * rowStep - 8;
     columns.forEach((members, column) => members.forEach((name, row) => {
-      places.set(name, { x: left + column * COLUMN, y: top + (row + (rows - members.length) / 2) * ROW, column, floor });
+      places.set(name, { x: left + column * columnStep, y: top + (row + (rows - members.length) / 2) * rowStep, column, floor });
     }));
     left += teamWidth;
     width = Math.max(width, left);
-    height = Math.max(height, top + rows * ROW + 8);
+    height = Math.max(height, top + rows * rowStep);
   }
   return { places, width, height };
 }
 
 /**
  * An edge's SVG path, which keeps to the gaps between the boxes. Each kind and direction has a port of its own.
- * @param {Place} from @param {Place} to @param {Edge['kind']} kind
+ * @param {Place} from @param {Place} to @param {Edge['kind']} kind @param {Size} node
  */
-export function edgePath(from, to, kind) {
+export function edgePath(from, to, kind, node) {
   const forward = to.column > from.column || (to.column === from.column && to.y > from.y);
-  const port = NODE.height / 2 + (kind === 'handoff' ? (forward ? 6 : 16) : forward ? -6 : -16);
+  const port = node.height * (0.5 + (kind === 'handoff' ? 1 : -1) * (forward ? 0.11 : 0.32));
   const [y1, y2] = [from.y + port, to.y + port];
-  const [fromRight, toRight] = [from.x + NODE.width, to.x + NODE.width];
-  if (from === to) return `M${fromRight} ${from.y + 14} c40 -14 40 38 0 24`;
+  const [fromRight, toRight] = [from.x + node.width, to.x + node.width];
+  if (from === to) return `M${from.x + node.width / 2 - 12} ${from.y} c-6 -22 30 -22 24 0`;
   if (from.column === to.column) {
     const bow = fromRight + (forward ? 34 : 52);
     return `M${fromRight} ${y1} C${bow} ${y1} ${bow} ${y2} ${toRight} ${y2}`;

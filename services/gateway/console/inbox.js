@@ -1,6 +1,6 @@
 // The tenant's approvals, kept current by one stream that all views share.
 
-import { call, hasCode } from './api.js';
+import { call, hasCode, open } from './api.js';
 import { follow } from './connection.js';
 import { oncePerFrame } from './dom.js';
 import { isPending } from './status.js';
@@ -28,11 +28,7 @@ class Inbox extends EventTarget {
   async watch(signal) {
     Object.assign(this, { pending: new Map(), settled: [], loaded: false, error: undefined });
     try {
-      await follow('WatchApprovals', {
-        request: () => ({}),
-        opened: (attempt) => this.#reload(attempt),
-        take: ({ approval }) => this.#take(approval),
-      }, signal);
+      await follow({ open: (attempt) => this.#open(attempt), take: ({ approval }) => this.#take(approval) }, signal);
     } catch (error) {
       if (!signal.aborted) this.error = error;
       this.#changed();
@@ -40,10 +36,11 @@ class Inbox extends EventTarget {
   }
 
   /**
-   * A new stream neither marks the end of its backlog nor tells what was settled while there was none.
+   * A new stream neither marks the end of its backlog nor tells what was settled while there was none, hence the list.
    * @param {AbortSignal} signal
    */
-  async #reload(signal) {
+  async #open(signal) {
+    const read = await open('WatchApprovals', {}, signal);
     const pending = new Map();
     let pageToken = '';
     do {
@@ -54,6 +51,7 @@ class Inbox extends EventTarget {
     this.pending = pending;
     this.loaded = true;
     this.#changed();
+    return read;
   }
 
   /** @param {Approval} approval */

@@ -64,7 +64,7 @@ export class RunModel {
     else if (event.reasoningDelta) this.#reason(branch, event.reasoningDelta);
     else if (event.textDone) this.#say(this.#speech(branch), event.textDone.text ?? '');
     else if (event.stepStart) this.#beginStep(branch, event.stepStart);
-    else if (event.stepDone) this.#charge(branch, spendOf(event.stepDone.usage));
+    else if (event.stepDone) this.#endStep(branch, event.stepDone);
     else if (event.toolStart) this.#openCall(branch, event.toolStart, at);
     else if (event.toolDone) this.#closeCall(branch, event.toolDone, at);
     else if (event.toolError) this.#closeCall(branch, event.toolError, at);
@@ -102,7 +102,13 @@ export class RunModel {
 
   /** @param {Span} branch @param {{agent: string, model?: string}} step */
   #beginStep(branch, { agent, model = '' }) {
-    Object.assign(branch, { name: agent, model, begun: true, retrying: false, speech: undefined, reasoning: undefined });
+    Object.assign(branch, { name: agent, model, begun: true, inStep: true, retrying: false, speech: undefined, reasoning: undefined });
+  }
+
+  /** @param {Span} branch @param {{usage?: Usage}} step */
+  #endStep(branch, { usage }) {
+    branch.inStep = false;
+    this.#charge(branch, spendOf(usage));
   }
 
   /** @param {Span} branch @param {Speech['kind']} kind */
@@ -222,7 +228,7 @@ export class RunModel {
 
   /** @param {Span} branch @param {import('./usage.js').Spend} spend */
   #charge(branch, spend) {
-    branch.spend = plus(branch.spend ?? NOTHING, spend);
+    branch.reportedSpend = plus(branch.reportedSpend ?? NOTHING, spend);
     this.changed.add(branch);
     if (branch.parent) this.#charge(branch.parent, spend);
   }
@@ -231,8 +237,8 @@ export class RunModel {
   #endBranch(branch, { finishReason, usage }, at) {
     // The total also covers what no step reported, such as summaries and a remote agent's work.
     const total = spendOf(usage);
-    this.#charge(branch, plus(total, branch.spend ?? NOTHING, -1));
-    branch.spend = total;
+    this.#charge(branch, plus(total, branch.reportedSpend ?? NOTHING, -1));
+    branch.reportedSpend = total;
     this.#end(branch, ending(finishReason), at);
   }
 

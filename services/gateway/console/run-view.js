@@ -1,4 +1,5 @@
 import { approvalList } from './approval-list.js';
+import { call } from './api.js';
 import { ask } from './connection.js';
 import { every, fill, h, setText } from './dom.js';
 import { duration, number } from './format.js';
@@ -7,10 +8,11 @@ import { RunModel } from './run-model.js';
 import { cancelRun, inputReader, watchRun } from './run-watch.js';
 import { spanPanel } from './span-panel.js';
 import { taskTree } from './task-tree.js';
-import { cost, tokens } from './usage.js';
+import { cost, spendOf, tokens } from './usage.js';
 import { button, linkButton, pageHeader, pill, textBlock, timeAgo } from './widgets.js';
 
 const CLOCK_MS = 200;
+const TOTAL_MS = 2000;
 
 /** @param {string} runId */
 function cancelControl(runId) {
@@ -68,6 +70,12 @@ export async function runView(page, { path: [runId], signal }) {
     for (const part of [figures, approvals, tree, panel]) part.draw();
   }
 
+  async function refreshTotal() {
+    // The watch meets the same failure and shows it.
+    const reply = await call('GetRun', { runId }, signal).catch(() => undefined);
+    if (reply) model.lead.storedSpend = spendOf(reply.run.usage);
+  }
+
   const header = pageHeader(
     h('span', 'run-title', run.agent, status),
     h('span', 'facts', h('code', '', run.id), h('span', '', 'Started ', timeAgo(run.createdAt))),
@@ -76,6 +84,9 @@ export async function runView(page, { path: [runId], signal }) {
   );
   page.classList.add('wide');
   fill(page, header, h('div', 'card run-summary', input, figures.element), approvals.element, h('div', 'run-body', tree.element, details));
-  every(CLOCK_MS, () => model.isOver || document.hidden || draw(), signal);
-  await watchRun(model, draw, signal);
+  const isLive = () => !model.isOver && !document.hidden;
+  every(CLOCK_MS, () => isLive() && draw(), signal);
+  every(TOTAL_MS, () => isLive() && refreshTotal(), signal);
+  draw();
+  await watchRun({ model, draw }, signal);
 }

@@ -1,27 +1,52 @@
-import { call } from './api.js';
+import { call, open } from './api.js';
 import { ask, follow } from './connection.js';
 import { oncePerFrame } from './dom.js';
 import { messageOf, toast } from './widgets.js';
 
-/** @import {RunModel} from './run-model.js' */
-
 /**
- * Feeds a model until its run is over, and draws at most once a frame.
- * @param {RunModel} model @param {() => void} draw @param {AbortSignal} signal
+ * @import {RunModel} from './run-model.js'
+ * @import {Run, RunEvent} from './types.js'
+ * @typedef {{model: RunModel, draw: () => void}} Display
+ * @typedef {Required<import('./connection.js').Follower<{event: RunEvent}>>} RunFollower
  */
-export function watchRun(model, draw, signal) {
+
+/** @param {Display} display @returns {RunFollower} */
+function followerOf({ model, draw }) {
   const redraw = oncePerFrame(() => {
     draw();
     model.changed.clear();
   });
-  draw();
-  return follow('WatchRun', {
-    request: () => ({ runId: model.run.id, afterEvent: model.lastEvent }),
+  return {
+    open: (signal) => open('WatchRun', { runId: model.run.id, afterEvent: model.lastEvent }, signal),
     take({ event }) {
       model.take(event);
       redraw();
     },
     isOver: () => model.isOver,
+  };
+}
+
+/**
+ * Feeds a display until its run is over, and draws at most once a frame.
+ * @param {Display} display @param {AbortSignal} signal
+ */
+export const watchRun = (display, signal) => follow(followerOf(display), signal);
+
+/**
+ * Starts a run and watches it in one call. A watch that began after the start could miss the first words.
+ * @param {{agent: string, requestId: string}} request @param {(run: Run) => Display} started @param {AbortSignal} signal
+ */
+export function streamRun(request, started, signal) {
+  /** @type {RunFollower | undefined} */
+  let follower;
+  return follow({
+    open: (attempt) => follower?.open(attempt) ?? open('StreamRun', request, attempt),
+    take(message) {
+      const { runId, time = '' } = message.event;
+      follower ??= followerOf(started({ id: runId, agent: request.agent, state: 'RUN_STATE_RUNNING', createdAt: time }));
+      follower.take(message);
+    },
+    isOver: () => !!follower?.isOver(),
   }, signal);
 }
 

@@ -10,28 +10,24 @@ import { textBlock } from './widgets.js';
  * @param {import('./span.js').Span} span @param {import('./run-model.js').RunModel} model
  */
 export function spanPanel(span, model) {
-  const [title, facts, body] = [h('h2'), h('p', 'muted'), h('div', 'stack')];
+  const [title, facts, usage, body] = [h('h2'), h('p', 'muted'), h('p', 'muted'), h('div', 'stack')];
   const activity = h('p', { class: 'activity', dir: 'auto' });
   const story = transcript(span);
   let shownPhase = '';
 
-  function factLine() {
-    const { spend } = span;
-    const figures = spend ? [`Tokens in ${tokenCount(spend.input)}`, `out ${tokenCount(spend.output)}`, `cost ${cost(spend)}`] : [];
-    return [span.model, duration((span.end ?? model.now) - span.start), figures.join(', ')].filter(Boolean).join(' · ');
-  }
-
   function brief() {
-    if (!span.begun && span.parent) return callDetails(span);
+    if (!span.parent) return [];
     const prompt = parseObject(span.argumentsJson)?.prompt;
-    if (span.remote || (span.parent && typeof prompt !== 'string')) return callDetails(span);
-    return typeof prompt === 'string' ? [h('h4', '', 'Prompt'), textBlock(prompt, 'prose output')] : [];
+    const hasOwnStory = span.begun && !span.remote && typeof prompt === 'string';
+    return hasOwnStory ? [h('h4', '', 'Prompt'), textBlock(prompt, 'prose output')] : callDetails(span);
   }
 
   function draw() {
+    const { spend } = span;
     setText(title, span.name);
-    setText(facts, factLine());
-    setText(activity, span.outcome || (span.speech && !span.openCalls.size) ? '' : span.activity);
+    setText(facts, [span.model, duration((span.end ?? model.now) - span.start)].filter(Boolean).join(' · '));
+    setText(usage, spend ? `Tokens ${tokenCount(spend.input)} in, ${tokenCount(spend.output)} out · Cost ${cost(spend)}` : '');
+    setText(activity, span.outcome || span.isWriting ? '' : span.activity);
     story.draw(model.changed);
     const phase = `${span.state} ${span.result !== undefined}`;
     if (phase !== shownPhase) fill(body, ...brief());
@@ -39,5 +35,5 @@ export function spanPanel(span, model) {
   }
 
   draw();
-  return { parts: [h('header', '', title, facts), body, story.element, activity], draw };
+  return { parts: [h('header', '', title, facts, usage), body, story.element, activity], draw };
 }

@@ -1,11 +1,13 @@
-import { counted } from './format.js';
+import { counted, tail } from './format.js';
 import { members } from './json.js';
 import { Outline } from './outline.js';
 import { isPending, verdict } from './status.js';
+import { larger, NOTHING } from './usage.js';
 
 /**
  * @import {Approval} from './types.js'
  * @import {State, Status} from './status.js'
+ * @import {Spend} from './usage.js'
  * @typedef {{kind: 'text' | 'reasoning', agent: string, text: string, bytes: number}} Speech
  * @typedef {Speech | {kind: 'notice' | 'problem', text: string} | {kind: 'calls', calls: Span[]}} Entry
  */
@@ -41,6 +43,7 @@ export class Span extends Outline {
   background = false;
   remote = false;
   model = '';
+  inStep = false;
   retrying = false;
   /** @type {Entry[]} */
   transcript = [];
@@ -54,8 +57,10 @@ export class Span extends Outline {
   /** Pending approvals, of its own calls and of all below it. */
   ownApprovals = 0;
   approvalsBelow = 0;
-  /** @type {import('./usage.js').Spend | undefined} With that of its sub-agents. */
-  spend;
+  /** @type {Spend | undefined} What its events and those of its sub-agents report. */
+  reportedSpend;
+  /** @type {Spend | undefined} The lead's, from `GetRun`. It includes steps that still wait for their calls. */
+  storedSpend;
 
   /** @param {string} name @param {number} start */
   constructor(name, start) {
@@ -64,8 +69,16 @@ export class Span extends Outline {
     this.start = start;
   }
 
+  get spend() {
+    return this.storedSpend && !this.outcome ? larger(this.storedSpend, this.reportedSpend ?? NOTHING) : this.reportedSpend;
+  }
+
   get awaitsPerson() {
     return !!this.approval && isPending(this.approval);
+  }
+
+  get isWriting() {
+    return this.inStep && !this.outcome && !!this.speech?.text && !this.openCalls.size;
   }
 
   /** @returns {State} */
@@ -90,8 +103,8 @@ export class Span extends Outline {
     if (this.kind !== 'agent') return 'Running';
     if (!this.begun) return this.#reasonNotBegun();
     if (this.ownApprovals) return `Waiting for a person to decide ${counted(this.ownApprovals, 'call')}`;
-    if (this.openCalls.size) return this.#awaitedWork();
-    if (this.speech?.text) return this.speech.text.length > 60 ? `…${this.speech.text.slice(-60)}` : this.speech.text;
+    if (this.isWriting) return tail(this.speech?.text ?? '', EXCERPT);
+    if (this.openCalls.size || (!this.inStep && this.openTasks)) return this.#awaitedWork();
     if (this.remote) return 'Waiting for the remote deployment';
     if (this.reasoning) return 'Thinking';
     return this.retrying ? `Waiting to retry ${this.model}` : `Waiting for ${this.model || 'the model'}`;
@@ -119,7 +132,7 @@ export class Span extends Outline {
   #awaitedWork() {
     const [first] = this.openCalls;
     const people = this.approvalsBelow ? `; ${counted(this.approvalsBelow, 'approval')} pending` : '';
-    if (this.openTasks && (first.kind === 'agent' || first.name === 'agent_await')) {
+    if (this.openTasks && (!first || first.kind === 'agent' || first.name === 'agent_await')) {
       return `Waiting for ${counted(this.openTasks, 'sub-agent')}${people}`;
     }
     return `Waiting for ${this.openCalls.size === 1 ? first.name : counted(this.openCalls.size, 'call')}${people}`;

@@ -49,6 +49,7 @@ function treeRow(span, model, select) {
     setText(name, span.name);
     setText(description, span.summary);
     setText(activity, span.activity);
+    activity.classList.toggle('writing', span.isWriting);
     setText(tokenFigure, span.kind === 'agent' ? tokens(span.spend) : '');
     setText(costFigure, span.kind === 'agent' && span.spend ? cost(span.spend) : '');
     place(bar, span.start, span.end ?? model.now);

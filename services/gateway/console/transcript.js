@@ -51,6 +51,7 @@ export function transcript(branch) {
       setText(name, call.name);
       setText(summary, call.summary);
       setText(activity, call.activity);
+      activity.classList.toggle('writing', call.isWriting);
       if (!row.open || shownPhase === call.state) return;
       shownPhase = call.state;
       fill(body, ...callDetails(call));

@@ -54,6 +54,7 @@
 
 /**
  * @typedef {object} RunEvent
+ * @property {string} runId
  * @property {number} [number]
  * @property {string} [time]
  * @property {Subagent} [subagent]
@@ -89,6 +90,7 @@
  * @property {{run: Run}} GetRun
  * @property {{run: Run}} StartRun
  * @property {{run: Run}} CancelRun
+ * @property {{event: RunEvent}} StreamRun
  * @property {{event: RunEvent}} WatchRun
  */
 

@@ -18,6 +18,11 @@ export function plus(a, b, sign = 1) {
   return { input: a.input + sign * b.input, output: a.output + sign * b.output, cost: a.cost + sign * b.cost };
 }
 
+/** @param {Spend} a @param {Spend} b @returns {Spend} */
+export function larger(a, b) {
+  return { input: Math.max(a.input, b.input), output: Math.max(a.output, b.output), cost: Math.max(a.cost, b.cost) };
+}
+
 /** @param {number} count */
 export const tokenCount = (count) => (Number.isNaN(count) ? 'unknown' : number(count));
 
