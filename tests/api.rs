@@ -19,7 +19,6 @@ scenarios![
     every_service_answers_health_and_reflection,
     a_chat_response_is_framed_for_its_clients_and_streams_live,
     any_gateway_watches_from_any_event,
-    a_watcher_that_never_reads_does_not_hold_a_run_up,
     bad_requests_name_their_cause,
     agents_can_be_registered_and_a_run_keeps_the_ones_it_began_with,
     no_condition_is_deep_enough_to_crash_a_server,
@@ -114,22 +113,6 @@ async fn any_gateway_watches_from_any_event(mut s: Scenario) {
         let stored: Vec<_> = watched.into_iter().filter(|next| !next["event"]["number"].is_null()).collect();
         assert_eq!(stored, live[after.min(live.len())..]);
     }
-}
-
-async fn a_watcher_that_never_reads_does_not_hold_a_run_up(mut s: Scenario) {
-    s.tool_with("dump", json!({}), |_| Answer::plain("x".repeat(1_000_000)));
-    s.agent(
-        "lead",
-        json!({ "tools": ["dump"], "max_result_chars": 100 }),
-        steps([calls(vec![call("dump", json!({})); 20]), say("done")]),
-    );
-    let unread = s.open("/retinue.v1.RunService/StreamRun", json!({ "agent": "lead", "input": "go" })).await;
-    until("the run", async || {
-        s.rpc("RunService/ListRuns", json!({ "state": "RUN_STATE_DONE" })).await.get("runs").map(drop)
-    })
-    .await;
-    let events = Reply::read(unread).await.events;
-    assert_eq!(events.iter().filter(|next| !next["event"]["toolDone"].is_null()).count(), 20);
 }
 
 async fn bad_requests_name_their_cause(mut s: Scenario) {

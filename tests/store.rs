@@ -34,8 +34,13 @@ type Client = StoreServiceClient<Channel>;
 const LONG_LEASE: u32 = 600_000;
 
 async fn open(s: &Scenario) -> Client {
-    let options =
-        Options { lease: Duration::from_millis(200), embedded: false, retention: None, closing: Default::default() };
+    let options = Options {
+        lease: Duration::from_millis(200),
+        embedded: false,
+        retention: None,
+        max_active_runs: 100,
+        closing: Default::default(),
+    };
     StoreServiceClient::new(in_memory(Store::open(&s.database(), options).await.unwrap().into_service()))
 }
 

@@ -12,14 +12,19 @@ use std::time::Duration;
 
 pub use chat::Reply;
 pub use extension::Extension;
-pub use postgres::Postgres;
-pub use process::Finished;
+pub use postgres::{Postgres, PostgresContainer};
+pub use process::{Finished, Server, command_under};
 pub use scenario::Scenario;
 pub use serde_json::{Value, json};
 pub use world::{Answer, Asked, Gate, Hit, World, call, calls, chunk, say, steps, task, task_with};
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A number from the environment, by which a test is made longer or repeated.
+pub fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+}
 
 /// Polls until there is a value.
 pub async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {

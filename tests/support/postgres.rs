@@ -7,7 +7,7 @@ use std::{
 };
 
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection};
-use testcontainers::{GenericImage, ImageExt, bollard::models::PortBinding, runners::AsyncRunner};
+use testcontainers::{ContainerAsync, GenericImage, ImageExt, bollard::models::PortBinding, runners::AsyncRunner};
 use url::Url;
 
 use super::until;
@@ -69,28 +69,60 @@ impl Server {
 
     /// On a thread of its own, because it outlives the runtime of the test that starts it.
     fn start_container() -> Self {
-        let ((ready, port), (stop, stopped)) = (mpsc::channel(), mpsc::channel::<()>());
+        let ((ready, address), (stop, stopped)) = (mpsc::channel(), mpsc::channel::<()>());
         let keeper = thread::spawn(move || {
             block_on(async {
-                let image = env::var("RETINUE_TEST_POSTGRES_IMAGE").unwrap_or("postgres:17-alpine".to_owned());
-                let (name, tag) = image.rsplit_once(':').unwrap_or((&image, "latest"));
-                let on_loopback = PortBinding { host_ip: Some("127.0.0.1".to_owned()), host_port: None };
-                let container = GenericImage::new(name, tag)
-                    .with_env_var("POSTGRES_PASSWORD", "retinue")
-                    .with_host_config_modifier(move |host| {
-                        host.publish_all_ports = Some(false);
-                        host.port_bindings = Some([("5432/tcp".to_owned(), Some(vec![on_loopback.clone()]))].into());
-                    })
-                    .start()
-                    .await
-                    .expect("PostgreSQL starts in Docker; or set RETINUE_TEST_DATABASE");
-                ready.send(container.get_host_port_ipv4(5432).await.unwrap()).unwrap();
+                let container = PostgresContainer::start().await;
+                ready.send(container.address().await).unwrap();
                 stopped.recv().ok();
-                container.rm().await.unwrap();
+                container.0.rm().await.unwrap();
             });
         });
-        let url = format!("postgres://postgres:retinue@127.0.0.1:{}/postgres", port.recv().expect("a container"));
+        let url = PostgresContainer::url(&address.recv().expect("a container"));
         Self { url: url.parse().unwrap(), container: Some((stop, keeper)) }
+    }
+}
+
+pub struct PostgresContainer(ContainerAsync<GenericImage>);
+
+impl PostgresContainer {
+    pub async fn start() -> Self {
+        let image = env::var("RETINUE_TEST_POSTGRES_IMAGE").unwrap_or("postgres:17-alpine".to_owned());
+        let (name, tag) = image.rsplit_once(':').unwrap_or((&image, "latest"));
+        let on_loopback = PortBinding { host_ip: Some("127.0.0.1".to_owned()), host_port: None };
+        let container = GenericImage::new(name, tag)
+            .with_env_var("POSTGRES_PASSWORD", "retinue")
+            .with_host_config_modifier(move |host| {
+                host.publish_all_ports = Some(false);
+                host.port_bindings = Some([("5432/tcp".to_owned(), Some(vec![on_loopback.clone()]))].into());
+            });
+        Self(container.start().await.expect("PostgreSQL starts in Docker"))
+    }
+
+    pub fn url(address: &str) -> String {
+        format!("postgres://postgres:retinue@{address}/postgres")
+    }
+
+    pub async fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.0.get_host_port_ipv4(5432).await.unwrap())
+    }
+
+    pub async fn stop(&self, signal: &str) {
+        self.docker(&["kill", "--signal", signal]).await;
+        self.docker(&["wait"]).await;
+    }
+
+    /// Returns its new address.
+    pub async fn start_again(&self) -> String {
+        self.0.start().await.unwrap();
+        let address = self.address().await;
+        until("PostgreSQL", async || PgConnection::connect(&Self::url(&address)).await.ok()).await;
+        address
+    }
+
+    async fn docker(&self, words: &[&str]) {
+        let output = tokio::process::Command::new("docker").args(words).arg(self.0.id()).output().await.unwrap();
+        assert!(output.status.success(), "{output:?}");
     }
 }
 

@@ -13,7 +13,14 @@ use super::{PATIENCE, until};
 
 /// The binary, in `folder`, with none of the settings of whoever runs the tests.
 pub fn command(folder: &Path, env: &[(String, String)]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_retinue"));
+    command_under(&[], folder, env)
+}
+
+/// The same, run by the program and arguments in `launcher`.
+pub fn command_under(launcher: &[String], folder: &Path, env: &[(String, String)]) -> Command {
+    let mut words = launcher.iter().map(String::as_str).chain([env!("CARGO_BIN_EXE_retinue")]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
     command.current_dir(folder).env_clear().env("PATH", std::env::var_os("PATH").unwrap()).envs(env.iter().cloned());
     command
 }
@@ -28,16 +35,21 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn start(mut command: Command, role: &str, log: PathBuf) -> Self {
+    pub async fn start(command: Command, role: &str, log: PathBuf) -> Self {
+        Self::try_start(command, role, log).await.unwrap_or_else(|log| panic!("the server exited: {log}"))
+    }
+
+    /// The error is the log of a server that exited.
+    pub async fn try_start(mut command: Command, role: &str, log: PathBuf) -> Result<Self, String> {
         let child = command.stdin(Stdio::null()).stderr(File::create(&log).unwrap()).spawn().unwrap();
         let mut server = Self { role: role.to_owned(), address: String::new(), url: String::new(), child, log };
-        server.url = until("a server to listen", async || {
-            assert!(server.child.try_wait().unwrap().is_none(), "the server exited");
-            Some(server.log().split_once("listening on ")?.1.split_once(['\n', '"'])?.0.to_owned())
+        server.url = until("a server to listen", async || match server.child.try_wait().unwrap() {
+            Some(_) => Some(Err(server.log())),
+            None => Some(Ok(server.log().split_once("listening on ")?.1.split_once(['\n', '"'])?.0.to_owned())),
         })
-        .await;
+        .await?;
         server.address = server.url.split_once("://").unwrap().1.to_owned();
-        server
+        Ok(server)
     }
 
     pub fn url(&self) -> String {
@@ -46,6 +58,12 @@ impl Server {
 
     pub fn log(&self) -> String {
         fs::read_to_string(&self.log).unwrap_or_default()
+    }
+
+    /// The most memory that it has held at once. Linux only.
+    pub fn peak_mib(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap().parse::<u64>().unwrap() >> 10
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -112,7 +112,7 @@ pub fn steps<const N: usize>(answers: [Answer; N]) -> impl Fn(&Asked) -> Answer 
 }
 
 /// A request to a path that a test serves.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Hit {
     pub path: String,
     pub headers: HeaderMap,
@@ -269,6 +269,11 @@ impl World {
 
     pub fn hits(&self, name: &str) -> Vec<Hit> {
         self.routes.lock().unwrap().hits.get(name).cloned().unwrap_or_default()
+    }
+
+    /// Keeps a long test's memory flat.
+    pub fn forget_hits(&self) {
+        self.routes.lock().unwrap().hits.clear();
     }
 
     pub fn asked(&self, agent: &str) -> Vec<Asked> {

@@ -73,6 +73,9 @@ pub struct Engine {
     /// How many tasks a worker, and how many leads an orchestrator, works on at once
     #[arg(long, env = "RETINUE_SLOTS", default_value_t = 5000, value_parser = value_parser!(u32).range(1..=30_000))]
     pub slots: u32,
+    /// How many of a tenant's runs may be queued or running before more are refused
+    #[arg(long, env = "RETINUE_MAX_ACTIVE_RUNS", default_value_t = 20_000, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
+    pub max_active_runs: u32,
     /// Delete runs, and whole sessions, this long after they ended [default: keep them]
     #[arg(long, env = "RETINUE_RETAIN", value_name = "DURATION", value_parser = retention)]
     pub retain: Option<Duration>,

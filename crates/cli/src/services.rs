@@ -37,6 +37,7 @@ impl Running {
             lease: engine.lease,
             embedded,
             retention: engine.retain,
+            max_active_runs: engine.max_active_runs as usize,
             closing: self.store_closing.clone(),
         };
         Ok(self.store.insert(Store::open(engine.database(), options).await?).clone())

@@ -8,6 +8,11 @@ use serde_saphyr::Spanned;
 
 use crate::Problem;
 
+/// Room for thousands of agents, and little enough that a document which is made to explode is refused at once.
+const MAX_VALUES: usize = 100_000;
+const MAX_TEXT_BYTES: usize = 16 << 20;
+const MAX_DEPTH: usize = 64;
+
 #[derive(Debug)]
 pub(crate) struct Node {
     pub line: u64,
@@ -24,11 +29,24 @@ pub(crate) enum Shape {
 impl Node {
     pub fn parse(text: &str, file: &str) -> Result<Self, Problem> {
         // Without this, `no` and `on` would be booleans even as names or enum values.
-        let options = serde_saphyr::options! { strict_booleans: true };
+        let options = serde_saphyr::options! {
+            strict_booleans: true,
+            budget: serde_saphyr::budget! { max_events: MAX_VALUES, max_total_scalar_bytes: MAX_TEXT_BYTES, max_depth: MAX_DEPTH },
+        };
         serde_saphyr::from_str_with_options(text, options).map_err(|error| {
-            let line = error.location().map(|location| location.line());
-            let cause = format!("not valid YAML or JSON: {}", error.without_snippet());
-            Problem::new(file.to_owned(), line, cause, "indent with spaces, and quote text that contains `: ` or ` #`")
+            let (line, said) = (error.location().map(|location| location.line()), error.without_snippet().to_string());
+            // The parser's own limit on nesting has no variant, and a breach inside an alias is wrapped.
+            let (cause, fix) = if said.starts_with("budget breached") || said.starts_with("recursion limit") {
+                let size = format!("{MAX_VALUES} keys and values, {} MiB of text", MAX_TEXT_BYTES >> 20);
+                let cause = format!("with its aliases expanded, it is over the limit of {size} or {MAX_DEPTH} levels");
+                (cause, "make it smaller or flatter; agents can move to `agent_folders`")
+            } else {
+                (
+                    format!("not valid YAML or JSON: {said}"),
+                    "indent with spaces, and quote text that contains `: ` or ` #`",
+                )
+            };
+            Problem::new(file.to_owned(), line, cause, fix)
         })
     }
 

@@ -93,6 +93,9 @@ impl Config {
         let mut config =
             Self { folder: folder.unwrap_or_default(), model_override: model.map(str::to_owned), ..Self::default() };
 
+        if reader.root(&root).is_null() {
+            reader.root(&root).reject("the file is empty", "define `agents`; `retinue init` writes an example");
+        }
         let mut top = reader.root(&root).fields();
         config.providers = provider::read_all(top.get("providers"), &config.folder);
         config.prices = provider::read_prices(top.get("prices"));

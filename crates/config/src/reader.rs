@@ -84,7 +84,7 @@ impl<'a> Item<'a> {
         }
     }
 
-    fn is_null(&self) -> bool {
+    pub fn is_null(&self) -> bool {
         self.scalar().is_some_and(Value::is_null)
     }
 

@@ -88,6 +88,11 @@ fn broken_syntax_names_its_line() {
 }
 
 #[test]
+fn a_file_with_nothing_in_it_is_a_mistake() {
+    assert_problems("# agents go here\n", &["the file is empty"]);
+}
+
+#[test]
 fn anchors_and_merges_are_followed() {
     let config =
         parse("agents:\n  a: &base { model: openai/m, max_steps: 3 }\n  b: { <<: *base, max_steps: 4 }").unwrap();

@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -20,6 +20,7 @@ use crate::{Channel, Store, lock};
 
 /// A subscriber that falls further behind loses news and is told to read again.
 const BACKLOG: usize = 1024;
+const BACKLOG_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Feed(Arc<Mutex<State>>);
@@ -33,16 +34,22 @@ struct State {
 
 #[derive(Clone)]
 struct Subscriber {
-    news: mpsc::Sender<Box<Kind>>,
-    missed: Arc<AtomicBool>,
+    news: mpsc::Sender<Box<(Kind, usize)>>,
+    lag: Arc<Lag>,
+}
+
+#[derive(Default)]
+struct Lag {
+    bytes: AtomicUsize,
+    missed: AtomicBool,
 }
 
 /// News of one topic. It is a hint to be checked against the store, never the only copy.
 pub struct Subscription {
     feed: Feed,
     topic: Topic,
-    news: mpsc::Receiver<Box<Kind>>,
-    missed: Arc<AtomicBool>,
+    news: mpsc::Receiver<Box<(Kind, usize)>>,
+    lag: Arc<Lag>,
 }
 
 impl Feed {
@@ -74,13 +81,13 @@ impl Feed {
     pub fn subscribe(&self, subject: Subject, key: &str) -> Subscription {
         let topic = Topic { subject: subject.into(), key: key.to_owned() };
         let (sender, news) = mpsc::channel(BACKLOG);
-        let missed = Arc::<AtomicBool>::default();
+        let lag = Arc::<Lag>::default();
         let mut state = lock(&self.0);
         if !state.topics.contains_key(&topic) {
             state.request(&topic, false);
         }
-        state.topics.entry(topic.clone()).or_default().push(Subscriber { news: sender, missed: missed.clone() });
-        Subscription { feed: self.clone(), topic, news, missed }
+        state.topics.entry(topic.clone()).or_default().push(Subscriber { news: sender, lag: lag.clone() });
+        Subscription { feed: self.clone(), topic, news, lag }
     }
 
     async fn follow(self, mut client: StoreServiceClient<Channel>) {
@@ -142,8 +149,11 @@ impl State {
 
 impl Subscriber {
     fn send(&self, kind: Kind) {
-        if self.news.try_send(Box::new(kind)).is_err() {
-            self.missed.store(true, Ordering::Relaxed);
+        let size = kind.encoded_len();
+        let has_room = self.lag.bytes.fetch_add(size, Ordering::Relaxed) < BACKLOG_BYTES;
+        if !has_room || self.news.try_send(Box::new((kind, size))).is_err() {
+            self.lag.bytes.fetch_sub(size, Ordering::Relaxed);
+            self.lag.missed.store(true, Ordering::Relaxed);
         }
     }
 }
@@ -151,10 +161,12 @@ impl Subscriber {
 impl Subscription {
     /// The next news. After `patience` without any it says to read again, in case a replica is out of reach.
     pub async fn next(&mut self, patience: Duration) -> Kind {
-        if self.news.is_empty() && self.missed.swap(false, Ordering::Relaxed) {
+        if self.news.is_empty() && self.lag.missed.swap(false, Ordering::Relaxed) {
             return Kind::Reread(true);
         }
-        tokio::time::timeout(patience, self.news.recv()).await.ok().flatten().map_or(Kind::Reread(true), |kind| *kind)
+        let Ok(Some(news)) = tokio::time::timeout(patience, self.news.recv()).await else { return Kind::Reread(true) };
+        self.lag.bytes.fetch_sub(news.1, Ordering::Relaxed);
+        news.0
     }
 }
 
@@ -162,7 +174,7 @@ impl Drop for Subscription {
     fn drop(&mut self) {
         let mut state = lock(&self.feed.0);
         let Some(subscribers) = state.topics.get_mut(&self.topic) else { return };
-        subscribers.retain(|subscriber| !Arc::ptr_eq(&subscriber.missed, &self.missed));
+        subscribers.retain(|subscriber| !Arc::ptr_eq(&subscriber.lag, &self.lag));
         if subscribers.is_empty() {
             state.topics.remove(&self.topic);
             state.request(&self.topic, true);

@@ -1,6 +1,14 @@
 //! Outbound HTTP, to providers, tools, remote agents and webhooks.
 
-use std::{error::Error, pin::Pin, sync::LazyLock, time::Duration};
+use std::{
+    error::Error,
+    pin::Pin,
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
@@ -15,6 +23,9 @@ const ERROR_BODY_BYTES: usize = 16 * 1024;
 
 /// A long answer is about 250 bytes a token on the wire, so this is several times any model's output limit.
 const MAX_STREAM_BYTES: usize = 128 << 20;
+
+/// Room for the longest answer as both text and object, with JSON's escapes. An event is held whole in memory.
+const MAX_EVENT_BYTES: usize = 16 << 20;
 
 const REDACTED: &str = "[redacted]";
 
@@ -123,19 +134,25 @@ struct Broken(String);
 
 /// A response's server-sent events. The stream fails if it is silent for `idle`, or never ends.
 pub fn events(response: Response, idle: Duration) -> Events {
-    let chunks = stream::try_unfold((response, 0), move |(mut response, read): (Response, usize)| async move {
-        let silent = |_| Broken(format!("the stream was silent for {idle:?}"));
-        let broken = |error| Broken(format!("the stream broke: {}", root_cause(&error)));
-        match timeout(idle, response.chunk()).await.map_err(silent)?.map_err(broken)? {
-            Some(_) if read > MAX_STREAM_BYTES => {
-                Err(Broken(format!("the stream is over {} MiB", MAX_STREAM_BYTES >> 20)))
+    let unfinished = Arc::new(AtomicUsize::new(0));
+    let chunks =
+        stream::try_unfold((response, 0, unfinished.clone()), move |(mut response, read, unfinished)| async move {
+            let silent = |_| Broken(format!("the stream was silent for {idle:?}"));
+            let broken = |error| Broken(format!("the stream broke: {}", root_cause(&error)));
+            let chunk: Option<Bytes> = timeout(idle, response.chunk()).await.map_err(silent)?.map_err(broken)?;
+            let size = chunk.as_ref().map_or(0, Bytes::len);
+            if read > MAX_STREAM_BYTES {
+                Err(Broken(format!("the stream is over the limit of {} MiB", MAX_STREAM_BYTES >> 20)))
+            } else if unfinished.fetch_add(size, Ordering::Relaxed) > MAX_EVENT_BYTES {
+                Err(Broken(format!("an event is over the limit of {} MiB", MAX_EVENT_BYTES >> 20)))
+            } else {
+                Ok(chunk.map(|chunk| (chunk, (response, read + size, unfinished))))
             }
-            chunk => {
-                Ok(chunk.map(|chunk: Bytes| (chunk.len(), chunk)).map(|(size, chunk)| (chunk, (response, read + size))))
-            }
-        }
-    });
-    Box::pin(SseByteStream::new(chunks).map(|event| event.map_err(|error| root_cause(&error))))
+        });
+    Box::pin(SseByteStream::new(chunks).map(move |event| {
+        unfinished.store(0, Ordering::Relaxed);
+        event.map_err(|error| root_cause(&error))
+    }))
 }
 
 /// Reads what is left of a stream in the background, so that its connection can be used again.

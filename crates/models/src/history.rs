@@ -91,7 +91,11 @@ pub(crate) fn attached(json: &str, own: bool) -> Map<String, Value> {
 }
 
 pub(crate) fn is_object(text: &str) -> bool {
-    text.trim_end().ends_with('}') && serde_json::from_str::<&RawValue>(text).is_ok()
+    // Only a full parse refuses the nesting that providers refuse, and few texts have the brackets for that.
+    let is_shallow = || {
+        text.bytes().filter(|byte| b"{[".contains(byte)).count() < 128 || serde_json::from_str::<Value>(text).is_ok()
+    };
+    text.trim_end().ends_with('}') && serde_json::from_str::<&RawValue>(text).is_ok() && is_shallow()
 }
 
 /// An image's own URL, or a `data:` one.

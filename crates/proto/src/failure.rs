@@ -50,6 +50,7 @@ codes! {
     ApprovalAlreadyDecided "APPROVAL_ALREADY_DECIDED" Aborted,
     RequestTooLarge "REQUEST_TOO_LARGE" OutOfRange,
     UnsupportedMediaType "UNSUPPORTED_MEDIA_TYPE" InvalidArgument,
+    ResourceExhausted "RESOURCE_EXHAUSTED" ResourceExhausted,
     Unavailable "UNAVAILABLE" Unavailable,
     Internal "INTERNAL" Internal,
 

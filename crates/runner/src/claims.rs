@@ -9,13 +9,13 @@ use retinue_mesh::{lock, rpc};
 use retinue_proto::mesh::{Claim, RenewLeasesRequest, Standing, Verdict};
 use tokio::{
     sync::{oneshot, watch},
-    time::{MissedTickBehavior, timeout},
+    time::{Instant, MissedTickBehavior, timeout},
 };
 
 use crate::Shared;
 
 /// Renewals per lease. Several can fail, each on another replica, before one is missed.
-const RENEWALS: u32 = 4;
+pub(crate) const RENEWALS: u32 = 4;
 
 #[derive(Default)]
 pub(crate) struct Claims(Mutex<HashMap<(String, u32), Holder>>);
@@ -34,6 +34,8 @@ pub(crate) struct Holding {
     pub news: watch::Receiver<Verdict>,
     /// Ends when this process's driver of the task's previous claim has let go.
     pub predecessor: Option<oneshot::Receiver<()>>,
+    /// The claim is known to have stood at some time after this.
+    pub vouched_at: Option<Instant>,
     _finished: oneshot::Sender<()>,
 }
 
@@ -49,7 +51,7 @@ impl Holding {
             previous.tell(Verdict { standing: standing.into(), ..Verdict::default() });
             previous.finished
         });
-        Self { runner, claim, news, predecessor, _finished }
+        Self { vouched_at: runner.link.vouched_at(), runner, claim, news, predecessor, _finished }
     }
 }
 

@@ -200,6 +200,7 @@ impl Driver {
             let plan = self.machine.poll(time::now(), flush);
             let committed = plan.commit.is_some();
             if let Some(commit) = plan.commit {
+                holding.vouched_at = Some(Instant::now());
                 let verdict = self.commit(&holding.claim, commit).await?;
                 if verdict.standing() != Standing::Held {
                     return Ok(verdict.standing());
@@ -209,6 +210,17 @@ impl Driver {
                 self.machine.handle(Input::Accepted(verdict), time::now());
             }
             self.send_delta();
+            // After a stall on either side, an assignment or an old "held" may no longer be true.
+            if !plan.effects.is_empty()
+                && holding.vouched_at.is_none_or(|at| at.elapsed() > self.runner.setting.lease / 2)
+            {
+                holding.vouched_at = Some(Instant::now());
+                let nothing = Commit { claim: Some(holding.claim.clone()), ..Commit::default() };
+                match self.send_commit(&nothing).await?.standing() {
+                    Standing::Held => {}
+                    standing => return Ok(standing),
+                }
+            }
             plan.effects.into_iter().for_each(|effect| self.perform(effect));
             if committed {
                 continue;
@@ -246,7 +258,6 @@ impl Driver {
             _ => true,
         };
         let commit = Commit { claim: Some(claim.clone()), sequence: self.commits, ..commit };
-        let sent = Instant::now();
         let verdict = self.send_commit(&commit).await?;
         self.runner.spending.record(&commit.spending);
         if let Some(Then::End(Outcome { error: Some(error), .. })) = &commit.then {
@@ -259,9 +270,7 @@ impl Driver {
                 "a turn failed"
             );
         }
-        // If this process stalled, an old "held" may no longer be true, and nothing may start on it.
-        let stale = verdict.standing() == Standing::Held && sent.elapsed() > self.runner.setting.lease / 2;
-        if stale { self.send_commit(&commit).await } else { Ok(verdict) }
+        Ok(verdict)
     }
 
     async fn send_commit(&self, commit: &Commit) -> Result<Verdict, Failure> {

@@ -9,12 +9,15 @@ use std::{
 use retinue_mesh::lock;
 use retinue_proto::{
     Code, Failure,
-    mesh::{AttachRequest, AttachResponse, Offer, attach_request, attach_response::Kind},
+    mesh::{AttachRequest, AttachResponse, Offer, Ping, attach_request, attach_response::Kind},
 };
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::{
+    sync::{Notify, mpsc, oneshot},
+    time::Instant,
+};
 use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 
-use crate::{Shared, driver};
+use crate::{Shared, claims::RENEWALS, driver};
 
 /// Each task has at most one request under way, so only deltas can fill this, and they may be dropped.
 const BACKLOG: usize = 65_536;
@@ -33,6 +36,8 @@ struct State {
     awaiting: HashMap<u64, oneshot::Sender<Box<Kind>>>,
     last_id: u64,
     connections: u64,
+    /// Every assignment still to come on this stream was made after this.
+    vouched_at: Option<Instant>,
 }
 
 impl Link {
@@ -53,6 +58,11 @@ impl Link {
     /// Changes whenever the stream is replaced.
     pub fn connection(&self) -> u64 {
         lock(&self.state).connections
+    }
+
+    /// A time before the start of the lease of any assignment that arrives now.
+    pub fn vouched_at(&self) -> Option<Instant> {
+        lock(&self.state).vouched_at
     }
 
     /// One attempt. After a transient failure the request may or may not have been carried out.
@@ -132,6 +142,7 @@ async fn attach(runner: &Arc<Shared>, skip: usize) -> Result<(), Failure> {
     {
         let mut state = lock(&link.state);
         (state.upstream, state.connections) = (Some(upstream), state.connections + 1);
+        state.vouched_at = Some(Instant::now());
         state.send(0, attach_request::Kind::Offer(runner.offer()));
     }
     link.reconnected.notify_waiters();
@@ -151,7 +162,17 @@ async fn attach(runner: &Arc<Shared>, skip: usize) -> Result<(), Failure> {
         runner.setting.store.until_not_preferred(runner.process, &address).await;
         link.request(attach_request::Kind::Offer(Offer { queues: Vec::new(), ..runner.offer() })).await.ok();
     };
+    let ping = async {
+        loop {
+            tokio::time::sleep(runner.setting.lease / RENEWALS).await;
+            let sent = Instant::now();
+            if link.request(attach_request::Kind::Ping(Ping {})).await.is_ok() {
+                lock(&link.state).vouched_at = Some(sent);
+            }
+        }
+    };
     tokio::select! {
+        () = ping => {}
         () = receive => {}
         () = move_on => {}
     }

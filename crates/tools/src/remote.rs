@@ -17,9 +17,6 @@ use tokio::time::timeout;
 
 use crate::{MAX_OUTPUT_BYTES, Site};
 
-/// Room for an answer as both text and object, with JSON's escapes.
-const MAX_EVENT_BYTES: usize = 4 * MAX_OUTPUT_BYTES;
-
 /// A cancellation waits this long for a paused remote to hear of it.
 const ABANDON_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -106,9 +103,6 @@ async fn read((mut events, token): Stream, until_it_works: bool) -> Result<Remot
         let data = event.data.unwrap_or_default();
         match event.event.as_deref() {
             Some("done") => break,
-            _ if data.len() > MAX_EVENT_BYTES => {
-                return Err(failed(format!("an event is over {MAX_EVENT_BYTES} bytes")));
-            }
             None | Some("message" | "error") if !data.trim().is_empty() => {}
             _ => continue,
         }

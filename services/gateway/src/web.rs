@@ -71,6 +71,7 @@ pub(crate) fn refusal(failure: &Failure, body: &serde_json::Value) -> Response {
         (_, tonic::Code::PermissionDenied) => StatusCode::FORBIDDEN,
         (_, tonic::Code::NotFound) => StatusCode::NOT_FOUND,
         (_, tonic::Code::Aborted) => StatusCode::CONFLICT,
+        (_, tonic::Code::ResourceExhausted) => StatusCode::TOO_MANY_REQUESTS,
         (_, tonic::Code::Unavailable) => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
     };

@@ -16,6 +16,7 @@ pub(crate) enum Request {
     Job(Job),
     /// With the id of the request, to acknowledge it.
     Offer(Offer, u64, Outbox),
+    Ping(u64, Outbox),
     Detach(Outbox),
     Dropped {
         process: u64,

@@ -1,5 +1,6 @@
 //! The store: sessions, logs, the task queue, leases and approvals. It is the only service that speaks SQL.
 
+mod admission;
 mod cache;
 mod census;
 mod db;
@@ -37,6 +38,8 @@ pub struct Options {
     pub embedded: bool,
     /// How long finished runs are kept; `None` is for ever.
     pub retention: Option<Duration>,
+    /// How many of a tenant's runs may be queued or running.
+    pub max_active_runs: usize,
     /// Ends the store's streams and background work.
     pub closing: CancellationToken,
 }
@@ -52,6 +55,9 @@ struct Shared {
     /// Until when the last sweep vouches for the database, so that one which hangs counts like one which fails.
     healthy_until: AtomicI64,
     writer: job::Queue,
+    /// Follows `closing` once the writer has stopped, so that no claim is made that its holder never hears of.
+    closed: CancellationToken,
+    admission: admission::Admission,
     followers: followers::Followers,
     hints: mpsc::Sender<hints::Hint>,
     /// A run has a timer that is due before the next sweep.
@@ -73,6 +79,8 @@ impl Store {
             replica: fastrand::u64(..),
             healthy_until: AtomicI64::new(time::now() + sweeper::HEALTHY_FOR_MS),
             writer,
+            closed: CancellationToken::new(),
+            admission: admission::Admission::default(),
             followers: followers::Followers::default(),
             hints,
             alarm_set: Notify::new(),

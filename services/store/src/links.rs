@@ -1,6 +1,9 @@
 //! The processes attached to this store, and the slots that each has free.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
+    time::{Duration, Instant},
+};
 
 use retinue_proto::mesh::{Assignment, AttachResponse, Claim, Offer, attach_response::Kind};
 
@@ -20,13 +23,16 @@ struct Link {
     queues: HashSet<String>,
     slots: usize,
     lease_ms: u32,
+    last_ping: Instant,
     /// Epochs, by run and task.
     held: BTreeMap<(String, u32), u32>,
 }
 
 impl Link {
+    /// A process that has missed two pings may be frozen or cut off, and each task given to it would lose a lease.
     fn free(&self) -> usize {
-        self.slots.saturating_sub(self.held.len())
+        let patience = Duration::from_millis(u64::from(self.lease_ms / 2).max(1000));
+        if self.last_ping.elapsed() > patience { 0 } else { self.slots.saturating_sub(self.held.len()) }
     }
 }
 
@@ -35,7 +41,14 @@ impl Links {
         self.backlog.extend(offer.queues.iter().cloned());
         let held = offer.held.into_iter().map(|claim| ((claim.run_id, claim.task), claim.epoch)).collect();
         let (queues, slots) = (offer.queues.into_iter().collect(), offer.slots as usize);
-        self.links.insert(offer.process, Link { outbox, queues, slots, lease_ms: offer.lease_ms, held });
+        self.links.insert(
+            offer.process,
+            Link { outbox, queues, slots, lease_ms: offer.lease_ms, last_ping: Instant::now(), held },
+        );
+    }
+
+    pub fn hear(&mut self, outbox: &Outbox) {
+        self.links.values_mut().filter(|link| link.outbox.is(outbox)).for_each(|link| link.last_ping = Instant::now());
     }
 
     /// Its claims stand until their leases run out, since the process may only have lost its connection.

@@ -29,6 +29,8 @@ impl Shared {
         let context = new.context.clone().unwrap_or_default();
         let tenant = context.caller.as_ref().map_or("", |caller| &caller.tenant);
         let in_session = !context.session_id.is_empty();
+        // A start that is refused may yet be the repeat of one that was accepted.
+        let place = self.admit(tenant).await;
         for attempt in 0..START_ATTEMPTS {
             let previous = match in_session {
                 true => self.db.run(tenant, RunKey::LastOfSession(&context.session_id)).await?,
@@ -37,7 +39,7 @@ impl Shared {
             let opened = Ledger::open(&new, previous.as_ref(), time::now());
             // Looked up after the session, or a repeat that races its original could be refused as busy.
             let same = match context.request_id.as_str() {
-                "" if attempt == 0 && opened.is_ok() => None,
+                "" if attempt == 0 && opened.is_ok() && place.is_ok() => None,
                 "" => self.db.run(tenant, RunKey::Id(&context.id)).await?,
                 request_id => self.db.run(tenant, RunKey::Request(request_id)).await?,
             };
@@ -51,6 +53,7 @@ impl Shared {
                         }
                         (opened, _) => opened?,
                     };
+                    place.as_ref().map_err(Failure::clone)?;
                     let created = (ledger.describe(), ledger.stored().turn);
                     if !self.writer.create(ledger).await? {
                         continue;

@@ -2,12 +2,11 @@
 
 use std::{pin::Pin, sync::Arc};
 
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, stream};
 use retinue_proto::mesh::{
     AttachRequest, AttachResponse, FollowRequest, FollowResponse, LateResult, Verdict, attach_request, attach_response,
 };
 use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
@@ -38,14 +37,21 @@ impl<T> Clone for Sender<T> {
 impl<T: Send + 'static> Sender<T> {
     fn open(store: &Shared) -> (Self, Outgoing<T>) {
         let (queue, receiver) = mpsc::channel(BACKLOG);
-        let cut_off = store.options.closing.child_token();
-        let stream =
-            ReceiverStream::new(receiver).map(|item: Box<T>| Ok(*item)).take_until(cut_off.clone().cancelled_owned());
+        let cut_off = store.closed.child_token();
+        // What is queued still goes out after a cut: it may hold claims, which would otherwise wait out a lease.
+        let stream = stream::unfold((receiver, cut_off.clone()), |(mut receiver, cut_off)| async {
+            let next: Box<T> = tokio::select! {
+                biased;
+                next = receiver.recv() => next?,
+                () = cut_off.cancelled() => return None,
+            };
+            Some((Ok(*next), (receiver, cut_off)))
+        });
         (Self { queue, cut_off }, Box::pin(stream))
     }
 
     pub fn send(&self, message: T) {
-        if self.queue.try_send(Box::new(message)).is_err() {
+        if self.cut_off.is_cancelled() || self.queue.try_send(Box::new(message)).is_err() {
             self.cut_off.cancel();
         }
     }
@@ -98,6 +104,7 @@ fn take_request(
     let (shared, outbox) = (store.clone(), outbox.clone());
     match kind {
         Kind::Offer(offer) => return Some(Request::Offer(offer, id, outbox)),
+        Kind::Ping(_) => return Some(Request::Ping(id, outbox)),
         Kind::Dropped(claim) => return Some(Request::Dropped { process, claim }),
         Kind::Commit(commit) => {
             let run_id = commit.claim.as_ref().map(|claim| claim.run_id.clone()).unwrap_or_default();

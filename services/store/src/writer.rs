@@ -69,7 +69,7 @@ impl Writer {
     }
 
     pub async fn run(mut self, mut requests: mpsc::Receiver<Request>) {
-        let closing = self.store.options.closing.clone();
+        let (closing, _closed) = (self.store.options.closing.clone(), self.store.closed.clone().drop_guard());
         let mut received = Vec::new();
         loop {
             let next_nudge = self.nudges.front().map(|(at, _)| *at);
@@ -93,6 +93,10 @@ impl Writer {
             Request::Offer(offer, id, outbox) => {
                 outbox.send(AttachResponse { id, kind: Some(Kind::Verdict(Verdict::default())) });
                 self.links.attach(offer, outbox);
+            }
+            Request::Ping(id, outbox) => {
+                outbox.send(AttachResponse { id, kind: Some(Kind::Verdict(Verdict::default())) });
+                self.links.hear(&outbox);
             }
             Request::Detach(outbox) => self.links.detach(&outbox),
             Request::Dropped { process, claim } => self.links.release(process, &claim),

@@ -173,6 +173,13 @@ impl Database {
         self.read(&format!("{} UNION ALL {}", of(1), of(2)), &[]).await
     }
 
+    /// How many of a tenant's runs are queued or running, counting no further than `limit`.
+    pub async fn active_runs(&self, tenant: &str, limit: usize) -> Result<usize, Error> {
+        let sql =
+            "SELECT count(*) FROM (SELECT 1 FROM runs WHERE tenant = $1 AND state <> 4 AND state < 3 LIMIT $2) active";
+        Ok(self.read(sql, &[Text(tenant), Int(limit as i64)]).await?.pop().map_or(0, |(count,): (i64,)| count as usize))
+    }
+
     pub async fn pending_approvals(&self) -> Result<i64, Error> {
         Ok(self.read("SELECT count(*) FROM approvals WHERE pending", &[]).await?.pop().map_or(0, |(count,)| count))
     }

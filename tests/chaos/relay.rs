@@ -1,0 +1,92 @@
+//! The network between a process and its peers, which can be cut or made to lose replies.
+
+use std::{
+    io,
+    sync::{Arc, Mutex},
+};
+
+use futures::FutureExt;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    sync::watch,
+};
+
+/// Where a process listens now.
+pub type Address = Arc<Mutex<String>>;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Condition {
+    Open,
+    /// Nothing passes, and nothing says so.
+    Cut,
+    /// Requests pass, and replies are held back.
+    Deaf,
+}
+
+/// All of one process's outgoing connections. The number counts how often they were reset.
+#[derive(Clone)]
+pub struct Line(watch::Sender<(Condition, u64)>);
+
+impl Line {
+    pub fn new() -> Self {
+        Self(watch::Sender::new((Condition::Open, 0)))
+    }
+
+    pub fn set(&self, condition: Condition) {
+        self.0.send_modify(|(current, _)| *current = condition);
+    }
+
+    /// Closes every connection, and so loses whatever was held back.
+    pub fn reset(&self) {
+        self.0.send_modify(|state| *state = (Condition::Open, state.1 + 1));
+    }
+
+    /// Returns an address that leads to `target` over this line, wherever that moves.
+    pub async fn to(&self, target: &Address) -> String {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let (address, line, target) = (listener.local_addr().unwrap().to_string(), self.clone(), target.clone());
+        tokio::spawn(async move {
+            while let Ok((near, _)) = listener.accept().await {
+                let target = target.lock().unwrap().clone();
+                tokio::spawn(line.clone().carry(near, target));
+            }
+        });
+        address
+    }
+
+    async fn carry(self, near: TcpStream, target: String) -> io::Result<()> {
+        let resets = self.0.borrow().1;
+        let far = TcpStream::connect(target).await?;
+        near.set_nodelay(true)?;
+        far.set_nodelay(true)?;
+        let ((requests, to_near), (replies, to_far), mut state) =
+            (near.into_split(), far.into_split(), self.0.subscribe());
+        tokio::select! {
+            biased;
+            _ = state.wait_for(|(_, current)| *current != resets).map(drop) => Ok(()),
+            ended = self.pump(requests, to_far, |condition| condition != Condition::Cut) => ended,
+            ended = self.pump(replies, to_near, |condition| condition == Condition::Open) => ended,
+        }
+    }
+
+    async fn pump(
+        &self,
+        mut from: OwnedReadHalf,
+        mut to: OwnedWriteHalf,
+        passes: fn(Condition) -> bool,
+    ) -> io::Result<()> {
+        let (mut state, mut buffer) = (self.0.subscribe(), vec![0; 16 << 10]);
+        loop {
+            let size = from.read(&mut buffer).await?;
+            state.wait_for(|(condition, _)| passes(*condition)).map(drop).await;
+            if size == 0 {
+                return Ok(());
+            }
+            to.write_all(&buffer[..size]).await?;
+        }
+    }
+}
