@@ -59,6 +59,23 @@ def test_a_start_whose_reply_is_lost_makes_one_run(page, mesh):
     assert len(mesh.call("RunService/ListRuns")["runs"]) == 1
 
 
+def test_a_hidden_tab_lets_go_of_its_stream_and_catches_up(page, mesh):
+    # A headless browser hides no tab, so this says what a browser would.
+    set_hidden = """(value) => {
+        Object.defineProperty(document, 'hidden', { value, configurable: true });
+        document.dispatchEvent(new Event('visibilitychange'));
+    }"""
+    mesh.serve_clerk()
+    run = mesh.run("clerk")
+    page.goto(mesh.at(f"runs/{run['id']}"))
+    expect(button(page, "Approve")).to_be_visible()
+    with page.expect_event("requestfailed", lambda request: request.url.endswith("WatchRun")):
+        page.evaluate(set_hidden, True)
+    mesh.call("RunService/CancelRun", runId=run["id"])
+    page.evaluate(set_hidden, False)
+    expect(page.get_by_role("heading", level=1)).to_contain_text("Cancelled")
+
+
 def test_leaving_a_run_frees_its_connection(page, mesh):
     mesh.serve_clerk()
     # More paused runs than a browser has connections.

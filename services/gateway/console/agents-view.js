@@ -25,7 +25,16 @@ function edgesOf({ name: from, subagents = [], handoffs = [] }) {
 
 /** @param {Edge['kind']} kind */
 function arrowhead(kind) {
-  const shape = { id: `arrow-${kind}`, class: kind, viewBox: '0 0 8 8', refX: 8, refY: 4, markerWidth: 6, markerHeight: 6, orient: 'auto' };
+  const shape = {
+    id: `arrow-${kind}`,
+    class: kind,
+    viewBox: '0 0 8 8',
+    refX: 8,
+    refY: 4,
+    markerWidth: 6,
+    markerHeight: 6,
+    orient: 'auto',
+  };
   return svg('marker', shape, svg('path', { d: 'M0 0 8 4 0 8z' }));
 }
 
@@ -40,13 +49,22 @@ function graph(agents, availableWidth, choose) {
   const { places, ...size } = layOut([...names], edges, oriented(NODE), upright ? Infinity : availableWidth);
   /** @param {string} name */
   const placeOf = (name) => /** @type {import('./graph-layout.js').Place} */ (places.get(name));
-  const lines = edges.map(({ from, to, kind }) => svg(
-    'path',
-    { class: `edge ${kind}`, d: edgePath(placeOf(from), placeOf(to), kind, oriented(NODE)), 'marker-end': `url(#arrow-${kind})` },
-    svg('title', '', `${from} ${kind === 'handoff' ? 'hands off' : 'delegates'} to ${to}`),
-  ));
+  const lines = edges.map(({ from, to, kind }) =>
+    svg(
+      'path',
+      {
+        class: `edge ${kind}`,
+        d: edgePath(placeOf(from), placeOf(to), kind, oriented(NODE)),
+        'marker-end': `url(#arrow-${kind})`,
+      },
+      svg('title', '', `${from} ${kind === 'handoff' ? 'hands off' : 'delegates'} to ${to}`),
+    ),
+  );
   /** @param {string} [name] */
-  const highlight = (name) => edges.forEach(({ from, to }, index) => lines[index].classList.toggle('faded', !!name && from !== name && to !== name));
+  const highlight = (name) =>
+    edges.forEach(({ from, to }, index) =>
+      lines[index].classList.toggle('faded', !!name && from !== name && to !== name),
+    );
 
   const boxes = agents.map((agent) => {
     const { name } = agent;
@@ -81,15 +99,23 @@ function graph(agents, availableWidth, choose) {
 /** @param {Agent} agent */
 function agentCard(agent) {
   const { name, description, tools, subagents, handoffs, remote } = agent;
-  const lists = Object.entries({ 'Sub-agents': subagents, Handoffs: handoffs, Tools: tools }).map(([label, items]) =>
-    items && h('div', '', h('h4', '', label), h('div', 'chips', ...items.map((item) => h('code', '', item)))));
+  const lists = Object.entries({ 'Sub-agents': subagents, Handoffs: handoffs, Tools: tools }).map(
+    ([label, items]) =>
+      items && h('div', '', h('h4', '', label), h('div', 'chips', ...items.map((item) => h('code', '', item)))),
+  );
   return h(
     'article',
     { class: 'card stack agent', tabindex: -1, 'aria-label': name },
     h('header', '', h('h2', '', name), h('p', 'muted', modelOf(agent))),
     !!description && textBlock(description),
     ...lists,
-    !remote && h('div', 'actions', linkButton('Chat', href('chat', name)), linkButton('Runs', runsHref({ agent: name }), 'quiet')),
+    !remote &&
+      h(
+        'div',
+        'actions',
+        linkButton('Chat', href('chat', name)),
+        linkButton('Runs', runsHref({ agent: name }), 'quiet'),
+      ),
   );
 }
 
@@ -109,7 +135,10 @@ export async function agentsView(page, { signal }) {
   function draw() {
     if (frame.clientWidth === drawnWidth) return;
     drawnWidth = frame.clientWidth;
-    fill(frame, graph(agents, drawnWidth, (name) => cards.get(name)?.focus()));
+    fill(
+      frame,
+      graph(agents, drawnWidth, (name) => cards.get(name)?.focus()),
+    );
   }
   window.addEventListener('resize', draw, { signal });
   draw();

@@ -28,7 +28,9 @@ const SECTIONS = [
 const main = h('main', { tabindex: -1 });
 const banner = h('p', { class: 'banner', role: 'status' });
 const badge = h('span', 'badge');
-const links = SECTIONS.map(({ name, title }) => h('a', { href: href(name) }, icon(name), title, name === 'approvals' && badge));
+const links = SECTIONS.map(({ name, title }) =>
+  h('a', { href: href(name) }, icon(name), title, name === 'approvals' && badge),
+);
 let signedIn = new AbortController();
 let visit = new AbortController();
 
@@ -36,7 +38,10 @@ async function showRoute() {
   visit.abort();
   visit = new AbortController();
   const signal = AbortSignal.any([visit.signal, signedIn.signal]);
-  const { path: [name = 'runs', ...path], query } = currentRoute();
+  const {
+    path: [name = 'runs', ...path],
+    query,
+  } = currentRoute();
   const section = SECTIONS.find((candidate) => candidate.name === name);
   links.forEach((link, index) => (link.ariaCurrent = SECTIONS[index] === section ? 'page' : null));
   document.title = `${section?.title ?? 'Not found'} · Retinue`;
@@ -61,12 +66,23 @@ function start() {
   const brand = h('div', 'brand', h('img', { src: 'logo.svg', alt: '' }), 'Retinue');
   const leave = hasKey() && h('button', { type: 'button', onclick: signOut }, icon('key'), 'Sign out');
   const skip = button('Skip to the content', () => main.focus(), 'skip');
-  fill(document.body, h('div', 'shell', skip, h('nav', { 'aria-label': 'Sections' }, brand, ...links, leave), main), banner, toasts);
+  fill(
+    document.body,
+    h('div', 'shell', skip, h('nav', { 'aria-label': 'Sections' }, brand, ...links, leave), main),
+    banner,
+    toasts,
+  );
 
   window.addEventListener('hashchange', showRoute, { signal });
   authentication.addEventListener('refused', askForKey, { signal });
-  inbox.addEventListener('change', () => setText(badge, inbox.pending.size ? number(inbox.pending.size) : ''), { signal });
-  every(20_000, () => document.querySelectorAll('time').forEach((time) => setText(time, fromNow(time.dateTime))), signal);
+  inbox.addEventListener('change', () => setText(badge, inbox.pending.size ? number(inbox.pending.size) : ''), {
+    signal,
+  });
+  every(
+    20_000,
+    () => document.querySelectorAll('time').forEach((time) => setText(time, fromNow(time.dateTime))),
+    signal,
+  );
   inbox.watch(signal);
   showRoute();
 }
@@ -77,5 +93,7 @@ function askForKey() {
   signInView(document.body, start);
 }
 
-connection.addEventListener('change', () => setText(banner, isReconnecting() ? 'The gateway is out of reach. Reconnecting…' : ''));
+connection.addEventListener('change', () =>
+  setText(banner, isReconnecting() ? 'The gateway is out of reach. Reconnecting…' : ''),
+);
 start();

@@ -29,7 +29,8 @@ function context({ subagentPath, roles, createdAt, expiresAt, runId }, linksToRu
     'p',
     'facts',
     timeAgo(createdAt),
-    subagentPath && h('span', '', subagentPath.length > 1 ? `Inside ${subagentPath.slice(0, -1).join(' › ')}` : 'As a sub-agent'),
+    subagentPath &&
+      h('span', '', subagentPath.length > 1 ? `Inside ${subagentPath.slice(0, -1).join(' › ')}` : 'As a sub-agent'),
     roles && h('span', '', `Needs the role ${roles.join(' or ')}`),
     expiresAt && h('span', '', 'Expires ', timeAgo(expiresAt)),
     linksToRun && h('a', { href: href('runs', runId) }, 'Open run'),
@@ -46,7 +47,8 @@ export function approvalCard(approval, { linksToRun, canDecide }) {
     'article',
     { class: 'card approval', tabindex: -1, 'aria-label': `Approval for ${approval.toolName}` },
     h('header', '', icon('waiting'), h('div', '', h('h3', '', ...headline(approval)), context(approval, linksToRun))),
-    kind === 'APPROVAL_KIND_OUTCOME_UNKNOWN' && h('p', '', 'A process died during this call. Check whether it took effect.'),
+    kind === 'APPROVAL_KIND_OUTCOME_UNKNOWN' &&
+      h('p', '', 'A process died during this call. Check whether it took effect.'),
     subject,
     controls,
     problem,
@@ -84,7 +86,12 @@ export function approvalCard(approval, { linksToRun, canDecide }) {
       event.preventDefault();
       submit();
     };
-    return h('form', { class: 'stack', onsubmit }, labelled(label, input), h('div', 'actions', h('button', 'button primary', action), ...others));
+    return h(
+      'form',
+      { class: 'stack', onsubmit },
+      labelled(label, input),
+      h('div', 'actions', h('button', 'button primary', action), ...others),
+    );
   }
 
   const textArea = (required = false) => h('textarea', { rows: 2, dir: 'auto', required });
@@ -99,13 +106,22 @@ export function approvalCard(approval, { linksToRun, canDecide }) {
   function editArguments() {
     const original = indented(argumentsJson);
     const rows = Math.min(original.split('\n').length + 1, 14);
-    const editor = h('textarea', { class: 'code', rows, dir: 'ltr', spellcheck: 'false', autocapitalize: 'off' }, original);
+    const editor = h(
+      'textarea',
+      { class: 'code', rows, dir: 'ltr', spellcheck: 'false', autocapitalize: 'off' },
+      original,
+    );
     const submit = () => {
       const edited = indented(editor.value) === original ? undefined : editor.value;
       if (parseObject(editor.value)) decide({ approved: true, argumentsJson: edited });
       else problem.textContent = 'The arguments must be a JSON object.';
     };
-    const schema = h('details', '', h('summary', 'muted', 'Schema'), textBlock(indented(inputSchemaJson ?? ''), 'code'));
+    const schema = h(
+      'details',
+      '',
+      h('summary', 'muted', 'Schema'),
+      textBlock(indented(inputSchemaJson ?? ''), 'code'),
+    );
     show(form('Arguments', editor, 'Approve with changes', submit, back()), schema);
   }
 
@@ -121,7 +137,9 @@ export function approvalCard(approval, { linksToRun, canDecide }) {
     const takesText = question?.allowFreeText || !options.length;
     show(
       options.length > 0 && h('div', 'actions', ...options),
-      takesText ? form('Your answer', answer, 'Answer', () => decide({ answer: answer.value }), reject()) : h('div', 'actions', reject()),
+      takesText
+        ? form('Your answer', answer, 'Answer', () => decide({ answer: answer.value }), reject())
+        : h('div', 'actions', reject()),
     );
   }
 
@@ -130,7 +148,16 @@ export function approvalCard(approval, { linksToRun, canDecide }) {
     if (kind === 'APPROVAL_KIND_QUESTION') offerAnswers();
     else if (kind === 'APPROVAL_KIND_CALLER') show(resultForm(reject()));
     else if (kind === 'APPROVAL_KIND_OUTCOME_UNKNOWN') show(resultForm(button('Call again', approve), reject()));
-    else show(h('div', 'actions', button('Approve', approve, 'primary'), !!inputSchemaJson && button('Edit arguments', editArguments), reject()));
+    else
+      show(
+        h(
+          'div',
+          'actions',
+          button('Approve', approve, 'primary'),
+          !!inputSchemaJson && button('Edit arguments', editArguments),
+          reject(),
+        ),
+      );
   }
 
   if (canDecide) offer();

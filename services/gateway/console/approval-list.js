@@ -38,7 +38,9 @@ export function approvalList(pending, { atOnce, linksToRun = false, signal }) {
     if (focused < 0 || element.contains(document.activeElement)) return;
     // The next card rather than its button, so that a repeated key press approves nothing unread.
     const next = [...cards.values()][Math.min(focused, cards.size - 1)];
-    (next ?? document.querySelector('.composer textarea') ?? document.querySelector('main'))?.focus({ preventScroll: !next });
+    (next ?? document.querySelector('.composer textarea') ?? document.querySelector('main'))?.focus({
+      preventScroll: !next,
+    });
   }
 
   inbox.addEventListener('change', draw, { signal });

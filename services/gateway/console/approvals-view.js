@@ -9,14 +9,25 @@ import { emptyState, errorState, pageHeader, pill } from './widgets.js';
 function settledRow(approval) {
   const { runId, toolName, agent, decision } = approval;
   const facts = h('span', 'facts', h('span', '', agent), h('span', '', `by ${decision?.decidedBy}`));
-  return h('a', { class: 'list-row', href: href('runs', runId) }, pill(verdict(approval)), h('code', '', toolName), facts);
+  return h(
+    'a',
+    { class: 'list-row', href: href('runs', runId) },
+    pill(verdict(approval)),
+    h('code', '', toolName),
+    facts,
+  );
 }
 
 function placeholder() {
-  if (inbox.isDenied) return emptyState('key', 'This key cannot see approvals', 'Sign in with a key that has the approve scope.');
+  if (inbox.isDenied)
+    return emptyState('key', 'This key cannot see approvals', 'Sign in with a key that has the approve scope.');
   if (inbox.error) return errorState(inbox.error);
   if (!inbox.loaded || inbox.pending.size) return undefined;
-  return emptyState('approvals', 'Nothing is waiting for you', 'Gated calls and questions appear here as agents raise them.');
+  return emptyState(
+    'approvals',
+    'Nothing is waiting for you',
+    'Gated calls and questions appear here as agents raise them.',
+  );
 }
 
 /** @param {HTMLElement} page @param {import('./types.js').Visit} visit */

@@ -19,16 +19,37 @@ const NEAR_END_PX = 80;
 /** @param {HTMLElement} page @param {Agent[]} agents @param {AbortSignal} signal */
 async function choosePartner(page, agents, signal) {
   const { runs = [] } = await ask('ListRuns', {}, signal);
-  const latest = runs.filter((run, index) => run.sessionId && runs.findIndex(({ sessionId }) => sessionId === run.sessionId) === index);
-  const recent = latest.slice(0, RECENT_CHATS).map(({ agent, sessionId = '', createdAt }) =>
-    h('a', { class: 'list-row', href: href('chat', agent, sessionId) }, h('strong', '', agent), h('code', 'muted', sessionId), h('span', 'facts', timeAgo(createdAt))));
-  const partners = agents.filter(({ remote }) => !remote).map(({ name, description, model }) =>
-    h('a', { class: 'card partner', href: href('chat', name) }, h('strong', '', name), h('span', { class: 'muted', dir: 'auto' }, description ?? model)));
+  const latest = runs.filter(
+    (run, index) => run.sessionId && runs.findIndex(({ sessionId }) => sessionId === run.sessionId) === index,
+  );
+  const recent = latest
+    .slice(0, RECENT_CHATS)
+    .map(({ agent, sessionId = '', createdAt }) =>
+      h(
+        'a',
+        { class: 'list-row', href: href('chat', agent, sessionId) },
+        h('strong', '', agent),
+        h('code', 'muted', sessionId),
+        h('span', 'facts', timeAgo(createdAt)),
+      ),
+    );
+  const partners = agents
+    .filter(({ remote }) => !remote)
+    .map(({ name, description, model }) =>
+      h(
+        'a',
+        { class: 'card partner', href: href('chat', name) },
+        h('strong', '', name),
+        h('span', { class: 'muted', dir: 'auto' }, description ?? model),
+      ),
+    );
   page.classList.add('narrow');
   fill(
     page,
     pageHeader('Chat', 'Choose an agent to talk to.'),
-    partners.length ? h('div', 'tiles', ...partners) : emptyState('agents', 'No agents', 'Add one to the configuration.'),
+    partners.length
+      ? h('div', 'tiles', ...partners)
+      : emptyState('agents', 'No agents', 'Add one to the configuration.'),
     recent.length > 0 && h('section', 'stack', h('h2', '', 'Recent conversations'), h('div', 'card list', ...recent)),
   );
 }
@@ -57,7 +78,11 @@ function stickToEnd(scroller, content, signal) {
 async function converse(page, { name, description }, sessionId, signal) {
   const turns = h('div', 'turns');
   const earlier = button('Show earlier turns', () => loadEarlier().catch(showFailure), 'quiet');
-  const welcome = emptyState('chat', `Talk to ${name}`, description ?? 'Its replies, tool calls and approvals appear here.');
+  const welcome = emptyState(
+    'chat',
+    `Talk to ${name}`,
+    description ?? 'Its replies, tool calls and approvals appear here.',
+  );
   const content = h('div', 'chat-column', earlier, turns);
   const scroller = h('div', 'chat-scroller', content);
   const box = composer({ agent: name, sessionId, send, stop: () => cancelRun([...unfinished][0]) });
@@ -90,12 +115,20 @@ async function converse(page, { name, description }, sessionId, signal) {
   function watch(turn) {
     const { id, finishedAt } = turn.model.run;
     if (finishedAt) watchRun(turn, signal).catch(showFailure);
-    else trackUnfinished(id, lastWatch.then(() => watchRun(turn, signal)));
+    else
+      trackUnfinished(
+        id,
+        lastWatch.then(() => watchRun(turn, signal)),
+      );
   }
 
   async function loadEarlier() {
     earlier.hidden = true;
-    const { runs = [], nextPageToken = '' } = await ask('ListRuns', { sessionId, pageSize: TURNS_AT_ONCE, pageToken }, signal);
+    const { runs = [], nextPageToken = '' } = await ask(
+      'ListRuns',
+      { sessionId, pageSize: TURNS_AT_ONCE, pageToken },
+      signal,
+    );
     const loaded = runs.reverse().map((run) => chatTurn(run, signal));
     turns.prepend(...loaded.map(({ element }) => element));
     for (const run of runs) shownRuns.add(run.id);
@@ -120,11 +153,15 @@ async function converse(page, { name, description }, sessionId, signal) {
     const request = { agent: name, input, sessionId, requestId, ifBusy: 'BUSY_POLICY_QUEUE' };
     if (unfinished.size) return watch(addTurn((await ask('StartRun', request, signal)).run, input));
     return new Promise((resolve, reject) => {
-      const stream = streamRun(request, (run) => {
-        trackUnfinished(run.id, stream);
-        resolve();
-        return addTurn(run, input);
-      }, signal);
+      const stream = streamRun(
+        request,
+        (run) => {
+          trackUnfinished(run.id, stream);
+          resolve();
+          return addTurn(run, input);
+        },
+        signal,
+      );
       stream.catch(reject);
     });
   }
@@ -144,7 +181,10 @@ export async function chatView(page, { path: [name, knownSession], signal }) {
   if (!name) return choosePartner(page, agents, signal);
   const agent = agents.find((candidate) => candidate.name === name);
   if (!agent && !knownSession) {
-    fill(page, emptyState('agents', 'No such agent', 'It may have been removed.', linkButton('Choose another', href('chat'))));
+    fill(
+      page,
+      emptyState('agents', 'No such agent', 'It may have been removed.', linkButton('Choose another', href('chat'))),
+    );
     return;
   }
   const sessionId = knownSession ?? `chat-${randomId()}`;

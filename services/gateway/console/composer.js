@@ -16,7 +16,11 @@ export function composer({ agent, sessionId, send, stop }) {
   const draftItem = `retinue.draft.${sessionId}`;
   /** @type {{text: string, requestId: string}} */
   let draft = JSON.parse(sessionStorage.getItem(draftItem) ?? 'null') ?? { text: '', requestId: '' };
-  const input = h('textarea', { rows: 1, dir: 'auto', 'aria-label': 'Message', placeholder: `Message ${agent}`, oninput, onkeydown }, draft.text);
+  const input = h(
+    'textarea',
+    { rows: 1, dir: 'auto', 'aria-label': 'Message', placeholder: `Message ${agent}`, oninput, onkeydown },
+    draft.text,
+  );
   const stopButton = button('Stop', () => {
     input.focus();
     stop();

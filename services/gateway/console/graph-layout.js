@@ -20,7 +20,11 @@ const TEAM_GAP = 48;
 function layersFrom(start, next, seen) {
   const layers = [];
   seen.add(start);
-  for (let layer = [start]; layer.length; layer = layer.flatMap(next).filter((name) => !seen.has(name) && seen.add(name))) {
+  for (
+    let layer = [start];
+    layer.length;
+    layer = layer.flatMap(next).filter((name) => !seen.has(name) && seen.add(name))
+  ) {
     layers.push(layer);
   }
   return layers;
@@ -44,7 +48,8 @@ function teams(names, edges) {
     /** @type {string[][]} */
     const columns = [];
     for (const root of team.sort(widestFirst)) {
-      if (!placed.has(root)) layersFrom(root, targets, placed).forEach((layer, index) => (columns[index] ??= []).push(...layer));
+      if (!placed.has(root))
+        layersFrom(root, targets, placed).forEach((layer, index) => (columns[index] ??= []).push(...layer));
     }
     return [columns];
   });
@@ -61,9 +66,16 @@ export function layOut(names, edges, node, availableWidth) {
     const teamWidth = (columns.length - 1) * columnStep + node.width + TEAM_GAP;
     if (left > MARGIN && left + teamWidth > availableWidth) [left, top] = [MARGIN, height + ROW_GAP / 2];
     const floor = top + rows * rowStep - 8;
-    columns.forEach((members, column) => members.forEach((name, row) => {
-      places.set(name, { x: left + column * columnStep, y: top + (row + (rows - members.length) / 2) * rowStep, column, floor });
-    }));
+    columns.forEach((members, column) =>
+      members.forEach((name, row) => {
+        places.set(name, {
+          x: left + column * columnStep,
+          y: top + (row + (rows - members.length) / 2) * rowStep,
+          column,
+          floor,
+        });
+      }),
+    );
     left += teamWidth;
     width = Math.max(width, left);
     height = Math.max(height, top + rows * rowStep);

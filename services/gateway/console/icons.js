@@ -22,7 +22,11 @@ const PATHS = {
 
 /** @param {IconName} name */
 export function icon(name) {
-  return svg('svg', { class: `icon icon-${name}`, viewBox: '0 0 24 24', 'aria-hidden': 'true' }, svg('path', { d: PATHS[name] }));
+  return svg(
+    'svg',
+    { class: `icon icon-${name}`, viewBox: '0 0 24 24', 'aria-hidden': 'true' },
+    svg('path', { d: PATHS[name] }),
+  );
 }
 
 /**

@@ -1,7 +1,7 @@
 // Lays JSON out from its text. Parsing would round long numbers, and a reviewer must see what will run.
 
-const TOKEN = /"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\],:"]+/g;
-const TOP_LEVEL_KEY = /,?\n {2}("(?:[^"\\]|\\.)*"): /;
+const TOKEN = /"[^"\\]*(?:\\.[^"\\]*)*"|\{\s*\}|\[\s*\]|[{}[\],:]|[^\s{}[\],:"]+/g;
+const TOP_LEVEL_KEY = /,?\n {2}("[^"\\]*(?:\\.[^"\\]*)*"): /;
 // These reorder the text around them, so that it reads as something else.
 const DIRECTION_CONTROLS = /[\u202a-\u202e\u2066-\u2069]/g;
 

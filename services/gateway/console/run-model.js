@@ -43,7 +43,9 @@ export class RunModel {
   get status() {
     if (this.lead.outcome) return this.lead.outcome;
     if (this.#paused) return RUN_STATES.RUN_STATE_PAUSED;
-    return this.lead.begun || this.run.state !== 'RUN_STATE_QUEUED' ? RUN_STATES.RUN_STATE_RUNNING : RUN_STATES.RUN_STATE_QUEUED;
+    return this.lead.begun || this.run.state !== 'RUN_STATE_QUEUED'
+      ? RUN_STATES.RUN_STATE_RUNNING
+      : RUN_STATES.RUN_STATE_QUEUED;
   }
 
   /** The right edge of the timeline. */
@@ -102,7 +104,15 @@ export class RunModel {
 
   /** @param {Span} branch @param {{agent: string, model?: string}} step */
   #beginStep(branch, { agent, model = '' }) {
-    Object.assign(branch, { name: agent, model, begun: true, inStep: true, retrying: false, speech: undefined, reasoning: undefined });
+    Object.assign(branch, {
+      name: agent,
+      model,
+      begun: true,
+      inStep: true,
+      retrying: false,
+      speech: undefined,
+      reasoning: undefined,
+    });
   }
 
   /** @param {Span} branch @param {{usage?: Usage}} step */
@@ -135,7 +145,8 @@ export class RunModel {
    */
   #stream(speech, { text = '', offset = 0 }) {
     if (offset > speech.bytes) return;
-    const kept = offset === speech.bytes ? speech.text : new TextDecoder().decode(encoder.encode(speech.text).subarray(0, offset));
+    const kept =
+      offset === speech.bytes ? speech.text : new TextDecoder().decode(encoder.encode(speech.text).subarray(0, offset));
     speech.bytes = offset + encoder.encode(text).length;
     this.#say(speech, kept + text);
   }
@@ -212,7 +223,10 @@ export class RunModel {
   #handOff(branch, { from, to, toolCallId }) {
     branch.name = to;
     const call = this.#calls.get(toolCallId);
-    if (call) this.changed.add(Object.assign(call, { kind: 'handoff', name: `${from} → ${to}`, description: `Handed off to ${to}` }));
+    if (call)
+      this.changed.add(
+        Object.assign(call, { kind: 'handoff', name: `${from} → ${to}`, description: `Handed off to ${to}` }),
+      );
   }
 
   /** @param {Span} branch @param {string} text */

@@ -22,13 +22,23 @@ function cancelControl(runId) {
     { class: 'card', 'aria-label': 'Cancel this run?' },
     h('h2', '', 'Cancel this run?'),
     h('p', 'muted', 'Every task stops and its approvals are withdrawn. What tools have already done stays done.'),
-    h('div', 'actions', button('Keep running', () => dialog.close()), button('Stop every task', confirm, 'danger')),
+    h(
+      'div',
+      'actions',
+      button('Keep running', () => dialog.close()),
+      button('Stop every task', confirm, 'danger'),
+    ),
   );
   function confirm() {
     dialog.close();
     cancelRun(runId);
   }
-  return h('div', '', button('Cancel run', () => dialog.showModal(), 'danger'), dialog);
+  return h(
+    'div',
+    '',
+    button('Cancel run', () => dialog.showModal(), 'danger'),
+    dialog,
+  );
 }
 
 /** @param {RunModel} model */
@@ -58,10 +68,14 @@ export async function runView(page, { path: [runId], signal }) {
   const approvals = approvalList(() => model.approvals, { atOnce: 2, signal });
   let panel = spanPanel(model.lead, model);
   const details = h('section', { class: 'card stack panel', tabindex: 0, 'aria-label': 'Details' }, ...panel.parts);
-  const tree = taskTree(model, (span) => {
-    panel = spanPanel(span, model);
-    fill(details, ...panel.parts);
-  }, signal);
+  const tree = taskTree(
+    model,
+    (span) => {
+      panel = spanPanel(span, model);
+      fill(details, ...panel.parts);
+    },
+    signal,
+  );
 
   function draw() {
     if (status.textContent !== model.status.label) fill(status, pill(model.status));
@@ -83,7 +97,13 @@ export async function runView(page, { path: [runId], signal }) {
     cancel,
   );
   page.classList.add('wide');
-  fill(page, header, h('div', 'card run-summary', input, figures.element), approvals.element, h('div', 'run-body', tree.element, details));
+  fill(
+    page,
+    header,
+    h('div', 'card run-summary', input, figures.element),
+    approvals.element,
+    h('div', 'run-body', tree.element, details),
+  );
   const isLive = () => !model.isOver && !document.hidden;
   every(CLOCK_MS, () => isLive() && draw(), signal);
   every(TOTAL_MS, () => isLive() && refreshTotal(), signal);

@@ -39,15 +39,20 @@ export const watchRun = (display, signal) => follow(followerOf(display), signal)
 export function streamRun(request, started, signal) {
   /** @type {RunFollower | undefined} */
   let follower;
-  return follow({
-    open: (attempt) => follower?.open(attempt) ?? open('StreamRun', request, attempt),
-    take(message) {
-      const { runId, time = '' } = message.event;
-      follower ??= followerOf(started({ id: runId, agent: request.agent, state: 'RUN_STATE_RUNNING', createdAt: time }));
-      follower.take(message);
+  return follow(
+    {
+      open: (attempt) => follower?.open(attempt) ?? open('StreamRun', request, attempt),
+      take(message) {
+        const { runId, time = '' } = message.event;
+        follower ??= followerOf(
+          started({ id: runId, agent: request.agent, state: 'RUN_STATE_RUNNING', createdAt: time }),
+        );
+        follower.take(message);
+      },
+      isOver: () => !!follower?.isOver(),
     },
-    isOver: () => !!follower?.isOver(),
-  }, signal);
+    signal,
+  );
 }
 
 /**

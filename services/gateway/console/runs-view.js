@@ -22,7 +22,9 @@ function cells(run) {
     h('span', 'run-name', h('strong', '', agents), h('code', 'muted', run.id)),
     h('span', '', pill(runStatus(run))),
     h('span', 'muted', timeAgo(run.createdAt)),
-    ...[duration(end - Date.parse(run.createdAt)), tokens(spend), cost(spend)].map((figure) => h('span', 'figure', figure)),
+    ...[duration(end - Date.parse(run.createdAt)), tokens(spend), cost(spend)].map((figure) =>
+      h('span', 'figure', figure),
+    ),
   ];
 }
 
@@ -32,8 +34,15 @@ export async function runsView(page, { query, signal }) {
   const { agents = [] } = await ask('ListAgents', {}, signal);
   const names = new Set([...agents.map(({ name }) => name), filter.agent].filter(Boolean));
   const agent = select([['', 'All agents'], ...[...names].map((name) => [name, name])], filter.agent);
-  const state = select([['', 'All states'], ...Object.values(RUN_STATES).map(({ label }) => [label.toLowerCase(), label])], filter.state);
-  const heading = h('div', { class: 'list-row run-row list-heading', 'aria-hidden': 'true' }, ...COLUMNS.map((name) => h('span', '', name)));
+  const state = select(
+    [['', 'All states'], ...Object.values(RUN_STATES).map(({ label }) => [label.toLowerCase(), label])],
+    filter.state,
+  );
+  const heading = h(
+    'div',
+    { class: 'list-row run-row list-heading', 'aria-hidden': 'true' },
+    ...COLUMNS.map((name) => h('span', '', name)),
+  );
   const list = h('div', 'card list');
   const newest = linkButton('Newest', '');
   const older = linkButton('Older', '');
@@ -42,25 +51,40 @@ export async function runsView(page, { query, signal }) {
   let rows = new Map();
   let latestRequest = 0;
 
-  const placeholder = () => filter.agent || filter.state || filter.page
-    ? emptyState('runs', 'No runs match', 'Try another agent or state.')
-    : emptyState('runs', 'No runs yet', 'Runs appear here as they start, from the API or from a chat.', linkButton('Start a chat', href('chat'), 'primary'));
+  const placeholder = () =>
+    filter.agent || filter.state || filter.page
+      ? emptyState('runs', 'No runs match', 'Try another agent or state.')
+      : emptyState(
+          'runs',
+          'No runs yet',
+          'Runs appear here as they start, from the API or from a chat.',
+          linkButton('Start a chat', href('chat'), 'primary'),
+        );
 
   async function refresh() {
     const request = ++latestRequest;
-    const { runs = [], nextPageToken = '' } = await ask('ListRuns', {
-      agent: filter.agent,
-      state: `RUN_STATE_${filter.state.toUpperCase() || 'UNSPECIFIED'}`,
-      pageSize: PAGE_SIZE,
-      pageToken: filter.page,
-    }, signal);
+    const { runs = [], nextPageToken = '' } = await ask(
+      'ListRuns',
+      {
+        agent: filter.agent,
+        state: `RUN_STATE_${filter.state.toUpperCase() || 'UNSPECIFIED'}`,
+        pageSize: PAGE_SIZE,
+        pageToken: filter.page,
+      },
+      signal,
+    );
     if (request !== latestRequest) return;
     const staysEmpty = !runs.length && !rows.size && list.hasChildNodes();
-    rows = new Map(runs.map((run) => {
-      const { row, isFinal } = rows.get(run.id) ?? { row: h('a', { class: 'list-row run-row', href: href('runs', run.id) }) };
-      return [run.id, { row: isFinal ? row : fill(row, ...cells(run)), isFinal: !!run.finishedAt }];
-    }));
-    if (!staysEmpty) arrange(list, runs.length ? [heading, ...[...rows.values()].map(({ row }) => row)] : [placeholder()]);
+    rows = new Map(
+      runs.map((run) => {
+        const { row, isFinal } = rows.get(run.id) ?? {
+          row: h('a', { class: 'list-row run-row', href: href('runs', run.id) }),
+        };
+        return [run.id, { row: isFinal ? row : fill(row, ...cells(run)), isFinal: !!run.finishedAt }];
+      }),
+    );
+    if (!staysEmpty)
+      arrange(list, runs.length ? [heading, ...[...rows.values()].map(({ row }) => row)] : [placeholder()]);
     newest.href = runsHref({ ...filter, page: '' });
     older.href = runsHref({ ...filter, page: nextPageToken });
     arrange(pager, [...(filter.page ? [newest] : []), ...(nextPageToken ? [older] : [])]);

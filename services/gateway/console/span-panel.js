@@ -26,7 +26,10 @@ export function spanPanel(span, model) {
     const { spend } = span;
     setText(title, span.name);
     setText(facts, [span.model, duration((span.end ?? model.now) - span.start)].filter(Boolean).join(' · '));
-    setText(usage, spend ? `Tokens ${tokenCount(spend.input)} in, ${tokenCount(spend.output)} out · Cost ${cost(spend)}` : '');
+    setText(
+      usage,
+      spend ? `Tokens ${tokenCount(spend.input)} in, ${tokenCount(spend.output)} out · Cost ${cost(spend)}` : '',
+    );
     setText(activity, span.outcome || span.isWriting ? '' : span.activity);
     story.draw(model.changed);
     const phase = `${span.state} ${span.result !== undefined}`;

@@ -70,7 +70,9 @@ export class Span extends Outline {
   }
 
   get spend() {
-    return this.storedSpend && !this.outcome ? larger(this.storedSpend, this.reportedSpend ?? NOTHING) : this.reportedSpend;
+    return this.storedSpend && !this.outcome
+      ? larger(this.storedSpend, this.reportedSpend ?? NOTHING)
+      : this.reportedSpend;
   }
 
   get awaitsPerson() {

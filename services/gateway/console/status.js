@@ -37,7 +37,9 @@ export const ending = (finishReason) => ENDINGS[finishReason ?? ''] ?? { state: 
 
 /** @param {import('./types.js').Run} run */
 export function runStatus(run) {
-  return run.state === 'RUN_STATE_DONE' ? ending(run.finishReason) : (RUN_STATES[run.state] ?? RUN_STATES.RUN_STATE_RUNNING);
+  return run.state === 'RUN_STATE_DONE'
+    ? ending(run.finishReason)
+    : (RUN_STATES[run.state] ?? RUN_STATES.RUN_STATE_RUNNING);
 }
 
 /** @param {import('./types.js').Approval} approval */

@@ -18,13 +18,27 @@ let rowsMade = 0;
 /** @param {Span} span @param {RunModel} model @param {(span: Span) => void} select */
 function treeRow(span, model, select) {
   const fold = h('span', { class: 'fold', onclick: () => span.setExpanded(!span.expanded) }, icon('chevron'));
-  const [mark, name, description, tokenFigure, costFigure, bar, held] = ['mark', 'name', 'muted', '', '', 'bar', 'bar held'].map((style) => h('span', style));
+  const [mark, name, description, tokenFigure, costFigure, bar, held] = [
+    'mark',
+    'name',
+    'muted',
+    '',
+    '',
+    'bar',
+    'bar held',
+  ].map((style) => h('span', style));
   const activity = h('div', { class: 'activity', dir: 'auto' });
   const track = h('div', 'track', bar, held);
   description.dir = 'auto';
   const element = h(
     'div',
-    { class: 'tree-row', role: 'treeitem', id: `row-${++rowsMade}`, 'aria-level': span.depth + 1, onclick: () => select(span) },
+    {
+      class: 'tree-row',
+      role: 'treeitem',
+      id: `row-${++rowsMade}`,
+      'aria-level': span.depth + 1,
+      onclick: () => select(span),
+    },
     h('div', 'label', fold, mark, h('div', 'lines', h('div', 'title', name, description), activity)),
     h('div', 'spend', tokenFigure, costFigure),
     track,
@@ -69,9 +83,19 @@ export function taskTree(model, onSelect, signal) {
   let rows = new Map();
   const redraw = oncePerFrame(draw);
   const canvas = h('div', { role: 'none' });
-  const tree = h('div', { class: 'tree', role: 'tree', tabindex: 0, 'aria-label': 'Tasks', onscroll: redraw, onkeydown }, canvas);
+  const tree = h(
+    'div',
+    { class: 'tree', role: 'tree', tabindex: 0, 'aria-label': 'Tasks', onscroll: redraw, onkeydown },
+    canvas,
+  );
   const [middle, end] = [h('span'), h('span')];
-  const heading = h('div', 'tree-row list-heading', h('span', '', 'Task'), h('span', 'spend', 'Tokens, cost'), h('div', 'axis', h('span', '', '0'), middle, end));
+  const heading = h(
+    'div',
+    'tree-row list-heading',
+    h('span', '', 'Task'),
+    h('span', 'spend', 'Tokens, cost'),
+    h('div', 'axis', h('span', '', '0'), middle, end),
+  );
   tree.style.setProperty('--row-height', `${ROW_HEIGHT}px`);
   window.addEventListener('resize', redraw, { signal });
 
@@ -88,10 +112,18 @@ export function taskTree(model, onSelect, signal) {
   function onkeydown(event) {
     if (event.altKey || event.ctrlKey || event.metaKey) return;
     /** @type {Record<string, number>} */
-    const moves = { ArrowDown: 1, ArrowUp: -1, PageDown: PAGE_ROWS, PageUp: -PAGE_ROWS, Home: -Infinity, End: Infinity };
+    const moves = {
+      ArrowDown: 1,
+      ArrowUp: -1,
+      PageDown: PAGE_ROWS,
+      PageUp: -PAGE_ROWS,
+      Home: -Infinity,
+      End: Infinity,
+    };
     const isOpen = selected.expanded && selected.children.length > 0;
     let next = selected;
-    if (event.key in moves) next = lead.rowAt(Math.max(0, Math.min(selected.rowNumber + moves[event.key], lead.size - 1)));
+    if (event.key in moves)
+      next = lead.rowAt(Math.max(0, Math.min(selected.rowNumber + moves[event.key], lead.size - 1)));
     else if (event.key === 'ArrowRight' && isOpen) next = selected.children[0];
     else if (event.key === 'ArrowLeft' && !isOpen) next = selected.parent ?? selected;
     else if (event.key === 'ArrowRight' || event.key === 'ArrowLeft') selected.setExpanded(!isOpen);
@@ -113,7 +145,10 @@ export function taskTree(model, onSelect, signal) {
     }
     rows = shown;
     canvas.style.paddingTop = `${first * ROW_HEIGHT}px`;
-    arrange(canvas, [...rows.values()].map(({ element }) => element));
+    arrange(
+      canvas,
+      [...rows.values()].map(({ element }) => element),
+    );
     tree.setAttribute('aria-activedescendant', rows.get(selected)?.element.id ?? '');
     setText(middle, duration((model.now - lead.start) / 2));
     setText(end, duration(model.now - lead.start));

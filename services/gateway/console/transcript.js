@@ -40,7 +40,12 @@ export function transcript(branch) {
 
   /** @param {Span} call */
   function callRow(call) {
-    const [mark, name, summary, activity] = [h('span', 'mark'), h('span', 'name'), h('bdi', 'muted'), h('bdi', 'activity')];
+    const [mark, name, summary, activity] = [
+      h('span', 'mark'),
+      h('span', 'name'),
+      h('bdi', 'muted'),
+      h('bdi', 'activity'),
+    ];
     const body = h('div', 'stack');
     const title = h('span', 'lines', h('span', 'title', name, summary), activity);
     const row = h('details', { class: 'call', ontoggle: paint }, h('summary', '', mark, title, icon('chevron')), body);
@@ -64,10 +69,14 @@ export function transcript(branch) {
   function callGroup(entry) {
     const rows = h('div');
     let limit = CALLS_AT_FIRST;
-    const more = button('', () => {
-      limit += MORE_CALLS;
-      paint();
-    }, 'quiet');
+    const more = button(
+      '',
+      () => {
+        limit += MORE_CALLS;
+        paint();
+      },
+      'quiet',
+    );
     function paint() {
       rows.append(...entry.calls.slice(rows.childElementCount, limit).map(callRow));
       more.hidden = entry.calls.length <= limit;
@@ -82,9 +91,10 @@ export function transcript(branch) {
     const text = h('div', { class: 'prose', dir: 'auto' });
     const isNewSpeaker = entry.kind === 'text' && entry.agent !== speaker;
     if (isNewSpeaker) speaker = entry.agent;
-    const block = entry.kind === 'text'
-      ? h('div', 'speech', isNewSpeaker && h('h4', '', entry.agent), text)
-      : h('details', 'muted', h('summary', '', 'Reasoning'), text);
+    const block =
+      entry.kind === 'text'
+        ? h('div', 'speech', isNewSpeaker && h('h4', '', entry.agent), text)
+        : h('details', 'muted', h('summary', '', 'Reasoning'), text);
     keepPainted(entry, () => {
       block.hidden = !entry.text;
       setText(text, entry.text);

@@ -13,7 +13,8 @@ const LONG_TEXT = 20_000;
 const TOAST_MS = 4000;
 
 /** @param {string} label @param {(event: Event) => unknown} onclick */
-export const button = (label, onclick, style = '') => h('button', { type: 'button', class: `button ${style}`, onclick }, label);
+export const button = (label, onclick, style = '') =>
+  h('button', { type: 'button', class: `button ${style}`, onclick }, label);
 
 /** @param {string} label @param {string} target */
 export const linkButton = (label, target, style = '') => h('a', { class: `button ${style}`, href: target }, label);
@@ -28,7 +29,12 @@ export function select(options, chosen) {
 
 /** @param {Child} title @param {Child} subtitle @param {Child[]} actions */
 export function pageHeader(title, subtitle, ...actions) {
-  return h('header', 'page-header', h('div', '', h('h1', '', title), h('p', 'muted', subtitle)), h('div', 'actions', ...actions));
+  return h(
+    'header',
+    'page-header',
+    h('div', '', h('h1', '', title), h('p', 'muted', subtitle)),
+    h('div', 'actions', ...actions),
+  );
 }
 
 /** @param {import('./status.js').Status} status */
@@ -47,12 +53,27 @@ export const problemLine = () => h('p', { class: 'problem', role: 'alert' });
 /** @param {unknown} error */
 export function errorState(error) {
   if (hasCode(error, 'PERMISSION_DENIED')) {
-    return emptyState('key', 'This key cannot open this page', messageOf(error), linkButton('Go to approvals', href('approvals')));
+    return emptyState(
+      'key',
+      'This key cannot open this page',
+      messageOf(error),
+      linkButton('Go to approvals', href('approvals')),
+    );
   }
   if (hasCode(error, 'RUN_NOT_FOUND')) {
-    return emptyState('runs', 'No such run', 'It was deleted, or belongs to another tenant.', linkButton('All runs', href('runs')));
+    return emptyState(
+      'runs',
+      'No such run',
+      'It was deleted, or belongs to another tenant.',
+      linkButton('All runs', href('runs')),
+    );
   }
-  return emptyState('failed', 'This page could not be shown', messageOf(error), button('Try again', () => location.reload()));
+  return emptyState(
+    'failed',
+    'This page could not be shown',
+    messageOf(error),
+    button('Try again', () => location.reload()),
+  );
 }
 
 /** @param {string} time */
@@ -66,7 +87,11 @@ export function timeAgo(time) {
  */
 export function textBlock(text, style = 'prose') {
   const block = h('div', { class: style, dir: style === 'code' ? 'ltr' : 'auto' }, text.slice(0, LONG_TEXT));
-  if (text.length > LONG_TEXT) block.append('… ', button('Show all', () => fill(block, text), 'quiet'));
+  if (text.length > LONG_TEXT)
+    block.append(
+      '… ',
+      button('Show all', () => fill(block, text), 'quiet'),
+    );
   return block;
 }
 
