@@ -26,6 +26,20 @@ def test_the_inbox_fills_live_and_rejects_with_a_note(page, mesh):
     expect(page.locator(".list-row")).to_contain_text("Rejected")
 
 
+def test_a_double_click_does_not_approve_the_next_card(page, mesh):
+    mesh.serve_clerk()
+    mesh.run("clerk")
+    mesh.run("clerk")
+    page.goto(mesh.at("approvals"))
+    button(page, "Approve").first.click()
+    expect(page.locator(".approval")).to_have_count(1)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    button(page, "Reject…").click()
+    button(page, "Reject").click()
+    expect(page.locator(".list-row .pill")).to_have_text(["Rejected", "Approved"])
+
+
 @pytest.mark.parametrize("answer", ["Blue", "Something else"])
 def test_a_question_takes_an_option_or_free_text(page, mesh, answer):
     question = calls("ask_question", question="Which colour?", options=["Red", "Blue"], allowFreeText=True)

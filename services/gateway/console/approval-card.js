@@ -37,6 +37,13 @@ function context({ subagentPath, roles, createdAt, expiresAt, runId }, linksToRu
   );
 }
 
+/** @param {Event} event */
+function ignoreOnButton(event) {
+  if (!(event.target instanceof HTMLButtonElement)) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
 /** @param {Approval} approval @param {{linksToRun: boolean, canDecide: boolean}} options */
 export function approvalCard(approval, { linksToRun, canDecide }) {
   const { kind, question, argumentsJson = '{}', inputSchemaJson } = approval;
@@ -53,6 +60,9 @@ export function approvalCard(approval, { linksToRun, canDecide }) {
     controls,
     problem,
   );
+
+  // The second half of a double click would land on the card that has moved into a decided one's place.
+  card.addEventListener('click', (event) => event.detail > 1 && ignoreOnButton(event), { capture: true });
 
   /** @param {Decision} decision */
   async function decide(decision) {

@@ -60,6 +60,7 @@ function totals(model) {
 export async function runView(page, { path: [runId], signal }) {
   const { run } = await ask('GetRun', { runId }, signal);
   const model = new RunModel(run);
+  model.lead.storedSpend = spendOf(run.usage);
   const status = h('span', { role: 'status' });
   const input = h('div', 'run-input');
   const readInput = inputReader(model, (text) => fill(input, h('h4', '', 'Message'), textBlock(text)), signal);
