@@ -11,7 +11,7 @@ const DOMAIN: &str = "retinue";
 
 macro_rules! codes {
     ($($variant:ident $name:literal $grpc:ident,)*) => {
-        /// A stable error code. `docs/protocol.md` gives the cause and remedy of each.
+        /// A stable error code. `docs/errors.md` gives the cause and remedy of each.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Code {
             $($variant,)*
@@ -157,7 +157,7 @@ mod tests {
 
     #[test]
     fn the_protocol_page_lists_every_code() {
-        let page = include_str!("../../../docs/protocol.md");
+        let page = include_str!("../../../docs/errors.md");
         let missing: Vec<_> = Code::ALL.iter().filter(|code| !page.contains(&format!("`{}`", code.name()))).collect();
         assert!(missing.is_empty(), "{missing:?}");
     }
