@@ -54,6 +54,8 @@ def places(value, rule=SCHEMA):
         else:
             continue
         for key, child in children:
+            if child is False:
+                continue
             yield from ((value, key, form) for form in forms(child))
             yield from places(value[key], child)
 
