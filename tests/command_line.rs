@@ -1,4 +1,4 @@
-//! `retinue run`, `check`, and what `serve` says when it cannot start.
+//! The commands, and what `serve` says when it cannot start.
 
 use rustix::process::{Pid, Signal, kill_process};
 
@@ -109,4 +109,113 @@ async fn ctrl_c_cancels_the_run() {
     kill_process(Pid::from_raw(child.id().unwrap() as i32).unwrap(), Signal::INT).unwrap();
     assert_eq!(Finished::wait(child, "").await.code, 130);
     assert_eq!(s.cli(&["run", "lead", "next", "--session", "chat"], "").await.stdout, "free\n");
+}
+
+fn lines(finished: &Finished) -> Vec<Value> {
+    finished.stdout.lines().map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("{finished:?}"))).collect()
+}
+
+#[tokio::test]
+async fn the_prompt_can_come_from_stdin_and_a_chat_is_one_session() {
+    let mut s = Scenario::embedded().await;
+    s.agent("lead", json!({}), |asked| say(asked.users.join("+")));
+    assert_eq!(s.cli(&["run", "lead"], "\u{feff}two\nlines\r\n").await.stdout, "two\nlines\n");
+    assert_eq!(s.cli(&["run", "lead", "-"], "piped").await.stdout, "piped\n");
+    s.cli(&["run", "lead"], &"x".repeat(5 << 20)).await.assert_one_line_error("limit of 4 MiB");
+    let chat = s.cli(&["chat", "lead", "--session", "talk"], "one\n\ntwo\n").await;
+    assert_eq!((chat.code, chat.stdout.as_str()), (0, "one\none+two\n"));
+    assert_eq!(
+        lines(&s.cli(&["chat", "lead", "--session", "talk", "--json"], "three\n").await)[0]["text"],
+        "one+two+three"
+    );
+}
+
+#[tokio::test]
+async fn a_paused_run_is_found_decided_and_finished_without_a_server() {
+    let mut s = Scenario::embedded().await;
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    s.agent("lead", json!({ "tools": ["pay"] }), steps([calls([call("pay", json!({ "n": 1 }))]), say("paid")]));
+    s.cli(&["runs", "list"], "").await.assert_one_line_error("give --server URL");
+    let paused = s.cli(&["run", "lead", "--session", "s"], "go").await;
+    let approval = lines(&s.cli(&["approvals", "list", "--json"], "").await).remove(0);
+    let (id, run) = (text(&approval["id"]), text(&approval["runId"]));
+    assert_eq!((paused.code, s.cli(&["runs", "watch", run], "").await.code), (3, 3));
+    assert_contains(paused.stderr, &format!("retinue approvals decide {id} --approve"));
+    assert_contains(s.cli(&["runs", "list", "--state", "paused"], "").await.stdout, &format!("{run}  lead   paused"));
+    assert_contains(s.cli(&["approvals", "show", id], "").await.stdout, r#"Arguments {"n":1}"#);
+    assert_eq!(s.cli(&["approvals", "decide", id], "").await.code, 2);
+
+    let decided = s.cli(&["approvals", "decide", id, "--approve", "--args", r#"{"n": 2}"#], "").await;
+    assert_eq!((decided.code, decided.stdout.as_str(), s.arguments("pay")), (0, "paid\n", json!([{ "n": 2 }])));
+    assert_contains(s.cli(&["runs", "show", run], "").await.stdout, "Answer    paid");
+    let watched = lines(&s.cli(&["runs", "watch", run, "--json"], "").await);
+    assert_eq!(watched.last().unwrap()["runDone"]["text"], "paid");
+    assert_eq!(
+        pluck(&lines(&s.cli(&["sessions", "show", "s", "--json"], "").await), "role").as_array().unwrap().len(),
+        4
+    );
+    assert_eq!(lines(&s.cli(&["sessions", "delete", "s", "--json"], "").await), [json!({ "deleted": "s" })]);
+    assert_eq!(s.cli(&["sessions", "list"], "").await.stdout, "");
+    assert_eq!(lines(&s.cli(&["runs", "show", run, "--json"], "").await)[0]["error"]["code"], "RUN_NOT_FOUND");
+}
+
+#[tokio::test]
+async fn reading_runs_nothing_and_cancelling_reaches_a_server() {
+    let mut s = Scenario::embedded().await;
+    s.agent("lead", json!({}), |_| Gate::default().then(say("never")));
+    let run = s.start_run("go").await;
+    s.until_asked("lead", 1).await;
+    s.crash();
+    // More often than a task may lose its lease.
+    for _ in 0..6 {
+        let listed = lines(&s.cli(&["runs", "list", "--json", "--database", &s.database()], "").await);
+        assert_eq!((&listed[0]["state"], s.asked("lead").len()), (&json!("RUN_STATE_RUNNING"), 1));
+    }
+    let server = s.start().await;
+    assert_contains(s.cli(&["runs", "cancel", &run, "--server", &server], "").await.stdout, "done (aborted)");
+}
+
+#[tokio::test]
+async fn no_command_lets_a_models_control_characters_out_and_json_keeps_them() {
+    const HOSTILE: &str = "a\u{1b}]0;x\u{7}\u{9b}2J\u{202e}\rb";
+    let mut s = Scenario::embedded().await;
+    let question = calls([call("ask_question", json!({ "question": HOSTILE, "options": [HOSTILE] }))]);
+    s.agent("lead", json!({ "ask_question": true }), steps([question, say(HOSTILE)]));
+    let paused = lines(&s.cli(&["run", "lead", "go", "--session", "s", "--json"], "").await).remove(0);
+    let (run, id) = (text(&paused["id"]), text(&paused["pendingApprovals"][0]["id"]));
+    for words in [
+        &["approvals", "list"][..],
+        &["approvals", "show", id],
+        &["approvals", "decide", id, "--answer", "so"],
+        &["runs", "show", run],
+        &["runs", "show", run, "--json"],
+        &["runs", "watch", run],
+        &["sessions", "show", "s"],
+    ] {
+        let finished = s.cli(words, "").await;
+        assert!(finished.stdout.contains("2J"), "{finished:?}");
+        assert!(
+            !(finished.stdout + &finished.stderr).contains(['\u{1b}', '\u{7}', '\u{9b}', '\u{202e}', '\r']),
+            "{words:?}"
+        );
+    }
+    assert_eq!(lines(&s.cli(&["runs", "show", run, "--json"], "").await)[0]["text"], HOSTILE);
+}
+
+#[tokio::test]
+async fn the_commands_on_files_speak_json_and_completions_know_every_command() {
+    let s = Scenario::embedded().await;
+    assert_eq!(lines(&s.cli(&["init", "new", "--json"], "").await)[0]["files"][2], "new/retinue.schema.json");
+    let written = std::fs::read_to_string(s.folder.path().join("new/retinue.schema.json")).unwrap();
+    assert_eq!(s.cli(&["schema"], "").await.stdout, written);
+    assert_eq!(
+        lines(&s.cli(&["check", "-c", "new/retinue.yaml", "--json"], "").await)[0]["agents"],
+        json!(["lead", "reviewer"])
+    );
+    let refused = s.cli(&["check", "-c", "new/script.yaml", "--json"], "").await;
+    assert_eq!((refused.code, &lines(&refused)[0]["problems"][0]["file"]), (1, &json!("new/script.yaml")));
+    for shell in ["bash", "zsh", "fish"] {
+        let script = s.cli(&["completions", shell], "").await.stdout;
+        assert!(["decide", "sessions", "max-active-runs"].iter().all(|word| script.contains(word)), "{shell}");
+    }
 }

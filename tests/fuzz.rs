@@ -104,6 +104,8 @@ async fn a_remote_agents_stream() {
     let call = RemoteCall {
         agent: config.agents["a"].clone(),
         session: "s".to_owned(),
+        attached: Default::default(),
+        id: String::new(),
         request: RemoteRequest::Message("go".to_owned()),
     };
     let site = Site { run: Arc::default(), agent: String::new(), subagent: None, task: 1, span: 0 };

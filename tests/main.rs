@@ -25,6 +25,7 @@ macro_rules! scenarios {
     };
 }
 
+mod a2a;
 mod api;
 mod approvals;
 mod background;

@@ -66,7 +66,7 @@ impl Process {
     async fn receive(&mut self) -> Option<Down> {
         let message = tokio::time::timeout(PATIENCE, self.down.message()).await.unwrap().unwrap().unwrap();
         if let Some(Down::Assignment(assignment)) = &message.kind {
-            self.assigned.push(assignment.clone());
+            self.assigned.push((**assignment).clone());
         }
         message.kind.filter(|_| message.id != 0)
     }
@@ -92,7 +92,8 @@ impl Process {
         let run_webhooks = run_webhooks.iter().map(|name| (*name).to_owned()).collect();
         let context =
             RunContext { id: ids::new_run(), caller, agent: "a".to_owned(), run_webhooks, ..RunContext::default() };
-        let Down::Started(run) = self.request(Up::Start(NewRun { context: Some(context), ..NewRun::default() })).await
+        let Down::Started(run) =
+            self.request(Up::Start(Box::new(NewRun { context: Some(context), ..NewRun::default() }))).await
         else {
             panic!("refused")
         };
@@ -106,7 +107,7 @@ impl Process {
             kind: Some(entry::Kind::StepBegan(StepStart { step: sequence, ..StepStart::default() })),
         }];
         let Down::Verdict(verdict) =
-            self.request(Up::Commit(Commit { claim: of.claim.clone(), sequence, entries, ..commit })).await
+            self.request(Up::Commit(Box::new(Commit { claim: of.claim.clone(), sequence, entries, ..commit }))).await
         else {
             panic!("refused")
         };

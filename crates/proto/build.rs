@@ -20,6 +20,16 @@ fn main() -> Result<(), Box<dyn Error>> {
     config.enable_type_names();
     tonic_prost_build::configure()
         .btree_map(".")
+        // Large variants are boxed, since every queue and future that holds their enum would be as large.
+        .boxed(".retinue.mesh.v1.AttachRequest.kind.start")
+        .boxed(".retinue.mesh.v1.AttachRequest.kind.commit")
+        .boxed(".retinue.mesh.v1.AttachResponse.kind.assignment")
+        .boxed(".retinue.mesh.v1.AttachResponse.kind.started")
+        .boxed(".retinue.mesh.v1.AttachRequest.kind.delta")
+        .boxed(".retinue.mesh.v1.AttachRequest.kind.late_result")
+        .boxed(".retinue.mesh.v1.FollowResponse.kind.delta")
+        .boxed(".retinue.mesh.v1.FollowResponse.kind.settled")
+        .boxed(".retinue.mesh.v1.FollowResponse.kind.approval")
         .boxed(".retinue.v1.Event.kind.run_done")
         .boxed(".retinue.v1.Event.kind.approval_requested")
         .boxed(".retinue.v1.Event.kind.approval_decided")

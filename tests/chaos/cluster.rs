@@ -31,7 +31,7 @@ pub struct Member {
 }
 
 pub enum Storage {
-    Postgres(Mutex<PostgresContainer>, Address),
+    Postgres(Box<Mutex<PostgresContainer>>, Address),
     Sqlite(Disk),
 }
 
@@ -76,7 +76,7 @@ impl Cluster {
                 member.flags.push(format!("--{role}=http://{}", member.line.to(address).await));
             }
         }
-        Self::start(s, records, members, Storage::Postgres(postgres.into(), database)).await
+        Self::start(s, records, members, Storage::Postgres(Box::new(postgres.into()), database)).await
     }
 
     pub async fn embedded(s: &Scenario, records: &Records) -> Self {

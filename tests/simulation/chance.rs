@@ -117,9 +117,11 @@ pub fn outcome(rng: &mut Rng, effect: &Effect) -> Input {
                 _ => None,
             }))
         }
-        Effect::CallRemote(_) if fails => {
-            Input::Remote(RemoteReply { end: Err(Code::RemoteRequestFailed.because("down")), usage: None })
-        }
+        Effect::CallRemote(_) if fails => Input::Remote(RemoteReply {
+            end: Err(Code::RemoteRequestFailed.because("down")),
+            usage: None,
+            attached: None,
+        }),
         Effect::CallRemote(_) => {
             let ask = RemoteAsk {
                 remote_id: "theirs".to_owned(),
@@ -131,7 +133,7 @@ pub fn outcome(rng: &mut Rng, effect: &Effect) -> Input {
             };
             let answer = RemoteEnd::Answered { reason: FinishReason::Stop, text: "said".to_owned(), object_json: None };
             let (end, usage) = if rng.bool() { (RemoteEnd::Paused(ask), None) } else { (answer, Some(usage)) };
-            Input::Remote(RemoteReply { end: Ok(end), usage })
+            Input::Remote(RemoteReply { end: Ok(end), usage, attached: None })
         }
     }
 }

@@ -16,9 +16,10 @@ pub fn command(folder: &Path, env: &[(String, String)]) -> Command {
     command_under(&[], folder, env)
 }
 
-/// The same, run by the program and arguments in `launcher`.
+/// The same, run by the program and arguments in `launcher`. An absolute path in `RETINUE_BIN` names another build.
 pub fn command_under(launcher: &[String], folder: &Path, env: &[(String, String)]) -> Command {
-    let mut words = launcher.iter().map(String::as_str).chain([env!("CARGO_BIN_EXE_retinue")]);
+    let binary = std::env::var("RETINUE_BIN").unwrap_or(env!("CARGO_BIN_EXE_retinue").to_owned());
+    let mut words = launcher.iter().chain([&binary]);
     let mut command = Command::new(words.next().unwrap());
     command.args(words);
     command.current_dir(folder).env_clear().env("PATH", std::env::var_os("PATH").unwrap()).envs(env.iter().cloned());

@@ -8,7 +8,8 @@ use retinue_proto::{
     api::{self, ApprovalKind, Decision, FinishReason, TaskStatus, Usage},
     mesh::{
         ApprovalAsked, ApprovalSettled, CallResult, Compacted, Conclusion, Entry, HandedOff, InputScreened, Outcome,
-        Overflowed, Prefix, Record, Reply, Ruling, TaskEnded, TaskSpawned, TurnBegan, entry::Kind, ruling::Answer,
+        Overflowed, Prefix, Record, RemoteAttached, Reply, Ruling, TaskEnded, TaskSpawned, TurnBegan, entry::Kind,
+        ruling::Answer,
     },
     time::Millis,
 };
@@ -34,6 +35,8 @@ pub struct Conversation {
     pub(crate) approved: BTreeMap<String, String>,
     /// Context windows that a provider has shown to be smaller than configured, by model.
     pub(crate) windows: BTreeMap<String, u64>,
+    /// The context outlasts a turn, and the task does not.
+    pub(crate) attached: RemoteAttached,
     pub(crate) turn: Turn,
 }
 
@@ -236,6 +239,7 @@ impl Conversation {
                 self.turn.step.iter_mut().for_each(|step| step.overflows.push(overflowed.clone()))
             }
             Kind::Compacted(compacted) => self.compact(compacted),
+            Kind::RemoteAttached(attached) => self.attach(attached),
             Kind::Retried(_) | Kind::TurnEnded(_) => {}
         }
     }
@@ -250,6 +254,7 @@ impl Conversation {
                 Self { view: mem::take(&mut self.view), last_task_number: self.last_task_number, ..Self::default() };
         }
         self.target.take_if(|target| target.agent != began.agent);
+        self.attached.task_id.clear();
         if !began.withheld {
             self.view.push(Item::User(began.input.clone(), began.images.clone()));
         }
@@ -276,6 +281,18 @@ impl Conversation {
             let outcome = Outcome { finish_reason: FinishReason::Aborted.into(), ..Outcome::default() };
             task.ended =
                 Some(TaskEnded { outcome: Some(outcome), length: u32::MAX, ended_at: at, ..TaskEnded::default() });
+        }
+    }
+
+    fn attach(&mut self, attached: RemoteAttached) {
+        self.attached = attached;
+        if let Some((call, request)) = &mut self.turn.remote {
+            let answered = if let RemoteRequest::Decision { remote_id, .. } = request {
+                mem::take(remote_id)
+            } else {
+                String::new()
+            };
+            (call.phase, *request) = (Phase::Open, RemoteRequest::Follow { answered });
         }
     }
 

@@ -6,7 +6,7 @@ use retinue_config::{Agent, Schema, Source, Tool};
 use retinue_proto::{
     Failure,
     api::{ApprovalKind, Decision, FinishReason, ProviderRetry, Question, Usage},
-    mesh::{CallResult, Commit, Reply, Ruling, Verdict},
+    mesh::{CallResult, Commit, RemoteAttached, Reply, Ruling, Verdict},
     time::Millis,
 };
 
@@ -100,6 +100,10 @@ impl ToolCall {
 pub struct RemoteCall {
     pub agent: Arc<Agent>,
     pub session: String,
+    /// What the remote has said of where it keeps this conversation and turn.
+    pub attached: RemoteAttached,
+    /// The same for every attempt at this request.
+    pub id: String,
     pub request: RemoteRequest,
 }
 
@@ -110,6 +114,10 @@ pub enum RemoteRequest {
         remote_id: String,
         kind: ApprovalKind,
         decision: Decision,
+    },
+    /// Waits for work that the remote has accepted. It is safe to repeat. `answered` is the pause that is over.
+    Follow {
+        answered: String,
     },
     /// Rejects what the remote waits for and hangs up, which cancels its run.
     Abandon {
@@ -122,12 +130,20 @@ pub struct RemoteReply {
     pub end: Result<RemoteEnd, Failure>,
     /// The remote run's usage so far, if the reply got as far as saying.
     pub usage: Option<Usage>,
+    /// Set once a remote that keeps tasks has taken a message or a decision.
+    pub attached: Option<RemoteAttached>,
 }
 
 #[derive(Debug)]
 pub enum RemoteEnd {
-    Answered { reason: FinishReason, text: String, object_json: Option<String> },
+    Answered {
+        reason: FinishReason,
+        text: String,
+        object_json: Option<String>,
+    },
     Paused(RemoteAsk),
+    /// It is at work, and must be followed.
+    Accepted,
 }
 
 /// An approval that a remote deployment waits for.

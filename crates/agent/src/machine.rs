@@ -144,7 +144,10 @@ impl Machine {
                 self.read_signals(verdict.signals);
             }
             Input::Signalled(verdict) => self.read_signals(verdict.signals),
-            Input::Drain => (self.draining, self.asking_model) = (true, false),
+            Input::Drain => {
+                (self.draining, self.asking_model) = (true, false);
+                self.stop_following();
+            }
         }
     }
 

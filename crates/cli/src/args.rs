@@ -1,5 +1,7 @@
 //! The command line.
 
+mod client;
+
 use std::{
     path::{Path, PathBuf},
     time::Duration,
@@ -11,38 +13,67 @@ use retinue_mesh::{Tls, Trust};
 use secrecy::SecretString;
 use url::Url;
 
+pub use client::{ApprovalsAction, Chat, Decide, Run, RunsAction, SessionsAction, Target};
+
+const EXIT_STATUS: &str = "Exit status: 0 done, 1 failed, 2 wrong usage, 3 paused for approval, 130 cancelled.";
+
 /// Runs teams of LLM agents durably.
 #[derive(Parser)]
-#[command(name = "retinue", version)]
+#[command(name = "retinue", version, after_help = EXIT_STATUS)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// Print JSON, one value to a line
+    #[arg(long, global = true, env = "RETINUE_JSON", value_parser = FalseyValueParser::new())]
+    pub json: bool,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve the API: all five services in one process, or one of them with --role
-    Serve(Box<Serve>),
-    /// Run an agent once: the live tree on stderr, the answer on stdout
-    #[command(after_help = "Exit status: 0 answered, 1 failed, 2 wrong usage, 3 paused for approval, 130 cancelled.")]
-    Run(Box<Run>),
-    /// Check a configuration and list every mistake in it
-    Check(Source),
     /// Write a small working project into a folder
     Init {
         /// The folder, which is created if need be
         #[arg(default_value = ".")]
         folder: PathBuf,
     },
+    /// Check a configuration and list every mistake in it
+    Check(Source),
+    /// Run an agent once: the live tree on stderr, the answer on stdout
+    #[command(after_help = EXIT_STATUS)]
+    Run(Box<Run>),
+    /// Talk with an agent, a line at a time
+    Chat(Box<Chat>),
+    /// Serve the API and the console: all five services in one process, or one of them with --role
+    Serve(Box<Serve>),
+    /// List, show, watch or cancel runs
+    Runs(Group<RunsAction>),
+    /// List, show, watch or decide what waits for a person
+    Approvals(Group<ApprovalsAction>),
+    /// List, show or delete sessions
+    Sessions(Group<SessionsAction>),
+    /// Offer the agents as MCP tools, on stdin and stdout
+    Mcp(Box<Target>),
+    /// Print the JSON Schema of the configuration
+    Schema,
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Group<A: Subcommand> {
+    #[command(subcommand)]
+    pub action: A,
+    #[command(flatten)]
+    pub target: Box<Target>,
 }
 
 #[derive(Args)]
 pub struct Source {
     /// The configuration file [default: retinue.yaml]
-    #[arg(short, long, env = "RETINUE_CONFIG", value_name = "FILE")]
+    #[arg(short, long, global = true, env = "RETINUE_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// Use this model for every agent, such as openai/gpt-5-mini
-    #[arg(long, env = "RETINUE_MODEL", value_name = "PROVIDER/MODEL")]
+    #[arg(long, global = true, env = "RETINUE_MODEL", value_name = "PROVIDER/MODEL")]
     pub model: Option<String>,
 }
 
@@ -65,19 +96,19 @@ impl Source {
 #[derive(Args)]
 pub struct Engine {
     /// sqlite://PATH or postgres://USER:PASSWORD@HOST/NAME [default: sqlite://.retinue/retinue.db]
-    #[arg(long, env = "RETINUE_DATABASE", value_name = "URL", hide_env_values = true)]
+    #[arg(long, global = true, env = "RETINUE_DATABASE", value_name = "URL", hide_env_values = true)]
     pub database: Option<String>,
     /// How soon the work of a process that died is taken over
-    #[arg(long, env = "RETINUE_LEASE", default_value = "10s", value_name = "DURATION", value_parser = lease)]
+    #[arg(long, global = true, env = "RETINUE_LEASE", default_value = "10s", value_name = "DURATION", value_parser = lease)]
     pub lease: Duration,
     /// How many tasks a worker, and how many leads an orchestrator, works on at once
-    #[arg(long, env = "RETINUE_SLOTS", default_value_t = 5000, value_parser = value_parser!(u32).range(1..=30_000))]
+    #[arg(long, global = true, env = "RETINUE_SLOTS", default_value_t = 5000, value_parser = value_parser!(u32).range(1..=30_000))]
     pub slots: u32,
     /// How many of a tenant's runs may be queued or running before more are refused
-    #[arg(long, env = "RETINUE_MAX_ACTIVE_RUNS", default_value_t = 20_000, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
+    #[arg(long, global = true, env = "RETINUE_MAX_ACTIVE_RUNS", default_value_t = 20_000, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
     pub max_active_runs: u32,
     /// Delete runs, and whole sessions, this long after they ended [default: keep them]
-    #[arg(long, env = "RETINUE_RETAIN", value_name = "DURATION", value_parser = retention)]
+    #[arg(long, global = true, env = "RETINUE_RETAIN", value_name = "DURATION", value_parser = retention)]
     pub retain: Option<Duration>,
 }
 
@@ -90,7 +121,7 @@ impl Engine {
 #[derive(Args)]
 pub struct Authority {
     /// Trust this PEM certificate authority, in place of the system's, for other Retinue processes
-    #[arg(long, env = "RETINUE_TLS_CA", value_name = "FILE")]
+    #[arg(long, global = true, env = "RETINUE_TLS_CA", value_name = "FILE")]
     tls_ca: Option<PathBuf>,
 }
 
@@ -154,32 +185,6 @@ impl Role {
     pub fn name(self) -> String {
         self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
-}
-
-#[derive(Args)]
-pub struct Run {
-    /// The agent to run
-    pub agent: String,
-    /// The user's message
-    pub prompt: String,
-    #[command(flatten)]
-    pub source: Source,
-    /// Continue this session, or create it
-    #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
-    pub session: Option<String>,
-    /// Send this picture with the message. May be repeated
-    #[arg(long, env = "RETINUE_IMAGE", value_name = "FILE")]
-    pub image: Vec<PathBuf>,
-    /// Print the run as JSON in place of its answer
-    #[arg(long, env = "RETINUE_JSON", value_parser = FalseyValueParser::new())]
-    pub json: bool,
-    /// Run on this server, with the key in RETINUE_API_KEY, and not in this process
-    #[arg(long, env = "RETINUE_SERVER", value_name = "URL", value_parser = server)]
-    pub server: Option<Url>,
-    #[command(flatten)]
-    pub authority: Authority,
-    #[command(flatten)]
-    pub engine: Engine,
 }
 
 fn lease(text: &str) -> Result<Duration, String> {

@@ -1,12 +1,18 @@
 //! The `retinue` command.
 
+mod approvals;
 mod args;
 mod ask;
-mod init;
+mod connect;
+mod follow;
+mod listing;
 mod operations;
+mod project;
 mod run;
+mod runs;
 mod serve;
 mod services;
+mod sessions;
 mod terminal;
 mod tree;
 
@@ -14,7 +20,9 @@ use std::process::ExitCode;
 
 use args::{Cli, Command};
 use clap::Parser;
+use connect::Need;
 use retinue_config::Problems;
+use retinue_proto::{Code, Failure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 const MAX_OPEN_FILES: u64 = 65_536;
@@ -26,15 +34,33 @@ const STACK_BYTES: usize = 128 << 20;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::Check(source) => check(&source),
-        Command::Init { folder } => init::init(&folder),
-        Command::Serve(args) => block_on(serve::serve(*args)),
-        Command::Run(args) => block_on(run::run(*args)),
+    let Cli { command, json } = Cli::parse();
+    let outcome = match command {
+        Command::Init { folder } => project::init(&folder, json),
+        Command::Check(source) => project::check(&source, json),
+        Command::Schema => project::schema(),
+        Command::Completions { shell } => project::completions(shell),
+        Command::Serve(args) => block_on(serve::serve(*args, json)),
+        Command::Run(args) => block_on(run::run(*args, json)),
+        Command::Chat(args) => block_on(run::chat(*args, json)),
+        Command::Runs(group) => block_on(runs::run(group, json)),
+        Command::Approvals(group) => block_on(approvals::run(group, json)),
+        Command::Sessions(group) => block_on(sessions::run(group, json)),
+        Command::Mcp(target) => block_on(connect::with_api(&target, Need::Starting(None), async |api| {
+            retinue_gateway::mcp::serve_stdio(api).await?;
+            Ok(ExitCode::SUCCESS)
+        })),
     };
     outcome.unwrap_or_else(|error| {
         let prefix = if error.is::<Problems>() { "" } else { "error: " };
         terminal::note(&format!("{prefix}{}", terminal::printable(&error.to_string())));
+        if json {
+            let (code, message) = error
+                .downcast_ref::<Failure>()
+                .map_or((None, error.to_string()), |failure| (Some(failure.code.name()), failure.message.clone()));
+            let code = code.or(error.is::<Problems>().then_some(Code::ConfigInvalid.name()));
+            terminal::print_value(&serde_json::json!({ "error": { "code": code, "message": message } })).ok();
+        }
         ExitCode::FAILURE
     })
 }
@@ -49,11 +75,4 @@ fn block_on(work: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Res
     // A read from the terminal cannot be interrupted, and must not keep the process alive.
     runtime.shutdown_timeout(std::time::Duration::from_millis(100));
     outcome
-}
-
-fn check(source: &args::Source) -> anyhow::Result<ExitCode> {
-    let config = source.load()?;
-    let (agents, tools) = (config.agents.len(), config.tools.len());
-    terminal::print(&format!("{} is valid: {agents} agent(s), {tools} tool(s)", source.path().display()))?;
-    Ok(ExitCode::SUCCESS)
 }

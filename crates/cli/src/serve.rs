@@ -26,7 +26,7 @@ use crate::{
 /// How long the last responses get to leave once the work has been handed back.
 const FAREWELL: Duration = Duration::from_secs(2);
 
-pub async fn serve(args: Serve) -> anyhow::Result<ExitCode> {
+pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
     let runs_agents = matches!(args.role, None | Some(Role::Orchestrator | Role::Worker));
     let config = if runs_agents { args.source.load() } else { args.source.load_if_present() }?;
@@ -39,8 +39,9 @@ pub async fn serve(args: Serve) -> anyhow::Result<ExitCode> {
         .map(|(chain, key)| Tls::load(chain, key))
         .transpose()
         .map_err(|cause| anyhow!(cause))?;
-    let tracing = telemetry::init(&name, telemetry::Logs { level: args.log_level, json: args.log_format == "json" })
-        .map_err(|cause| anyhow!(cause))?;
+    let tracing =
+        telemetry::init(&name, telemetry::Logs { level: args.log_level, json: json || args.log_format == "json" })
+            .map_err(|cause| anyhow!(cause))?;
     let metrics = Metrics::init(&name).map_err(|cause| anyhow!(cause))?;
     let access = operations::Access::new(&config.auth)?;
     let notice = script_notice(config.agents.values().map(AsRef::as_ref)).filter(|_| runs_agents);
@@ -55,6 +56,9 @@ pub async fn serve(args: Serve) -> anyhow::Result<ExitCode> {
     };
     let routes = operations::add_routes(routes, running.clone(), metrics.clone(), access);
     tracing::info!("{name} is listening on {}://{}", if tls.is_some() { "https" } else { "http" }, listener.address);
+    if args.role.is_none_or(|role| role == Role::Gateway) {
+        tracing::info!("the console is at /console/ on that address");
+    }
     notice.inspect(|notice| tracing::info!("{notice}"));
 
     let mut server = tokio::spawn(listener.serve(routes, tls, running.closing.clone()));

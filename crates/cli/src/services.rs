@@ -5,7 +5,7 @@ use std::time::Duration;
 use retinue_approvals::Approvals;
 use retinue_config::Config;
 use retinue_gateway::Gateway;
-use retinue_mesh::{Peer, in_memory, telemetry::Tracing};
+use retinue_mesh::{Peer, Trust, in_memory, telemetry::Tracing};
 use retinue_orchestrator::Orchestrator;
 use retinue_runner::Setting;
 use retinue_store::Store;
@@ -57,6 +57,14 @@ impl Running {
             (Some(orchestrator.clone()), Some(Worker::start(setting, None, engine.slots)));
         let orchestrator = Peer::local(in_memory(orchestrator.into_service()));
         Ok(Gateway::new(store, orchestrator, Peer::local(in_memory(approvals.into_service())), self.closing.clone()))
+    }
+
+    /// The same API with nothing behind it that runs an agent or sends a webhook.
+    pub async fn embed_for_reading(&mut self, engine: &Engine) -> anyhow::Result<Gateway> {
+        let store = Peer::local(in_memory(self.open_store(engine, true).await?.into_service()));
+        let approvals = Approvals::without_webhooks(store.clone(), self.closing.clone());
+        let approvals = Peer::local(in_memory(approvals.into_service()));
+        Ok(Gateway::new(store, Peer::remote(Vec::new(), Trust::default()), approvals, self.closing.clone()))
     }
 
     /// Whether it should be sent work. Unlike being alive, this takes the services and database behind it.

@@ -1,14 +1,15 @@
 //! Writing to a terminal that text from models and tools must not be able to drive.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 
-/// Text without the characters that move the cursor, change modes or reorder a line.
+/// Whether a character can move the cursor, change a mode or reorder a line.
+fn is_harmful(character: char) -> bool {
+    (character.is_control() && character != '\n' && character != '\t')
+        || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 pub fn printable(text: &str) -> String {
-    let harmful = |character: char| {
-        (character.is_control() && character != '\n' && character != '\t')
-            || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    text.replace("\r\n", "\n").replace(harmful, "\u{fffd}")
+    text.replace("\r\n", "\n").replace(is_harmful, "\u{fffd}")
 }
 
 /// The start of a text on one line.
@@ -17,14 +18,25 @@ pub fn one_line(text: &str, width: usize) -> String {
     console::truncate_str(&start.split_whitespace().collect::<Vec<_>>().join(" "), width, "…").into_owned()
 }
 
-/// Writes a result to stdout: exactly as it is into a pipe, and made harmless on a terminal.
+/// Writes a result to stdout. It is made harmless in a pipe too, which often ends at a terminal; JSON keeps it exact.
 pub fn print(text: &str) -> io::Result<()> {
-    let mut stdout = io::stdout().lock();
-    let shown = if stdout.is_terminal() { &printable(text) } else { text };
-    match writeln!(stdout, "{shown}") {
+    match writeln!(io::stdout(), "{}", printable(text)) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written,
     }
+}
+
+pub fn print_json(message: &impl prost::Name) -> io::Result<()> {
+    print_value(&retinue_proto::json::to_value(message))
+}
+
+/// JSON leaves some harmful characters as they are. Escaped, they are harmless and still mean the same.
+pub fn print_value(value: &serde_json::Value) -> io::Result<()> {
+    let mut line = String::new();
+    for character in value.to_string().chars() {
+        if is_harmful(character) { line += &format!("\\u{:04x}", u32::from(character)) } else { line.push(character) }
+    }
+    print(&line)
 }
 
 /// Writes a line to stderr. Nobody may be reading it, and that is no reason to stop.

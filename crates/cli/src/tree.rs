@@ -53,12 +53,12 @@ impl Tree {
         let Some(kind) = &event.kind else { return };
         let owner = event.subagent.as_ref().map_or(ROOT, |place| &place.tool_call_id);
         self.update(owner, event.subagent.as_ref(), kind);
-        if let Some(line) = plain_line(kind).filter(|_| !self.live) {
+        if let Some(line) = Some(kind).filter(|_| !self.live).and_then(Kind::describe) {
             let lead = self.nodes.get(ROOT).map_or("", |node| &node.label);
             let who =
                 event.subagent.as_ref().map_or(lead.to_owned(), |place| format!("{} {}", place.name, place.task_id));
             let indent = "  ".repeat(event.subagent.as_ref().map_or(0, |place| place.depth as usize));
-            terminal::note(&format!("{indent}[{who}] {line}"));
+            terminal::note(&format!("{indent}[{who}] {}", one_line(&line, 160)));
         }
     }
 
@@ -104,7 +104,7 @@ impl Tree {
             Kind::TaskDone(done) => self.end(owner, done.finish_reason()),
             Kind::RunDone(run) => {
                 self.end(ROOT, run.finish_reason());
-                self.node(ROOT).detail = summary(run.usage.as_ref());
+                self.node(ROOT).detail = run.usage.as_ref().map(Usage::describe).unwrap_or_default();
             }
             _ => {}
         }
@@ -173,30 +173,4 @@ impl Tree {
             self.render(child, &format!("{stem}{branch}"), &format!("{stem}{below}"), lines);
         }
     }
-}
-
-fn plain_line(kind: &Kind) -> Option<String> {
-    let line = match kind {
-        Kind::RunStart(_) | Kind::TaskStart(_) => "started".to_owned(),
-        Kind::ToolStart(start) => format!("calls {} {}", start.tool_name, start.arguments_json),
-        Kind::ToolDone(done) => format!("{} returned {}", done.tool_name, done.result),
-        Kind::ToolError(failed) => format!("{} failed: {}", failed.tool_name, failed.error.as_ref()?.message),
-        Kind::ApprovalRequested(approval) => format!("{} waits for a decision", approval.tool_name),
-        Kind::Handoff(handoff) => format!("hands off to {}", handoff.to),
-        Kind::ProviderRetry(retry) => format!("retries in {} ms: {}", retry.delay_ms, retry.reason),
-        Kind::ContextCompacted(compacted) => {
-            format!("shortens its context of about {} tokens", compacted.tokens_before)
-        }
-        Kind::TaskDone(done) => format!("ended: {}", done.finish_reason().word()),
-        Kind::RunDone(run) => format!("ended: {}; {}", run.finish_reason().word(), summary(run.usage.as_ref())),
-        _ => return None,
-    };
-    Some(one_line(&line, 160))
-}
-
-fn summary(usage: Option<&Usage>) -> String {
-    let Some(usage) = usage else { return String::new() };
-    let tokens = usage.total_tokens().filter(|tokens| *tokens > 0).map(|tokens| format!(", {tokens} tokens"));
-    let cost = usage.cost_usd.filter(|cost| *cost > 0.0).map(|cost| format!(", ${cost:.4}"));
-    format!("{} step(s) in all{}{}", usage.model_calls, tokens.unwrap_or_default(), cost.unwrap_or_default())
 }

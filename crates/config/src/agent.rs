@@ -34,10 +34,18 @@ pub enum Placement {
 
 #[derive(Debug)]
 pub struct RemoteAgent {
+    pub protocol: Protocol,
     pub target: HttpTarget,
     pub idle_timeout: Duration,
     /// Bounds a stream that never ends.
     pub timeout: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Protocol {
+    #[default]
+    Chat,
+    A2a,
 }
 
 #[derive(Debug, Default)]
@@ -164,7 +172,13 @@ impl RemoteAgent {
         let mut fields = item.fields();
         let idle_timeout = fields.read("idle_timeout", Item::duration).unwrap_or(Duration::from_secs(300));
         let timeout = fields.read("timeout", Item::duration).unwrap_or(Duration::from_secs(3600));
-        Some(Self { target: HttpTarget::read(&mut fields, &config.folder)?, idle_timeout, timeout })
+        let protocol = fields.read("protocol", |item| item.choice(&[("chat", Protocol::Chat), ("a2a", Protocol::A2a)]));
+        Some(Self {
+            protocol: protocol.unwrap_or_default(),
+            target: HttpTarget::read(&mut fields, &config.folder)?,
+            idle_timeout,
+            timeout,
+        })
     }
 }
 

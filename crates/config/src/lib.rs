@@ -27,7 +27,7 @@ use std::{
     sync::Arc,
 };
 
-pub use agent::{Agent, DriftPolicy, Limits, LocalAgent, Placement, Reasoning, RemoteAgent};
+pub use agent::{Agent, DriftPolicy, Limits, LocalAgent, Placement, Protocol, Reasoning, RemoteAgent};
 pub use auth::{ApiKey, Auth, Issuer, Scope, Tenancy};
 pub use command::Command;
 pub use condition::{Condition, Expression};

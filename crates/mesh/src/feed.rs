@@ -122,6 +122,7 @@ impl Feed {
 
 impl State {
     fn request(&mut self, topic: &Topic, stop: bool) {
+        crate::metrics::count_request();
         self.upstreams.retain(|upstream| upstream.send(FollowRequest { topic: Some(topic.clone()), stop }).is_ok());
     }
 

@@ -1,5 +1,6 @@
 //! What every service shares: finding and calling peers, listening, guards, outbound HTTP and telemetry.
 
+mod api;
 pub mod deliveries;
 mod feed;
 pub mod guard;
@@ -13,6 +14,7 @@ pub mod web;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use api::{Api, call};
 pub use feed::{Feed, Subscription};
 pub use listener::{Listener, with_health_and_reflection};
 pub use peer::{

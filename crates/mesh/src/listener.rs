@@ -3,10 +3,11 @@
 use std::{
     io,
     net::{SocketAddr, ToSocketAddrs},
+    sync::{Arc, LazyLock},
     time::Duration,
 };
 
-use axum::Router;
+use axum::{Router, extract::Request};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 use tonic::{
@@ -14,7 +15,7 @@ use tonic::{
     transport::{Server, server::TcpIncoming},
 };
 use tonic_health::ServingStatus;
-use tower::BoxError;
+use tower::{BoxError, ServiceExt};
 
 use crate::Tls;
 
@@ -70,16 +71,22 @@ pub async fn with_health_and_reflection(routes: Routes, descriptors: &'static [u
     for service in services {
         health.set_service_status(service, ServingStatus::Serving).await;
     }
-    let reflection = || {
-        let builder = tonic_reflection::server::Builder::configure()
-            .register_encoded_file_descriptor_set(descriptors)
-            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
-            .with_service_name("grpc.health.v1.Health");
-        services.iter().fold(builder, |builder, service| builder.with_service_name(*service))
-    };
-    let valid = "the descriptors were compiled with this program";
-    routes
-        .add_service(health_service)
-        .add_service(reflection().build_v1().expect(valid))
-        .add_service(reflection().build_v1alpha().expect(valid))
+    let services: Vec<_> = services.iter().map(|service| (*service).to_owned()).collect();
+    // Decoding the descriptors takes milliseconds and megabytes, and most processes are never asked.
+    let reflection = Arc::new(LazyLock::new(move || {
+        let builder = || {
+            let builder = tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(descriptors)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+                .with_service_name("grpc.health.v1.Health");
+            services.iter().fold(builder, |builder, service| builder.with_service_name(service))
+        };
+        let valid = "the descriptors were compiled with this program";
+        Routes::new(builder().build_v1().expect(valid)).add_service(builder().build_v1alpha().expect(valid))
+    }));
+    let reflect = tower::service_fn(move |request: Request| Routes::clone(&reflection).oneshot(request));
+    let paths =
+        ["v1", "v1alpha"].map(|version| format!("/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"));
+    let router = routes.add_service(health_service).into_axum_router();
+    paths.iter().fold(router, |router, path| router.route_service(path, reflect.clone())).into()
 }

@@ -1,7 +1,8 @@
 //! The process's metrics: always as Prometheus text, and over OTLP too given an endpoint.
 
-use std::time::Duration;
+use std::{sync::LazyLock, time::Duration};
 
+use opentelemetry::{global, metrics::Counter};
 use opentelemetry_sdk::{
     error::OTelSdkResult,
     metrics::{SdkMeterProvider, Temporality, data::ResourceMetrics, exporter::PushMetricExporter},
@@ -10,6 +11,17 @@ use prometheus::{Registry, TextEncoder};
 use tokio::runtime::Handle;
 
 use crate::telemetry;
+
+/// Counts a call to another service, or a message on a stream to one.
+pub fn count_request() {
+    static REQUESTS: LazyLock<Counter<u64>> = LazyLock::new(|| {
+        global::meter("retinue")
+            .u64_counter("retinue.mesh.requests")
+            .with_description("Calls and messages to other services")
+            .build()
+    });
+    REQUESTS.add(1, &[]);
+}
 
 #[derive(Clone)]
 pub struct Metrics {
@@ -33,7 +45,7 @@ impl Metrics {
             provider = provider.with_periodic_exporter(Exporter { otlp, runtime: Handle::current() });
         }
         let provider = provider.build();
-        opentelemetry::global::set_meter_provider(provider.clone());
+        global::set_meter_provider(provider.clone());
         Ok(Self { provider, registry })
     }
 

@@ -149,8 +149,10 @@ impl<C: Client> Peer<C> {
         let give_up = Instant::now() + PATIENCE;
         let mut pause = Duration::from_millis(5);
         loop {
+            crate::metrics::count_request();
             let failure = match self.pick() {
-                Ok(client) => match tokio::time::timeout(CALL_TIMEOUT, attempt(client)).await {
+                // Boxed, or every future that may make a call would be as large as one that does.
+                Ok(client) => match Box::pin(tokio::time::timeout(CALL_TIMEOUT, attempt(client))).await {
                     Ok(Ok(response)) => return Ok(response.into_inner()),
                     Ok(Err(status)) => status.into(),
                     Err(_) => Code::Unavailable.because("no answer in time"),

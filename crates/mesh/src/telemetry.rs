@@ -12,20 +12,18 @@ use opentelemetry::{
 use opentelemetry_sdk::{
     Resource,
     error::{OTelSdkError, OTelSdkResult},
-    trace::{SdkTracerProvider, SpanData, SpanExporter},
+    trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter},
 };
 use retinue_proto::mesh::Trace;
 use tokio::runtime::Handle;
 use tracing::Level;
 use tracing_subscriber::{Layer, filter, layer::SubscriberExt, util::SubscriberInitExt};
 
-/// The target of the `tracing` spans that are exported. Those of libraries are not.
-pub const TARGET: &str = "retinue::trace";
-
 /// Exists only when an endpoint is configured.
 #[derive(Clone, Debug)]
 pub struct Tracing {
     provider: SdkTracerProvider,
+    pub tracer: SdkTracer,
     exporter: Exporter,
     /// Whether prompts, arguments and results are recorded.
     pub content: bool,
@@ -46,21 +44,11 @@ pub fn init(role: &str, Logs { level, json }: Logs) -> Result<Option<Tracing>, S
     // Libraries log what they send, secrets included, so their levels stay down whatever ours is.
     let logs = logs.with_filter(
         filter::Targets::new()
-            .with_target(TARGET, Level::ERROR)
             .with_target("retinue", level)
             .with_target("rmcp", filter::LevelFilter::OFF)
             .with_default(Level::ERROR),
     );
-    let spans = tracing.as_ref().map(|tracing| {
-        tracing_opentelemetry::layer()
-            .with_tracer(tracing.provider.tracer_with_scope(scope()))
-            .with_location(false)
-            .with_threads(false)
-            .with_target(false)
-            .with_tracked_inactivity(false)
-            .with_filter(filter::Targets::new().with_target(TARGET, Level::INFO))
-    });
-    tracing_subscriber::registry().with(logs).with(spans).try_init().map_err(|error| error.to_string())?;
+    tracing_subscriber::registry().with(logs).try_init().map_err(|error| error.to_string())?;
     Ok(tracing)
 }
 
@@ -116,7 +104,7 @@ impl Tracing {
             SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter.clone()).build();
         let content = setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT")
             .is_some_and(|value| matches!(value.as_str(), "true" | "span_only" | "span_and_event"));
-        Ok(Self { provider, exporter, content })
+        Ok(Self { tracer: provider.tracer_with_scope(scope()), provider, exporter, content })
     }
 
     /// Sends spans now, and says whether the collector took them.

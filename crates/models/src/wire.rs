@@ -112,9 +112,10 @@ pub(crate) async fn ask<F: Format, T: From<Progress>>(call: &Request<'_>, sink: 
         .map_err(|error| Fault::transient(web::unanswered(&api.base_url, error)))?;
     if !response.status().is_success() {
         let (status, headers) = (response.status(), response.headers().clone());
-        return Err(Fault::refusal(status, &headers, &web::error_text(response, key.as_ref()).await));
+        return Err(Fault::refusal(status, &headers, &Box::pin(web::error_text(response, key.as_ref())).await));
     }
-    Ok(read::<F, T>(response, api, key.as_ref(), sink).await?.into_reply(call))
+    // Boxed, because a call spends most of its time waiting for the response.
+    Ok(Box::pin(read::<F, T>(response, api, key.as_ref(), sink)).await?.into_reply(call))
 }
 
 async fn read<F: Format, T: From<Progress>>(

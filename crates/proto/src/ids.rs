@@ -11,6 +11,11 @@ pub fn new_run() -> String {
     format!("run_{}", Uuid::now_v7().simple())
 }
 
+/// A session id for a caller that named none.
+pub fn new_session(origin: &str) -> String {
+    format!("{origin}_{}", Uuid::now_v7().simple())
+}
+
 /// Sorts after the id of every run that began before `at`, and before the rest.
 pub fn runs_before(at: Millis) -> String {
     format!("run_{:012x}", at.max(0))
@@ -29,6 +34,11 @@ pub fn call(run_id: &str, task: u32, number: u32) -> String {
 /// The id of a task's `number`th approval.
 pub fn approval(run_id: &str, task: u32, number: u32) -> String {
     format!("apr_{}_{task}_{number}", run_digits(run_id))
+}
+
+/// The run that an approval's id belongs to.
+pub fn run_of_approval(approval_id: &str) -> Option<String> {
+    Some(format!("run_{}", approval_id.strip_prefix("apr_")?.split_once('_')?.0))
 }
 
 /// The id of the conversation that a task's `number`th call creates; also unique across deployments.

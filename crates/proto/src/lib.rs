@@ -1,6 +1,8 @@
 //! The generated contracts, and the few rules that every reader of them must share.
 
+mod describe;
 mod events;
+pub mod exact;
 mod failure;
 pub mod ids;
 mod image;

@@ -49,6 +49,11 @@ impl TaskStatus {
 }
 
 impl ApprovalKind {
+    /// Whether a yes is not enough.
+    pub fn needs_answer(self) -> bool {
+        matches!(self, Self::Question | Self::Caller)
+    }
+
     pub fn word(self) -> &'static str {
         match self {
             Self::Unspecified | Self::Tool => "tool",

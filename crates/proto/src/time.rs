@@ -2,7 +2,7 @@
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use prost_types::Timestamp;
+pub use prost_types::Timestamp;
 
 /// Milliseconds since the Unix epoch.
 pub type Millis = i64;

@@ -1,12 +1,11 @@
 //! Performing one effect, and reporting to its driver.
 
-use std::sync::Arc;
+use std::{pin::Pin, sync::Arc};
 
 use retinue_agent::{Effect, Input};
 use retinue_models::{Progress, Sink};
 use retinue_tools::Site;
 use tokio::sync::mpsc;
-use tracing::Instrument;
 
 use crate::{Shared, chat_span};
 
@@ -21,20 +20,39 @@ impl From<Progress> for Report {
     }
 }
 
-/// Each kind of call is boxed, so that none takes the memory of the largest.
-pub(crate) async fn perform(runner: Arc<Shared>, effect: Effect, site: Site, reporter: mpsc::Sender<Report>) {
-    let setting = &runner.setting;
-    let input = match effect {
+/// Each kind of call is a future of its own, so that none takes the memory of the largest.
+type Call = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+pub(crate) fn perform(runner: Arc<Shared>, effect: Effect, site: Site, reporter: mpsc::Sender<Report>) -> Call {
+    async fn done(input: Input, reporter: &mpsc::Sender<Report>) {
+        reporter.send(Report::Done(Box::new(input))).await.ok();
+    }
+    match effect {
         Effect::AskModel(prompt) => {
-            let span = chat_span::open(setting.tracing.as_ref(), &site.run, site.span, &prompt);
-            let reply = Box::pin(setting.models.reply(&prompt, &Sink(&reporter)).instrument(span.clone())).await;
-            chat_span::close(span, setting.tracing.as_ref(), &reply);
-            Input::Model(reply)
+            let span = chat_span::open(runner.setting.tracing.as_ref(), &site.run, site.span, &prompt);
+            Box::pin(async move {
+                let reply = runner.setting.models.reply(&prompt, &Sink(&reporter)).await;
+                chat_span::close(span, runner.setting.tracing.as_ref(), &reply);
+                done(Input::Model(reply), &reporter).await;
+            })
         }
-        Effect::CallTool(call) => Input::Tool(Box::pin(setting.tools.call(&call, site)).await),
-        Effect::CallRemote(call) => Input::Remote(Box::pin(retinue_tools::remote::call(&call, &site)).await),
-        Effect::Consult(consult) => Input::Ruled(Box::pin(setting.tools.consult(&consult, site)).await),
-        Effect::Discover(sources) => Input::Discovered(Box::pin(setting.tools.discover(&sources)).await),
-    };
-    reporter.send(Report::Done(Box::new(input))).await.ok();
+        Effect::CallTool(call) => {
+            Box::pin(async move { done(Input::Tool(runner.setting.tools.call(&call, site).await), &reporter).await })
+        }
+        Effect::CallRemote(call) => {
+            Box::pin(
+                async move { done(Input::Remote(retinue_tools::remote::call(&call, &site).await), &reporter).await },
+            )
+        }
+        Effect::Consult(consult) => {
+            Box::pin(
+                async move { done(Input::Ruled(runner.setting.tools.consult(&consult, site).await), &reporter).await },
+            )
+        }
+        Effect::Discover(sources) => {
+            Box::pin(
+                async move { done(Input::Discovered(runner.setting.tools.discover(&sources).await), &reporter).await },
+            )
+        }
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::{mem, sync::Arc, time::Duration};
 
-use retinue_agent::{Conversation, Effect, Input, Machine, RemoteEnd, RemoteReply};
+use retinue_agent::{Conversation, Effect, Input, Machine, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
 use retinue_mesh::history;
 use retinue_models::Progress;
 use retinue_proto::{
@@ -34,7 +34,9 @@ const LINGER: Duration = Duration::from_millis(150);
 /// A commit is copied several times on its way to disk, so it stops taking results at this size.
 const COMMIT_BYTES: usize = 1 << 20;
 
-pub(crate) fn spawn(runner: &Arc<Shared>, assignment: Assignment) {
+/// Thousands of tasks wait for their models at once. So what a task needs only in passing is boxed, and is not part
+/// of the future that it waits in.
+pub(crate) fn spawn(runner: &Arc<Shared>, assignment: Box<Assignment>) {
     let claim = assignment.claim.clone().unwrap_or_default();
     // Registered before the next message is read, which may be news of this claim.
     let holding = Holding::new(runner.clone(), claim.clone(), assignment.stop.is_some());
@@ -43,7 +45,7 @@ pub(crate) fn spawn(runner: &Arc<Shared>, assignment: Assignment) {
         let (run_id, trace_id) = (claim.run_id.clone(), assignment.run.as_ref().map(trace_id));
         tracing::debug!(run_id, trace_id, task = claim.task, "claimed a task");
         let slot = Slot { runner: runner.clone(), claim, connection, freed: false };
-        if let Err(failure) = Box::pin(drive(runner, holding, slot, assignment)).await {
+        if let Err(failure) = drive(runner, holding, slot, assignment).await {
             // Its lease runs out, which counts as an attempt, so a fault that persists ends the task.
             tracing::error!(run_id, trace_id, "giving up a task: {failure}");
         }
@@ -70,44 +72,12 @@ async fn drive(
     runner: Arc<Shared>,
     mut holding: Holding,
     mut slot: Slot,
-    mut assignment: Assignment,
+    assignment: Box<Assignment>,
 ) -> Result<(), Failure> {
     if let Some(predecessor) = holding.predecessor.take() {
         predecessor.await.ok();
     }
-    let run = Arc::new(assignment.run.clone().unwrap_or_default());
-    let supplied = assignment.brief.as_ref().map_or(&[][..], |brief| &brief.supplied);
-    let registered = run.registered.iter().filter(|agent| supplied.iter().all(|other| other.name != agent.name));
-    let team = runner
-        .memory
-        .team(&runner.setting.team, &registered.chain(supplied).cloned().collect::<Vec<_>>())
-        .unwrap_or_else(|problems| {
-            let error = Some(Code::ConfigInvalid.because(problems.to_string()).into());
-            assignment.stop.get_or_insert(Conclusion {
-                finish_reason: FinishReason::Error.into(),
-                error,
-                object_json: None,
-            });
-            runner.setting.team.clone()
-        });
-    let conversation = load(&runner, &assignment).await?;
-    let (reporter, reports) = mpsc::channel(32);
-    let mut driver = Driver {
-        machine: Machine::new(team, assignment, conversation, time::now()),
-        runner: runner.clone(),
-        run,
-        task: holding.claim.task,
-        calls: JoinSet::new(),
-        model_call: None,
-        reporter,
-        reports,
-        stream: Stream::default(),
-        unsaved_results: Vec::new(),
-        commits: 0,
-        last_event: 0,
-        will_return: false,
-    };
-
+    let mut driver = Box::pin(prepare(&runner, assignment)).await?;
     match driver.work(&mut holding).await? {
         Standing::Released => {
             slot.freed = true;
@@ -127,11 +97,47 @@ async fn drive(
                     trace_id = trace_id(&driver.run),
                     "lost a task whose lease ran out"
                 );
-                driver.hand_in_late_results(claim).await;
+                Box::pin(driver.hand_in_late_results(claim)).await;
             }
         }
     }
     Ok(())
+}
+
+async fn prepare(runner: &Arc<Shared>, mut assignment: Box<Assignment>) -> Result<Box<Driver>, Failure> {
+    let run = Arc::new(assignment.run.clone().unwrap_or_default());
+    let supplied = assignment.brief.as_ref().map_or(&[][..], |brief| &brief.supplied);
+    let registered = run.registered.iter().filter(|agent| supplied.iter().all(|other| other.name != agent.name));
+    let team = runner
+        .memory
+        .team(&runner.setting.team, &registered.chain(supplied).cloned().collect::<Vec<_>>())
+        .unwrap_or_else(|problems| {
+            let error = Some(Code::ConfigInvalid.because(problems.to_string()).into());
+            assignment.stop.get_or_insert(Conclusion {
+                finish_reason: FinishReason::Error.into(),
+                error,
+                object_json: None,
+            });
+            runner.setting.team.clone()
+        });
+    let conversation = load(runner, &assignment).await?;
+    let task = assignment.claim.as_ref().map_or(0, |claim| claim.task);
+    let (reporter, reports) = mpsc::channel(32);
+    Ok(Box::new(Driver {
+        machine: Machine::new(team, *assignment, conversation, time::now()),
+        runner: runner.clone(),
+        run,
+        task,
+        calls: JoinSet::new(),
+        droppable_call: None,
+        reporter,
+        reports,
+        stream: Stream::default(),
+        unsaved_results: Vec::new(),
+        commits: 0,
+        last_event: 0,
+        will_return: false,
+    }))
 }
 
 async fn load(runner: &Shared, assignment: &Assignment) -> Result<Conversation, Failure> {
@@ -162,7 +168,8 @@ struct Driver {
     machine: Machine,
     /// Dropping the set stops every call in it.
     calls: JoinSet<()>,
-    model_call: Option<AbortHandle>,
+    /// The call that another process could simply make again: to the model, or to wait for a remote.
+    droppable_call: Option<AbortHandle>,
     reporter: mpsc::Sender<Report>,
     reports: mpsc::Receiver<Report>,
     stream: Stream,
@@ -193,7 +200,7 @@ impl Driver {
         let (mut flush_at, mut drained) = (None, false);
         loop {
             if draining.is_cancelled() && !mem::replace(&mut drained, true) {
-                self.stop_model_call();
+                self.stop_waiting();
                 self.machine.handle(Input::Drain, time::now());
             }
             let flush = self.stream.held.is_some() || flush_at.is_some_and(|at| at <= Instant::now());
@@ -201,7 +208,7 @@ impl Driver {
             let committed = plan.commit.is_some();
             if let Some(commit) = plan.commit {
                 holding.vouched_at = Some(Instant::now());
-                let verdict = self.commit(&holding.claim, commit).await?;
+                let verdict = Box::pin(self.commit(&holding.claim, commit)).await?;
                 if verdict.standing() != Standing::Held {
                     return Ok(verdict.standing());
                 }
@@ -215,8 +222,7 @@ impl Driver {
                 && holding.vouched_at.is_none_or(|at| at.elapsed() > self.runner.setting.lease / 2)
             {
                 holding.vouched_at = Some(Instant::now());
-                let nothing = Commit { claim: Some(holding.claim.clone()), ..Commit::default() };
-                match self.send_commit(&nothing).await?.standing() {
+                match Box::pin(self.confirm(&holding.claim)).await? {
                     Standing::Held => {}
                     standing => return Ok(standing),
                 }
@@ -273,8 +279,13 @@ impl Driver {
         Ok(verdict)
     }
 
+    /// A commit with no number changes nothing.
+    async fn confirm(&self, claim: &Claim) -> Result<Standing, Failure> {
+        Ok(self.send_commit(&Commit { claim: Some(claim.clone()), ..Commit::default() }).await?.standing())
+    }
+
     async fn send_commit(&self, commit: &Commit) -> Result<Verdict, Failure> {
-        match self.runner.link.insist(|| attach_request::Kind::Commit(commit.clone())).await? {
+        match self.runner.link.insist(|| attach_request::Kind::Commit(Box::new(commit.clone()))).await? {
             attach_response::Kind::Verdict(verdict) => Ok(verdict),
             _ => Err(Code::Internal.because("the store gave the wrong kind of reply")),
         }
@@ -288,14 +299,16 @@ impl Driver {
             task: self.task,
             span: self.run.trace.as_ref().map_or(0, |trace| trace.agent_span(self.machine.started_by())),
         };
-        let stream = if let Effect::AskModel(prompt) = &effect {
-            Some(Stream { step: prompt.step, muted: !prompt.streamed, ..Stream::default() })
-        } else {
-            None
-        };
+        if let Effect::AskModel(prompt) = &effect {
+            self.stream = Stream { step: prompt.step, muted: !prompt.streamed, ..Stream::default() };
+        }
+        let droppable = matches!(
+            effect,
+            Effect::AskModel(_) | Effect::CallRemote(RemoteCall { request: RemoteRequest::Follow { .. }, .. })
+        );
         let call = self.calls.spawn(calls::perform(self.runner.clone(), effect, site, self.reporter.clone()));
-        if let Some(stream) = stream {
-            (self.stream, self.model_call) = (stream, Some(call));
+        if droppable {
+            self.droppable_call = Some(call);
         }
     }
 
@@ -334,23 +347,24 @@ impl Driver {
             subagent: self.machine.brief().subagent.clone(),
             kind: Some(kind),
         };
-        self.runner
-            .link
-            .send(attach_request::Kind::Delta(LiveDelta { event: Some(event), after_event: self.last_event }));
+        self.runner.link.send(attach_request::Kind::Delta(Box::new(LiveDelta {
+            event: Some(event),
+            after_event: self.last_event,
+        })));
     }
 
-    fn stop_model_call(&mut self) {
-        self.model_call.take().inspect(|call| call.abort());
+    fn stop_waiting(&mut self) {
+        self.droppable_call.take().inspect(|call| call.abort());
     }
 
     /// An outage is not a crash: tools that were started finish, and their results count if the calls are still open.
-    async fn hand_in_late_results(mut self, claim: Claim) {
-        self.stop_model_call();
+    async fn hand_in_late_results(mut self: Box<Self>, claim: Claim) {
+        self.stop_waiting();
         drop(self.reporter);
         loop {
             for result in mem::take(&mut self.unsaved_results) {
                 let late = LateResult { claim: Some(claim.clone()), result: Some(result) };
-                self.runner.link.insist(|| attach_request::Kind::LateResult(late.clone())).await.ok();
+                self.runner.link.insist(|| attach_request::Kind::LateResult(Box::new(late.clone()))).await.ok();
             }
             match self.reports.recv().await {
                 Some(Report::Done(input)) => self.unsaved_results.extend(result_in(&input, self.machine.started_by())),

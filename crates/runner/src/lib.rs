@@ -89,8 +89,8 @@ impl Runner {
     pub async fn start_run(&self, run: NewRun) -> Result<api::Run, Failure> {
         let unavailable = |_| Code::Unavailable.because("the store service is out of reach");
         tokio::time::timeout(START_PATIENCE, self.0.link.connected()).await.map_err(unavailable)?;
-        match self.0.link.request(attach_request::Kind::Start(run)).await? {
-            attach_response::Kind::Started(run) => Ok(run),
+        match self.0.link.request(attach_request::Kind::Start(Box::new(run))).await? {
+            attach_response::Kind::Started(run) => Ok(*run),
             _ => Err(Code::Internal.because("the store gave the wrong kind of reply")),
         }
     }

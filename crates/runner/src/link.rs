@@ -108,6 +108,7 @@ impl Link {
 
 impl State {
     fn send(&self, id: u64, kind: attach_request::Kind) -> bool {
+        retinue_mesh::metrics::count_request();
         self.upstream
             .as_ref()
             .is_some_and(|upstream| upstream.try_send(Box::new(AttachRequest { id, kind: Some(kind) })).is_ok())

@@ -49,8 +49,7 @@ pub(crate) fn watch(
 
             while let Kind::Approval(approval) = news.next(REREAD_AFTER).await {
                 let pending = approval.state() == ApprovalState::Pending;
-                if if pending { announced.insert(approval.id.clone()) } else { announced.remove(&approval.id) } {
-                    yield approval;
+                if if pending { announced.insert(approval.id.clone()) } else { announced.remove(&approval.id) } { yield *approval;
                 }
             }
         }

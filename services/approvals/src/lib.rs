@@ -26,6 +26,10 @@ pub struct Approvals {
 impl Approvals {
     pub fn start(config: &Config, store: Store, closing: CancellationToken) -> Self {
         tokio::spawn(webhooks::run(config.webhooks.clone().into_iter().collect(), store.clone(), closing.clone()));
+        Self::without_webhooks(store, closing)
+    }
+
+    pub fn without_webhooks(store: Store, closing: CancellationToken) -> Self {
         Self { feed: Feed::new(&store), store, closing }
     }
 

@@ -82,7 +82,7 @@ impl Authenticator {
         let mut refusal = Code::Unauthenticated.because("send a valid API key or token as `Authorization: Bearer …`");
         if let Some(token) = guard::bearer(headers) {
             for issuer in self.issuers.iter().filter(|issuer| issuer.is_named_in(token)) {
-                match issuer.verify(token).await {
+                match Box::pin(issuer.verify(token)).await {
                     Ok(identity) => return Ok(identity),
                     Err(failure) => refusal = failure,
                 }

@@ -4,6 +4,7 @@ mod frames;
 mod response;
 
 use axum::{extract::Request, response::Response};
+pub(crate) use frames::approval_requested;
 use http::{Method, request::Parts};
 use response::{Ownership, respond};
 use retinue_config::Scope;
@@ -28,12 +29,25 @@ struct Turn {
 }
 
 #[derive(Deserialize)]
-struct Verdict {
+pub(crate) struct Verdict {
     approved: Option<bool>,
     note: Option<String>,
     answer: Option<String>,
     args: Option<Value>,
     result: Option<Value>,
+}
+
+impl Verdict {
+    pub fn on(self, approval_id: &str) -> DecideApprovalRequest {
+        DecideApprovalRequest {
+            approval_id: approval_id.to_owned(),
+            approved: self.approved,
+            note: self.note.unwrap_or_default(),
+            arguments_json: self.args.map(|args| args.to_string()),
+            answer: self.answer,
+            result: self.result.map(|result| result.as_str().map_or_else(|| result.to_string(), str::to_owned)),
+        }
+    }
 }
 
 fn segments(path: &str) -> Vec<&str> {
@@ -96,14 +110,7 @@ async fn decide(
     if !ids::is_valid(approval_id) {
         return Err(Code::ApprovalNotFound.because("this session has no such pending approval"));
     }
-    let decision = DecideApprovalRequest {
-        approval_id: approval_id.to_owned(),
-        approved: verdict.approved,
-        note: verdict.note.unwrap_or_default(),
-        arguments_json: verdict.args.map(|args| args.to_string()),
-        answer: verdict.answer,
-        result: verdict.result.map(|result| result.as_str().map_or_else(|| result.to_string(), str::to_owned)),
-    };
+    let decision = verdict.on(approval_id);
     let gateway = gateway.clone();
     detached(async move {
         let tenant = caller.tenant.clone();

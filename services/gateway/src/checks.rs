@@ -33,17 +33,22 @@ pub(crate) fn optional_ids<const N: usize>(fields: [(&str, &String); N]) -> Resu
         .try_for_each(|(field, value)| id(field, value.clone()).map(drop))
 }
 
+pub(crate) fn request_id(id: &str) -> Result<(), Failure> {
+    if id.len() > MAX_REQUEST_ID_BYTES || id.chars().any(char::is_control) {
+        return Err(invalid(format!(
+            "`request_id` must be at most {MAX_REQUEST_ID_BYTES} bytes, with no control characters"
+        )));
+    }
+    Ok(())
+}
+
 pub(crate) fn start(start: &StartRunRequest) -> Result<(), Failure> {
     id("agent", start.agent.clone())?;
     optional_ids([("session_id", &start.session_id)])?;
     if start.input.trim().is_empty() {
         return Err(invalid("`input` is empty; give the user's message"));
     }
-    if start.request_id.len() > MAX_REQUEST_ID_BYTES || start.request_id.chars().any(char::is_control) {
-        return Err(invalid(format!(
-            "`request_id` must be at most {MAX_REQUEST_ID_BYTES} bytes, with no control characters"
-        )));
-    }
+    request_id(&start.request_id)?;
     if start.metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {
         return Err(invalid(format!("`metadata` must be at most {MAX_METADATA_BYTES} bytes")));
     }

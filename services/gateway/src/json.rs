@@ -38,7 +38,7 @@ pub(crate) async fn handle(grpc: &Routes, request: Request) -> Result<Response, 
     if !method.is_server_streaming() {
         return Ok(web::json_response(client.unary(request, path, codec).await?.into_inner()));
     }
-    let messages = client.server_streaming(request, path, codec).await?.into_inner();
+    let messages = Box::pin(client.server_streaming(request, path, codec)).await?.into_inner();
     Ok(web::event_stream(messages.map(|message| match message {
         Ok(json) => sse::Event::default().data(json),
         Err(status) => sse::Event::default().event("error").data(status_json(&status.into()).to_string()),
@@ -66,7 +66,7 @@ pub(crate) fn refusal(failure: &Failure) -> Response {
 }
 
 /// A `google.rpc.Status`.
-fn status_json(failure: &Failure) -> Value {
+pub(crate) fn status_json(failure: &Failure) -> Value {
     let info = json!({ "@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": failure.code.name(), "domain": "retinue" });
     json!({ "code": failure.code.grpc() as i32, "message": failure.message, "details": [info] })
 }

@@ -1,12 +1,17 @@
-//! The gateway: authentication and the public API, as gRPC, as JSON and as the chat protocol. It runs no agent.
+//! The gateway: authentication and the public API, as gRPC and JSON and under the chat protocol, A2A and MCP.
+//! It runs no agent.
 
+mod a2a;
 mod agents;
 mod approvals;
 mod auth;
 mod chat;
 mod checks;
+mod console;
 mod json;
+pub mod mcp;
 mod oidc;
+mod progress;
 mod runs;
 mod sessions;
 mod texts;
@@ -23,7 +28,7 @@ use axum::{
     routing::any,
 };
 use futures::{Stream, StreamExt, stream::BoxStream};
-use retinue_mesh::{Approvals, Channel, Feed, Orchestrator, Store, guard};
+use retinue_mesh::{Api, Approvals, Feed, Orchestrator, Store, guard};
 use retinue_proto::{
     Code, Failure, PUBLIC_DESCRIPTORS,
     api::{
@@ -77,11 +82,8 @@ impl Gateway {
     }
 
     /// The gRPC API for a caller in this process, who is the operator.
-    pub fn into_channel(self) -> Channel {
-        retinue_mesh::in_memory(self.services().map_request(|mut request: http::Request<tonic::body::Body>| {
-            request.extensions_mut().insert(auth::Identity::operator());
-            request
-        }))
+    pub fn into_api(self) -> Api {
+        api_for(self.services(), auth::Identity::operator())
     }
 
     fn services(&self) -> Routes {
@@ -105,6 +107,13 @@ impl Gateway {
     }
 }
 
+fn api_for(services: Routes, identity: auth::Identity) -> Api {
+    Api::new(retinue_mesh::in_memory(services.map_request(move |mut request: http::Request<tonic::body::Body>| {
+        request.extensions_mut().insert(identity.clone());
+        request
+    })))
+}
+
 fn shutting_down() -> Failure {
     Code::Unavailable.because("this gateway is shutting down; the run goes on, so ask again")
 }
@@ -116,21 +125,43 @@ async fn handle(State(front): State<Arc<Front>>, request: Request) -> Response {
     if is_chat && chat::is_health_check(parts.uri.path()) {
         return Response::new("ok".into());
     }
-    if !(is_grpc && guard::is_health_check(&parts.uri)) {
-        match front.authenticator.identify(&parts.uri, &parts.headers).await {
-            Ok(identity) => drop(parts.extensions.insert(identity)),
-            Err(failure) if is_grpc => return guard::grpc_refusal(failure),
-            Err(failure) if is_chat => return chat::refusal(&failure),
-            Err(failure) => return json::refusal(&failure),
-        }
+    if let Some(page) = console::page(parts.uri.path()).filter(|_| parts.method == http::Method::GET) {
+        return page;
     }
-    let request = Request::from_parts(parts, body);
-    if is_chat {
-        chat::handle(&front.gateway, request).await.unwrap_or_else(|failure| chat::refusal(&failure))
+    let route = a2a::Route::of(&parts.uri);
+    let refusal = |failure: Failure| match &route {
+        Some(route) => route.refusal(failure),
+        None if is_grpc => guard::grpc_refusal(failure),
+        None if is_chat => chat::refusal(&failure),
+        None => json::refusal(&failure),
+    };
+    if is_grpc && guard::is_health_check(&parts.uri) {
+        return front.call_grpc(Request::from_parts(parts, body)).await;
+    }
+    let identity = match front.authenticator.identify(&parts.uri, &parts.headers).await {
+        Ok(identity) => identity,
+        Err(failure) => return refusal(failure),
+    };
+    parts.extensions.insert(identity.clone());
+    let (request, api) = (Request::from_parts(parts, body), || api_for(front.grpc.clone(), identity));
+    // The rarer protocols are boxed, since this future lives as long as a request waits.
+    let response = if let Some(route) = route.clone() {
+        Box::pin(a2a::handle(api(), route, request, front.authenticator.asks_for_credentials())).await
+    } else if is_chat {
+        Box::pin(chat::handle(&front.gateway, request)).await
     } else if is_grpc {
-        let Ok(response) = front.grpc.clone().oneshot(request).await;
-        response.map(axum::body::Body::new)
+        Ok(front.call_grpc(request).await)
+    } else if request.uri().path() == mcp::http::PATH {
+        Box::pin(mcp::http::handle(api(), request)).await
     } else {
-        json::handle(&front.grpc, request).await.unwrap_or_else(|failure| json::refusal(&failure))
+        json::handle(&front.grpc, request).await
+    };
+    response.unwrap_or_else(refusal)
+}
+
+impl Front {
+    async fn call_grpc(&self, request: Request) -> Response {
+        let Ok(response) = self.grpc.clone().oneshot(request).await;
+        response.map(axum::body::Body::new)
     }
 }

@@ -72,8 +72,9 @@ impl Gateway {
     }
 
     pub(crate) async fn read_run(&self, tenant: &str, run_id: &str, with_messages: bool) -> Result<Run, Failure> {
-        let LoadRunResponse { run, lead, .. } = self.load_run(tenant, run_id).await?;
-        let messages = if with_messages { self.conversation(lead).await?.messages() } else { Vec::new() };
+        // Boxed, because callers wait a long time and seldom read.
+        let LoadRunResponse { run, lead, .. } = Box::pin(self.load_run(tenant, run_id)).await?;
+        let messages = if with_messages { Box::pin(self.conversation(lead)).await?.messages() } else { Vec::new() };
         Ok(Run { messages, ..run.unwrap_or_default() })
     }
 
@@ -92,7 +93,7 @@ impl Gateway {
     ) -> Result<Run, Failure> {
         while !states.contains(&run.state()) {
             match self.0.closing.run_until_cancelled(news.next(REREAD_AFTER)).await.ok_or_else(shutting_down)? {
-                Kind::Settled(settled) => run = settled,
+                Kind::Settled(settled) => run = *settled,
                 _ => match self.read_run(tenant, &run.id, false).await {
                     Ok(current) => run = current,
                     Err(failure) if failure.is_transient() => {}
@@ -111,7 +112,8 @@ impl RunService for Gateway {
 
     async fn run(&self, request: Request<RunRequest>) -> Answer<RunResponse> {
         let with_messages = request.get_ref().include_messages;
-        let Launched { tenant, run, news, is_new } = self.launch(launch_request!(request), Subject::Result).await?;
+        let Launched { tenant, run, news, is_new } =
+            Box::pin(self.launch(launch_request!(request), Subject::Result)).await?;
         let run = if is_new { run } else { self.read_run(&tenant, &run.id, false).await? };
         let mut run = self.wait_for(&[RunState::Paused, RunState::Done], &tenant, run, news).await?;
         if with_messages {
@@ -153,6 +155,7 @@ impl RunService for Gateway {
             ("session_id", &filter.session_id),
             ("page_token", &filter.page_token),
         ])?;
+        checks::request_id(&filter.request_id)?;
         let found = rpc!(self.0.store, find_runs, mesh::FindRunsRequest { tenant, filter: Some(filter) }).await?;
         Ok(found.page.unwrap_or_default().into())
     }

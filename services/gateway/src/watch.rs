@@ -27,7 +27,7 @@ struct Watcher {
     /// Whether the log may hold events past the cursor that no push will bring.
     behind: bool,
     /// A delta that came before the events that it follows.
-    early_delta: Option<LiveDelta>,
+    early_delta: Option<Box<LiveDelta>>,
     texts: Texts,
     ready: VecDeque<Event>,
     done: bool,
@@ -64,9 +64,11 @@ impl Watcher {
         while self.ready.is_empty() && !self.done {
             if self.behind {
                 // Runs outlast an outage of the store, and so do their streams.
-                self.read().await.or_else(|failure| if failure.is_transient() { Ok(()) } else { Err(failure) })?;
+                Box::pin(self.read())
+                    .await
+                    .or_else(|failure| if failure.is_transient() { Ok(()) } else { Err(failure) })?;
             } else if let Some(delta) = self.early_delta.take() {
-                self.ready.extend(self.texts.admit(delta));
+                self.ready.extend(self.texts.admit(*delta));
             } else {
                 match self.news.next(REREAD_AFTER).await {
                     Kind::Events(batch) => self.take(batch.events),

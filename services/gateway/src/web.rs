@@ -27,8 +27,8 @@ pub(crate) fn content_type(headers: &HeaderMap) -> &str {
 
 /// The type is required because a web page cannot send it to another site without that site's consent.
 pub(crate) async fn json_body(headers: &HeaderMap, body: Body) -> Result<Bytes, Failure> {
-    if !content_type(headers).split(';').next().is_some_and(|kind| kind.trim().eq_ignore_ascii_case("application/json"))
-    {
+    let kind = content_type(headers).split(';').next().unwrap_or_default().trim();
+    if !["application/json", "application/a2a+json"].iter().any(|json| kind.eq_ignore_ascii_case(json)) {
         return Err(Code::UnsupportedMediaType.because("send JSON with the header `Content-Type: application/json`"));
     }
     let too_large =
@@ -61,9 +61,8 @@ pub(crate) fn json_response(body: impl Into<Body>) -> Response {
     (headers, body.into()).into_response()
 }
 
-pub(crate) fn refusal(failure: &Failure, body: &serde_json::Value) -> Response {
-    let mut response = json_response(body.to_string());
-    *response.status_mut() = match (failure.code, failure.code.grpc()) {
+pub(crate) fn status_of(failure: &Failure) -> StatusCode {
+    match (failure.code, failure.code.grpc()) {
         (Code::UnsupportedMediaType, _) => StatusCode::UNSUPPORTED_MEDIA_TYPE,
         (Code::RequestTooLarge, _) => StatusCode::PAYLOAD_TOO_LARGE,
         (_, tonic::Code::InvalidArgument) => StatusCode::BAD_REQUEST,
@@ -74,7 +73,12 @@ pub(crate) fn refusal(failure: &Failure, body: &serde_json::Value) -> Response {
         (_, tonic::Code::ResourceExhausted) => StatusCode::TOO_MANY_REQUESTS,
         (_, tonic::Code::Unavailable) => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,
-    };
+    }
+}
+
+pub(crate) fn refusal(failure: &Failure, body: &serde_json::Value) -> Response {
+    let mut response = json_response(body.to_string());
+    *response.status_mut() = status_of(failure);
     if failure.code == Code::Unauthenticated {
         response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }

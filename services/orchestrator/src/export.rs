@@ -3,19 +3,24 @@
 //! The commit that ends a run queues this, and it is retried until the collector has taken the spans. So no crash
 //! of any process can leave a span without its parent.
 
-use futures::{StreamExt, stream};
+use std::time::Duration;
+
 use opentelemetry_sdk::trace::SpanData;
 use retinue_mesh::{Store, deliveries, rpc, telemetry::Tracing};
 use retinue_proto::{
     Code, Failure,
-    mesh::{Delivery, Destination, ReadEventsRequest},
+    mesh::{Delivery, Destination, ReadEventsRequest, ReadEventsResponse, ReadFirstEventsRequest},
     time::{self, Millis},
 };
 use tokio_util::sync::CancellationToken;
 
 use crate::spans::Spans;
 
-const RUNS_AT_ONCE: u32 = 64;
+const RUNS_AT_ONCE: u32 = 128;
+
+/// After a batch that was not full, runs gather for this long, since each batch costs the database two commits.
+const GATHER: Duration = Duration::from_millis(250);
+
 const SPANS_PER_REQUEST: usize = 512;
 
 /// Recorded content makes spans large, and collectors refuse requests over 4 MiB.
@@ -27,6 +32,7 @@ const GIVE_UP_AFTER: Millis = 24 * 3600 * 1000;
 pub(crate) async fn run(store: Store, tracing: Tracing, closing: CancellationToken) {
     let mut healthy = true;
     while let Some(batch) = deliveries::next(&store, Destination::Collector, RUNS_AT_ONCE, &closing).await {
+        let was_full = batch.len() == RUNS_AT_ONCE as usize;
         let outcome = export(&store, &tracing, &batch).await;
         if let (true, Err(cause)) = (healthy, &outcome) {
             tracing::warn!("cannot export traces, and will keep trying: {cause}");
@@ -39,14 +45,20 @@ pub(crate) async fn run(store: Store, tracing: Tracing, closing: CancellationTok
         if !healthy && closing.is_cancelled() {
             return;
         }
+        if !was_full {
+            closing.run_until_cancelled(tokio::time::sleep(GATHER)).await;
+        }
     }
 }
 
 async fn export(store: &Store, tracing: &Tracing, batch: &[Delivery]) -> Result<(), String> {
-    let reads: Vec<_> = batch.iter().map(|delivery| spans_of(store, delivery, tracing.content)).collect();
+    let run_ids = batch.iter().map(|delivery| delivery.run_id.clone()).collect();
+    let first = rpc!(store, read_first_events, ReadFirstEventsRequest { run_ids })
+        .await
+        .map_err(|failure| failure.to_string())?;
     let mut spans = Vec::new();
-    for read in stream::iter(reads).buffer_unordered(4).collect::<Vec<_>>().await {
-        match read {
+    for page in first.pages {
+        match spans_of(store, page, tracing.content).await {
             Err(failure) if failure.code != Code::RunNotFound => return Err(failure.to_string()),
             read => spans.extend(read.unwrap_or_default()),
         }
@@ -60,18 +72,18 @@ async fn export(store: &Store, tracing: &Tracing, batch: &[Delivery]) -> Result<
     Ok(())
 }
 
-async fn spans_of(store: &Store, delivery: &Delivery, content: bool) -> Result<Vec<SpanData>, Failure> {
-    let mut spans = None;
-    let mut after_event = 0;
+async fn spans_of(store: &Store, mut page: ReadEventsResponse, content: bool) -> Result<Vec<SpanData>, Failure> {
+    let run = page.context.take().unwrap_or_default();
+    let (run_id, tenant) = (run.id.clone(), run.caller.clone().unwrap_or_default().tenant);
+    let (mut spans, mut after_event) = (Spans::new(run, content), 0);
     loop {
-        let request =
-            ReadEventsRequest { tenant: delivery.tenant.clone(), run_id: delivery.run_id.clone(), after_event };
-        let page = rpc!(store, read_events, request).await?;
-        let run = spans.get_or_insert_with(|| Spans::new(page.context.unwrap_or_default(), content));
-        after_event = page.events.last().map_or(page.last_event, |event| event.number);
-        page.events.into_iter().for_each(|event| run.take(event));
+        after_event = page.events.last().map_or(after_event, |event| event.number);
+        page.events.into_iter().for_each(|event| spans.take(event));
         if after_event >= page.last_event {
-            return Ok(spans.map(Spans::finish).unwrap_or_default());
+            return Ok(spans.finish());
         }
+        page =
+            rpc!(store, read_events, ReadEventsRequest { tenant: tenant.clone(), run_id: run_id.clone(), after_event })
+                .await?;
     }
 }

@@ -38,16 +38,6 @@ WITH created AS (
     SELECT r->>0, r->>1, (r->2)::bigint, (r->3)::bigint, substr($7, (r->-2)::int, (r->-1)::int)
     FROM jsonb_array_elements($4::jsonb) r
     WHERE (r->>0 IN (SELECT id FROM won)) IS TRUE
-), saved_approvals AS (
-    INSERT INTO approvals (run_id, id, tenant, pending, data)
-    SELECT r->>0, r->>1, r->>2, (r->3)::boolean, substr($7, (r->-2)::int, (r->-1)::int)
-    FROM jsonb_array_elements($5::jsonb) r
-    WHERE (r->>0 IN (SELECT id FROM won)) IS TRUE
-    ON CONFLICT (id) DO UPDATE SET pending = excluded.pending, data = excluded.data
-), queued_deliveries AS (
-    INSERT INTO deliveries (run_id, id, destination, due_at, data)
-    SELECT r->>0, r->>1, (r->2)::bigint, {now}, substr($7, (r->-2)::int, (r->-1)::int)
-    FROM jsonb_array_elements($6::jsonb) r
-    WHERE (r->>0 IN (SELECT id FROM won)) IS TRUE
 )
+{rest}
 SELECT r->>0 FROM jsonb_array_elements($1::jsonb) r WHERE r->>0 NOT IN (SELECT id FROM won)

@@ -8,12 +8,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use retinue_proto::api::RunState;
+
 use crate::Ledger;
 
 const IDLE_RUN: Duration = Duration::from_secs(30);
 
-/// Long enough to answer a follower that subscribed just as the run ended.
-const FINISHED_RUN: Duration = Duration::from_millis(500);
+/// Long enough to answer a follower that subscribed just as the run ended or paused.
+const SETTLED_RUN: Duration = Duration::from_millis(500);
 
 pub(crate) struct Cache {
     entries: HashMap<String, (Box<Ledger>, Instant)>,
@@ -34,13 +36,14 @@ impl Cache {
     }
 
     pub fn put(&mut self, run_id: String, ledger: Box<Ledger>) {
-        let life = if ledger.is_final() { FINISHED_RUN } else { IDLE_RUN };
+        let life =
+            if ledger.is_final() || ledger.stored().state() == RunState::Paused { SETTLED_RUN } else { IDLE_RUN };
         self.entries.insert(run_id, (ledger, Instant::now() + life));
     }
 
     pub fn purge(&mut self) {
         let now = Instant::now();
-        if now > self.last_purge + FINISHED_RUN / 2 {
+        if now > self.last_purge + SETTLED_RUN / 2 {
             self.entries.retain(|_, (_, until)| *until > now);
             self.last_purge = now;
         }

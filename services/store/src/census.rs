@@ -1,8 +1,15 @@
 //! The store's metrics. Those of the queue and the inbox describe the database, so every replica reports the same.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
 
-use opentelemetry::{KeyValue, global, metrics::Histogram};
+use opentelemetry::{
+    KeyValue, global,
+    metrics::{Counter, Histogram},
+};
 use retinue_proto::{mesh::Stage, queue};
 
 use crate::Shared;
@@ -21,6 +28,18 @@ pub(crate) fn commit_seconds() -> Histogram<f64> {
     let histogram = meter.f64_histogram("retinue.commit.duration").with_unit("s");
     let bounds = vec![0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0];
     histogram.with_description("Time to write and flush one batch").with_boundaries(bounds).build()
+}
+
+pub(crate) fn count_statement(rows: u64) {
+    static COUNTERS: LazyLock<[Counter<u64>; 2]> = LazyLock::new(|| {
+        [
+            ("retinue.db.statements", "Queries and batches sent to the database"),
+            ("retinue.db.rows", "Rows that were read, or written in batches"),
+        ]
+        .map(|(name, description)| global::meter("retinue").u64_counter(name).with_description(description).build())
+    });
+    COUNTERS[0].add(1, &[]);
+    COUNTERS[1].add(rows, &[]);
 }
 
 pub(crate) async fn run(store: Arc<Shared>) {

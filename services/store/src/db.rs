@@ -27,6 +27,8 @@ use sqlx::{
     sqlite::SqliteRow,
 };
 
+use crate::census;
+
 pub(crate) enum Database {
     Postgres(Box<postgres::Postgres>),
     Sqlite(sqlite::Sqlite),
@@ -102,10 +104,12 @@ impl Database {
 
     /// Writes a batch with one flush. Returns the runs that were left out because their version had moved on.
     pub async fn write(&self, batch: Batch) -> Result<Vec<String>, Error> {
+        census::count_statement(batch.rows());
+        let with_rest = batch.has_approvals_or_deliveries();
         let (tables, bytes) = batch.finish();
         let params: Vec<_> = tables.iter().map(|table| Param::Text(table)).chain([Param::Bytes(&bytes)]).collect();
         match self {
-            Self::Postgres(postgres) => postgres.write(&params).await,
+            Self::Postgres(postgres) => postgres.write(&params, with_rest).await,
             Self::Sqlite(sqlite) => sqlite.write(&params).await.map(|()| Vec::new()),
         }
     }
@@ -125,10 +129,12 @@ impl Database {
         params: &[Param<'_>],
         more: impl FnMut(&T) -> bool,
     ) -> Result<Vec<T>, Error> {
-        match self {
+        let rows = match self {
             Self::Postgres(db) => take_rows(query(postgres::dialect(sql), params).fetch(&db.reads), more).await,
             Self::Sqlite(db) => take_rows(query(sqlite::dialect(sql), params).fetch(&db.reads), more).await,
-        }
+        }?;
+        census::count_statement(rows.len() as u64);
+        Ok(rows)
     }
 
     async fn read<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>, Error> {
@@ -137,6 +143,7 @@ impl Database {
 
     /// Runs one statement that changes rows outside any batch.
     async fn change<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>, Error> {
+        census::count_statement(0);
         Ok(match self {
             Self::Postgres(db) => query(postgres::dialect(sql), params).fetch_all(&db.changes).await?,
             Self::Sqlite(db) => query(sqlite::dialect(sql), params).fetch_all(&mut *db.writer.lock().await).await?,

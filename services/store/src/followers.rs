@@ -55,14 +55,14 @@ impl Followers {
             });
         }
         if changes.settled && has_settled(ledger) {
-            self.send(Subject::Result, ledger.id(), || Kind::Settled(ledger.describe()));
+            self.send(Subject::Result, ledger.id(), || Kind::Settled(Box::new(ledger.describe())));
         }
         for approval in changes.approvals.values().filter_map(|stored| stored.approval.as_ref()) {
-            self.send(Subject::Inbox, ledger.tenant(), || Kind::Approval(approval.clone()));
+            self.send(Subject::Inbox, ledger.tenant(), || Kind::Approval(Box::new(approval.clone())));
         }
     }
 
-    pub fn relay(&self, delta: LiveDelta) {
+    pub fn relay(&self, delta: Box<LiveDelta>) {
         let run_id = delta.event.as_ref().map(|event| event.run_id.clone()).unwrap_or_default();
         self.send(Subject::Events, &run_id, || Kind::Delta(delta));
     }

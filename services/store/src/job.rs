@@ -39,13 +39,13 @@ pub(crate) struct Job {
 
 pub(crate) enum Work {
     /// Answers whether the run was created, or another with its id, request id or turn came first.
-    Create(Box<Ledger>, oneshot::Sender<Result<bool, Failure>>),
-    Commit(Box<PendingCommit>),
+    Create(Option<Box<Ledger>>, oneshot::Sender<Result<bool, Failure>>),
+    Commit(PendingCommit),
     Rule(Box<dyn Rule>),
 }
 
 pub(crate) struct PendingCommit {
-    pub commit: Commit,
+    pub commit: Box<Commit>,
     pub process: u64,
     pub request_id: u64,
     pub outbox: Outbox,
@@ -105,7 +105,8 @@ impl Queue {
 
     pub async fn create(&self, ledger: Ledger) -> Result<bool, Failure> {
         let (reply, receiver) = oneshot::channel();
-        self.submit(Job { run_id: ledger.id().to_owned(), work: Work::Create(Box::new(ledger), reply) }, receiver).await
+        self.submit(Job { run_id: ledger.id().to_owned(), work: Work::Create(Some(Box::new(ledger)), reply) }, receiver)
+            .await
     }
 
     /// Applies a rule to a run and waits until that is on disk. `None` if there is no such run.

@@ -34,7 +34,8 @@ const LEAD: u32 = 0;
 #[derive(Clone, Debug)]
 pub struct Ledger {
     run: StoredRun,
-    tasks: BTreeMap<u32, StoredTask>,
+    /// Boxed, because a node of the map has room for eleven and most runs have a few.
+    tasks: BTreeMap<u32, Box<StoredTask>>,
     /// Pending ones only, by id.
     approvals: BTreeMap<String, StoredApproval>,
     runnable: BTreeSet<u32>,
@@ -102,7 +103,7 @@ impl Ledger {
         tasks: impl IntoIterator<Item = StoredTask>,
         approvals: impl IntoIterator<Item = StoredApproval>,
     ) -> Self {
-        let tasks: BTreeMap<_, _> = tasks.into_iter().map(|task| (task.number, task)).collect();
+        let tasks: BTreeMap<_, _> = tasks.into_iter().map(|task| (task.number, Box::new(task))).collect();
         let runnable = tasks.values().filter(|task| task.stage() == Stage::Runnable).map(|task| task.number).collect();
         let approvals = approvals.into_iter().filter_map(|stored| Some((stored.approval.as_ref()?.id.clone(), stored)));
         Self { run, tasks, approvals: approvals.collect(), runnable, changes: Changes::default() }
@@ -132,7 +133,7 @@ impl Ledger {
         let opening = self.run.queued.take().unwrap_or_default();
         let task =
             StoredTask { brief: Some(brief), opening: Some(opening), length: lead.length, ..StoredTask::default() };
-        self.tasks.insert(LEAD, task);
+        self.tasks.insert(LEAD, Box::new(task));
         self.set_stage(LEAD, Stage::Runnable);
         self.run.set_state(RunState::Running);
         self.run.clock_since = Some(now);
@@ -155,7 +156,7 @@ impl Ledger {
     }
 
     pub fn task(&self, number: u32) -> Option<&StoredTask> {
-        self.tasks.get(&number)
+        self.tasks.get(&number).map(Box::as_ref)
     }
 
     /// Whether no rule will ever change the run again.
@@ -271,7 +272,7 @@ impl Ledger {
     /// Oldest first. A child's number is above its parent's, and a leaf needs no search at all.
     fn children(&self, parent: u32) -> impl Iterator<Item = &StoredTask> {
         let count = self.tasks.get(&parent).map_or(0, |task| task.children as usize);
-        self.tasks.range(parent..).map(|(_, task)| task).filter(move |task| task.parent == Some(parent)).take(count)
+        self.tasks.range(parent..).map(|(_, task)| &**task).filter(move |task| task.parent == Some(parent)).take(count)
     }
 
     fn live_children(&self, parent: u32) -> impl Iterator<Item = &StoredTask> {

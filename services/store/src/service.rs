@@ -85,13 +85,19 @@ impl StoreService for Store {
     async fn read_events(&self, request: Request<ReadEventsRequest>) -> Answer<ReadEventsResponse> {
         let ReadEventsRequest { tenant, run_id, after_event } = request.into_inner();
         let run = bare(self.0.db.run(&tenant, RunKey::Id(&run_id)).await?.ok_or_else(|| run_not_found(&run_id))?);
-        let (last_event, done) = (run.stored().last_event, run.stored().state() == RunState::Done);
-        let records =
-            if after_event < last_event { self.0.db.records_of_run(&run_id, after_event).await? } else { Vec::new() };
-        // Later events are left out: if one were the run's end, the row that was read would lack its result.
-        let wanted = |event: &api::Event| event.number > after_event && event.number <= last_event;
-        let events = records.iter().flat_map(|record| run.events(record)).filter(wanted).collect();
-        Ok(ReadEventsResponse { events, last_event, done, context: Some(run.context().clone()) }.into())
+        let records = if after_event < run.stored().last_event {
+            self.0.db.records_of_run(&run_id, after_event).await?
+        } else {
+            Vec::new()
+        };
+        Ok(page_of_events(&run, &records, after_event).into())
+    }
+
+    async fn read_first_events(&self, request: Request<ReadFirstEventsRequest>) -> Answer<ReadFirstEventsResponse> {
+        let run_ids: Vec<_> = request.get_ref().run_ids.iter().map(String::as_str).collect();
+        let (runs, records) = (self.0.db.ledgers(&run_ids).await?, self.0.db.records_of_runs(&run_ids).await?);
+        let pages = runs.iter().map(|run| page_of_events(run, records.get(run.id()).map_or(&[], Vec::as_slice), 0));
+        Ok(ReadFirstEventsResponse { pages: pages.collect() }.into())
     }
 
     async fn read_log(&self, request: Request<ReadLogRequest>) -> Answer<ReadLogResponse> {
@@ -187,6 +193,14 @@ impl StoreService for Store {
         self.0.db.settle_deliveries(&ids, retry_after_ms).await?;
         Ok(SettleDeliveriesResponse {}.into())
     }
+}
+
+fn page_of_events(run: &Ledger, records: &[Record], after_event: u32) -> ReadEventsResponse {
+    let (last_event, done) = (run.stored().last_event, run.stored().state() == RunState::Done);
+    // Later events are left out: if one were the run's end, the row that was read would lack its result.
+    let wanted = |event: &api::Event| event.number > after_event && event.number <= last_event;
+    let events = records.iter().flat_map(|record| run.events(record)).filter(wanted).collect();
+    ReadEventsResponse { events, last_event, done, context: Some(run.context().clone()) }
 }
 
 /// A page's token is the key of its last item.

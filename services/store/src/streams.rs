@@ -109,13 +109,14 @@ fn take_request(
         Kind::Commit(commit) => {
             let run_id = commit.claim.as_ref().map(|claim| claim.run_id.clone()).unwrap_or_default();
             let pending = PendingCommit { commit, process, request_id: id, outbox, released: false };
-            return Some(Request::Job(Job { run_id, work: Work::Commit(Box::new(pending)) }));
+            return Some(Request::Job(Job { run_id, work: Work::Commit(pending) }));
         }
         Kind::Delta(delta) => store.followers.relay(delta),
-        Kind::Start(new) => {
-            answer(outbox, id, async move { shared.start(new).await.map(attach_response::Kind::Started) })
-        }
-        Kind::LateResult(LateResult { claim, result }) => {
+        Kind::Start(new) => answer(outbox, id, async move {
+            shared.start(*new).await.map(|run| attach_response::Kind::Started(Box::new(run)))
+        }),
+        Kind::LateResult(late) => {
+            let LateResult { claim, result } = *late;
             let (claim, result) = (claim.unwrap_or_default(), result.unwrap_or_default());
             answer(outbox, id, async move {
                 let accept =

@@ -202,7 +202,7 @@ impl Writer {
         let was_final = part.ledger.as_deref().is_some_and(Ledger::is_final);
         for work in &mut part.work {
             match (work, &mut part.ledger) {
-                (Work::Create(new, _), ledger @ None) => *ledger = Some(new.clone()),
+                (Work::Create(new, _), ledger @ None) => *ledger = new.take(),
                 (Work::Commit(pending), Some(ledger)) => {
                     let standing = ledger.commit(&pending.commit, now);
                     pending.released = standing == Standing::Released;
@@ -306,7 +306,7 @@ impl Writer {
             self.tell(&ledger, *process, claim);
         }
         for (process, assignment) in assignments {
-            self.links.send(process, Kind::Assignment(assignment));
+            self.links.send(process, Kind::Assignment(Box::new(assignment)));
         }
         unserved_queues.into_iter().for_each(|queue| self.hint(Hint::Queue(queue)));
         self.wake_background_work(&ledger, &changes);

@@ -88,7 +88,11 @@ impl Machine {
             steps: turn.steps,
             usage: Some(turn.usage.clone()),
             background_tasks: self.background_tasks().map(|task| task.describe(self.now)).collect(),
-            remote_session: turn.remote.as_ref().map(|_| self.brief.conversation.clone()).unwrap_or_default(),
+            remote_session: match (&turn.remote, self.log.attached.context_id.as_str()) {
+                (None, _) => String::new(),
+                (_, "") => self.brief.conversation.clone(),
+                (_, context_id) => context_id.to_owned(),
+            },
         };
         if self.brief.subagent.is_none() {
             match self.announce_end(&outcome) {

@@ -1,9 +1,12 @@
 //! A task that another deployment runs: one request, and one more after each pause there.
 
-use retinue_config::TASK_TOOLS;
+use std::sync::Arc;
+
+use retinue_config::{Agent, TASK_TOOLS};
 use retinue_proto::{
     Code,
     api::{Approval, ApprovalKind, FinishReason},
+    ids,
     mesh::{ApprovalAsked, CallSent, Conclusion, Reply, entry::Kind},
 };
 use serde_json::json;
@@ -28,8 +31,8 @@ impl Machine {
         }
         match call.phase {
             Phase::Asked(_) => {}
-            Phase::Sent if self.calls_in_flight.contains(&self.starting_call()) => {}
-            Phase::Sent => {
+            _ if self.calls_in_flight.contains(&self.starting_call()) => {}
+            _ if call.phase == Phase::Sent || self.remote_ask.is_some() => {
                 let (approval, asked) =
                     self.remote_ask.clone().map_or_else(|| self.whether_to_resend(), |ask| self.on_behalf(ask));
                 self.ask(approval, asked)?;
@@ -43,10 +46,10 @@ impl Machine {
             }
             _ if self.draining => {}
             _ => {
-                self.record_now(Kind::CallSent(CallSent { call_id: self.starting_call() }));
-                self.calls_in_flight.insert(self.starting_call());
-                let session = self.brief.conversation.clone();
-                self.effects.push(Effect::CallRemote(RemoteCall { agent: member.agent.clone(), session, request }));
+                if !matches!(request, RemoteRequest::Follow { .. }) {
+                    self.record_now(Kind::CallSent(CallSent { call_id: self.starting_call() }));
+                }
+                self.call_remote(member.agent.clone(), request);
             }
         }
         if self.log.turn.conclusion.is_some() || self.log.turn.remote_answer.is_some() {
@@ -56,10 +59,27 @@ impl Machine {
         }
     }
 
-    pub(super) fn take_remote_reply(&mut self, RemoteReply { end, usage }: RemoteReply) {
+    fn call_remote(&mut self, agent: Arc<Agent>, request: RemoteRequest) {
+        let pause = if let RemoteRequest::Decision { remote_id, .. } = &request { remote_id } else { "" };
+        let id = format!("{}_{:x}", self.starting_call(), ids::digest(0, [self.run.id.as_str(), pause]));
+        let (session, attached) = (self.brief.conversation.clone(), self.log.attached.clone());
+        self.effects.push(Effect::CallRemote(RemoteCall { agent, session, attached, id, request }));
+        self.calls_in_flight.insert(self.starting_call());
+    }
+
+    /// Like a model call, a wait for a remote is dropped when the process leaves, since the next can take it up.
+    pub(super) fn stop_following(&mut self) {
+        if matches!(self.log.turn.remote, Some((_, RemoteRequest::Follow { .. }))) && self.log.turn.conclusion.is_none()
+        {
+            self.calls_in_flight.remove(&self.starting_call());
+        }
+    }
+
+    pub(super) fn take_remote_reply(&mut self, RemoteReply { end, usage, attached }: RemoteReply) {
         if !self.calls_in_flight.remove(&self.starting_call()) || self.log.turn.conclusion.is_some() {
             return;
         }
+        attached.into_iter().for_each(|attached| self.record_now(Kind::RemoteAttached(attached)));
         let model = format!("remote/{}", self.log.turn.agent);
         let mut reply =
             Reply { model, usage: usage.map(|so_far| so_far.since(&self.log.turn.usage)), ..Reply::default() };
@@ -69,6 +89,7 @@ impl Machine {
                 self.charge(&mut reply);
                 return self.end_with_answer(reply, object_json);
             }
+            Ok(RemoteEnd::Accepted) => return,
             Ok(RemoteEnd::Paused(_)) if self.log.turn.approvals >= MAX_PAUSES => {
                 Err(Code::RemoteRequestFailed.because(format!("the remote run paused more than {MAX_PAUSES} times")))
             }
@@ -100,20 +121,23 @@ impl Machine {
         }
     }
 
-    /// A remote that is paused holds no request to abort, so it is told. Returns whether that is under way.
+    /// A remote that is paused, or has a task of its own, holds no request to abort. So it is told. Returns whether
+    /// that is under way.
     pub(super) fn release_remote(&mut self) -> bool {
-        let Some((call, _)) = &self.log.turn.remote else { return false };
-        let (Phase::Asked(asked) | Phase::Decided(asked, _)) = &call.phase else { return false };
-        let agent = self.team.member(&self.log.turn.agent).filter(|_| !asked.remote_id.is_empty() && !self.draining);
-        if let Some(member) = agent.filter(|_| !self.cancels_sent.contains(&asked.remote_id)) {
-            let request = RemoteRequest::Abandon { remote_id: asked.remote_id.clone() };
-            self.effects.push(Effect::CallRemote(RemoteCall {
-                agent: member.agent.clone(),
-                session: self.brief.conversation.clone(),
-                request,
-            }));
-            self.cancels_sent.insert(asked.remote_id.clone());
-            self.calls_in_flight.insert(self.starting_call());
+        let (Some((call, _)), Some(conclusion)) = (&self.log.turn.remote, &self.log.turn.conclusion) else {
+            return false;
+        };
+        let remote_id = match &call.phase {
+            _ if conclusion.finish_reason().answered() => return false,
+            _ if !self.log.attached.task_id.is_empty() => self.log.attached.task_id.clone(),
+            Phase::Asked(asked) | Phase::Decided(asked, _) => asked.remote_id.clone(),
+            _ => return false,
+        };
+        let agent = self.team.member(&self.log.turn.agent).filter(|_| !remote_id.is_empty() && !self.draining);
+        if let Some(agent) =
+            agent.map(|member| member.agent.clone()).filter(|_| self.cancels_sent.insert(remote_id.clone()))
+        {
+            self.call_remote(agent, RemoteRequest::Abandon { remote_id });
         }
         !self.calls_in_flight.is_empty()
     }

@@ -81,7 +81,7 @@ fn run_done(run: &Run) -> Value {
     with(with(body, "object", run.object_json.as_deref().map(parsed)), "error", run.error.as_ref().map(error))
 }
 
-fn approval_requested(approval: &Approval) -> Value {
+pub(crate) fn approval_requested(approval: &Approval) -> Value {
     let body = json!({
         "type": "approval.requested",
         "approvalId": approval.id,

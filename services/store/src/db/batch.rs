@@ -23,11 +23,13 @@ pub(crate) struct Batch {
     messages: Vec<u8>,
 }
 
+/// JSON so far, and how many rows that is.
 #[derive(Default)]
-struct Table(Vec<u8>);
+struct Table(Vec<u8>, u64);
 
 impl Table {
     fn push(&mut self, row: impl Serialize) {
+        self.1 += 1;
         self.0.push(if self.0.is_empty() { b'[' } else { b',' });
         serde_json::to_writer(&mut self.0, &row).expect("text and numbers always serialize");
     }
@@ -41,6 +43,14 @@ impl Table {
 impl Batch {
     pub fn is_empty(&self) -> bool {
         self.runs.0.is_empty()
+    }
+
+    pub(super) fn rows(&self) -> u64 {
+        self.runs.1 + self.tasks.1 + self.removed_tasks.1 + self.log.1 + self.approvals.1 + self.deliveries.1
+    }
+
+    pub(super) fn has_approvals_or_deliveries(&self) -> bool {
+        self.approvals.1 + self.deliveries.1 > 0
     }
 
     pub fn add(&mut self, ledger: &Ledger, changes: &Changes) {

@@ -12,7 +12,11 @@ use super::{Error, OpenError, Param, fill, migration_failed, migrator, query};
 
 const MIGRATIONS: [(&str, &str); 1] = [("schema", include_str!("../../migrations/postgres/0001_schema.sql"))];
 
-static WRITE: LazyLock<SqlStr> = LazyLock::new(|| dialect(include_str!("../../sql/write_postgres.sql")));
+/// Without and with approvals and deliveries.
+static WRITE: LazyLock<[SqlStr; 2]> = LazyLock::new(|| {
+    let write = |rest| dialect(&include_str!("../../sql/write_postgres.sql").replace("{rest}", rest));
+    [write(""), write(include_str!("../../sql/write_postgres_rest.sql"))]
+});
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -76,13 +80,13 @@ impl Postgres {
         Ok(Self { reads: pool(8), changes: pool(3), writer: Mutex::new(Some(writer)), options })
     }
 
-    pub(super) async fn write(&self, params: &[Param<'_>]) -> Result<Vec<String>, Error> {
+    pub(super) async fn write(&self, params: &[Param<'_>], with_rest: bool) -> Result<Vec<String>, Error> {
         let mut slot = self.writer.lock().await;
         let mut connection = match slot.take() {
             Some(connection) => connection,
             None => connect(&self.options).await?,
         };
-        let written = query::<_, (String,)>(WRITE.clone(), params).fetch_all(&mut connection);
+        let written = query::<_, (String,)>(WRITE[usize::from(with_rest)].clone(), params).fetch_all(&mut connection);
         let outcome = timeout(WRITE_TIMEOUT, written).await.map_err(|_| Error::Silent)?.map_err(Error::from);
         if outcome.as_ref().err().is_none_or(Error::is_refusal) {
             *slot = Some(connection);

@@ -102,9 +102,16 @@ impl Database {
     pub async fn runs(&self, tenant: &str, filter: &ListRunsRequest) -> Result<Page<StoredRun>, Error> {
         let size = page::size(filter.page_size);
         let before = if filter.page_token.is_empty() { "~" } else { &filter.page_token };
-        let mut sql = "SELECT data FROM runs WHERE tenant = $1 AND id < $2".to_owned();
+        // Neither planner knows which filter is the narrowest. `|| ''` keeps the index of a wider one out of the choice.
+        let is_narrow = !filter.session_id.is_empty() || !filter.request_id.is_empty();
+        let id = if is_narrow { "id || ''" } else { "id" };
+        let mut sql = format!("SELECT data FROM runs WHERE tenant = $1 AND {id} < $2");
         let mut params = vec![Text(tenant), Text(before), Int(size as i64 + 1)];
-        for (column, value) in [("agent", &filter.agent), ("session_id", &filter.session_id)] {
+        let is_unfinished = !matches!(filter.state(), RunState::Unspecified | RunState::Done);
+        let agent = if is_narrow || is_unfinished { "agent || ''" } else { "agent" };
+        for (column, value) in
+            [(agent, &filter.agent), ("session_id", &filter.session_id), ("request_id", &filter.request_id)]
+        {
             if !value.is_empty() {
                 params.push(Text(value));
                 sql += &format!(" AND {column} = ${}", params.len());
@@ -112,19 +119,21 @@ impl Database {
         }
         match filter.state() {
             RunState::Unspecified => {}
-            RunState::Done => sql += " AND state = 4",
-            state => sql += &format!(" AND state <> 4 AND state = {}", i32::from(state)),
+            state if is_unfinished && !is_narrow => sql += &format!(" AND state <> 4 AND state = {}", i32::from(state)),
+            state => sql += &format!(" AND state + 0 = {}", i32::from(state)),
         }
-        self.page(&(sql + " ORDER BY id DESC LIMIT $3"), &params, size).await
+        self.page(&format!("{sql} ORDER BY {id} DESC LIMIT $3"), &params, size).await
     }
 
-    /// The latest run of each session, in the order of session ids.
+    /// The latest run of each session, in the order of session ids. It hops from one to the next, however long each is.
     pub async fn sessions(&self, tenant: &str, after: &str, size: usize) -> Result<Page<StoredRun>, Error> {
         let sql = "
-            SELECT data FROM runs
-            WHERE tenant = $1 AND session_id > $2
-                AND NOT EXISTS (SELECT 1 FROM runs later WHERE later.previous_id = runs.id)
-            ORDER BY session_id LIMIT $3";
+            WITH RECURSIVE hops (session, hop) AS (
+                SELECT (SELECT min(session_id) FROM runs WHERE tenant = $1 AND session_id > $2), 1
+                UNION ALL SELECT (SELECT min(session_id) FROM runs WHERE tenant = $1 AND session_id > session), hop + 1
+                FROM hops WHERE session IS NOT NULL AND hop < $3)
+            SELECT (SELECT data FROM runs WHERE tenant = $1 AND session_id = session ORDER BY turn DESC LIMIT 1)
+            FROM hops WHERE session IS NOT NULL ORDER BY hop";
         self.page(sql, &[Text(tenant), Text(after), Int(size as i64 + 1)], size).await
     }
 
@@ -189,6 +198,20 @@ impl Database {
         Ok(self.page(sql, &[Text(run_id), Int(after_event.into()), Int(CHUNK)], usize::MAX).await?.items)
     }
 
+    /// The records with events of as many runs as fit a page. The last run may be cut short.
+    pub async fn records_of_runs(&self, run_ids: &[&str]) -> Result<HashMap<String, Vec<Record>>, Error> {
+        let sql = "SELECT run_id, data FROM log WHERE run_id {in_list} AND last_event > 0 ORDER BY run_id, last_event";
+        let (mut bytes, mut records) = (0, HashMap::<_, Vec<_>>::new());
+        let has_room = |(_, data): &(String, Vec<u8>)| {
+            bytes += data.len();
+            bytes < page::MAX_BYTES
+        };
+        for (run_id, data) in self.read_while(sql, &[Text(&json!(run_ids).to_string())], has_room).await? {
+            records.entry(run_id).or_default().push(Message::decode(&*data)?);
+        }
+        Ok(records)
+    }
+
     pub async fn records_of(&self, prefix: &Prefix, skip: u32) -> Result<Vec<Record>, Error> {
         let sql = "SELECT data FROM log WHERE conversation = $1 AND position >= $2 AND position < $3 ORDER BY position LIMIT $4";
         let params = [Text(&prefix.conversation), Int(skip.into()), Int(prefix.length.into()), Int(CHUNK)];
@@ -201,7 +224,8 @@ impl Database {
 
     pub async fn approvals(&self, tenant: &str, filter: &ListApprovalsRequest) -> Result<Page<StoredApproval>, Error> {
         let size = page::size(filter.page_size);
-        let mut sql = "SELECT data FROM approvals WHERE tenant = $1 AND id > $2".to_owned();
+        let owner = if filter.run_id.is_empty() { "tenant" } else { "tenant || ''" };
+        let mut sql = format!("SELECT data FROM approvals WHERE {owner} = $1 AND id > $2");
         let mut params = vec![Text(tenant), Text(&filter.page_token), Int(size as i64 + 1)];
         if !filter.run_id.is_empty() {
             sql += " AND run_id = $4";

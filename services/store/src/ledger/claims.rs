@@ -15,7 +15,7 @@ pub const MAX_LOST_LEASES: u32 = 5;
 impl Ledger {
     /// The tasks that wait for a process, oldest first, with their queues.
     pub fn runnable(&self) -> impl Iterator<Item = (&StoredTask, &str)> {
-        self.runnable.iter().filter_map(|number| self.tasks.get(number)).map(|task| (task, queue_of(task)))
+        self.runnable.iter().filter_map(|number| self.task(*number)).map(|task| (task, queue_of(task)))
     }
 
     pub fn claim(&mut self, number: u32, process: u64, lease_ms: u32) -> Option<Assignment> {
@@ -86,7 +86,7 @@ impl Ledger {
     /// No process has offered to run a task's agent for too long.
     pub fn give_up_waiting(&mut self, claim: &Claim, now: Millis) {
         let unclaimed = |task: &&StoredTask| task.stage() == Stage::Runnable && task.epoch == claim.epoch;
-        let Some(task) = self.tasks.get(&claim.task).filter(unclaimed) else { return };
+        let Some(task) = self.task(claim.task).filter(unclaimed) else { return };
         if queue_of(task) == queue::CLOSING {
             return self.set_stage(claim.task, Stage::Runnable);
         }

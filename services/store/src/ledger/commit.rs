@@ -25,7 +25,7 @@ impl Ledger {
         let Some(claim) = &commit.claim else { return Standing::Lost };
         let number = claim.task;
         let standing = self.standing(claim);
-        let is_new = |task: &&mut StoredTask| standing == Standing::Held && commit.sequence > task.last_commit;
+        let is_new = |task: &&mut Box<StoredTask>| standing == Standing::Held && commit.sequence > task.last_commit;
         let Some(task) = self.tasks.get_mut(&number).filter(is_new) else { return standing };
         task.last_commit = commit.sequence;
         if commit.entries.iter().any(is_progress) {
@@ -108,7 +108,7 @@ impl Ledger {
             let number = self.run.last_task;
             let task = StoredTask { number, parent: Some(parent), brief, opening, length, ..StoredTask::default() };
             let stage = if background_slots(&task) > 0 { Stage::HeldBack } else { Stage::Runnable };
-            self.tasks.insert(number, task);
+            self.tasks.insert(number, Box::new(task));
             self.set_stage(number, stage);
         }
         if let Some(task) = self.edit(parent).filter(|_| !spawns.is_empty()) {

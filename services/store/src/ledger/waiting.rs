@@ -70,7 +70,7 @@ impl Ledger {
         }
         let at_work =
             |task: &StoredTask| matches!(task.stage(), Stage::Runnable | Stage::Claimed) || task.wake_at.is_some();
-        self.run_clock(self.run.state() == RunState::Running || self.tasks.values().any(at_work), now);
+        self.run_clock(self.run.state() == RunState::Running || self.tasks.values().any(|task| at_work(task)), now);
     }
 
     /// How a task's children stand, apart from those whose end it has read.

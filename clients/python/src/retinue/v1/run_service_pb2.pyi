@@ -479,6 +479,7 @@ class ListRunsRequest(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """Only those started with this agent."""
     session_id: _builtins.str
@@ -489,6 +490,8 @@ class ListRunsRequest(_message.Message):
     """At most this many; 100 by default and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the previous page."""
+    request_id: _builtins.str
+    """Only the one that was started with this request id."""
     def __init__(
         self,
         *,
@@ -497,10 +500,11 @@ class ListRunsRequest(_message.Message):
         state: _run_pb2.RunState.ValueType = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "request_id", b"request_id", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,114 @@
+//! `retinue approvals`.
+
+use std::{io, process::ExitCode};
+
+use retinue_mesh::{Api, call};
+use retinue_proto::{
+    Code, Failure,
+    api::{Approval, DecideApprovalRequest, ListApprovalsRequest, WatchApprovalsRequest},
+    ids,
+};
+
+use crate::{
+    args::{ApprovalsAction, Decide, Group},
+    connect::{Need, with_api},
+    follow::{self, Follower, Stance},
+    listing::{self, age, word},
+    serve::Signals,
+    terminal::{self, one_line},
+};
+
+pub async fn run(Group { action, target }: Group<ApprovalsAction>, json: bool) -> anyhow::Result<ExitCode> {
+    let reads = matches!(action, ApprovalsAction::List { .. } | ApprovalsAction::Show { .. });
+    with_api(&target, if reads { Need::Reading } else { Need::Resuming }, async |api| {
+        match action {
+            ApprovalsAction::List { run, all, limit } => {
+                let approvals = list(&api, run.unwrap_or_default(), all, limit.limit).await?;
+                listing::table(&approvals, json, ["APPROVAL", "STATE", "ASKED", "AGENT", "WHAT"], cells)?;
+            }
+            ApprovalsAction::Show { id } => {
+                let unknown = || Code::ApprovalNotFound.because(format!("there is no approval {id}"));
+                let of_run = list(&api, ids::run_of_approval(&id).ok_or_else(unknown)?, true, usize::MAX).await?;
+                show(of_run.iter().find(|approval| approval.id == id).ok_or_else(unknown)?, json)?;
+            }
+            ApprovalsAction::Watch => return watch(&api, json).await,
+            ApprovalsAction::Decide(decision) => {
+                let approval = decide(&api, decision).await?;
+                if target.server.is_some() {
+                    show(&approval, json)?;
+                } else {
+                    // No other process would take the run further.
+                    let run = Follower::new(&api, Stance::Onlooker { json: false })?.join(approval.run_id).await?;
+                    return follow::report(&run, json);
+                }
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+    .await
+}
+
+async fn list(api: &Api, run_id: String, include_settled: bool, limit: usize) -> Result<Vec<Approval>, Failure> {
+    listing::collect(limit, async |page_size, page_token| {
+        let request = ListApprovalsRequest { run_id: run_id.clone(), include_settled, page_size, page_token };
+        let page = call(api.approvals().list_approvals(request)).await?;
+        Ok((page.approvals, page.next_page_token))
+    })
+    .await
+}
+
+async fn decide(api: &Api, Decide { id, approve: _, reject, answer, args, note }: Decide) -> Result<Approval, Failure> {
+    let (approved, note) = (Some(!reject), note.unwrap_or_default());
+    let request = DecideApprovalRequest { approval_id: id, approved, note, arguments_json: args, answer, result: None };
+    Ok(call(api.approvals().decide_approval(request)).await?.approval.unwrap_or_default())
+}
+
+async fn watch(api: &Api, json: bool) -> anyhow::Result<ExitCode> {
+    let mut signals = Signals::listen()?;
+    let mut changes = call(api.approvals().watch_approvals(WatchApprovalsRequest {})).await?;
+    loop {
+        let change = tokio::select! {
+            change = changes.message() => change.map_err(Failure::from)?,
+            () = signals.next() => return Ok(follow::INTERRUPTED.into()),
+        };
+        match change.and_then(|change| change.approval) {
+            Some(approval) if json => terminal::print_json(&approval)?,
+            Some(approval) => terminal::print(&one_line(&cells(&approval).join(" | "), 240))?,
+            None => return Ok(ExitCode::SUCCESS),
+        }
+    }
+}
+
+fn cells(approval: &Approval) -> [String; 5] {
+    let what = match &approval.question {
+        Some(question) => question.text.clone(),
+        None => format!("{} {}", approval.tool_name, approval.arguments_json),
+    };
+    [approval.id.clone(), word(approval.state().as_str_name()), age(approval.created_at), approval.asker(), what]
+}
+
+fn show(approval: &Approval, json: bool) -> io::Result<()> {
+    if json {
+        return terminal::print_json(approval);
+    }
+    let (question, decision) =
+        (approval.question.clone().unwrap_or_default(), approval.decision.clone().unwrap_or_default());
+    listing::fields([
+        ("Approval", approval.id.clone()),
+        ("Run", approval.run_id.clone()),
+        ("Kind", approval.kind().word().to_owned()),
+        ("State", word(approval.state().as_str_name())),
+        ("Asked", age(approval.created_at)),
+        ("Expires", approval.expires_at.map(|at| at.to_string()).unwrap_or_default()),
+        ("Roles", approval.roles.join(", ")),
+        ("Agent", approval.asker()),
+        ("Tool", approval.tool_name.clone()),
+        ("Arguments", approval.arguments_json.clone()),
+        ("Question", question.text),
+        ("Options", question.options.join("\n")),
+        ("By", decision.decided_by),
+        ("Edited to", decision.arguments_json.unwrap_or_default()),
+        ("Answer", decision.result.unwrap_or_default()),
+        ("Note", decision.note),
+    ])
+}

@@ -1,0 +1,154 @@
+//! The commands that call the public API.
+
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Args, Subcommand, ValueEnum};
+use retinue_proto::api::RunState;
+use url::Url;
+
+use super::{Authority, Engine, Source, server};
+
+/// A server, or else the project in this folder.
+#[derive(Args)]
+#[command(next_help_heading = "Where")]
+pub struct Target {
+    /// Call this server, with the key in RETINUE_API_KEY, and not the project's own database
+    #[arg(long, global = true, env = "RETINUE_SERVER", value_name = "URL", value_parser = server)]
+    pub server: Option<Url>,
+    #[command(flatten)]
+    pub authority: Authority,
+    #[command(flatten)]
+    pub source: Source,
+    #[command(flatten)]
+    pub engine: Engine,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The agent to run
+    pub agent: String,
+    /// The user's message; without it, or with `-`, stdin is read
+    pub prompt: Option<String>,
+    /// Continue this session, or create it
+    #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
+    pub session: Option<String>,
+    /// Send this picture with the message. May be repeated
+    #[arg(long, env = "RETINUE_IMAGE", value_name = "FILE")]
+    pub image: Vec<PathBuf>,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+#[derive(Args)]
+pub struct Chat {
+    /// The agent to talk with
+    pub agent: String,
+    /// Continue this session, or create it [default: a new one]
+    #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
+    pub session: Option<String>,
+    #[command(flatten)]
+    pub target: Target,
+}
+
+#[derive(Args)]
+pub struct Limit {
+    /// List at most this many
+    #[arg(long, env = "RETINUE_LIMIT", default_value_t = 50, value_name = "COUNT")]
+    pub limit: usize,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum State {
+    Queued,
+    Running,
+    Paused,
+    Done,
+}
+
+impl From<State> for RunState {
+    fn from(state: State) -> Self {
+        match state {
+            State::Queued => Self::Queued,
+            State::Running => Self::Running,
+            State::Paused => Self::Paused,
+            State::Done => Self::Done,
+        }
+    }
+}
+
+#[derive(Subcommand)]
+pub enum RunsAction {
+    /// List runs, newest first
+    List {
+        /// Only those started with this agent
+        #[arg(long, env = "RETINUE_AGENT")]
+        agent: Option<String>,
+        /// Only those in this state
+        #[arg(long, env = "RETINUE_STATE")]
+        state: Option<State>,
+        /// Only those of this session
+        #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
+        session: Option<String>,
+        #[command(flatten)]
+        limit: Limit,
+    },
+    /// Show a run as it stands
+    Show { id: String },
+    /// Follow a run from its start until it is done or paused. Ctrl-C only stops watching
+    Watch { id: String },
+    /// Stop a run's whole tree
+    Cancel { id: String },
+}
+
+#[derive(Subcommand)]
+pub enum ApprovalsAction {
+    /// List the pending approvals, those of the oldest run first
+    List {
+        /// Only those of this run
+        #[arg(long, env = "RETINUE_RUN", value_name = "ID")]
+        run: Option<String>,
+        /// Also list those that are settled
+        #[arg(long, env = "RETINUE_ALL")]
+        all: bool,
+        #[command(flatten)]
+        limit: Limit,
+    },
+    /// Show an approval in full
+    Show { id: String },
+    /// Print each approval as it is raised or settled
+    Watch,
+    /// Decide an approval. Without --server, its run then goes on here
+    Decide(Decide),
+}
+
+// No variable stands in for these flags: a verdict must never come from the environment.
+#[derive(Args)]
+#[command(group = ArgGroup::new("verdict").required(true))]
+pub struct Decide {
+    pub id: String,
+    /// Let the call run
+    #[arg(long, group = "verdict")]
+    pub approve: bool,
+    /// Refuse it; the agent reads the note
+    #[arg(long, group = "verdict")]
+    pub reject: bool,
+    /// Answer a question, or supply a call's result
+    #[arg(long, group = "verdict", value_name = "TEXT")]
+    pub answer: Option<String>,
+    /// With --approve: run the call with these arguments in place of the model's
+    #[arg(long, conflicts_with_all = ["reject", "answer"], value_name = "JSON")]
+    pub args: Option<String>,
+    /// A note for the record
+    #[arg(long, value_name = "TEXT")]
+    pub note: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum SessionsAction {
+    /// List sessions by their ids
+    List(Limit),
+    /// Show a session's messages
+    Show { id: String },
+    /// Cancel a session's runs, and delete all that they stored
+    Delete { id: String },
+}

@@ -1,0 +1,202 @@
+//! Following a run at the terminal: its live tree, its decisions, and how it ended.
+
+use std::{process::ExitCode, time::Duration};
+
+use anyhow::bail;
+use futures::{StreamExt, TryStreamExt, stream::BoxStream};
+use retinue_mesh::{Api, call};
+use retinue_proto::{
+    Code, Failure,
+    api::{CancelRunRequest, Event, FinishReason, Run, RunState, StreamRunRequest, WatchRunRequest, event::Kind},
+};
+use tokio::time::Instant;
+
+use crate::{
+    ask::Keyboard,
+    serve::Signals,
+    terminal::{self, note, printable},
+    tree::Tree,
+};
+
+const PAUSED: u8 = 3;
+pub const INTERRUPTED: u8 = 130;
+
+const REDRAW: Duration = Duration::from_millis(80);
+
+/// How long a server may be away before the run is left to go on unwatched.
+const RECONNECT_PATIENCE: Duration = Duration::from_secs(30);
+
+type Events = BoxStream<'static, Result<Event, Failure>>;
+
+pub enum Stance {
+    /// Asks for decisions at this keyboard, and cancels the run on Ctrl-C.
+    Owner(Keyboard),
+    /// Changes nothing. With `json`, prints each event in place of the tree.
+    Onlooker { json: bool },
+}
+
+pub struct Follower<'a> {
+    api: &'a Api,
+    stance: Stance,
+    signals: Signals,
+    tree: Tree,
+    run_id: String,
+    last_event: u32,
+    cancelled: bool,
+}
+
+impl<'a> Follower<'a> {
+    pub fn new(api: &'a Api, stance: Stance) -> std::io::Result<Self> {
+        Ok(Self {
+            api,
+            stance,
+            signals: Signals::listen()?,
+            tree: Tree::new(),
+            run_id: String::new(),
+            last_event: 0,
+            cancelled: false,
+        })
+    }
+
+    pub async fn start(mut self, request: StreamRunRequest) -> anyhow::Result<Run> {
+        let events = call(self.api.runs().stream_run(request)).await?;
+        self.follow(events.map_ok(|next| next.event.unwrap_or_default()).err_into().boxed()).await
+    }
+
+    pub async fn join(mut self, run_id: String) -> anyhow::Result<Run> {
+        self.run_id = run_id;
+        let events = self.watch().await?;
+        self.follow(events).await
+    }
+
+    async fn watch(&self) -> Result<Events, Failure> {
+        let request = WatchRunRequest { run_id: self.run_id.clone(), after_event: self.last_event };
+        Ok(call(self.api.runs().watch_run(request))
+            .await?
+            .map_ok(|next| next.event.unwrap_or_default())
+            .err_into()
+            .boxed())
+    }
+
+    /// Returns the run once it is done, or paused with nobody here to decide.
+    async fn follow(&mut self, mut events: Events) -> anyhow::Result<Run> {
+        let mut redraw = tokio::time::interval(REDRAW);
+        let mut may_be_paused = false;
+        loop {
+            tokio::select! {
+                biased;
+                () = self.signals.next(), if !self.run_id.is_empty() => match self.stance {
+                    Stance::Owner(_) => self.cancel().await?,
+                    Stance::Onlooker { .. } => return Ok(self.api.run(&self.run_id).await?),
+                },
+                _ = redraw.tick() => self.tree.draw(),
+                next = events.next() => {
+                    let event = match next {
+                        Some(Ok(event)) => event,
+                        Some(Err(failure)) if !failure.is_transient() || self.run_id.is_empty() => return Err(failure.into()),
+                        _ => {
+                            events = self.reconnect().await?;
+                            continue;
+                        }
+                    };
+                    match self.stance {
+                        Stance::Onlooker { json: true } => terminal::print_json(&event)?,
+                        _ => self.tree.take(&event),
+                    }
+                    (self.run_id, self.last_event) = (event.run_id, self.last_event.max(event.number));
+                    match event.kind {
+                        Some(Kind::RunDone(run)) => {
+                            self.tree.leave();
+                            return Ok(*run);
+                        }
+                        // Deciding for a task that the lead is not waiting for leaves the run paused.
+                        Some(Kind::RunPaused(_) | Kind::ApprovalDecided(_)) => may_be_paused = true,
+                        _ => {}
+                    }
+                }
+                () = tokio::time::sleep(REDRAW / 4), if may_be_paused && !self.cancelled => {
+                    let run = self.api.run(&self.run_id).await?;
+                    may_be_paused = run.last_event > self.last_event;
+                    if run.state() == RunState::Paused && !may_be_paused && !self.ask_for_decisions(&run).await? {
+                        return Ok(run);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Returns whether the run can go on.
+    async fn ask_for_decisions(&mut self, run: &Run) -> anyhow::Result<bool> {
+        self.tree.leave();
+        let Stance::Owner(keyboard) = self.stance else { return Ok(false) };
+        for approval in &run.pending_approvals {
+            loop {
+                let decision = tokio::select! {
+                    decision = keyboard.decision(approval) => decision,
+                    () = self.signals.next() => return self.cancel().await.map(|()| true),
+                };
+                let Some(decision) = decision else { return Ok(false) };
+                let Err(failure) = call(self.api.approvals().decide_approval(decision)).await else { break };
+                note(&printable(&failure.message));
+                match failure.code {
+                    Code::InvalidArgument => {}
+                    Code::ApprovalAlreadyDecided => break,
+                    _ => return Ok(false),
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    async fn cancel(&mut self) -> anyhow::Result<()> {
+        if std::mem::replace(&mut self.cancelled, true) {
+            bail!("interrupted again; run {} is cancelled and ends by itself", self.run_id);
+        }
+        call(self.api.runs().cancel_run(CancelRunRequest { run_id: self.run_id.clone() })).await?;
+        Ok(())
+    }
+
+    async fn reconnect(&mut self) -> anyhow::Result<Events> {
+        let give_up = Instant::now() + RECONNECT_PATIENCE;
+        loop {
+            let failure = match self.watch().await {
+                Ok(events) => return Ok(events),
+                Err(failure) => failure,
+            };
+            let interrupted = tokio::time::timeout(Duration::from_millis(250), self.signals.next()).await.is_ok();
+            if interrupted || !failure.is_transient() || Instant::now() > give_up {
+                bail!("lost the server ({}); run {} goes on there", failure.message, self.run_id);
+            }
+        }
+    }
+}
+
+/// Prints the answer, or with `json` the whole run, and returns the exit status.
+pub fn report(run: &Run, json: bool) -> anyhow::Result<ExitCode> {
+    if json {
+        terminal::print_json(run)?;
+    } else if run.finish_reason().answered() {
+        terminal::print(run.answer())?;
+    }
+    Ok(explain(run))
+}
+
+/// Says why a run has no answer, if it has none.
+pub fn explain(run: &Run) -> ExitCode {
+    let (code, cause) = match run.finish_reason() {
+        FinishReason::Stop => return ExitCode::SUCCESS,
+        FinishReason::Length => (0, "warning: the answer was cut at the model's output limit".to_owned()),
+        FinishReason::AwaitingApproval => {
+            let commands = run.pending_approvals.iter().map(|approval| {
+                let verdict = if approval.kind().needs_answer() { "--answer TEXT" } else { "--approve" };
+                format!("\n  retinue approvals decide {} {verdict}  # {}", approval.id, approval.tool_name)
+            });
+            (PAUSED, format!("run {} is paused. To go on:{}", run.id, commands.collect::<String>()))
+        }
+        FinishReason::Aborted => (INTERRUPTED, format!("run {} was cancelled", run.id)),
+        FinishReason::Unspecified => (INTERRUPTED, format!("run {} is not cancelled, and goes on", run.id)),
+        _ => (1, format!("error: {}", run.describe_failure())),
+    };
+    note(&printable(&cause));
+    code.into()
+}

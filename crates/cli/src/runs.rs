@@ -1,0 +1,93 @@
+//! `retinue runs`.
+
+use std::{io, process::ExitCode};
+
+use retinue_mesh::call;
+use retinue_proto::api::{CancelRunRequest, ListRunsRequest, Run, RunState, Usage};
+
+use crate::{
+    args::{Group, RunsAction},
+    connect::{Need, with_api},
+    follow::{self, Follower, Stance},
+    listing::{self, age, word},
+    terminal,
+};
+
+pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> anyhow::Result<ExitCode> {
+    let need = if matches!(action, RunsAction::List { .. } | RunsAction::Show { .. }) {
+        Need::Reading
+    } else {
+        Need::Resuming
+    };
+    with_api(&target, need, async |api| {
+        match action {
+            RunsAction::List { agent, state, session, limit } => {
+                let state = state.map_or(RunState::Unspecified, RunState::from).into();
+                let filter = ListRunsRequest {
+                    agent: agent.unwrap_or_default(),
+                    session_id: session.unwrap_or_default(),
+                    state,
+                    ..Default::default()
+                };
+                let runs = listing::collect(limit.limit, async |page_size, page_token| {
+                    let page =
+                        call(api.runs().list_runs(ListRunsRequest { page_size, page_token, ..filter.clone() })).await?;
+                    Ok((page.runs, page.next_page_token))
+                });
+                listing::table(&runs.await?, json, ["RUN", "AGENT", "STATE", "STARTED", "TOKENS", "SESSION"], |run| {
+                    let tokens = run
+                        .usage
+                        .as_ref()
+                        .and_then(|usage| usage.total_tokens())
+                        .map_or("?".to_owned(), |tokens| tokens.to_string());
+                    [
+                        run.id.clone(),
+                        run.agent.clone(),
+                        state_of(run),
+                        age(run.created_at),
+                        tokens,
+                        run.session_id.clone(),
+                    ]
+                })?;
+            }
+            RunsAction::Show { id } => show(&api.run(&id).await?, json)?,
+            RunsAction::Cancel { id } => show(
+                &call(api.runs().cancel_run(CancelRunRequest { run_id: id })).await?.run.unwrap_or_default(),
+                json,
+            )?,
+            RunsAction::Watch { id } => {
+                let run = Follower::new(&api, Stance::Onlooker { json })?.join(id).await?;
+                return if json { Ok(follow::explain(&run)) } else { follow::report(&run, false) };
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+    .await
+}
+
+fn state_of(run: &Run) -> String {
+    match run.state() {
+        RunState::Done => format!("done ({})", run.finish_reason().word()),
+        state => word(state.as_str_name()),
+    }
+}
+
+fn show(run: &Run, json: bool) -> io::Result<()> {
+    if json {
+        return terminal::print_json(run);
+    }
+    let handed_to = if run.agent_name == run.agent { String::new() } else { format!(", then {}", run.agent_name) };
+    let pending = run.pending_approvals.iter().map(|approval| format!("{} {}", approval.id, approval.tool_name));
+    listing::fields([
+        ("Run", run.id.clone()),
+        ("Agent", format!("{}{handed_to}", run.agent)),
+        ("State", state_of(run)),
+        ("Session", run.session_id.clone()),
+        ("Started", age(run.created_at)),
+        ("Usage", run.usage.as_ref().map(Usage::describe).unwrap_or_default()),
+        ("Trace", run.trace_id.clone()),
+        ("Waits for", pending.collect::<Vec<_>>().join("\n")),
+        ("Error", run.error.as_ref().map(|_| run.describe_failure()).unwrap_or_default()),
+        ("Answer", run.answer().to_owned()),
+    ])
+}

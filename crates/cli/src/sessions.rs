@@ -1,0 +1,69 @@
+//! `retinue sessions`.
+
+use std::{io, process::ExitCode};
+
+use retinue_mesh::call;
+use retinue_proto::api::{DeleteSessionRequest, ListMessagesRequest, ListSessionsRequest, Message};
+use serde_json::json;
+
+use crate::{
+    args::{Group, SessionsAction},
+    connect::{Need, with_api},
+    listing::{self, age, word},
+    terminal,
+};
+
+pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) -> anyhow::Result<ExitCode> {
+    let need = if matches!(action, SessionsAction::Delete { .. }) { Need::Resuming } else { Need::Reading };
+    with_api(&target, need, async |api| {
+        match action {
+            SessionsAction::List(limit) => {
+                let sessions = listing::collect(limit.limit, async |page_size, page_token| {
+                    let page =
+                        call(api.sessions().list_sessions(ListSessionsRequest { page_size, page_token })).await?;
+                    Ok((page.sessions, page.next_page_token))
+                });
+                listing::table(&sessions.await?, json, ["SESSION", "AGENT", "STATE", "RUNS", "UPDATED"], |session| {
+                    let state = word(session.state().as_str_name());
+                    [
+                        session.id.clone(),
+                        session.active_agent.clone(),
+                        state,
+                        session.runs.to_string(),
+                        age(session.updated_at),
+                    ]
+                })?;
+            }
+            SessionsAction::Show { id } => {
+                let messages = listing::collect(usize::MAX, async |page_size, page_token| {
+                    let request =
+                        ListMessagesRequest { session_id: id.clone(), page_size, page_token, ..Default::default() };
+                    let page = call(api.sessions().list_messages(request)).await?;
+                    Ok((page.messages, page.next_page_token))
+                });
+                messages
+                    .await?
+                    .iter()
+                    .try_for_each(|message| if json { terminal::print_json(message) } else { show(message) })?;
+            }
+            SessionsAction::Delete { id } => {
+                call(api.sessions().delete_session(DeleteSessionRequest { session_id: id.clone() })).await?;
+                if json {
+                    terminal::print_value(&json!({ "deleted": id }))
+                } else {
+                    terminal::print(&format!("Deleted {id}."))
+                }?;
+            }
+        }
+        Ok(ExitCode::SUCCESS)
+    })
+    .await
+}
+
+fn show(message: &Message) -> io::Result<()> {
+    let role = if message.is_error { "error".to_owned() } else { word(message.role().as_str_name()) };
+    let calls = message.tool_calls.iter().map(|call| ("call", format!("{} {}", call.name, call.arguments_json)));
+    let handoff = message.metadata.iter().filter_map(|metadata| metadata.handoff.as_ref());
+    let handoff = handoff.map(|handoff| ("handoff", format!("{} to {}", handoff.from, handoff.to)));
+    listing::fields([(role.as_str(), message.content.clone())].into_iter().chain(calls).chain(handoff))
+}

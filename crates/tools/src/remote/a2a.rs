@@ -1,0 +1,215 @@
+//! A2A 1.0. A message is sent without waiting, so that the remote task's id is stored before its work is followed.
+
+mod binding;
+
+use std::time::Duration;
+
+use a2a::{
+    Message, Part, PartContent, Role, SendMessageConfiguration, SendMessageRequest, SendMessageResponse, Task,
+    TaskState, TaskStatus,
+};
+use binding::Binding;
+use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
+use retinue_proto::{
+    Code, Failure,
+    api::{ApprovalKind, Decision, FinishReason, Question},
+    exact, ids,
+    mesh::RemoteAttached,
+};
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Link, answered, ended, failed, read_ask, verdict};
+use crate::MAX_OUTPUT_BYTES;
+
+/// Looking at a task is safe to repeat, so a remote may be away for this long, as it is during a restart.
+const OUTAGE_PATIENCE: Duration = Duration::from_secs(30);
+const FIRST_POLL: Duration = Duration::from_millis(20);
+const LONGEST_POLL: Duration = Duration::from_secs(2);
+const MAX_ID_BYTES: usize = 512;
+
+pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<RemoteReply, Failure> {
+    let task_id = &call.attached.task_id;
+    let accepted = || RemoteReply { attached: Some(call.attached.clone()), ..ended(Ok(RemoteEnd::Accepted)) };
+    match &call.request {
+        RemoteRequest::Follow { answered } => Ok(ended(follow(link, task_id, answered).await)),
+        RemoteRequest::Abandon { .. } => Binding::find(link).await?.cancel(task_id).await.map(|()| accepted()),
+        RemoteRequest::Message(input) => send(&Binding::find(link).await?, call, vec![Part::text(input)]).await,
+        RemoteRequest::Decision { remote_id, kind, decision } => {
+            let remote = Binding::find(link).await?;
+            // Somebody may have settled it there, and then the decision must not land on the next pause.
+            match remote.get(task_id).await?.status {
+                status if pause_id(&status) == *remote_id => {
+                    send(&remote, call, reply_to(&status, *kind, decision)).await
+                }
+                _ => Ok(accepted()),
+            }
+        }
+    }
+}
+
+async fn send(remote: &Binding<'_>, call: &RemoteCall, parts: Vec<Part>) -> Result<RemoteReply, Failure> {
+    let [context_id, task_id] =
+        [&call.attached.context_id, &call.attached.task_id].map(|id| Some(id.clone()).filter(|id| !id.is_empty()));
+    let message = Message { message_id: call.id.clone(), context_id, task_id, ..Message::new(Role::User, parts) };
+    let configuration = SendMessageConfiguration {
+        return_immediately: Some(true),
+        history_length: Some(0),
+        accepted_output_modes: None,
+        task_push_notification_config: None,
+    };
+    let request = SendMessageRequest { message, configuration: Some(configuration), metadata: None, tenant: None };
+    let (context_id, task_id, end) = match remote.send(request).await? {
+        SendMessageResponse::Message(said) => {
+            (said.context_id.unwrap_or_default(), String::new(), answer(said.parts.iter()))
+        }
+        SendMessageResponse::Task(task) => {
+            let end = if task.status.state.is_terminal() { conclude(&task) } else { Ok(RemoteEnd::Accepted) };
+            (task.context_id, task.id, end)
+        }
+    };
+    // An id becomes a segment of a URL, where dots alone would climb out of the path.
+    let is_unusable = matches!(end, Ok(RemoteEnd::Accepted)) && task_id.trim_matches('.').is_empty();
+    if is_unusable || task_id.len().max(context_id.len()) > MAX_ID_BYTES {
+        return Err(failed("its task has no usable id"));
+    }
+    Ok(RemoteReply { attached: Some(RemoteAttached { context_id, task_id }), ..ended(end) })
+}
+
+/// A stream only says when to look again; the task itself is what is believed.
+async fn follow(link: &Link<'_>, task_id: &str, answered: &str) -> Result<RemoteEnd, Failure> {
+    let (idle_timeout, began) = (link.remote.idle_timeout, Instant::now());
+    let (mut remote, mut last_seen, mut pause) = (None, began, FIRST_POLL);
+    let is_news =
+        |status: &TaskStatus| status.state.is_terminal() || (is_paused(status) && pause_id(status) != answered);
+    loop {
+        let look = async {
+            let remote = match &remote {
+                Some(known) => known,
+                None => remote.insert(Binding::find(link).await?),
+            };
+            // A failure to subscribe only means polling; a task that has ended refuses it too.
+            timeout(idle_timeout.min(OUTAGE_PATIENCE), remote.wait(task_id, is_news)).await.ok();
+            remote.get(task_id).await
+        };
+        match look.await {
+            Ok(task) if is_news(&task.status) => return conclude(&task),
+            Ok(task) if is_paused(&task.status) && began.elapsed() > idle_timeout => {
+                return Err(failed(format!("it did not act on the decision within {idle_timeout:?}")));
+            }
+            Ok(_) => last_seen = Instant::now(),
+            Err(failure) if failure.code == Code::RemoteUnauthorized => return Err(failure),
+            Err(failure) if last_seen.elapsed() > 2 * idle_timeout.min(OUTAGE_PATIENCE) => return Err(failure),
+            Err(_) => {}
+        }
+        sleep(pause).await;
+        pause = (2 * pause).min(LONGEST_POLL);
+    }
+}
+
+fn is_paused(status: &TaskStatus) -> bool {
+    matches!(status.state, TaskState::InputRequired | TaskState::AuthRequired)
+}
+
+/// Tells one pause of a task from the next.
+fn pause_id(status: &TaskStatus) -> String {
+    let said = status.message.as_ref().map(|message| &message.message_id).filter(|id| !id.is_empty());
+    let mark = said.map_or_else(|| format!("{:?} {}", status.timestamp, text_of(parts_of(status))), String::clone);
+    format!("{:016x}", ids::digest(0, [format!("{:?}", status.state).as_str(), &mark]))
+}
+
+fn parts_of(status: &TaskStatus) -> impl Iterator<Item = &Part> + Clone {
+    status.message.iter().flat_map(|message| &message.parts)
+}
+
+fn data_of(part: &Part) -> Option<Value> {
+    if let PartContent::Data(data) = &part.content { Some(exact::restore(data, &part.metadata)) } else { None }
+}
+
+/// A2A has no form for an approval, so Retinue sends its own as data.
+fn our_ask(status: &TaskStatus) -> Option<RemoteAsk> {
+    parts_of(status).find_map(|part| read_ask(&data_of(part)?))
+}
+
+/// Pieces of one streamed text are joined as they are; anything else stands on a line of its own.
+fn text_of<'a>(parts: impl Iterator<Item = &'a Part>) -> String {
+    let piece = |part: &Part| match &part.content {
+        PartContent::Text(text) => text.clone(),
+        PartContent::Data(data) => format!("\n{}\n", exact::restore(data, &part.metadata)),
+        PartContent::Url(url) => format!("\n[file: {url}]\n"),
+        PartContent::Raw(bytes) if part.media_type.as_ref().is_some_and(|kind| kind.starts_with("text/")) => {
+            format!("\n{}\n", String::from_utf8_lossy(bytes))
+        }
+        PartContent::Raw(bytes) => {
+            format!("\n[file {} of {} bytes]\n", part.filename.as_deref().unwrap_or("without a name"), bytes.len())
+        }
+    };
+    parts.map(piece).collect::<String>().trim().to_owned()
+}
+
+/// An answer that is one piece of data is an object.
+fn answer<'a>(parts: impl Iterator<Item = &'a Part> + Clone) -> Result<RemoteEnd, Failure> {
+    let object = parts.clone().find_map(data_of).filter(|_| parts.clone().count() == 1);
+    answered(FinishReason::Stop, text_of(parts), object.as_ref())
+}
+
+fn conclude(task: &Task) -> Result<RemoteEnd, Failure> {
+    let (said, gap) = (parts_of(&task.status), Part::text("\n\n"));
+    match task.status.state {
+        TaskState::Completed => match task.artifacts.as_deref().unwrap_or_default() {
+            [] if task.status.message.is_some() => answer(said),
+            [] => answer(
+                task.history
+                    .iter()
+                    .flatten()
+                    .rfind(|said| said.role == Role::Agent)
+                    .into_iter()
+                    .flat_map(|said| &said.parts),
+            ),
+            artifacts => {
+                answer(artifacts.iter().flat_map(|artifact| [&gap].into_iter().chain(&artifact.parts)).skip(1))
+            }
+        },
+        TaskState::InputRequired | TaskState::AuthRequired => ask(&task.status).map(RemoteEnd::Paused),
+        ref state => Err(failed(format!("the remote task ended as {}: {}", json!(state), text_of(said)))),
+    }
+}
+
+/// Other agents explain in words what they wait for.
+fn ask(status: &TaskStatus) -> Result<RemoteAsk, Failure> {
+    let text = text_of(parts_of(status));
+    if text.len() > MAX_OUTPUT_BYTES {
+        return Err(failed(format!("its question is over the limit of {MAX_OUTPUT_BYTES} bytes")));
+    }
+    let in_words = || {
+        let (kind, tool_name, key) = match status.state {
+            TaskState::InputRequired => (ApprovalKind::Question, retinue_config::QUESTION_TOOL, "question"),
+            _ => (ApprovalKind::Tool, "authorize", "request"),
+        };
+        RemoteAsk {
+            remote_id: String::new(),
+            kind,
+            tool_name: tool_name.to_owned(),
+            arguments_json: json!({ key: text }).to_string(),
+            question: (kind == ApprovalKind::Question).then(|| Question {
+                text,
+                options: Vec::new(),
+                allow_free_text: true,
+            }),
+            subagent_path: Vec::new(),
+        }
+    };
+    Ok(RemoteAsk { remote_id: pause_id(status), ..our_ask(status).unwrap_or_else(in_words) })
+}
+
+fn reply_to(status: &TaskStatus, kind: ApprovalKind, decision: &Decision) -> Vec<Part> {
+    if let Some(asked) = our_ask(status) {
+        let mut data = verdict(kind, decision);
+        data["approvalId"] = asked.remote_id.into();
+        return vec![Part::data(data)];
+    }
+    let word = if decision.approved { "Approved." } else { "Rejected." };
+    vec![Part::text(
+        decision.result.clone().unwrap_or_else(|| format!("{word} {}", decision.note).trim_end().to_owned()),
+    )]
+}

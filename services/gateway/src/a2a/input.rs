@@ -1,0 +1,61 @@
+//! What a caller's message means: a new run, or a decision.
+
+use a2a::{A2AError, Message, PartContent};
+use retinue_proto::{
+    api::{Approval, DecideApprovalRequest, Image, StartRunRequest, image::Source},
+    exact, ids,
+};
+
+use crate::chat::Verdict;
+
+pub(super) fn start(agent: String, message: Message) -> Result<StartRunRequest, A2AError> {
+    let (mut texts, mut images) = (Vec::new(), Vec::new());
+    for part in message.parts {
+        let media_type = part.media_type.unwrap_or_default();
+        let is_image = media_type.starts_with("image/");
+        let is_text = media_type.starts_with("text/") || media_type == "application/json";
+        match part.content {
+            PartContent::Text(text) if media_type.is_empty() || is_text => texts.push(text),
+            PartContent::Data(data) => texts.push(exact::restore(&data, &part.metadata).to_string()),
+            PartContent::Raw(bytes) if is_text => {
+                texts.push(String::from_utf8(bytes).map_err(|_| A2AError::invalid_params("a text file must be UTF-8"))?)
+            }
+            PartContent::Raw(bytes) if is_image => images.push(Image { media_type, source: Some(Source::Data(bytes)) }),
+            PartContent::Url(url) if is_image => images.push(Image { media_type, source: Some(Source::Url(url)) }),
+            _ => return Err(A2AError::content_type_not_supported()),
+        }
+    }
+    let (input, context) = (texts.join("\n\n"), message.context_id.filter(|id| !id.is_empty()));
+    // Callers choose message ids freely, so only the same words under the same id count as a repeat.
+    let parts = [agent.as_str(), &message.message_id, context.as_deref().unwrap_or_default(), &input];
+    let request_id = format!("a2a:{:016x}{:016x}", ids::digest(0, parts), ids::digest(1, parts));
+    Ok(StartRunRequest {
+        agent,
+        input,
+        images,
+        request_id,
+        session_id: context.unwrap_or_else(|| ids::new_session("a2a")),
+        ..Default::default()
+    })
+}
+
+/// `None` if the message decides nothing. Text can answer a question, but only data can approve a call.
+pub(super) fn decision(message: Message, first_pending: &Approval) -> Result<Option<DecideApprovalRequest>, A2AError> {
+    let data = message.parts.iter().find_map(|part| match &part.content {
+        PartContent::Data(data) if ["approved", "answer", "result"].iter().any(|key| data.get(key).is_some()) => {
+            Some(exact::restore(data, &part.metadata))
+        }
+        _ => None,
+    });
+    if let Some(data) = data {
+        let verdict: Verdict = serde_json::from_value(data.clone())
+            .map_err(|error| A2AError::invalid_params(format!("the decision is not valid: {error}")))?;
+        return Ok(Some(verdict.on(data["approvalId"].as_str().unwrap_or(&first_pending.id))));
+    }
+    let answer = first_pending.kind().needs_answer().then(|| start(String::new(), message)).transpose()?;
+    Ok(answer.map(|answer| DecideApprovalRequest {
+        approval_id: first_pending.id.clone(),
+        answer: Some(answer.input),
+        ..Default::default()
+    }))
+}

@@ -1,0 +1,58 @@
+//! MCP's streamable HTTP. No gateway keeps anything of a client, so any of them can take any request.
+
+use std::sync::Arc;
+
+use axum::{body::Body, extract::Request, response::Response};
+use http::{HeaderValue, Method};
+use retinue_config::Scope;
+use retinue_mesh::{Api, call};
+use retinue_proto::{
+    Failure,
+    api::{CancelRunRequest, ListRunsRequest},
+    ids,
+};
+use rmcp::transport::streamable_http_server::{
+    StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
+};
+use serde_json::Value;
+
+use super::Server;
+use crate::{auth, web};
+
+pub(crate) const PATH: &str = "/mcp";
+
+/// Before 2026-07-28, a client cancels by a request of its own. The session that it names is only a label, which
+/// makes that request's run findable from any gateway.
+const SESSION: &str = "mcp-session-id";
+
+pub(crate) async fn handle(api: Api, request: Request) -> Result<Response, Failure> {
+    auth::caller(request.extensions(), Scope::Run)?;
+    let (parts, body) = request.into_parts();
+    let body =
+        if parts.method == Method::POST { web::json_body(&parts.headers, body).await? } else { Default::default() };
+    let message: Value = serde_json::from_slice(&body).unwrap_or_default();
+    let session = parts.headers.get(SESSION).and_then(|value| value.to_str().ok());
+    let label = |id: &Value| session.map(|session| format!("{session}:{id}"));
+    if let Some(request_id) =
+        label(&message["params"]["requestId"]).filter(|_| message["method"] == "notifications/cancelled")
+    {
+        for run in call(api.runs().list_runs(ListRunsRequest { request_id, ..Default::default() })).await?.runs {
+            call(api.runs().cancel_run(CancelRunRequest { run_id: run.id })).await?;
+        }
+    }
+    let server = Server { request_id: label(&message["id"]).unwrap_or_default(), api };
+    // The gateway has checked the host, the origin and the size already.
+    let config = StreamableHttpServerConfig::default()
+        .with_legacy_session_mode(false)
+        .disable_allowed_hosts()
+        .with_max_request_body_bytes(usize::MAX);
+    let service =
+        StreamableHttpService::new(move || Ok(server.clone()), Arc::new(NeverSessionManager::default()), config);
+    let mut response = service.handle(Request::from_parts(parts, Body::from(body))).await.map(Body::new);
+    if let Some(label) =
+        HeaderValue::try_from(ids::new_session("mcp")).ok().filter(|_| message["method"] == "initialize")
+    {
+        response.headers_mut().insert(SESSION, label);
+    }
+    Ok(response)
+}

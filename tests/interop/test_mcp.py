@@ -1,0 +1,67 @@
+"""The official MCP client runs agents, over HTTP and over stdio."""
+
+import asyncio
+import re
+
+import pytest
+from conftest import BINARY
+from mcp import Client, StdioServerParameters
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(params=[("http", "auto"), ("http", "legacy"), ("stdio", "auto"), ("stdio", "legacy")], ids=str)
+def connect(request, retinue):
+    (transport, mode), url = request.param, retinue.start()
+    stdio = StdioServerParameters(command=BINARY, args=["mcp", "--server", url])
+    return lambda: Client(stdio if transport == "stdio" else f"{url}/mcp", mode=mode)
+
+
+def run_id(result):
+    return re.search(r"run_\w{32}", result.content[0].text)[0]
+
+
+async def test_an_agent_is_a_tool_with_progress(connect):
+    reports = []
+
+    async def progress(number, total, message):
+        reports.append(message)
+
+    async with connect() as client:
+        tools = {tool.name: tool.description for tool in (await client.list_tools()).tools}
+        assert tools["echo"] == "About echo"
+        assert (await client.call_tool("echo", {"prompt": "hello"})).content[0].text == "You said hello"
+        assert (await client.call_tool("echo", {"promt": "hello"})).is_error
+        paused = await client.call_tool("asker", {"prompt": "go"}, progress_callback=progress)
+        done = await client.call_tool("retinue_continue", {"run_id": run_id(paused), "answer": "blue"})
+        assert done.content[0].text == '{"answer":"blue"}'
+    assert any("calls ask_question" in report for report in reports)
+
+
+async def test_the_caller_cannot_approve_its_own_call(connect, retinue):
+    async with connect() as client:
+        run = run_id(await client.call_tool("payer", {"prompt": "go"}))
+        for attempt in [{"answer": "yes"}, {"approved": True}]:
+            assert (await client.call_tool("retinue_continue", {"run_id": run, **attempt})).is_error
+        (approval,) = (await retinue.rpc("ApprovalService/ListApprovals"))["approvals"]
+        await retinue.rpc("ApprovalService/DecideApproval", approvalId=approval["id"], approved=True)
+        assert (await client.call_tool("retinue_continue", {"run_id": run})).content[0].text == '{"amount":5}'
+
+
+async def test_a_cancelled_call_cancels_its_run(connect, retinue):
+    async def until_listed(state):
+        while not (runs := (await retinue.rpc("RunService/ListRuns", state=state)).get("runs")):
+            await asyncio.sleep(0.02)
+        return runs[0]
+
+    async with connect() as client:
+        call = asyncio.create_task(client.call_tool("slow", {"prompt": "go"}))
+        await asyncio.wait_for(until_listed("RUN_STATE_RUNNING"), 20)
+        call.cancel()
+        assert (await asyncio.wait_for(until_listed("RUN_STATE_DONE"), 20))["finishReason"] == "FINISH_REASON_ABORTED"
+
+
+async def test_stdio_needs_no_server(retinue):
+    retinue.write()
+    async with Client(StdioServerParameters(command=BINARY, args=["mcp"], cwd=retinue.folder)) as client:
+        assert (await client.call_tool("echo", {"prompt": "hello", "session": "s"})).content[0].text == "You said hello"
