@@ -7,6 +7,9 @@ scenarios![
     a_worker_that_leaves_or_dies_is_replaced_without_sending_again,
     whatever_a_remote_does_becomes_a_coded_error_without_the_token,
     scopes_and_tenants_apply_to_a2a_and_mcp,
+    a_message_that_is_sent_again_decides_nothing_more,
+    a_cancellation_reaches_a_task_whose_id_is_still_on_its_way,
+    a_decision_waits_while_the_remote_works_on_another,
 ];
 
 const TOKEN: &str = "tok-5c1e9b0d44";
@@ -15,6 +18,16 @@ fn far(s: &mut Scenario, name: &str, url: String) {
     s.set_env("FAR_TOKEN", TOKEN);
     let remote = json!({ "protocol": "a2a", "url": url, "token_env": "FAR_TOKEN", "idle_timeout": "2s" });
     s.config["agents"][name] = json!({ "description": "Far away", "remote": remote });
+}
+
+fn card(endpoint: &str) -> Answer {
+    Answer::plain(
+        json!({ "supportedInterfaces": [{ "url": endpoint, "protocolBinding": "JSONRPC", "protocolVersion": "1.0" }] }),
+    )
+}
+
+fn message(part: Value, task: &Value) -> Value {
+    json!({ "message": { "messageId": "m", "role": "ROLE_USER", "parts": [part], "taskId": task } })
 }
 
 async fn partner(model: impl Fn(&Asked) -> Answer + Send + Sync + 'static) -> (Scenario, String) {
@@ -84,8 +97,7 @@ async fn a_worker_that_leaves_or_dies_is_replaced_without_sending_again(mut s: S
 }
 
 async fn whatever_a_remote_does_becomes_a_coded_error_without_the_token(mut s: Scenario) {
-    let task_in =
-        |state: &str| json!({ "id": "t", "status": { "state": state, "message": { "parts": [{ "text": TOKEN }] } } });
+    let task_in = |state: &str| json!({ "id": "t", "status": { "state": state, "message": { "parts": [{ "text": TOKEN[..5] }, { "text": TOKEN[5..] }] } } });
     let result = |result: Value| Answer::plain(json!({ "result": result }));
     let cases = [
         ("refuses", Answer::refusal(401, TOKEN), "REMOTE_UNAUTHORIZED"),
@@ -100,9 +112,7 @@ async fn whatever_a_remote_does_becomes_a_coded_error_without_the_token(mut s: S
         // Another name for this very server, which is all the same not the host that was configured.
         let endpoint = format!("{}/{name}/rpc", s.url)
             .replace("127.0.0.1", if name == "misleads" { "localhost" } else { "127.0.0.1" });
-        let card = Answer::plain(
-            json!({ "supportedInterfaces": [{ "url": endpoint, "protocolBinding": "JSONRPC", "protocolVersion": "1.0" }] }),
-        );
+        let card = card(&endpoint);
         let url = s.serve(name, move |hit| if hit.path == "/rpc" { answer.clone() } else { card.clone() });
         far(&mut s, name, url);
     }
@@ -132,7 +142,6 @@ async fn scopes_and_tenants_apply_to_a2a_and_mcp(mut s: Scenario) {
         s.set_env(name, name);
     }
     let key = |name: &str| vec![("authorization", format!("Bearer {name}")), ("a2a-version", "1.0".to_owned())];
-    let message = |part: Value, task: &Value| json!({ "message": { "messageId": "m", "role": "ROLE_USER", "parts": [part], "taskId": task } });
     let (send, hello) = ("/agents/lead/a2a/message:send", message(json!({ "text": "go" }), &json!("")));
     for (name, status) in [("nobody", 401), ("reviewer", 403)] {
         s.headers = key(name);
@@ -153,7 +162,10 @@ async fn scopes_and_tenants_apply_to_a2a_and_mcp(mut s: Scenario) {
         (&task["status"]["state"], &s.post(send, hello).await.json["task"]),
         (&json!("TASK_STATE_AUTH_REQUIRED"), &task)
     );
-    let approval = message(json!({ "data": { "approved": true } }), &task["id"]);
+    let approval = message(
+        json!({ "data": { "approved": true, "approvalId": task["status"]["message"]["messageId"] } }),
+        &task["id"],
+    );
     let refused = s.post(send, approval.clone()).await;
     assert_eq!((refused.status, &refused.json["error"]["details"][0]["reason"]), (403, &json!("PERMISSION_DENIED")));
 
@@ -161,4 +173,57 @@ async fn scopes_and_tenants_apply_to_a2a_and_mcp(mut s: Scenario) {
     assert_eq!(s.post(send, approval).await.status, 404);
     assert_eq!(s.post(&format!("/agents/lead/a2a/tasks/{}:cancel", text(&task["id"])), json!({})).await.status, 404);
     assert!(!s.get("/agents/lead/a2a/tasks").await.body.contains("run_") && s.hits("pay").is_empty());
+}
+
+async fn a_message_that_is_sent_again_decides_nothing_more(mut s: Scenario) {
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    let (ask, pay) = (calls([call("ask_question", json!({ "question": "Why?" }))]), calls([call("pay", json!({}))]));
+    s.agent("lead", json!({ "tools": ["pay"], "ask_question": true }), steps([ask.clone(), ask, pay]));
+    let mut send = async |part, task: &Value| {
+        s.post("/agents/lead/a2a/message:send", message(part, task)).await.json["task"].take()
+    };
+    let id = send(json!({ "text": "go" }), &json!("")).await["id"].take();
+    let second_question = send(json!({ "text": "one" }), &id).await;
+    assert_eq!(send(json!({ "text": "one" }), &id).await, second_question);
+    let first_call = send(json!({ "text": "two" }), &id).await;
+    assert_eq!(send(json!({ "data": { "approved": true } }), &id).await, Value::Null);
+    let approval = json!({ "data": { "approved": true, "approvalId": first_call["status"]["message"]["messageId"] } });
+    let second_call = send(approval.clone(), &id).await;
+    assert_eq!((send(approval, &id).await, s.hits("pay").len()), (second_call, 1));
+}
+
+async fn a_cancellation_reaches_a_task_whose_id_is_still_on_its_way(mut s: Scenario) {
+    let (gate, card) = (Gate::default(), card(&format!("{}/slow/rpc", s.url)));
+    let task_made = gate.then(Answer::plain(
+        json!({ "result": { "task": { "id": "t1", "status": { "state": "TASK_STATE_WORKING" } } } }),
+    ));
+    let url = s.serve("slow", move |hit| if hit.path == "/rpc" { task_made.clone() } else { card.clone() });
+    far(&mut s, "far", url);
+    s.config["agents"]["far"]["remote"]["idle_timeout"] = "1m".into();
+    s.agent("lead", json!({ "subagents": ["far"] }), |_| calls([task("far", "go")]));
+    let run = s.start_run("go").await;
+    s.until_hit("slow", 2).await;
+    s.rpc("RunService/CancelRun", json!({ "runId": run })).await;
+    gate.open();
+    let last = s.until_hit("slow", 4).await.remove(3).body;
+    assert_eq!((&last["method"], &last["params"]["id"]), (&json!("CancelTask"), &json!("t1")));
+}
+
+async fn a_decision_waits_while_the_remote_works_on_another(mut s: Scenario) {
+    let (gate, pay) = (Gate::default(), |n: u32| call("pay", json!({ "n": n })));
+    let (mut there, url) = partner(steps([calls([pay(1), pay(2)]), say("paid")])).await;
+    let held = gate.then(Answer::plain("ok"));
+    there.serve("pay", move |_| held.clone());
+    far(&mut s, "far", url);
+    s.agent("lead", json!({ "subagents": ["far"] }), steps([calls([task("far", "go")]), say("done")]));
+    let run = s.start_run("go").await;
+    let ours = s.next_approval().await;
+    let theirs = there.inbox().await.remove(1);
+    there.rpc("ApprovalService/DecideApproval", json!({ "approvalId": theirs["id"], "approved": true })).await;
+    there.until_hit("pay", 1).await;
+    s.rpc("ApprovalService/DecideApproval", json!({ "approvalId": ours["id"], "approved": true })).await;
+    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+    gate.open();
+    s.finished(&run).await;
+    assert_eq!(there.arguments("pay"), json!([{ "n": 2 }, { "n": 1 }]));
 }

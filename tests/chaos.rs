@@ -75,8 +75,10 @@ async fn endure(s: &Scenario, cluster: &Cluster, records: &Records, usual_faults
     });
     tokio::join!(join_all(load), join_all(trouble));
 
-    let outcomes = outcomes.take();
-    let mut violations = api.reread(&outcomes).await;
+    let mut violations = Vec::new();
+    let ended = outcomes.take().into_iter().filter_map(|outcome| outcome.map_err(|stuck| violations.push(stuck)).ok());
+    let outcomes: Vec<_> = ended.collect();
+    violations.extend(api.reread(&outcomes).await);
     violations.extend(cluster.leftovers().await);
     violations.extend(checker::violations(&records.read(), &outcomes));
     eprintln!("{} runs and {} faults in {:.0?}: {:?}", runs.get(), inflicted.get(), began.elapsed(), tally.take());

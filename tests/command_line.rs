@@ -89,11 +89,12 @@ async fn run_asks_for_decisions_or_leaves_the_run_paused() {
     ]);
     s.agent("lead", json!({ "tools": ["pay"], "ask_question": true }), steps([asks, say("done")]));
     let server = s.start().await;
-    let decided = s.cli(&["run", "lead", "go", "--server", &server], "y\ntoo much\nbecause\n").await;
+    let decided = s.cli(&["run", "lead", "go", "--server", &server], "\ny\ntoo much\nbecause\n").await;
     assert_eq!((decided.code, decided.stdout.as_str(), s.arguments("pay")), (0, "done\n", json!([{ "n": 1 }])));
     assert_contains(s.last("lead").results.concat(), "Note: too much");
     let unattended = s.cli(&["run", "lead", "go", "--server", &server], "").await;
     assert_eq!((unattended.code, s.inbox().await.len()), (3, 3));
+    assert_contains(unattended.stderr, &format!("--answer TEXT --server {server}  # ask_question"));
 }
 
 #[tokio::test]
@@ -144,6 +145,11 @@ async fn a_paused_run_is_found_decided_and_finished_without_a_server() {
     assert_contains(s.cli(&["runs", "list", "--state", "paused"], "").await.stdout, &format!("{run}  lead   paused"));
     assert_contains(s.cli(&["approvals", "show", id], "").await.stdout, r#"Arguments {"n":1}"#);
     assert_eq!(s.cli(&["approvals", "decide", id], "").await.code, 2);
+    std::fs::write(s.folder.path().join("other.yaml"), "agents: {}").unwrap();
+    s.cli(&["approvals", "decide", id, "--approve", "-c", "other.yaml"], "")
+        .await
+        .assert_one_line_error("has no agent `lead`");
+    s.cli(&["chat", "nobody"], "").await.assert_one_line_error("no agent `nobody`");
 
     let decided = s.cli(&["approvals", "decide", id, "--approve", "--args", r#"{"n": 2}"#], "").await;
     assert_eq!((decided.code, decided.stdout.as_str(), s.arguments("pay")), (0, "paid\n", json!([{ "n": 2 }])));
@@ -218,4 +224,20 @@ async fn the_commands_on_files_speak_json_and_completions_know_every_command() {
         let script = s.cli(&["completions", shell], "").await.stdout;
         assert!(["decide", "sessions", "max-active-runs"].iter().all(|word| script.contains(word)), "{shell}");
     }
+}
+
+#[tokio::test]
+async fn a_list_deletes_nothing_and_a_watch_ends_with_its_reader() {
+    let mut s = Scenario::embedded().await;
+    s.agent("lead", json!({}), |_| say("done"));
+    s.agent("asker", json!({ "ask_question": true }), |_| calls([call("ask_question", json!({ "question": "Why?" }))]));
+    s.cli(&["run", "lead", "go"], "").await;
+    s.cli(&["run", "asker", "go"], "").await;
+    tokio::time::sleep(std::time::Duration::from_millis(1100)).await;
+    for _ in 0..5 {
+        assert_eq!(lines(&s.cli(&["runs", "list", "--json", "--retain", "1s"], "").await).len(), 2);
+    }
+    let mut watch = Finished::spawn(s.command(&["approvals", "watch"]));
+    drop(watch.stdout.take());
+    assert_eq!(Finished::wait(watch, "").await.code, 141);
 }

@@ -37,6 +37,7 @@ async fn open(s: &Scenario) -> Client {
     let options = Options {
         lease: Duration::from_millis(200),
         embedded: false,
+        passive: false,
         retention: None,
         max_active_runs: 100,
         closing: Default::default(),

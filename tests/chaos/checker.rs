@@ -1,12 +1,18 @@
 //! Holds what the product reported against what the model and the tools recorded.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    time::Duration,
+};
 
 use super::{
     plan::{self, Verdict},
     records::{Notes, Request, input_tokens},
 };
 use crate::support::*;
+
+/// How long after a freeze a request that was under way may arrive.
+const THAW: Duration = Duration::from_secs(2);
 
 /// A run as its client saw it.
 pub struct Outcome {
@@ -95,8 +101,10 @@ fn check_steps(notes: &Notes) -> Vec<String> {
     notes.requests.iter().for_each(|request| attempts.entry((&request.path, request.step)).or_default().push(request));
     // A process can be frozen between deciding on a request and sending it, but only if the step was due by then.
     let was_under_way = |request: &Request| {
-        let due = request.follows.map(|reply| notes.requests[reply].at);
-        notes.freezes.iter().any(|(process, at)| *process == request.process && due < Some(*at) && *at < request.at)
+        let due = request.follows.map_or_else(|| notes.starts[&request.path], |reply| notes.requests[reply].at);
+        notes.freezes.iter().any(|(process, frozen)| {
+            *process == request.process && due < frozen.start && (frozen.start..frozen.end + THAW).contains(&request.at)
+        })
     };
     let check = |((path, step), attempts): ((&String, usize), Vec<&Request>)| {
         let stored: Vec<_> = attempts.iter().filter_map(|request| request.stored_by).collect();
@@ -147,7 +155,7 @@ pub fn summary(notes: &Notes, outcomes: &[Outcome]) -> String {
 
 #[test]
 fn each_kind_of_violation_is_found() {
-    use std::time::{Duration, Instant};
+    use std::time::Instant;
 
     use super::records::Effect;
 
@@ -171,6 +179,8 @@ fn each_kind_of_violation_is_found() {
             request(1, 4, Some(at(6))),
         ],
         effects: [(call("write"), vec![effect("a"), effect("b")]), (call("pay"), vec![effect("c")])].into(),
+        starts: [("r".to_owned(), at(1))].into(),
+        freezes: vec![("w".to_owned(), at(0)..at(1))],
         ..Notes::default()
     };
     let events = [json!({ "number": 1, "toolStart": { "toolCallId": "c" } }), json!({ "number": 3, "taskStart": {} })];

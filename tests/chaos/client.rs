@@ -21,7 +21,7 @@ use crate::support::*;
 
 /// A silent gateway may be frozen, so another is tried.
 const SILENCE: Duration = Duration::from_secs(5);
-const STUCK_AFTER: Duration = Duration::from_secs(180);
+const STUCK_AFTER: Duration = Duration::from_secs(120);
 
 pub struct Api<'a> {
     http: &'a reqwest::Client,
@@ -108,13 +108,15 @@ impl<'a> Api<'a> {
         self.rpc("ApprovalService/DecideApproval", decision).await;
     }
 
-    pub async fn see_through(&self, number: u64, seed: u64) -> Outcome {
+    /// The error describes a run that never ended.
+    pub async fn see_through(&self, number: u64, seed: u64) -> Result<Outcome, String> {
         let mut chance = fastrand::Rng::with_seed(seed ^ number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let (path, job) = (format!("r{number}"), chance.choice(plan::JOBS).unwrap());
         let cancel_after = (chance.u8(..10) == 0).then(|| Duration::from_millis(chance.u64(..1000)));
         let session = chance.bool().then_some(&path);
         let start =
             json!({ "agent": "lead", "input": format!("{path} {job}"), "requestId": path, "sessionId": session });
+        self.records.read().starts.insert(path.clone(), Instant::now());
         let (first, second) = (RefCell::default(), RefCell::default());
         let all = async {
             let id = text(&self.rpc("RunService/StartRun", start).await["run"]["id"]).to_owned();
@@ -134,12 +136,11 @@ impl<'a> Api<'a> {
         };
         let id = timeout(STUCK_AFTER, all).await;
         let (mut events, other) = (first.take(), second.take());
-        let id = id
-            .unwrap_or_else(|_| panic!("{path} is stuck after {:#}", json!(events[events.len().saturating_sub(6)..])));
+        let id = id.map_err(|_| format!("{path} ({job}) is stuck after {}", json!(events.last())))?;
         let (seen, faults_in_events) = (vec![digest(&events), digest(&other)], checker::check_events(&events));
         let result = events.pop().unwrap()["runDone"].take();
         self.records.read().quote(result["text"].as_str().unwrap_or_default());
-        Outcome { id, path, job, cancelled: cancel_after.is_some(), result, seen, faults_in_events }
+        Ok(Outcome { id, path, job, cancelled: cancel_after.is_some(), result, seen, faults_in_events })
     }
 
     /// After the last fault, the product must still hold exactly the runs and events that it showed.
@@ -159,7 +160,7 @@ impl<'a> Api<'a> {
         while request["pageToken"].is_string() {
             let mut page = self.rpc("RunService/ListRuns", request.clone()).await;
             let extra = items(&page["runs"]).iter().filter(|run| !accepted.contains(text(&run["id"])));
-            violations.extend(extra.map(|run| format!("{}: a run was started twice", run["id"])));
+            violations.extend(extra.map(|run| format!("{}: no client saw this run end", run["id"])));
             request["pageToken"] = page["nextPageToken"].take();
         }
         violations

@@ -89,8 +89,9 @@ impl Fault {
             (Kind::Freeze, _) => {
                 let server = member.server.lock().await;
                 server.iter().for_each(|server| server.signal(Signal::STOP));
-                cluster.records.read().freezes.push((member.name.clone(), Instant::now()));
+                let from = Instant::now();
                 sleep(past_the_lease + pause).await;
+                cluster.records.read().freezes.push((member.name.clone(), from..Instant::now()));
                 server.iter().for_each(|server| server.signal(Signal::CONT));
             }
             (Kind::CutOff, _) => {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    ops::Range,
     sync::{Arc, Mutex, MutexGuard},
     time::Instant,
 };
@@ -33,8 +34,10 @@ pub struct Notes {
     /// How often the reviewer said to call again after an unknown outcome.
     pub repeats_allowed: HashMap<(String, String), usize>,
     pub unknown_outcomes: usize,
-    /// When each process was frozen.
-    pub freezes: Vec<(String, Instant)>,
+    /// When each run was first asked for, by its path.
+    pub starts: HashMap<String, Instant>,
+    /// From when until when each process was frozen.
+    pub freezes: Vec<(String, Range<Instant>)>,
 }
 
 #[derive(Clone, Default)]

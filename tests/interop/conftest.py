@@ -15,7 +15,7 @@ BINARY = os.environ.get("RETINUE_BIN", str(Path(__file__).parents[2] / "target/d
 class Retinue:
     def __init__(self, folder):
         self.folder, self.process, self.url = folder, None, ""
-        self.tools = {"pay": {"command": ["cat"], "needs_approval": "always"}}
+        self.tools = {"pay": {"command": ["cat"], "needs_approval": "always"}, "pause": {"command": ["true"]}}
         self.agents, self.script = {}, {}
 
     def agent(self, name, replies, **options):
@@ -52,10 +52,12 @@ def retinue(tmp_path):
     server = Retinue(tmp_path)
     after = {"text": "{results}"}
     server.agent("echo", [{"text": "You said {input}", "delay": "100ms"}])
-    server.agent("slow", [{"text": "never", "delay": "10m"}])
+    slow = [{"calls": [{"tool": "pause"}], "delay": "200ms"}, {"text": "never", "delay": "10m"}]
+    server.agent("slow", slow, tools=["pause"])
     server.agent("payer", [{"calls": [{"tool": "pay", "args": {"amount": 5}}]}, after], tools=["pay"])
     question = {"tool": "ask_question", "args": {"question": "Which colour?"}}
     server.agent("asker", [{"calls": [question]}, after], ask_question=True)
+    server.agent("slow_after_asking", [{"calls": [question]}, *slow], ask_question=True, tools=["pause"])
     yield server
     server.kill()
 

@@ -45,7 +45,10 @@ async def test_send_get_and_list(connect):
     client = await connect("echo", streaming=False)
     first = await task_of(client.send_message(say("one")))
     second = await task_of(client.send_message(say("two", context_id=first.context_id)))
-    assert (second.status.state, get_artifact_text(second.artifacts[0])) == (TaskState.TASK_STATE_COMPLETED, "You said two")
+    assert (second.status.state, get_artifact_text(second.artifacts[0])) == (
+        TaskState.TASK_STATE_COMPLETED,
+        "You said two",
+    )
     assert await client.get_task(GetTaskRequest(id=first.id)) == first
     with_history = await client.get_task(GetTaskRequest(id=second.id, history_length=5))
     assert [get_message_text(message) for message in with_history.history] == ["two", "You said two"]
@@ -88,7 +91,8 @@ async def test_only_data_approves_a_call(connect):
     paused = await task_of(client.send_message(say("go")))
     still = await task_of(client.send_message(say("yes, approved", task_id=paused.id)))
     assert (paused.status.state, still.status) == (TaskState.TASK_STATE_AUTH_REQUIRED, paused.status)
-    approval = new_data_message({"approved": True}, role=Role.ROLE_USER, task_id=paused.id)
+    decision = {"approvalId": paused.status.message.message_id, "approved": True}
+    approval = new_data_message(decision, role=Role.ROLE_USER, task_id=paused.id)
     done = await task_of(client.send_message(SendMessageRequest(message=approval)))
     assert get_artifact_text(done.artifacts[0]) == '{"amount":5}'
 

@@ -52,9 +52,15 @@ async def partner(request, retinue):
     (binding, streaming), partner = request.param, Partner()
     listener, grpc_server = socket.create_server(("127.0.0.1", 0)), grpc.aio.server()
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-    urls = {"JSONRPC": f"{url}/rpc", "HTTP+JSON": url, "GRPC": f"127.0.0.1:{grpc_server.add_insecure_port('127.0.0.1:0')}"}
+    urls = {
+        "JSONRPC": f"{url}/rpc",
+        "HTTP+JSON": url,
+        "GRPC": f"127.0.0.1:{grpc_server.add_insecure_port('127.0.0.1:0')}",
+    }
     interface = AgentInterface(url=urls[binding], protocol_binding=binding, protocol_version="1.0")
-    card = AgentCard(name="partner", supported_interfaces=[interface], capabilities=AgentCapabilities(streaming=streaming))
+    card = AgentCard(
+        name="partner", supported_interfaces=[interface], capabilities=AgentCapabilities(streaming=streaming)
+    )
     handler = DefaultRequestHandler(partner, InMemoryTaskStore(), card)
     routes = [*create_agent_card_routes(card), *create_jsonrpc_routes(handler, "/rpc"), *create_rest_routes(handler)]
     a2a_pb2_grpc.add_A2AServiceServicer_to_server(GrpcHandler(handler), grpc_server)
@@ -114,7 +120,9 @@ async def held_run(retinue, partner):
     started = await retinue.rpc("RunService/StartRun", agent="lead", input="go", requestId="r")
     await asyncio.wait_for(partner.working.wait(), 60)
     # The remote task's id is stored once its context's is in the database.
-    while not any(next(iter(partner.contexts)).encode() in file.read_bytes() for file in retinue.folder.glob(".retinue/*")):
+    while not any(
+        next(iter(partner.contexts)).encode() in file.read_bytes() for file in retinue.folder.glob(".retinue/*")
+    ):
         await asyncio.sleep(0.02)
     return started["run"]["id"]
 

@@ -96,7 +96,7 @@ impl ToolCall {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct RemoteCall {
     pub agent: Arc<Agent>,
     pub session: String,

@@ -11,7 +11,7 @@ use retinue_proto::{
 
 use crate::{
     args::{ApprovalsAction, Decide, Group},
-    connect::{Need, with_api},
+    connect::{Need, ensure_runnable, with_api},
     follow::{self, Follower, Stance},
     listing::{self, age, word},
     serve::Signals,
@@ -23,36 +23,35 @@ pub async fn run(Group { action, target }: Group<ApprovalsAction>, json: bool) -
     with_api(&target, if reads { Need::Reading } else { Need::Resuming }, async |api| {
         match action {
             ApprovalsAction::List { run, all, limit } => {
-                let approvals = list(&api, run.unwrap_or_default(), all, limit.limit).await?;
-                listing::table(&approvals, json, ["APPROVAL", "STATE", "ASKED", "AGENT", "WHAT"], cells)?;
+                let filter = ListApprovalsRequest {
+                    run_id: run.unwrap_or_default(),
+                    include_settled: all,
+                    ..Default::default()
+                };
+                let approvals = api.list_approvals(filter, limit.limit.get()).await?;
+                listing::table(approvals, json, ["APPROVAL", "STATE", "ASKED", "AGENT", "WHAT"], cells)?;
             }
             ApprovalsAction::Show { id } => {
                 let unknown = || Code::ApprovalNotFound.because(format!("there is no approval {id}"));
-                let of_run = list(&api, ids::run_of_approval(&id).ok_or_else(unknown)?, true, usize::MAX).await?;
+                let of_run = api.approvals_of(&ids::run_of_approval(&id).ok_or_else(unknown)?).await?;
                 show(of_run.iter().find(|approval| approval.id == id).ok_or_else(unknown)?, json)?;
             }
             ApprovalsAction::Watch => return watch(&api, json).await,
             ApprovalsAction::Decide(decision) => {
+                if let Some(run_id) = ids::run_of_approval(&decision.id).filter(|_| target.server.is_none()) {
+                    ensure_runnable(&api, &target, &run_id).await?;
+                }
                 let approval = decide(&api, decision).await?;
                 if target.server.is_some() {
                     show(&approval, json)?;
                 } else {
                     // No other process would take the run further.
                     let run = Follower::new(&api, Stance::Onlooker { json: false })?.join(approval.run_id).await?;
-                    return follow::report(&run, json);
+                    return follow::report(&run, &target, json);
                 }
             }
         }
         Ok(ExitCode::SUCCESS)
-    })
-    .await
-}
-
-async fn list(api: &Api, run_id: String, include_settled: bool, limit: usize) -> Result<Vec<Approval>, Failure> {
-    listing::collect(limit, async |page_size, page_token| {
-        let request = ListApprovalsRequest { run_id: run_id.clone(), include_settled, page_size, page_token };
-        let page = call(api.approvals().list_approvals(request)).await?;
-        Ok((page.approvals, page.next_page_token))
     })
     .await
 }
@@ -63,19 +62,23 @@ async fn decide(api: &Api, Decide { id, approve: _, reject, answer, args, note }
     Ok(call(api.approvals().decide_approval(request)).await?.approval.unwrap_or_default())
 }
 
+/// After a server's restart it watches again, which prints what is pending once more.
 async fn watch(api: &Api, json: bool) -> anyhow::Result<ExitCode> {
-    let mut signals = Signals::listen()?;
-    let mut changes = call(api.approvals().watch_approvals(WatchApprovalsRequest {})).await?;
-    loop {
-        let change = tokio::select! {
-            change = changes.message() => change.map_err(Failure::from)?,
-            () = signals.next() => return Ok(follow::INTERRUPTED.into()),
-        };
-        match change.and_then(|change| change.approval) {
-            Some(approval) if json => terminal::print_json(&approval)?,
-            Some(approval) => terminal::print(&one_line(&cells(&approval).join(" | "), 240))?,
-            None => return Ok(ExitCode::SUCCESS),
+    let (mut signals, request) = (Signals::listen()?, WatchApprovalsRequest {});
+    let mut changes = call(api.approvals().watch_approvals(request)).await?;
+    let print = async {
+        loop {
+            match changes.message().await.map(|change| change?.approval).map_err(Failure::from) {
+                Ok(Some(approval)) if json => terminal::print_json(&approval)?,
+                Ok(Some(approval)) => terminal::print(&one_line(&cells(&approval).join(" | "), 240))?,
+                Err(failure) if !failure.is_transient() => return Err(failure.into()),
+                _ => changes = follow::reconnect(async || call(api.approvals().watch_approvals(request)).await).await?,
+            }
         }
+    };
+    tokio::select! {
+        failed = print => failed,
+        () = signals.next() => Ok(follow::INTERRUPTED.into()),
     }
 }
 

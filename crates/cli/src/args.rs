@@ -13,7 +13,7 @@ use retinue_mesh::{Tls, Trust};
 use secrecy::SecretString;
 use url::Url;
 
-pub use client::{ApprovalsAction, Chat, Decide, Run, RunsAction, SessionsAction, Target};
+pub use client::{ApprovalsAction, Chat, Decide, IfBusy, Run, RunsAction, SessionsAction, Target};
 
 const EXIT_STATUS: &str = "Exit status: 0 done, 1 failed, 2 wrong usage, 3 paused for approval, 130 cancelled.";
 

@@ -33,7 +33,11 @@ impl Keyboard {
             });
         }
         let question = if approval.kind() == ApprovalKind::OutcomeUnknown { "Call it again?" } else { "Approve?" };
-        let answer = self.line(&format!("{what}\n{question} [y, n, or why not]")).await?;
+        let mut answer = self.line(&format!("{what}\n{question} [y, n, or why not]")).await?;
+        // A stray Enter is no verdict.
+        while answer.is_empty() {
+            answer = self.line(&format!("{question} [y, n, or why not]")).await?;
+        }
         let word = answer.to_lowercase();
         let approved = matches!(word.as_str(), "y" | "yes");
         let note = if approved || matches!(word.as_str(), "n" | "no") { String::new() } else { answer };

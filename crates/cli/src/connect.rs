@@ -4,8 +4,11 @@ use std::{path::Path, process::ExitCode};
 
 use anyhow::{anyhow, ensure};
 use futures::future::OptionFuture;
-use retinue_mesh::{Api, telemetry};
-use retinue_proto::{Code, Failure};
+use retinue_mesh::{Api, call, telemetry};
+use retinue_proto::{
+    Code, Failure,
+    api::{GetAgentRequest, RunState},
+};
 
 use crate::{
     args::Target,
@@ -31,7 +34,10 @@ pub async fn with_api(
     command: impl AsyncFnOnce(Api) -> anyhow::Result<ExitCode>,
 ) -> anyhow::Result<ExitCode> {
     let Some(server) = &target.server else { return embedded(target, need, command).await };
-    ensure!(target.source.model.is_none(), "--model cannot change the agents of a server; give it to `retinue serve`");
+    ensure!(
+        target.source.model.is_none() || !matches!(need, Need::Starting(_)),
+        "--model cannot change the agents of a server; give it to `retinue serve`"
+    );
     let key = std::env::var("RETINUE_API_KEY").ok().map(|key| key.trim().into());
     let origin = server.origin().ascii_serialization();
     let channel = retinue_mesh::connect(&origin, &target.authority.with_token(key)?)
@@ -43,6 +49,21 @@ pub async fn with_api(
         }
         _ => error,
     })
+}
+
+/// A run whose agent this process does not know would wait for one that does, in silence.
+pub async fn ensure_runnable(api: &Api, target: &Target, run_id: &str) -> anyhow::Result<()> {
+    let run = api.run(run_id).await?;
+    if target.server.is_none() && run.state() != RunState::Done {
+        let known = call(api.agents().get_agent(GetAgentRequest { name: run.agent.clone() })).await.is_ok();
+        ensure!(
+            known,
+            "{} has no agent `{}`; name the run's configuration with -c FILE",
+            target.source.path().display(),
+            run.agent
+        );
+    }
+    Ok(())
 }
 
 async fn embedded(

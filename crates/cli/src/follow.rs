@@ -12,9 +12,10 @@ use retinue_proto::{
 use tokio::time::Instant;
 
 use crate::{
+    args::Target,
     ask::Keyboard,
     serve::Signals,
-    terminal::{self, note, printable},
+    terminal::{self, note, one_line, printable},
     tree::Tree,
 };
 
@@ -95,7 +96,7 @@ impl<'a> Follower<'a> {
                         Some(Ok(event)) => event,
                         Some(Err(failure)) if !failure.is_transient() || self.run_id.is_empty() => return Err(failure.into()),
                         _ => {
-                            events = self.reconnect().await?;
+                            events = self.watch_again().await?;
                             continue;
                         }
                     };
@@ -132,9 +133,12 @@ impl<'a> Follower<'a> {
         for approval in &run.pending_approvals {
             loop {
                 let decision = tokio::select! {
-                    decision = keyboard.decision(approval) => decision,
-                    () = self.signals.next() => return self.cancel().await.map(|()| true),
-                };
+                                    decision = keyboard.decision(approval) => decision,
+                                    () = self.signals.next() => {
+                note("");
+                return self.cancel().await.map(|()| true);
+                }
+                                };
                 let Some(decision) = decision else { return Ok(false) };
                 let Err(failure) = call(self.api.approvals().decide_approval(decision)).await else { break };
                 note(&printable(&failure.message));
@@ -156,40 +160,56 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    async fn reconnect(&mut self) -> anyhow::Result<Events> {
-        let give_up = Instant::now() + RECONNECT_PATIENCE;
-        loop {
-            let failure = match self.watch().await {
+    async fn watch_again(&self) -> anyhow::Result<Events> {
+        let mut signals = Signals::listen()?;
+        let cause = tokio::select! {
+            watched = reconnect(async || self.watch().await) => match watched {
                 Ok(events) => return Ok(events),
-                Err(failure) => failure,
-            };
-            let interrupted = tokio::time::timeout(Duration::from_millis(250), self.signals.next()).await.is_ok();
-            if interrupted || !failure.is_transient() || Instant::now() > give_up {
-                bail!("lost the server ({}); run {} goes on there", failure.message, self.run_id);
+                Err(failure) => failure.message,
+            },
+            () = signals.next() => "interrupted".to_owned(),
+        };
+        bail!("lost the server ({cause}); run {} goes on there", self.run_id)
+    }
+}
+
+/// Tries for as long as a restart may take.
+pub async fn reconnect<T>(attempt: impl AsyncFn() -> Result<T, Failure>) -> Result<T, Failure> {
+    let give_up = Instant::now() + RECONNECT_PATIENCE;
+    loop {
+        match attempt().await {
+            Err(failure) if failure.is_transient() && Instant::now() < give_up => {
+                tokio::time::sleep(Duration::from_millis(250)).await
             }
+            outcome => return outcome,
         }
     }
 }
 
 /// Prints the answer, or with `json` the whole run, and returns the exit status.
-pub fn report(run: &Run, json: bool) -> anyhow::Result<ExitCode> {
+pub fn report(run: &Run, target: &Target, json: bool) -> anyhow::Result<ExitCode> {
     if json {
         terminal::print_json(run)?;
     } else if run.finish_reason().answered() {
         terminal::print(run.answer())?;
     }
-    Ok(explain(run))
+    Ok(explain(run, target))
 }
 
 /// Says why a run has no answer, if it has none.
-pub fn explain(run: &Run) -> ExitCode {
+pub fn explain(run: &Run, target: &Target) -> ExitCode {
     let (code, cause) = match run.finish_reason() {
         FinishReason::Stop => return ExitCode::SUCCESS,
         FinishReason::Length => (0, "warning: the answer was cut at the model's output limit".to_owned()),
         FinishReason::AwaitingApproval => {
             let commands = run.pending_approvals.iter().map(|approval| {
                 let verdict = if approval.kind().needs_answer() { "--answer TEXT" } else { "--approve" };
-                format!("\n  retinue approvals decide {} {verdict}  # {}", approval.id, approval.tool_name)
+                format!(
+                    "\n  retinue approvals decide {} {verdict}{}  # {}",
+                    approval.id,
+                    target.flags(),
+                    one_line(&approval.tool_name, 64)
+                )
             });
             (PAUSED, format!("run {} is paused. To go on:{}", run.id, commands.collect::<String>()))
         }

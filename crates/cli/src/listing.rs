@@ -3,36 +3,22 @@
 use std::{io, time::Duration};
 
 use console::{Alignment, measure_text_width, pad_str};
-use retinue_proto::{Failure, time};
+use retinue_mesh::Listed;
+use retinue_proto::time;
 
 use crate::terminal::{self, note, one_line, printable};
 
 const CELL_WIDTH: usize = 140;
 
-/// Reads pages until there are `limit` items. `page` takes a size and a token.
-pub async fn collect<T>(
-    limit: usize,
-    page: impl AsyncFn(u32, String) -> Result<(Vec<T>, String), Failure>,
-) -> Result<Vec<T>, Failure> {
-    let (mut items, mut token) = (Vec::new(), String::new());
-    while items.len() < limit {
-        let (more, next) = page((limit - items.len()).min(1000) as u32, token).await?;
-        items.extend(more);
-        if next.is_empty() {
-            return Ok(items);
-        }
-        token = next;
-    }
-    note(&format!("There are more than these {limit}; raise --limit to see them."));
-    Ok(items)
-}
-
 pub fn table<T: prost::Name, const N: usize>(
-    items: &[T],
+    Listed { items, more }: Listed<T>,
     json: bool,
     headings: [&str; N],
     cells: impl Fn(&T) -> [String; N],
 ) -> io::Result<()> {
+    if more {
+        note(&format!("There are more than these {}; raise --limit to see them.", items.len()));
+    }
     if json {
         return items.iter().try_for_each(terminal::print_json);
     }

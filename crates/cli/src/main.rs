@@ -25,6 +25,9 @@ use retinue_config::Problems;
 use retinue_proto::{Code, Failure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+/// What a shell reports for a program whose output nobody reads any more.
+const READER_GONE: u8 = 141;
+
 const MAX_OPEN_FILES: u64 = 65_536;
 
 /// Only what is used is ever backed by memory. It is enough to evaluate the deepest condition that may be written.
@@ -52,6 +55,9 @@ fn main() -> ExitCode {
         })),
     };
     outcome.unwrap_or_else(|error| {
+        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+            return READER_GONE.into();
+        }
         let prefix = if error.is::<Problems>() { "" } else { "error: " };
         terminal::note(&format!("{prefix}{}", terminal::printable(&error.to_string())));
         if json {

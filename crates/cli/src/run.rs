@@ -10,12 +10,12 @@ use anyhow::{anyhow, ensure};
 use retinue_mesh::{Api, call};
 use retinue_proto::{
     Code,
-    api::{GetSessionRequest, Image, RunState, StreamRunRequest, image::Source},
+    api::{BusyPolicy, GetAgentRequest, GetSessionRequest, Image, RunState, StreamRunRequest, image::Source},
     ids,
 };
 
 use crate::{
-    args,
+    args::{self, IfBusy},
     ask::Keyboard,
     connect::{Need, with_api},
     follow::{self, Follower, Stance},
@@ -33,9 +33,15 @@ pub async fn run(args: args::Run, json: bool) -> anyhow::Result<ExitCode> {
     };
     let images = args.image.iter().map(|path| read_image(path)).collect::<Result<_, _>>()?;
     let (agent, session_id) = (args.agent.clone(), args.session.unwrap_or_default());
-    let request = StreamRunRequest { agent, input, session_id, images, ..StreamRunRequest::default() };
+    let if_busy = match args.if_busy {
+        None => BusyPolicy::Unspecified,
+        Some(IfBusy::Queue) => BusyPolicy::Queue,
+        Some(IfBusy::Interrupt) => BusyPolicy::Interrupt,
+    };
+    let request =
+        StreamRunRequest { agent, input, session_id, images, if_busy: if_busy.into(), ..StreamRunRequest::default() };
     with_api(&args.target, Need::Starting(Some(&args.agent)), async |api| {
-        follow::report(&Follower::new(&api, Stance::Owner(keyboard))?.start(request).await?, json)
+        follow::report(&Follower::new(&api, Stance::Owner(keyboard))?.start(request).await?, &args.target, json)
     })
     .await
 }
@@ -61,6 +67,7 @@ fn read_image(path: &Path) -> anyhow::Result<Image> {
 pub async fn chat(args: args::Chat, json: bool) -> anyhow::Result<ExitCode> {
     let session_id = args.session.unwrap_or_else(|| ids::new_session("chat"));
     with_api(&args.target, Need::Starting(Some(&args.agent)), async |api| {
+        call(api.agents().get_agent(GetAgentRequest { name: args.agent.clone() })).await?;
         let (mut unfinished, mut status) = (unfinished_run(&api, &session_id).await?, ExitCode::SUCCESS);
         note(&format!("Ctrl-C stops an answer, and Ctrl-D ends the chat. To come back to it: --session {session_id}"));
         loop {
@@ -70,9 +77,12 @@ pub async fn chat(args: args::Chat, json: bool) -> anyhow::Result<ExitCode> {
             } else {
                 let mut signals = Signals::listen()?;
                 let input = tokio::select! {
-                    line = Keyboard::Stdin.line(">") => line,
-                    () = signals.next() => return Ok(follow::INTERRUPTED.into()),
-                };
+                                    line = Keyboard::Stdin.line(">") => line,
+                                    () = signals.next() => {
+                note("");
+                return Ok(follow::INTERRUPTED.into());
+                }
+                                };
                 let Some(input) = input else { return Ok(status) };
                 if input.is_empty() {
                     continue;
@@ -80,7 +90,7 @@ pub async fn chat(args: args::Chat, json: bool) -> anyhow::Result<ExitCode> {
                 let (agent, session_id) = (args.agent.clone(), session_id.clone());
                 follower()?.start(StreamRunRequest { agent, input, session_id, ..StreamRunRequest::default() }).await?
             };
-            status = follow::report(&run, json)?;
+            status = follow::report(&run, &args.target, json)?;
             if run.state() == RunState::Paused {
                 return Ok(status);
             }

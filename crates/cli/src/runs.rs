@@ -7,7 +7,7 @@ use retinue_proto::api::{CancelRunRequest, ListRunsRequest, Run, RunState, Usage
 
 use crate::{
     args::{Group, RunsAction},
-    connect::{Need, with_api},
+    connect::{Need, ensure_runnable, with_api},
     follow::{self, Follower, Stance},
     listing::{self, age, word},
     terminal,
@@ -29,12 +29,8 @@ pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> any
                     state,
                     ..Default::default()
                 };
-                let runs = listing::collect(limit.limit, async |page_size, page_token| {
-                    let page =
-                        call(api.runs().list_runs(ListRunsRequest { page_size, page_token, ..filter.clone() })).await?;
-                    Ok((page.runs, page.next_page_token))
-                });
-                listing::table(&runs.await?, json, ["RUN", "AGENT", "STATE", "STARTED", "TOKENS", "SESSION"], |run| {
+                let runs = api.list_runs(filter, limit.limit.get()).await?;
+                listing::table(runs, json, ["RUN", "AGENT", "STATE", "STARTED", "TOKENS", "SESSION"], |run| {
                     let tokens = run
                         .usage
                         .as_ref()
@@ -56,8 +52,9 @@ pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> any
                 json,
             )?,
             RunsAction::Watch { id } => {
+                ensure_runnable(&api, &target, &id).await?;
                 let run = Follower::new(&api, Stance::Onlooker { json })?.join(id).await?;
-                return if json { Ok(follow::explain(&run)) } else { follow::report(&run, false) };
+                return if json { Ok(follow::explain(&run, &target)) } else { follow::report(&run, &target, false) };
             }
         }
         Ok(ExitCode::SUCCESS)

@@ -32,14 +32,19 @@ pub struct Running {
 }
 
 impl Running {
-    pub async fn open_store(&mut self, engine: &Engine, embedded: bool) -> anyhow::Result<Store> {
-        let options = retinue_store::Options {
+    fn store_options(&self, engine: &Engine) -> retinue_store::Options {
+        retinue_store::Options {
             lease: engine.lease,
-            embedded,
+            embedded: false,
+            passive: false,
             retention: engine.retain,
             max_active_runs: engine.max_active_runs as usize,
             closing: self.store_closing.clone(),
-        };
+        }
+    }
+
+    pub async fn open_store(&mut self, engine: &Engine, embedded: bool) -> anyhow::Result<Store> {
+        let options = retinue_store::Options { embedded, ..self.store_options(engine) };
         Ok(self.store.insert(Store::open(engine.database(), options).await?).clone())
     }
 
@@ -60,8 +65,9 @@ impl Running {
     }
 
     /// The same API with nothing behind it that runs an agent or sends a webhook.
-    pub async fn embed_for_reading(&mut self, engine: &Engine) -> anyhow::Result<Gateway> {
-        let store = Peer::local(in_memory(self.open_store(engine, true).await?.into_service()));
+    pub async fn embed_for_reading(&self, engine: &Engine) -> anyhow::Result<Gateway> {
+        let options = retinue_store::Options { passive: true, ..self.store_options(engine) };
+        let store = Peer::local(in_memory(Store::open(engine.database(), options).await?.into_service()));
         let approvals = Approvals::without_webhooks(store.clone(), self.closing.clone());
         let approvals = Peer::local(in_memory(approvals.into_service()));
         Ok(Gateway::new(store, Peer::remote(Vec::new(), Trust::default()), approvals, self.closing.clone()))

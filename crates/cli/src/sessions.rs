@@ -2,7 +2,7 @@
 
 use std::{io, process::ExitCode};
 
-use retinue_mesh::call;
+use retinue_mesh::{call, pages};
 use retinue_proto::api::{DeleteSessionRequest, ListMessagesRequest, ListSessionsRequest, Message};
 use serde_json::json;
 
@@ -18,12 +18,12 @@ pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) ->
     with_api(&target, need, async |api| {
         match action {
             SessionsAction::List(limit) => {
-                let sessions = listing::collect(limit.limit, async |page_size, page_token| {
+                let sessions = pages(limit.limit.get(), async |page_size, page_token| {
                     let page =
                         call(api.sessions().list_sessions(ListSessionsRequest { page_size, page_token })).await?;
                     Ok((page.sessions, page.next_page_token))
                 });
-                listing::table(&sessions.await?, json, ["SESSION", "AGENT", "STATE", "RUNS", "UPDATED"], |session| {
+                listing::table(sessions.await?, json, ["SESSION", "AGENT", "STATE", "RUNS", "UPDATED"], |session| {
                     let state = word(session.state().as_str_name());
                     [
                         session.id.clone(),
@@ -35,7 +35,7 @@ pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) ->
                 })?;
             }
             SessionsAction::Show { id } => {
-                let messages = listing::collect(usize::MAX, async |page_size, page_token| {
+                let messages = pages(usize::MAX, async |page_size, page_token| {
                     let request =
                         ListMessagesRequest { session_id: id.clone(), page_size, page_token, ..Default::default() };
                     let page = call(api.sessions().list_messages(request)).await?;
@@ -43,6 +43,7 @@ pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) ->
                 });
                 messages
                     .await?
+                    .items
                     .iter()
                     .try_for_each(|message| if json { terminal::print_json(message) } else { show(message) })?;
             }

@@ -20,10 +20,7 @@ pub fn one_line(text: &str, width: usize) -> String {
 
 /// Writes a result to stdout. It is made harmless in a pipe too, which often ends at a terminal; JSON keeps it exact.
 pub fn print(text: &str) -> io::Result<()> {
-    match writeln!(io::stdout(), "{}", printable(text)) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written,
-    }
+    writeln!(io::stdout(), "{}", printable(text))
 }
 
 pub fn print_json(message: &impl prost::Name) -> io::Result<()> {

@@ -3,8 +3,9 @@
 use retinue_proto::{
     Failure,
     api::{
-        GetRunRequest, Run, agent_service_client::AgentServiceClient, approval_service_client::ApprovalServiceClient,
-        run_service_client::RunServiceClient, session_service_client::SessionServiceClient,
+        Approval, GetRunRequest, ListApprovalsRequest, ListRunsRequest, Run, agent_service_client::AgentServiceClient,
+        approval_service_client::ApprovalServiceClient, run_service_client::RunServiceClient,
+        session_service_client::SessionServiceClient,
     },
 };
 use tonic::{Response, Status};
@@ -17,6 +18,28 @@ pub struct Api(Channel);
 /// A call's reply, or its failure with the code that it had at the server.
 pub async fn call<T>(reply: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Failure> {
     Ok(reply.await?.into_inner())
+}
+
+pub struct Listed<T> {
+    pub items: Vec<T>,
+    /// Whether the limit left any out.
+    pub more: bool,
+}
+
+/// Reads pages until there are `limit` items. `page` takes a size and a token, and gives the next token.
+pub async fn pages<T, F>(limit: usize, page: impl Fn(u32, String) -> F) -> Result<Listed<T>, Failure>
+where
+    F: Future<Output = Result<(Vec<T>, String), Failure>>,
+{
+    let (mut items, mut token) = (Vec::new(), String::new());
+    loop {
+        let (found, next) = page((limit - items.len()).min(1000) as u32, token).await?;
+        items.extend(found);
+        if next.is_empty() || items.len() >= limit {
+            return Ok(Listed { items, more: !next.is_empty() });
+        }
+        token = next;
+    }
 }
 
 impl Api {
@@ -38,6 +61,33 @@ impl Api {
 
     pub fn agents(&self) -> AgentServiceClient<Channel> {
         AgentServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    /// All of a run's approvals, the settled ones too.
+    pub async fn approvals_of(&self, run_id: &str) -> Result<Vec<Approval>, Failure> {
+        let filter = ListApprovalsRequest { run_id: run_id.to_owned(), include_settled: true, ..Default::default() };
+        Ok(self.list_approvals(filter, usize::MAX).await?.items)
+    }
+
+    pub async fn list_approvals(
+        &self,
+        filter: ListApprovalsRequest,
+        limit: usize,
+    ) -> Result<Listed<Approval>, Failure> {
+        pages(limit, |page_size, page_token| {
+            let (mut client, request) =
+                (self.approvals(), ListApprovalsRequest { page_size, page_token, ..filter.clone() });
+            async move { call(client.list_approvals(request)).await.map(|page| (page.approvals, page.next_page_token)) }
+        })
+        .await
+    }
+
+    pub async fn list_runs(&self, filter: ListRunsRequest, limit: usize) -> Result<Listed<Run>, Failure> {
+        pages(limit, |page_size, page_token| {
+            let (mut client, request) = (self.runs(), ListRunsRequest { page_size, page_token, ..filter.clone() });
+            async move { call(client.list_runs(request)).await.map(|page| (page.runs, page.next_page_token)) }
+        })
+        .await
     }
 
     pub async fn run(&self, run_id: &str) -> Result<Run, Failure> {

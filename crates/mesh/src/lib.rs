@@ -14,7 +14,7 @@ pub mod web;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use api::{Api, call};
+pub use api::{Api, Listed, call, pages};
 pub use feed::{Feed, Subscription};
 pub use listener::{Listener, with_health_and_reflection};
 pub use peer::{

@@ -156,7 +156,7 @@ mod tests {
     }
 
     #[test]
-    fn the_protocol_page_lists_every_code() {
+    fn the_errors_page_lists_every_code() {
         let page = include_str!("../../../docs/errors.md");
         let missing: Vec<_> = Code::ALL.iter().filter(|code| !page.contains(&format!("`{}`", code.name()))).collect();
         assert!(missing.is_empty(), "{missing:?}");

@@ -15,7 +15,7 @@ use retinue_proto::{
 };
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::{sync::oneshot, time::timeout};
 
 use crate::{MAX_OUTPUT_BYTES, Site};
 
@@ -24,6 +24,25 @@ const ABANDON_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Makes one request, and waits for the remote run to end or pause. Dropping the future aborts the request.
 pub async fn call(call: &RemoteCall, site: &Site) -> RemoteReply {
+    let starts_a_task = matches!(call.request, RemoteRequest::Message(_))
+        && call.agent.remote().is_some_and(|remote| remote.protocol == Protocol::A2a);
+    if !starts_a_task {
+        return exchange(call, site).await;
+    }
+    // Hanging up would not stop the task, and only the reply tells which one to cancel.
+    let (call, site, (sender, reply)) = (call.clone(), site.clone(), oneshot::channel());
+    tokio::spawn(async move {
+        if let Err(RemoteReply { attached: Some(attached), end: Ok(RemoteEnd::Accepted), .. }) =
+            sender.send(exchange(&call, &site).await)
+        {
+            let request = RemoteRequest::Abandon { remote_id: attached.task_id.clone() };
+            exchange(&RemoteCall { attached, request, ..call }, &site).await;
+        }
+    });
+    reply.await.unwrap_or_else(|_| ended(Err(failed("the request broke off"))))
+}
+
+async fn exchange(call: &RemoteCall, site: &Site) -> RemoteReply {
     let Some(remote) = call.agent.remote() else { return ended(Err(failed("the agent is not remote"))) };
     let exchange = async {
         let token = remote.target.token.as_ref().map(Secret::reveal).transpose();
@@ -98,10 +117,13 @@ impl Link<'_> {
         }
     }
 
+    fn redact(&self, text: String) -> String {
+        web::redact(text, self.token.as_ref())
+    }
+
     /// All that a remote says comes in here, so that the token is gone before any of it is kept or cut.
     fn parse(&self, text: String) -> Result<Value, Failure> {
-        serde_json::from_str(&web::redact(text, self.token.as_ref()))
-            .map_err(|_| failed("it sent something that is not JSON"))
+        serde_json::from_str(&self.redact(text)).map_err(|_| failed("it sent something that is not JSON"))
     }
 }
 

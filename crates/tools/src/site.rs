@@ -8,6 +8,7 @@ use retinue_proto::{
     mesh::RunContext,
 };
 
+#[derive(Clone)]
 pub struct Site {
     pub run: Arc<RunContext>,
     pub agent: String,

@@ -51,6 +51,7 @@ struct Start {
 #[serde(deny_unknown_fields)]
 struct Continue {
     run_id: String,
+    question_id: Option<String>,
     answer: Option<String>,
 }
 
@@ -82,7 +83,8 @@ fn agent_tool(agent: Agent) -> Tool {
 fn continue_tool() -> Tool {
     let properties = json!({
         "run_id": { "type": "string", "description": "The run that was reported as paused." },
-        "answer": { "type": "string", "description": "The answer to its question, if it asked one." },
+        "question_id": { "type": "string", "description": "The question to answer, if it asked one." },
+        "answer": { "type": "string" },
     });
     let description = "Goes on with a paused run: answers its question, or gets its result after a person has decided.";
     tool(CONTINUE.to_owned(), description.to_owned(), properties, "run_id")
@@ -148,12 +150,16 @@ impl Server {
         Ok(call(self.api.runs().start_run(request)).await?.run.unwrap_or_default())
     }
 
-    async fn resume(&self, Continue { run_id, answer }: Continue) -> Result<Run, Failure> {
+    async fn resume(&self, Continue { run_id, question_id, answer }: Continue) -> Result<Run, Failure> {
         let run = self.api.run(&run_id).await?;
         let Some(answer) = answer.filter(|answer| !answer.is_empty()) else { return Ok(run) };
-        let question = run.pending_approvals.iter().find(|approval| approval.kind() == ApprovalKind::Question);
-        let question =
-            question.ok_or_else(|| invalid("the run has asked no question, and only a person can approve a call"))?;
+        let approvals = self.api.approvals_of(&run.id).await?;
+        let question = approvals
+            .iter()
+            .find(|approval| approval.kind() == ApprovalKind::Question && Some(&approval.id) == question_id.as_ref());
+        let question = question.ok_or_else(|| {
+            invalid("`question_id` must name a question of the run; only a person can approve a call")
+        })?;
         let decision =
             DecideApprovalRequest { approval_id: question.id.clone(), answer: Some(answer), ..Default::default() };
         call(self.api.approvals().decide_approval(decision)).await?;
@@ -165,6 +171,7 @@ impl Server {
         if progress::is_settled(&run) {
             return Ok(run);
         }
+        let _waiting = http::Waiting::new(&self.request_id, &context.ct);
         let mut updates = pin!(progress::after(self.api.clone(), &run));
         while let Some(update) = context.ct.run_until_cancelled(updates.try_next()).await {
             let lost = |failure: Failure| {
@@ -189,7 +196,9 @@ impl Server {
 fn result(run: &Run) -> CallToolResult {
     if run.state() == RunState::Paused {
         let reasons = run.pending_approvals.iter().map(|approval| match approval.kind() {
-            ApprovalKind::Question => format!("{}\nGive the answer as `answer`.", approval.describe()),
+            ApprovalKind::Question => {
+                format!("{}\nGive your `answer`, with question_id {}.", approval.describe(), approval.id)
+            }
             _ => format!(
                 "{}\nOnly a person can decide this, in Retinue's console or with `retinue approvals decide {}`.",
                 approval.describe(),

@@ -36,6 +36,8 @@ pub struct Options {
     pub lease: Duration,
     /// Whether the processes that run agents are this one, and so died with it.
     pub embedded: bool,
+    /// Whether it is only looked at, and so expires, wakes and deletes nothing.
+    pub passive: bool,
     /// How long finished runs are kept; `None` is for ever.
     pub retention: Option<Duration>,
     /// How many of a tenant's runs may be queued or running.
@@ -88,6 +90,9 @@ impl Store {
             delivery_added: Notify::new(),
         });
         tokio::spawn(writer::Writer::new(shared.clone()).run(requests));
+        if shared.options.passive {
+            return Ok(Self(shared));
+        }
         sweeper::expire_inherited(&shared).await;
         shared.spawn(sweeper::run(shared.clone()));
         shared.spawn(census::run(shared.clone()));

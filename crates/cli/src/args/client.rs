@@ -1,6 +1,6 @@
 //! The commands that call the public API.
 
-use std::path::PathBuf;
+use std::{num::NonZeroUsize, path::PathBuf};
 
 use clap::{ArgGroup, Args, Subcommand, ValueEnum};
 use retinue_proto::api::RunState;
@@ -23,6 +23,32 @@ pub struct Target {
     pub engine: Engine,
 }
 
+impl Target {
+    /// The flags that take a later command to the same place. A database's password is left to be given again.
+    pub fn flags(&self) -> String {
+        let own = [
+            ("-c", self.source.config.as_ref().map(|path| path.display().to_string())),
+            ("--model", self.source.model.clone()),
+            (
+                "--database",
+                self.engine.database.clone().map(|url| if url.starts_with("sqlite:") { url } else { "URL".to_owned() }),
+            ),
+        ];
+        let flags = self
+            .server
+            .as_ref()
+            .map_or(own.into(), |server| vec![("--server", Some(server.origin().ascii_serialization()))]);
+        let word = |(flag, value): (&str, Option<String>)| Some(format!(" {flag} {}", shlex::try_quote(&value?).ok()?));
+        flags.into_iter().filter_map(word).collect()
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum IfBusy {
+    Queue,
+    Interrupt,
+}
+
 #[derive(Args)]
 pub struct Run {
     /// The agent to run
@@ -32,6 +58,9 @@ pub struct Run {
     /// Continue this session, or create it
     #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
     pub session: Option<String>,
+    /// If the session has an unfinished run: wait for it, or cancel it [default: refuse]
+    #[arg(long, env = "RETINUE_IF_BUSY")]
+    pub if_busy: Option<IfBusy>,
     /// Send this picture with the message. May be repeated
     #[arg(long, env = "RETINUE_IMAGE", value_name = "FILE")]
     pub image: Vec<PathBuf>,
@@ -53,8 +82,8 @@ pub struct Chat {
 #[derive(Args)]
 pub struct Limit {
     /// List at most this many
-    #[arg(long, env = "RETINUE_LIMIT", default_value_t = 50, value_name = "COUNT")]
-    pub limit: usize,
+    #[arg(long, env = "RETINUE_LIMIT", default_value = "50", value_name = "COUNT")]
+    pub limit: NonZeroUsize,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

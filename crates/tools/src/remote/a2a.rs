@@ -32,23 +32,20 @@ pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<Remot
     let task_id = &call.attached.task_id;
     let accepted = || RemoteReply { attached: Some(call.attached.clone()), ..ended(Ok(RemoteEnd::Accepted)) };
     match &call.request {
-        RemoteRequest::Follow { answered } => Ok(ended(follow(link, task_id, answered).await)),
+        RemoteRequest::Follow { answered } => Ok(ended(conclude(link, &follow(link, task_id, answered).await?))),
         RemoteRequest::Abandon { .. } => Binding::find(link).await?.cancel(task_id).await.map(|()| accepted()),
-        RemoteRequest::Message(input) => send(&Binding::find(link).await?, call, vec![Part::text(input)]).await,
+        RemoteRequest::Message(input) => send(link, call, vec![Part::text(input)]).await,
         RemoteRequest::Decision { remote_id, kind, decision } => {
-            let remote = Binding::find(link).await?;
             // Somebody may have settled it there, and then the decision must not land on the next pause.
-            match remote.get(task_id).await?.status {
-                status if pause_id(&status) == *remote_id => {
-                    send(&remote, call, reply_to(&status, *kind, decision)).await
-                }
+            match follow(link, task_id, "").await?.status {
+                status if pause_id(&status) == *remote_id => send(link, call, reply_to(&status, *kind, decision)).await,
                 _ => Ok(accepted()),
             }
         }
     }
 }
 
-async fn send(remote: &Binding<'_>, call: &RemoteCall, parts: Vec<Part>) -> Result<RemoteReply, Failure> {
+async fn send(link: &Link<'_>, call: &RemoteCall, parts: Vec<Part>) -> Result<RemoteReply, Failure> {
     let [context_id, task_id] =
         [&call.attached.context_id, &call.attached.task_id].map(|id| Some(id.clone()).filter(|id| !id.is_empty()));
     let message = Message { message_id: call.id.clone(), context_id, task_id, ..Message::new(Role::User, parts) };
@@ -59,12 +56,12 @@ async fn send(remote: &Binding<'_>, call: &RemoteCall, parts: Vec<Part>) -> Resu
         task_push_notification_config: None,
     };
     let request = SendMessageRequest { message, configuration: Some(configuration), metadata: None, tenant: None };
-    let (context_id, task_id, end) = match remote.send(request).await? {
+    let (context_id, task_id, end) = match Binding::find(link).await?.send(request).await? {
         SendMessageResponse::Message(said) => {
-            (said.context_id.unwrap_or_default(), String::new(), answer(said.parts.iter()))
+            (said.context_id.unwrap_or_default(), String::new(), answer(link, said.parts.iter()))
         }
         SendMessageResponse::Task(task) => {
-            let end = if task.status.state.is_terminal() { conclude(&task) } else { Ok(RemoteEnd::Accepted) };
+            let end = if task.status.state.is_terminal() { conclude(link, &task) } else { Ok(RemoteEnd::Accepted) };
             (task.context_id, task.id, end)
         }
     };
@@ -76,8 +73,10 @@ async fn send(remote: &Binding<'_>, call: &RemoteCall, parts: Vec<Part>) -> Resu
     Ok(RemoteReply { attached: Some(RemoteAttached { context_id, task_id }), ..ended(end) })
 }
 
+/// Returns the task once it has ended, or is at a pause other than `answered`.
+///
 /// A stream only says when to look again; the task itself is what is believed.
-async fn follow(link: &Link<'_>, task_id: &str, answered: &str) -> Result<RemoteEnd, Failure> {
+async fn follow(link: &Link<'_>, task_id: &str, answered: &str) -> Result<Task, Failure> {
     let (idle_timeout, began) = (link.remote.idle_timeout, Instant::now());
     let (mut remote, mut last_seen, mut pause) = (None, began, FIRST_POLL);
     let is_news =
@@ -93,7 +92,7 @@ async fn follow(link: &Link<'_>, task_id: &str, answered: &str) -> Result<Remote
             remote.get(task_id).await
         };
         match look.await {
-            Ok(task) if is_news(&task.status) => return conclude(&task),
+            Ok(task) if is_news(&task.status) => return Ok(task),
             Ok(task) if is_paused(&task.status) && began.elapsed() > idle_timeout => {
                 return Err(failed(format!("it did not act on the decision within {idle_timeout:?}")));
             }
@@ -114,7 +113,10 @@ fn is_paused(status: &TaskStatus) -> bool {
 /// Tells one pause of a task from the next.
 fn pause_id(status: &TaskStatus) -> String {
     let said = status.message.as_ref().map(|message| &message.message_id).filter(|id| !id.is_empty());
-    let mark = said.map_or_else(|| format!("{:?} {}", status.timestamp, text_of(parts_of(status))), String::clone);
+    let mark = said.map_or_else(
+        || format!("{:?} {:?}", status.timestamp, parts_of(status).filter_map(Part::as_text).collect::<Vec<_>>()),
+        String::clone,
+    );
     format!("{:016x}", ids::digest(0, [format!("{:?}", status.state).as_str(), &mark]))
 }
 
@@ -132,7 +134,7 @@ fn our_ask(status: &TaskStatus) -> Option<RemoteAsk> {
 }
 
 /// Pieces of one streamed text are joined as they are; anything else stands on a line of its own.
-fn text_of<'a>(parts: impl Iterator<Item = &'a Part>) -> String {
+fn text_of<'a>(link: &Link<'_>, parts: impl Iterator<Item = &'a Part>) -> String {
     let piece = |part: &Part| match &part.content {
         PartContent::Text(text) => text.clone(),
         PartContent::Data(data) => format!("\n{}\n", exact::restore(data, &part.metadata)),
@@ -144,21 +146,23 @@ fn text_of<'a>(parts: impl Iterator<Item = &'a Part>) -> String {
             format!("\n[file {} of {} bytes]\n", part.filename.as_deref().unwrap_or("without a name"), bytes.len())
         }
     };
-    parts.map(piece).collect::<String>().trim().to_owned()
+    // The token may have come in pieces, or encoded.
+    link.redact(parts.map(piece).collect::<String>().trim().to_owned())
 }
 
 /// An answer that is one piece of data is an object.
-fn answer<'a>(parts: impl Iterator<Item = &'a Part> + Clone) -> Result<RemoteEnd, Failure> {
+fn answer<'a>(link: &Link<'_>, parts: impl Iterator<Item = &'a Part> + Clone) -> Result<RemoteEnd, Failure> {
     let object = parts.clone().find_map(data_of).filter(|_| parts.clone().count() == 1);
-    answered(FinishReason::Stop, text_of(parts), object.as_ref())
+    answered(FinishReason::Stop, text_of(link, parts), object.as_ref())
 }
 
-fn conclude(task: &Task) -> Result<RemoteEnd, Failure> {
+fn conclude(link: &Link<'_>, task: &Task) -> Result<RemoteEnd, Failure> {
     let (said, gap) = (parts_of(&task.status), Part::text("\n\n"));
     match task.status.state {
         TaskState::Completed => match task.artifacts.as_deref().unwrap_or_default() {
-            [] if task.status.message.is_some() => answer(said),
+            [] if task.status.message.is_some() => answer(link, said),
             [] => answer(
+                link,
                 task.history
                     .iter()
                     .flatten()
@@ -167,17 +171,17 @@ fn conclude(task: &Task) -> Result<RemoteEnd, Failure> {
                     .flat_map(|said| &said.parts),
             ),
             artifacts => {
-                answer(artifacts.iter().flat_map(|artifact| [&gap].into_iter().chain(&artifact.parts)).skip(1))
+                answer(link, artifacts.iter().flat_map(|artifact| [&gap].into_iter().chain(&artifact.parts)).skip(1))
             }
         },
-        TaskState::InputRequired | TaskState::AuthRequired => ask(&task.status).map(RemoteEnd::Paused),
-        ref state => Err(failed(format!("the remote task ended as {}: {}", json!(state), text_of(said)))),
+        TaskState::InputRequired | TaskState::AuthRequired => ask(link, &task.status).map(RemoteEnd::Paused),
+        ref state => Err(failed(format!("the remote task ended as {}: {}", json!(state), text_of(link, said)))),
     }
 }
 
 /// Other agents explain in words what they wait for.
-fn ask(status: &TaskStatus) -> Result<RemoteAsk, Failure> {
-    let text = text_of(parts_of(status));
+fn ask(link: &Link<'_>, status: &TaskStatus) -> Result<RemoteAsk, Failure> {
+    let text = text_of(link, parts_of(status));
     if text.len() > MAX_OUTPUT_BYTES {
         return Err(failed(format!("its question is over the limit of {MAX_OUTPUT_BYTES} bytes")));
     }

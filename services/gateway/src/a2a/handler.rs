@@ -9,7 +9,10 @@ use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use retinue_mesh::{Api, call, lock};
 use retinue_proto::{
     Code, Failure,
-    api::{BusyPolicy, CancelRunRequest, GetRunRequest, ListAgentsRequest, Run, RunState, StartRunRequest},
+    api::{
+        Approval, BusyPolicy, CancelRunRequest, DecideApprovalRequest, GetRunRequest, ListAgentsRequest, Run, RunState,
+        StartRunRequest,
+    },
     ids,
 };
 
@@ -100,11 +103,24 @@ impl Handler {
         let waiting = "the task is not waiting for anything; for a new task in its context, leave `taskId` out";
         let first = run.pending_approvals.first().ok_or_else(|| A2AError::unsupported_operation(waiting))?;
         let Some(decision) = input::decision(message, first)? else { return Ok(run) };
-        if run.pending_approvals.iter().all(|pending| pending.id != decision.approval_id) {
-            return Err(A2AError::invalid_params("the task has no such pending approval"));
+        if ids::run_of_approval(&decision.approval_id).as_ref() != Some(&run.id) {
+            return Err(A2AError::invalid_params("the task has no such approval"));
         }
-        call(self.api.approvals().decide_approval(decision)).await.map_err(|failure| self.translate(failure))?;
+        self.decide(&run.id, decision).await.map_err(|failure| self.translate(failure))?;
         self.read(None, &run.id, None).await
+    }
+
+    async fn decide(&self, run_id: &str, decision: DecideApprovalRequest) -> Result<(), Failure> {
+        let is_repeat = |earlier: &Approval| {
+            earlier
+                .decision
+                .as_ref()
+                .is_some_and(|first| (&first.note, &first.result) == (&decision.note, &decision.answer))
+        };
+        if decision.note.starts_with(input::BY_MESSAGE) && self.api.approvals_of(run_id).await?.iter().any(is_repeat) {
+            return Ok(());
+        }
+        call(self.api.approvals().decide_approval(decision)).await.map(drop)
     }
 
     /// A context's tasks take turns. One is not queued behind a pause, which may never end.

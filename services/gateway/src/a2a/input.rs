@@ -8,6 +8,9 @@ use retinue_proto::{
 
 use crate::chat::Verdict;
 
+/// Begins the note on an answer in words, by which a repeat of its message is known.
+pub(super) const BY_MESSAGE: &str = "A2A message ";
+
 pub(super) fn start(agent: String, message: Message) -> Result<StartRunRequest, A2AError> {
     let (mut texts, mut images) = (Vec::new(), Vec::new());
     for part in message.parts {
@@ -50,12 +53,18 @@ pub(super) fn decision(message: Message, first_pending: &Approval) -> Result<Opt
     if let Some(data) = data {
         let verdict: Verdict = serde_json::from_value(data.clone())
             .map_err(|error| A2AError::invalid_params(format!("the decision is not valid: {error}")))?;
-        return Ok(Some(verdict.on(data["approvalId"].as_str().unwrap_or(&first_pending.id))));
+        // With a default, a message that is sent again would approve whatever was asked next.
+        let id = data["approvalId"]
+            .as_str()
+            .ok_or_else(|| A2AError::invalid_params("the decision must name its `approvalId`"))?;
+        return Ok(Some(verdict.on(id)));
     }
+    let note = format!("{BY_MESSAGE}{}", retinue_agent::clip(&message.message_id, 200));
     let answer = first_pending.kind().needs_answer().then(|| start(String::new(), message)).transpose()?;
     Ok(answer.map(|answer| DecideApprovalRequest {
         approval_id: first_pending.id.clone(),
         answer: Some(answer.input),
+        note,
         ..Default::default()
     }))
 }

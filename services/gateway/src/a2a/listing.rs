@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use a2a::{ListTasksRequest, ListTasksResponse, Task, TaskState};
-use retinue_mesh::{Api, call};
+use retinue_mesh::Api;
 use retinue_proto::{
     Failure,
     api::{ListRunsRequest, Run, RunState},
@@ -12,7 +12,7 @@ use retinue_proto::{
 use super::tasks;
 use crate::checks::invalid;
 
-const NEWEST: u32 = 1000;
+const NEWEST: usize = 1000;
 
 pub(super) async fn list(api: &Api, agent: String, request: ListTasksRequest) -> Result<ListTasksResponse, Failure> {
     let page_size = Some(request.page_size.unwrap_or(50)).filter(|size| (1..=100).contains(size));
@@ -34,10 +34,10 @@ pub(super) async fn list(api: &Api, agent: String, request: ListTasksRequest) ->
         agent,
         session_id: request.context_id.unwrap_or_default(),
         state: state.into(),
-        page_size: NEWEST,
+
         ..Default::default()
     };
-    let mut runs = call(api.runs().list_runs(filter)).await?.runs;
+    let mut runs = api.list_runs(filter, NEWEST).await?.items;
     for run in runs.iter_mut().filter(|_| state == RunState::Paused) {
         *run = api.run(&run.id).await?;
     }

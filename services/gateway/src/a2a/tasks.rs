@@ -12,9 +12,6 @@ use retinue_proto::{
 
 use crate::{chat, progress};
 
-const DECIDE: &str =
-    r#"A reviewer can decide in Retinue, or you can send this task a data part such as {"approved": true}."#;
-
 /// A run that was started some other way may have no session.
 pub(super) fn context_id(run: &Run) -> String {
     if run.session_id.is_empty() { &run.id } else { &run.session_id }.clone()
@@ -62,8 +59,10 @@ fn status(run: &Run) -> TaskStatus {
     let state = state(run);
     let said = match (&state, run.pending_approvals.first()) {
         (TaskState::InputRequired | TaskState::AuthRequired, Some(first)) => {
-            let advice = if state == TaskState::AuthRequired { DECIDE } else { "" };
-            let text = Part::text(format!("{}\n{advice}", first.describe()).trim_end());
+            let decision = serde_json::json!({ "approvalId": first.id, "approved": true });
+            let advice =
+                format!("\nA reviewer can decide in Retinue, or you can send this task the data part {decision}.");
+            let text = Part::text(first.describe() + if state == TaskState::AuthRequired { &advice } else { "" });
             Some(message(run, first.id.clone(), Role::Agent, vec![text, data(chat::approval_requested(first))]))
         }
         (TaskState::Failed | TaskState::Rejected, _) => {

@@ -1,11 +1,14 @@
-//! MCP's streamable HTTP. No gateway keeps anything of a client, so any of them can take any request.
+//! MCP's streamable HTTP. A gateway keeps no session, so any of them can take any request.
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
 use axum::{body::Body, extract::Request, response::Response};
 use http::{HeaderValue, Method};
 use retinue_config::Scope;
-use retinue_mesh::{Api, call};
+use retinue_mesh::{Api, call, lock};
 use retinue_proto::{
     Failure,
     api::{CancelRunRequest, ListRunsRequest},
@@ -15,6 +18,7 @@ use rmcp::transport::streamable_http_server::{
     StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
 };
 use serde_json::Value;
+use tokio_util::sync::CancellationToken;
 
 use super::Server;
 use crate::{auth, web};
@@ -25,17 +29,38 @@ pub(crate) const PATH: &str = "/mcp";
 /// makes that request's run findable from any gateway.
 const SESSION: &str = "mcp-session-id";
 
+/// The calls that wait at this gateway, by their labels. One that started no run can be found only here.
+static WAITING: Mutex<BTreeMap<String, CancellationToken>> = Mutex::new(BTreeMap::new());
+
+pub(super) struct Waiting<'a>(&'a str);
+
+impl<'a> Waiting<'a> {
+    pub fn new(label: &'a str, cancel: &CancellationToken) -> Option<Self> {
+        (!label.is_empty()).then(|| {
+            lock(&WAITING).insert(label.to_owned(), cancel.clone());
+            Self(label)
+        })
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        lock(&WAITING).remove(self.0);
+    }
+}
+
 pub(crate) async fn handle(api: Api, request: Request) -> Result<Response, Failure> {
-    auth::caller(request.extensions(), Scope::Run)?;
+    let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
     let (parts, body) = request.into_parts();
     let body =
         if parts.method == Method::POST { web::json_body(&parts.headers, body).await? } else { Default::default() };
     let message: Value = serde_json::from_slice(&body).unwrap_or_default();
     let session = parts.headers.get(SESSION).and_then(|value| value.to_str().ok());
-    let label = |id: &Value| session.map(|session| format!("{session}:{id}"));
+    let label = |id: &Value| session.map(|session| format!("{session}:{id}:{tenant}"));
     if let Some(request_id) =
         label(&message["params"]["requestId"]).filter(|_| message["method"] == "notifications/cancelled")
     {
+        lock(&WAITING).get(&request_id).inspect(|call| call.cancel());
         for run in call(api.runs().list_runs(ListRunsRequest { request_id, ..Default::default() })).await?.runs {
             call(api.runs().cancel_run(CancelRunRequest { run_id: run.id })).await?;
         }

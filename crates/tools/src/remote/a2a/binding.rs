@@ -202,7 +202,10 @@ impl<'a> Binding<'a> {
     fn wrap<T: ProtoJsonPayload>(&self, message: &T) -> Result<tonic::Request<T::Proto>, Failure> {
         let mut headers = self.link.headers()?;
         headers.insert("a2a-version", reqwest::header::HeaderValue::from_static(a2a::VERSION));
-        Ok(tonic::Request::from_parts(MetadataMap::from_headers(headers), Default::default(), T::to_proto(message)))
+        let mut request =
+            tonic::Request::from_parts(MetadataMap::from_headers(headers), Default::default(), T::to_proto(message));
+        request.set_timeout(self.link.remote.idle_timeout);
+        Ok(request)
     }
 
     /// By way of JSON, which is where the token is taken out.
@@ -215,7 +218,7 @@ impl<'a> Binding<'a> {
     fn refused(&self, status: &Status) -> Failure {
         match status.code() {
             tonic::Code::Unauthenticated => unauthorized(),
-            code => failed(format!("{code:?}: {}", web::redact(status.message().to_owned(), self.link.token.as_ref()))),
+            code => failed(format!("{code:?}: {}", self.link.redact(status.message().to_owned()))),
         }
     }
 }
