@@ -30,8 +30,9 @@ pub async fn crowd(bench: &Bench) -> Result<()> {
 
 pub async fn paused(bench: &Bench) -> Result<()> {
     let product = Product::start(bench, Layout::default()).await?;
-    heading(&["Paused runs", "Fan-outs/s", "Memory at rest, MiB", "CPU at rest"]);
-    for count in [0, 100_000] {
+    heading(&["Paused runs", "Memory at rest, MiB", "CPU at rest"]);
+    let mut paused = 0;
+    for count in [10_000, 100_000] {
         let pause = async |_| {
             ensure!(
                 product.client.run("steps=1 gated=1", "").await?["state"] == "RUN_STATE_PAUSED",
@@ -39,11 +40,15 @@ pub async fn paused(bench: &Bench) -> Result<()> {
             );
             Ok(())
         };
-        stream::iter(0..count).map(pause).buffer_unordered(128).try_collect::<()>().await?;
-        let rate = product.client.fan_outs_per_second(bench.args.seconds).await?;
+        stream::iter(std::mem::replace(&mut paused, count)..count)
+            .map(pause)
+            .buffer_unordered(32)
+            .try_collect::<()>()
+            .await?;
         let cpu = idle_percent(&product).await;
-        println!("| {count} | {rate:.0} | {:.0} | {cpu:.2}% |", product.memory_mib("VmRSS")?);
+        println!("| {count} | {:.0} | {cpu:.2}% |", product.memory_mib("VmRSS")?);
     }
+    soak::against_empty(bench, &product).await?;
     soak::lists(&product).await?;
     product.stop().await
 }

@@ -38,9 +38,13 @@ impl Client {
         Ok(self.http.get(format!("{}{path}", self.url)).send().await?.error_for_status()?.text().await?)
     }
 
-    pub async fn post(&self, path: &str, body: &Value) -> Result<String> {
+    pub async fn send(&self, path: &str, body: &Value) -> Result<reqwest::Response> {
         let request = self.http.post(format!("{}{path}", self.url)).header("content-type", "application/json");
-        let response = request.body(body.to_string()).send().await?;
+        Ok(request.body(body.to_string()).send().await?)
+    }
+
+    pub async fn post(&self, path: &str, body: &Value) -> Result<String> {
+        let response = self.send(path, body).await?;
         if response.status().is_success() {
             Ok(response.text().await?)
         } else {
@@ -77,14 +81,5 @@ impl Client {
         };
         let latencies_ms = try_join_all((0..at_once).map(caller)).await?.concat();
         Ok(Load { latencies_ms, seconds: began.elapsed().as_secs_f64() })
-    }
-
-    /// The median of three measurements of fan-outs a second, after a warm-up.
-    pub async fn fan_outs_per_second(&self, seconds: f64) -> Result<f64> {
-        let mut rates = Vec::new();
-        for seconds in [1.0, seconds, seconds, seconds] {
-            rates.push(self.load("fan=4", 32, seconds).await?.per_second());
-        }
-        Ok(crate::quantile(rates.split_off(1), 0.5))
     }
 }

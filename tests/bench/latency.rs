@@ -11,7 +11,9 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use crate::{
-    Bench, heading,
+    Bench,
+    client::Client,
+    heading,
     model::clock,
     ms_since,
     product::{Layout, Product},
@@ -32,19 +34,35 @@ pub async fn streams(bench: &Bench) -> Result<()> {
             (RunServiceClient::new(channel.clone()).stream_run(request).await?.into_inner(), Vec::new());
         while let Some(next) = events.message().await? {
             if let Some(Kind::TextDelta(delta)) = next.event.and_then(|event| event.kind) {
-                let sent = delta.text.split(' ').skip(1).filter_map(|token| token.parse::<u64>().ok());
-                delays.extend(sent.map(|sent| (clock() - sent) as f64 / 1000.0));
+                delays.extend(ages_ms(&delta.text));
             }
         }
-        ensure!(delays.len() == TOKENS, "{} tokens came", delays.len());
-        Ok(delays)
+        anyhow::Ok(delays)
     };
-    heading(&["Streams of 50 tokens/s", "Added p50, ms", "Added p99, ms"]);
-    for count in [50, 500] {
-        let delays = try_join_all((0..count).map(watch)).await?.concat();
-        println!("| {count} | {:.2} | {:.2} |", quantile(delays.clone(), 0.5), quantile(delays, 0.99));
+    let model = Client::new(&bench.model.url)?;
+    let listen = async |_| {
+        let request = json!({ "messages": [{ "role": "user", "content": format!("tokens={TOKENS}") }] });
+        let (mut response, mut delays) = (model.send("/chat/completions", &request).await?, Vec::new());
+        while let Some(chunk) = response.chunk().await? {
+            delays.extend(str::from_utf8(&chunk)?.split('"').flat_map(ages_ms));
+        }
+        anyhow::Ok(delays)
+    };
+    heading(&["Streams of 50 tokens/s", "From", "p50, ms", "p99, ms"]);
+    for count in [50, 250, 500] {
+        let direct = try_join_all((0..count).map(listen)).await?;
+        for (source, delays) in [("The model", direct), ("Retinue", try_join_all((0..count).map(watch)).await?)] {
+            let delays = delays.concat();
+            ensure!(delays.len() == count * TOKENS, "{} tokens came", delays.len());
+            println!("| {count} | {source} | {:.2} | {:.2} |", quantile(delays.clone(), 0.5), quantile(delays, 0.99));
+        }
     }
     product.stop().await
+}
+
+/// Each token is a space and the time at which it was sent.
+fn ages_ms(text: &str) -> impl Iterator<Item = f64> {
+    text.split(' ').skip(1).filter_map(|token| token.parse::<u64>().ok()).map(|sent| (clock() - sent) as f64 / 1000.0)
 }
 
 pub async fn decision(bench: &Bench) -> Result<()> {

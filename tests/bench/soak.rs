@@ -26,17 +26,21 @@ pub async fn run(bench: &Bench) -> Result<()> {
         let (cpu, memory) = ((product.cpu_ms() - cpu) / runs as f64, product.memory_mib("VmRSS")?);
         println!("| {minute} | {stored} | {} | {cpu:.2} | {memory:.0} |", runs / 60);
     }
-    let (empty, mut ratios) = (Product::start(bench, Layout::default()).await?, Vec::new());
-    for _ in 0..5 {
-        let rate = async |product: &Product| {
-            anyhow::Ok(product.client.load("fan=4", 32, bench.args.seconds).await?.per_second())
-        };
-        ratios.push(rate(&product).await? / rate(&empty).await?);
-    }
-    println!("\nFan-outs a second, against a new database measured in turn: {:.0}%.", 100.0 * quantile(ratios, 0.5));
-    empty.stop().await?;
+    against_empty(bench, &product).await?;
     lists(&product).await?;
     product.stop().await
+}
+
+/// The two take turns, so that a drift of the machine's speed falls on both.
+pub async fn against_empty(bench: &Bench, product: &Product) -> Result<()> {
+    let (empty, mut ratios) = (Product::start(bench, Layout::default()).await?, Vec::new());
+    let rate =
+        async |product: &Product| anyhow::Ok(product.client.load("fan=4", 32, bench.args.seconds).await?.per_second());
+    for _ in 0..5 {
+        ratios.push(rate(product).await? / rate(&empty).await?);
+    }
+    println!("\nFan-outs a second, against a new database measured in turn: {:.0}%.", 100.0 * quantile(ratios, 0.5));
+    empty.stop().await
 }
 
 /// Filters that match little are the ones that could scan everything.

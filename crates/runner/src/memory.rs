@@ -30,9 +30,13 @@ struct Kept {
 impl Memory {
     pub fn keep(&self, id: String, conversation: Conversation, length: u32) {
         let mut conversations = lock(&self.conversations);
-        if conversations.len() < MAX_CONVERSATIONS {
-            conversations.insert(id, Box::new(Kept { conversation, length, since: Instant::now() }));
+        // The oldest wait for people, and must not crowd out those that wait a moment for sub-agents.
+        if conversations.len() >= MAX_CONVERSATIONS {
+            let mut times: Vec<_> = conversations.values().map(|kept| kept.since).collect();
+            let (_, median, _) = times.select_nth_unstable(MAX_CONVERSATIONS / 2);
+            conversations.retain(|_, kept| kept.since > *median);
         }
+        conversations.insert(id, Box::new(Kept { conversation, length, since: Instant::now() }));
     }
 
     /// A log only grows, so a conversation of the right length is the right one.
@@ -60,5 +64,20 @@ impl Memory {
         }
         teams.insert(registered.to_vec(), team.clone());
         Ok(team)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_conversation_displaces_old_ones() {
+        let memory = Memory::default();
+        for number in 0..=MAX_CONVERSATIONS {
+            memory.keep(number.to_string(), Conversation::default(), 1);
+        }
+        assert!(memory.take(&MAX_CONVERSATIONS.to_string(), 1).is_some());
+        assert!(memory.take("0", 1).is_none());
     }
 }
