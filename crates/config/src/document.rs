@@ -40,6 +40,9 @@ impl Node {
                 let size = format!("{MAX_VALUES} keys and values, {} MiB of text", MAX_TEXT_BYTES >> 20);
                 let cause = format!("with its aliases expanded, it is over the limit of {size} or {MAX_DEPTH} levels");
                 (cause, "make it smaller or flatter; agents can move to `agent_folders`")
+            } else if let Some(index) = text.lines().position(has_false_space) {
+                let cause = format!("not valid YAML or JSON: {said}; line {} has a non-breaking space", index + 1);
+                (cause, "replace it with an ordinary space")
             } else {
                 (
                     format!("not valid YAML or JSON: {said}"),
@@ -57,6 +60,11 @@ impl Node {
             Shape::Map(pairs) => pairs.iter().map(|(key, node)| (key.clone(), node.to_json())).collect(),
         }
     }
+}
+
+/// Text that was pasted from a page can have one where YAML needs a real space, and nobody can see it.
+fn has_false_space(line: &str) -> bool {
+    line.contains(":\u{a0}") || line.trim_start_matches([' ', '-']).starts_with('\u{a0}')
 }
 
 impl<'de> Deserialize<'de> for Node {

@@ -85,6 +85,10 @@ fn files_as_editors_save_them_mean_the_same() {
 fn broken_syntax_names_its_line() {
     assert_problems("agents:\n  lead:\n\tmodel: openai/m\n", &["3: not valid YAML*spaces"]);
     assert_problems("agents:\n  a: { model: openai/m }\n  a: { model: openai/n }\n", &["3: *duplicate"]);
+    assert_problems(
+        "agents:\n  a:\n    model:\u{a0}openai/m\n    max_steps: 3\n",
+        &["line 3 has a non-breaking space"],
+    );
 }
 
 #[test]
