@@ -45,10 +45,12 @@ async fn keys_give_scopes_and_keep_tenants_apart(mut s: Scenario) {
     s.agent("lead", json!({ "tools": ["gate"] }), |_| calls([call("gate", json!({}))]));
     s.config["auth"]["api_keys"] = json!({
         "app": { "key_env": "APP", "tenant": "north" },
+        "reviewer": { "key_env": "REVIEWER", "tenant": "north", "scopes": ["run", "approve"] },
         "stranger": { "key_env": "STRANGER", "tenant": "south", "scopes": ["run", "approve", "admin"] },
     });
     s.set_env("APP", "key-1");
     s.set_env("STRANGER", "key-2");
+    s.set_env("REVIEWER", "key-3");
     s.chat("go").await.assert_refused(401, "UNAUTHENTICATED");
     assert_eq!(s.get("/health").await.status, 200);
 
@@ -61,7 +63,17 @@ async fn keys_give_scopes_and_keep_tenants_apart(mut s: Scenario) {
 
     s.headers = vec![("authorization", "Bearer key-2".to_owned())];
     assert!(s.inbox().await.is_empty());
-    assert_ne!(s.rpc("RunService/Run", start).await["run"]["id"], run["id"]);
+    let theirs = s.rpc("RunService/Run", start).await["run"]["id"].take();
+    assert_ne!(theirs, run["id"]);
+
+    // Lists read ranges of an index, so each tenant must miss the one that sorts before it, or after.
+    for (key, own) in [("key-3", &run["id"]), ("key-2", &theirs)] {
+        s.headers = vec![("authorization", format!("Bearer {key}"))];
+        for filter in [json!({}), json!({ "agent": "lead" }), json!({ "state": "RUN_STATE_PAUSED" })] {
+            assert_eq!(pluck(items(&s.rpc("RunService/ListRuns", filter).await["runs"]), "id"), json!([own]));
+        }
+        assert_eq!(pluck(&s.inbox().await, "runId"), json!([own]));
+    }
 }
 
 async fn services_can_require_the_mesh_token(mut s: Scenario) {

@@ -18,7 +18,7 @@ CREATE TABLE runs (
 ) WITH (fillfactor = 80);
 CREATE INDEX runs_by_tenant ON runs (tenant, id);
 CREATE INDEX runs_by_agent ON runs (tenant, agent, id);
-CREATE INDEX runs_unfinished ON runs (tenant, state, id, agent) WHERE state <> 4;
+CREATE INDEX runs_unfinished ON runs (tenant, state, id, (agent || '')) WHERE state <> 4;
 CREATE UNIQUE INDEX runs_by_session ON runs (tenant, session_id, turn) WHERE session_id IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_request ON runs (tenant, request_id) WHERE request_id IS NOT NULL;
 CREATE INDEX runs_by_previous ON runs (previous_id) WHERE previous_id IS NOT NULL;

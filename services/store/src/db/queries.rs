@@ -99,30 +99,34 @@ impl Database {
     }
 
     /// Newest first.
-    pub async fn runs(&self, tenant: &str, filter: &ListRunsRequest) -> Result<Page<StoredRun>, Error> {
+    pub async fn runs<'a>(&self, tenant: &'a str, filter: &'a ListRunsRequest) -> Result<Page<StoredRun>, Error> {
         let size = page::size(filter.page_size);
         let before = if filter.page_token.is_empty() { "~" } else { &filter.page_token };
-        // Neither planner knows which filter is the narrowest. `|| ''` keeps the index of a wider one out of the choice.
-        let is_narrow = !filter.session_id.is_empty() || !filter.request_id.is_empty();
-        let id = if is_narrow { "id || ''" } else { "id" };
-        let mut sql = format!("SELECT data FROM runs WHERE tenant = $1 AND {id} < $2");
         let mut params = vec![Text(tenant), Text(before), Int(size as i64 + 1)];
-        let is_unfinished = !matches!(filter.state(), RunState::Unspecified | RunState::Done);
-        let agent = if is_narrow || is_unfinished { "agent || ''" } else { "agent" };
-        for (column, value) in
-            [(agent, &filter.agent), ("session_id", &filter.session_id), ("request_id", &filter.request_id)]
-        {
-            if !value.is_empty() {
+        let mut bind = |value: &'a String| {
+            (!value.is_empty()).then(|| {
                 params.push(Text(value));
-                sql += &format!(" AND {column} = ${}", params.len());
-            }
+                format!("${}", params.len())
+            })
+        };
+        let [agent, session, request] = [&filter.agent, &filter.session_id, &filter.request_id].map(&mut bind);
+        let state = (filter.state() != RunState::Unspecified).then(|| filter.state.to_string());
+
+        // Neither planner knows which filter is the narrowest, so each is left only one index that gives the order.
+        // `|| ''` and `+ 0` keep a column's own index out of the choice.
+        let mut sql = "SELECT data FROM runs WHERE ".to_owned();
+        for (column, value) in
+            [("agent || ''", &agent), ("state + 0", &state), ("session_id", &session), ("request_id", &request)]
+        {
+            sql.extend(value.iter().map(|value| format!("{column} = {value} AND ")));
         }
-        match filter.state() {
-            RunState::Unspecified => {}
-            state if is_unfinished && !is_narrow => sql += &format!(" AND state <> 4 AND state = {}", i32::from(state)),
-            state => sql += &format!(" AND state + 0 = {}", i32::from(state)),
-        }
-        self.page(&format!("{sql} ORDER BY {id} DESC LIMIT $3"), &params, size).await
+        sql += &match (state.filter(|_| filter.state() != RunState::Done), agent) {
+            _ if session.or(request).is_some() => "tenant = $1 AND id || '' < $2 ORDER BY id || '' DESC".to_owned(),
+            (Some(state), _) => format!("tenant = $1 AND state <> 4 AND {}", newest_first("state", &state)),
+            (None, Some(agent)) => format!("tenant = $1 AND {}", newest_first("agent", &agent)),
+            (None, None) => newest_first("tenant", "$1"),
+        };
+        self.page(&(sql + " LIMIT $3"), &params, size).await
     }
 
     /// The latest run of each session, in the order of session ids. It hops from one to the next, however long each is.
@@ -224,17 +228,15 @@ impl Database {
 
     pub async fn approvals(&self, tenant: &str, filter: &ListApprovalsRequest) -> Result<Page<StoredApproval>, Error> {
         let size = page::size(filter.page_size);
-        let owner = if filter.run_id.is_empty() { "tenant" } else { "tenant || ''" };
-        let mut sql = format!("SELECT data FROM approvals WHERE {owner} = $1 AND id > $2");
         let mut params = vec![Text(tenant), Text(&filter.page_token), Int(size as i64 + 1)];
-        if !filter.run_id.is_empty() {
-            sql += " AND run_id = $4";
+        let pending = if filter.include_settled { "" } else { "pending AND" };
+        let rest = if filter.run_id.is_empty() {
+            oldest_first("tenant", "$1")
+        } else {
             params.push(Text(&filter.run_id));
-        }
-        if !filter.include_settled {
-            sql += " AND pending";
-        }
-        self.page(&(sql + " ORDER BY id LIMIT $3"), &params, size).await
+            format!("tenant || '' = $1 AND {}", oldest_first("run_id", "$4"))
+        };
+        self.page(&format!("SELECT data FROM approvals WHERE {pending} {rest} LIMIT $3"), &params, size).await
     }
 
     pub async fn agents(&self, tenant: &str) -> Result<Vec<RegisteredAgent>, Error> {
@@ -366,6 +368,17 @@ impl Database {
     pub async fn notify(&self, channel: &str, payload: &str) -> Result<(), Error> {
         self.read::<()>("SELECT pg_notify($1, $2)", &[Text(channel), Text(payload)]).await.map(drop)
     }
+}
+
+/// The rows with `column = value` and an id before `$2`. With a plain `=`, PostgreSQL may take the order from the
+/// primary key, and then reads the whole table to find a rare value.
+fn newest_first(column: &str, value: &str) -> String {
+    format!("{column} >= {value} AND ({column}, id) < ({value}, $2) ORDER BY {column} DESC, id DESC")
+}
+
+/// As [`newest_first`], for the ids after `$2`.
+fn oldest_first(column: &str, value: &str) -> String {
+    format!("{column} <= {value} AND ({column}, id) > ({value}, $2) ORDER BY {column}, id")
 }
 
 fn claim((run_id, task, epoch): (String, i64, i64)) -> Claim {
