@@ -4,8 +4,9 @@ import asyncio
 import re
 
 import pytest
-from conftest import BINARY
 from mcp import Client, StdioServerParameters
+
+from conftest import BINARY
 
 pytestmark = pytest.mark.anyio
 
