@@ -96,7 +96,9 @@ impl PostgresContainer {
                 host.publish_all_ports = Some(false);
                 host.port_bindings = Some([("5432/tcp".to_owned(), Some(vec![on_loopback.clone()]))].into());
             });
-        Self(container.start().await.expect("PostgreSQL starts in Docker"))
+        Self(container.start().await.unwrap_or_else(|error| {
+            panic!("Docker cannot start {image}; set RETINUE_TEST_POSTGRES_IMAGE to an image that it can get: {error}")
+        }))
     }
 
     pub fn url(address: &str) -> String {
