@@ -11,7 +11,6 @@ mod disk;
 mod faults;
 mod plan;
 mod records;
-mod relay;
 
 use std::{
     cell::{Cell, RefCell},

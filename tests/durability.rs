@@ -1,6 +1,9 @@
 //! Processes that die, stall, leave and change.
 
+use std::sync::Mutex;
+
 use rustix::process::Signal;
+use tokio::time::sleep;
 
 use crate::support::*;
 
@@ -10,6 +13,8 @@ scenarios![
     a_repeatable_call_is_made_again_with_the_same_key,
     any_other_call_waits_for_a_person_after_a_crash,
     a_stalled_worker_is_fenced_out_but_its_tools_result_counts,
+    a_worker_starts_nothing_on_answers_that_came_late,
+    a_worker_that_is_cut_off_sends_no_retry_and_no_queued_call,
     slow_work_is_not_taken_for_dead_work,
     the_stores_absence_costs_no_work,
     a_worker_that_is_told_to_leave_finishes_its_tool_and_hands_the_rest_on,
@@ -141,12 +146,52 @@ async fn a_stalled_worker_is_fenced_out_but_its_tools_result_counts(mut s: Scena
     assert!(s.inbox().await.is_empty());
 }
 
+async fn a_worker_starts_nothing_on_answers_that_came_late(mut s: Scenario) {
+    let gate = held_tool(&mut s, json!({}));
+    team(&mut s, say("ok"));
+    let line = s.start_with_worker_on_a_line().await;
+    let run = s.start_run("go").await;
+    s.until_hit("write", 1).await;
+    line.set(Condition::Deaf);
+    gate.open();
+    let lease = humantime::parse_duration(s.lease).unwrap();
+    for _late_answer in ["to the commit", "to its confirmation"] {
+        sleep(lease * 3 / 4).await;
+        line.release_replies().await;
+    }
+    sleep(lease / 4).await;
+    assert_eq!(steps_asked(&s, "a"), [0]);
+
+    line.set(Condition::Open);
+    assert_eq!(s.finished(&run).await["text"], "done");
+    assert_eq!(steps_asked(&s, "a"), [0, 1]);
+}
+
+async fn a_worker_that_is_cut_off_sends_no_retry_and_no_queued_call(mut s: Scenario) {
+    let gate = Gate::default();
+    let breaks_off = Mutex::new(Some(gate.then(Answer::events([chunk(json!({ "content": "o" }), None)]))));
+    s.agent("a", json!({}), move |_| breaks_off.lock().unwrap().take().unwrap_or_else(|| say("ok")));
+    s.config["providers"]["a"]["max_concurrent"] = 1.into();
+    s.agent("lead", json!({ "subagents": ["a"] }), steps([calls([task("a", "x"), task("a", "y")]), say("done")]));
+    let line = s.start_with_worker_on_a_line().await;
+    let run = s.start_run("go").await;
+    s.until_asked("a", 1).await;
+    line.set(Condition::Cut);
+    let _cut_off = s.take("worker");
+    s.add("worker").await;
+    assert_eq!(s.finished(&run).await["text"], "done");
+
+    gate.open();
+    sleep(humantime::parse_duration(s.lease).unwrap() / 2).await;
+    assert_eq!(s.asked("a").len(), 3);
+}
+
 async fn slow_work_is_not_taken_for_dead_work(mut s: Scenario) {
     let gate = held_tool(&mut s, json!({}));
     team(&mut s, say("ok"));
     let run = s.start_run("go").await;
     s.until_hit("write", 1).await;
-    tokio::time::sleep(2 * humantime::parse_duration(s.lease).unwrap()).await;
+    sleep(2 * humantime::parse_duration(s.lease).unwrap()).await;
     gate.open();
     let events = s.events(&run).await;
     assert!(events.iter().all(|event| event["approvalRequested"].is_null()) && s.hits("write").len() == 1);

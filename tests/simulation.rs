@@ -104,7 +104,8 @@ impl Simulation {
         match self.rng.u32(..2000) {
             0 => self.db.ledger.cancel(self.now),
             1..=12 if holder < self.holders.len() => {
-                self.db.ledger.expire(&self.holders[holder].claim, self.rng.bool(), self.now)
+                let Holder { claim, commits, .. } = &self.holders[holder];
+                self.db.ledger.expire(claim, *commits, self.rng.bool(), self.now)
             }
             13..=60 => self.decide(),
             61..=160 => self.db.ledger.tick(self.now),
@@ -142,7 +143,7 @@ impl Simulation {
         let standing = self.db.ledger.standing(&holder.claim);
         let is_due = holder.has_news || holder.wake_at.is_some_and(|at| at <= self.now);
         match self.rng.u32(..100) {
-            0 => return self.db.ledger.expire(&holder.claim, true, self.now),
+            0 => return self.db.ledger.expire(&holder.claim, holder.commits, true, self.now),
             1..=20 if standing != Standing::Held => return self.hand_in_late_results(holder, standing),
             1..=20 => holder.machine.handle(Input::Signalled(self.db.ledger.verdict(&holder.claim, false)), self.now),
             21 => {
@@ -173,7 +174,7 @@ impl Simulation {
             self.db.write(false);
             match standing {
                 Standing::Held if self.rng.u32(..30) == 0 => {
-                    return self.db.ledger.expire(&holder.claim, true, self.now);
+                    return self.db.ledger.expire(&holder.claim, holder.commits, true, self.now);
                 }
                 Standing::Held => holder
                     .machine

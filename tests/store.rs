@@ -305,3 +305,15 @@ fn a_task_that_nobody_can_claim_is_stopped_with_the_reason() {
     assert_eq!(error.code, "TASK_UNCLAIMED");
     assert_contains(error.message, "no orchestrator knows agent `ghost`");
 }
+
+#[test]
+fn a_commit_that_overtakes_an_expiry_keeps_the_claim() {
+    let context = Some(RunContext::default());
+    let mut ledger = Ledger::open(&NewRun { context, ..NewRun::default() }, None, 0).unwrap();
+    let claim = ledger.claim(0, 1, LONG_LEASE).unwrap().claim.unwrap();
+    ledger.commit(&Commit { claim: Some(claim.clone()), sequence: 1, ..Commit::default() }, 1);
+    ledger.expire(&claim, 0, true, 2);
+    assert_eq!(ledger.standing(&claim), Standing::Held);
+    ledger.expire(&claim, 1, true, 3);
+    assert_eq!(ledger.standing(&claim), Standing::Lost);
+}

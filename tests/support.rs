@@ -5,6 +5,7 @@ mod extension;
 pub mod formats;
 mod postgres;
 mod process;
+mod relay;
 mod scenario;
 mod world;
 
@@ -14,6 +15,7 @@ pub use chat::Reply;
 pub use extension::Extension;
 pub use postgres::{Postgres, PostgresContainer};
 pub use process::{Finished, Server, command_under};
+pub use relay::{Address, Condition, Line};
 pub use scenario::Scenario;
 pub use serde_json::{Value, json};
 pub use world::{Answer, Asked, Gate, Hit, World, call, calls, chunk, say, steps, task, task_with};

@@ -111,7 +111,10 @@ fn check_steps(notes: &Notes) -> Vec<String> {
         let late = attempts.iter().find(|request| stored.iter().any(|by| request.at > *by) && !was_under_way(request));
         match (stored.len(), late) {
             (2.., _) => Some(format!("{path}: two replies to step {step} were acted on")),
-            (_, late) => late.map(|request| format!("{path}: {} asked for stored step {step} again", request.process)),
+            (_, late) => late.map(|Request { process, at, .. }| {
+                let (late_by, faults) = (*at - stored[0], notes.faults_before(*at));
+                format!("{path}: {process} asked for stored step {step} again, {late_by:.0?} late, after: {faults}")
+            }),
         }
     };
     attempts.into_iter().filter_map(check).collect()

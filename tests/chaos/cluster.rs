@@ -10,12 +10,7 @@ use std::{
 use sqlx::{Connection, PgConnection, SqliteConnection};
 use tokio::sync::Mutex;
 
-use super::{
-    cast::NAME_VARIABLE,
-    disk::Disk,
-    records::Records,
-    relay::{Address, Line},
-};
+use super::{cast::NAME_VARIABLE, disk::Disk, records::Records};
 use crate::support::*;
 
 pub const LEASE: Duration = Duration::from_secs(2);

@@ -5,11 +5,8 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use super::{
-    cluster::{Cluster, LEASE, Member, Storage},
-    relay::Condition,
-};
-use crate::support::until;
+use super::cluster::{Cluster, LEASE, Member, Storage};
+use crate::support::{Condition, until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -77,6 +74,7 @@ impl Fault {
             cluster.members.iter().filter(|other| other.role == cluster.members[self.member].role).collect();
         let member = self.chance.choice(replicas).unwrap();
         let (pause, past_the_lease) = (Duration::from_millis(self.chance.u64(..1500)), LEASE + Duration::from_secs(1));
+        let dealt = Instant::now();
         match (self.kind, &cluster.storage) {
             (Kind::Kill, _) => restart(cluster, member, Signal::KILL, pause).await,
             (Kind::Terminate, _) => restart(cluster, member, Signal::TERM, pause).await,
@@ -129,6 +127,7 @@ impl Fault {
             }
             _ => unreachable!("{:?} is not dealt for this database", self.kind),
         }
+        cluster.records.read().faults.push((format!("{:?} {}", self.kind, member.name), dealt..Instant::now()));
     }
 }
 

@@ -38,6 +38,8 @@ pub struct Notes {
     pub starts: HashMap<String, Instant>,
     /// From when until when each process was frozen.
     pub freezes: Vec<(String, Range<Instant>)>,
+    /// Every fault with its target, from when it was dealt until it was over.
+    pub faults: Vec<(String, Range<Instant>)>,
 }
 
 #[derive(Clone, Default)]
@@ -58,6 +60,15 @@ impl Notes {
             self.requests[*stamp].stored_by.get_or_insert_with(Instant::now);
         }
         stamps.into_iter().max()
+    }
+
+    /// The faults that may have led to something, timed in seconds from it.
+    pub fn faults_before(&self, moment: Instant) -> String {
+        let since = |at: Instant| (at - moment).as_secs_f64() - (moment - at).as_secs_f64();
+        let near = self.faults.iter().filter(|(_, during)| during.start < moment && since(during.end) > -6.0);
+        let timed =
+            near.map(|(fault, during)| format!("{fault} {:.3} to {:.3}", since(during.start), since(during.end)));
+        timed.collect::<Vec<_>>().join(", ")
     }
 }
 

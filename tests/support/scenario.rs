@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{
-    Answer, Asked, Finished, Hit, Postgres, Reply, World, items,
+    Address, Answer, Asked, Finished, Hit, Line, Postgres, Reply, World, items,
     process::{self, Server},
     text, until,
 };
@@ -140,6 +140,20 @@ impl Scenario {
 
     pub async fn add(&mut self, role: &str) {
         self.add_at(role, "127.0.0.1:0").await;
+    }
+
+    /// Starts a mesh whose worker reaches the store over the returned line.
+    pub async fn start_with_worker_on_a_line(&mut self) -> Line {
+        for role in ["store", "approvals", "orchestrator", "gateway"] {
+            self.add(role).await;
+        }
+        let (line, store) = (Line::new(), self.take("store"));
+        let relayed = line.to(&Address::new(store.address.clone().into())).await;
+        self.set_env("RETINUE_STORE", format!("http://{relayed}"));
+        self.add("worker").await;
+        self.env.pop();
+        self.servers.insert(0, store);
+        line
     }
 
     /// The public URL.

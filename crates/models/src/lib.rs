@@ -16,15 +16,17 @@ use fault::Fault;
 use retinue_agent::Prompt;
 use retinue_config::{Api, Config, Format, Model};
 use retinue_proto::{Code, Failure, api::ProviderRetry, mesh::Reply};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 /// What happens during a model call, before its reply.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub enum Progress {
     Text(String),
     Reasoning(String),
     /// The attempt failed and what it streamed is void.
     Retry(ProviderRetry),
+    /// The call may have waited for long, and makes its next attempt once it is told that this is still wanted.
+    Ready(oneshot::Sender<()>),
 }
 
 /// Where progress goes. A full channel slows the call down.
@@ -33,6 +35,12 @@ pub struct Sink<'a, T>(pub &'a mpsc::Sender<T>);
 impl<T: From<Progress>> Sink<'_, T> {
     async fn send(&self, progress: Progress) {
         self.0.send(progress.into()).await.ok();
+    }
+
+    async fn until_wanted(&self) -> Result<(), Fault> {
+        let (go_ahead, told) = oneshot::channel();
+        self.send(Progress::Ready(go_ahead)).await;
+        told.await.map_err(|_| Fault::permanent(Code::ProviderFailed, "the call is no longer wanted"))
     }
 }
 
@@ -63,7 +71,7 @@ impl Models {
                 }))
                 .await;
             }
-            match self.persist(model, prompt, sink).await {
+            match self.persist(model, index > 0, prompt, sink).await {
                 Ok(reply) => return Ok(Reply { model: model.id.clone(), ..reply }),
                 Err(fault) => failure = fault.code.because(format!("{}: {}", model.id, fault.cause)),
             }
@@ -78,6 +86,7 @@ impl Models {
     async fn persist<T: From<Progress>>(
         &self,
         model: &Model,
+        is_fallback: bool,
         prompt: &Prompt,
         sink: &Sink<'_, T>,
     ) -> Result<Reply, Fault> {
@@ -91,6 +100,9 @@ impl Models {
                 Some(cap) => cap.acquire().await.ok(),
                 None => None,
             };
+            if place.is_some() || is_fallback || retries > 0 {
+                sink.until_wanted().await?;
+            }
             let request = wire::Request { api, model, prompt };
             let attempt = match api.format {
                 Format::OpenAiChat => wire::ask::<chat::Chat, T>(&request, sink).await,

@@ -16,7 +16,7 @@ use retinue_proto::{
 };
 use retinue_tools::Site;
 use tokio::{
-    sync::mpsc,
+    sync::{mpsc, oneshot},
     task::{AbortHandle, JoinSet},
     time::{Instant, sleep_until},
 };
@@ -130,6 +130,7 @@ async fn prepare(runner: &Arc<Shared>, mut assignment: Box<Assignment>) -> Resul
         task,
         calls: JoinSet::new(),
         droppable_call: None,
+        go_ahead: None,
         reporter,
         reports,
         stream: Stream::default(),
@@ -170,6 +171,8 @@ struct Driver {
     calls: JoinSet<()>,
     /// The call that another process could simply make again: to the model, or to wait for a remote.
     droppable_call: Option<AbortHandle>,
+    /// Lets a model call make its next attempt.
+    go_ahead: Option<oneshot::Sender<()>>,
     reporter: mpsc::Sender<Report>,
     reports: mpsc::Receiver<Report>,
     stream: Stream,
@@ -207,8 +210,7 @@ impl Driver {
             let plan = self.machine.poll(time::now(), flush);
             let committed = plan.commit.is_some();
             if let Some(commit) = plan.commit {
-                holding.vouched_at = Some(Instant::now());
-                let verdict = Box::pin(self.commit(&holding.claim, commit)).await?;
+                let verdict = Box::pin(self.commit(holding, commit)).await?;
                 if verdict.standing() != Standing::Held {
                     return Ok(verdict.standing());
                 }
@@ -217,17 +219,14 @@ impl Driver {
                 self.machine.handle(Input::Accepted(verdict), time::now());
             }
             self.send_delta();
-            // After a stall on either side, an assignment or an old "held" may no longer be true.
-            if !plan.effects.is_empty()
-                && holding.vouched_at.is_none_or(|at| at.elapsed() > self.runner.setting.lease / 2)
-            {
-                holding.vouched_at = Some(Instant::now());
-                match Box::pin(self.confirm(&holding.claim)).await? {
+            if !plan.effects.is_empty() || self.go_ahead.is_some() {
+                match self.confirm(holding).await? {
                     Standing::Held => {}
                     standing => return Ok(standing),
                 }
+                plan.effects.into_iter().for_each(|effect| self.perform(effect));
+                self.go_ahead.take().map(|call| call.send(()));
             }
-            plan.effects.into_iter().for_each(|effect| self.perform(effect));
             if committed {
                 continue;
             }
@@ -257,14 +256,19 @@ impl Driver {
         }
     }
 
-    async fn commit(&mut self, claim: &Claim, commit: Commit) -> Result<Verdict, Failure> {
+    async fn commit(&mut self, holding: &mut Holding, commit: Commit) -> Result<Verdict, Failure> {
+        let claim = &holding.claim;
+        holding.vouched_at = Some(Instant::now());
         self.commits += 1;
         self.will_return = match commit.then {
             Some(Then::End(_)) => claim.task == 0 && !self.run.session_id.is_empty(),
             _ => true,
         };
         let commit = Commit { claim: Some(claim.clone()), sequence: self.commits, ..commit };
-        let verdict = self.send_commit(&commit).await?;
+        let reply = self.runner.link.insist(|| attach_request::Kind::Commit(Box::new(commit.clone()))).await?;
+        let attach_response::Kind::Verdict(verdict) = reply else {
+            return Err(Code::Internal.because("the store gave the wrong kind of reply"));
+        };
         self.runner.spending.record(&commit.spending);
         if let Some(Then::End(Outcome { error: Some(error), .. })) = &commit.then {
             // Only the code: a message can quote what a user or a tool said.
@@ -279,16 +283,16 @@ impl Driver {
         Ok(verdict)
     }
 
-    /// A commit with no number changes nothing.
-    async fn confirm(&self, claim: &Claim) -> Result<Standing, Failure> {
-        Ok(self.send_commit(&Commit { claim: Some(claim.clone()), ..Commit::default() }).await?.standing())
-    }
-
-    async fn send_commit(&self, commit: &Commit) -> Result<Verdict, Failure> {
-        match self.runner.link.insist(|| attach_request::Kind::Commit(Box::new(commit.clone()))).await? {
-            attach_response::Kind::Verdict(verdict) => Ok(verdict),
-            _ => Err(Code::Internal.because("the store gave the wrong kind of reply")),
+    /// After a stall on either side, an assignment or a "held" may no longer be true, and that goes for the answer to
+    /// this question too. An empty commit renews the lease, so one that is answered promptly leaves time to act.
+    async fn confirm(&mut self, holding: &mut Holding) -> Result<Standing, Failure> {
+        while holding.vouched_at.is_none_or(|at| at.elapsed() > self.runner.setting.lease / 2) {
+            let standing = Box::pin(self.commit(holding, Commit::default())).await?.standing();
+            if standing != Standing::Held {
+                return Ok(standing);
+            }
         }
+        Ok(Standing::Held)
     }
 
     fn perform(&mut self, effect: Effect) {
@@ -325,6 +329,7 @@ impl Driver {
                     let delta = delta(text, self.stream.step, &mut self.stream.reasoning_bytes);
                     return self.stream.held = Some(event::Kind::ReasoningDelta(delta));
                 }
+                Report::Progress(Progress::Ready(go_ahead)) => return self.go_ahead = Some(go_ahead),
                 Report::Progress(Progress::Retry(retry)) => {
                     (self.stream.text_bytes, self.stream.reasoning_bytes) = (0, 0);
                     Input::Retry(retry)

@@ -66,7 +66,13 @@ async fn reap(store: &Shared) {
 
 async fn expire(store: &Shared, all: bool, charged: bool) -> Result<(), Failure> {
     let claims = store.db.expired_claims(all).await?;
-    apply_each(store, claims, |claim| &claim.run_id, move |ledger, claim, now| ledger.expire(claim, charged, now)).await
+    apply_each(
+        store,
+        claims,
+        |(claim, _)| &claim.run_id,
+        move |ledger, (claim, last_commit), now| ledger.expire(claim, *last_commit, charged, now),
+    )
+    .await
 }
 
 async fn fail_unclaimable(store: &Shared) -> Result<(), Failure> {

@@ -308,10 +308,14 @@ impl Database {
             .collect())
     }
 
-    /// Claims whose leases have run out, or with `all` every claim.
-    pub async fn expired_claims(&self, all: bool) -> Result<Vec<Claim>, Error> {
-        let sql = "SELECT run_id, number, epoch FROM tasks WHERE stage = 2 AND ($1 = 1 OR deadline < {now})";
-        Ok(self.read(sql, &[Int(all.into())]).await?.into_iter().map(claim).collect())
+    /// Claims whose leases have run out, or with `all` every claim, each with the number of its last commit.
+    pub async fn expired_claims(&self, all: bool) -> Result<Vec<(Claim, u32)>, Error> {
+        let sql = "SELECT run_id, data FROM tasks WHERE stage = 2 AND ($1 = 1 OR deadline < {now})";
+        let expired = |(run_id, data): (String, Vec<u8>)| {
+            let task = StoredTask::decode(&*data)?;
+            Ok((Claim { run_id, task: task.number, epoch: task.epoch }, task.last_commit))
+        };
+        self.read(sql, &[Int(all.into())]).await?.into_iter().map(expired).collect()
     }
 
     /// Runnable tasks that no store has seen a capable process for. Those in `served` queues only wait for a slot.

@@ -62,9 +62,11 @@ impl Ledger {
         }
     }
 
-    /// A claim's lease ran out. `charged` is false if the fault may have been the store's own.
-    pub fn expire(&mut self, claim: &Claim, charged: bool, now: Millis) {
-        if self.standing(claim) != Standing::Held {
+    /// A claim's lease ran out after `last_commit`. `charged` is false if the fault may have been the store's own.
+    pub fn expire(&mut self, claim: &Claim, last_commit: u32, charged: bool, now: Millis) {
+        // A commit that came since was answered with a new lease, and its holder acts on that.
+        let renewed = self.task(claim.task).is_some_and(|task| task.last_commit > last_commit);
+        if renewed || self.standing(claim) != Standing::Held {
             return;
         }
         self.revoke(claim.task);

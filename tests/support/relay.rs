@@ -40,6 +40,13 @@ impl Line {
         self.0.send_modify(|(current, _)| *current = condition);
     }
 
+    /// Delivers the replies that were held back, and holds back any that follow.
+    pub async fn release_replies(&self) {
+        self.set(Condition::Open);
+        tokio::task::yield_now().await;
+        self.set(Condition::Deaf);
+    }
+
     /// Closes every connection, and so loses whatever was held back.
     pub fn reset(&self) {
         self.0.send_modify(|state| *state = (Condition::Open, state.1 + 1));
