@@ -50,7 +50,7 @@ async fn reap(store: &Shared) {
         let stalled = now - std::mem::replace(&mut last_sweep, now) > lease.max(HORIZON_MS);
         // While the store or its database was away nobody could renew, so holders get a lease's time to come back.
         let swept = if stalled || now - healthy_since < lease {
-            store.db.expired_claims(false).await.map(drop).map_err(Failure::from)
+            store.db.probe().await.map_err(Failure::from)
         } else {
             expire(store, false, !blameless || now - healthy_since > 2 * lease).await
         };

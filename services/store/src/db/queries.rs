@@ -308,6 +308,11 @@ impl Database {
             .collect())
     }
 
+    /// Fails if the claims cannot be read.
+    pub async fn probe(&self) -> Result<(), Error> {
+        self.read::<(i64,)>("SELECT number FROM tasks WHERE stage = 2 LIMIT 1", &[]).await.map(drop)
+    }
+
     /// Claims whose leases have run out, or with `all` every claim, each with the number of its last commit.
     pub async fn expired_claims(&self, all: bool) -> Result<Vec<(Claim, u32)>, Error> {
         let sql = "SELECT run_id, data FROM tasks WHERE stage = 2 AND ($1 = 1 OR deadline < {now})";
