@@ -1,6 +1,6 @@
 //! Processes that die, stall, leave and change.
 
-use std::sync::Mutex;
+use std::{sync::Mutex, time::Duration};
 
 use rustix::process::Signal;
 use tokio::time::sleep;
@@ -37,6 +37,10 @@ fn held_tool(s: &mut Scenario, options: Value) -> Gate {
     let answer = gate.then(Answer::plain("written"));
     s.tool_with("write", options, move |_| answer.clone());
     gate
+}
+
+fn lease(s: &Scenario) -> Duration {
+    humantime::parse_duration(s.lease).unwrap()
 }
 
 fn steps_asked(s: &Scenario, agent: &str) -> Vec<usize> {
@@ -154,12 +158,11 @@ async fn a_worker_starts_nothing_on_answers_that_came_late(mut s: Scenario) {
     s.until_hit("write", 1).await;
     line.set(Condition::Deaf);
     gate.open();
-    let lease = humantime::parse_duration(s.lease).unwrap();
     for _late_answer in ["to the commit", "to its confirmation"] {
-        sleep(lease * 3 / 4).await;
+        sleep(lease(&s) * 3 / 4).await;
         line.release_replies().await;
     }
-    sleep(lease / 4).await;
+    sleep(lease(&s) / 4).await;
     assert_eq!(steps_asked(&s, "a"), [0]);
 
     line.set(Condition::Open);
@@ -182,7 +185,7 @@ async fn a_worker_that_is_cut_off_sends_no_retry_and_no_queued_call(mut s: Scena
     assert_eq!(s.finished(&run).await["text"], "done");
 
     gate.open();
-    sleep(humantime::parse_duration(s.lease).unwrap() / 2).await;
+    sleep(lease(&s) / 2).await;
     assert_eq!(s.asked("a").len(), 3);
 }
 
@@ -191,7 +194,7 @@ async fn slow_work_is_not_taken_for_dead_work(mut s: Scenario) {
     team(&mut s, say("ok"));
     let run = s.start_run("go").await;
     s.until_hit("write", 1).await;
-    sleep(2 * humantime::parse_duration(s.lease).unwrap()).await;
+    sleep(2 * lease(&s)).await;
     gate.open();
     let events = s.events(&run).await;
     assert!(events.iter().all(|event| event["approvalRequested"].is_null()) && s.hits("write").len() == 1);
