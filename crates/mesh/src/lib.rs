@@ -5,6 +5,7 @@ pub mod deliveries;
 mod feed;
 pub mod guard;
 pub mod history;
+mod lease;
 mod listener;
 pub mod metrics;
 mod peer;
@@ -16,6 +17,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use api::{Api, Listed, call, pages};
 pub use feed::{Feed, Subscription};
+pub use lease::{Lease, LeaseKeeper, Permit};
 pub use listener::{Listener, with_health_and_reflection};
 pub use peer::{
     Approvals, Channel, Orchestrator, Peer, Store, Trust, connect, connect_outside, in_memory, never_connected,

@@ -1,0 +1,121 @@
+//! Permission to act under a task's lease.
+//!
+//! Once a lease has run out, another process may be doing the same work. So whatever sends a request or starts a
+//! program takes a [`Permit`] first, after all of its waiting.
+
+use std::sync::Arc;
+
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
+use tokio_util::sync::CancellationToken;
+
+/// Proof that the lease stood a moment ago. Use it at once, for one attempt.
+pub struct Permit(());
+
+/// The side of a lease that talks to the store. Dropping it ends the lease.
+pub struct LeaseKeeper {
+    /// Permits are given until this time.
+    deadline: watch::Sender<Option<Instant>>,
+    renewal_wanted: Arc<Notify>,
+}
+
+/// One call's view of its task's lease.
+#[derive(Clone)]
+pub struct Lease {
+    deadline: watch::Receiver<Option<Instant>>,
+    renewal_wanted: Arc<Notify>,
+    refused: CancellationToken,
+}
+
+impl LeaseKeeper {
+    /// `deadline` is how long the lease is already known to stand.
+    pub fn new(deadline: Option<Instant>) -> Self {
+        Self { deadline: watch::Sender::new(deadline), renewal_wanted: Arc::default() }
+    }
+
+    /// A view for one call.
+    pub fn lease(&self) -> Lease {
+        Lease {
+            deadline: self.deadline.subscribe(),
+            renewal_wanted: self.renewal_wanted.clone(),
+            refused: CancellationToken::new(),
+        }
+    }
+
+    /// Gives permits until `deadline`.
+    pub fn extend(&self, deadline: Instant) {
+        self.deadline.send_replace(Some(deadline));
+    }
+
+    /// Whether a permit would be given now.
+    pub fn is_confirmed(&self) -> bool {
+        is_ahead(*self.deadline.borrow())
+    }
+
+    /// Returns when a call has had to wait for a permit.
+    pub async fn renewal_wanted(&self) {
+        self.renewal_wanted.notified().await;
+    }
+}
+
+impl Lease {
+    /// Waits until the lease is known to stand. If it ends first, this never returns: [`Lease::run`] drops the call.
+    pub async fn permit(&self) -> Permit {
+        let mut deadline = self.deadline.clone();
+        while deadline.has_changed().is_ok() {
+            if is_ahead(*deadline.borrow_and_update()) {
+                return Permit(());
+            }
+            self.renewal_wanted.notify_one();
+            deadline.changed().await.ok();
+        }
+        self.refused.cancel();
+        std::future::pending().await
+    }
+
+    /// Runs a call to its end, or gives `None` once it is refused a permit. What it has already sent is not cut short.
+    pub fn run<T>(&self, call: impl Future<Output = T>) -> impl Future<Output = Option<T>> {
+        self.refused.run_until_cancelled(call)
+    }
+}
+
+fn is_ahead(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| Instant::now() < deadline)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{pin::pin, time::Duration};
+
+    use futures::FutureExt;
+
+    use super::*;
+
+    fn later() -> Instant {
+        Instant::now() + Duration::from_secs(3600)
+    }
+
+    #[test]
+    fn a_lease_that_is_in_doubt_gives_a_permit_only_after_a_renewal() {
+        let keeper = LeaseKeeper::new(None);
+        let lease = keeper.lease();
+        let mut permit = pin!(lease.permit());
+        assert!(permit.as_mut().now_or_never().is_none());
+        assert!(keeper.renewal_wanted().now_or_never().is_some());
+        keeper.extend(later());
+        assert!(permit.now_or_never().is_some());
+    }
+
+    #[tokio::test]
+    async fn an_ended_lease_drops_only_the_calls_that_have_yet_to_start() {
+        let keeper = LeaseKeeper::new(Some(later()));
+        let started = keeper.lease();
+        let waiting = keeper.lease();
+        started.permit().await;
+        drop(keeper);
+        assert!(waiting.run(waiting.permit()).await.is_none());
+        assert_eq!(started.run(async { "result" }).await, Some("result"));
+    }
+}
