@@ -11,6 +11,7 @@ use std::{
 use damage::{Damage, each_case};
 use retinue_agent::{Item, Prompt, RemoteCall, RemoteEnd, RemoteRequest, Shown};
 use retinue_config::Config;
+use retinue_mesh::LeaseKeeper;
 use retinue_mesh::web;
 use retinue_models::{Models, Progress, Sink};
 use retinue_tools::Site;
@@ -43,10 +44,11 @@ async fn fuzz_format(api: &str, valid: Answer) {
         step: 1,
         own_steps: 0,
     };
+    let keeper = endless_lease();
     each_case(async |damage| {
         *next.lock().unwrap() = damage.stream(&valid);
         let (sender, mut progress) = tokio::sync::mpsc::channel::<Progress>(10_000);
-        let outcome = models.reply(&prompt, &Sink(&sender)).await;
+        let outcome = models.reply(&prompt, &keeper.lease(), &Sink(&sender)).await;
         assert!(world.hits("any")[0].body.is_object(), "the last reply, sent back, is not JSON");
         world.forget_hits();
         let Ok(mut reply) = outcome else { return false };
@@ -108,7 +110,9 @@ async fn a_remote_agents_stream() {
         id: String::new(),
         request: RemoteRequest::Message("go".to_owned()),
     };
-    let site = Site { run: Arc::default(), agent: String::new(), subagent: None, task: 1, span: 0 };
+    let keeper = endless_lease();
+    let site =
+        Site { run: Arc::default(), agent: String::new(), subagent: None, task: 1, span: 0, lease: keeper.lease() };
     each_case(async |damage| {
         *next.lock().unwrap() = damage.stream(&valid);
         world.forget_hits();
@@ -169,4 +173,8 @@ async fn redaction() {
         clean.matches("[redacted]").count() == 3
     })
     .await;
+}
+
+fn endless_lease() -> LeaseKeeper {
+    LeaseKeeper::new(Some(tokio::time::Instant::now() + std::time::Duration::from_secs(365 * 24 * 3600)))
 }

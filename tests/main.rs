@@ -56,3 +56,4 @@ mod stored;
 mod support;
 mod tools;
 mod traces;
+mod waits;

@@ -6,6 +6,10 @@ scenarios![
     a_servers_paged_tools_are_renamed_gated_and_called_over_http,
     a_stateless_server_needs_no_handshake,
     a_program_that_dies_is_started_again,
+    callers_get_a_process_each_as_far_as_the_isolation_says,
+    calls_say_who_they_are_made_for,
+    idle_processes_stop_and_make_room,
+    a_servers_secrets_are_redacted,
     a_source_that_cannot_be_used_fails_the_run_with_its_cause,
 ];
 
@@ -133,4 +137,100 @@ async fn a_source_that_cannot_be_used_fails_the_run_with_its_cause(mut s: Scenar
         assert_eq!(error["code"], "TOOL_SOURCE_FAILED");
         assert_contains(&error["message"], cause);
     }
+}
+
+/// A lead that answers with the id of the process that served it.
+fn ask_for_pid(s: &mut Scenario, server: Value) {
+    s.config["mcp_servers"]["local"] = server;
+    s.agent("lead", json!({ "tools": ["local/*"] }), |asked| match asked.results.first() {
+        Some(pid) if asked.step > 0 => say(pid.trim()),
+        _ => calls([call("pid", json!({}))]),
+    });
+    s.key("alice", json!({}));
+    s.key("bob", json!({}));
+    s.key("namesake", json!({ "principal": "alice", "tenant": "south" }));
+}
+
+async fn pid(s: &mut Scenario, key: &str, session: &str) -> String {
+    text(&s.call_as(key).run("go", json!({ "sessionId": session })).await["text"]).to_owned()
+}
+
+fn is_alive(pid: &str) -> bool {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z"))
+}
+
+async fn callers_get_a_process_each_as_far_as_the_isolation_says(mut s: Scenario) {
+    let callers = [("alice", "a"), ("alice", "a"), ("alice", "b"), ("bob", "a"), ("namesake", "a")];
+    for (isolation, expected) in [(None, [0, 0, 0, 3, 4]), (Some("session"), [0, 0, 2, 3, 4]), (Some("shared"), [0; 5])]
+    {
+        let mut server = json!({ "command": ["sh", "-c", PROGRAM] });
+        if let Some(isolation) = isolation {
+            server["isolation"] = isolation.into();
+        }
+        s.crash();
+        ask_for_pid(&mut s, server);
+        let mut pids = Vec::new();
+        for (key, session) in callers {
+            pids.push(pid(&mut s, key, session).await);
+        }
+        let first_seen: Vec<_> = pids.iter().map(|pid| pids.iter().position(|other| other == pid).unwrap()).collect();
+        assert_eq!(first_seen, expected, "{isolation:?}: {pids:?}");
+    }
+}
+
+async fn calls_say_who_they_are_made_for(mut s: Scenario) {
+    s.config["mcp_servers"]["disk"] = json!({ "http": { "url": s.serve("disk", |hit| server(hit, false)) } });
+    s.agent("lead", json!({ "tools": ["disk/*"] }), steps([calls([call("look", json!({}))]), say("done")]));
+    for name in ["alice", "bob"] {
+        s.key(name, json!({ "tenant": "north" }));
+    }
+    for name in ["alice", "bob"] {
+        s.call_as(name).chat("go").await.assert_answers("done");
+        let meta = s.hits("disk").pop().unwrap().body["params"]["_meta"].take();
+        let told = ["tenant", "principal", "session-id"].map(|key| meta[format!("dev.retinue/{key}")].clone());
+        assert_eq!(told, ["north", name, "s1"]);
+    }
+    let handshakes = s.hits("disk").into_iter().filter(|hit| hit.body["method"] == "initialize");
+    assert_eq!(handshakes.count(), 2, "each principal has an MCP session of its own");
+}
+
+async fn idle_processes_stop_and_make_room(mut s: Scenario) {
+    ask_for_pid(&mut s, json!({ "command": ["sh", "-c", PROGRAM], "max_instances": 1 }));
+    let first = pid(&mut s, "alice", "a").await;
+    let second = pid(&mut s, "bob", "a").await;
+    until("the first process to make room", async || (!is_alive(&first)).then_some(())).await;
+    assert!(is_alive(&second));
+
+    s.crash();
+    s.config["mcp_servers"]["local"]["idle_timeout"] = "200ms".into();
+    let idle = pid(&mut s, "alice", "a").await;
+    until("the idle process to stop", async || (!is_alive(&idle)).then_some(())).await;
+    assert_ne!(pid(&mut s, "alice", "a").await, idle);
+}
+
+async fn a_servers_secrets_are_redacted(mut s: Scenario) {
+    s.set_env("UNNAMED", "a-long-secret");
+    ask_for_pid(&mut s, json!({ "command": { "run": ["sh", "-c", PROGRAM], "env": ["UNNAMED"] } }));
+    assert_contains(pid(&mut s, "alice", "a").await, " [redacted]");
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn an_agents_sandbox_covers_its_servers() {
+    let mut s = Scenario::embedded().await;
+    let outside = s.folder.path().join("outside");
+    let program = format!("echo started >> {}; {PROGRAM}", outside.display());
+    ask_for_pid(&mut s, json!({ "command": ["sh", "-c", program] }));
+    s.config["agents"]["boxed"] = s.config["agents"]["lead"].clone();
+    s.config["agents"]["boxed"]["sandbox"] = true.into();
+    let boxed = s.call_as("alice").run("go", json!({ "agent": "boxed" })).await;
+    assert!(text(&boxed["text"]).parse::<u32>().is_ok() && !outside.exists(), "{boxed}");
+
+    let free = pid(&mut s, "alice", "a").await;
+    assert!(outside.exists());
+    assert_ne!(
+        s.run("go", json!({ "agent": "boxed" })).await["text"],
+        free,
+        "it never gets the process that is outside"
+    );
 }

@@ -147,7 +147,7 @@ impl Simulation {
             1..=20 if standing != Standing::Held => return self.hand_in_late_results(holder, standing),
             1..=20 => holder.machine.handle(Input::Signalled(self.db.ledger.verdict(&holder.claim, false)), self.now),
             21 => {
-                holder.in_flight.retain(|effect| !matches!(effect, Effect::AskModel(_)));
+                holder.in_flight.retain(|effect| !effect.is_droppable());
                 holder.machine.handle(Input::Drain, self.now);
             }
             _ if is_due && self.rng.bool() => return self.poll(holder),

@@ -3,6 +3,7 @@
 use crate::support::*;
 
 scenarios![
+    a_commands_secrets_are_redacted_from_all_that_it_says,
     an_http_tool_gets_the_callers_identity_and_its_failures_are_results,
     a_command_gets_json_on_stdin_and_only_the_named_environment,
     a_commands_whole_process_group_ends_with_it,
@@ -135,4 +136,20 @@ async fn a_daemon_that_keeps_the_pipes_does_not_cost_the_output(mut s: Scenario)
     let script = "setsid sh -c ': > up; while [ -e up ]; do sleep 0.1; done' & until [ -e up ]; do sleep 0.1; done; echo started";
     s.config["tools"]["start"] = json!({ "command": ["sh", "-c", script] });
     assert_eq!(call_each(&mut s, json!({})).await.results, ["started\n"]);
+}
+
+async fn a_commands_secrets_are_redacted_from_all_that_it_says(mut s: Scenario) {
+    s.set_env("DB_URL", "postgres://app:hunter2@db/app");
+    s.set_env("REGION", "europe-west");
+    let command = |script: &str| json!({ "command": { "run": ["sh", "-c", script], "env": ["DB_URL"], "plain_env": ["REGION"] } });
+    s.config["tools"] = json!({
+        "works": command("printf '%s %s' $DB_URL $REGION"),
+        "fails": command("echo password hunter2 refused >&2; exit 1"),
+    });
+    let both = calls(["works", "fails"].map(|name| call(name, json!({}))));
+    s.agent("lead", json!({ "tools": ["works", "fails"] }), steps([both, say("done")]));
+    s.chat("go").await.assert_answers("done");
+    assert_eq!(s.last("lead").results[0], "[redacted] europe-west");
+    assert_contains(&s.last("lead").results[1], "password [redacted] refused");
+    assert!(!s.everything_written().await.contains("hunter2@"));
 }

@@ -43,7 +43,7 @@ pub fn config(rng: &mut Rng) -> Config {
     }
     let tools = json!({
         "read": { "http": http, "read_only": true },
-        "write": { "http": http },
+        "write": { "command": ["unused"] },
         "gated": { "http": http, "needs_approval": "always", "approval_expires": rng.choice([None, Some("60ms")]) },
         "once": { "http": http, "needs_approval": "once" },
         "client": { "caller": true },
@@ -106,7 +106,11 @@ pub fn outcome(rng: &mut Rng, effect: &Effect) -> Input {
         Effect::CallTool(call) => {
             Input::Tool(call.result(if fails { Err(Code::ToolFailed.because("down")) } else { Ok("ok".to_owned()) }))
         }
-        Effect::Discover(_) => Input::Discovered(Ok(Vec::new())),
+        Effect::Reserve(call) => {
+            let outcome = if fails { Err(Code::ToolFailed.because("down")) } else { Ok(()) };
+            Input::Reserved { call_id: call.id.clone(), outcome }
+        }
+        Effect::Discover { .. } => Input::Discovered(Ok(Vec::new())),
         Effect::Consult(consult) => {
             let replacement =
                 if let Question::BeforeTool(_) = consult.question { Answer::Result } else { Answer::Text };

@@ -87,6 +87,28 @@ impl Scenario {
         self.config["tools"][name] = options;
     }
 
+    /// An API key for the principal `name`, to be used with [`Scenario::call_as`].
+    pub fn key(&mut self, name: &str, mut options: Value) {
+        options["key_env"] = format!("KEY_{name}").into();
+        self.config["auth"]["api_keys"][name] = options;
+        self.set_env(&format!("KEY_{name}"), format!("key-of-{name}"));
+    }
+
+    /// Makes the requests that follow with the key `name`.
+    pub fn call_as(&mut self, name: &str) -> &mut Self {
+        self.headers = vec![("authorization", format!("Bearer key-of-{name}"))];
+        self
+    }
+
+    /// Runs `lead` until it is done or paused, with more fields for the request.
+    pub async fn run(&mut self, input: &str, mut fields: Value) -> Value {
+        fields["input"] = input.into();
+        if fields["agent"].is_null() {
+            fields["agent"] = "lead".into();
+        }
+        self.rpc("RunService/Run", fields).await["run"].take()
+    }
+
     pub fn set_env(&mut self, name: &str, value: impl ToString) {
         self.env.push((name.to_owned(), value.to_string()));
     }

@@ -19,6 +19,11 @@ pub enum Input {
     Model(Result<Reply, Failure>),
     /// The model call is starting again.
     Retry(ProviderRetry),
+    /// A call's wait is over. The next poll must use the reservation, or it is given up.
+    Reserved {
+        call_id: String,
+        outcome: Result<(), Failure>,
+    },
     Tool(CallResult),
     Remote(RemoteReply),
     Ruled(Ruling),
@@ -28,7 +33,7 @@ pub enum Input {
     Accepted(Verdict),
     /// The store has signals for a task that is at work.
     Signalled(Verdict),
-    /// The process is shutting down: it has dropped the model call, and starts nothing new.
+    /// The process is shutting down: it has dropped the model call and every wait, and starts nothing new.
     Drain,
 }
 
@@ -44,11 +49,27 @@ pub struct Plan {
 #[derive(Debug)]
 pub enum Effect {
     AskModel(Prompt),
+    /// Wait for all that this call needs, and send nothing yet.
+    Reserve(ToolCall),
     CallTool(ToolCall),
     CallRemote(RemoteCall),
     Consult(Box<Consult>),
     /// Ask these sources which tools they have.
-    Discover(Vec<Arc<Source>>),
+    Discover {
+        sources: Vec<Arc<Source>>,
+        sandboxed: bool,
+    },
+}
+
+impl Effect {
+    /// Whether another process could simply do it again, so that it is dropped as soon as this one gives the task up.
+    pub fn is_droppable(&self) -> bool {
+        match self {
+            Self::AskModel(_) | Self::Reserve(_) | Self::Discover { .. } => true,
+            Self::CallRemote(call) => matches!(call.request, RemoteRequest::Follow { .. }),
+            Self::CallTool(_) | Self::Consult(_) => false,
+        }
+    }
 }
 
 /// Everything that a model is shown for one step.

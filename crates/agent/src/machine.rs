@@ -19,6 +19,7 @@ mod output;
 mod permissions;
 mod policy;
 mod remote;
+mod reservations;
 mod steps;
 
 use std::{
@@ -28,6 +29,7 @@ use std::{
 };
 
 use halt::Halt;
+use reservations::Reservations;
 use retinue_config::{DriftPolicy, LocalAgent, Stage};
 use retinue_proto::{
     Code,
@@ -71,6 +73,7 @@ pub struct Machine {
     summary: Option<compaction::Summary>,
     /// Tool calls by id, and questions to extensions by key.
     calls_in_flight: HashSet<String>,
+    reservations: Reservations,
     equipment: equipment::Equipment,
     /// What a remote has paused for, until it is raised here.
     remote_ask: Option<RemoteAsk>,
@@ -106,6 +109,7 @@ impl Machine {
             remote_ask: None,
             equipment: equipment::Equipment::default(),
             calls_in_flight: HashSet::new(),
+            reservations: Reservations::default(),
             cancels_sent: HashSet::new(),
             report: None,
             report_asked: false,
@@ -128,6 +132,7 @@ impl Machine {
         match input {
             Input::Model(outcome) => self.take_reply(outcome),
             Input::Retry(retry) => self.record_now(Kind::Retried(retry)),
+            Input::Reserved { call_id, outcome } => self.reservations.answer(&call_id, outcome),
             Input::Tool(result) => self.take_result(result),
             Input::Remote(reply) => self.take_remote_reply(reply),
             Input::Ruled(ruling) => {
@@ -146,6 +151,8 @@ impl Machine {
             Input::Signalled(verdict) => self.read_signals(verdict.signals),
             Input::Drain => {
                 (self.draining, self.asking_model) = (true, false);
+                self.reservations = Reservations::default();
+                self.stop_discovery();
                 self.stop_following();
             }
         }
@@ -160,9 +167,13 @@ impl Machine {
         self.wait = Wait::default();
         self.advance();
         self.report = None;
+        self.reservations.expire();
 
         let wake_at = self.wait.wake_at;
-        let busy = self.asking_model || !self.calls_in_flight.is_empty() || self.draft.report_children;
+        let busy = self.asking_model
+            || !self.calls_in_flight.is_empty()
+            || self.reservations.any_waiting()
+            || self.draft.report_children;
         if self.draft.then.is_none() && !busy {
             let wait = mem::take(&mut self.wait);
             self.draft.then = Some(if self.draining { Then::Release(Release {}) } else { Then::Park(wait) });

@@ -104,6 +104,9 @@ pub struct Engine {
     /// How many tasks a worker, and how many leads an orchestrator, works on at once
     #[arg(long, global = true, env = "RETINUE_SLOTS", default_value_t = 5000, value_parser = value_parser!(u32).range(1..=30_000))]
     pub slots: u32,
+    /// How many `command` tools one process runs at once; the others wait
+    #[arg(long, global = true, env = "RETINUE_MAX_COMMANDS", default_value_t = 256, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=30_000))]
+    pub max_commands: u32,
     /// How many of a tenant's runs may be queued or running before more are refused
     #[arg(long, global = true, env = "RETINUE_MAX_ACTIVE_RUNS", default_value_t = 20_000, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
     pub max_active_runs: u32,

@@ -110,7 +110,15 @@ async fn start_role(
         urls => Ok(urls.to_vec()),
     };
     let store = || Ok::<_, anyhow::Error>(Peer::remote(urls("store", &args.store)?, trust.clone()));
-    let setting = |config| Ok::<_, anyhow::Error>(Setting::new(config, store()?, tracing, args.engine.lease));
+    let setting = |config| {
+        Ok::<_, anyhow::Error>(Setting::new(
+            config,
+            store()?,
+            tracing,
+            args.engine.lease,
+            args.engine.max_commands as usize,
+        ))
+    };
     let (token, closing) = (token.as_ref(), running.closing.clone());
     Ok(match role {
         Role::Gateway => {

@@ -56,7 +56,7 @@ impl Running {
     ) -> anyhow::Result<Gateway> {
         let store = Peer::local(in_memory(self.open_store(engine, true).await?.into_service()));
         let approvals = Approvals::start(&config, store.clone(), self.closing.clone());
-        let setting = Setting::new(config, store.clone(), tracing, engine.lease);
+        let setting = Setting::new(config, store.clone(), tracing, engine.lease, engine.max_commands as usize);
         let orchestrator = Orchestrator::start(setting.clone(), engine.slots);
         (self.orchestrator, self.worker) =
             (Some(orchestrator.clone()), Some(Worker::start(setting, None, engine.slots)));

@@ -85,7 +85,7 @@ impl ApiKey {
         let name = |item: &Item<'_>| item.text().inspect(|name| item.check_name(name));
         let scope = |item: &Item<'_>| item.choice(&Scope::ALL.map(|scope| (scope.word(), scope)));
         Some(Self {
-            principal: principal.to_owned(),
+            principal: fields.read("principal", name).unwrap_or_else(|| principal.to_owned()),
             tenant: fields.read("tenant", name).unwrap_or_else(|| Auth::DEFAULT_TENANT.to_owned()),
             roles: fields.list("roles").iter().filter_map(name).collect(),
             scopes: fields

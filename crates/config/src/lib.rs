@@ -44,7 +44,7 @@ use reader::Reader;
 pub use schema::{Mismatch, Schema};
 pub use script::{Script, ScriptedReply};
 pub use secret::Secret;
-pub use source::{Address, Function, Listed, Selection, Source, Transport};
+pub use source::{Address, Function, Isolation, Listed, McpEndpoint, McpServer, Selection, Source, Transport};
 pub use tool::{Action, Delegate, Gate, HttpTarget, Tool};
 pub use webhook::Webhook;
 

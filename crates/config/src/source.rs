@@ -28,8 +28,32 @@ pub struct Source {
 #[derive(Debug)]
 pub enum Transport {
     Extension(Address, Option<Secret>),
-    McpStdio(Command),
-    McpHttp(HttpTarget),
+    Mcp(Arc<McpServer>),
+}
+
+/// An MCP server, and how callers share it.
+#[derive(Debug)]
+pub struct McpServer {
+    pub endpoint: McpEndpoint,
+    pub isolation: Isolation,
+    /// How many of its processes, or HTTP sessions, one Retinue process keeps at most.
+    pub max_instances: usize,
+    /// How long an unused instance is kept, unless it is shared.
+    pub idle_timeout: Duration,
+}
+
+#[derive(Debug)]
+pub enum McpEndpoint {
+    Stdio(Command),
+    Http(HttpTarget),
+}
+
+/// Who gets an instance of an MCP server to themselves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    Principal,
+    Session,
+    Shared,
 }
 
 #[derive(Debug)]
@@ -107,12 +131,18 @@ fn read_extension(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
 }
 
 fn read_server(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
-    match fields.get("http") {
-        Some(item) => HttpTarget::read(&mut item.fields(), folder).map(Transport::McpHttp),
-        None => fields
-            .require("command", "[PROGRAM]` or `http: { url: URL }", |item| Command::read(item, folder))
-            .map(Transport::McpStdio),
-    }
+    let choices = [("principal", Isolation::Principal), ("session", Isolation::Session), ("shared", Isolation::Shared)];
+    let isolation = fields.read("isolation", |item| item.choice(&choices)).unwrap_or(Isolation::Principal);
+    let max_instances = fields.read("max_instances", |item| item.whole(1, 10_000)).unwrap_or(64);
+    let idle_timeout = fields.read("idle_timeout", Item::duration).unwrap_or(Duration::from_secs(600));
+    let endpoint = match fields.get("http") {
+        Some(item) => McpEndpoint::Http(HttpTarget::read(&mut item.fields(), folder)?),
+        None => {
+            let example = "[PROGRAM]` or `http: { url: URL }";
+            McpEndpoint::Stdio(fields.require("command", example, |item| Command::read(item, folder))?)
+        }
+    };
+    Some(Transport::Mcp(Arc::new(McpServer { endpoint, isolation, max_instances, idle_timeout })))
 }
 
 impl Source {

@@ -137,6 +137,15 @@ impl Tool {
 }
 
 impl Action {
+    /// Whether a call may have to wait, for a place or for its server to start, before it can be sent.
+    pub fn needs_reservation(&self) -> bool {
+        match self {
+            Self::Command(_) => true,
+            Self::Served(source, _) => !source.is_extension(),
+            _ => false,
+        }
+    }
+
     fn read(tool: &Item<'_>, fields: &mut Fields<'_>, config: &Config, names: &Names<'_>) -> Option<Self> {
         let served =
             |function: Function| Some(Self::Served(config.sources.get(&function.extension)?.clone(), function.name));

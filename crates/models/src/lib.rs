@@ -15,8 +15,9 @@ use std::{collections::HashMap, time::Duration};
 use fault::Fault;
 use retinue_agent::Prompt;
 use retinue_config::{Api, Config, Format, Model};
+use retinue_mesh::Lease;
 use retinue_proto::{Code, Failure, api::ProviderRetry, mesh::Reply};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc};
 
 /// What happens during a model call, before its reply.
 #[derive(Debug)]
@@ -25,8 +26,6 @@ pub enum Progress {
     Reasoning(String),
     /// The attempt failed and what it streamed is void.
     Retry(ProviderRetry),
-    /// The call may have waited for long, and makes its next attempt once it is told that this is still wanted.
-    Ready(oneshot::Sender<()>),
 }
 
 /// Where progress goes. A full channel slows the call down.
@@ -35,12 +34,6 @@ pub struct Sink<'a, T>(pub &'a mpsc::Sender<T>);
 impl<T: From<Progress>> Sink<'_, T> {
     async fn send(&self, progress: Progress) {
         self.0.send(progress.into()).await.ok();
-    }
-
-    async fn until_wanted(&self) -> Result<(), Fault> {
-        let (go_ahead, told) = oneshot::channel();
-        self.send(Progress::Ready(go_ahead)).await;
-        told.await.map_err(|_| Fault::permanent(Code::ProviderFailed, "the call is no longer wanted"))
     }
 }
 
@@ -59,7 +52,12 @@ impl Models {
     }
 
     /// Asks the agent's model, then each of its fallbacks, until one gives a whole reply.
-    pub async fn reply<T: From<Progress>>(&self, prompt: &Prompt, sink: &Sink<'_, T>) -> Result<Reply, Failure> {
+    pub async fn reply<T: From<Progress>>(
+        &self,
+        prompt: &Prompt,
+        lease: &Lease,
+        sink: &Sink<'_, T>,
+    ) -> Result<Reply, Failure> {
         let models = prompt.agent.local().map_or(&[][..], |agent| &agent.models);
         let mut failure = Code::ProviderFailed.because("the agent has no model");
         for (index, model) in models.iter().enumerate() {
@@ -71,7 +69,7 @@ impl Models {
                 }))
                 .await;
             }
-            match self.persist(model, index > 0, prompt, sink).await {
+            match self.persist(model, prompt, lease, sink).await {
                 Ok(reply) => return Ok(Reply { model: model.id.clone(), ..reply }),
                 Err(fault) => failure = fault.code.because(format!("{}: {}", model.id, fault.cause)),
             }
@@ -86,8 +84,8 @@ impl Models {
     async fn persist<T: From<Progress>>(
         &self,
         model: &Model,
-        is_fallback: bool,
         prompt: &Prompt,
+        lease: &Lease,
         sink: &Sink<'_, T>,
     ) -> Result<Reply, Fault> {
         let api = match &model.provider.api {
@@ -100,14 +98,12 @@ impl Models {
                 Some(cap) => cap.acquire().await.ok(),
                 None => None,
             };
-            if place.is_some() || is_fallback || retries > 0 {
-                sink.until_wanted().await?;
-            }
+            let permit = lease.permit().await;
             let request = wire::Request { api, model, prompt };
             let attempt = match api.format {
-                Format::OpenAiChat => wire::ask::<chat::Chat, T>(&request, sink).await,
-                Format::OpenAiResponses => wire::ask::<responses::Responses, T>(&request, sink).await,
-                Format::Anthropic => wire::ask::<anthropic::Messages, T>(&request, sink).await,
+                Format::OpenAiChat => wire::ask::<chat::Chat, T>(&request, permit, sink).await,
+                Format::OpenAiResponses => wire::ask::<responses::Responses, T>(&request, permit, sink).await,
+                Format::Anthropic => wire::ask::<anthropic::Messages, T>(&request, permit, sink).await,
             };
             let fault = match attempt {
                 Ok(reply) => return Ok(reply),

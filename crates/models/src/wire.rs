@@ -4,7 +4,7 @@ use futures::{FutureExt, StreamExt};
 use reqwest::{RequestBuilder, Response, header::CONTENT_TYPE};
 use retinue_agent::Prompt;
 use retinue_config::{HttpApi, Model, Secret};
-use retinue_mesh::web;
+use retinue_mesh::{Permit, web};
 use retinue_proto::{Code, mesh::Reply};
 use secrecy::SecretString;
 use serde::Serialize;
@@ -100,7 +100,11 @@ impl Fresh {
     }
 }
 
-pub(crate) async fn ask<F: Format, T: From<Progress>>(call: &Request<'_>, sink: &Sink<'_, T>) -> Result<Reply, Fault> {
+pub(crate) async fn ask<F: Format, T: From<Progress>>(
+    call: &Request<'_>,
+    _: Permit,
+    sink: &Sink<'_, T>,
+) -> Result<Reply, Fault> {
     let api = call.api;
     let missing =
         |cause| Fault::permanent(Code::ProviderKeyMissing, format!("{cause}; put the provider's API key there"));

@@ -34,7 +34,7 @@ pub(crate) struct Holding {
     pub news: watch::Receiver<Verdict>,
     /// Ends when this process's driver of the task's previous claim has let go.
     pub predecessor: Option<oneshot::Receiver<()>>,
-    /// The claim stands for at least a lease from this, unless its task is stopped.
+    /// The lease began after this.
     pub vouched_at: Option<Instant>,
     _finished: oneshot::Sender<()>,
 }

@@ -1,9 +1,9 @@
 //! One claim on one task: decide, commit, then act, until the task parks, ends or is taken away.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{collections::HashMap, mem, sync::Arc, time::Duration};
 
-use retinue_agent::{Conversation, Effect, Input, Machine, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
-use retinue_mesh::history;
+use retinue_agent::{Conversation, Effect, Input, Machine, RemoteEnd, RemoteReply};
+use retinue_mesh::{LeaseKeeper, history};
 use retinue_models::Progress;
 use retinue_proto::{
     Code, Failure,
@@ -14,9 +14,9 @@ use retinue_proto::{
     },
     time::{self, Millis},
 };
-use retinue_tools::Site;
+use retinue_tools::{Reservation, Site};
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::mpsc,
     task::{AbortHandle, JoinSet},
     time::{Instant, sleep_until},
 };
@@ -77,7 +77,7 @@ async fn drive(
     if let Some(predecessor) = holding.predecessor.take() {
         predecessor.await.ok();
     }
-    let mut driver = Box::pin(prepare(&runner, assignment)).await?;
+    let mut driver = Box::pin(prepare(&runner, &holding, assignment)).await?;
     match driver.work(&mut holding).await? {
         Standing::Released => {
             slot.freed = true;
@@ -104,7 +104,11 @@ async fn drive(
     Ok(())
 }
 
-async fn prepare(runner: &Arc<Shared>, mut assignment: Box<Assignment>) -> Result<Box<Driver>, Failure> {
+async fn prepare(
+    runner: &Arc<Shared>,
+    holding: &Holding,
+    mut assignment: Box<Assignment>,
+) -> Result<Box<Driver>, Failure> {
     let run = Arc::new(assignment.run.clone().unwrap_or_default());
     let supplied = assignment.brief.as_ref().map_or(&[][..], |brief| &brief.supplied);
     let registered = run.registered.iter().filter(|agent| supplied.iter().all(|other| other.name != agent.name));
@@ -129,8 +133,9 @@ async fn prepare(runner: &Arc<Shared>, mut assignment: Box<Assignment>) -> Resul
         run,
         task,
         calls: JoinSet::new(),
-        droppable_call: None,
-        go_ahead: None,
+        droppable_calls: Vec::new(),
+        reservations: HashMap::new(),
+        lease: LeaseKeeper::new(holding.vouched_at.map(|at| runner.permits_end(at))),
         reporter,
         reports,
         stream: Stream::default(),
@@ -169,10 +174,11 @@ struct Driver {
     machine: Machine,
     /// Dropping the set stops every call in it.
     calls: JoinSet<()>,
-    /// The call that another process could simply make again: to the model, or to wait for a remote.
-    droppable_call: Option<AbortHandle>,
-    /// Lets a model call make its next attempt.
-    go_ahead: Option<oneshot::Sender<()>>,
+    /// The calls that another process could simply make again.
+    droppable_calls: Vec<AbortHandle>,
+    /// What tool calls have waited for since the last poll, by call id.
+    reservations: HashMap<String, Reservation>,
+    lease: LeaseKeeper,
     reporter: mpsc::Sender<Report>,
     reports: mpsc::Receiver<Report>,
     stream: Stream,
@@ -219,14 +225,11 @@ impl Driver {
                 self.machine.handle(Input::Accepted(verdict), time::now());
             }
             self.send_delta();
-            if !plan.effects.is_empty() || self.go_ahead.is_some() {
-                match self.confirm(holding).await? {
-                    Standing::Held => {}
-                    standing => return Ok(standing),
-                }
-                plan.effects.into_iter().for_each(|effect| self.perform(effect));
-                self.go_ahead.take().map(|call| call.send(()));
+            for effect in plan.effects {
+                self.perform(effect);
             }
+            self.reservations.clear();
+            self.droppable_calls.retain(|call| !call.is_finished());
             if committed {
                 continue;
             }
@@ -244,6 +247,10 @@ impl Driver {
                     }
                     self.machine.handle(Input::Signalled(verdict), time::now());
                 }
+                () = self.lease.renewal_wanted() => match self.confirm(holding).await? {
+                    Standing::Held => {}
+                    standing => return Ok(standing),
+                },
                 Some(report) = self.reports.recv() => self.take_reports(report),
                 Some(ended) = self.calls.join_next() => {
                     if ended.is_err_and(|error| error.is_panic()) {
@@ -256,9 +263,9 @@ impl Driver {
         }
     }
 
-    async fn commit(&mut self, holding: &mut Holding, commit: Commit) -> Result<Verdict, Failure> {
+    async fn commit(&mut self, holding: &Holding, commit: Commit) -> Result<Verdict, Failure> {
         let claim = &holding.claim;
-        holding.vouched_at = Some(Instant::now());
+        let sent_at = Instant::now();
         self.commits += 1;
         self.will_return = match commit.then {
             Some(Then::End(_)) => claim.task == 0 && !self.run.session_id.is_empty(),
@@ -269,6 +276,9 @@ impl Driver {
         let attach_response::Kind::Verdict(verdict) = reply else {
             return Err(Code::Internal.because("the store gave the wrong kind of reply"));
         };
+        if verdict.standing() == Standing::Held {
+            self.lease.extend(self.runner.permits_end(sent_at));
+        }
         self.runner.spending.record(&commit.spending);
         if let Some(Then::End(Outcome { error: Some(error), .. })) = &commit.then {
             // Only the code: a message can quote what a user or a tool said.
@@ -285,8 +295,8 @@ impl Driver {
 
     /// After a stall on either side, an assignment or a "held" may no longer be true, and that goes for the answer to
     /// this question too. An empty commit renews the lease, so one that is answered promptly leaves time to act.
-    async fn confirm(&mut self, holding: &mut Holding) -> Result<Standing, Failure> {
-        while holding.vouched_at.is_none_or(|at| at.elapsed() > self.runner.setting.lease / 2) {
+    async fn confirm(&mut self, holding: &Holding) -> Result<Standing, Failure> {
+        while !self.lease.is_confirmed() {
             let standing = Box::pin(self.commit(holding, Commit::default())).await?.standing();
             if standing != Standing::Held {
                 return Ok(standing);
@@ -302,17 +312,20 @@ impl Driver {
             subagent: self.machine.brief().subagent.clone(),
             task: self.task,
             span: self.run.trace.as_ref().map_or(0, |trace| trace.agent_span(self.machine.started_by())),
+            lease: self.lease.lease(),
         };
         if let Effect::AskModel(prompt) = &effect {
             self.stream = Stream { step: prompt.step, muted: !prompt.streamed, ..Stream::default() };
         }
-        let droppable = matches!(
-            effect,
-            Effect::AskModel(_) | Effect::CallRemote(RemoteCall { request: RemoteRequest::Follow { .. }, .. })
-        );
-        let call = self.calls.spawn(calls::perform(self.runner.clone(), effect, site, self.reporter.clone()));
+        let droppable = effect.is_droppable();
+        let reservation = match &effect {
+            Effect::CallTool(call) => self.reservations.remove(&call.id),
+            _ => None,
+        };
+        let call = calls::perform(self.runner.clone(), effect, reservation, site, self.reporter.clone());
+        let call = self.calls.spawn(call);
         if droppable {
-            self.droppable_call = Some(call);
+            self.droppable_calls.push(call);
         }
     }
 
@@ -329,7 +342,12 @@ impl Driver {
                     let delta = delta(text, self.stream.step, &mut self.stream.reasoning_bytes);
                     return self.stream.held = Some(event::Kind::ReasoningDelta(delta));
                 }
-                Report::Progress(Progress::Ready(go_ahead)) => return self.go_ahead = Some(go_ahead),
+                Report::Reserved { call_id, outcome } => {
+                    let outcome = outcome.map(|reservation| {
+                        self.reservations.insert(call_id.clone(), reservation);
+                    });
+                    Input::Reserved { call_id, outcome }
+                }
                 Report::Progress(Progress::Retry(retry)) => {
                     (self.stream.text_bytes, self.stream.reasoning_bytes) = (0, 0);
                     Input::Retry(retry)
@@ -359,12 +377,16 @@ impl Driver {
     }
 
     fn stop_waiting(&mut self) {
-        self.droppable_call.take().inspect(|call| call.abort());
+        for call in self.droppable_calls.drain(..) {
+            call.abort();
+        }
     }
 
     /// An outage is not a crash: tools that were started finish, and their results count if the calls are still open.
     async fn hand_in_late_results(mut self: Box<Self>, claim: Claim) {
         self.stop_waiting();
+        drop(self.lease);
+        drop(self.reservations);
         drop(self.reporter);
         loop {
             for result in mem::take(&mut self.unsaved_results) {
@@ -373,7 +395,7 @@ impl Driver {
             }
             match self.reports.recv().await {
                 Some(Report::Done(input)) => self.unsaved_results.extend(result_in(&input, self.machine.started_by())),
-                Some(Report::Progress(_)) => {}
+                Some(Report::Progress(_) | Report::Reserved { .. }) => {}
                 None => return,
             }
         }

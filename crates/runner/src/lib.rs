@@ -22,6 +22,7 @@ use retinue_proto::{
     queue,
 };
 use retinue_tools::Tools;
+use tokio::time::Instant;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 /// How long a start waits for the store before its caller is told.
@@ -39,8 +40,8 @@ pub struct Setting {
 }
 
 impl Setting {
-    pub fn new(config: Config, store: Store, tracing: Option<Tracing>, lease: Duration) -> Self {
-        let tools = Arc::new(Tools::new(&config, store.clone()));
+    pub fn new(config: Config, store: Store, tracing: Option<Tracing>, lease: Duration, max_commands: usize) -> Self {
+        let tools = Arc::new(Tools::new(&config, store.clone(), max_commands));
         Self { models: Arc::new(Models::new(&config)), tools, team: Arc::new(Team::new(config)), store, tracing, lease }
     }
 
@@ -137,6 +138,11 @@ impl Shared {
             lease_ms: self.lease_ms(),
             held: self.claims.held(),
         }
+    }
+
+    /// Calls start only in the first half of a lease, which leaves them time to be sent before it can run out.
+    fn permits_end(&self, lease_began_after: Instant) -> Instant {
+        lease_began_after + self.setting.lease / 2
     }
 
     fn lease_ms(&self) -> u32 {

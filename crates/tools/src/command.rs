@@ -4,21 +4,22 @@ use std::{io, time::Duration};
 
 use retinue_agent::ToolCall;
 use retinue_config::Command;
+use retinue_mesh::Permit;
 use retinue_proto::Failure;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio_util::sync::CancellationToken;
 
-use crate::{MAX_OUTPUT_BYTES, Site, failed, noting_cut, process};
+use crate::{MAX_OUTPUT_BYTES, Site, failed, noting_cut, process, secrets::Secrets};
 
 const MAX_STDERR_BYTES: usize = 16 * 1024;
 
 /// How long after a program's exit its pipes are still read.
 const DRAIN: Duration = Duration::from_secs(1);
 
-pub(crate) async fn run(command: &Command, call: &ToolCall, site: &Site) -> Result<String, Failure> {
+pub(crate) async fn run(command: &Command, call: &ToolCall, site: &Site, permit: Permit) -> Result<String, Failure> {
     let of_call = [("RETINUE_IDEMPOTENCY_KEY", site.idempotency_key(&call.id)), ("TRACEPARENT", site.traceparent())];
-    let named = of_call.into_iter().filter(|(name, _)| command.env.iter().any(|wanted| wanted == name));
-    let (mut child, group) = process::start(command, call.sandboxed, named).map_err(failed)?;
+    let named = of_call.into_iter().filter(|(name, _)| command.variables().any(|wanted| wanted == name));
+    let (mut child, group) = process::start(command, call.sandboxed, named, permit).map_err(failed)?;
     let cannot_run = |error: io::Error| failed(format!("Cannot run `{}`: {error}", command.program));
     let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
 
@@ -48,8 +49,13 @@ pub(crate) async fn run(command: &Command, call: &ToolCall, site: &Site) -> Resu
         status
     };
     let ((stdout, stderr), status) = tokio::join!(biased; pipes, exit);
-    let (status, (output, whole), (complaint, _)) =
-        (status.map_err(cannot_run)?, stdout.map_err(cannot_run)?, stderr.map_err(cannot_run)?);
+    let status = status.map_err(cannot_run)?;
+    let secrets = Secrets::of_command(command);
+    let redact = |text, whole| if whole { secrets.redact(text) } else { secrets.redact_cut(text) };
+    let (output, whole) = stdout.map_err(cannot_run)?;
+    let output = redact(output, whole);
+    let (complaint, complaint_is_whole) = stderr.map_err(cannot_run)?;
+    let complaint = redact(complaint, complaint_is_whole);
     if !status.success() {
         let said = if complaint.trim().is_empty() { &output } else { &complaint };
         return Err(failed(format!("The command failed ({status}): {}", said.trim())));

@@ -19,10 +19,16 @@ use retinue_proto::{
 };
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
-use tokio::time::{Instant, timeout_at};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout_at},
+};
 use tonic::{Request, Response, Status};
 
-use crate::{Site, doubt, failed};
+use crate::{
+    Site, doubt, failed,
+    listing::{Listing, ListingCache},
+};
 
 type Client = ExtensionServiceClient<Channel>;
 
@@ -35,17 +41,22 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) struct Extension {
     source: Arc<Source>,
     client: OnceLock<Result<Client, String>>,
+    listing: Mutex<ListingCache>,
 }
 
 impl Extension {
     pub fn new(source: Arc<Source>) -> Self {
-        Self { source, client: OnceLock::new() }
+        Self { source, client: OnceLock::new(), listing: Mutex::default() }
     }
 
-    pub async fn list_tools(&self) -> Result<Vec<Listed>, String> {
+    pub async fn tools(&self, site: &Site) -> Listing {
+        self.listing.lock().await.get(&self.source, self.list_tools(site)).await
+    }
+
+    async fn list_tools(&self, site: &Site) -> Result<Vec<Listed>, String> {
         let ask = |mut client: Client, request| async move { client.list_tools(request).await };
         let listed = self
-            .send(ListToolsRequest {}, None, self.source.timeout(), ask)
+            .send(ListToolsRequest {}, site, self.source.timeout(), ask)
             .await
             .map_err(|status| describe(&status))?;
         let tools = listed.tools.into_iter().map(|tool| Listed {
@@ -66,7 +77,7 @@ impl Extension {
         let context = Some(site.context(site.idempotency_key(&call.id)));
         let request = CallToolRequest { context, name: name.to_owned(), arguments_json: call.arguments.clone() };
         let ask = |mut client: Client, request| async move { client.call_tool(request).await };
-        match self.send(request, Some(site), call.tool.timeout, ask).await {
+        match self.send(request, site, call.tool.timeout, ask).await {
             Ok(response) if response.is_error => Err(failed(response.result)),
             Ok(response) => Ok(response.result),
             Err(status) => {
@@ -85,7 +96,7 @@ impl Extension {
                 let mut request = $request.clone();
                 (request.context, request.name) = (Some(context), name.to_owned());
                 let ask = |mut client: Client, request| async move { client.$method(request).await };
-                let answered = self.send(request, Some(site), self.source.timeout(), ask).await;
+                let answered = self.send(request, site, self.source.timeout(), ask).await;
                 answered.map_err(|status| Code::ExtensionFailed.because(describe(&status)))
             }};
         }
@@ -118,7 +129,7 @@ impl Extension {
     async fn send<M: Clone, R, F>(
         &self,
         message: M,
-        site: Option<&Site>,
+        site: &Site,
         limit: Duration,
         ask: impl Fn(Client, Request<M>) -> F,
     ) -> Result<R, Status>
@@ -126,13 +137,15 @@ impl Extension {
         F: Future<Output = Result<Response<R>, Status>>,
     {
         let (client, token) = self.prepare().map_err(Status::failed_precondition)?;
-        let (deadline, give_up) = (Instant::now() + limit, Instant::now() + RESTART_PATIENCE.min(limit / 2));
+        let give_up = Instant::now() + RESTART_PATIENCE.min(limit / 2);
         let late = || Status::deadline_exceeded(format!("no answer within {limit:?}"));
         loop {
+            let _permit = site.lease.permit().await;
+            let deadline = Instant::now() + limit;
             let mut request = Request::new(message.clone());
-            request.set_timeout(deadline.saturating_duration_since(Instant::now()));
+            request.set_timeout(limit);
             let bearer = token.as_ref().map(|token| ("authorization", format!("Bearer {}", token.expose_secret())));
-            for (name, value) in site.into_iter().flat_map(Site::trace_context).chain(bearer) {
+            for (name, value) in site.trace_context().chain(bearer) {
                 request.metadata_mut().insert(
                     name,
                     value.parse().map_err(|_| Status::failed_precondition(format!("`{name}` is not ASCII")))?,

@@ -2,12 +2,12 @@
 
 use retinue_agent::ToolCall;
 use retinue_config::{HttpTarget, Secret};
-use retinue_mesh::web;
+use retinue_mesh::{Permit, web};
 use retinue_proto::Failure;
 
 use crate::{MAX_OUTPUT_BYTES, Site, doubt, failed, noting_cut};
 
-pub(crate) async fn call(target: &HttpTarget, call: &ToolCall, site: &Site) -> Result<String, Failure> {
+pub(crate) async fn call(target: &HttpTarget, call: &ToolCall, site: &Site, _: Permit) -> Result<String, Failure> {
     let token = target.token.as_ref().map(Secret::reveal).transpose().map_err(failed)?;
     let caller = site.run.caller.clone().unwrap_or_default();
     let identity = [

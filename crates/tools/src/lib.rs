@@ -3,61 +3,98 @@
 mod command;
 mod extension;
 mod http;
+mod listing;
 mod mcp;
 mod memory;
 mod process;
 pub mod remote;
+mod secrets;
 mod site;
-mod sources;
 
 use std::{collections::HashMap, sync::Arc};
 
+use extension::Extension;
 use retinue_agent::{Consult, Question, ToolCall};
-use retinue_config::{Action, Config, Source, Tool};
+use retinue_config::{Action, Config, Source, Tool, Transport};
 use retinue_mesh::Store;
 use retinue_proto::{
     Code, Failure,
     mesh::{CallResult, Ruling, ruling::Answer},
 };
 pub use site::Site;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The most of a tool's output that is kept. It keeps an event within what gRPC clients accept.
 const MAX_OUTPUT_BYTES: usize = 3_500_000;
 
-/// Programs that run at once in one process; a wide step would otherwise start thousands.
-const MAX_COMMANDS: usize = 256;
-
 /// The connections that all the runs of a process share.
 pub struct Tools {
-    sources: HashMap<String, sources::Connection>,
+    extensions: HashMap<String, Extension>,
+    servers: HashMap<String, mcp::Server>,
     store: Store,
-    commands: Semaphore,
+    commands: Arc<Semaphore>,
+}
+
+/// What a call has waited for. Dropping it makes room for another.
+pub struct Reservation(Reserved);
+
+enum Reserved {
+    Command { _place: OwnedSemaphorePermit },
+    Mcp(mcp::Reservation),
 }
 
 impl Tools {
-    /// Nothing is started or connected until it is first needed.
-    pub fn new(config: &Config, store: Store) -> Self {
-        let sources =
-            config.sources.iter().map(|(name, source)| (name.clone(), sources::Connection::new(source.clone())));
-        Self { sources: sources.collect(), store, commands: Semaphore::new(MAX_COMMANDS) }
+    /// Nothing is started or connected until it is first needed. At most `max_commands` programs run at once.
+    pub fn new(config: &Config, store: Store, max_commands: usize) -> Self {
+        let mut extensions = HashMap::new();
+        let mut servers = HashMap::new();
+        for (name, source) in &config.sources {
+            match &source.transport {
+                Transport::Extension(..) => {
+                    extensions.insert(name.clone(), Extension::new(source.clone()));
+                }
+                Transport::Mcp(settings) => {
+                    servers.insert(name.clone(), mcp::Server::new(source.clone(), settings.clone()));
+                }
+            }
+        }
+        Self { extensions, servers, store, commands: Arc::new(Semaphore::new(max_commands)) }
+    }
+
+    /// Waits for what a call needs before it can be sent.
+    pub async fn reserve(&self, call: &ToolCall, site: &Site) -> Result<Reservation, Failure> {
+        let reserved = match &call.tool.action {
+            Action::Served(source, _) => Reserved::Mcp(find(&self.servers, &source.name)?.reserve(call, site).await?),
+            _ => {
+                let place = self.commands.clone().acquire_owned().await;
+                Reserved::Command { _place: place.map_err(|error| Code::Internal.because(error.to_string()))? }
+            }
+        };
+        Ok(Reservation(reserved))
     }
 
     /// Runs one call. Dropping the future stops it.
-    pub async fn call(&self, call: &ToolCall, site: Site) -> CallResult {
+    pub async fn call(&self, call: &ToolCall, reservation: Option<Reservation>, site: Site) -> CallResult {
         let site = site.of_call(Some(&call.id));
-        let _place = if let Action::Command(_) = call.tool.action { self.commands.acquire().await.ok() } else { None };
+        let permit = site.lease.permit().await;
         let output = async {
-            match &call.tool.action {
-                Action::Http(target) => http::call(target, call, &site).await,
-                Action::Command(command) => command::run(command, call, &site).await,
-                Action::Served(source, name) => {
-                    self.source(&source.name)?.call(name, call, &site).await.map(within_limit)
+            match (&call.tool.action, reservation.as_ref().map(|reservation| &reservation.0)) {
+                (Action::Http(target), _) => http::call(target, call, &site, permit).await,
+                (Action::Command(command), Some(Reserved::Command { .. })) => {
+                    command::run(command, call, &site, permit).await
                 }
-                Action::Remember(slot, scope) => memory::remember(&self.store, slot, *scope, call, &site).await,
-                Action::Recall(slot, scope) => memory::search(&self.store, slot, *scope, call, &site).await,
-                Action::Caller | Action::Delegate(_) => {
-                    Err(Code::Internal.because("the agent loop runs this kind of tool"))
+                (Action::Served(source, name), Some(Reserved::Mcp(server))) => {
+                    server.call(&source.name, name, call, &site, permit).await.map(within_limit)
+                }
+                (Action::Served(source, name), _) => {
+                    find(&self.extensions, &source.name)?.call_tool(name, call, &site).await.map(within_limit)
+                }
+                (Action::Remember(slot, scope), _) => {
+                    memory::remember(&self.store, slot, *scope, call, &site, permit).await
+                }
+                (Action::Recall(slot, scope), _) => memory::search(&self.store, slot, *scope, call, &site).await,
+                (Action::Command(_) | Action::Caller | Action::Delegate(_), _) => {
+                    Err(Code::Internal.because("this call cannot be made from here"))
                 }
             }
         };
@@ -67,7 +104,7 @@ impl Tools {
         call.result(output)
     }
 
-    /// Asks a question. No answer is an answer too, and the agent loop fails closed on it.
+    /// Asks a question. A failure to get an answer is stored as the ruling, and the agent loop fails closed on it.
     pub async fn consult(&self, consult: &Consult, site: Site) -> Ruling {
         let site = site.of_call(consult.call_id.as_deref());
         let answer = async {
@@ -75,22 +112,34 @@ impl Tools {
                 (Question::Recall(request), _) => {
                     Ok(Some(Answer::Text(memory::recall(&self.store, request.clone()).await?)))
                 }
-                (_, Some(function)) => self.source(&function.extension)?.consult(&function.name, consult, &site).await,
+                (_, Some(function)) => {
+                    find(&self.extensions, &function.extension)?.consult(&function.name, consult, &site).await
+                }
                 (_, None) => Err(Code::Internal.because("a question for nobody")),
             }
         };
         consult.ruling(answer.await.unwrap_or_else(|failure| Some(Answer::Failure(failure.into()))))
     }
 
-    /// Every tool of the sources.
-    pub async fn discover(&self, sources: &[Arc<Source>]) -> Result<Vec<Arc<Tool>>, Failure> {
-        let lists = sources.iter().map(|source| async { self.source(&source.name)?.tools().await });
+    /// Every tool of the sources. `sandboxed` says that a server which is started for this must be in a sandbox.
+    pub async fn discover(
+        &self,
+        sources: &[Arc<Source>],
+        sandboxed: bool,
+        site: &Site,
+    ) -> Result<Vec<Arc<Tool>>, Failure> {
+        let lists = sources.iter().map(|source| async {
+            match source.transport {
+                Transport::Extension(..) => find(&self.extensions, &source.name)?.tools(site).await,
+                Transport::Mcp(_) => find(&self.servers, &source.name)?.tools(site, sandboxed).await,
+            }
+        });
         Ok(futures::future::try_join_all(lists).await?.concat())
     }
+}
 
-    fn source(&self, name: &str) -> Result<&sources::Connection, Failure> {
-        self.sources.get(name).ok_or_else(|| Code::Internal.because(format!("`{name}` is not configured")))
-    }
+fn find<'a, T>(sources: &'a HashMap<String, T>, name: &str) -> Result<&'a T, Failure> {
+    sources.get(name).ok_or_else(|| Code::Internal.because(format!("`{name}` is not configured")))
 }
 
 /// Warns the model off repeating a call that may have been carried out.

@@ -2,7 +2,7 @@
 
 use retinue_agent::{ToolCall, shelf};
 use retinue_config::MemoryScope;
-use retinue_mesh::{Store, rpc};
+use retinue_mesh::{Permit, Store, rpc};
 use retinue_proto::{
     Failure,
     mesh::{Memory, RecallRequest, RememberRequest},
@@ -23,6 +23,7 @@ pub(crate) async fn remember(
     scope: MemoryScope,
     call: &ToolCall,
     site: &Site,
+    _: Permit,
 ) -> Result<String, Failure> {
     let memory = Some(Memory { text: argument(call, "text") });
     rpc!(

@@ -8,6 +8,7 @@ use std::{
 };
 
 use retinue_config::Command;
+use retinue_mesh::Permit;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Child;
 
@@ -33,6 +34,7 @@ pub(crate) fn start(
     command: &Command,
     sandboxed: bool,
     more_env: impl IntoIterator<Item = (&'static str, String)>,
+    _: Permit,
 ) -> Result<(Child, Group), String> {
     let program = locate(&command.program, &command.folder)
         .ok_or_else(|| format!("Cannot run `{}`: there is no such program.", command.program))?;
@@ -42,7 +44,7 @@ pub(crate) fn start(
         .args(&command.arguments)
         .current_dir(&command.folder)
         .env_clear()
-        .envs(command.env.iter().filter_map(|name| Some((name, env::var_os(name)?))))
+        .envs(command.variables().filter_map(|name| Some((name, env::var_os(name)?))))
         .envs(more_env)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -32,9 +32,8 @@ pub async fn call(call: &RemoteCall, site: &Site) -> RemoteReply {
     // Hanging up would not stop the task, and only the reply tells which one to cancel.
     let (call, site, (sender, reply)) = (call.clone(), site.clone(), oneshot::channel());
     tokio::spawn(async move {
-        if let Err(RemoteReply { attached: Some(attached), end: Ok(RemoteEnd::Accepted), .. }) =
-            sender.send(exchange(&call, &site).await)
-        {
+        let Some(reply) = site.lease.run(exchange(&call, &site)).await else { return };
+        if let Err(RemoteReply { attached: Some(attached), end: Ok(RemoteEnd::Accepted), .. }) = sender.send(reply) {
             let request = RemoteRequest::Abandon { remote_id: attached.task_id.clone() };
             exchange(&RemoteCall { attached, request, ..call }, &site).await;
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use retinue_mesh::Lease;
 use retinue_proto::{
     api::{CallContext, Subagent},
     ids,
@@ -16,6 +17,7 @@ pub struct Site {
     pub task: u32,
     /// The span that the call belongs to.
     pub span: u64,
+    pub lease: Lease,
 }
 
 impl Site {

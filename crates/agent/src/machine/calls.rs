@@ -109,7 +109,10 @@ impl Machine {
 
     /// Never refuses: a refusal is the call's result.
     fn advance_call(&mut self, id: &str, member: &Member, transfers: &mut Transfers) -> Progress {
-        let call = self.log.call(id).filter(|_| !self.calls_in_flight.contains(id)).ok_or(Halt::Wait)?;
+        if self.calls_in_flight.contains(id) || self.reservations.is_waiting(id) {
+            return Err(Halt::Wait);
+        }
+        let call = self.log.call(id).ok_or(Halt::Wait)?;
         let name = call.name.clone();
         let is_transfer = member.tools.get(&name).is_some_and(|tool| matches!(tool.role, Role::Transfer(_)));
         let ran = match &call.phase {
@@ -180,19 +183,32 @@ impl Machine {
             Action::Caller => return self.ask_about_tool(checked, offered, ApprovalKind::Caller),
             Action::Delegate(delegate) => return self.start_delegate(checked, delegate),
             _ if self.draining => return Err(Halt::Wait),
-            _ if !tool.repeatable => self.record(Kind::CallSent(CallSent { call_id: checked.id.to_owned() })),
             _ => {}
         }
-        self.must_commit = true;
-        self.calls_in_flight.insert(checked.id.to_owned());
-        let sandboxed = self.policies().any(|policy| policy.sandbox);
-        self.effects.push(Effect::CallTool(ToolCall {
+        let call = ToolCall {
             id: checked.id.to_owned(),
             name: offered.name.clone(),
             tool: tool.clone(),
-            sandboxed,
+            sandboxed: self.is_sandboxed(),
             arguments: checked.arguments.json.clone(),
-        }));
+        };
+        self.must_commit = true;
+        if tool.action.needs_reservation() {
+            match self.reservations.take(&call.id) {
+                Some(Ok(())) => {}
+                Some(Err(failure)) => return Ok(call.result(Err(failure))),
+                None => {
+                    self.reservations.request(&call.id);
+                    self.effects.push(Effect::Reserve(call));
+                    return Err(Halt::Wait);
+                }
+            }
+        }
+        if !tool.repeatable {
+            self.record(Kind::CallSent(CallSent { call_id: call.id.clone() }));
+        }
+        self.calls_in_flight.insert(call.id.clone());
+        self.effects.push(Effect::CallTool(call));
         Err(Halt::Wait)
     }
 
@@ -211,6 +227,7 @@ impl Machine {
         {
             self.withdraw_approval(&result.call_id);
             self.calls_in_flight.remove(&result.call_id);
+            self.reservations.cancel(&result.call_id);
             match self.log.turn.remote {
                 Some(_) if self.log.turn.conclusion.is_some() || self.stop.is_some() => {}
                 Some(_) => self.accept_remote_answer(result.content),

@@ -38,6 +38,7 @@ impl Machine {
     fn abandon_call(&mut self, id: &str, reason: FinishReason) {
         self.open_call(id);
         self.withdraw_approval(id);
+        self.reservations.cancel(id);
         let Some(call) = self.log.call(id).cloned() else { return };
         // A result that hooks were to see first is not shown without them.
         let unhooked = self.hooks(Hook::AfterTool).is_empty();

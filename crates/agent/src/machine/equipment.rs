@@ -59,7 +59,8 @@ impl Machine {
             if !self.draining && self.calls_in_flight.insert(DISCOVERY.to_owned()) {
                 let sources: IndexMap<_, _> =
                     agent.selections.iter().map(|chosen| (&chosen.source.name, chosen.source.clone())).collect();
-                self.effects.push(Effect::Discover(sources.into_values().collect()));
+                let sources = sources.into_values().collect();
+                self.effects.push(Effect::Discover { sources, sandboxed: self.is_sandboxed() });
             }
             return Err(Halt::Wait);
         };
@@ -80,6 +81,10 @@ impl Machine {
             tools.filter(|tool| added.insert(Arc::as_ptr(tool))).for_each(|tool| member.add_found(tool));
         }
         Ok(())
+    }
+
+    pub(super) fn stop_discovery(&mut self) {
+        self.calls_in_flight.remove(DISCOVERY);
     }
 
     pub(super) fn take_discovered(&mut self, found: Result<Vec<Arc<Tool>>, Failure>) {

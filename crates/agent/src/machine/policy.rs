@@ -59,6 +59,11 @@ impl Machine {
         names.filter_map(|name| self.team.local(name)).map(|agent| &agent.policy)
     }
 
+    /// Whether every program that this task starts runs in a sandbox.
+    pub(super) fn is_sandboxed(&self) -> bool {
+        self.policies().any(|policy| policy.sandbox)
+    }
+
     /// The answer from the log, or else the question goes out. `None` is a plain go-ahead.
     pub(super) fn consult(
         &mut self,

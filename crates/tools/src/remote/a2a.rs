@@ -33,6 +33,7 @@ pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<Remot
     let accepted = || RemoteReply { attached: Some(call.attached.clone()), ..ended(Ok(RemoteEnd::Accepted)) };
     match &call.request {
         RemoteRequest::Follow { answered } => Ok(ended(conclude(link, &follow(link, task_id, answered).await?))),
+        // This takes no permit, since it is also how a process that has lost the task undoes what it started.
         RemoteRequest::Abandon { .. } => Binding::find(link).await?.cancel(task_id).await.map(|()| accepted()),
         RemoteRequest::Message(input) => send(link, call, vec![Part::text(input)]).await,
         RemoteRequest::Decision { remote_id, kind, decision } => {
@@ -56,7 +57,9 @@ async fn send(link: &Link<'_>, call: &RemoteCall, parts: Vec<Part>) -> Result<Re
         task_push_notification_config: None,
     };
     let request = SendMessageRequest { message, configuration: Some(configuration), metadata: None, tenant: None };
-    let (context_id, task_id, end) = match Binding::find(link).await?.send(request).await? {
+    let remote = Binding::find(link).await?;
+    let permit = link.site.lease.permit().await;
+    let (context_id, task_id, end) = match remote.send(request, permit).await? {
         SendMessageResponse::Message(said) => {
             (said.context_id.unwrap_or_default(), String::new(), answer(link, said.parts.iter()))
         }

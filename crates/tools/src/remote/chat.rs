@@ -41,6 +41,7 @@ async fn decide(link: &Link<'_>, session: &str, remote_id: &str, body: Value) ->
 
 async fn post(link: &Link<'_>, path: &[&str], body: Value) -> Result<web::Events, Failure> {
     let request = link.request(web::join(&link.remote.target.url, path.iter().copied()), Some(&body))?;
+    let _permit = link.site.lease.permit().await;
     Ok(web::events(link.send(request.header("accept", "text/event-stream")).await?, link.remote.idle_timeout))
 }
 

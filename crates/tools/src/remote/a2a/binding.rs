@@ -12,7 +12,7 @@ use a2a_pb::{
 };
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use reqwest::Response;
-use retinue_mesh::{Channel, web};
+use retinue_mesh::{Channel, Permit, web};
 use retinue_proto::Failure;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -102,7 +102,7 @@ impl<'a> Binding<'a> {
         })
     }
 
-    pub async fn send(&self, request: SendMessageRequest) -> Result<SendMessageResponse, Failure> {
+    pub async fn send(&self, request: SendMessageRequest, _: Permit) -> Result<SendMessageResponse, Failure> {
         let request = SendMessageRequest { tenant: self.tenant.clone(), ..request };
         match &self.wire {
             Wire::Grpc(client) => {

@@ -1,0 +1,100 @@
+//! Keeping the secrets that a program or a server was given out of what it says.
+
+use std::env;
+
+use retinue_config::Command;
+use retinue_mesh::web;
+use secrecy::{ExposeSecret, SecretString};
+use url::Url;
+
+/// Variables that describe the machine. Programs print their values for good reasons.
+const ORDINARY: [&str; 11] =
+    ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "PWD", "TMPDIR", "TERM", "TZ", "LANG", "LANGUAGE"];
+/// A shorter value, such as `1` or `debug`, would be found all over ordinary output.
+const MIN_BYTES: usize = 8;
+/// A variable with one of these words in its name is a secret even if it is short.
+const SECRET_WORDS: [&str; 6] = ["KEY", "TOKEN", "SECRET", "PASS", "PASSWORD", "PIN"];
+const MIN_NAMED_BYTES: usize = 4;
+
+/// Longest first, so that a secret which holds another is removed whole.
+#[derive(Default)]
+pub(crate) struct Secrets(Vec<SecretString>);
+
+impl Secrets {
+    pub fn of_token(token: Option<SecretString>) -> Self {
+        Self(token.into_iter().collect())
+    }
+
+    pub fn of_command(command: &Command) -> Self {
+        Self::of_variables(command.env.iter().filter_map(|name| Some((name.as_str(), env::var(name).ok()?))))
+    }
+
+    fn of_variables<'a>(variables: impl IntoIterator<Item = (&'a str, String)>) -> Self {
+        let mut secrets = Vec::new();
+        for (name, value) in variables {
+            if ORDINARY.contains(&name) || name.starts_with("LC_") {
+                continue;
+            }
+            let name = name.to_uppercase();
+            let is_named_secret = name.split('_').any(|part| SECRET_WORDS.iter().any(|word| part.ends_with(word)));
+            let min_bytes = if is_named_secret { MIN_NAMED_BYTES } else { MIN_BYTES };
+            // By the line, so that a key is found however its line ends are written.
+            let lines = value.lines().map(str::trim).filter(|line| line.len() >= min_bytes);
+            secrets.extend(lines.map(str::to_owned));
+            if let Ok(url) = Url::parse(value.trim())
+                && let Some(password) = url.password()
+            {
+                let password = percent_encoding::percent_decode_str(password).decode_utf8_lossy();
+                if password.len() >= MIN_NAMED_BYTES {
+                    secrets.push(password.into_owned());
+                }
+            }
+        }
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        Self(secrets.into_iter().map(SecretString::from).collect())
+    }
+
+    pub fn redact(&self, text: String) -> String {
+        self.0.iter().fold(text, |text, secret| web::redact(text, Some(secret)))
+    }
+
+    /// The same for a text that was cut short, and so may end in the first part of a secret.
+    pub fn redact_cut(&self, text: String) -> String {
+        let mut text = self.redact(text);
+        for secret in &self.0 {
+            let secret = secret.expose_secret();
+            let mut starts = secret.char_indices().rev().map(|(end, _)| &secret[..end]);
+            if let Some(start) = starts.find(|start| text.ends_with(start)) {
+                text.truncate(text.len() - start.len());
+            }
+        }
+        text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn secrets(variables: &[(&'static str, &str)]) -> Secrets {
+        Secrets::of_variables(variables.iter().map(|(name, value)| (*name, (*value).to_owned())))
+    }
+
+    #[test]
+    fn a_password_and_the_lines_of_a_key_are_found_by_themselves() {
+        let secrets = secrets(&[("DB_URL", "postgres://app:hun%40ter@db/app"), ("CERT", "first-line\nsecond-line")]);
+        let said = r"postgres://app:hun%40ter@db/app refused hun@ter and first-line\nsecond-line";
+        assert_eq!(secrets.redact(said.to_owned()), r"[redacted] refused [redacted] and [redacted]\n[redacted]");
+    }
+
+    #[test]
+    fn ordinary_and_short_values_stay_unless_their_name_says_secret() {
+        let secrets = secrets(&[("HOME", "/home/someone"), ("MODE", "debug"), ("PGPASSWORD", "s3cr")]);
+        assert_eq!(secrets.redact("/home/someone debug s3cr".to_owned()), "/home/someone debug [redacted]");
+    }
+
+    #[test]
+    fn a_cut_leaves_no_part_of_a_secret() {
+        assert_eq!(secrets(&[("TOKEN", "abcdefghij")]).redact_cut("use abcdefg".to_owned()), "use ");
+    }
+}
