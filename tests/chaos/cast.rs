@@ -18,6 +18,13 @@ pub fn define(s: &mut Scenario, records: &Records) {
         let records = records.clone();
         s.tool_with(name, options, move |hit| perform(name, hit, &records));
     }
+    // These two run as commands, for which each process has one place. So calls queue, and faults find them waiting.
+    for name in ["write", "pay"] {
+        let url = s.config["tools"][name].as_object_mut().unwrap().remove("http").unwrap()["url"].take();
+        let post = r#"exec curl --silent --fail --json @- --header "Idempotency-Key: $RETINUE_IDEMPOTENCY_KEY" "$0""#;
+        let run = json!(["sh", "-c", post, url]);
+        s.config["tools"][name]["command"] = json!({ "run": run, "env": ["PATH", "RETINUE_IDEMPOTENCY_KEY"] });
+    }
     for name in ["lead", "desk", "helper"] {
         let records = records.clone();
         let options = json!({ "tools": ["read", "write", "pay"], "subagents": ["helper"], "max_subagent_depth": 2 });
@@ -33,6 +40,9 @@ fn taking_time(answer: Answer, longest_ms: u64) -> Answer {
 }
 
 fn perform(tool: &str, hit: &Hit, records: &Records) -> Answer {
+    if hit.body.is_null() {
+        return Answer::refusal(400, "the command outlived the process that was to give it its arguments");
+    }
     let (path, mut notes) = (text(&hit.body["path"]), records.read());
     notes.quote(text(&hit.body["stamp"]));
     let (key, amount) = (hit.header("idempotency-key").to_owned(), hit.body["amount"].as_u64().unwrap());

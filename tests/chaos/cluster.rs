@@ -98,7 +98,7 @@ impl Cluster {
             let mut command =
                 command_under(&launcher, &self.folder, &[(NAME_VARIABLE.to_owned(), member.name.clone())]);
             command
-                .args(["serve", "--listen=127.0.0.1:0", &format!("--lease={LEASE:?}"), "-c"])
+                .args(["serve", "--listen=127.0.0.1:0", "--max-commands=1", &format!("--lease={LEASE:?}"), "-c"])
                 .arg(&file)
                 .args(&member.flags);
             let log = self.folder.join(format!("{}-{}.log", member.name, self.starts.replace(self.starts.get() + 1)));
