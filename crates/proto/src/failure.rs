@@ -48,10 +48,13 @@ codes! {
     SessionBusy "SESSION_BUSY" Aborted,
     SessionAwaitingApproval "SESSION_AWAITING_APPROVAL" Aborted,
     ApprovalAlreadyDecided "APPROVAL_ALREADY_DECIDED" Aborted,
+    RequestIdReused "REQUEST_ID_REUSED" InvalidArgument,
     RequestTooLarge "REQUEST_TOO_LARGE" OutOfRange,
     UnsupportedMediaType "UNSUPPORTED_MEDIA_TYPE" InvalidArgument,
     ResourceExhausted "RESOURCE_EXHAUSTED" ResourceExhausted,
     Unavailable "UNAVAILABLE" Unavailable,
+    NewerFormat "NEWER_FORMAT" Unavailable,
+    DataDamaged "DATA_DAMAGED" DataLoss,
     Internal "INTERNAL" Internal,
 
     // The rest describe runs and tool calls; no RPC fails with them.
@@ -107,7 +110,7 @@ pub struct Failure {
 impl Failure {
     /// Whether the same call may succeed later, or on another replica.
     pub fn is_transient(&self) -> bool {
-        self.code == Code::Unavailable
+        matches!(self.code, Code::Unavailable | Code::NewerFormat)
     }
 }
 

@@ -21,6 +21,11 @@ pub fn runs_before(at: Millis) -> String {
     format!("run_{:012x}", at.max(0))
 }
 
+/// The same for the approvals of those runs.
+pub fn approvals_before(at: Millis) -> String {
+    format!("apr_{}", run_digits(&runs_before(at)))
+}
+
 fn run_digits(run_id: &str) -> &str {
     run_id.strip_prefix("run_").unwrap_or(run_id)
 }

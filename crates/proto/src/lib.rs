@@ -1,5 +1,6 @@
 //! The generated contracts, and the few rules that every reader of them must share.
 
+mod access;
 mod describe;
 mod events;
 pub mod exact;
@@ -10,6 +11,7 @@ pub mod json;
 mod names;
 pub mod page;
 pub mod queue;
+mod shelf;
 pub mod time;
 mod usage;
 
@@ -26,8 +28,12 @@ mod generated {
     }
 }
 
+pub use access::ALL_ROLES;
 pub use failure::{Code, Failure};
 pub use generated::{mesh::v1 as mesh, v1 as api};
+
+/// The version of all that is stored. Raise it with any change that an older process would misread or drop.
+pub const FORMAT: u32 = 2;
 
 /// Descriptors of the public contract, for reflection and JSON.
 pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));

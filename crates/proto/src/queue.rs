@@ -1,7 +1,6 @@
 //! Names of the queues that tasks wait in.
 //!
-//! A name starts with the log's version, so that during an upgrade no process claims a log it cannot read.
-
+//! Stored tasks hold these names, so their form must stay as it is.
 /// Tasks that only need their conversation closed, which takes no definition.
 pub const CLOSING: &str = "1/close";
 

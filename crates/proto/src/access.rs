@@ -1,0 +1,80 @@
+//! Who owns a run, who may start an agent, and who may decide an approval.
+
+use crate::{
+    Code, Failure,
+    api::{Approval, Decision},
+    mesh::{RunContext, StartRights},
+};
+
+/// The role of a local operator, which stands for every other.
+pub const ALL_ROLES: &str = "*";
+
+impl RunContext {
+    pub fn tenant(&self) -> &str {
+        self.caller.as_ref().map_or("", |caller| &caller.tenant)
+    }
+
+    /// The principal that started it.
+    pub fn principal(&self) -> &str {
+        self.caller.as_ref().map_or("", |caller| &caller.principal)
+    }
+
+    /// The principal that it belongs to.
+    pub fn owner(&self) -> &str {
+        if self.session_owner.is_empty() { self.principal() } else { &self.session_owner }
+    }
+}
+
+impl StartRights {
+    pub fn allow(&self, agent: &str, is_entry: bool) -> bool {
+        let is_named = !self.limited || self.agents.iter().any(|named| named == agent);
+        is_named && (is_entry || !self.entries_only)
+    }
+}
+
+impl Approval {
+    /// The approval's own demands on whoever decides it, beyond their scope.
+    pub fn check_decider(&self, principal: &str, roles: &[String]) -> Result<(), Failure> {
+        if !self.roles.is_empty() && !roles.iter().any(|role| role == ALL_ROLES || self.roles.contains(role)) {
+            let cause = format!("deciding this takes one of the roles: {}", self.roles.join(", "));
+            return Err(Code::PermissionDenied.because(cause));
+        }
+        if self.excludes_requester && self.requested_by == principal {
+            let cause = format!("`{principal}` started this run, so somebody else must decide");
+            return Err(Code::PermissionDenied.because(cause));
+        }
+        Ok(())
+    }
+
+    /// Whether only a person may decide it, and no rule.
+    pub fn needs_a_person(&self) -> bool {
+        !self.roles.is_empty() || self.excludes_requester
+    }
+
+    /// What is kept once its run is deleted. Fields are named one by one, so that a new one is not kept by mistake.
+    pub fn without_content(&self) -> Self {
+        let decision = self.decision.as_ref().map(|decision| Decision {
+            approved: decision.approved,
+            decided_by: decision.decided_by.clone(),
+            decided_at: decision.decided_at,
+            ..Decision::default()
+        });
+        Self {
+            id: self.id.clone(),
+            run_id: self.run_id.clone(),
+            kind: self.kind,
+            state: self.state,
+            agent: self.agent.clone(),
+            subagent_path: self.subagent_path.clone(),
+            tool_call_id: self.tool_call_id.clone(),
+            tool_name: self.tool_name.clone(),
+            roles: self.roles.clone(),
+            requested_by: self.requested_by.clone(),
+            excludes_requester: self.excludes_requester,
+            created_at: self.created_at,
+            decision,
+            content_erased: true,
+            ..Self::default()
+        }
+    }
+}
