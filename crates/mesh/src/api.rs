@@ -3,9 +3,10 @@
 use retinue_proto::{
     Failure,
     api::{
-        Approval, GetRunRequest, ListApprovalsRequest, ListRunsRequest, Run, agent_service_client::AgentServiceClient,
-        approval_service_client::ApprovalServiceClient, run_service_client::RunServiceClient,
-        session_service_client::SessionServiceClient,
+        Approval, GetIdentityRequest, GetRunRequest, ListApprovalsRequest, ListRunsRequest, Run,
+        agent_service_client::AgentServiceClient, approval_service_client::ApprovalServiceClient,
+        identity_service_client::IdentityServiceClient, memory_service_client::MemoryServiceClient,
+        run_service_client::RunServiceClient, session_service_client::SessionServiceClient,
     },
 };
 use tonic::{Response, Status};
@@ -61,6 +62,15 @@ impl Api {
 
     pub fn agents(&self) -> AgentServiceClient<Channel> {
         AgentServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    pub fn memory(&self) -> MemoryServiceClient<Channel> {
+        MemoryServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    /// The principal that the server takes this caller for.
+    pub async fn principal(&self) -> Result<String, Failure> {
+        Ok(call(IdentityServiceClient::new(self.0.clone()).get_identity(GetIdentityRequest {})).await?.principal)
     }
 
     /// All of a run's approvals, the settled ones too.

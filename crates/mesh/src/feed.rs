@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Channel, Store, lock};
+use crate::{Channel, Store, lock, spawn_core};
 
 /// A subscriber that falls further behind loses news and is told to read again.
 const BACKLOG: usize = 1024;
@@ -56,13 +56,15 @@ impl Feed {
     pub fn new(store: &Store) -> Self {
         let feed = Self(Arc::default());
         let (following, mut replicas) = (feed.clone(), store.replicas());
-        tokio::spawn(async move {
+        spawn_core("the feed", async move {
             let mut streams = HashMap::new();
             loop {
                 let current = replicas.borrow_and_update().clone();
                 streams.retain(|address, _| current.contains_key(address));
                 for (address, client) in current {
-                    let follow = || AbortOnDropHandle::new(tokio::spawn(following.clone().follow(client)));
+                    let follow = || {
+                        AbortOnDropHandle::new(spawn_core("a follower of the store", following.clone().follow(client)))
+                    };
                     streams.entry(address).or_insert_with(follow);
                 }
                 if replicas.changed().await.is_err() {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use aws_lc_rs::{constant_time, digest};
 use axum::{Router, extract::Request, middleware::Next, response::Response};
 use http::{
-    HeaderMap, Uri,
+    HeaderMap, Uri, Version,
     header::{AUTHORIZATION, HOST, ORIGIN},
     uri::Authority,
 };
@@ -51,7 +51,12 @@ pub fn is_health_check(uri: &Uri) -> bool {
 
 /// Keeps web pages away from a port that asks for no credential: by their origin, or by a name of theirs that was
 /// pointed at this machine.
-pub fn require_local(uri: &Uri, headers: &HeaderMap) -> Result<(), Failure> {
+pub fn require_local(version: Version, uri: &Uri, headers: &HeaderMap) -> Result<(), Failure> {
+    if is_forwarded(version, headers) {
+        let cause =
+            "this request seems to come through a proxy; add `auth` to the configuration to serve other machines";
+        return Err(Code::PermissionDenied.because(cause));
+    }
     let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let authority = uri.authority().cloned().or_else(|| header(HOST)?.parse::<Authority>().ok());
     let is_loopback = |host: &str| {
@@ -70,6 +75,22 @@ pub fn require_local(uri: &Uri, headers: &HeaderMap) -> Result<(), Failure> {
     }
 }
 
+/// A proxy on this machine makes every caller look local. By default nginx adds no header, but it speaks HTTP/1.0.
+fn is_forwarded(version: Version, headers: &HeaderMap) -> bool {
+    const NAMES: [&str; 7] = [
+        "forwarded",
+        "via",
+        "x-real-ip",
+        "x-client-ip",
+        "x-original-forwarded-for",
+        "true-client-ip",
+        "cf-connecting-ip",
+    ];
+    let is_from_proxy =
+        |name: &str| NAMES.contains(&name) || name.starts_with("x-forwarded-") || name.starts_with("x-envoy-");
+    version == Version::HTTP_10 || headers.keys().any(|name| is_from_proxy(name.as_str()))
+}
+
 /// Guards a port between services: by the mesh's token if there is one, or else as a local port.
 pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
     let token = token.map(Credential::new);
@@ -79,13 +100,13 @@ pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
             Some(token) if token.is_presented(request.headers()) => Ok(()),
             // Not the caller's fault and not for it to fix, so it is told only that a service is out of reach.
             Some(_) => Err(Code::Unavailable.because("a service refused this one's mesh token; give all the same one")),
-            None => require_local(request.uri(), request.headers()),
+            None => require_local(request.version(), request.uri(), request.headers()),
         };
         async move {
-            match verdict {
+            crate::format::announce(match verdict {
                 Ok(()) => next.run(request).await,
                 Err(failure) => grpc_refusal(failure),
-            }
+            })
         }
     }))
 }

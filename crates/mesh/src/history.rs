@@ -37,6 +37,11 @@ async fn page(store: &Store, prefix: &Prefix, skip: u32) -> Result<Vec<Record>, 
         return Ok(Vec::new());
     }
     let records = rpc!(store, read_log, ReadLogRequest { prefix: Some(prefix.clone()), skip }).await?.records;
+    if records.iter().flat_map(|record| &record.entries).any(|entry| entry.kind.is_none()) {
+        return Err(
+            Code::DataDamaged.because("the conversation has a log entry that this version of Retinue does not know")
+        );
+    }
     if records.is_empty() && prefix.length != u32::MAX {
         return Err(Code::SessionNotFound.because("the conversation has been deleted"));
     }

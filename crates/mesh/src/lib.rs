@@ -1,8 +1,10 @@
 //! What every service shares: finding and calling peers, listening, guards, outbound HTTP and telemetry.
 
 mod api;
+mod core_task;
 pub mod deliveries;
 mod feed;
+mod format;
 pub mod guard;
 pub mod history;
 mod lease;
@@ -16,6 +18,7 @@ pub mod web;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use api::{Api, Listed, call, pages};
+pub use core_task::{core, spawn_core};
 pub use feed::{Feed, Subscription};
 pub use lease::{Lease, LeaseKeeper, Permit};
 pub use listener::{Listener, with_health_and_reflection};

@@ -30,6 +30,8 @@ use tonic::{
 use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
 use url::Url;
 
+use crate::{format, spawn_core};
+
 /// A connection or an in-memory service; callers cannot tell which.
 pub type Channel = BoxCloneSyncService<Request<Body>, Response<Body>, Status>;
 
@@ -93,7 +95,7 @@ impl<C: Client> Peer<C> {
     /// Every address that the URLs resolve to, now and as that changes.
     pub fn remote(urls: Vec<Url>, trust: Trust) -> Self {
         let (replicas, receiver) = watch::channel(BTreeMap::new());
-        tokio::spawn(async move {
+        spawn_core("the resolver of peers", async move {
             while !replicas.is_closed() {
                 let addresses = resolve(&urls).await;
                 // When DNS fails, the replicas that were known are a better guess than none.
@@ -199,7 +201,11 @@ fn update<C: Client>(known: &mut BTreeMap<String, C>, addresses: BTreeMap<String
     for (address, name) in addresses {
         if let Entry::Vacant(place) = known.entry(address) {
             match connect_as(place.key(), Some(&name), trust) {
-                Ok(channel) => drop(place.insert(C::over(channel))),
+                Ok(channel) => {
+                    let channel =
+                        channel.map_result(|response: Result<_, Status>| response.and_then(format::require_current));
+                    place.insert(C::over(Channel::new(channel)));
+                }
                 Err(error) => tracing::warn!("cannot use {}: {}", place.key(), crate::web::root_cause(&*error)),
             }
         }

@@ -77,7 +77,13 @@ async fn drive(
     if let Some(predecessor) = holding.predecessor.take() {
         predecessor.await.ok();
     }
-    let mut driver = Box::pin(prepare(&runner, &holding, assignment)).await?;
+    let stop = assignment.stop.clone().map(Box::new);
+    let mut driver = match Box::pin(prepare(&runner, &holding, assignment)).await {
+        Err(failure) if failure.code == Code::DataDamaged => {
+            return Box::pin(fail_unread(&runner, &holding.claim, stop, failure)).await;
+        }
+        prepared => prepared?,
+    };
     match driver.work(&mut holding).await? {
         Standing::Released => {
             slot.freed = true;
@@ -102,6 +108,25 @@ async fn drive(
         }
     }
     Ok(())
+}
+
+/// A task whose log cannot be read fails its run. It is then claimed to be closed, and ends with nothing written.
+async fn fail_unread(
+    runner: &Shared,
+    claim: &Claim,
+    stop: Option<Box<Conclusion>>,
+    failure: Failure,
+) -> Result<(), Failure> {
+    tracing::error!(run_id = claim.run_id, "failing a run: {failure}");
+    let mut commit = Commit { claim: Some(claim.clone()), sequence: 1, ..Commit::default() };
+    match stop {
+        Some(stop) => {
+            let outcome = Outcome { finish_reason: stop.finish_reason, error: stop.error, ..Outcome::default() };
+            commit.then = Some(Then::End(outcome));
+        }
+        None => commit.fail_run = Some(failure.into()),
+    }
+    runner.link.insist(|| attach_request::Kind::Commit(Box::new(commit.clone()))).await.map(drop)
 }
 
 async fn prepare(

@@ -14,10 +14,10 @@ use std::{sync::Arc, time::Duration};
 
 use retinue_agent::Team;
 use retinue_config::Config;
-use retinue_mesh::{Store, telemetry::Tracing};
+use retinue_mesh::{Store, spawn_core, telemetry::Tracing};
 use retinue_models::Models;
 use retinue_proto::{
-    Code, Failure, api,
+    Code, FORMAT, Failure, api,
     mesh::{NewRun, Offer, attach_request, attach_response},
     queue,
 };
@@ -81,8 +81,8 @@ impl Runner {
             drivers: TaskTracker::new(),
             draining: CancellationToken::new(),
         });
-        tokio::spawn(link::maintain(shared.clone()));
-        tokio::spawn(claims::renew(shared.clone()));
+        spawn_core("the link to the store", link::maintain(shared.clone()));
+        spawn_core("the renewal of leases", claims::renew(shared.clone()));
         Self(shared)
     }
 
@@ -137,6 +137,7 @@ impl Shared {
             slots: self.slots,
             lease_ms: self.lease_ms(),
             held: self.claims.held(),
+            format: FORMAT,
         }
     }
 
