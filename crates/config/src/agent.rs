@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use serde_json::Value;
 
 use crate::{
-    Condition, Config, Function, Handoff, HttpTarget, Model, Policy, Schema, Selection, Skill, Slot, Tool,
+    Action, Condition, Config, Function, Handoff, HttpTarget, Model, Policy, Schema, Selection, Skill, Slot, Tool,
     links::Names,
     reader::{Fields, Item},
 };
@@ -20,6 +20,8 @@ pub struct Agent {
     pub placement: Placement,
     /// The workers that run it as a sub-agent; `None` is the default pool.
     pub pool: Option<String>,
+    /// Whether callers may start it; `None` leaves that to [`Config::entries`].
+    pub entry: Option<bool>,
     /// Changes when its definition, or that of one of its tools, does.
     pub fingerprint: String,
     /// Whether it came through the API and not from the file.
@@ -131,8 +133,12 @@ impl Agent {
             None => Some(Placement::Local(Box::new(LocalAgent::read(&mut fields, config, names)))),
         };
         let placement = placement.unwrap_or(Placement::Local(Box::default()));
+        let entry = fields.read("entry", Item::flag);
+        if entry == Some(true) && (pool.is_some() || matches!(placement, Placement::Remote(_))) {
+            item.at("entry").reject("a remote agent, or one with a `pool`, can only be a sub-agent", "remove `entry`");
+        }
         let mut agent =
-            Self { name: name.to_owned(), description, placement, pool, fingerprint: String::new(), registered };
+            Self { name: name.to_owned(), description, placement, pool, entry, fingerprint: String::new(), registered };
         if registered && agent.local().is_some_and(|local| local.hosted_tools.iter().any(Value::is_object)) {
             // Such an object can name any server for the provider to call.
             item.at("hosted_tools").reject(
@@ -150,6 +156,11 @@ impl Agent {
         let tools = agent.local().into_iter().flat_map(|local| &local.tools).map(|tool| tool.fingerprint.as_str());
         agent.fingerprint = item.fingerprint(tools.chain(config.model_override.as_deref()));
         agent
+    }
+
+    /// Whether it can lead a run at all.
+    pub fn can_lead(&self) -> bool {
+        self.local().is_some() && self.pool.is_none()
     }
 
     pub fn local(&self) -> Option<&LocalAgent> {
@@ -183,6 +194,15 @@ impl RemoteAgent {
 }
 
 impl LocalAgent {
+    /// The agents that it lists: as sub-agents, behind delegate tools and as targets of handoffs.
+    pub(crate) fn listed_agents(&self) -> Vec<&String> {
+        let delegates = self.tools.iter().filter_map(|tool| match &tool.action {
+            Action::Delegate(delegate) => Some(&delegate.agent),
+            _ => None,
+        });
+        self.subagents.iter().chain(delegates).chain(self.handoffs.iter().map(|handoff| &handoff.agent)).collect()
+    }
+
     pub fn can_delegate(&self) -> bool {
         !self.subagents.is_empty() || self.catalog.is_some()
     }

@@ -4,7 +4,10 @@ use std::path::Path;
 
 use url::{Host, Url};
 
-use crate::{Secret, reader::Item};
+use crate::{
+    Secret,
+    reader::{Fields, Item},
+};
 
 #[derive(Clone, Debug, Default)]
 pub struct Auth {
@@ -27,6 +30,8 @@ pub struct Issuer {
     pub tenant: Tenancy,
     pub roles_claim: String,
     pub scopes_claim: Option<String>,
+    /// The only agents that its tokens may start; `None` is no limit.
+    pub agents: Option<Vec<String>>,
 }
 
 #[derive(Clone, Debug)]
@@ -37,27 +42,33 @@ pub enum Tenancy {
 
 #[derive(Clone, Debug)]
 pub struct ApiKey {
+    /// Its name in the configuration, which is also its principal unless it names another.
+    pub name: String,
     pub key: Secret,
     pub principal: String,
     pub tenant: String,
     pub roles: Vec<String>,
     pub scopes: Vec<Scope>,
+    /// The only agents that it may start; `None` is no limit.
+    pub agents: Option<Vec<String>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Run,
     Approve,
+    Inspect,
     Admin,
 }
 
 impl Scope {
-    pub const ALL: [Self; 3] = [Self::Run, Self::Approve, Self::Admin];
+    pub const ALL: [Self; 4] = [Self::Run, Self::Approve, Self::Inspect, Self::Admin];
 
     pub fn word(self) -> &'static str {
         match self {
             Self::Run => "run",
             Self::Approve => "approve",
+            Self::Inspect => "inspect",
             Self::Admin => "admin",
         }
     }
@@ -69,7 +80,7 @@ impl Auth {
 
     pub(crate) fn read(item: &Item<'_>, folder: &Path) -> Self {
         let mut fields = item.fields();
-        let key = |(principal, item): &(&str, Item<'_>)| ApiKey::read(principal, item, folder);
+        let key = |(name, item): &(&str, Item<'_>)| ApiKey::read(name, item, folder);
         Self {
             api_keys: fields.named("api_keys").iter().filter_map(key).collect(),
             issuers: fields.named("oidc").iter().filter_map(|(name, item)| Issuer::read(name, item)).collect(),
@@ -80,12 +91,14 @@ impl Auth {
 }
 
 impl ApiKey {
-    fn read(principal: &str, item: &Item<'_>, folder: &Path) -> Option<Self> {
+    fn read(key_name: &str, item: &Item<'_>, folder: &Path) -> Option<Self> {
         let mut fields = item.fields();
         let name = |item: &Item<'_>| item.text().inspect(|name| item.check_name(name));
         let scope = |item: &Item<'_>| item.choice(&Scope::ALL.map(|scope| (scope.word(), scope)));
         Some(Self {
-            principal: fields.read("principal", name).unwrap_or_else(|| principal.to_owned()),
+            name: key_name.to_owned(),
+            principal: fields.read("principal", name).unwrap_or_else(|| key_name.to_owned()),
+            agents: read_agents(&mut fields),
             tenant: fields.read("tenant", name).unwrap_or_else(|| Auth::DEFAULT_TENANT.to_owned()),
             roles: fields.list("roles").iter().filter_map(name).collect(),
             scopes: fields
@@ -126,6 +139,7 @@ impl Issuer {
             tenant,
             roles_claim: fields.read("roles_claim", Item::text).unwrap_or_else(|| "roles".to_owned()),
             scopes_claim: fields.read("scopes_claim", Item::text),
+            agents: read_agents(&mut fields),
             issuer: issuer?,
             audience: audience?,
         })
@@ -140,4 +154,10 @@ impl Issuer {
         };
         url.scheme() == "https" || is_local
     }
+}
+
+/// They may be registered later, so only the form of their names is checked.
+fn read_agents(fields: &mut Fields<'_>) -> Option<Vec<String>> {
+    let names = fields.get_with_value("agents")?.list();
+    Some(names.iter().filter_map(|item| item.text().inspect(|name| item.check_name(name))).collect())
 }

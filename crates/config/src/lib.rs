@@ -5,6 +5,7 @@ mod auth;
 mod command;
 mod condition;
 mod document;
+mod entries;
 mod guardrail;
 mod handoff;
 mod links;
@@ -41,6 +42,7 @@ pub use policy::{Hook, Mode, Permission, Policy, Rule};
 pub use problem::{Problem, Problems};
 pub use provider::{Api, Format, HttpApi, Model, Price, Provider};
 use reader::Reader;
+pub use reader::fingerprint;
 pub use schema::{Mismatch, Schema};
 pub use script::{Script, ScriptedReply};
 pub use secret::Secret;
@@ -139,7 +141,20 @@ impl Config {
     ///
     /// A problem's `file` is the name of its agent.
     pub fn with_registered<'a>(&self, agents: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self, Problems> {
-        let parse = |(name, json): (&'a str, &str)| Ok((name, Node::parse(json, name)?, Reader::new(name.to_owned())));
+        self.with_new_registered(agents, None)
+    }
+
+    /// The same, where the agent named `new` is offered for the first time and must meet all of today's checks.
+    pub fn with_new_registered<'a>(
+        &self,
+        agents: impl IntoIterator<Item = (&'a str, &'a str)>,
+        new: Option<&str>,
+    ) -> Result<Self, Problems> {
+        let parse = |(name, json): (&'a str, &str)| {
+            let reader =
+                if new == Some(name) { Reader::new(name.to_owned()) } else { Reader::of_stored(name.to_owned()) };
+            Ok((name, Node::parse(json, name)?, reader))
+        };
         let sources = agents.into_iter().map(parse).collect::<Result<Vec<_>, Problem>>()?;
         let items: Vec<_> = sources.iter().map(|(name, node, reader)| (*name, reader.root(node))).collect();
         for (name, item) in &items {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use indexmap::IndexSet;
 
-use crate::{Action, Agent, Config, LocalAgent, QUESTION_TOOL, SKILL_TOOL, TASK_TOOLS, reader::Item};
+use crate::{Agent, Config, LocalAgent, QUESTION_TOOL, SKILL_TOOL, TASK_TOOLS, reader::Item};
 
 /// The names that the file defines, including those whose definitions have mistakes.
 pub(crate) struct Names<'a> {
@@ -17,23 +17,26 @@ pub(crate) struct Names<'a> {
 impl Config {
     /// `lead` and every agent that can come to work in one of its runs.
     pub fn reachable<'a>(&'a self, lead: &'a str) -> impl Iterator<Item = &'a Agent> {
-        self.walk(lead, |agent| {
-            let delegates = agent.tools.iter().filter_map(|tool| match &tool.action {
-                Action::Delegate(delegate) => Some(&delegate.agent),
-                _ => None,
-            });
-            agent.subagents.iter().chain(delegates).chain(agent.handoffs.iter().map(|handoff| &handoff.agent)).collect()
-        })
+        self.reachable_from([lead])
+    }
+
+    /// The same for several leads.
+    pub fn reachable_from<'a>(&'a self, leads: impl IntoIterator<Item = &'a str>) -> impl Iterator<Item = &'a Agent> {
+        self.walk(leads.into_iter().collect(), LocalAgent::listed_agents)
     }
 
     /// Whether a chain of handoffs leads from `lead` to `target`.
     pub fn hands_off_to(&self, lead: &str, target: &str) -> bool {
-        let mut agents = self.walk(lead, |agent| agent.handoffs.iter().map(|handoff| &handoff.agent).collect());
+        let mut agents =
+            self.walk([lead].into(), |agent| agent.handoffs.iter().map(|handoff| &handoff.agent).collect());
         agents.any(|agent| agent.name == target)
     }
 
-    fn walk<'a>(&'a self, start: &'a str, edges: fn(&LocalAgent) -> Vec<&String>) -> impl Iterator<Item = &'a Agent> {
-        let mut seen = IndexSet::from([start]);
+    fn walk<'a>(
+        &'a self,
+        mut seen: IndexSet<&'a str>,
+        edges: fn(&LocalAgent) -> Vec<&String>,
+    ) -> impl Iterator<Item = &'a Agent> {
         let mut next = 0;
         while let Some(name) = seen.get_index(next) {
             let agent = self.agents.get(*name).and_then(|agent| agent.local());

@@ -15,14 +15,67 @@ use crate::{
 /// Longer than any timeout or limit in real use, and far from overflowing a clock.
 const MAX_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
+/// Keys whose absence allows more. One that is there without a value is a mistake, such as a template's variable that
+/// was not set. The same goes for the keys that name secrets.
+const SAFETY_KEYS: [&str; 42] = [
+    "after_model",
+    "after_tool",
+    "api_keys",
+    "approval_expires",
+    "approval_roles",
+    "auth",
+    "before_model",
+    "before_tool",
+    "enabled",
+    "entry",
+    "guardrails",
+    "hooks",
+    "input",
+    "input_filter",
+    "isolation",
+    "limits",
+    "max_cost_usd",
+    "max_depth",
+    "max_duration",
+    "max_handoffs",
+    "max_steps",
+    "max_subagent_depth",
+    "max_tokens",
+    "needs_approval",
+    "oidc",
+    "on_agent_drift",
+    "on_handoff",
+    "on_run_end",
+    "output",
+    "permission_mode",
+    "permissions",
+    "pool",
+    "principal",
+    "read_only",
+    "idempotent",
+    "sandbox",
+    "scopes",
+    "scopes_claim",
+    "self_approval",
+    "tenant",
+    "tenant_claim",
+    "when",
+];
+
 pub(crate) struct Reader {
     file: String,
+    /// Whether the document was accepted before, perhaps by a version that allowed more.
+    is_stored: bool,
     problems: RefCell<Vec<Problem>>,
 }
 
 impl Reader {
     pub fn new(file: String) -> Self {
-        Self { file, problems: RefCell::default() }
+        Self { file, is_stored: false, problems: RefCell::default() }
+    }
+
+    pub fn of_stored(file: String) -> Self {
+        Self { is_stored: true, ..Self::new(file) }
     }
 
     pub fn root<'a>(&'a self, node: &'a Node) -> Item<'a> {
@@ -43,10 +96,10 @@ pub(crate) fn finish_all<'a>(readers: impl IntoIterator<Item = &'a Reader>) -> R
     if problems.is_empty() { Ok(()) } else { Err(Problems(problems)) }
 }
 
-/// A short digest of some texts.
-pub(crate) fn fingerprint<'a>(parts: impl IntoIterator<Item = &'a str>) -> String {
+/// A short digest of some texts or bytes.
+pub fn fingerprint(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     let mut hash = digest::Context::new(&digest::SHA256);
-    parts.into_iter().for_each(|part| hash.update(part.as_bytes()));
+    parts.into_iter().for_each(|part| hash.update(part.as_ref()));
     hash.finish().as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
 }
 
@@ -233,11 +286,27 @@ pub(crate) struct Fields<'a> {
 }
 
 impl<'a> Fields<'a> {
-    /// A key that is present but empty counts as absent.
+    /// A key that is present but empty counts as absent, unless safety depends on it.
     pub fn get(&mut self, key: &str) -> Option<Item<'a>> {
+        if SAFETY_KEYS.contains(&key) || key.ends_with("_env") || key.ends_with("_file") {
+            return self.get_with_value(key);
+        }
+        self.take(key).filter(|item| !item.is_null())
+    }
+
+    /// The same for a key that must have a value if it is there.
+    pub fn get_with_value(&mut self, key: &str) -> Option<Item<'a>> {
+        let item = self.take(key)?;
+        if item.is_null() && !item.reader.is_stored {
+            item.reject(format!("`{key}` has no value"), "give it one, or remove the key");
+        }
+        Some(item).filter(|item| !item.is_null())
+    }
+
+    fn take(&mut self, key: &str) -> Option<Item<'a>> {
         self.known.push(key.to_owned());
         let index = self.unread.iter().position(|(name, _)| *name == key)?;
-        Some(self.unread.remove(index).1).filter(|item| !item.is_null())
+        Some(self.unread.remove(index).1)
     }
 
     pub fn read<T>(&mut self, key: &str, read: impl FnOnce(&Item<'a>) -> Option<T>) -> Option<T> {

@@ -104,7 +104,7 @@ pub(crate) fn read_all(
             name: (*name).to_owned(),
             trusted: is_extension || fields.flag("trust_annotations"),
             settings: Settings::read(&mut fields, names),
-            tool_settings: fields.get("tools").iter().flat_map(Item::pairs).map(own_settings).collect(),
+            tool_settings: fields.get_with_value("tools").iter().flat_map(Item::pairs).map(own_settings).collect(),
             fingerprint: item.fingerprint([]),
             transport: if is_extension {
                 read_extension(&mut fields, folder)

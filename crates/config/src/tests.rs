@@ -201,3 +201,30 @@ agents:
         &["`refnud`*did you mean `refund`?", "no MCP server or extension `gti`", "`refunf`*did you mean `refund`?"],
     );
 }
+
+#[test]
+fn a_safety_key_without_a_value_is_a_mistake() {
+    let text = "
+auth:
+  api_keys: { app: { key_env: KEY, scopes: , agents: } }
+tools:
+  pay: { command: [echo], needs_approval: , approval_roles: , description: }
+agents:
+  lead:
+    model: openai/m
+    subagents:
+    guardrails:
+    hooks: { before_tool: }
+    limits: { max_tokens: }
+    permissions: [{ tool: pay, when: , action: allow }]
+";
+    let found = problems(text);
+    let keys =
+        ["scopes", "agents", "needs_approval", "approval_roles", "guardrails", "before_tool", "max_tokens", "when"];
+    assert_eq!(found.len(), keys.len(), "{found:#?}");
+    for key in keys {
+        assert!(found.iter().any(|problem| problem.contains(&format!("`{key}` has no value"))), "{key}: {found:#?}");
+    }
+    let definition = [("own", r#"{"model": "openai/m", "sandbox": null}"#)];
+    assert!(parse(TEAM).unwrap().with_new_registered(definition, Some("own")).is_err());
+}

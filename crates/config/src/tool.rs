@@ -21,6 +21,8 @@ pub struct Tool {
     pub gate: Gate,
     /// A reviewer needs one of these; empty means any reviewer.
     pub approval_roles: Vec<String>,
+    /// Whether the principal that started a run may approve its calls.
+    pub self_approval: bool,
     pub approval_expiry: Option<Duration>,
     pub read_only: bool,
     /// Whether a call may be sent again when nobody knows what became of it.
@@ -71,6 +73,7 @@ pub enum Gate {
 pub(crate) struct Settings {
     pub gate: Option<Gate>,
     pub approval_roles: Option<Vec<String>>,
+    pub self_approval: Option<bool>,
     pub approval_expiry: Option<Duration>,
     pub read_only: Option<bool>,
     pub idempotent: Option<bool>,
@@ -82,6 +85,7 @@ impl Settings {
         Self {
             gate: fields.read("needs_approval", |item| Gate::read(item, names)),
             approval_roles: fields.get("approval_roles").map(|item| item.texts()),
+            self_approval: fields.read("self_approval", Item::flag),
             approval_expiry: fields.read("approval_expires", Item::duration),
             read_only: fields.read("read_only", Item::flag),
             idempotent: fields.read("idempotent", Item::flag),
@@ -90,9 +94,14 @@ impl Settings {
     }
 
     pub fn or(self, behind: Self) -> Self {
+        // A source's `never` is for its tools in general, and not for one that names its reviewers.
+        let names_reviewers =
+            self.self_approval == Some(false) || self.approval_roles.as_ref().is_some_and(|roles| !roles.is_empty());
+        let general_gate = behind.gate.filter(|gate| !(names_reviewers && matches!(gate, Gate::Never)));
         Self {
-            gate: self.gate.or(behind.gate),
+            gate: self.gate.or(general_gate),
             approval_roles: self.approval_roles.or(behind.approval_roles),
+            self_approval: self.self_approval.or(behind.self_approval),
             approval_expiry: self.approval_expiry.or(behind.approval_expiry),
             read_only: self.read_only.or(behind.read_only),
             idempotent: self.idempotent.or(behind.idempotent),
@@ -102,13 +111,18 @@ impl Settings {
 
     pub fn tool(self, name: String, description: String, input: Schema, action: Action, fingerprint: String) -> Tool {
         let read_only = self.read_only.unwrap_or(false);
+        let approval_roles = self.approval_roles.unwrap_or_default();
+        let self_approval = self.self_approval.unwrap_or(true);
+        // Saying who must approve says that somebody must. A caller tool's roles hold for whoever supplies its result.
+        let names_reviewers = !self_approval || (!approval_roles.is_empty() && !matches!(action, Action::Caller));
         Tool {
             name,
             description,
             input,
             action,
-            gate: self.gate.unwrap_or(Gate::Never),
-            approval_roles: self.approval_roles.unwrap_or_default(),
+            gate: self.gate.unwrap_or(if names_reviewers { Gate::Always } else { Gate::Never }),
+            approval_roles,
+            self_approval,
             approval_expiry: self.approval_expiry,
             read_only,
             repeatable: read_only || self.idempotent.unwrap_or(false),
