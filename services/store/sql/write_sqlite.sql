@@ -2,9 +2,10 @@
 -- $1 to $6 are JSON arrays of rows, as db/batch.rs lays them out. A row ends with its place in the bytes of $7.
 BEGIN IMMEDIATE;
 
-INSERT INTO runs (id, version, state, waiting, wake_at, tenant, agent, session_id, turn, previous_id, request_id, data)
+INSERT INTO runs (id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn, previous_id,
+                  request_id, owner, data)
 SELECT value->>0, value->>1, value->>2, value->>3, value->>4, value->>5, value->>6, value->>7, value->>8, value->>9,
-       value->>10, substr($7, value->>11, value->>12)
+       value->>10, value->>11, substr($7, value->>12, value->>13)
 FROM jsonb_each($1) WHERE true
 -- A version that does not follow the stored one becomes NULL, which fails the batch.
 ON CONFLICT (id) DO UPDATE
@@ -25,10 +26,11 @@ DELETE FROM tasks WHERE (run_id, number) IN (SELECT value->>0, value->>1 FROM js
 INSERT INTO log (run_id, conversation, position, last_event, data)
 SELECT value->>0, value->>1, value->>2, value->>3, substr($7, value->>4, value->>5) FROM jsonb_each($4);
 
-INSERT INTO approvals (run_id, id, tenant, pending, data)
-SELECT value->>0, value->>1, value->>2, value->>3, substr($7, value->>4, value->>5)
+INSERT INTO approvals (run_id, id, tenant, pending, requester, record, data)
+SELECT value->>0, value->>1, value->>2, value->>3, value->>4, substr($7, value->>5, value->>6),
+       substr($7, value->>7, value->>8)
 FROM jsonb_each($5) WHERE true
-ON CONFLICT (id) DO UPDATE SET pending = excluded.pending, data = excluded.data;
+ON CONFLICT (id) DO UPDATE SET pending = excluded.pending, record = excluded.record, data = excluded.data;
 
 INSERT INTO deliveries (run_id, id, destination, due_at, data)
 SELECT value->>0, value->>1, value->>2, {now}, substr($7, value->>3, value->>4) FROM jsonb_each($6);

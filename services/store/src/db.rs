@@ -1,13 +1,27 @@
 //! The thin layer over either database: how to run SQL, and nothing of what it means.
 //!
 //! Queries are written once. Where the dialects differ they use a placeholder:
-//! `{now}` is the database's clock in milliseconds, `{in_list}` tests membership of the JSON array `$1`,
+//! `{now}` is the database's clock in milliseconds, `{in_list}` tests membership of the JSON array `$1`
+//! and `{in_runs}` that of `$4`,
+//! `{rows}` is the items of `$1` in a column `value`,
 //! `{claims}` is `$1` as rows of `run_id, number, epoch`, and `{skip_locked}` takes the rows that are not locked.
 
+mod agents;
+mod approvals;
 mod batch;
+mod deliveries;
+mod erasure;
+mod ledgers;
+mod log;
+mod memories;
 mod postgres;
-mod queries;
+mod queue;
+mod rows;
+mod runs;
+mod scrub;
 mod sqlite;
+mod sqlite_files;
+mod upgrade;
 
 use std::{
     borrow::Cow,
@@ -16,8 +30,10 @@ use std::{
 
 pub(crate) use batch::Batch;
 use futures::{Stream, TryStreamExt};
-pub(crate) use queries::{CLAIM_DEADLINE_MS, RunKey};
+pub(crate) use ledgers::{Loaded, RowState};
+pub(crate) use queue::{Among, CLAIM_DEADLINE_MS};
 use retinue_proto::{Code, Failure, time};
+pub(crate) use runs::{RunKey, SessionKey};
 use sqlx::{
     AssertSqlSafe, Encode, FromRow, SqlSafeStr, SqlStr, Type,
     error::ErrorKind,
@@ -43,8 +59,11 @@ pub struct OpenError(String);
 pub(crate) enum Error {
     #[error(transparent)]
     Sql(#[from] sqlx::Error),
-    #[error("a stored row is damaged: {0}")]
-    Damaged(#[from] prost::DecodeError),
+    /// The run's own row. Loading its ledger gives one to write in its place.
+    #[error("the stored row of run {0} is damaged")]
+    DamagedRun(String),
+    #[error("{0} cannot be read: it is damaged, or a newer Retinue wrote it")]
+    Unreadable(String),
     #[error("no answer in time")]
     Silent,
 }
@@ -54,7 +73,7 @@ impl Error {
     pub fn is_refusal(&self) -> bool {
         match self {
             Self::Sql(sqlx::Error::Database(error)) => error.kind() != ErrorKind::Other,
-            Self::Damaged(_) => true,
+
             _ => false,
         }
     }
@@ -62,8 +81,11 @@ impl Error {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let code = if error.is_refusal() { Code::Internal } else { Code::Unavailable };
-        let failure = code.because(format!("the database failed: {error}"));
+        let failure = match &error {
+            Error::DamagedRun(_) | Error::Unreadable(_) => Code::DataDamaged.because(error.to_string()),
+            _ if error.is_refusal() => Code::Internal.because(format!("the database failed: {error}")),
+            _ => Code::Unavailable.because(format!("the database failed: {error}")),
+        };
         // An outage fails every query, and one line in a few seconds says as much as all of them.
         static LAST_LOGGED: AtomicI64 = AtomicI64::new(0);
         let period = time::now() / 5000;
@@ -88,6 +110,14 @@ impl<T: for<'r> FromRow<'r, PgRow> + for<'r> FromRow<'r, SqliteRow> + Send + Unp
 impl Database {
     /// Connects and migrates.
     pub async fn open(url: &str) -> Result<Self, OpenError> {
+        let db = Self::connect(url).await?;
+        db.upgrade()
+            .await
+            .map_err(|error| OpenError(format!("cannot upgrade the stored data: {error}; start again to go on")))?;
+        Ok(db)
+    }
+
+    async fn connect(url: &str) -> Result<Self, OpenError> {
         if let Some(path) = url.strip_prefix("sqlite://") {
             sqlite::Sqlite::open(path.as_ref()).await.map(Self::Sqlite)
         } else if url.starts_with("postgres://") || url.starts_with("postgresql://") {
@@ -112,6 +142,11 @@ impl Database {
             Self::Postgres(postgres) => postgres.write(&params, with_rest).await,
             Self::Sqlite(sqlite) => sqlite.write(&params).await.map(|()| Vec::new()),
         }
+    }
+
+    /// PostgreSQL only.
+    pub async fn notify(&self, channel: &str, payload: &str) -> Result<(), Error> {
+        self.read::<()>("SELECT pg_notify($1, $2)", &[Param::Text(channel), Param::Text(payload)]).await.map(drop)
     }
 
     /// Listens for the hints of other stores, if there can be any.
@@ -150,7 +185,7 @@ impl Database {
         })
     }
 
-    /// Runs statements with the same parameters in one transaction.
+    /// Runs statements with the same parameters in one transaction. The future must not be dropped half-way.
     async fn change_together(&self, statements: &[String], params: &[Param<'_>]) -> Result<(), Error> {
         match self {
             Self::Postgres(db) => db.run_together(statements, params).await,

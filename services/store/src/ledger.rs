@@ -75,7 +75,11 @@ impl Ledger {
         if let (Some(busy), BusyPolicy::Unspecified) = (busy, new.if_busy()) {
             return Err(refuse_busy_session(busy));
         }
-        let start = api::RunStart { agent: context.agent.clone(), session_id: context.session_id.clone() };
+        let start = api::RunStart {
+            agent: context.agent.clone(),
+            session_id: context.session_id.clone(),
+            principal: context.principal().to_owned(),
+        };
         let run = StoredRun {
             state: RunState::Queued.into(),
             turn: previous.map_or(0, |previous| previous.turn) + 1,
@@ -84,6 +88,7 @@ impl Ledger {
                 .map(|context| context.id.clone())
                 .unwrap_or_default(),
             waiting: true,
+            format: new.format,
             queued: new.opening.clone(),
             usage: Some(Usage { delegated: Some(Box::new(Usage::zero())), ..Usage::zero() }),
             agent_name: context.agent.clone(),
@@ -119,6 +124,7 @@ impl Ledger {
         let first = || Prefix { conversation: ids::conversation(self.id(), LEAD, 0), length: 0 };
         let lead = previous.and_then(|previous| previous.lead.clone()).unwrap_or_else(first);
         self.run.lead = Some(lead.clone());
+        self.run.format = self.run.format.max(previous.map_or(0, |previous| previous.format));
         if self.run.state() == RunState::Done {
             return;
         }
@@ -144,7 +150,7 @@ impl Ledger {
     }
 
     pub fn tenant(&self) -> &str {
-        self.context().caller.as_ref().map_or("", |caller| &caller.tenant)
+        self.context().tenant()
     }
 
     pub fn context(&self) -> &RunContext {
@@ -157,6 +163,11 @@ impl Ledger {
 
     pub fn task(&self, number: u32) -> Option<&StoredTask> {
         self.tasks.get(&number).map(Box::as_ref)
+    }
+
+    /// Notes that a process of this format is about to write the run's log.
+    pub fn raise_format(&mut self, format: u32) {
+        self.run.format = self.run.format.max(format);
     }
 
     /// Whether no rule will ever change the run again.
@@ -195,6 +206,7 @@ impl Ledger {
             finished_at: run.outcome.is_some().then(|| time::timestamp(run.finished_at)),
             trace_id: context.trace.as_ref().map(retinue_proto::mesh::Trace::hex_id).unwrap_or_default(),
             metadata: context.metadata.clone(),
+            principal: context.principal().to_owned(),
         }
     }
 

@@ -4,11 +4,13 @@ mod admission;
 mod cache;
 mod census;
 mod db;
+mod duty;
 mod followers;
 mod hints;
 mod job;
 pub mod ledger;
 mod links;
+mod reading;
 mod retention;
 mod service;
 mod sessions;
@@ -25,7 +27,9 @@ use std::{
 };
 
 pub use db::OpenError;
+pub use duty::Mode;
 pub use ledger::Ledger;
+use retinue_mesh::spawn_core;
 use retinue_proto::{Failure, mesh::store_service_server::StoreServiceServer, queue, time};
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
@@ -36,10 +40,11 @@ pub struct Options {
     pub lease: Duration,
     /// Whether the processes that run agents are this one, and so died with it.
     pub embedded: bool,
-    /// Whether it is only looked at, and so expires, wakes and deletes nothing.
-    pub passive: bool,
+    pub mode: Mode,
     /// How long finished runs are kept; `None` is for ever.
     pub retention: Option<Duration>,
+    /// How long the records of deleted runs' approvals are kept; `None` is for ever.
+    pub decision_retention: Option<Duration>,
     /// How many of a tenant's runs may be queued or running.
     pub max_active_runs: usize,
     /// Ends the store's streams and background work.
@@ -53,6 +58,7 @@ pub struct Store(Arc<Shared>);
 struct Shared {
     db: db::Database,
     options: Options,
+    duty: duty::Duty,
     replica: u64,
     /// Until when the last sweep vouches for the database, so that one which hangs counts like one which fails.
     healthy_until: AtomicI64,
@@ -77,6 +83,7 @@ impl Store {
         let (hints, outgoing_hints) = mpsc::channel(4096);
         let shared = Arc::new(Shared {
             db,
+            duty: duty::Duty::new(options.mode),
             options,
             replica: fastrand::u64(..),
             healthy_until: AtomicI64::new(time::now() + sweeper::HEALTHY_FOR_MS),
@@ -89,19 +96,30 @@ impl Store {
             turn_passed: Notify::new(),
             delivery_added: Notify::new(),
         });
-        tokio::spawn(writer::Writer::new(shared.clone()).run(requests));
-        if shared.options.passive {
-            return Ok(Self(shared));
+        spawn_core("the store's writer", writer::Writer::new(shared.clone()).run(requests));
+        match shared.options.mode {
+            Mode::Passive => return Ok(Self(shared)),
+            Mode::OneCommand => {}
+            Mode::Serving => {
+                // After a failure, those claims run out by themselves.
+                sweeper::expire_inherited(&shared, &db::Among::All).await.ok();
+                shared.spawn("the store's census", census::run(shared.clone()));
+                shared.spawn("retention", retention::run(shared.clone()));
+                let store = shared.clone();
+                shared.spawn("the scrubbing of deleted text", async move { store.db.keep_scrubbing().await });
+            }
         }
-        sweeper::expire_inherited(&shared).await;
-        shared.spawn(sweeper::run(shared.clone()));
-        shared.spawn(census::run(shared.clone()));
-        shared.spawn(retention::run(shared.clone()));
+        shared.spawn("the store's sweeper", sweeper::run(shared.clone()));
         if shared.db.is_shared() {
-            shared.spawn(hints::send(shared.clone(), outgoing_hints));
-            shared.spawn(hints::receive(shared.clone()));
+            shared.spawn("the sender of hints", hints::send(shared.clone(), outgoing_hints));
+            shared.spawn("the receiver of hints", hints::receive(shared.clone()));
         }
         Ok(Self(shared))
+    }
+
+    /// Call it last before the process ends, so that no deleted text stays in the database's files.
+    pub async fn scrub(&self) {
+        self.0.db.finish_scrubbing().await;
     }
 
     pub fn is_ready(&self) -> bool {
@@ -127,7 +145,7 @@ impl Store {
 }
 
 impl Shared {
-    fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.options.closing.clone().run_until_cancelled_owned(work));
+    fn spawn(&self, name: &'static str, work: impl Future<Output = ()> + Send + 'static) {
+        spawn_core(name, self.options.closing.clone().run_until_cancelled_owned(work));
     }
 }

@@ -23,6 +23,7 @@ struct Link {
     queues: HashSet<String>,
     slots: usize,
     lease_ms: u32,
+    format: u32,
     last_ping: Instant,
     /// Epochs, by run and task.
     held: BTreeMap<(String, u32), u32>,
@@ -43,7 +44,15 @@ impl Links {
         let (queues, slots) = (offer.queues.into_iter().collect(), offer.slots as usize);
         self.links.insert(
             offer.process,
-            Link { outbox, queues, slots, lease_ms: offer.lease_ms, last_ping: Instant::now(), held },
+            Link {
+                outbox,
+                queues,
+                slots,
+                lease_ms: offer.lease_ms,
+                format: offer.format,
+                last_ping: Instant::now(),
+                held,
+            },
         );
     }
 
@@ -106,22 +115,29 @@ impl Links {
     /// Claims a run's runnable tasks for processes with free slots. Also returns the queues of those left over.
     pub fn assign(&mut self, ledger: &mut Ledger) -> (Vec<(u64, Assignment)>, Vec<String>) {
         let (mut chosen, mut left_over) = (Vec::new(), Vec::<String>::new());
+        let format = ledger.stored().format;
         for (task, queue) in ledger.runnable() {
             if left_over.iter().any(|full| full == queue) {
                 continue;
             }
-            let able = self.links.iter_mut().filter(|(_, link)| link.free() > 0 && link.queues.contains(queue));
+            let able = self
+                .links
+                .iter_mut()
+                .filter(|(_, link)| link.free() > 0 && link.format >= format && link.queues.contains(queue));
             // The last holder may still have the conversation in memory, but after a lost lease it may have stalled.
             match able.max_by_key(|(process, link)| ((**process == task.holder) != task.lapsed, link.free())) {
                 Some((process, link)) => {
                     link.held.insert((ledger.id().to_owned(), task.number), task.epoch + 1);
-                    chosen.push((task.number, *process, link.lease_ms));
+                    chosen.push((task.number, *process, link.lease_ms, link.format));
                 }
                 None => left_over.push(queue.to_owned()),
             }
         }
         self.backlog.extend(left_over.iter().cloned());
-        let claim = |(task, process, lease_ms)| Some((process, ledger.claim(task, process, lease_ms)?));
+        let claim = |(task, process, lease_ms, format)| {
+            ledger.raise_format(format);
+            Some((process, ledger.claim(task, process, lease_ms)?))
+        };
         (chosen.into_iter().filter_map(claim).collect(), left_over)
     }
 }

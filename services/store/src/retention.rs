@@ -10,7 +10,7 @@ use retinue_proto::{
 };
 use tokio::time::{Instant, sleep};
 
-use crate::{Ledger, Shared, sessions::bare};
+use crate::{Ledger, Shared, db::SessionKey, sessions::bare};
 
 /// Small, because on SQLite every commit waits while one batch is deleted.
 const BATCH: usize = 100;
@@ -18,37 +18,61 @@ const BATCH: usize = 100;
 const LONGEST_REST: Duration = Duration::from_secs(600);
 
 pub(crate) async fn run(store: Arc<Shared>) {
-    let Some(retention) = store.options.retention else { return };
+    let Some(shortest) = store.options.retention.into_iter().chain(store.options.decision_retention).min() else {
+        return;
+    };
+    let cutoff = |retention: Duration| time::now() - retention.as_millis() as Millis;
     loop {
         // A failure is logged where it happens, and the next pass starts over.
-        pass(&store, time::now() - retention.as_millis() as Millis).await.ok();
-        sleep((retention / 4).min(LONGEST_REST)).await;
+        if let Some(retention) = store.options.retention {
+            delete_runs(&store, cutoff(retention)).await.ok();
+        }
+        if let Some(retention) = store.options.decision_retention {
+            delete_decisions(&store, cutoff(retention)).await.ok();
+        }
+
+        sleep((shortest / 4).min(LONGEST_REST)).await;
     }
 }
 
-async fn pass(store: &Shared, cutoff: Millis) -> Result<(), Failure> {
+async fn delete_decisions(store: &Shared, cutoff: Millis) -> Result<(), Failure> {
+    let before = ids::approvals_before(cutoff);
+    loop {
+        let began = Instant::now();
+        if store.db.erase_decisions(&before).await? == 0 {
+            return Ok(());
+        }
+        sleep(2 * began.elapsed()).await;
+    }
+}
+
+async fn delete_runs(store: &Shared, cutoff: Millis) -> Result<(), Failure> {
     let (mut after, before) = (String::new(), ids::runs_before(cutoff));
     loop {
         let began = Instant::now();
-        let page = store.db.last_finished_runs(&after, &before, BATCH).await?;
+        let page = store.mending(|| store.db.last_finished_runs(&after, &before, BATCH)).await?;
         let runs: Vec<_> = page.items.into_iter().map(bare).collect();
         let (alone, in_sessions): (Vec<_>, Vec<_>) = runs
             .iter()
             .filter(|run| run.stored().finished_at < cutoff)
             .partition(|run| run.context().session_id.is_empty());
+        let deletes = !alone.is_empty() || !in_sessions.is_empty();
         if !alone.is_empty() {
             store.db.erase_runs(&alone.into_iter().map(Ledger::id).collect::<Vec<_>>()).await?;
         }
         for last in in_sessions {
-            match store.db.erase_session(last.tenant(), &last.context().session_id, last.id()).await {
+            match store.db.erase_session(SessionKey::of(last.context()), last.id()).await {
                 // The session has just been given another run.
                 Err(error) if error.is_refusal() => {}
                 erased => erased?,
             }
         }
-        match runs.last().filter(|_| page.more) {
-            Some(last) => last.id().clone_into(&mut after),
-            None => return Ok(()),
+        if deletes {
+            store.db.scrub().await;
+        }
+        match page.next {
+            Some(last) => after = last,
+            None => return Ok(store.db.drop_deliveries_of_erased_runs(&before).await?),
         }
         // Resting twice as long as it worked leaves the database to the queue most of the time.
         sleep(2 * began.elapsed()).await;

@@ -7,12 +7,12 @@ use std::{
 
 use futures::future::join_all;
 use retinue_proto::{
-    Failure,
+    Code, Failure,
     time::{self, Millis},
 };
 use tokio::{sync::oneshot, time::timeout};
 
-use crate::{Ledger, Shared, job::Request};
+use crate::{Ledger, Mode, Shared, db::Among, job::Request};
 
 const PERIOD: Duration = Duration::from_millis(500);
 
@@ -30,11 +30,9 @@ pub(crate) async fn run(store: Arc<Shared>) {
 }
 
 /// A process that has the file to itself knows that every claim in it died with the last one. This must end before
-/// anything can claim, or it would take a live claim for one of those.
-pub(crate) async fn expire_inherited(store: &Shared) {
-    if store.options.embedded && !store.db.is_shared() {
-        expire(store, true, true).await.ok();
-    }
+/// anything can claim those runs, or it would take a live claim for one of the dead.
+pub(crate) async fn expire_inherited(store: &Shared, among: &Among) -> Result<(), Failure> {
+    if store.options.embedded && !store.db.is_shared() { expire(store, among, true, true).await } else { Ok(()) }
 }
 
 async fn reap(store: &Shared) {
@@ -52,27 +50,33 @@ async fn reap(store: &Shared) {
         let swept = if stalled || now - healthy_since < lease {
             store.db.probe().await.map_err(Failure::from)
         } else {
-            expire(store, false, !blameless || now - healthy_since > 2 * lease).await
+            expire(store, &store.duty.among(), false, !blameless || now - healthy_since > 2 * lease).await
         };
         store.healthy_until.store(if swept.is_ok() { time::now() + HEALTHY_FOR_MS } else { 0 }, Ordering::Relaxed);
         if stalled || swept.is_err() {
             (healthy_since, blameless, next_unclaimed_check) = (now, true, now + UNCLAIMED_PERIOD_MS);
         } else if now >= next_unclaimed_check {
             next_unclaimed_check = now + UNCLAIMED_PERIOD_MS;
-            fail_unclaimable(store).await.ok();
+            // Both are left to servers. The purge finds what a crash or a race kept a delivery's end from removing.
+            if store.options.mode == Mode::Serving {
+                fail_unclaimable(store).await.ok();
+                store.db.purge_erased_runs().await.ok();
+            }
         }
     }
 }
 
-async fn expire(store: &Shared, all: bool, charged: bool) -> Result<(), Failure> {
-    let claims = store.db.expired_claims(all).await?;
-    apply_each(
+async fn expire(store: &Shared, among: &Among, all: bool, charged: bool) -> Result<(), Failure> {
+    let claims = store.db.expired_claims(all, among).await?;
+    let expired = apply_each(
         store,
         claims,
         |(claim, _)| &claim.run_id,
         move |ledger, (claim, last_commit), now| ledger.expire(claim, *last_commit, charged, now),
     )
-    .await
+    .await;
+    // A run that is left to a newer store says nothing about the health of this one.
+    expired.or_else(|failure| if failure.code == Code::NewerFormat { Ok(()) } else { Err(failure) })
 }
 
 async fn fail_unclaimable(store: &Shared) -> Result<(), Failure> {
@@ -85,7 +89,7 @@ async fn fail_unclaimable(store: &Shared) -> Result<(), Failure> {
 async fn ring_alarms(store: &Shared) {
     loop {
         let now = time::now();
-        let alarms = store.db.alarms(now + HORIZON_MS).await.unwrap_or_default();
+        let alarms = store.db.alarms(now + HORIZON_MS, &store.duty.among()).await.unwrap_or_default();
         let (due, later): (Vec<_>, Vec<_>) = alarms.into_iter().partition(|(_, at)| *at <= now);
         if due.is_empty()
             || apply_each(store, due, |(run_id, _)| run_id, |ledger, _, now| ledger.tick(now)).await.is_err()
@@ -98,7 +102,8 @@ async fn ring_alarms(store: &Shared) {
 
 async fn pass_turns(store: &Shared) {
     loop {
-        let due = store.db.due_turns().await.unwrap_or_default();
+        let among = store.duty.among();
+        let due = store.mending(|| store.db.due_turns(&among)).await.unwrap_or_default();
         apply_each(
             store,
             due,

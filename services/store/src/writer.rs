@@ -12,7 +12,7 @@ use std::{
 
 use opentelemetry::metrics::Histogram;
 use retinue_proto::{
-    Failure,
+    Code, Failure,
     mesh::{Assignment, AttachResponse, Claim, Stage, Standing, Verdict, attach_response::Kind},
     time,
 };
@@ -25,7 +25,7 @@ use crate::{
     Ledger, Shared,
     cache::Cache,
     census,
-    db::{self, Batch},
+    db::{self, Batch, Loaded, RowState},
     hints::Hint,
     job::{Job, PendingCommit, Request, Work},
     ledger::Changes,
@@ -55,6 +55,7 @@ struct Part {
     run_id: String,
     /// `None` if there is no such run.
     ledger: Option<Box<Ledger>>,
+    rows: RowState,
     work: Vec<Work>,
     /// `None` if there is nothing to write.
     changes: Option<Changes>,
@@ -127,14 +128,20 @@ impl Writer {
         let more_backlog = self.pull_backlog().await;
         let mut parts = match self.load().await {
             Ok(parts) => parts,
-            Err((parts, error)) => return self.fail(parts, error),
+            Err((parts, error)) => return self.fail(parts, error.into()),
         };
+        for part in parts.extract_if(.., |part| part.rows == RowState::Newer).collect::<Vec<_>>() {
+            let cause = format!("a newer Retinue has written run {}; upgrade this store", part.run_id);
+            self.fail(vec![part], Code::NewerFormat.because(cause));
+        }
         let now = time::now();
         let touched: Vec<_> = parts.iter_mut().map(|part| self.apply(part, now)).collect();
         for (part, touched) in parts.iter_mut().zip(touched) {
             let Some(ledger) = &mut part.ledger else { continue };
             ledger.revoked().for_each(|(process, claim)| self.links.release(*process, claim));
-            (part.assignments, part.unserved_queues) = self.links.assign(ledger);
+            if self.store.duty.covers(&part.run_id) {
+                (part.assignments, part.unserved_queues) = self.links.assign(ledger);
+            }
             part.changes = (touched || !part.assignments.is_empty()).then(|| ledger.take_changes());
         }
         self.hungry = more_backlog && parts.iter().any(|part| !part.assignments.is_empty());
@@ -155,7 +162,7 @@ impl Writer {
         }
         let limit = room.min(MAX_BATCH) + 1;
         // After a failure, the next sweep brings the backlog up again.
-        let found = self.store.db.oldest_runnable(&queues, limit).await.unwrap_or_default();
+        let found = self.store.db.oldest_runnable(&queues, limit, &self.store.duty.among()).await.unwrap_or_default();
         let more = found.len() == limit;
         if more {
             self.links.note_backlog(queues);
@@ -176,7 +183,15 @@ impl Writer {
     async fn load(&mut self) -> Result<Vec<Part>, (Vec<Part>, db::Error)> {
         let part = |(run_id, work): (String, Vec<Work>)| {
             let ledger = self.cache.take(&run_id);
-            Part { run_id, ledger, work, changes: None, assignments: Vec::new(), unserved_queues: Vec::new() }
+            Part {
+                run_id,
+                ledger,
+                rows: RowState::Sound,
+                work,
+                changes: None,
+                assignments: Vec::new(),
+                unserved_queues: Vec::new(),
+            }
         };
         let mut parts: Vec<_> = mem::take(&mut self.pending).into_iter().map(part).collect();
         let missing = parts.iter().filter(|part| part.ledger.is_none() && !part.creates());
@@ -186,9 +201,10 @@ impl Writer {
         }
         match self.store.db.ledgers(&missing).await {
             Ok(ledgers) => {
-                for ledger in ledgers {
+                for Loaded { ledger, rows } in ledgers {
                     if let Ok(index) = parts.binary_search_by(|part| part.run_id.as_str().cmp(ledger.id())) {
                         parts[index].ledger = Some(Box::new(ledger));
+                        parts[index].rows = rows;
                     }
                 }
                 Ok(parts)
@@ -214,7 +230,7 @@ impl Writer {
                 _ => {}
             }
         }
-        !was_final && !part.work.is_empty()
+        part.rows == RowState::Damaged || (!was_final && !part.work.is_empty())
     }
 
     async fn write(&mut self, parts: Vec<Part>) {
@@ -240,7 +256,7 @@ impl Writer {
                 Err(error) if error.is_refusal() && parts.iter().all(Part::creates) => {
                     parts.into_iter().for_each(|part| self.retry(part))
                 }
-                Err(error) => self.fail(parts, error),
+                Err(error) => self.fail(parts, error.into()),
             }
         }
     }
@@ -265,8 +281,7 @@ impl Writer {
     }
 
     /// The write may or may not have happened, so the ledgers are dropped. Every request is safe to repeat.
-    fn fail(&mut self, parts: Vec<Part>, error: db::Error) {
-        let failure = Failure::from(error);
+    fn fail(&mut self, parts: Vec<Part>, failure: Failure) {
         self.hungry = false;
         for part in parts {
             self.undo_assignments(&part);
@@ -288,7 +303,7 @@ impl Writer {
 
     /// The part is on disk: now the world may hear of it.
     fn publish(&mut self, part: Part) {
-        let Part { run_id, ledger, work, changes, assignments, unserved_queues } = part;
+        let Part { run_id, ledger, work, changes, assignments, unserved_queues, .. } = part;
         let refreshed = work.is_empty();
         let created = ledger.as_ref().is_some_and(|ledger| ledger.stored().version == 1) && changes.is_some();
         for work in work {

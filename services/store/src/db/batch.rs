@@ -7,7 +7,7 @@ use retinue_proto::{
 };
 use serde::Serialize;
 
-use super::CLAIM_DEADLINE_MS;
+use super::{CLAIM_DEADLINE_MS, approvals::record_of};
 use crate::ledger::{Changes, Ledger, queue_of};
 
 /// Each table is a JSON array of rows, and all rows' messages share one buffer. Both databases can unpack that
@@ -70,6 +70,7 @@ impl Batch {
             run.turn,
             previous,
             request,
+            context.owner(),
             at,
             size,
         ));
@@ -98,8 +99,19 @@ impl Batch {
         }
         for (approval_id, stored) in &changes.approvals {
             let pending = stored.approval.as_ref().is_some_and(|approval| approval.state() == ApprovalState::Pending);
+            let (record_at, record_size) = self.store(&record_of(stored));
             let (at, size) = self.store(stored);
-            self.approvals.push((id, approval_id, tenant, pending, at, size));
+            self.approvals.push((
+                id,
+                approval_id,
+                tenant,
+                pending,
+                context.principal(),
+                record_at,
+                record_size,
+                at,
+                size,
+            ));
         }
         for delivery in &changes.deliveries {
             let destination = if delivery.webhook.is_empty() { Destination::Collector } else { Destination::Webhook };

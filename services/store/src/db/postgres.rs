@@ -10,7 +10,10 @@ use tokio::{sync::Mutex, time::timeout};
 
 use super::{Error, OpenError, Param, fill, migration_failed, migrator, query};
 
-const MIGRATIONS: [(&str, &str); 1] = [("schema", include_str!("../../migrations/postgres/0001_schema.sql"))];
+const MIGRATIONS: [(&str, &str); 2] = [
+    ("schema", include_str!("../../migrations/postgres/0001_schema.sql")),
+    ("owners", include_str!("../../migrations/postgres/0002_owners.sql")),
+];
 
 /// Without and with approvals and deliveries.
 static WRITE: LazyLock<[SqlStr; 2]> = LazyLock::new(|| {
@@ -48,6 +51,8 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
         &[
             ("{now}", "(SELECT (date_part('epoch', statement_timestamp()) * 1000)::bigint)"),
             ("{in_list}", "= ANY (ARRAY(SELECT jsonb_array_elements_text($1::jsonb)))"),
+            ("{in_runs}", "= ANY (ARRAY(SELECT jsonb_array_elements_text($4::jsonb)))"),
+            ("{rows}", "(SELECT r AS value FROM jsonb_array_elements($1::jsonb) r)"),
             ("{claims}", claims),
             ("{skip_locked}", "FOR UPDATE SKIP LOCKED"),
         ],

@@ -1,7 +1,7 @@
 //! SQLite, owned by one process.
 
 use std::{
-    fs::{self, File, TryLockError},
+    fs::{File, TryLockError},
     path::Path,
     sync::LazyLock,
 };
@@ -12,9 +12,12 @@ use sqlx::{
 };
 use tokio::sync::Mutex;
 
-use super::{Error, OpenError, Param, fill, migration_failed, migrator, query};
+use super::{Error, OpenError, Param, fill, migration_failed, migrator, query, scrub::scrub_if_unmarked, sqlite_files};
 
-const MIGRATIONS: [(&str, &str); 1] = [("schema", include_str!("../../migrations/sqlite/0001_schema.sql"))];
+const MIGRATIONS: [(&str, &str); 2] = [
+    ("schema", include_str!("../../migrations/sqlite/0001_schema.sql")),
+    ("owners", include_str!("../../migrations/sqlite/0002_owners.sql")),
+];
 
 static WRITE: LazyLock<SqlStr> = LazyLock::new(|| dialect(include_str!("../../sql/write_sqlite.sql")));
 
@@ -32,6 +35,8 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
             ("{now}", "CAST(unixepoch('subsec') * 1000 AS integer)"),
             ("{in_list}", "IN (SELECT value FROM json_each($1))"),
             ("{claims}", "(SELECT value->>0 AS run_id, value->>1 AS number, value->>2 AS epoch FROM json_each($1))"),
+            ("{in_runs}", "IN (SELECT value FROM json_each($4))"),
+            ("{rows}", "(SELECT value FROM json_each($1))"),
             ("{skip_locked}", ""),
         ],
     )
@@ -46,8 +51,8 @@ impl Sqlite {
         if path.file_name().is_none_or(|name| name == ":memory:") {
             return Err(OpenError("the database URL must name a file, as in sqlite://.retinue/retinue.db".to_owned()));
         }
-        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(|error| cannot_open(&error))?;
-        let lock = File::create(path.with_added_extension("lock")).map_err(|error| cannot_open(&error))?;
+        let had_data = path.metadata().is_ok_and(|file| file.len() > 0);
+        let lock = sqlite_files::prepare(path).map_err(|error| cannot_open(&error))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => OpenError(format!(
                 "another Retinue process is using {place}; call that one with --server URL, or give --database another file"
@@ -63,12 +68,14 @@ impl Sqlite {
             // On macOS a plain fsync leaves the data in the drive's cache.
             .pragma("fullfsync", "on")
             .pragma("temp_store", "memory")
+            .pragma("secure_delete", "on")
             .disable_statement_logging();
         let mut writer = options.connect().await.map_err(|error| cannot_open(&error))?;
         migrator(&MIGRATIONS)
             .run_direct(None, &mut writer, false)
             .await
             .map_err(|error| migration_failed(&place, &error))?;
+        scrub_if_unmarked(&mut writer, had_data).await;
         let reads = SqlitePoolOptions::new().max_connections(4).test_before_acquire(false).connect_lazy_with(options);
         Ok(Self { writer: Mutex::new(writer), reads, _lock: lock })
     }

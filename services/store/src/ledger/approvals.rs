@@ -26,6 +26,7 @@ impl Ledger {
         let approval = Approval {
             run_id: self.id().to_owned(),
             session_id: self.context().session_id.clone(),
+            requested_by: self.context().principal().to_owned(),
             state: ApprovalState::Pending.into(),
             created_at: Some(time::timestamp(now)),
             decision: None,

@@ -32,6 +32,23 @@ impl Ledger {
         self.settle(now);
     }
 
+    /// Fails the run at once and without the agent loop, because some of what is stored cannot be read.
+    pub fn abandon(&mut self, failure: Failure, now: Millis) {
+        let askers = self.approvals.values().map(|stored| stored.task).collect();
+        self.withdraw_all(&askers, now);
+        for number in self.tasks.keys().copied().collect::<Vec<_>>() {
+            self.revoke(number);
+            self.remove_task(number);
+        }
+        let outcome = outcome_of(failed(failure));
+        if self.run.state() == RunState::Done {
+            self.run.outcome = Some(outcome);
+            self.run.finished_at = now;
+        } else {
+            self.finish(outcome, now);
+        }
+    }
+
     /// Stops `root` for `reason` and cancels all below it. The first reason stands.
     pub(super) fn stop(&mut self, root: u32, reason: Conclusion) {
         if self.tasks.get(&root).is_none_or(|task| task.stop.is_some() || task.stage() == Stage::Ended) {

@@ -1,0 +1,108 @@
+//! Deleting runs and sessions.
+//!
+//! Two things outlast a run. Its approvals stay as records without content. And while a webhook or its trace has yet
+//! to go out, its row waits in `erased_runs`, where only they can find it; for a trace its log waits too.
+
+use retinue_proto::mesh::{Shelf, StoredRun};
+use serde_json::json;
+
+use super::{
+    Database, Error,
+    Param::{Int, Text},
+    SessionKey,
+    rows::{CHUNK, Page},
+};
+
+/// The ids of the deliveries that tell of a run's end are the run's, `_`, and a webhook's name or, for its trace, nothing.
+fn has_unsent_delivery(run_id: &str) -> String {
+    format!("EXISTS (SELECT 1 FROM deliveries WHERE deliveries.id > {run_id} AND deliveries.id < {run_id} || '~')")
+}
+
+fn has_unsent_trace(run_id: &str) -> String {
+    format!("EXISTS (SELECT 1 FROM deliveries WHERE deliveries.id = {run_id} || '_')")
+}
+
+/// The statements that delete the runs which meet `condition`.
+fn erase(condition: &str) -> Vec<String> {
+    let runs = format!("FROM runs WHERE {condition}");
+    vec![
+        format!(
+            "INSERT INTO erased_runs SELECT id, data {runs} AND {} ON CONFLICT DO NOTHING",
+            has_unsent_delivery("runs.id")
+        ),
+        format!("DELETE FROM log WHERE run_id IN (SELECT id {runs} AND NOT {})", has_unsent_trace("runs.id")),
+        format!("UPDATE approvals SET data = record WHERE run_id IN (SELECT id {runs})"),
+        format!("DELETE {runs}"),
+    ]
+}
+
+impl Database {
+    /// Refused if a later run has joined the session meanwhile. Does nothing if its last run is gone, since a
+    /// session of that name is then a new one.
+    pub async fn erase_session(&self, session: SessionKey<'_>, last_run_id: &str) -> Result<(), Error> {
+        let last_turn = "(SELECT session_turn FROM runs WHERE id = $4)";
+        let mut statements = vec![format!(
+            "DELETE FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $5 AND {last_turn} > 0"
+        )];
+        statements
+            .extend(erase(&format!("tenant = $1 AND owner = $2 AND session_id = $3 AND session_turn <= {last_turn}")));
+        let shelf = Shelf::owner_of_session(session.id);
+        let params = [session.tenant, session.owner, session.id, last_run_id, &shelf].map(Text);
+        self.change_together(&statements, &params).await
+    }
+
+    /// Only for finished runs that have no session.
+    pub async fn erase_runs(&self, run_ids: &[&str]) -> Result<(), Error> {
+        self.change_together(&erase("id {in_list}"), &[Text(&json!(run_ids).to_string())]).await
+    }
+
+    /// Deletes what was kept of erased runs for deliveries that have since gone out.
+    pub async fn purge_erased_runs(&self) -> Result<(), Error> {
+        let unsent = has_unsent_delivery("erased_runs.id");
+        let due = format!(
+            "SELECT id FROM erased_runs
+             WHERE NOT {unsent} OR (NOT {} AND EXISTS (SELECT 1 FROM log WHERE run_id = erased_runs.id)) LIMIT $1",
+            has_unsent_trace("erased_runs.id")
+        );
+        let statements = [
+            "DELETE FROM log WHERE run_id {in_list}".to_owned(),
+            format!("DELETE FROM erased_runs WHERE id {{in_list}} AND NOT {unsent}"),
+        ];
+        loop {
+            let rows: Vec<(String,)> = self.read(&due, &[Int(CHUNK)]).await?;
+            if rows.is_empty() {
+                return Ok(());
+            }
+            let run_ids: Vec<_> = rows.into_iter().map(|(id,)| id).collect();
+            self.change_together(&statements, &[Text(&json!(run_ids).to_string())]).await?;
+            self.scrub().await;
+        }
+    }
+
+    /// Finished runs with ids in a range, oldest first, leaving out those that a later run of their session follows.
+    pub async fn last_finished_runs(&self, after: &str, before: &str, size: usize) -> Result<Page<StoredRun>, Error> {
+        let sql = "
+            SELECT id, data FROM runs
+            WHERE id > $1 AND id < $2 AND state = 4 AND NOT waiting
+              AND NOT EXISTS (SELECT 1 FROM runs later WHERE later.previous_id = runs.id)
+            ORDER BY id LIMIT $3";
+        self.page_of_runs(sql, &[Text(after), Text(before), Int(size as i64 + 1)], size).await
+    }
+
+    /// Gives up on the webhooks and traces of deleted runs whose ids come before `before`.
+    pub async fn drop_deliveries_of_erased_runs(&self, before: &str) -> Result<(), Error> {
+        let sql = "DELETE FROM deliveries WHERE run_id < $1 AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.id = run_id)";
+        self.change::<()>(sql, &[Text(before)]).await?;
+        self.purge_erased_runs().await
+    }
+
+    /// Deletes some of the records of deleted runs' approvals whose ids come before `before`. Returns how many.
+    pub async fn erase_decisions(&self, before: &str) -> Result<usize, Error> {
+        let sql = "
+            DELETE FROM approvals WHERE id IN (
+                SELECT id FROM approvals WHERE id < $1 AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.id = run_id)
+                ORDER BY id LIMIT $2)
+            RETURNING id";
+        Ok(self.change::<(String,)>(sql, &[Text(before), Int(CHUNK)]).await?.len())
+    }
+}

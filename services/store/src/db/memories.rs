@@ -1,0 +1,134 @@
+//! The items of memory slots.
+
+use prost::Message;
+use retinue_proto::{
+    api::{self, DeleteMemoriesRequest, ListMemoriesRequest, MemoryScope},
+    mesh::{Memory, Shelf},
+    page, time,
+};
+
+use super::{
+    Database, Error,
+    Param::{Bytes, Int, Text},
+    rows::{Page, Params},
+};
+
+/// A search reads this many of a slot's newest items.
+const SEARCHED_MEMORIES: i64 = 5000;
+
+/// Empty parts match anything.
+struct Filter<'a> {
+    principal: &'a str,
+    slot: &'a str,
+    scope: MemoryScope,
+    session_id: &'a str,
+}
+
+impl<'a> Filter<'a> {
+    /// The tenant is `$1`.
+    fn conditions(&self, params: &mut Params<'a>) -> String {
+        let mut sql = "tenant = $1".to_owned();
+        if let Some(principal) = params.bind_given(self.principal) {
+            sql += &format!(" AND principal = {principal}");
+        }
+        if let Some(slot) = params.bind_given(self.slot) {
+            sql += &format!(" AND slot = {slot}");
+        }
+        if let Some(prefix) = params.bind_given(Shelf::owner_prefix(self.scope)) {
+            sql += &format!(" AND owner LIKE {prefix} || '%'");
+        }
+        if let Some(session_id) = params.bind_given(self.session_id) {
+            sql += &format!(" AND owner = {} || {session_id}", params.bind(Shelf::owner_prefix(MemoryScope::Session)));
+        }
+        sql
+    }
+}
+
+impl Database {
+    pub async fn remember(&self, shelf: &Shelf, id: &str, memory: &Memory) -> Result<(), Error> {
+        let sql = "
+            INSERT INTO memories (id, tenant, principal, owner, slot, created_at, data)
+            VALUES ($1, $2, $3, $4, $5, {now}, $6) ON CONFLICT DO NOTHING";
+        let data = memory.encode_to_vec();
+        let params = [
+            Text(id),
+            Text(&shelf.tenant),
+            Text(&shelf.principal),
+            Text(&shelf.owner),
+            Text(&shelf.slot),
+            Bytes(&data),
+        ];
+        self.change::<()>(sql, &params).await.map(drop)
+    }
+
+    /// The newest `limit` items that contain each word of `query`.
+    pub async fn recall(&self, shelf: &Shelf, query: &str, limit: usize) -> Result<Vec<Memory>, Error> {
+        let sql = "
+            SELECT data FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $3 AND slot = $4
+            ORDER BY created_at DESC, id DESC LIMIT $5";
+        let query = query.to_lowercase();
+        let scanned = if query.trim().is_empty() { limit as i64 } else { SEARCHED_MEMORIES };
+        let params = [Text(&shelf.tenant), Text(&shelf.principal), Text(&shelf.owner), Text(&shelf.slot), Int(scanned)];
+        let rows: Vec<(Vec<u8>,)> = self.read(sql, &params).await?;
+        let matches = |memory: &Memory| {
+            let text = memory.text.to_lowercase();
+            query.split_whitespace().all(|word| text.contains(word))
+        };
+        Ok(rows.iter().filter_map(|(data,)| Memory::decode(&**data).ok()).filter(matches).take(limit).collect())
+    }
+
+    /// By principal and then by id. A page's key holds both. A damaged item is listed without its text.
+    pub async fn memories(&self, tenant: &str, request: &ListMemoriesRequest) -> Result<Page<api::Memory>, Error> {
+        let size = page::size(request.page_size);
+        let (after_id, after_principal) = request.page_token.split_once(' ').unwrap_or(("", ""));
+        let mut params = Params(vec![Text(tenant), Text(after_principal), Text(after_id), Int(size as i64 + 1)]);
+        let filter = Filter {
+            principal: &request.principal,
+            slot: &request.slot,
+            scope: request.scope(),
+            session_id: &request.session_id,
+        };
+        let sql = format!(
+            "SELECT id, principal, owner, slot, created_at, data FROM memories
+             WHERE {} AND (principal, id) > ($2, $3) ORDER BY principal, id LIMIT $4",
+            filter.conditions(&mut params)
+        );
+        let describe =
+            |(id, principal, owner, slot, created_at, data): (String, String, String, String, i64, Vec<u8>)| {
+                let shelf = Shelf { owner, ..Shelf::default() };
+                api::Memory {
+                    id,
+                    slot,
+                    scope: shelf.scope().into(),
+                    principal,
+                    session_id: shelf.session_id().unwrap_or("").to_owned(),
+                    text: Memory::decode(&*data).map_or(String::new(), |memory| memory.text),
+                    created_at: Some(time::timestamp(created_at)),
+                }
+            };
+        let mut items: Vec<_> = self.read(&sql, &params.0).await?.into_iter().map(describe).collect();
+        let more = page::cut(&mut items, size);
+        let next = items.last().filter(|_| more).map(|last| format!("{} {}", last.id, last.principal));
+        Ok(Page { items, next })
+    }
+
+    /// Returns how many there were.
+    pub async fn erase_memories(&self, tenant: &str, request: &DeleteMemoriesRequest) -> Result<usize, Error> {
+        let mut params = Params(vec![Text(tenant)]);
+        let filter = Filter {
+            principal: &request.principal,
+            slot: &request.slot,
+            scope: request.scope(),
+            session_id: &request.session_id,
+        };
+        let mut sql = format!("DELETE FROM memories WHERE {}", filter.conditions(&mut params));
+        if let Some(id) = params.bind_given(&request.id) {
+            sql += &format!(" AND id = {id}");
+        }
+        let deleted = self.change::<(i64,)>(&(sql + " RETURNING created_at"), &params.0).await?.len();
+        if deleted > 0 {
+            self.scrub().await;
+        }
+        Ok(deleted)
+    }
+}

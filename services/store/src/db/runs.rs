@@ -1,0 +1,157 @@
+//! Finding runs and sessions.
+
+use retinue_proto::{
+    api::{ListRunsRequest, ListSessionsRequest, RunState},
+    mesh::{RunContext, StoredRun},
+    page,
+};
+
+use super::{
+    Database, Error,
+    Param::{Int, Text},
+    rows::{KeyedRow, Page, Params, decode_run, newest_first},
+};
+
+/// Names one session. Each principal has its own ids.
+#[derive(Clone, Copy)]
+pub(crate) struct SessionKey<'a> {
+    pub tenant: &'a str,
+    pub owner: &'a str,
+    pub id: &'a str,
+}
+
+impl<'a> SessionKey<'a> {
+    pub fn of(run: &'a RunContext) -> Self {
+        Self { tenant: run.tenant(), owner: run.owner(), id: &run.session_id }
+    }
+}
+
+/// Ways to find one run.
+#[derive(Clone, Copy)]
+pub(crate) enum RunKey<'a> {
+    Id(&'a str),
+    /// A deleted run whose webhooks or trace have yet to go out.
+    Erased(&'a str),
+    /// The run that has the request id of this one.
+    Request(&'a RunContext),
+    /// A session's latest run, which may be queued.
+    LastOfSession(SessionKey<'a>),
+    /// A session's latest run that is not queued.
+    CurrentOfSession(SessionKey<'a>),
+}
+
+impl Database {
+    pub async fn run(&self, key: RunKey<'_>) -> Result<Option<StoredRun>, Error> {
+        let latest = |condition: &str| {
+            format!(
+                "runs WHERE tenant = $1 AND owner = $2 AND session_id = $3 {condition} ORDER BY session_turn DESC LIMIT 1"
+            )
+        };
+        let (source, params) = match key {
+            RunKey::Id(id) => ("runs WHERE id = $1".to_owned(), vec![id]),
+            RunKey::Erased(id) => ("erased_runs WHERE id = $1".to_owned(), vec![id]),
+            RunKey::Request(run) => (
+                "runs WHERE tenant = $1 AND request_id = $2 AND owner || '' = $3".to_owned(),
+                vec![run.tenant(), &run.request_id, run.owner()],
+            ),
+            RunKey::LastOfSession(key) => (latest(""), vec![key.tenant, key.owner, key.id]),
+            RunKey::CurrentOfSession(key) => (latest("AND NOT waiting"), vec![key.tenant, key.owner, key.id]),
+        };
+        let params: Vec<_> = params.into_iter().map(Text).collect();
+        let row: Option<KeyedRow> = self.read(&format!("SELECT id, data FROM {source}"), &params).await?.pop();
+        row.map(|(id, data)| decode_run(&id, &data)).transpose()
+    }
+
+    /// Newest first.
+    pub async fn runs(&self, tenant: &str, filter: &ListRunsRequest) -> Result<Page<StoredRun>, Error> {
+        let size = page::size(filter.page_size);
+        let before = if filter.page_token.is_empty() { "~" } else { &filter.page_token };
+        let mut params = Params(vec![Text(tenant), Text(before), Int(size as i64 + 1)]);
+        let agent = params.bind_given(&filter.agent);
+        let owner = params.bind_given(&filter.principal);
+        let session = params.bind_given(&filter.session_id);
+        let request = params.bind_given(&filter.request_id);
+        let state = (filter.state() != RunState::Unspecified).then(|| filter.state.to_string());
+
+        // Neither planner knows which filter is the narrowest, so each is left only one index that gives the order.
+        // `|| ''` and `+ 0` keep a column's own index out of the choice.
+        let mut sql = "SELECT id, data FROM runs WHERE ".to_owned();
+        for (column, value) in
+            [("agent || ''", &agent), ("owner || ''", &owner), ("state + 0", &state), ("session_id || ''", &session)]
+        {
+            if let Some(value) = value {
+                sql += &format!("{column} = {value} AND ");
+            }
+        }
+        let whose = match &owner {
+            Some(owner) => format!("tenant = $1 AND owner = {owner}"),
+            None => "tenant = $1".to_owned(),
+        };
+        let sorted = "id || '' < $2 ORDER BY id || '' DESC";
+        sql += &if let Some(request) = request {
+            format!("tenant = $1 AND request_id = {request} AND {sorted}")
+        } else if let Some(session) = session {
+            let owners =
+                format!("SELECT owner FROM runs WHERE {whose} AND session_id = {session} AND session_turn = 1");
+            format!("tenant = $1 AND owner IN ({owners}) AND session_id = {session} AND {sorted}")
+        } else if let Some(state) = state.filter(|_| filter.state() != RunState::Done) {
+            format!("{whose} AND state <> 4 AND {}", newest_first("state", &state))
+        } else if let Some(agent) = agent {
+            format!("{whose} AND {}", newest_first("agent", &agent))
+        } else if let Some(owner) = owner {
+            format!("tenant = $1 AND {}", newest_first("owner", &owner))
+        } else {
+            newest_first("tenant", "$1")
+        };
+        self.page_of_runs(&(sql + " LIMIT $3"), &params.0, size).await
+    }
+
+    /// The latest run of each session, in the order of session ids and then of owners. A page's key holds both.
+    pub async fn sessions(&self, tenant: &str, filter: &ListSessionsRequest) -> Result<Page<StoredRun>, Error> {
+        let size = page::size(filter.page_size);
+        let (after_id, after_owner) = filter.page_token.split_once(' ').unwrap_or((&filter.page_token, "~"));
+        let mut params = Params(vec![Text(tenant), Text(after_id), Int(size as i64 + 1)]);
+        let rest = match params.bind_given(&filter.principal) {
+            Some(owner) => format!("owner = {owner} AND session_id > $2"),
+            None => format!("(session_id, owner) > ($2, {})", params.bind(after_owner)),
+        };
+        let sql = format!(
+            "SELECT latest.id, latest.data
+             FROM (SELECT session_id, owner FROM runs
+                   WHERE tenant = $1 AND session_id IS NOT NULL AND session_turn = 1 AND {rest}
+                   ORDER BY session_id, owner LIMIT $3) listed
+             CROSS JOIN runs latest
+             WHERE latest.id = (SELECT id FROM runs
+                                WHERE tenant = $1 AND owner = listed.owner AND session_id = listed.session_id
+                                ORDER BY session_turn DESC LIMIT 1)
+             ORDER BY listed.session_id, listed.owner"
+        );
+        let mut page = self.page_of_runs(&sql, &params.0, size).await?;
+        let last = page.items.last().and_then(|run| run.context.as_ref());
+        page.next = page.next.and(last).map(|last| format!("{} {}", last.session_id, last.owner()));
+        Ok(page)
+    }
+
+    /// Up to two of the principals who have a session of this id.
+    pub async fn owners_of_session(&self, tenant: &str, session_id: &str) -> Result<Vec<String>, Error> {
+        let sql =
+            "SELECT owner FROM runs WHERE tenant = $1 AND session_id = $2 AND session_turn = 1 ORDER BY owner LIMIT 2";
+        let rows: Vec<(String,)> = self.read(sql, &[Text(tenant), Text(session_id)]).await?;
+        Ok(rows.into_iter().map(|(owner,)| owner).collect())
+    }
+
+    /// Their ids and turns, latest first.
+    pub async fn unfinished_runs_of(&self, session: SessionKey<'_>) -> Result<Vec<(String, i64)>, Error> {
+        let sql = "
+            SELECT id, session_turn FROM runs WHERE tenant = $1 AND owner = $2 AND session_id = $3 AND state + 0 <> 4
+            ORDER BY session_turn DESC";
+        self.read(sql, &[Text(session.tenant), Text(session.owner), Text(session.id)]).await
+    }
+
+    /// How many of a tenant's runs are queued or running, counting no further than `limit`.
+    pub async fn active_runs(&self, tenant: &str, limit: usize) -> Result<usize, Error> {
+        let sql =
+            "SELECT count(*) FROM (SELECT 1 FROM runs WHERE tenant = $1 AND state <> 4 AND state < 3 LIMIT $2) active";
+        Ok(self.read(sql, &[Text(tenant), Int(limit as i64)]).await?.pop().map_or(0, |(count,): (i64,)| count as usize))
+    }
+}

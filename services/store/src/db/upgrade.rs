@@ -1,0 +1,119 @@
+//! Gives rows of format 1 their owners, which only their `data` names and SQL cannot read.
+//!
+//! Each step takes the rows that are still NULL. So it can be cut short, and several stores can do it at once.
+
+use prost::Message;
+use retinue_proto::mesh::{StoredApproval, StoredRun};
+use serde_json::json;
+
+use super::{
+    Database, Error,
+    Param::{Bytes, Int, Text},
+    approvals::record_of,
+    rows::{CHUNK, Stored},
+};
+
+impl Database {
+    pub(super) async fn upgrade(&self) -> Result<(), Error> {
+        let mut upgraded = 0;
+        while let count @ 1.. = self.upgrade_runs().await? {
+            if upgraded == 0 {
+                tracing::info!("upgrading the stored runs; no request is served until that is done");
+            }
+            upgraded += count;
+        }
+        while self.upgrade_approvals().await? > 0 {}
+        self.upgrade_memories().await
+    }
+
+    /// A run goes to whoever started it, and every run of a session to whoever started that.
+    async fn upgrade_runs(&self) -> Result<usize, Error> {
+        let sql = "
+            SELECT id, data, (SELECT data FROM runs earliest
+                              WHERE earliest.tenant = runs.tenant AND earliest.session_id = runs.session_id
+                                AND earliest.session_turn = 1 AND runs.session_turn > 1 LIMIT 1)
+            FROM runs WHERE owner IS NULL ORDER BY id LIMIT $1";
+        let rows: Vec<(String, Vec<u8>, Option<Vec<u8>>)> = self.read(sql, &[Int(CHUNK)]).await?;
+        let mut owners = Vec::new();
+        for (id, data, first_of_session) in &rows {
+            let run = StoredRun::from_row(data);
+            let first = first_of_session.as_deref().and_then(StoredRun::from_row);
+            let owner = first.as_ref().or(run.as_ref()).map_or("", principal_of).to_owned();
+            if let Some(run) = run.filter(|run| principal_of(run) != owner) {
+                self.give_to_session_owner(id, run, &owner).await?;
+            }
+            owners.push((id, owner));
+        }
+        if !owners.is_empty() {
+            let sql =
+                "UPDATE runs SET owner = value->>1 FROM {rows} given WHERE id = value->>0 AND owner || '' IS NULL";
+            self.change::<()>(sql, &[Text(&json!(owners).to_string())]).await?;
+        }
+        Ok(rows.len())
+    }
+
+    async fn give_to_session_owner(&self, id: &str, mut run: StoredRun, owner: &str) -> Result<(), Error> {
+        if let Some(context) = &mut run.context {
+            owner.clone_into(&mut context.session_owner);
+        }
+        let sql = "UPDATE runs SET data = $2 WHERE id = $1 AND owner IS NULL";
+        self.change::<()>(sql, &[Text(id), Bytes(&run.encode_to_vec())]).await.map(drop)
+    }
+
+    async fn upgrade_approvals(&self) -> Result<usize, Error> {
+        let sql = "
+            SELECT id, data, (SELECT data FROM runs WHERE runs.id = run_id)
+            FROM approvals WHERE requester IS NULL ORDER BY id LIMIT $1";
+        let rows: Vec<(String, Vec<u8>, Option<Vec<u8>>)> = self.read(sql, &[Int(64)]).await?;
+        let mut changes = Vec::new();
+        let mut messages = Vec::new();
+        for (id, data, run) in &rows {
+            let run = run.as_deref().and_then(StoredRun::from_row);
+            let requester = run.as_ref().map_or("", principal_of).to_owned();
+            let (data, record) = match StoredApproval::from_row(data) {
+                Some(mut stored) => {
+                    if let Some(approval) = &mut stored.approval {
+                        approval.requested_by.clone_from(&requester);
+                    }
+                    (stored.encode_to_vec(), record_of(&stored).encode_to_vec())
+                }
+                None => (data.clone(), Vec::new()),
+            };
+            let start = messages.len() + 1;
+            changes.push((id, requester, start, data.len(), start + data.len(), record.len()));
+            messages.extend(data);
+            messages.extend(record);
+        }
+        if !changes.is_empty() {
+            let sql = "
+                UPDATE approvals
+                SET requester = value->>1,
+                    data = substr($2, CAST(value->>2 AS integer), CAST(value->>3 AS integer)),
+                    record = substr($2, CAST(value->>4 AS integer), CAST(value->>5 AS integer))
+                FROM {rows} given WHERE id = value->>0 AND requester || '' IS NULL";
+            self.change::<()>(sql, &[Text(&json!(changes).to_string()), Bytes(&messages)]).await?;
+        }
+        Ok(rows.len())
+    }
+
+    async fn upgrade_memories(&self) -> Result<(), Error> {
+        if self.read::<(String,)>("SELECT id FROM memories WHERE principal IS NULL LIMIT 1", &[]).await?.is_empty() {
+            return Ok(());
+        }
+        let sql = "
+            UPDATE memories SET principal = CASE
+                WHEN owner LIKE 'principal:%' THEN substr(owner, length('principal:') + 1)
+                WHEN owner LIKE 'session:%' THEN coalesce((
+                    SELECT runs.owner FROM runs
+                    WHERE runs.tenant = memories.tenant AND session_turn = 1
+                      AND session_id = substr(memories.owner, length('session:') + 1)
+                    ORDER BY runs.id || '' LIMIT 1), '')
+                ELSE '' END
+            WHERE principal IS NULL";
+        self.change::<()>(sql, &[]).await.map(drop)
+    }
+}
+
+fn principal_of(run: &StoredRun) -> &str {
+    run.context.as_ref().map_or("", |context| context.principal())
+}
