@@ -2,7 +2,7 @@
 
 use retinue_config::{Function, MemoryScope};
 use retinue_proto::{
-    api::*,
+    api::{self, *},
     mesh::{RecallRequest, Ruling, RunContext, Shelf, ruling::Answer},
 };
 
@@ -43,12 +43,11 @@ impl Consult {
 
 /// Where a run keeps a slot's items. A run without a session has no place for a session's.
 pub fn shelf(run: &RunContext, slot: &str, scope: MemoryScope) -> Option<Shelf> {
-    let caller = run.caller.clone().unwrap_or_default();
-    let owner = match scope {
+    let (owner, principal) = match scope {
         MemoryScope::Session if run.session_id.is_empty() => return None,
-        MemoryScope::Session => format!("session:{}", run.session_id),
-        MemoryScope::Principal => format!("principal:{}", caller.principal),
-        MemoryScope::Tenant => "tenant".to_owned(),
+        MemoryScope::Session => (Shelf::owner_of_session(&run.session_id), run.owner()),
+        MemoryScope::Principal => (Shelf::owner_of_principal(run.principal()), run.principal()),
+        MemoryScope::Tenant => (Shelf::owner_prefix(api::MemoryScope::Tenant).to_owned(), ""),
     };
-    Some(Shelf { tenant: caller.tenant, owner, slot: slot.to_owned() })
+    Some(Shelf { tenant: run.tenant().to_owned(), owner, slot: slot.to_owned(), principal: principal.to_owned() })
 }

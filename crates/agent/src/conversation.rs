@@ -171,6 +171,13 @@ impl Conversation {
         messages
     }
 
+    /// The same, from the user's latest message on.
+    pub fn messages_of_turn(&self) -> Vec<api::Message> {
+        let mut latest = self.clone();
+        latest.view.keep_last_turn();
+        latest.messages()
+    }
+
     pub fn tasks(&self) -> &IndexMap<String, Delegation> {
         &self.tasks
     }

@@ -176,4 +176,6 @@ pub struct RemoteAsk {
     pub arguments_json: String,
     pub question: Option<Question>,
     pub subagent_path: Vec<String>,
+    /// A reviewer needs one of these here, as they would there.
+    pub roles: Vec<String>,
 }

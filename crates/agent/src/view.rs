@@ -72,6 +72,11 @@ impl View {
         }
     }
 
+    pub fn keep_last_turn(&mut self) {
+        let start = self.last_user_message().unwrap_or(usize::MAX);
+        self.rewrite(|index, item| (index >= start).then(|| item.clone()));
+    }
+
     fn last_user_message(&self) -> Option<usize> {
         self.items.iter().rposition(|item| matches!(**item, Item::User(..)))
     }

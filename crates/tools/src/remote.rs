@@ -168,5 +168,6 @@ fn read_ask(event: &Value) -> Option<RemoteAsk> {
         arguments_json: if event["args"].is_null() { "{}".to_owned() } else { event["args"].to_string() },
         question,
         subagent_path: texts(&event["subagentPath"]),
+        roles: texts(&event["roles"]),
     })
 }

@@ -1,6 +1,6 @@
 //! Calls that wait for a person: gated tools, questions, the caller's tools and unknown outcomes.
 
-use retinue_config::{Gate, Mode};
+use retinue_config::{Gate, Mode, Tool};
 use retinue_proto::{
     Code,
     api::{Approval, ApprovalKind, Decision, Question},
@@ -47,26 +47,39 @@ impl Machine {
     }
 
     pub(super) fn ask_about_tool(&mut self, checked: &Checked<'_>, offered: &Offered, kind: ApprovalKind) -> Progress {
-        let (tool, editable) = (offered.definition(), kind != ApprovalKind::Caller);
-        let expiry = tool.and_then(|tool| tool.approval_expiry);
-        let approval = Approval {
-            input_schema_json: if editable { offered.input.json().to_string() } else { String::new() },
-            roles: tool.filter(|_| editable).map(|tool| tool.approval_roles.clone()).unwrap_or_default(),
-            expires_at: expiry.map(|wait| time::timestamp(self.now + wait.as_millis() as Millis)),
-            ..about(checked, kind)
-        };
+        let mut approval = about(checked, kind);
+        if kind != ApprovalKind::Caller {
+            approval.input_schema_json = offered.input.json().to_string();
+        }
+        // Once a reviewer has approved the call, its result is for the client to supply.
+        let was_approved =
+            matches!(&checked.call.phase, Phase::Decided(asked, _) if asked.kind() == ApprovalKind::Tool);
+        if let Some(tool) = offered.definition() {
+            approval.expires_at =
+                tool.approval_expiry.map(|wait| time::timestamp(self.now + wait.as_millis() as Millis));
+            if kind != ApprovalKind::Caller || !was_approved {
+                approval.roles.clone_from(&tool.approval_roles);
+            }
+            approval.excludes_requester = kind != ApprovalKind::Caller && !tool.self_approval;
+        }
         let (fingerprint, arguments_json) = (fingerprint(offered), approval.arguments_json.clone());
         self.ask(approval, ApprovalAsked { fingerprint, arguments_json, ..ApprovalAsked::default() })?;
         Err(Halt::Wait)
     }
 
-    pub(super) fn ask_about_lost_call(&mut self, id: &str) -> Progress {
+    /// `tool` is `None` if it is no longer defined.
+    pub(super) fn ask_about_lost_call(&mut self, id: &str, tool: Option<&Tool>) -> Progress {
         let Call { name: tool_name, arguments: arguments_json, .. } = self.log.call(id).cloned().unwrap_or_default();
-        let kind = ApprovalKind::OutcomeUnknown.into();
-        self.ask(
-            Approval { kind, tool_call_id: id.to_owned(), tool_name, arguments_json, ..Approval::default() },
-            ApprovalAsked::default(),
-        )?;
+        let approval = Approval {
+            kind: ApprovalKind::OutcomeUnknown.into(),
+            tool_call_id: id.to_owned(),
+            tool_name,
+            arguments_json,
+            roles: tool.map_or(Vec::new(), |tool| tool.approval_roles.clone()),
+            excludes_requester: tool.is_some_and(|tool| !tool.self_approval),
+            ..Approval::default()
+        };
+        self.ask(approval, ApprovalAsked::default())?;
         Err(Halt::Wait)
     }
 
@@ -99,7 +112,7 @@ impl Machine {
     }
 
     fn decide_by_rule(&mut self, approval: &Approval) -> Result<Option<Decision>, Halt> {
-        let may_decide = approval.kind() == ApprovalKind::Tool && approval.roles.is_empty();
+        let may_decide = approval.kind() == ApprovalKind::Tool && !approval.needs_a_person();
         let Some(rule) = self.team.local(&self.run.agent).and_then(|lead| lead.approve.clone()).filter(|_| may_decide)
         else {
             return Ok(None);

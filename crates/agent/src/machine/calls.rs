@@ -131,7 +131,8 @@ impl Machine {
             }
             // It may no longer pass a changed schema or rule, but it did once and was sent.
             Err(Halt::Refuse(_)) if self.log.call(id).is_some_and(|call| call.phase == Phase::Sent) => {
-                self.ask_about_lost_call(id)
+                let tool = member.tools.get(&name).and_then(|offered| offered.definition());
+                self.ask_about_lost_call(id, tool.map(AsRef::as_ref))
             }
             Err(Halt::Refuse(refusal)) => Ok(results::failure(id, &name, refusal)),
             ran => ran,

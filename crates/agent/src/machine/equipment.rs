@@ -137,8 +137,11 @@ impl Machine {
             }
         };
         let definitions = supplied.iter().map(|agent| (name, agent.definition_json.as_str()));
-        let config =
-            self.team.config.with_registered(definitions).map_err(|problems| unusable(problems.to_string()))?;
+        let config = self
+            .team
+            .config
+            .with_new_registered(definitions, Some(name))
+            .map_err(|problems| unusable(problems.to_string()))?;
         let mut models = config.reachable(name).filter_map(|agent| agent.local()).flat_map(|agent| &agent.models);
         match models
             .find(|model| model.price.is_none())

@@ -150,6 +150,7 @@ impl Machine {
             arguments_json: ask.arguments_json,
             question: ask.question,
             subagent_path: ask.subagent_path,
+            roles: ask.roles,
             ..Approval::default()
         };
         (approval, ApprovalAsked { remote_id: ask.remote_id, ..ApprovalAsked::default() })

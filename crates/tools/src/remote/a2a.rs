@@ -204,6 +204,7 @@ fn ask(link: &Link<'_>, status: &TaskStatus) -> Result<RemoteAsk, Failure> {
                 allow_free_text: true,
             }),
             subagent_path: Vec::new(),
+            roles: Vec::new(),
         }
     };
     Ok(RemoteAsk { remote_id: pause_id(status), ..our_ask(status).unwrap_or_else(in_words) })
