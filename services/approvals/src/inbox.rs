@@ -16,18 +16,19 @@ use crate::review::load;
 /// Reading a large inbox again is costly, and only makes up for a replica that is out of reach.
 const REREAD_AFTER: Duration = Duration::from_secs(30);
 
-/// Every pending approval once, and each again once it is settled.
+/// Every pending approval once, and each again once it is settled. With `requested_by`, only that principal's.
 pub(crate) fn watch(
     store: Store,
     feed: &Feed,
     tenant: String,
+    requested_by: String,
 ) -> impl Stream<Item = Result<Approval, Failure>> + use<> {
     let mut news = feed.subscribe(Subject::Inbox, &tenant);
     try_stream! {
         let mut announced = HashSet::new();
         loop {
             let mut vanished = announced.clone();
-            let mut filter = ListApprovalsRequest { page_size: 1000, ..ListApprovalsRequest::default() };
+            let mut filter = ListApprovalsRequest { page_size: 1000, requested_by: requested_by.clone(), ..Default::default() };
             loop {
                 let request = FindApprovalsRequest { tenant: tenant.clone(), filter: Some(filter.clone()) };
                 let page = rpc!(store, find_approvals, request).await?.page.unwrap_or_default();
@@ -48,15 +49,22 @@ pub(crate) fn watch(
             }
 
             while let Kind::Approval(approval) = news.next(REREAD_AFTER).await {
-                let pending = approval.state() == ApprovalState::Pending;
-                if if pending { announced.insert(approval.id.clone()) } else { announced.remove(&approval.id) } { yield *approval;
+                if !requested_by.is_empty() && approval.requested_by != requested_by {
+                    continue;
+                }
+                let is_news = match approval.state() {
+                    ApprovalState::Pending => announced.insert(approval.id.clone()),
+                    _ => announced.remove(&approval.id),
+                };
+                if is_news {
+                    yield *approval;
                 }
             }
         }
     }
 }
 
-/// An approval that was deleted with its session counts as withdrawn.
+/// An approval whose record is gone counts as withdrawn.
 async fn settled(store: &Store, tenant: &str, id: String) -> Result<Approval, Failure> {
     match load(store, tenant, &id).await {
         Err(failure) if failure.code == Code::ApprovalNotFound => {

@@ -6,7 +6,7 @@ mod webhooks;
 
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use retinue_config::Config;
-use retinue_mesh::{Feed, Store, rpc};
+use retinue_mesh::{Feed, Store, rpc, spawn_core};
 use retinue_proto::mesh::{
     review_service_server::{ReviewService, ReviewServiceServer},
     *,
@@ -25,7 +25,10 @@ pub struct Approvals {
 
 impl Approvals {
     pub fn start(config: &Config, store: Store, closing: CancellationToken) -> Self {
-        tokio::spawn(webhooks::run(config.webhooks.clone().into_iter().collect(), store.clone(), closing.clone()));
+        spawn_core(
+            "the sender of webhooks",
+            webhooks::run(config.webhooks.clone().into_iter().collect(), store.clone(), closing.clone()),
+        );
         Self::without_webhooks(store, closing)
     }
 
@@ -55,7 +58,8 @@ impl ReviewService for Approvals {
     }
 
     async fn watch_inbox(&self, request: Request<WatchInboxRequest>) -> Answer<Self::WatchInboxStream> {
-        let changes = inbox::watch(self.store.clone(), &self.feed, request.into_inner().tenant);
+        let WatchInboxRequest { tenant, requested_by } = request.into_inner();
+        let changes = inbox::watch(self.store.clone(), &self.feed, tenant, requested_by);
         let responses =
             changes.map_ok(|approval| WatchInboxResponse { approval: Some(approval) }).map_err(Status::from);
         Ok(responses.take_until(self.closing.clone().cancelled_owned()).boxed().into())

@@ -5,7 +5,7 @@ use retinue_mesh::{Store, rpc};
 use retinue_proto::{
     Code, Failure,
     api::{Approval, ApprovalKind, ApprovalState, DecideApprovalRequest, DecideApprovalResponse, Decision},
-    mesh::{Caller, LoadApprovalRequest, RecordDecisionRequest, ReviewRequest, StoredApproval},
+    mesh::{LoadApprovalRequest, RecordDecisionRequest, ReviewRequest, StoredApproval},
 };
 use serde_json::Value;
 
@@ -15,17 +15,25 @@ pub(crate) async fn load(store: &Store, tenant: &str, id: &str) -> Result<Stored
 }
 
 pub(crate) async fn decide(store: &Store, request: ReviewRequest) -> Result<DecideApprovalResponse, Failure> {
-    let (caller, wanted) = (request.caller.unwrap_or_default(), request.decision.unwrap_or_default());
+    let is_reviewer = request.caller.is_some();
+    let caller = request.caller.or(request.requester).ok_or_else(|| invalid("a caller is required"))?;
+    let wanted = request.decision.unwrap_or_default();
     let id = wanted.approval_id.clone();
     let only_pending = !request.pending_in_session.is_empty();
     let not_pending = || Code::ApprovalNotFound.because(format!("this session has no pending approval {id}"));
 
     let approval = load(store, &caller.tenant, &id).await?.approval.unwrap_or_default();
+    if !is_reviewer && approval.requested_by != caller.principal {
+        return Err(Code::ApprovalNotFound.because(format!("there is no approval {id}")));
+    }
     let pending = approval.state() == ApprovalState::Pending;
     if only_pending && !(pending && approval.session_id == request.pending_in_session) {
         return Err(not_pending());
     }
-    check_roles(&approval, &caller)?;
+    if !is_reviewer && !approval.kind().needs_answer() {
+        return Err(Code::PermissionDenied.because("deciding this needs a credential with the `approve` scope"));
+    }
+    approval.check_decider(&caller.principal, &caller.roles)?;
     let decision = Decision { decided_by: caller.principal, ..interpret(&approval, wanted)? };
 
     let record =
@@ -43,13 +51,6 @@ pub(crate) async fn decide(store: &Store, request: ReviewRequest) -> Result<Deci
             Ok(DecideApprovalResponse { approval: Some(approval), after_event: stored.settled_event.saturating_sub(1) })
         }
     }
-}
-
-fn check_roles(approval: &Approval, caller: &Caller) -> Result<(), Failure> {
-    if approval.roles.is_empty() || caller.roles.iter().any(|role| role == "*" || approval.roles.contains(role)) {
-        return Ok(());
-    }
-    Err(Code::PermissionDenied.because(format!("deciding this takes one of the roles: {}", approval.roles.join(", "))))
 }
 
 fn invalid(cause: impl Into<String>) -> Failure {

@@ -55,7 +55,12 @@ async fn send(webhook: &Webhook, store: &Store, delivery: &Delivery) -> Result<(
         None => match rpc!(
             store,
             load_run,
-            LoadRunRequest { tenant: delivery.tenant.clone(), run_id: delivery.run_id.clone() }
+            LoadRunRequest {
+                tenant: delivery.tenant.clone(),
+                run_id: delivery.run_id.clone(),
+                viewer: None,
+                include_erased: true
+            }
         )
         .await
         {

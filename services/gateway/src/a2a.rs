@@ -18,7 +18,7 @@ use retinue_proto::{Code, Failure};
 use serde_json::json;
 use tower::ServiceExt;
 
-use crate::{auth, checks, web};
+use crate::{checks, identity::Identity, web};
 
 const GRPC_PREFIX: &str = "/lf.a2a.v1.A2AService/";
 
@@ -79,7 +79,7 @@ pub(crate) async fn handle(
     request: Request,
     needs_credential: bool,
 ) -> Result<Response, Failure> {
-    auth::caller(request.extensions(), Scope::Run)?;
+    Identity::of(request.extensions(), &[Scope::Run])?;
     let (handler, response) = match route {
         Route::Card { agent } => return card::respond(&api, agent, &request.into_parts().0, needs_credential).await,
         Route::Grpc => {

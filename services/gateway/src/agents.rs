@@ -9,12 +9,21 @@ use retinue_proto::{
 };
 use tonic::Request;
 
-use crate::{Answer, Gateway, auth, checks};
+use crate::{Answer, Gateway, checks, identity::Identity};
 
 impl Gateway {
     async fn agents<T>(&self, request: &Request<T>) -> Result<Vec<Agent>, Failure> {
-        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
-        Ok(rpc!(self.0.orchestrator, describe_agents, DescribeAgentsRequest { tenant }).await?.agents)
+        let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Inspect, Scope::Admin])?;
+        let request = DescribeAgentsRequest {
+            tenant: identity.tenant(),
+            rights: Some(identity.start_rights()),
+            only_reachable: !identity.has(Scope::Inspect) && !identity.has(Scope::Admin),
+        };
+        let mut agents = rpc!(self.0.orchestrator, describe_agents, request).await?.agents;
+        for agent in &mut agents {
+            agent.startable &= identity.has(Scope::Run);
+        }
+        Ok(agents)
     }
 
     async fn register(
@@ -43,13 +52,13 @@ impl AgentService for Gateway {
     }
 
     async fn put_agent(&self, request: Request<PutAgentRequest>) -> Answer<PutAgentResponse> {
-        let tenant = auth::caller(request.extensions(), Scope::Admin)?.tenant;
+        let tenant = Identity::of(request.extensions(), &[Scope::Admin])?.tenant();
         let PutAgentRequest { name, definition_json } = request.into_inner();
         Ok(PutAgentResponse { agent: self.register(tenant, name, Some(definition_json)).await? }.into())
     }
 
     async fn delete_agent(&self, request: Request<DeleteAgentRequest>) -> Answer<DeleteAgentResponse> {
-        let tenant = auth::caller(request.extensions(), Scope::Admin)?.tenant;
+        let tenant = Identity::of(request.extensions(), &[Scope::Admin])?.tenant();
         self.register(tenant, request.into_inner().name, None).await?;
         Ok(DeleteAgentResponse {}.into())
     }

@@ -1,63 +1,35 @@
-//! Who is calling, and what they may do.
+//! Who is calling.
 
 use std::sync::Arc;
 
-use http::{Extensions, HeaderMap, Uri};
-use retinue_config::{Auth, Scope};
+use http::request::Parts;
+use retinue_config::Auth;
 use retinue_mesh::guard::{self, Credential};
 use retinue_proto::{Code, Failure, mesh::Caller};
 
-use crate::oidc::Verifier;
-
-#[derive(Clone)]
-pub(crate) struct Identity(Arc<(Caller, Vec<Scope>)>);
-
-impl Identity {
-    pub fn new(caller: Caller, scopes: Vec<Scope>) -> Self {
-        Self(Arc::new((caller, scopes)))
-    }
-
-    /// Without authentication only this machine can call, and whoever is on it may do anything.
-    pub fn operator() -> Self {
-        let caller = Caller {
-            tenant: Auth::DEFAULT_TENANT.to_owned(),
-            principal: "local".to_owned(),
-            roles: vec!["*".to_owned()],
-        };
-        Self::new(caller, Scope::ALL.to_vec())
-    }
-}
-
-/// The caller of a request, if they have `scope`.
-pub(crate) fn caller(extensions: &Extensions, scope: Scope) -> Result<Caller, Failure> {
-    match extensions.get::<Identity>().map(|identity| &*identity.0) {
-        Some((caller, scopes)) if scopes.contains(&scope) => Ok(caller.clone()),
-        _ => Err(Code::PermissionDenied.because(format!("this needs a credential with the `{}` scope", scope.word()))),
-    }
-}
+use crate::{identity::Identity, oidc::Verifier};
 
 pub struct Authenticator {
-    keys: Vec<(Credential, Identity)>,
+    keys: Vec<(Credential, Arc<Identity>)>,
     issuers: Vec<Verifier>,
-    operator: Identity,
+    operator: Arc<Identity>,
 }
 
 impl Authenticator {
     /// Reads the keys. The error is one line that names the cause.
     pub fn new(auth: &Auth) -> Result<Self, String> {
-        let mut keys: Vec<(Credential, Identity)> = Vec::new();
+        let mut keys: Vec<(Credential, Arc<Identity>)> = Vec::new();
         for key in &auth.api_keys {
-            let secret = key.key.reveal().map_err(|cause| format!("no API key for `{}`: {cause}", key.principal))?;
+            let secret = key.key.reveal().map_err(|cause| format!("no API key for `{}`: {cause}", key.name))?;
             let credential = Credential::new(&secret);
             if keys.iter().any(|(other, _)| other.matches(&credential)) {
-                return Err(format!(
-                    "the API key of `{}` is another principal's too; give each its own",
-                    key.principal
-                ));
+                return Err(format!("the API key of `{}` is another entry's too; give each its own", key.name));
             }
             let caller =
                 Caller { tenant: key.tenant.clone(), principal: key.principal.clone(), roles: key.roles.clone() };
-            keys.push((credential, Identity::new(caller, key.scopes.clone())));
+            let identity =
+                Identity { caller, scopes: key.scopes.clone(), agents: key.agents.clone(), expires_at: None };
+            keys.push((credential, Arc::new(identity)));
         }
         Ok(Self {
             keys,
@@ -70,9 +42,10 @@ impl Authenticator {
         !self.keys.is_empty() || !self.issuers.is_empty()
     }
 
-    pub(crate) async fn identify(&self, uri: &Uri, headers: &HeaderMap) -> Result<Identity, Failure> {
+    pub(crate) async fn identify(&self, request: &Parts) -> Result<Arc<Identity>, Failure> {
+        let headers = &request.headers;
         if !self.asks_for_credentials() {
-            return guard::require_local(uri, headers).map(|()| self.operator.clone());
+            return guard::require_local(request.version, &request.uri, headers).map(|()| self.operator.clone());
         }
         if let Some((_, identity)) =
             Credential::presented(headers).and_then(|given| self.keys.iter().find(|(key, _)| key.matches(&given)))
@@ -83,7 +56,7 @@ impl Authenticator {
         if let Some(token) = guard::bearer(headers) {
             for issuer in self.issuers.iter().filter(|issuer| issuer.is_named_in(token)) {
                 match Box::pin(issuer.verify(token)).await {
-                    Ok(identity) => return Ok(identity),
+                    Ok(identity) => return Ok(Arc::new(identity)),
                     Err(failure) => refusal = failure,
                 }
             }

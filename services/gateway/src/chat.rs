@@ -17,7 +17,7 @@ use retinue_proto::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::{Gateway, auth, checks, runs, web};
+use crate::{Gateway, checks, identity::Identity, runs, web};
 
 pub(crate) const PREFIX: &str = "/agents/";
 
@@ -86,11 +86,12 @@ async fn send(gateway: &Gateway, parts: &Parts, agent: &str, turn: Turn) -> Resu
     let session_id = checks::id("sessionId", turn.session_id)?;
     let start =
         StartRunRequest { agent: agent.to_owned(), input: turn.input, session_id, ..StartRunRequest::default() };
-    let launch = runs::admit(auth::caller(&parts.extensions, Scope::Run)?, &parts.headers, start)?;
+    let identity = Identity::of(&parts.extensions, &[Scope::Run])?;
+    let launch = runs::admit(&identity, &parts.headers, start)?;
     let gateway = gateway.clone();
     detached(async move {
         let launched = gateway.launch(launch, Subject::Events).await?;
-        let ownership = Ownership::new(&gateway, &launched.tenant, &launched.run.id);
+        let ownership = Ownership::new(&gateway, identity, &launched.run.id);
         Ok(respond(ownership, gateway.watch_launched(launched), false))
     })
     .await
@@ -103,9 +104,7 @@ async fn decide(
     approval_id: &str,
     verdict: Verdict,
 ) -> Result<Response, Failure> {
-    // The reply streams the run, so it takes the scope to read runs as well.
-    auth::caller(&parts.extensions, Scope::Run)?;
-    let caller = auth::caller(&parts.extensions, Scope::Approve)?;
+    let identity = Identity::of(&parts.extensions, &[Scope::Approve, Scope::Run])?;
     let session_id = checks::id("sessionId", session_id.to_owned())?;
     if !ids::is_valid(approval_id) {
         return Err(Code::ApprovalNotFound.because("this session has no such pending approval"));
@@ -113,11 +112,10 @@ async fn decide(
     let decision = verdict.on(approval_id);
     let gateway = gateway.clone();
     detached(async move {
-        let tenant = caller.tenant.clone();
-        let decided = gateway.review(caller, decision, session_id).await?;
+        let decided = gateway.review(&identity, decision, session_id).await?;
         let run_id = decided.approval.unwrap_or_default().run_id;
-        let events = gateway.watch(tenant.clone(), run_id.clone(), decided.after_event).await?;
-        Ok(respond(Ownership::new(&gateway, &tenant, &run_id), events, true))
+        let events = gateway.watch(identity.reader(), run_id.clone(), decided.after_event).await?;
+        Ok(respond(Ownership::new(&gateway, identity, &run_id), events, true))
     })
     .await
 }
@@ -128,8 +126,8 @@ async fn detached(work: impl Future<Output = Result<Response, Failure>> + Send +
 }
 
 async fn show(gateway: &Gateway, parts: &Parts, session_id: &str) -> Result<Response, Failure> {
-    let tenant = auth::caller(&parts.extensions, Scope::Run)?.tenant;
-    let (conversation, current) = gateway.open_session(&tenant, session_id.to_owned()).await?;
+    let identity = Identity::of(&parts.extensions, &[Scope::Run])?;
+    let (conversation, current) = gateway.open_session(&identity, identity.principal(), session_id.to_owned()).await?;
     let run = current.run.unwrap_or_default();
     let pending = match (run.state(), run.pending_approvals.first()) {
         (RunState::Done, _) => Value::Null,

@@ -7,6 +7,7 @@ use retinue_proto::{
 };
 
 const MAX_REQUEST_ID_BYTES: usize = 256;
+const MAX_KEY_BYTES: usize = 512;
 const MAX_IMAGES: usize = 20;
 const MAX_METADATA_BYTES: usize = 16 * 1024;
 
@@ -31,6 +32,22 @@ pub(crate) fn optional_ids<const N: usize>(fields: [(&str, &String); N]) -> Resu
         .into_iter()
         .filter(|(_, value)| !value.is_empty())
         .try_for_each(|(field, value)| id(field, value.clone()).map(drop))
+}
+
+/// A principal that a request names. It may be left empty.
+pub(crate) fn principal(name: &str) -> Result<(), Failure> {
+    if name.len() > MAX_KEY_BYTES || !name.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(invalid("that is not the name of a principal"));
+    }
+    Ok(())
+}
+
+/// The id of a note, or a page token that holds several parts. It may be left empty.
+pub(crate) fn key(field: &str, value: &str) -> Result<(), Failure> {
+    if value.len() > MAX_KEY_BYTES || !value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
+        return Err(invalid(format!("`{field}` must be as an earlier reply gave it")));
+    }
+    Ok(())
 }
 
 pub(crate) fn request_id(id: &str) -> Result<(), Failure> {

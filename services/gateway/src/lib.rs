@@ -8,8 +8,10 @@ mod auth;
 mod chat;
 mod checks;
 mod console;
+mod identity;
 mod json;
 pub mod mcp;
+mod memory;
 mod oidc;
 mod progress;
 mod runs;
@@ -28,11 +30,13 @@ use axum::{
     routing::any,
 };
 use futures::{Stream, StreamExt, stream::BoxStream};
+use identity::Identity;
 use retinue_mesh::{Api, Approvals, Feed, Orchestrator, Store, guard};
 use retinue_proto::{
     Code, Failure, PUBLIC_DESCRIPTORS,
     api::{
         agent_service_server::AgentServiceServer, approval_service_server::ApprovalServiceServer,
+        identity_service_server::IdentityServiceServer, memory_service_server::MemoryServiceServer,
         run_service_server::RunServiceServer, session_service_server::SessionServiceServer,
     },
 };
@@ -83,7 +87,7 @@ impl Gateway {
 
     /// The gRPC API for a caller in this process, who is the operator.
     pub fn into_api(self) -> Api {
-        api_for(self.services(), auth::Identity::operator())
+        api_for(self.services(), Identity::operator())
     }
 
     fn services(&self) -> Routes {
@@ -91,6 +95,8 @@ impl Gateway {
             .add_service(ApprovalServiceServer::new(self.clone()))
             .add_service(SessionServiceServer::new(self.clone()))
             .add_service(AgentServiceServer::new(self.clone()))
+            .add_service(MemoryServiceServer::new(self.clone()))
+            .add_service(IdentityServiceServer::new(self.clone()))
     }
 
     /// A stream that ends with an error when the gateway closes, so that its client knows to resume elsewhere.
@@ -107,7 +113,7 @@ impl Gateway {
     }
 }
 
-fn api_for(services: Routes, identity: auth::Identity) -> Api {
+fn api_for(services: Routes, identity: Arc<Identity>) -> Api {
     Api::new(retinue_mesh::in_memory(services.map_request(move |mut request: http::Request<tonic::body::Body>| {
         request.extensions_mut().insert(identity.clone());
         request
@@ -138,7 +144,7 @@ async fn handle(State(front): State<Arc<Front>>, request: Request) -> Response {
     if is_grpc && guard::is_health_check(&parts.uri) {
         return front.call_grpc(Request::from_parts(parts, body)).await;
     }
-    let identity = match front.authenticator.identify(&parts.uri, &parts.headers).await {
+    let identity = match front.authenticator.identify(&parts).await {
         Ok(identity) => identity,
         Err(failure) => return refusal(failure),
     };

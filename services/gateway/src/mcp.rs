@@ -38,6 +38,8 @@ struct Server {
     api: Api,
     /// For the run that it starts, if it serves only one request.
     request_id: String,
+    /// Names that request among those of all callers.
+    label: String,
 }
 
 #[derive(Deserialize)]
@@ -59,7 +61,7 @@ struct Continue {
 pub async fn serve_stdio(api: Api) -> Result<(), Failure> {
     // A server that cannot be used is reported at once, and not at the first call.
     call(api.agents().list_agents(ListAgentsRequest {})).await?;
-    let served = Server { api, request_id: String::new() }.serve(rmcp::transport::stdio()).await;
+    let served = Server { api, request_id: String::new(), label: String::new() }.serve(rmcp::transport::stdio()).await;
     let served = served.map_err(|error| invalid(format!("stdin must come from an MCP client: {error}")))?;
     served.waiting().await.map(drop).map_err(|error| Code::Internal.because(error.to_string()))
 }
@@ -105,7 +107,7 @@ impl ServerHandler for Server {
         let agents = listed.map_err(|failure| ErrorData::internal_error(failure.to_string(), None))?.agents;
         let tools = agents
             .into_iter()
-            .filter(|agent| !agent.remote && agent.name != CONTINUE)
+            .filter(|agent| agent.startable && agent.name != CONTINUE)
             .map(agent_tool)
             .chain([continue_tool()]);
         Ok(ListToolsResult::with_all_items(tools.collect()))
@@ -171,7 +173,7 @@ impl Server {
         if progress::is_settled(&run) {
             return Ok(run);
         }
-        let _waiting = http::Waiting::new(&self.request_id, &context.ct);
+        let _waiting = http::Waiting::new(&self.label, &context.ct);
         let mut updates = pin!(progress::after(self.api.clone(), &run));
         while let Some(update) = context.ct.run_until_cancelled(updates.try_next()).await {
             let lost = |failure: Failure| {

@@ -12,11 +12,11 @@ use jsonwebtoken::{
 };
 use retinue_config::{Issuer, Scope, Tenancy};
 use retinue_mesh::{lock, web};
-use retinue_proto::{Code, Failure, ids, mesh::Caller};
+use retinue_proto::{ALL_ROLES, Code, Failure, ids, mesh::Caller, time::Millis};
 use serde_json::Value;
 use url::Url;
 
-use crate::auth::Identity;
+use crate::identity::Identity;
 
 /// How soon a key that the provider has withdrawn stops working.
 const KEYS_FRESH_FOR: Duration = Duration::from_secs(300);
@@ -25,6 +25,8 @@ const KEYS_FRESH_FOR: Duration = Duration::from_secs(300);
 const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(2);
 
 const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+/// For clocks that differ.
+const LEEWAY_SECONDS: u64 = 60;
 const MAX_DOCUMENT_BYTES: usize = 1 << 20;
 
 type Keys = Arc<Vec<(Option<String>, DecodingKey)>>;
@@ -59,6 +61,7 @@ impl Verifier {
         rules.set_audience(&[&self.issuer.audience]);
         rules.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
         rules.validate_nbf = true;
+        rules.leeway = LEEWAY_SECONDS;
 
         let mut refusal = refused("is not signed by a key of its issuer");
         let keys = self.keys(header.kid.as_ref()).await?;
@@ -105,11 +108,13 @@ impl Verifier {
         let scopes = granted.filter_map(|word| Scope::ALL.into_iter().find(|scope| scope.word() == word));
         // `*` stands for every role, which only the operator of an open local server has.
         let roles =
-            words(&self.issuer.roles_claim).into_iter().filter(|role| *role != "*").map(str::to_owned).collect();
-        Ok(Identity::new(
-            Caller { tenant: tenant.to_owned(), principal: format!("{}:{subject}", self.issuer.name), roles },
-            scopes.collect(),
-        ))
+            words(&self.issuer.roles_claim).into_iter().filter(|role| *role != ALL_ROLES).map(str::to_owned).collect();
+        Ok(Identity {
+            caller: Caller { tenant: tenant.to_owned(), principal: format!("{}:{subject}", self.issuer.name), roles },
+            scopes: scopes.collect(),
+            agents: self.issuer.agents.clone(),
+            expires_at: claims["exp"].as_f64().map(|seconds| ((seconds + LEEWAY_SECONDS as f64) * 1000.0) as Millis),
+        })
     }
 
     /// While the provider is away the keys that were known stand, so that its outage is not also this one's.

@@ -10,14 +10,22 @@ use retinue_proto::{
     Failure,
     api::{run_service_server::RunService, *},
     ids,
-    mesh::{self, Caller, LaunchRequest, LoadRunResponse, Subject, follow_response::Kind},
+    mesh::{self, LaunchRequest, LoadRunResponse, Subject, follow_response::Kind},
 };
 use tonic::{Request, Status};
 
-use crate::{Answer, Gateway, Streamed, auth, checks, shutting_down, watch::REREAD_AFTER};
+use crate::{
+    Answer, Gateway, Streamed, checks,
+    identity::{Identity, Reader},
+    shutting_down,
+    watch::REREAD_AFTER,
+};
 
 /// How long a cancellation waits to report the run as done.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
+
+/// The scopes that can find a run, each its own share of them.
+const READING: &[Scope] = &[Scope::Run, Scope::Inspect, Scope::Approve];
 
 /// The three ways to start a run have a request type each, with the same fields.
 macro_rules! launch_request {
@@ -33,23 +41,35 @@ macro_rules! launch_request {
             images: message.images,
             permission_mode: message.permission_mode,
         };
-        admit(auth::caller(&extensions, Scope::Run)?, &metadata.into_headers(), start)?
+        admit(&*Identity::of(&extensions, &[Scope::Run])?, &metadata.into_headers(), start)?
     }};
 }
 
 /// Checks a start and gives it an id, so that it can be followed before it exists.
-pub(crate) fn admit(caller: Caller, headers: &HeaderMap, start: StartRunRequest) -> Result<LaunchRequest, Failure> {
+pub(crate) fn admit(
+    identity: &Identity,
+    headers: &HeaderMap,
+    start: StartRunRequest,
+) -> Result<LaunchRequest, Failure> {
     checks::start(&start)?;
     let header = |name| {
         headers.get(name).and_then(|value| value.to_str().ok()).filter(|text| text.len() <= 512).unwrap_or_default()
     };
     let (traceparent, tracestate) = (header("traceparent").to_owned(), header("tracestate").to_owned());
-    Ok(LaunchRequest { run_id: ids::new_run(), caller: Some(caller), start: Some(start), traceparent, tracestate })
+    Ok(LaunchRequest {
+        run_id: ids::new_run(),
+        caller: Some(identity.caller.clone()),
+        rights: Some(identity.start_rights()),
+        start: Some(start),
+        traceparent,
+        tracestate,
+    })
 }
 
 /// A run that was just started or found again.
 pub(crate) struct Launched {
-    pub tenant: String,
+    /// The run is the caller's own, so this needs no limit.
+    pub reader: Reader,
     pub run: Run,
     pub news: Subscription,
     /// Whether the subscription is older than the run, and so has missed nothing.
@@ -63,23 +83,29 @@ impl Gateway {
         let run = rpc!(self.0.orchestrator, launch, request).await?.run.unwrap_or_default();
         let is_new = run.id == run_id;
         let news = if is_new { news } else { self.0.feed.subscribe(subject, &run.id) };
-        Ok(Launched { tenant: tenant.unwrap_or_default(), run, news, is_new })
+        Ok(Launched { reader: Reader { tenant: tenant.unwrap_or_default(), viewer: None }, run, news, is_new })
     }
 
-    pub(crate) async fn load_run(&self, tenant: &str, run_id: &str) -> Result<LoadRunResponse, Failure> {
-        rpc!(self.0.store, load_run, mesh::LoadRunRequest { tenant: tenant.to_owned(), run_id: run_id.to_owned() })
-            .await
+    pub(crate) async fn load_run(&self, reader: &Reader, run_id: &str) -> Result<LoadRunResponse, Failure> {
+        let Reader { tenant, viewer } = reader.clone();
+        let request = mesh::LoadRunRequest { tenant, run_id: run_id.to_owned(), viewer, include_erased: false };
+        rpc!(self.0.store, load_run, request).await
     }
 
-    pub(crate) async fn read_run(&self, tenant: &str, run_id: &str, with_messages: bool) -> Result<Run, Failure> {
+    pub(crate) async fn read_run(&self, reader: &Reader, run_id: &str, with_messages: bool) -> Result<Run, Failure> {
         // Boxed, because callers wait a long time and seldom read.
-        let LoadRunResponse { run, lead, .. } = Box::pin(self.load_run(tenant, run_id)).await?;
-        let messages = if with_messages { Box::pin(self.conversation(lead)).await?.messages() } else { Vec::new() };
-        Ok(Run { messages, ..run.unwrap_or_default() })
+        let LoadRunResponse { run, lead, as_reviewer, .. } = Box::pin(self.load_run(reader, run_id)).await?;
+        let mut run = run.unwrap_or_default();
+        if with_messages {
+            let conversation = Box::pin(self.conversation(lead)).await?;
+            run.messages = if as_reviewer { conversation.messages_of_turn() } else { conversation.messages() };
+        }
+        Ok(run)
     }
 
-    pub(crate) async fn abort(&self, tenant: &str, run_id: &str) -> Result<Run, Failure> {
-        let request = mesh::AbortRequest { tenant: tenant.to_owned(), run_id: run_id.to_owned() };
+    /// The run must belong to `owner`, unless that is empty.
+    pub(crate) async fn abort(&self, tenant: String, owner: String, run_id: &str) -> Result<Run, Failure> {
+        let request = mesh::AbortRequest { tenant, owner, run_id: run_id.to_owned() };
         Ok(rpc!(self.0.orchestrator, abort, request).await?.run.unwrap_or_default())
     }
 
@@ -87,14 +113,14 @@ impl Gateway {
     async fn wait_for(
         &self,
         states: &[RunState],
-        tenant: &str,
+        reader: &Reader,
         mut run: Run,
         mut news: Subscription,
     ) -> Result<Run, Failure> {
         while !states.contains(&run.state()) {
             match self.0.closing.run_until_cancelled(news.next(REREAD_AFTER)).await.ok_or_else(shutting_down)? {
                 Kind::Settled(settled) => run = *settled,
-                _ => match self.read_run(tenant, &run.id, false).await {
+                _ => match self.read_run(reader, &run.id, false).await {
                     Ok(current) => run = current,
                     Err(failure) if failure.is_transient() => {}
                     Err(failure) => return Err(failure),
@@ -112,12 +138,12 @@ impl RunService for Gateway {
 
     async fn run(&self, request: Request<RunRequest>) -> Answer<RunResponse> {
         let with_messages = request.get_ref().include_messages;
-        let Launched { tenant, run, news, is_new } =
+        let Launched { reader, run, news, is_new } =
             Box::pin(self.launch(launch_request!(request), Subject::Result)).await?;
-        let run = if is_new { run } else { self.read_run(&tenant, &run.id, false).await? };
-        let mut run = self.wait_for(&[RunState::Paused, RunState::Done], &tenant, run, news).await?;
+        let run = if is_new { run } else { self.read_run(&reader, &run.id, false).await? };
+        let mut run = self.wait_for(&[RunState::Paused, RunState::Done], &reader, run, news).await?;
         if with_messages {
-            run.messages = self.read_run(&tenant, &run.id, true).await?.messages;
+            run.messages = self.read_run(&reader, &run.id, true).await?.messages;
         }
         Ok(RunResponse { run: Some(run) }.into())
     }
@@ -132,24 +158,26 @@ impl RunService for Gateway {
     }
 
     async fn watch_run(&self, request: Request<WatchRunRequest>) -> Answer<Self::WatchRunStream> {
-        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let reader = Identity::of(request.extensions(), READING)?.reader();
         let WatchRunRequest { run_id, after_event } = request.into_inner();
-        let events = self.watch(tenant, checks::id("run_id", run_id)?, after_event).await?;
+        let events = self.watch(reader, checks::id("run_id", run_id)?, after_event).await?;
         Ok(events.map_ok(|event| WatchRunResponse { event: Some(event) }).map_err(Status::from).boxed().into())
     }
 
     async fn get_run(&self, request: Request<GetRunRequest>) -> Answer<GetRunResponse> {
-        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let reader = Identity::of(request.extensions(), READING)?.reader();
         let GetRunRequest { run_id, include_messages } = request.into_inner();
         Ok(GetRunResponse {
-            run: Some(self.read_run(&tenant, &checks::id("run_id", run_id)?, include_messages).await?),
+            run: Some(self.read_run(&reader, &checks::id("run_id", run_id)?, include_messages).await?),
         }
         .into())
     }
 
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Answer<ListRunsResponse> {
-        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
-        let filter = request.into_inner();
+        let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Inspect])?;
+        let tenant = identity.tenant();
+        let mut filter = request.into_inner();
+        filter.principal = identity.whose(filter.principal, &[Scope::Inspect])?;
         checks::optional_ids([
             ("agent", &filter.agent),
             ("session_id", &filter.session_id),
@@ -161,12 +189,14 @@ impl RunService for Gateway {
     }
 
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Answer<CancelRunResponse> {
-        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+        let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Inspect])?;
+        let reader = identity.reader();
+        let owner = identity.whose(String::new(), &[Scope::Inspect])?;
         let run_id = checks::id("run_id", request.into_inner().run_id)?;
         let news = self.0.feed.subscribe(Subject::Result, &run_id);
-        let stopping = self.abort(&tenant, &run_id).await?;
+        let stopping = self.abort(identity.tenant(), owner, &run_id).await?;
         let stopped =
-            tokio::time::timeout(CANCEL_PATIENCE, self.wait_for(&[RunState::Done], &tenant, stopping.clone(), news))
+            tokio::time::timeout(CANCEL_PATIENCE, self.wait_for(&[RunState::Done], &reader, stopping.clone(), news))
                 .await;
         Ok(CancelRunResponse { run: Some(stopped.ok().and_then(Result::ok).unwrap_or(stopping)) }.into())
     }

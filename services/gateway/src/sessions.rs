@@ -11,7 +11,9 @@ use retinue_proto::{
 };
 use tonic::Request;
 
-use crate::{Answer, Gateway, auth, checks};
+use crate::{Answer, Gateway, checks, identity::Identity};
+
+const READING: &[Scope] = &[Scope::Run, Scope::Inspect];
 
 impl Gateway {
     pub(crate) async fn conversation(&self, prefix: Option<Prefix>) -> Result<Conversation, Failure> {
@@ -20,19 +22,37 @@ impl Gateway {
         Ok(conversation)
     }
 
-    async fn load_session(&self, tenant: &str, session_id: String) -> Result<LoadSessionResponse, Failure> {
-        let request =
-            mesh::LoadSessionRequest { tenant: tenant.to_owned(), session_id: checks::id("session_id", session_id)? };
-        rpc!(self.0.store, load_session, request).await
+    /// A caller who may read anybody's session, and names no principal, gets their own if they have one.
+    async fn load_session(
+        &self,
+        identity: &Identity,
+        principal: String,
+        session_id: String,
+    ) -> Result<LoadSessionResponse, Failure> {
+        let session_id = checks::id("session_id", session_id)?;
+        let load = |owner| {
+            let request = mesh::LoadSessionRequest { tenant: identity.tenant(), session_id: session_id.clone(), owner };
+            rpc!(self.0.store, load_session, request)
+        };
+        let owner = identity.whose(principal, &[Scope::Inspect])?;
+        if owner.is_empty() {
+            match load(identity.principal()).await {
+                Err(failure) if failure.code == Code::SessionNotFound => {}
+                own => return own,
+            }
+        }
+        load(owner).await
     }
 
     /// A session's conversation, and the run that has it or had it last.
     pub(crate) async fn open_session(
         &self,
-        tenant: &str,
+        identity: &Identity,
+        principal: String,
         session_id: String,
     ) -> Result<(Conversation, LoadRunResponse), Failure> {
-        let current = self.load_run(tenant, &self.load_session(tenant, session_id).await?.current_run_id).await?;
+        let session = self.load_session(identity, principal, session_id).await?;
+        let current = self.load_run(&identity.reader(), &session.current_run_id).await?;
         Ok((self.conversation(current.lead.clone()).await?, current))
     }
 }
@@ -40,25 +60,27 @@ impl Gateway {
 #[tonic::async_trait]
 impl SessionService for Gateway {
     async fn get_session(&self, request: Request<GetSessionRequest>) -> Answer<GetSessionResponse> {
-        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
-        Ok(GetSessionResponse { session: self.load_session(&tenant, request.into_inner().session_id).await?.session }
-            .into())
+        let identity = Identity::of(request.extensions(), READING)?;
+        let GetSessionRequest { session_id, principal } = request.into_inner();
+        Ok(GetSessionResponse { session: self.load_session(&identity, principal, session_id).await?.session }.into())
     }
 
     async fn list_sessions(&self, request: Request<ListSessionsRequest>) -> Answer<ListSessionsResponse> {
-        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
-        let filter = request.into_inner();
-        checks::optional_ids([("page_token", &filter.page_token)])?;
+        let identity = Identity::of(request.extensions(), READING)?;
+        let tenant = identity.tenant();
+        let mut filter = request.into_inner();
+        checks::key("page_token", &filter.page_token)?;
+        filter.principal = identity.whose(filter.principal, &[Scope::Inspect])?;
         let found =
             rpc!(self.0.store, find_sessions, mesh::FindSessionsRequest { tenant, filter: Some(filter) }).await?;
         Ok(found.page.unwrap_or_default().into())
     }
 
     async fn list_messages(&self, request: Request<ListMessagesRequest>) -> Answer<ListMessagesResponse> {
-        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
-        let ListMessagesRequest { session_id, task_id, page_size, page_token } = request.into_inner();
+        let identity = Identity::of(request.extensions(), READING)?;
+        let ListMessagesRequest { session_id, task_id, page_size, page_token, principal } = request.into_inner();
         checks::optional_ids([("task_id", &task_id)])?;
-        let (mut conversation, _) = self.open_session(&tenant, session_id).await?;
+        let (mut conversation, _) = self.open_session(&identity, principal, session_id).await?;
         if !task_id.is_empty() {
             let unknown = || {
                 Code::InvalidArgument.because(format!("the session has no task {task_id}; ListTasks gives their ids"))
@@ -71,9 +93,9 @@ impl SessionService for Gateway {
     }
 
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Answer<ListTasksResponse> {
-        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
-        let ListTasksRequest { session_id, page_size, page_token } = request.into_inner();
-        let (conversation, current) = self.open_session(&tenant, session_id).await?;
+        let identity = Identity::of(request.extensions(), READING)?;
+        let ListTasksRequest { session_id, page_size, page_token, principal } = request.into_inner();
+        let (conversation, current) = self.open_session(&identity, principal, session_id).await?;
         let live: std::collections::HashMap<_, _> =
             current.children.iter().map(|child| (child.call_id.as_str(), child.status)).collect();
         let describe = |task: &Delegation| {
@@ -86,9 +108,14 @@ impl SessionService for Gateway {
     }
 
     async fn delete_session(&self, request: Request<DeleteSessionRequest>) -> Answer<DeleteSessionResponse> {
-        let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
-        let session_id = checks::id("session_id", request.into_inner().session_id)?;
-        rpc!(self.0.store, erase_session, mesh::EraseSessionRequest { tenant, session_id }).await?;
+        let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Admin])?;
+        let DeleteSessionRequest { session_id, principal } = request.into_inner();
+        let request = mesh::EraseSessionRequest {
+            tenant: identity.tenant(),
+            session_id: checks::id("session_id", session_id)?,
+            owner: identity.whose_to_delete(principal)?,
+        };
+        rpc!(self.0.store, erase_session, request).await?;
         Ok(DeleteSessionResponse {}.into())
     }
 }

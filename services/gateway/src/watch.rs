@@ -10,7 +10,7 @@ use retinue_proto::{
     mesh::{LiveDelta, ReadEventsRequest, Subject, follow_response::Kind},
 };
 
-use crate::{Gateway, runs::Launched, texts::Texts};
+use crate::{Gateway, identity::Reader, runs::Launched, texts::Texts};
 
 /// Pushes are only lost with a replica that this gateway cannot reach, so the log is read again seldom.
 pub(crate) const REREAD_AFTER: Duration = Duration::from_secs(5);
@@ -19,7 +19,7 @@ pub(crate) type Events = BoxStream<'static, Result<Event, Failure>>;
 
 struct Watcher {
     gateway: Gateway,
-    tenant: String,
+    reader: Reader,
     run_id: String,
     news: Subscription,
     /// The number of the last stored event that was taken.
@@ -34,23 +34,23 @@ struct Watcher {
 }
 
 impl Gateway {
-    /// Fails at once if the tenant has no such run.
-    pub(crate) async fn watch(&self, tenant: String, run_id: String, after_event: u32) -> Result<Events, Failure> {
+    /// Fails at once if the reader finds no such run.
+    pub(crate) async fn watch(&self, reader: Reader, run_id: String, after_event: u32) -> Result<Events, Failure> {
         let news = self.0.feed.subscribe(Subject::Events, &run_id);
-        let mut watcher = Watcher { cursor: after_event, ..Watcher::new(self, tenant, run_id, news) };
+        let mut watcher = Watcher { cursor: after_event, ..Watcher::new(self, reader, run_id, news) };
         watcher.read().await?;
         Ok(watcher.into_stream())
     }
 
-    pub(crate) fn watch_launched(&self, Launched { tenant, run, news, is_new }: Launched) -> Events {
-        Watcher { behind: !is_new, ..Watcher::new(self, tenant, run.id, news) }.into_stream()
+    pub(crate) fn watch_launched(&self, Launched { reader, run, news, is_new }: Launched) -> Events {
+        Watcher { behind: !is_new, ..Watcher::new(self, reader, run.id, news) }.into_stream()
     }
 }
 
 impl Watcher {
-    fn new(gateway: &Gateway, tenant: String, run_id: String, news: Subscription) -> Self {
+    fn new(gateway: &Gateway, reader: Reader, run_id: String, news: Subscription) -> Self {
         let (gateway, texts, ready) = (gateway.clone(), Texts::default(), VecDeque::new());
-        Self { gateway, tenant, run_id, news, cursor: 0, behind: false, early_delta: None, texts, ready, done: false }
+        Self { gateway, reader, run_id, news, cursor: 0, behind: false, early_delta: None, texts, ready, done: false }
     }
 
     fn into_stream(self) -> Events {
@@ -83,8 +83,13 @@ impl Watcher {
     }
 
     async fn read(&mut self) -> Result<(), Failure> {
-        let request =
-            ReadEventsRequest { tenant: self.tenant.clone(), run_id: self.run_id.clone(), after_event: self.cursor };
+        let request = ReadEventsRequest {
+            tenant: self.reader.tenant.clone(),
+            viewer: self.reader.viewer.clone(),
+            run_id: self.run_id.clone(),
+            after_event: self.cursor,
+            include_erased: false,
+        };
         let page = rpc!(self.gateway.0.store, read_events, request).await?;
         self.take(page.events);
         self.behind = self.cursor < page.last_event;

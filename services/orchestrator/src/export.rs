@@ -59,7 +59,9 @@ async fn export(store: &Store, tracing: &Tracing, batch: &[Delivery]) -> Result<
     let mut spans = Vec::new();
     for page in first.pages {
         match spans_of(store, page, tracing.content).await {
-            Err(failure) if failure.code != Code::RunNotFound => return Err(failure.to_string()),
+            Err(failure) if !matches!(failure.code, Code::RunNotFound | Code::DataDamaged) => {
+                return Err(failure.to_string());
+            }
             read => spans.extend(read.unwrap_or_default()),
         }
     }
@@ -76,14 +78,27 @@ async fn spans_of(store: &Store, mut page: ReadEventsResponse, content: bool) ->
     let run = page.context.take().unwrap_or_default();
     let (run_id, tenant) = (run.id.clone(), run.caller.clone().unwrap_or_default().tenant);
     let (mut spans, mut after_event) = (Spans::new(run, content), 0);
+    // A deleted run loses its log once another process has exported it.
+    let mut asked_again = false;
     loop {
+        let is_stuck = page.events.is_empty() && asked_again;
         after_event = page.events.last().map_or(after_event, |event| event.number);
         page.events.into_iter().for_each(|event| spans.take(event));
-        if after_event >= page.last_event {
+        if after_event >= page.last_event || is_stuck {
             return Ok(spans.finish());
         }
-        page =
-            rpc!(store, read_events, ReadEventsRequest { tenant: tenant.clone(), run_id: run_id.clone(), after_event })
-                .await?;
+        asked_again = true;
+        page = rpc!(
+            store,
+            read_events,
+            ReadEventsRequest {
+                tenant: tenant.clone(),
+                run_id: run_id.clone(),
+                after_event,
+                viewer: None,
+                include_erased: true
+            }
+        )
+        .await?;
     }
 }

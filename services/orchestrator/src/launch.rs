@@ -11,9 +11,11 @@ use opentelemetry_sdk::{
     propagation::TraceContextPropagator,
     trace::{SamplingDecision, ShouldSample},
 };
+use prost::Message;
 use retinue_config::{Config, Webhook};
 use retinue_proto::{
-    Code, Failure,
+    Code, FORMAT, Failure,
+    api::StartRunRequest,
     mesh::{LaunchRequest, Limits, NewRun, Opening, RunContext, Trace},
 };
 
@@ -49,19 +51,23 @@ impl Sampling {
 
 impl Shared {
     pub async fn prepare(&self, request: LaunchRequest) -> Result<NewRun, Failure> {
-        let LaunchRequest { run_id, caller, start, traceparent, tracestate } = request;
+        let LaunchRequest { run_id, caller, start, traceparent, tracestate, rights } = request;
+        let rights = rights.unwrap_or_default();
         let start = start.unwrap_or_default();
         let configured = self.setting.config();
-        let context = if configured.agents.contains_key(&start.agent) {
+        let context = if configured.agents.contains_key(&start.agent)
+            && rights.allow(&start.agent, self.entries.contains(&start.agent))
+        {
             settings_of(configured, &start.agent)?
         } else {
             let registry = self.registry(caller.as_ref().map_or("", |caller| &caller.tenant)).await?;
-            let registered = registry.needed_by(&start.agent)?;
+            let registered = registry.needed_by(&start.agent, &rights)?;
             RunContext { registered, ..settings_of(&registry.config, &start.agent)? }
         };
         let context = RunContext {
             id: run_id,
             caller,
+            request_digest: digest_of(&start),
             agent: start.agent,
             session_id: start.session_id,
             request_id: start.request_id,
@@ -71,8 +77,17 @@ impl Shared {
             ..context
         };
         let opening = Opening { input: start.input, images: start.images, base: None };
-        Ok(NewRun { context: Some(context), opening: Some(opening), if_busy: start.if_busy })
+        Ok(NewRun { context: Some(context), opening: Some(opening), if_busy: start.if_busy, format: FORMAT })
     }
+}
+
+/// Tells a repeat of a request from another with the same id. How it waits for a busy session is no part of it.
+fn digest_of(start: &StartRunRequest) -> String {
+    if start.request_id.is_empty() {
+        return String::new();
+    }
+    let request = StartRunRequest { if_busy: 0, ..start.clone() };
+    retinue_config::fingerprint([request.encode_to_vec()])
 }
 
 fn settings_of(config: &Config, name: &str) -> Result<RunContext, Failure> {

@@ -5,9 +5,9 @@ mod launch;
 mod registry;
 mod spans;
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
-use retinue_mesh::rpc;
+use retinue_mesh::{core, rpc};
 use retinue_proto::{
     mesh::{
         orchestrator_service_server::{OrchestratorService, OrchestratorServiceServer},
@@ -27,6 +27,8 @@ pub struct Orchestrator(Arc<Shared>);
 struct Shared {
     setting: Setting,
     runner: Runner,
+    /// The configured agents that are entries.
+    entries: HashSet<String>,
     sampling: launch::Sampling,
     exports: TaskTracker,
     closing: CancellationToken,
@@ -36,12 +38,13 @@ impl Orchestrator {
     pub fn start(setting: Setting, slots: u32) -> Self {
         let (exports, closing) = (TaskTracker::new(), CancellationToken::new());
         if let Some(tracing) = setting.tracing.clone() {
-            exports.spawn(export::run(setting.store.clone(), tracing, closing.clone()));
+            exports.spawn(core("the exporter of traces", export::run(setting.store.clone(), tracing, closing.clone())));
         }
         exports.close();
         let leads = setting.config().agents.keys().map(String::as_str).chain([queue::REGISTERED]).map(queue::lead);
         let runner = Runner::start(setting.clone(), leads, slots).observed_as("orchestrator");
-        Self(Arc::new(Shared { setting, runner, sampling: launch::Sampling::from_env(), exports, closing }))
+        let entries = setting.config().entries().into_iter().map(str::to_owned).collect();
+        Self(Arc::new(Shared { setting, runner, entries, sampling: launch::Sampling::from_env(), exports, closing }))
     }
 
     pub fn into_service(self) -> OrchestratorServiceServer<Self> {
@@ -68,21 +71,21 @@ impl OrchestratorService for Orchestrator {
     }
 
     async fn abort(&self, request: Request<AbortRequest>) -> Answer<AbortResponse> {
-        let AbortRequest { tenant, run_id } = request.into_inner();
-        Ok(AbortResponse { run: rpc!(self.0.setting.store, stop_run, StopRunRequest { tenant, run_id }).await?.run }
-            .into())
+        let AbortRequest { tenant, run_id, owner } = request.into_inner();
+        Ok(AbortResponse {
+            run: rpc!(self.0.setting.store, stop_run, StopRunRequest { tenant, run_id, owner }).await?.run,
+        }
+        .into())
     }
 
     async fn describe_agents(&self, request: Request<DescribeAgentsRequest>) -> Answer<DescribeAgentsResponse> {
-        Ok(DescribeAgentsResponse { agents: self.0.registry(&request.get_ref().tenant).await?.describe_all() }.into())
+        let DescribeAgentsRequest { tenant, rights, only_reachable } = request.into_inner();
+        let agents = self.0.registry(&tenant).await?.describe_all(&rights.unwrap_or_default(), only_reachable);
+        Ok(DescribeAgentsResponse { agents }.into())
     }
 
     async fn register_agent(&self, request: Request<RegisterAgentRequest>) -> Answer<RegisterAgentResponse> {
         let RegisterAgentRequest { tenant, name, definition_json } = request.into_inner();
-        let changed = self.0.registry(&tenant).await?.change(&name, definition_json.as_deref())?;
-        let agent = RegisteredAgent { name, definition_json: definition_json.unwrap_or_default() };
-        let described = changed.describe(&agent.name);
-        rpc!(self.0.setting.store, save_agent, SaveAgentRequest { tenant, agent: Some(agent) }).await?;
-        Ok(RegisterAgentResponse { agent: described }.into())
+        Ok(RegisterAgentResponse { agent: self.0.register(&tenant, &name, definition_json.as_deref()).await? }.into())
     }
 }

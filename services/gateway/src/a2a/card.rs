@@ -17,7 +17,9 @@ pub(super) async fn respond(
     request: &Parts,
     needs_credential: bool,
 ) -> Result<Response, Failure> {
-    let agent = call(api.agents().get_agent(GetAgentRequest { name })).await?.agent.unwrap_or_default();
+    let unknown = Code::AgentNotFound.because(format!("there is no agent `{name}`"));
+    let agent = call(api.agents().get_agent(GetAgentRequest { name })).await?.agent;
+    let agent = agent.filter(|agent| agent.startable).ok_or(unknown)?;
     let (origin, name) = (origin(request), agent.name);
     let description = if agent.description.is_empty() { format!("The agent {name}") } else { agent.description };
     let over_http = |binding| AgentInterface::new(format!("{origin}/agents/{name}/a2a"), binding);

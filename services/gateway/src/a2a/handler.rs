@@ -57,12 +57,10 @@ impl Handler {
     }
 
     async fn only_agent(&self) -> Answer<String> {
-        match call(self.api.agents().list_agents(ListAgentsRequest {}))
-            .await
-            .map_err(|failure| self.translate(failure))?
-            .agents
-            .as_slice()
-        {
+        let listed = call(self.api.agents().list_agents(ListAgentsRequest {})).await;
+        let mut agents = listed.map_err(|failure| self.translate(failure))?.agents;
+        agents.retain(|agent| agent.startable);
+        match agents.as_slice() {
             [only] => Ok(only.name.clone()),
             _ => Err(A2AError::invalid_params(
                 "there are several agents; set `tenant` to the name of one, as its card says",

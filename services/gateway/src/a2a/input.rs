@@ -1,6 +1,7 @@
 //! What a caller's message means: a new run, or a decision.
 
 use a2a::{A2AError, Message, PartContent};
+use prost::Message as _;
 use retinue_proto::{
     api::{Approval, DecideApprovalRequest, Image, StartRunRequest, image::Source},
     exact, ids,
@@ -28,18 +29,17 @@ pub(super) fn start(agent: String, message: Message) -> Result<StartRunRequest, 
             _ => return Err(A2AError::content_type_not_supported()),
         }
     }
-    let (input, context) = (texts.join("\n\n"), message.context_id.filter(|id| !id.is_empty()));
-    // Callers choose message ids freely, so only the same words under the same id count as a repeat.
-    let parts = [agent.as_str(), &message.message_id, context.as_deref().unwrap_or_default(), &input];
-    let request_id = format!("a2a:{:016x}{:016x}", ids::digest(0, parts), ids::digest(1, parts));
-    Ok(StartRunRequest {
-        agent,
-        input,
-        images,
-        request_id,
-        session_id: context.unwrap_or_else(|| ids::new_session("a2a")),
-        ..Default::default()
-    })
+    let mut start = StartRunRequest { agent, input: texts.join("\n\n"), images, ..Default::default() };
+    let context = message.context_id.filter(|id| !id.is_empty());
+    // Callers choose message ids freely, so only the same content under the same id counts as a repeat.
+    let pictures =
+        start.images.iter().map(|image| retinue_config::fingerprint([image.encode_to_vec()])).collect::<Vec<_>>();
+    let parts = [start.agent.as_str(), &message.message_id, context.as_deref().unwrap_or(""), &start.input];
+    let parts = parts.into_iter().chain(pictures.iter().map(String::as_str));
+    let digest = format!("{:016x}{:016x}", ids::digest(0, parts.clone()), ids::digest(1, parts));
+    start.request_id = format!("a2a:{digest}");
+    start.session_id = context.unwrap_or(format!("a2a_{digest}"));
+    Ok(start)
 }
 
 /// `None` if the message decides nothing. Text can answer a question, but only data can approve a call.

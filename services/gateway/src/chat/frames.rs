@@ -88,7 +88,9 @@ pub(crate) fn approval_requested(approval: &Approval) -> Value {
         "toolCallId": approval.tool_call_id,
         "toolName": approval.tool_name,
         "args": parsed(&approval.arguments_json),
+        "requestedBy": approval.requested_by,
     });
+    let body = with(body, "roles", Some(approval.roles.clone()).filter(|roles| !roles.is_empty()));
     let question = approval.question.as_ref().map(|question| {
         let body = json!({ "text": question.text, "allowFreeText": question.allow_free_text });
         with(body, "options", Some(question.options.clone()).filter(|options| !options.is_empty()))

@@ -1,5 +1,7 @@
 //! One response: `run.start`, the events, and `run.done` at the run's end or its next pause.
 
+use std::sync::Arc;
+
 use async_stream::stream;
 use axum::response::{Response, sse};
 use futures::StreamExt;
@@ -11,19 +13,19 @@ use retinue_proto::{
 use serde_json::{Value, json};
 
 use super::frames;
-use crate::{Gateway, watch::Events, web};
+use crate::{Gateway, identity::Identity, watch::Events, web};
 
-/// Cancels a run when its response is dropped before the end, unless the gateway itself is going away.
+/// Cancels the caller's own run when its response is dropped before the end, unless the gateway itself is going away.
 pub(super) struct Ownership {
     gateway: Gateway,
-    tenant: String,
+    identity: Arc<Identity>,
     run_id: String,
     released: bool,
 }
 
 impl Ownership {
-    pub fn new(gateway: &Gateway, tenant: &str, run_id: &str) -> Self {
-        Self { gateway: gateway.clone(), tenant: tenant.to_owned(), run_id: run_id.to_owned(), released: false }
+    pub fn new(gateway: &Gateway, identity: Arc<Identity>, run_id: &str) -> Self {
+        Self { gateway: gateway.clone(), identity, run_id: run_id.to_owned(), released: false }
     }
 
     fn release(&mut self) {
@@ -33,7 +35,7 @@ impl Ownership {
     /// The run, if it is paused now. An outage of the store is waited out, as the stream of events does.
     async fn paused_run(&self) -> Result<Option<Run>, Failure> {
         loop {
-            match self.gateway.read_run(&self.tenant, &self.run_id, false).await {
+            match self.gateway.read_run(&self.identity.reader(), &self.run_id, false).await {
                 Err(failure) if failure.is_transient() && !self.gateway.0.closing.is_cancelled() => {}
                 outcome => return Ok(Some(outcome?).filter(|run| run.state() == RunState::Paused)),
             }
@@ -44,8 +46,10 @@ impl Ownership {
 impl Drop for Ownership {
     fn drop(&mut self) {
         if !self.released && !self.gateway.0.closing.is_cancelled() {
-            let (gateway, tenant, run_id) = (self.gateway.clone(), self.tenant.clone(), self.run_id.clone());
-            tokio::spawn(async move { gateway.abort(&tenant, &run_id).await });
+            let gateway = self.gateway.clone();
+            let identity = self.identity.clone();
+            let run_id = self.run_id.clone();
+            tokio::spawn(async move { gateway.abort(identity.tenant(), identity.principal(), &run_id).await });
         }
     }
 }

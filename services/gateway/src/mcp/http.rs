@@ -21,7 +21,7 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::Server;
-use crate::{auth, web};
+use crate::{identity::Identity, web};
 
 pub(crate) const PATH: &str = "/mcp";
 
@@ -50,22 +50,30 @@ impl Drop for Waiting<'_> {
 }
 
 pub(crate) async fn handle(api: Api, request: Request) -> Result<Response, Failure> {
-    let tenant = auth::caller(request.extensions(), Scope::Run)?.tenant;
+    let identity = Identity::of(request.extensions(), &[Scope::Run])?;
     let (parts, body) = request.into_parts();
     let body =
         if parts.method == Method::POST { web::json_body(&parts.headers, body).await? } else { Default::default() };
     let message: Value = serde_json::from_slice(&body).unwrap_or_default();
     let session = parts.headers.get(SESSION).and_then(|value| value.to_str().ok());
-    let label = |id: &Value| session.map(|session| format!("{session}:{id}:{tenant}"));
-    if let Some(request_id) =
-        label(&message["params"]["requestId"]).filter(|_| message["method"] == "notifications/cancelled")
+    let request_id = |id: &Value| session.map(|session| format!("{session}:{id}"));
+    let label = |request_id: &String| format!("{} {} {request_id}", identity.tenant(), identity.principal());
+
+    if message["method"] == "notifications/cancelled"
+        && let Some(request_id) = request_id(&message["params"]["requestId"])
     {
-        lock(&WAITING).get(&request_id).inspect(|call| call.cancel());
-        for run in call(api.runs().list_runs(ListRunsRequest { request_id, ..Default::default() })).await?.runs {
+        lock(&WAITING).get(&label(&request_id)).inspect(|call| call.cancel());
+        let own = ListRunsRequest { request_id, principal: identity.principal(), ..Default::default() };
+        for run in call(api.runs().list_runs(own)).await?.runs {
             call(api.runs().cancel_run(CancelRunRequest { run_id: run.id })).await?;
         }
     }
-    let server = Server { request_id: label(&message["id"]).unwrap_or_default(), api };
+    let request_id = request_id(&message["id"]);
+    let server = Server {
+        label: request_id.as_ref().map_or(String::new(), label),
+        request_id: request_id.unwrap_or_default(),
+        api,
+    };
     // The gateway has checked the host, the origin and the size already.
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)

@@ -1,0 +1,120 @@
+//! What a caller may do, and whose data they may see.
+
+use std::sync::Arc;
+
+use http::Extensions;
+use retinue_config::{Auth, Scope};
+use retinue_proto::{
+    ALL_ROLES, Code, Failure,
+    api::{GetIdentityRequest, GetIdentityResponse, identity_service_server::IdentityService},
+    mesh::{Caller, StartRights, Viewer},
+    time::Millis,
+};
+use tonic::Request;
+
+use crate::{Answer, Gateway, checks};
+
+/// What a credential gives whoever presents it.
+pub(crate) struct Identity {
+    pub caller: Caller,
+    pub scopes: Vec<Scope>,
+    /// The only agents that they may start; `None` is no limit.
+    pub agents: Option<Vec<String>>,
+    /// When their token runs out.
+    pub expires_at: Option<Millis>,
+}
+
+/// Who reads a run.
+#[derive(Clone)]
+pub(crate) struct Reader {
+    pub tenant: String,
+    /// `None` may read every run of the tenant.
+    pub viewer: Option<Viewer>,
+}
+
+impl Identity {
+    /// Without authentication only this machine can call, and whoever is on it may do anything.
+    pub fn operator() -> Arc<Self> {
+        let caller = Caller {
+            tenant: Auth::DEFAULT_TENANT.to_owned(),
+            principal: "local".to_owned(),
+            roles: vec![ALL_ROLES.to_owned()],
+        };
+        Arc::new(Self { caller, scopes: Scope::ALL.to_vec(), agents: None, expires_at: None })
+    }
+
+    /// The caller of a request, if they have any of `scopes`.
+    pub fn of(extensions: &Extensions, scopes: &[Scope]) -> Result<Arc<Self>, Failure> {
+        match extensions.get::<Arc<Self>>() {
+            Some(identity) if scopes.iter().any(|scope| identity.has(*scope)) => Ok(identity.clone()),
+            _ => Err(needs(scopes)),
+        }
+    }
+
+    pub fn has(&self, scope: Scope) -> bool {
+        self.scopes.contains(&scope)
+    }
+
+    pub fn tenant(&self) -> String {
+        self.caller.tenant.clone()
+    }
+
+    pub fn principal(&self) -> String {
+        self.caller.principal.clone()
+    }
+
+    pub fn reader(&self) -> Reader {
+        let viewer = (!self.has(Scope::Inspect)).then(|| Viewer {
+            principal: self.principal(),
+            reviewer: self.has(Scope::Approve),
+            roles: self.caller.roles.clone(),
+        });
+        Reader { tenant: self.tenant(), viewer }
+    }
+
+    pub fn start_rights(&self) -> StartRights {
+        StartRights {
+            entries_only: !self.has(Scope::Admin),
+            limited: self.agents.is_some(),
+            agents: self.agents.iter().flatten().cloned().collect(),
+        }
+    }
+
+    /// The principal whose data a request is about, given the one that it names. With any of `wider`, that may be
+    /// anybody, and empty stands for all. Otherwise it is the caller.
+    pub fn whose(&self, named: String, wider: &[Scope]) -> Result<String, Failure> {
+        checks::principal(&named)?;
+        if wider.iter().any(|scope| self.has(*scope)) {
+            Ok(named)
+        } else if named.is_empty() || named == self.caller.principal {
+            Ok(self.principal())
+        } else {
+            Err(needs(wider))
+        }
+    }
+
+    /// The same for a deletion, which is only about somebody else if it names them.
+    pub fn whose_to_delete(&self, named: String) -> Result<String, Failure> {
+        if named.is_empty() { Ok(self.principal()) } else { self.whose(named, &[Scope::Admin]) }
+    }
+}
+
+pub(crate) fn needs(scopes: &[Scope]) -> Failure {
+    let words: Vec<_> = scopes.iter().map(|scope| scope.word()).collect();
+    Code::PermissionDenied.because(format!("this needs a credential with the `{}` scope", words.join("` or `")))
+}
+
+#[tonic::async_trait]
+impl IdentityService for Gateway {
+    async fn get_identity(&self, request: Request<GetIdentityRequest>) -> Answer<GetIdentityResponse> {
+        let identity = request.extensions().get::<Arc<Identity>>();
+        let identity = identity.ok_or_else(|| Code::Unauthenticated.because("this needs a credential"))?;
+        Ok(GetIdentityResponse {
+            tenant: identity.tenant(),
+            principal: identity.principal(),
+            scopes: identity.scopes.iter().map(|scope| scope.word().to_owned()).collect(),
+            roles: identity.caller.roles.clone(),
+        }
+        .into())
+    }
+}
