@@ -29,7 +29,7 @@ pub async fn run(Group { action, target }: Group<ApprovalsAction>, json: bool) -
                     ..Default::default()
                 };
                 let approvals = api.list_approvals(filter, limit.limit.get()).await?;
-                listing::table(approvals, json, ["APPROVAL", "STATE", "ASKED", "AGENT", "WHAT"], cells)?;
+                listing::table(approvals, json, ["APPROVAL", "STATE", "ASKED", "FOR", "AGENT", "WHAT"], cells)?;
             }
             ApprovalsAction::Show { id } => {
                 let unknown = || Code::ApprovalNotFound.because(format!("there is no approval {id}"));
@@ -82,12 +82,19 @@ async fn watch(api: &Api, json: bool) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn cells(approval: &Approval) -> [String; 5] {
+fn cells(approval: &Approval) -> [String; 6] {
     let what = match &approval.question {
         Some(question) => question.text.clone(),
         None => format!("{} {}", approval.tool_name, approval.arguments_json),
     };
-    [approval.id.clone(), word(approval.state().as_str_name()), age(approval.created_at), approval.asker(), what]
+    [
+        approval.id.clone(),
+        word(approval.state().as_str_name()),
+        age(approval.created_at),
+        approval.requested_by.clone(),
+        approval.asker(),
+        what,
+    ]
 }
 
 fn show(approval: &Approval, json: bool) -> io::Result<()> {
@@ -103,7 +110,9 @@ fn show(approval: &Approval, json: bool) -> io::Result<()> {
         ("State", word(approval.state().as_str_name())),
         ("Asked", age(approval.created_at)),
         ("Expires", approval.expires_at.map(|at| at.to_string()).unwrap_or_default()),
+        ("For", approval.requested_by.clone()),
         ("Roles", approval.roles.join(", ")),
+        ("Not by", if approval.excludes_requester { approval.requested_by.clone() } else { String::new() }),
         ("Agent", approval.asker()),
         ("Tool", approval.tool_name.clone()),
         ("Arguments", approval.arguments_json.clone()),
@@ -113,5 +122,6 @@ fn show(approval: &Approval, json: bool) -> io::Result<()> {
         ("Edited to", decision.arguments_json.unwrap_or_default()),
         ("Answer", decision.result.unwrap_or_default()),
         ("Note", decision.note),
+        ("Content", if approval.content_erased { "deleted with its run".to_owned() } else { String::new() }),
     ])
 }

@@ -7,13 +7,16 @@ use std::{
     time::Duration,
 };
 
-use clap::{Args, Parser, Subcommand, ValueEnum, builder::FalseyValueParser, value_parser};
+use clap::{
+    ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, builder::FalseyValueParser,
+    error::ErrorKind, parser::ValueSource, value_parser,
+};
 use retinue_config::{Config, Problems};
 use retinue_mesh::{Tls, Trust};
 use secrecy::SecretString;
 use url::Url;
 
-pub use client::{ApprovalsAction, Chat, Decide, IfBusy, Run, RunsAction, SessionsAction, Target};
+pub use client::{ApprovalsAction, Chat, Decide, IfBusy, MemoryAction, Notes, Run, RunsAction, SessionsAction, Target};
 
 const EXIT_STATUS: &str = "Exit status: 0 done, 1 failed, 2 wrong usage, 3 paused for approval, 130 cancelled.";
 
@@ -26,6 +29,53 @@ pub struct Cli {
     /// Print JSON, one value to a line
     #[arg(long, global = true, env = "RETINUE_JSON", value_parser = FalseyValueParser::new())]
     pub json: bool,
+}
+
+impl Cli {
+    /// Reads the command line and the environment, or exits with a usage error.
+    pub fn read() -> Self {
+        let matches = Self::command().get_matches();
+        let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+        if let Some(target) = cli.command.target_mut().filter(|target| target.server.is_some()) {
+            match uses_server(&matches) {
+                Ok(true) => {}
+                Ok(false) => target.server = None,
+                Err(cause) => Self::command().error(ErrorKind::ArgumentConflict, cause).exit(),
+            }
+        }
+        cli
+    }
+}
+
+/// Whether a command that has a server goes there. A variable that names one must not take it away from the database
+/// or configuration that it was given.
+fn uses_server(matches: &ArgMatches) -> Result<bool, &'static str> {
+    use ValueSource::{CommandLine, EnvVariable};
+    let innermost = std::iter::successors(Some(matches), |outer| Some(outer.subcommand()?.1)).last().unwrap_or(matches);
+    match ["server", "database", "config"].map(|name| innermost.value_source(name)) {
+        [Some(CommandLine), Some(CommandLine), _] => Err("--server and --database name two places; give one of them"),
+        [Some(CommandLine), ..] => Ok(true),
+        [_, Some(CommandLine), _] | [_, _, Some(CommandLine)] => Ok(false),
+        [_, Some(EnvVariable), _] | [_, _, Some(EnvVariable)] => Err(
+            "RETINUE_SERVER is set beside RETINUE_DATABASE or RETINUE_CONFIG; choose with --server, --database or -c",
+        ),
+        _ => Ok(true),
+    }
+}
+
+impl Command {
+    fn target_mut(&mut self) -> Option<&mut Target> {
+        match self {
+            Self::Run(run) => Some(&mut run.target),
+            Self::Chat(chat) => Some(&mut chat.target),
+            Self::Runs(Group { target, .. })
+            | Self::Approvals(Group { target, .. })
+            | Self::Sessions(Group { target, .. })
+            | Self::Memory(Group { target, .. })
+            | Self::Mcp(target) => Some(target),
+            Self::Init { .. } | Self::Check(_) | Self::Serve(_) | Self::Schema | Self::Completions { .. } => None,
+        }
+    }
 }
 
 #[derive(Subcommand)]
@@ -51,6 +101,8 @@ pub enum Command {
     Approvals(Group<ApprovalsAction>),
     /// List, show or delete sessions
     Sessions(Group<SessionsAction>),
+    /// List or delete the notes in the agents' memory
+    Memory(Group<MemoryAction>),
     /// Offer the agents as MCP tools, on stdin and stdout
     Mcp(Box<Target>),
     /// Print the JSON Schema of the configuration
@@ -113,11 +165,19 @@ pub struct Engine {
     /// Delete runs, and whole sessions, this long after they ended [default: keep them]
     #[arg(long, global = true, env = "RETINUE_RETAIN", value_name = "DURATION", value_parser = retention)]
     pub retain: Option<Duration>,
+    /// Delete the records that deleted runs leave of their approvals, at this age [default: keep them]
+    #[arg(long, global = true, env = "RETINUE_RETAIN_DECISIONS", value_name = "DURATION", value_parser = retention)]
+    pub retain_decisions: Option<Duration>,
 }
 
 impl Engine {
     pub fn database(&self) -> &str {
         self.database.as_deref().unwrap_or("sqlite://.retinue/retinue.db")
+    }
+
+    /// The database's path, if it is a SQLite file.
+    pub fn sqlite_file(&self) -> Option<&str> {
+        self.database().strip_prefix("sqlite://")
     }
 }
 

@@ -10,6 +10,8 @@ use retinue_proto::{
     api::{GetAgentRequest, RunState},
 };
 
+use retinue_store::Mode;
+
 use crate::{
     args::Target,
     serve::Signals,
@@ -22,7 +24,7 @@ use crate::{
 pub enum Need<'a> {
     /// Only what is stored: no agent takes a step.
     Reading,
-    /// Stored runs go on.
+    /// The stored run that it names goes on.
     Resuming,
     /// New runs too, of this agent or of any.
     Starting(Option<&'a str>),
@@ -71,9 +73,7 @@ async fn embedded(
     need: Need<'_>,
     command: impl AsyncFnOnce(Api) -> anyhow::Result<ExitCode>,
 ) -> anyhow::Result<ExitCode> {
-    if let Some(file) =
-        target.engine.database().strip_prefix("sqlite://").filter(|_| !matches!(need, Need::Starting(_)))
-    {
+    if let Some(file) = target.engine.sqlite_file().filter(|_| !matches!(need, Need::Starting(_))) {
         ensure!(Path::new(file).exists(), "there is no {file}; go to the project's folder, or give --server URL");
     }
     let tracing = telemetry::init("retinue", telemetry::Logs { level: tracing::Level::WARN, json: false })
@@ -86,7 +86,7 @@ async fn embedded(
         if let Need::Starting(Some(agent)) = need {
             script_notice(config.reachable(agent)).inspect(|notice| note(notice));
         }
-        running.embed(config, &target.engine, tracing.clone()).await?
+        running.embed(config, &target.engine, Mode::OneCommand, tracing.clone()).await?
     };
     let outcome = command(gateway.into_api()).await;
     let mut signals = Signals::listen()?;

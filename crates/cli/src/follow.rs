@@ -95,6 +95,11 @@ impl<'a> Follower<'a> {
                     let event = match next {
                         Some(Ok(event)) => event,
                         Some(Err(failure)) if !failure.is_transient() || self.run_id.is_empty() => return Err(failure.into()),
+                        // A reviewer who has yet to decide gets only the events so far.
+                        None if matches!(self.stance, Stance::Onlooker { .. }) => {
+                            self.tree.leave();
+                            return Ok(self.api.run(&self.run_id).await?);
+                        }
                         _ => {
                             events = self.watch_again().await?;
                             continue;

@@ -6,6 +6,7 @@ mod ask;
 mod connect;
 mod follow;
 mod listing;
+mod memory;
 mod operations;
 mod project;
 mod run;
@@ -19,7 +20,7 @@ mod tree;
 use std::process::ExitCode;
 
 use args::{Cli, Command};
-use clap::Parser;
+
 use connect::Need;
 use retinue_config::Problems;
 use retinue_proto::{Code, Failure};
@@ -37,7 +38,8 @@ const STACK_BYTES: usize = 128 << 20;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let Cli { command, json } = Cli::parse();
+    let Cli { command, json } = Cli::read();
+    hide_from_commands();
     let outcome = match command {
         Command::Init { folder } => project::init(&folder, json),
         Command::Check(source) => project::check(&source, json),
@@ -49,6 +51,7 @@ fn main() -> ExitCode {
         Command::Runs(group) => block_on(runs::run(group, json)),
         Command::Approvals(group) => block_on(approvals::run(group, json)),
         Command::Sessions(group) => block_on(sessions::run(group, json)),
+        Command::Memory(group) => block_on(memory::run(group, json)),
         Command::Mcp(target) => block_on(connect::with_api(&target, Need::Starting(None), async |api| {
             retinue_gateway::mcp::serve_stdio(api).await?;
             Ok(ExitCode::SUCCESS)
@@ -69,6 +72,12 @@ fn main() -> ExitCode {
         }
         ExitCode::FAILURE
     })
+}
+
+/// Commands and MCP servers run as the same user, who could otherwise read this process's secrets from `/proc`.
+fn hide_from_commands() {
+    #[cfg(target_os = "linux")]
+    rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable).ok();
 }
 
 fn block_on(work: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {

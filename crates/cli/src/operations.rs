@@ -40,7 +40,7 @@ impl Access {
 
     fn admits(&self, request: &Request) -> bool {
         match self {
-            Self::Local => guard::require_local(request.uri(), request.headers()).is_ok(),
+            Self::Local => guard::require_local(request.version(), request.uri(), request.headers()).is_ok(),
             Self::Token(token) => token.is_presented(request.headers()),
             Self::Nobody => false,
         }

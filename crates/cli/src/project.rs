@@ -49,14 +49,19 @@ pub fn check(source: &Source, json: bool) -> anyhow::Result<ExitCode> {
         loaded => loaded?,
     };
     let (agents, tools) = (config.agents.keys().collect::<Vec<_>>(), config.tools.keys().collect::<Vec<_>>());
+    let entries = config.entries();
     if json {
-        terminal::print_value(&json!({ "valid": true, "agents": agents, "tools": tools }))?;
+        terminal::print_value(&json!({ "valid": true, "agents": agents, "entries": entries, "tools": tools }))?;
     } else {
         terminal::print(&format!(
             "{} is valid: {} agent(s), {} tool(s)",
             source.path().display(),
             agents.len(),
             tools.len()
+        ))?;
+        terminal::print(&format!(
+            "Entries: {}",
+            if entries.is_empty() { "none".to_owned() } else { entries.join(", ") }
         ))?;
     }
     Ok(ExitCode::SUCCESS)

@@ -9,7 +9,7 @@ use std::{
 use anyhow::{anyhow, ensure};
 use retinue_mesh::{Api, call};
 use retinue_proto::{
-    Code,
+    Code, Failure,
     api::{BusyPolicy, GetAgentRequest, GetSessionRequest, Image, RunState, StreamRunRequest, image::Source},
     ids,
 };
@@ -35,15 +35,35 @@ pub async fn run(args: args::Run, json: bool) -> anyhow::Result<ExitCode> {
     let (agent, session_id) = (args.agent.clone(), args.session.unwrap_or_default());
     let if_busy = match args.if_busy {
         None => BusyPolicy::Unspecified,
+        // Nothing else can be using the file, and this command finishes no run but its own, so it would wait for ever.
+        Some(IfBusy::Queue) if args.target.server.is_none() && args.target.engine.sqlite_file().is_some() => {
+            BusyPolicy::Unspecified
+        }
         Some(IfBusy::Queue) => BusyPolicy::Queue,
         Some(IfBusy::Interrupt) => BusyPolicy::Interrupt,
     };
     let request =
         StreamRunRequest { agent, input, session_id, images, if_busy: if_busy.into(), ..StreamRunRequest::default() };
     with_api(&args.target, Need::Starting(Some(&args.agent)), async |api| {
-        follow::report(&Follower::new(&api, Stance::Owner(keyboard))?.start(request).await?, &args.target, json)
+        let run = Follower::new(&api, Stance::Owner(keyboard))?.start(request).await;
+        follow::report(&run.map_err(|error| advise_on_busy_file(error, &args.target))?, &args.target, json)
     })
     .await
+}
+
+/// The server's advice, to wait or to queue, does not hold where this process is the only one.
+fn advise_on_busy_file(error: anyhow::Error, target: &args::Target) -> anyhow::Error {
+    let is_alone = target.server.is_none() && target.engine.sqlite_file().is_some();
+    match error.downcast_ref::<Failure>() {
+        Some(Failure { code: code @ (Code::SessionBusy | Code::SessionAwaitingApproval), message }) if is_alone => {
+            let cause = message.split_once(';').map_or(message.as_str(), |(cause, _)| cause);
+            code.because(format!(
+                "{cause}; go on with it by `retinue runs watch`, or cancel it with --if-busy interrupt"
+            ))
+            .into()
+        }
+        _ => error,
+    }
 }
 
 fn read_prompt() -> anyhow::Result<String> {
@@ -100,7 +120,8 @@ pub async fn chat(args: args::Chat, json: bool) -> anyhow::Result<ExitCode> {
 }
 
 async fn unfinished_run(api: &Api, session_id: &str) -> anyhow::Result<Option<String>> {
-    match call(api.sessions().get_session(GetSessionRequest { session_id: session_id.to_owned() })).await {
+    let own = GetSessionRequest { session_id: session_id.to_owned(), principal: api.principal().await? };
+    match call(api.sessions().get_session(own)).await {
         Err(failure) if failure.code == Code::SessionNotFound => Ok(None),
         found => {
             Ok(found?.session.filter(|session| session.state() != RunState::Done).map(|session| session.last_run_id))

@@ -21,30 +21,37 @@ pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> any
     };
     with_api(&target, need, async |api| {
         match action {
-            RunsAction::List { agent, state, session, limit } => {
+            RunsAction::List { agent, state, session, whose, limit } => {
                 let state = state.map_or(RunState::Unspecified, RunState::from).into();
                 let filter = ListRunsRequest {
                     agent: agent.unwrap_or_default(),
                     session_id: session.unwrap_or_default(),
                     state,
+                    principal: whose.principal,
                     ..Default::default()
                 };
                 let runs = api.list_runs(filter, limit.limit.get()).await?;
-                listing::table(runs, json, ["RUN", "AGENT", "STATE", "STARTED", "TOKENS", "SESSION"], |run| {
-                    let tokens = run
-                        .usage
-                        .as_ref()
-                        .and_then(|usage| usage.total_tokens())
-                        .map_or("?".to_owned(), |tokens| tokens.to_string());
-                    [
-                        run.id.clone(),
-                        run.agent.clone(),
-                        state_of(run),
-                        age(run.created_at),
-                        tokens,
-                        run.session_id.clone(),
-                    ]
-                })?;
+                listing::table(
+                    runs,
+                    json,
+                    ["RUN", "AGENT", "STATE", "STARTED", "TOKENS", "PRINCIPAL", "SESSION"],
+                    |run| {
+                        let tokens = run
+                            .usage
+                            .as_ref()
+                            .and_then(|usage| usage.total_tokens())
+                            .map_or("?".to_owned(), |tokens| tokens.to_string());
+                        [
+                            run.id.clone(),
+                            run.agent.clone(),
+                            state_of(run),
+                            age(run.created_at),
+                            tokens,
+                            run.principal.clone(),
+                            run.session_id.clone(),
+                        ]
+                    },
+                )?;
             }
             RunsAction::Show { id } => show(&api.run(&id).await?, json)?,
             RunsAction::Cancel { id } => show(
@@ -79,6 +86,7 @@ fn show(run: &Run, json: bool) -> io::Result<()> {
         ("Run", run.id.clone()),
         ("Agent", format!("{}{handed_to}", run.agent)),
         ("State", state_of(run)),
+        ("Principal", run.principal.clone()),
         ("Session", run.session_id.clone()),
         ("Started", age(run.created_at)),
         ("Usage", run.usage.as_ref().map(Usage::describe).unwrap_or_default()),

@@ -11,6 +11,7 @@ use retinue_mesh::{Listener, Peer, Tls, guard, metrics::Metrics, telemetry};
 use retinue_orchestrator::Orchestrator;
 use retinue_proto::{MESH_DESCRIPTORS, queue::DEFAULT_POOL};
 use retinue_runner::Setting;
+use retinue_store::Mode;
 use retinue_worker::Worker;
 use secrecy::SecretString;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -50,7 +51,7 @@ pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
     let routes = match args.role {
         None => {
             let authenticator = authenticator(&config, &listener)?;
-            running.embed(config, &args.engine, tracing.clone()).await?.into_router(authenticator).await
+            running.embed(config, &args.engine, Mode::Serving, tracing.clone()).await?.into_router(authenticator).await
         }
         Some(role) => start_role(role, &args, config, &listener, tracing.clone(), &mut running).await?,
     };
@@ -160,7 +161,14 @@ async fn start_role(
             )
             .await
         }
-        Role::Store => internal(running.open_store(&args.engine, false).await?.into_service(), token).await,
+        Role::Store => {
+            // Each replica would keep a database of its own, and lose it with its container.
+            ensure!(
+                args.engine.database.is_some(),
+                "--role store needs --database URL; all its replicas must share one database"
+            );
+            internal(running.open_store(&args.engine, Mode::Serving, false).await?.into_service(), token).await
+        }
     })
 }
 

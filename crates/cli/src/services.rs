@@ -8,7 +8,7 @@ use retinue_gateway::Gateway;
 use retinue_mesh::{Peer, Trust, in_memory, telemetry::Tracing};
 use retinue_orchestrator::Orchestrator;
 use retinue_runner::Setting;
-use retinue_store::Store;
+use retinue_store::{Mode, Store};
 use retinue_worker::Worker;
 use tokio_util::sync::CancellationToken;
 
@@ -32,19 +32,17 @@ pub struct Running {
 }
 
 impl Running {
-    fn store_options(&self, engine: &Engine) -> retinue_store::Options {
-        retinue_store::Options {
+    /// `embedded` says that the agents run in this process too.
+    pub async fn open_store(&mut self, engine: &Engine, mode: Mode, embedded: bool) -> anyhow::Result<Store> {
+        let options = retinue_store::Options {
             lease: engine.lease,
-            embedded: false,
-            passive: false,
+            embedded,
+            mode,
             retention: engine.retain,
+            decision_retention: engine.retain_decisions,
             max_active_runs: engine.max_active_runs as usize,
             closing: self.store_closing.clone(),
-        }
-    }
-
-    pub async fn open_store(&mut self, engine: &Engine, embedded: bool) -> anyhow::Result<Store> {
-        let options = retinue_store::Options { embedded, ..self.store_options(engine) };
+        };
         Ok(self.store.insert(Store::open(engine.database(), options).await?).clone())
     }
 
@@ -52,9 +50,10 @@ impl Running {
         &mut self,
         config: Config,
         engine: &Engine,
+        mode: Mode,
         tracing: Option<Tracing>,
     ) -> anyhow::Result<Gateway> {
-        let store = Peer::local(in_memory(self.open_store(engine, true).await?.into_service()));
+        let store = Peer::local(in_memory(self.open_store(engine, mode, true).await?.into_service()));
         let approvals = Approvals::start(&config, store.clone(), self.closing.clone());
         let setting = Setting::new(config, store.clone(), tracing, engine.lease, engine.max_commands as usize);
         let orchestrator = Orchestrator::start(setting.clone(), engine.slots);
@@ -65,9 +64,8 @@ impl Running {
     }
 
     /// The same API with nothing behind it that runs an agent or sends a webhook.
-    pub async fn embed_for_reading(&self, engine: &Engine) -> anyhow::Result<Gateway> {
-        let options = retinue_store::Options { passive: true, ..self.store_options(engine) };
-        let store = Peer::local(in_memory(Store::open(engine.database(), options).await?.into_service()));
+    pub async fn embed_for_reading(&mut self, engine: &Engine) -> anyhow::Result<Gateway> {
+        let store = Peer::local(in_memory(self.open_store(engine, Mode::Passive, false).await?.into_service()));
         let approvals = Approvals::without_webhooks(store.clone(), self.closing.clone());
         let approvals = Peer::local(in_memory(approvals.into_service()));
         Ok(Gateway::new(store, Peer::remote(Vec::new(), Trust::default()), approvals, self.closing.clone()))
@@ -92,6 +90,9 @@ impl Running {
             tracing::warn!("leaving with work under way; it is taken over when its leases run out");
         }
         self.store_closing.cancel();
+        if let Some(store) = &self.store {
+            store.scrub().await;
+        }
     }
 }
 

@@ -17,27 +17,42 @@ pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) ->
     let need = if matches!(action, SessionsAction::Delete { .. }) { Need::Resuming } else { Need::Reading };
     with_api(&target, need, async |api| {
         match action {
-            SessionsAction::List(limit) => {
+            SessionsAction::List { whose, limit } => {
                 let sessions = pages(limit.limit.get(), async |page_size, page_token| {
-                    let page =
-                        call(api.sessions().list_sessions(ListSessionsRequest { page_size, page_token })).await?;
+                    let page = call(api.sessions().list_sessions(ListSessionsRequest {
+                        page_size,
+                        page_token,
+                        principal: whose.principal.clone(),
+                    }))
+                    .await?;
                     Ok((page.sessions, page.next_page_token))
                 });
-                listing::table(sessions.await?, json, ["SESSION", "AGENT", "STATE", "RUNS", "UPDATED"], |session| {
-                    let state = word(session.state().as_str_name());
-                    [
-                        session.id.clone(),
-                        session.active_agent.clone(),
-                        state,
-                        session.runs.to_string(),
-                        age(session.updated_at),
-                    ]
-                })?;
+                listing::table(
+                    sessions.await?,
+                    json,
+                    ["SESSION", "AGENT", "STATE", "RUNS", "UPDATED", "PRINCIPAL"],
+                    |session| {
+                        let state = word(session.state().as_str_name());
+                        [
+                            session.id.clone(),
+                            session.active_agent.clone(),
+                            state,
+                            session.runs.to_string(),
+                            age(session.updated_at),
+                            session.principal.clone(),
+                        ]
+                    },
+                )?;
             }
-            SessionsAction::Show { id } => {
+            SessionsAction::Show { id, whose } => {
                 let messages = pages(usize::MAX, async |page_size, page_token| {
-                    let request =
-                        ListMessagesRequest { session_id: id.clone(), page_size, page_token, ..Default::default() };
+                    let request = ListMessagesRequest {
+                        session_id: id.clone(),
+                        principal: whose.principal.clone(),
+                        page_size,
+                        page_token,
+                        ..Default::default()
+                    };
                     let page = call(api.sessions().list_messages(request)).await?;
                     Ok((page.messages, page.next_page_token))
                 });
@@ -47,8 +62,12 @@ pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) ->
                     .iter()
                     .try_for_each(|message| if json { terminal::print_json(message) } else { show(message) })?;
             }
-            SessionsAction::Delete { id } => {
-                call(api.sessions().delete_session(DeleteSessionRequest { session_id: id.clone() })).await?;
+            SessionsAction::Delete { id, whose } => {
+                call(
+                    api.sessions()
+                        .delete_session(DeleteSessionRequest { session_id: id.clone(), principal: whose.principal }),
+                )
+                .await?;
                 if json {
                     terminal::print_value(&json!({ "deleted": id }))
                 } else {

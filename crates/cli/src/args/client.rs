@@ -3,7 +3,7 @@
 use std::{num::NonZeroUsize, path::PathBuf};
 
 use clap::{ArgGroup, Args, Subcommand, ValueEnum};
-use retinue_proto::api::RunState;
+use retinue_proto::api::{MemoryScope, RunState};
 use url::Url;
 
 use super::{Authority, Engine, Source, server};
@@ -86,6 +86,14 @@ pub struct Limit {
     pub limit: NonZeroUsize,
 }
 
+// No variable stands in for this flag, which also chooses whose data a deletion takes.
+#[derive(Args)]
+pub struct Whose {
+    /// The principal that it belongs to. Reading another's takes the `inspect` scope, and deleting it `admin`
+    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
+    pub principal: String,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum State {
     Queued,
@@ -118,6 +126,8 @@ pub enum RunsAction {
         /// Only those of this session
         #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
         session: Option<String>,
+        #[command(flatten)]
+        whose: Whose,
         #[command(flatten)]
         limit: Limit,
     },
@@ -175,9 +185,77 @@ pub struct Decide {
 #[derive(Subcommand)]
 pub enum SessionsAction {
     /// List sessions by their ids
-    List(Limit),
+    List {
+        #[command(flatten)]
+        whose: Whose,
+        #[command(flatten)]
+        limit: Limit,
+    },
     /// Show a session's messages
-    Show { id: String },
+    Show {
+        id: String,
+        #[command(flatten)]
+        whose: Whose,
+    },
     /// Cancel a session's runs, and delete all that they stored
-    Delete { id: String },
+    Delete {
+        id: String,
+        #[command(flatten)]
+        whose: Whose,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum MemoryAction {
+    /// List notes by principal, and each one's oldest first
+    List {
+        #[command(flatten)]
+        notes: Notes,
+        #[command(flatten)]
+        limit: Limit,
+    },
+    /// Delete one note by its id, or those of yours or of --principal that match
+    #[command(group = ArgGroup::new("which").required(true).multiple(true).args(["id", "slot", "scope", "session", "all"]))]
+    Delete {
+        id: Option<String>,
+        #[command(flatten)]
+        notes: Notes,
+        /// All of that principal's notes
+        #[arg(long)]
+        all: bool,
+    },
+}
+
+// No variables stand in for these flags, for the same reason as in `Whose`.
+#[derive(Args)]
+pub struct Notes {
+    /// Only those of this slot
+    #[arg(long, value_name = "NAME")]
+    pub slot: Option<String>,
+    /// Only those of this scope
+    #[arg(long)]
+    scope: Option<SharedBy>,
+    /// Only those of this session
+    #[arg(long, value_name = "ID")]
+    pub session: Option<String>,
+    #[command(flatten)]
+    pub whose: Whose,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SharedBy {
+    Session,
+    Principal,
+    Tenant,
+}
+
+impl Notes {
+    pub fn scope(&self) -> MemoryScope {
+        match self.scope {
+            None => MemoryScope::Unspecified,
+            Some(SharedBy::Session) => MemoryScope::Session,
+            Some(SharedBy::Principal) => MemoryScope::Principal,
+            Some(SharedBy::Tenant) => MemoryScope::Tenant,
+        }
+    }
 }
