@@ -7,6 +7,7 @@ use crate::support::*;
 
 scenarios![
     a_web_page_cannot_drive_a_local_server,
+    a_proxy_does_not_make_its_callers_local,
     keys_give_scopes_and_keep_tenants_apart,
     services_can_require_the_mesh_token,
     every_rpc_and_route_refuses_strangers,
@@ -40,12 +41,30 @@ async fn a_web_page_cannot_drive_a_local_server(mut s: Scenario) {
     assert_eq!(s.asked("lead").len(), 2);
 }
 
+async fn a_proxy_does_not_make_its_callers_local(mut s: Scenario) {
+    s.agent("lead", json!({}), |_| say("done"));
+    for header in ["x-forwarded-for", "x-forwarded-host", "forwarded", "x-real-ip", "via", "cf-connecting-ip"] {
+        s.headers = vec![(header, "203.0.113.9".to_owned())];
+        s.try_rpc("RunService/ListRuns", json!({})).await.assert_refused(403, "PERMISSION_DENIED");
+        s.chat("go").await.assert_refused(403, "PERMISSION_DENIED");
+        assert_eq!(s.get("/metrics").await.status, 401);
+    }
+    s.headers.clear();
+    let as_nginx_sends_it = s.request(Method::GET, "/agents/lead/chat/s1").await.version(reqwest::Version::HTTP_10);
+    assert_eq!(as_nginx_sends_it.send().await.unwrap().status(), 403);
+
+    s.crash();
+    s.key("app", json!({}));
+    s.call_as("app").headers.push(("x-forwarded-for", "203.0.113.9".to_owned()));
+    s.chat("go").await.assert_answers("done");
+}
+
 async fn keys_give_scopes_and_keep_tenants_apart(mut s: Scenario) {
     s.tool("gate", json!({ "needs_approval": "always" }));
     s.agent("lead", json!({ "tools": ["gate"] }), |_| calls([call("gate", json!({}))]));
     s.config["auth"]["api_keys"] = json!({
         "app": { "key_env": "APP", "tenant": "north" },
-        "reviewer": { "key_env": "REVIEWER", "tenant": "north", "scopes": ["run", "approve"] },
+        "reviewer": { "key_env": "REVIEWER", "tenant": "north", "scopes": ["inspect", "approve"] },
         "stranger": { "key_env": "STRANGER", "tenant": "south", "scopes": ["run", "approve", "admin"] },
     });
     s.set_env("APP", "key-1");
@@ -114,79 +133,121 @@ async fn grpc_status(url: &str, path: &str) -> Code {
         .map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()))
 }
 
-async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
-    s.tool("gate", json!({ "needs_approval": "always" }));
-    s.agent("lead", json!({ "tools": ["gate"] }), |_| calls([call("gate", json!({}))]));
-    let scopes = ["run", "approve", "admin"];
-    let without = |scope| scopes.into_iter().filter(|other| *other != scope).collect::<Vec<_>>();
-    let keys = [("owner", "north", ""), ("stranger", "south", "")]
-        .into_iter()
-        .chain(scopes.map(|scope| (scope, "north", scope)));
-    for (name, tenant, lacks) in keys {
-        s.config["auth"]["api_keys"][name] = json!({ "key_env": name, "tenant": tenant, "scopes": without(lacks) });
-        s.set_env(name, format!("key-of-{name}"));
-    }
-    let key = |name: &str| vec![("authorization", format!("Bearer key-of-{name}"))];
-    s.headers = key("owner");
-    s.rpc("AgentService/PutAgent", json!({ "name": "private", "definitionJson": r#"{"model": "lead/m"}"# })).await;
-    let start = json!({ "agent": "lead", "input": "go", "sessionId": "hidden" });
-    let run = s.rpc("RunService/Run", start).await["run"].take();
-    let (run_id, approval_id) = (text(&run["id"]), text(&run["pendingApprovals"][0]["id"]));
-    let owned = json!({
-        "runId": run_id, "sessionId": "hidden", "approvalId": approval_id, "name": "private", "agent": "private",
-        "input": "go", "approved": true, "definitionJson": "{}",
-    });
-
-    let mut requests = vec![
-        ("/agents/private/chat".to_owned(), Some(json!({ "sessionId": "hidden", "input": "go" })), "run"),
-        (format!("/agents/lead/chat/hidden/approvals/{approval_id}"), Some(json!({ "approved": true })), "approve"),
-        ("/agents/lead/chat/hidden".to_owned(), None, "run"),
+/// A request to each route, about what `owner` has: its path, its body unless it is a GET, and the scopes that open it.
+fn every_route(owned: &Value) -> Vec<(String, Option<Value>, &'static [&'static str])> {
+    let agent = text(&owned["agent"]);
+    let a2a =
+        |method: &str, params: Value| Some(json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params }));
+    let message = json!({ "message": { "messageId": "m", "role": "ROLE_USER", "parts": [{ "text": "go" }] } });
+    let decision = format!("/agents/lead/chat/hidden/approvals/{}", text(&owned["approvalId"]));
+    let mut routes: Vec<(_, _, &[_])> = vec![
+        (format!("/agents/{agent}/chat"), Some(json!({ "sessionId": "new", "input": "go" })), &["run"]),
+        (decision, Some(json!({ "approved": true })), &["run", "approve"]),
+        ("/agents/lead/chat/hidden".to_owned(), None, &["run"]),
+        (format!("/agents/{agent}/.well-known/agent-card.json"), None, &["run"]),
+        (format!("/agents/{agent}/a2a"), a2a("SendMessage", message), &["run"]),
+        ("/agents/lead/a2a".to_owned(), a2a("GetTask", json!({ "id": owned["runId"] })), &["run"]),
+        ("/agents/lead/a2a".to_owned(), a2a("CancelTask", json!({ "id": owned["runId"] })), &["run"]),
+        ("/agents/lead/a2a".to_owned(), a2a("ListTasks", json!({})), &["run"]),
+        ("/mcp".to_owned(), a2a("tools/list", json!({})), &["run"]),
+        ("/mcp".to_owned(), a2a("tools/call", json!({ "name": agent, "arguments": { "prompt": "go" } })), &["run"]),
+        (
+            "/mcp".to_owned(),
+            a2a("tools/call", json!({ "name": "retinue_continue", "arguments": { "run_id": owned["runId"] } })),
+            &["run"],
+        ),
     ];
     for method in retinue_proto::json::served().flat_map(|service| service.methods().collect::<Vec<_>>()) {
-        let path = format!("/{}/{}", method.parent_service().full_name(), method.name());
-        assert_eq!(grpc_status(&s.start().await, &path).await, Code::Unauthenticated, "{path}");
         let fields = method.input().fields().map(|field| field.json_name().to_owned()).collect::<Vec<_>>();
         let body = fields.into_iter().filter_map(|name| Some((name.clone(), owned.get(name)?.clone()))).collect();
-        let scope = match method.name() {
-            "PutAgent" | "DeleteAgent" => "admin",
-            name if name.contains("Approval") => "approve",
-            _ => "run",
+        let scopes: &[_] = match method.name() {
+            "GetIdentity" => &[],
+            "Run" | "StreamRun" | "StartRun" => &["run"],
+            "PutAgent" | "DeleteAgent" => &["admin"],
+            "DeleteSession" | "DeleteMemories" => &["run", "admin"],
+            "DecideApproval" => &["run", "approve"],
+            "GetAgent" | "ListAgents" => &["run", "inspect", "admin"],
+            "GetRun" | "WatchRun" | "ListApprovals" | "WatchApprovals" => &["run", "inspect", "approve"],
+            _ => &["run", "inspect"],
         };
-        requests.push((path, Some(body), scope));
+        routes.push((format!("/{}/{}", method.parent_service().full_name(), method.name()), Some(body), scopes));
     }
-    assert!(requests.len() > 20);
+    routes
+}
 
-    for (path, body, scope) in requests {
-        let mut ask = async |headers| {
-            s.headers = headers;
-            match &body {
-                Some(body) => s.open(&path, body.clone()).await,
-                None => s.request(Method::GET, &path).await.send().await.unwrap(),
+async fn ask(s: &mut Scenario, path: &str, body: &Option<Value>) -> reqwest::Response {
+    s.headers.push(("accept", "application/json, text/event-stream".to_owned()));
+    match body {
+        Some(body) => s.open(path, body.clone()).await,
+        None => s.request(Method::GET, path).await.send().await.unwrap(),
+    }
+}
+
+async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
+    s.tool("gate", json!({ "needs_approval": "always" }));
+    s.agent("clerk", json!({}), |_| say("started directly"));
+    let options = json!({ "tools": ["gate"], "subagents": ["clerk"], "memory": { "notes": { "scope": "principal" } } });
+    let wanted =
+        [call("remember_notes", json!({ "text": "confidential" })), call("gate", json!({ "for": "confidential" }))];
+    s.agent("lead", options, steps([calls(wanted)]));
+    let scopes = ["run", "approve", "inspect", "admin"];
+    s.key("owner", json!({ "tenant": "north", "scopes": scopes }));
+    s.key("stranger", json!({ "tenant": "south", "scopes": scopes }));
+    s.key("colleague", json!({ "tenant": "north" }));
+    for (_, _, needed) in every_route(&json!({ "agent": "", "approvalId": "" })) {
+        let others: Vec<_> = scopes.into_iter().filter(|scope| !needed.contains(scope)).collect();
+        s.key(&format!("lacks_{}", needed.join("_")), json!({ "tenant": "north", "scopes": others }));
+    }
+    let private = json!({ "name": "private", "definitionJson": r#"{"model": "lead/m", "entry": false}"# });
+    s.call_as("owner").rpc("AgentService/PutAgent", private).await;
+    let run = s.run("confidential", json!({ "sessionId": "hidden" })).await;
+    let (run_id, approval_id) = (text(&run["id"]), text(&run["pendingApprovals"][0]["id"]));
+
+    // Another tenant asks for a registered agent, and another principal of the same tenant for one that is no entry.
+    for (outsider, agent) in [("stranger", "private"), ("colleague", "clerk")] {
+        let routes = every_route(&json!({
+            "runId": run_id, "sessionId": "hidden", "approvalId": approval_id, "name": "private", "agent": agent,
+            "input": "go", "approved": true, "definitionJson": "{}", "slot": "notes",
+        }));
+        assert!(routes.len() > 30);
+        for (path, body, needed) in routes {
+            if path.starts_with("/retinue.v1.") {
+                assert_eq!(grpc_status(&s.start().await, &path).await, Code::Unauthenticated, "{path}");
             }
-        };
-        for (headers, status) in [(Vec::new(), 401), (key("nobody"), 401), (key(scope), 403)] {
-            assert_eq!(ask(headers).await.status(), status, "{path}");
+            s.headers.clear();
+            assert_eq!(ask(&mut s, &path, &body).await.status(), 401, "{path}");
+            assert_eq!(ask(s.call_as("nobody"), &path, &body).await.status(), 401, "{path}");
+            if !needed.is_empty() {
+                let lacking = format!("lacks_{}", needed.join("_"));
+                assert_eq!(ask(s.call_as(&lacking), &path, &body).await.status(), 403, "{path}");
+            }
+            // This stream never ends; below, it gets something of the outsider's own to stop at.
+            if path.ends_with("WatchApprovals") {
+                continue;
+            }
+            let reply = Reply::read(ask(s.call_as(outsider), &path, &body).await).await;
+            let is_listing = body.as_ref().is_some_and(|body| body["method"] == "tools/list");
+            let leaks =
+                ["confidential", "RUN_STATE", "TASK_STATE", approval_id].iter().any(|piece| reply.body.contains(piece));
+            let shows_agent = (is_listing && reply.body.contains(agent)) || reply.body.contains(r#""private""#);
+            let is_refused = reply.status == 404 || (needed == ["admin"] && [400, 403].contains(&reply.status));
+            assert!(
+                is_refused || (reply.status == 200 && !leaks && !shows_agent),
+                "{outsider} at {path}: {}",
+                reply.body
+            );
         }
-        // This stream never ends; below, it gets something of the stranger's own to stop at.
-        if !path.ends_with("WatchApprovals") {
-            let reply = Reply::read(ask(key("stranger")).await).await;
-            let leaks = [run_id, approval_id, "hidden", "private"].iter().any(|id| reply.body.contains(id));
-            let is_own_mistake = path.ends_with("PutAgent") && reply.status == 400;
-            assert!(reply.status == 404 || is_own_mistake || (reply.status == 200 && !leaks), "{path}: {}", reply.body);
-        }
+        let own = s.call_as(outsider).run("go", json!({})).await;
+        let mut watch = s.open("/retinue.v1.ApprovalService/WatchApprovals", json!({})).await;
+        let seen = Reply::read_until(&mut watch, text(&own["pendingApprovals"][0]["id"])).await;
+        assert!(!seen.contains(approval_id), "{seen}");
     }
-    s.headers = key("stranger");
-    let own = s.rpc("RunService/Run", json!({ "agent": "lead", "input": "go" })).await["run"].take();
-    let mut watch = s.open("/retinue.v1.ApprovalService/WatchApprovals", json!({})).await;
-    let mut seen = String::new();
-    while !seen.contains(text(&own["pendingApprovals"][0]["id"])) {
-        seen += &String::from_utf8_lossy(&watch.chunk().await.unwrap().unwrap());
-    }
-    assert!(!seen.contains(approval_id), "{seen}");
 
-    s.headers = key("owner");
-    assert_eq!(s.get_run(run_id).await["state"], "RUN_STATE_PAUSED");
+    assert!(s.asked("clerk").is_empty());
+    assert_eq!(s.call_as("owner").get_run(run_id).await["state"], "RUN_STATE_PAUSED");
     s.rpc("AgentService/GetAgent", json!({ "name": "private" })).await;
+    let notes = s.rpc("MemoryService/ListMemories", json!({ "principal": "owner" })).await;
+    assert_eq!(items(&notes["memories"]).len(), 1);
     assert!(!s.everything_written().await.contains("key-of-"));
 }
 

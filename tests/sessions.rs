@@ -123,7 +123,8 @@ async fn deleting_a_session_deletes_all_that_it_stored(mut s: Scenario) {
     }
     s.try_rpc("SessionService/ListTasks", json!({ "sessionId": "s1" })).await.assert_refused(404, "SESSION_NOT_FOUND");
     let approvals = s.rpc("ApprovalService/ListApprovals", json!({ "includeSettled": true })).await;
-    assert_eq!(pluck(items(&approvals["approvals"]), "runId"), json!([kept.run_id()]));
+    assert_eq!(pluck(items(&approvals["approvals"]), "runId"), json!([first.run_id(), second.run_id(), kept.run_id()]));
+    assert_eq!(pluck(items(&approvals["approvals"]), "contentErased"), json!([true, true, null]));
     s.session = "s1".to_owned();
     s.chat("afresh").await;
     assert_eq!(s.last("lead").users, ["afresh"]);

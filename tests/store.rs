@@ -37,7 +37,8 @@ async fn open(s: &Scenario) -> Client {
     let options = Options {
         lease: Duration::from_millis(200),
         embedded: false,
-        passive: false,
+        mode: retinue_store::Mode::Serving,
+        decision_retention: None,
         retention: None,
         max_active_runs: 100,
         closing: Default::default(),
@@ -59,7 +60,14 @@ impl Process {
         let mut process = Self { up, down, assigned: Vec::new() };
         let queues = vec![retinue_proto::queue::lead("a"), "children".to_owned()];
         process
-            .request(Up::Offer(Offer { process: fastrand::u64(1..), queues, slots, lease_ms, held: Vec::new() }))
+            .request(Up::Offer(Offer {
+                format: 0,
+                process: fastrand::u64(1..),
+                queues,
+                slots,
+                lease_ms,
+                held: Vec::new(),
+            }))
             .await;
         process
     }
@@ -133,8 +141,11 @@ fn spawning(count: u32) -> Commit {
 }
 
 async fn event_numbers(client: &Client, run_id: String) -> Vec<u32> {
-    let page =
-        client.clone().read_events(ReadEventsRequest { tenant: "t".to_owned(), run_id, after_event: 0 }).await.unwrap();
+    let page = client
+        .clone()
+        .read_events(ReadEventsRequest { tenant: "t".to_owned(), run_id, after_event: 0, ..Default::default() })
+        .await
+        .unwrap();
     page.into_inner().events.iter().map(|event| event.number).collect()
 }
 
@@ -195,7 +206,7 @@ async fn a_renewal_names_cancelled_claims(s: Scenario) {
     let mut process = Process::attach(&client, 1, LONG_LEASE).await;
     let run_id = process.start(&[]).await;
     let lead = process.assignment().await;
-    client.stop_run(StopRunRequest { tenant: "t".to_owned(), run_id }).await.unwrap();
+    client.stop_run(StopRunRequest { tenant: "t".to_owned(), run_id, ..Default::default() }).await.unwrap();
     let renewal = RenewLeasesRequest { claims: Vec::from_iter(lead.claim.clone()), lease_ms: LONG_LEASE };
     assert_eq!(client.renew_leases(renewal).await.unwrap().get_ref().ended[0].standing(), Standing::Cancelled);
     assert_eq!(process.commit(&lead, 1, ending()).await.standing(), Standing::Cancelled);

@@ -73,8 +73,9 @@ async fn finish_work(s: &mut Scenario) {
         ("busy", "thought|send delivered|quick", 6),
         ("queued", "desk after busy+transfer", 2),
     ] {
-        let run =
-            s.rpc("RunService/StartRun", json!({ "agent": "lead", "input": "unused", "requestId": request })).await;
+        let (input, session) = if request == "queued" { ("transfer", "busy") } else { (request, request) };
+        let repeat = json!({ "agent": "lead", "input": input, "sessionId": session, "requestId": request });
+        let run = s.rpc("RunService/StartRun", repeat).await;
         let events = s.events(text(&run["run"]["id"])).await;
         let done = &events.last().unwrap()["runDone"];
         assert_eq!((&done["text"], &done["usage"]["modelCalls"]), (&json!(answer), &json!(model_calls)));
@@ -108,13 +109,7 @@ async fn every_recorded_versions_data_opens_and_finishes(tier: Scenario) {
     assert!(!versions.is_empty());
     for version in versions {
         let mut s = if tier.postgres.is_some() { Scenario::on_postgres().await } else { Scenario::embedded().await };
-        match &s.postgres {
-            None => drop(fs::copy(version.join("sqlite.db"), s.folder.path().join("test.db")).unwrap()),
-            Some(postgres) => {
-                let dump = fs::read_to_string(version.join("postgres.sql")).unwrap();
-                postgres.connect().await.execute(AssertSqlSafe(dump)).await.unwrap();
-            }
-        }
+        restore(&s, &version).await;
         let gate = Gate::default();
         gate.open();
         team(&mut s, &gate);
@@ -122,8 +117,18 @@ async fn every_recorded_versions_data_opens_and_finishes(tier: Scenario) {
     }
 }
 
+pub async fn restore(s: &Scenario, folder: &Path) {
+    match &s.postgres {
+        None => drop(fs::copy(folder.join("sqlite.db"), s.folder.path().join("test.db")).unwrap()),
+        Some(postgres) => {
+            let dump = fs::read_to_string(folder.join("postgres.sql")).unwrap();
+            postgres.connect().await.execute(AssertSqlSafe(dump)).await.unwrap();
+        }
+    }
+}
+
 /// Needs `pg_dump` and `buf`. The contracts are kept for `buf breaking`.
-async fn record(s: &Scenario, folder: &Path) {
+pub async fn record(s: &Scenario, folder: &Path) {
     fs::create_dir_all(folder).unwrap();
     let output = |program: &str, words: &[&str]| {
         let output =

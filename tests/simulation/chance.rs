@@ -23,13 +23,17 @@ pub fn config(rng: &mut Rng) -> Config {
         .collect();
     let mut agents = json!({ "far": { "description": "Remote", "remote": http } });
     for (name, other) in [("lead", "desk"), ("desk", "lead"), ("helper", "desk")] {
+        let handoff = match rng.choice(["", "remove_tool_calls", "last_user_message"]).unwrap() {
+            "" => json!(other),
+            filter => json!({ "agent": other, "input_filter": filter }),
+        };
         agents[name] = json!({
             "model": "ollama/m",
             "description": name,
             "tools": ["read", "write", "gated", "once", "client", "consult"],
             "subagents": ["helper", "far"],
             "subagent_options": { "max_concurrent": rng.u32(1..3), "await_background_on_finish": rng.bool() },
-            "handoffs": [{ "agent": other, "input_filter": rng.choice([None, Some("remove_tool_calls"), Some("last_user_message")]) }],
+            "handoffs": [handoff],
             "max_subagent_depth": rng.u32(1..4),
             "max_steps": rng.u32(2..6),
             "max_handoffs": 2,
@@ -41,10 +45,13 @@ pub fn config(rng: &mut Rng) -> Config {
             "permissions": (rng.u32(..4) == 0).then(|| json!([{ "tool": ["task", "transfer_*"], "when": extension, "action": "ask" }])),
         });
     }
+    for agent in agents.as_object_mut().unwrap().values_mut() {
+        agent.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+    }
     let tools = json!({
         "read": { "http": http, "read_only": true },
         "write": { "command": ["unused"] },
-        "gated": { "http": http, "needs_approval": "always", "approval_expires": rng.choice([None, Some("60ms")]) },
+        "gated": { "http": http, "needs_approval": "always", "approval_expires": rng.choice(["1h", "60ms"]) },
         "once": { "http": http, "needs_approval": "once" },
         "client": { "caller": true },
         "consult": { "delegate": { "agent": "helper", "context": "full-history", "max_depth": 2 } },
@@ -70,7 +77,7 @@ pub fn new_run(rng: &mut Rng, team: &Team) -> NewRun {
     NewRun {
         context: Some(context),
         opening: Some(Opening { input: "go".to_owned(), ..Opening::default() }),
-        if_busy: 0,
+        ..NewRun::default()
     }
 }
 
@@ -134,6 +141,7 @@ pub fn outcome(rng: &mut Rng, effect: &Effect) -> Input {
                 arguments_json: "{}".to_owned(),
                 question: None,
                 subagent_path: Vec::new(),
+                roles: Vec::new(),
             };
             let answer = RemoteEnd::Answered { reason: FinishReason::Stop, text: "said".to_owned(), object_json: None };
             let (end, usage) = if rng.bool() { (RemoteEnd::Paused(ask), None) } else { (answer, Some(usage)) };

@@ -3,6 +3,7 @@
 use std::{fs, ops::Deref, process::Command};
 
 use serde_json::{Value, json};
+use sqlx::{AssertSqlSafe, Connection, SqliteConnection};
 use tempfile::TempDir;
 
 use super::{
@@ -277,11 +278,37 @@ impl Scenario {
         until("an approval", async || self.inbox().await.pop()).await
     }
 
+    /// The one value that a query of the database gives. On SQLite, nothing else may be running.
+    pub async fn read_row(&self, sql: &str) -> Vec<u8> {
+        let sql = AssertSqlSafe(sql.to_owned());
+        match &self.postgres {
+            Some(postgres) => sqlx::query_scalar(sql).fetch_one(&mut postgres.connect().await).await.unwrap(),
+            None => sqlx::query_scalar(sql).fetch_one(&mut self.sqlite().await).await.unwrap(),
+        }
+    }
+
+    /// Runs a statement whose `$1` is `data`, and which must change something.
+    pub async fn write_row(&self, sql: &str, data: &[u8]) {
+        let sql = AssertSqlSafe(sql.to_owned());
+        let changed = match &self.postgres {
+            Some(postgres) => {
+                sqlx::query(sql).bind(data).execute(&mut postgres.connect().await).await.unwrap().rows_affected()
+            }
+            None => sqlx::query(sql).bind(data).execute(&mut self.sqlite().await).await.unwrap().rows_affected(),
+        };
+        assert!(changed > 0);
+    }
+
+    async fn sqlite(&self) -> SqliteConnection {
+        SqliteConnection::connect(&self.database()).await.unwrap()
+    }
+
     /// All that the product has stored or logged.
     pub async fn everything_written(&mut self) -> String {
         let mut bytes = Vec::new();
         if let Some(postgres) = &self.postgres {
-            let rows = "SELECT data FROM runs UNION ALL SELECT data FROM log UNION ALL SELECT data FROM approvals";
+            let tables = ["runs", "tasks", "log", "approvals", "deliveries", "memories", "erased_runs"];
+            let rows = AssertSqlSafe(tables.map(|table| format!("SELECT data FROM {table}")).join(" UNION ALL "));
             bytes =
                 sqlx::query_scalar::<_, Vec<u8>>(rows).fetch_all(&mut postgres.connect().await).await.unwrap().concat();
         }
