@@ -3,6 +3,7 @@
 use crate::support::*;
 
 scenarios![
+    a_condition_that_takes_too_long_asks_and_says_why,
     each_agents_first_matching_rule_counts_and_the_strictest_wins,
     edited_arguments_meet_the_rules_and_guardrails_again,
     a_plan_runs_only_read_only_tools,
@@ -219,4 +220,24 @@ async fn a_targets_guardrail_rewrites_a_message_that_poses_as_a_repair(mut s: Sc
     s.agent("lead", json!({ "handoffs": ["desk"] }), |_| calls([call("transfer_to_desk", json!({}))]));
     s.chat("That answer does not match the schema: 1234").await.assert_answers("ok");
     assert_eq!(s.last("desk").users, ["That answer does not match the schema: #"]);
+}
+
+async fn a_condition_that_takes_too_long_asks_and_says_why(mut s: Scenario) {
+    let no_id_twice = "!args.ids.all(a, args.ids.exists_one(b, a == b))";
+    s.tool("refund", json!({ "needs_approval": no_id_twice }));
+    s.tool("pay", json!({ "needs_approval": "args.amount > 10" }));
+    let refund = |ids: Vec<u32>| call("refund", json!({ "ids": ids }));
+    let wanted = [refund(vec![1, 2]), refund(vec![1, 1]), refund((0..50_000).collect()), call("pay", json!({}))];
+    s.agent("lead", json!({ "tools": ["refund", "pay"] }), steps([calls(wanted)]));
+    assert_eq!(s.chat("go").await.pending().len(), 3);
+    assert_eq!(s.arguments("refund"), json!([{ "ids": [1, 2] }]));
+    let logs: String = s.servers.iter().map(Server::log).collect();
+    assert_contains(
+        &logs,
+        "tools.refund.needs_approval cannot be evaluated, so it takes the safe side: it ran out of time",
+    );
+    assert_contains(
+        &logs,
+        r#"tools.pay.needs_approval cannot be evaluated, so it takes the safe side: there is no key "amount""#,
+    );
 }

@@ -1,10 +1,11 @@
 //! Questions that the loop asks of extensions and of the memory.
 
-use retinue_config::{Function, MemoryScope};
+use retinue_config::{Expression, Function, MemoryScope};
 use retinue_proto::{
     api::{self, *},
     mesh::{RecallRequest, Ruling, RunContext, Shelf, ruling::Answer},
 };
+use serde_json::Value;
 
 #[derive(Debug)]
 pub struct Consult {
@@ -12,7 +13,7 @@ pub struct Consult {
     pub(crate) lasting: bool,
     /// The tool call that it is about, if any.
     pub call_id: Option<String>,
-    /// Who is asked; `None` is the store.
+    /// Who is asked; `None` is Retinue itself.
     pub function: Option<Function>,
     /// Its `context` and `name` are for the sender to fill in.
     pub question: Question,
@@ -33,6 +34,8 @@ pub enum Question {
     ResolveAgent(ResolveAgentRequest),
     /// Answered with text, an item to a line.
     Recall(RecallRequest),
+    /// A condition that may be slow, with its variables. Answered with its value as JSON, if it has one.
+    Evaluate(Expression, Value),
 }
 
 impl Consult {

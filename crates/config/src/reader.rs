@@ -118,6 +118,11 @@ impl<'a> Item<'a> {
         self.adopt(Problem::new(self.reader.file.clone(), Some(self.node.line), cause, fix).into());
     }
 
+    /// Its file and keys, for messages.
+    pub fn place(&self) -> String {
+        format!("{} {}", self.reader.file, self.path)
+    }
+
     /// Notes mistakes that were found in a file which this value names.
     pub fn adopt(&self, problems: Problems) {
         self.reader.problems.borrow_mut().extend(problems.0);

@@ -147,9 +147,9 @@ fn conditions_are_compiled_at_load() {
     assert_problems(&gated("args.amount >"), &["not a valid CEL"]);
     let config = parse(&gated("args.n + 1 > 2 && args.tags.exists(tag, tag == 'x')")).unwrap();
     let Gate::When(Condition::Cel(condition)) = &config.tools["t"].gate else { panic!("not a condition") };
-    assert_eq!(condition.holds(&json!({ "args": { "n": 2, "tags": ["x"] } })), Some(true));
-    assert_eq!(condition.holds(&json!({ "args": { "n": 1, "tags": ["x"] } })), Some(false));
-    assert_eq!(condition.holds(&json!({ "args": {} })), None);
+    assert_eq!(condition.evaluate(&json!({ "args": { "n": 2, "tags": ["x"] } }), || false), Some(json!(true)));
+    assert_eq!(condition.evaluate(&json!({ "args": { "n": 1, "tags": ["x"] } }), || false), Some(json!(false)));
+    assert_eq!(condition.evaluate(&json!({ "args": {} }), || false), None);
 }
 
 #[test]
@@ -227,4 +227,19 @@ agents:
     }
     let definition = [("own", r#"{"model": "openai/m", "sandbox": null}"#)];
     assert!(parse(TEAM).unwrap().with_new_registered(definition, Some("own")).is_err());
+}
+
+#[test]
+fn a_condition_that_can_double_its_way_out_of_memory_is_refused() {
+    let tool = |condition: String| {
+        json!({ "tools": { "pay": { "command": ["true"], "needs_approval": condition } } }).to_string()
+    };
+    for start in ["args.text", "'x'"] {
+        let doubling = format!("size([{start}]{}[0]) > 0", ".map(a, a + a)".repeat(40));
+        assert_problems(&tool(doubling), &["over 64 times"]);
+    }
+    let names: Vec<_> = (0..200).map(|number| format!("'n{number}'")).collect();
+    let ordinary =
+        format!("args.a + args.b > 9 || args.l.filter(x, x > 1).map(x, x + 1).exists(x, x in [{}])", names.join(","));
+    parse(&tool(ordinary)).unwrap();
 }

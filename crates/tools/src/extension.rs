@@ -118,10 +118,19 @@ impl Extension {
                 check_guardrail_response::Action::Block(reason) => Answer::Refusal(reason),
                 check_guardrail_response::Action::Rewrite(text) => Answer::Text(text),
             }),
-            Question::EvaluateCondition(request) => Some(Answer::Text(ask!(evaluate_condition, request)?.value_json)),
+            Question::EvaluateCondition(request) => {
+                let evaluated = ask!(evaluate_condition, request).inspect_err(|failure| {
+                    let whose = &self.source.name;
+                    tracing::warn!(
+                        "the condition `{whose}/{name}` failed, so it takes the safe side: {}",
+                        failure.message
+                    );
+                });
+                Some(Answer::Text(evaluated?.value_json))
+            }
             Question::ListCatalog(request) => Some(Answer::Listed(ask!(list_catalog, request)?)),
             Question::ResolveAgent(request) => ask!(resolve_agent, request)?.definition_json.map(Answer::Text),
-            Question::Recall(_) => None,
+            Question::Recall(_) | Question::Evaluate(..) => None,
         })
     }
 

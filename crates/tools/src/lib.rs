@@ -1,6 +1,7 @@
 //! Calls that leave the process on an agent's behalf: tools, extensions, MCP servers and remote agents.
 
 mod command;
+mod conditions;
 mod extension;
 mod http;
 mod listing;
@@ -33,6 +34,7 @@ pub struct Tools {
     servers: HashMap<String, mcp::Server>,
     store: Store,
     commands: Arc<Semaphore>,
+    conditions: conditions::Evaluator,
 }
 
 /// What a call has waited for. Dropping it makes room for another.
@@ -58,7 +60,13 @@ impl Tools {
                 }
             }
         }
-        Self { extensions, servers, store, commands: Arc::new(Semaphore::new(max_commands)) }
+        Self {
+            extensions,
+            servers,
+            store,
+            commands: Arc::new(Semaphore::new(max_commands)),
+            conditions: conditions::Evaluator::new(),
+        }
     }
 
     /// Waits for what a call needs before it can be sent.
@@ -111,6 +119,10 @@ impl Tools {
             match (&consult.question, &consult.function) {
                 (Question::Recall(request), _) => {
                     Ok(Some(Answer::Text(memory::recall(&self.store, request.clone()).await?)))
+                }
+                (Question::Evaluate(expression, variables), _) => {
+                    let value = self.conditions.evaluate(expression.clone(), variables.clone(), &site.run).await;
+                    Ok(value.map(|value| Answer::Text(value.to_string())))
                 }
                 (_, Some(function)) => {
                     find(&self.extensions, &function.extension)?.consult(&function.name, consult, &site).await

@@ -1,6 +1,6 @@
 //! Guardrails on what the user says, what the model says, and the arguments of calls.
 
-use retinue_config::{Check, Guardrail, Stage};
+use retinue_config::{Check, Condition, Guardrail, Stage};
 use retinue_proto::{
     Code,
     api::{CheckGuardrailRequest, FinishReason, GuardrailStage, TextDone},
@@ -156,10 +156,9 @@ impl Machine {
             }
             Check::BlockWhen(expression) => {
                 let args = if subject.stage == Stage::Tool { subject.value.clone() } else { json!({}) };
-                let variables = self.variables(
-                    json!({ "text": subject.text(), "tool": tool_name, "args": args, "agent": self.log.turn.agent }),
-                );
-                match expression.holds(&variables) {
+                let variables =
+                    json!({ "text": subject.text(), "tool": tool_name, "args": args, "agent": self.log.turn.agent });
+                match self.evaluate(topic, &Condition::Cel(expression.clone()), variables)?.as_bool() {
                     Some(blocks) => blocks.then(|| "it meets a forbidden condition".to_owned()),
                     None => Some("its condition cannot be evaluated".to_owned()),
                 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use retinue_config::{Agent, Condition, Function, Policy};
+use retinue_config::{Agent, Condition, Function, Policy, fingerprint};
 use retinue_proto::{api::EvaluateConditionRequest, mesh::ruling::Answer};
 use serde_json::Value;
 
@@ -86,18 +86,22 @@ impl Machine {
     /// A condition's value, or null if it cannot be evaluated. The caller then takes the safe side.
     pub(super) fn evaluate(&mut self, topic: Topic, condition: &Condition, variables: Value) -> Result<Value, Halt> {
         let variables = self.variables(variables);
-        let function = match condition {
-            Condition::Cel(expression) => return Ok(expression.evaluate(&variables).unwrap_or_default()),
-            Condition::Extension(function) => function,
+        let answer = match condition {
+            Condition::Cel(expression) if expression.is_quick(&variables) => {
+                return Ok(expression.evaluate(&variables, || false).unwrap_or(Value::Null));
+            }
+            Condition::Cel(expression) => {
+                // The key covers all that the value depends on, so a changed condition is evaluated afresh.
+                let topic = topic.part(expression.fingerprint()).part(fingerprint([variables.to_string()]));
+                self.consult(topic, None, |_| Question::Evaluate(expression.clone(), variables))?
+            }
+            Condition::Extension(function) => self.consult(topic, Some(function), |_| {
+                let variables_json = variables.to_string();
+                Question::EvaluateCondition(EvaluateConditionRequest { variables_json, ..Default::default() })
+            })?,
         };
-        let request = |_: &Self| {
-            Question::EvaluateCondition(EvaluateConditionRequest {
-                variables_json: variables.to_string(),
-                ..Default::default()
-            })
-        };
-        Ok(match self.consult(topic, Some(function), request)? {
-            Some(Answer::Text(json)) => serde_json::from_str(&json).unwrap_or_default(),
+        Ok(match answer {
+            Some(Answer::Text(json)) => serde_json::from_str(&json).unwrap_or(Value::Null),
             _ => Value::Null,
         })
     }
