@@ -39,6 +39,7 @@ async fn fuzz_format(api: &str, valid: Answer) {
         conversation: String::new(),
         generation: 0,
         streamed: true,
+        may_be_masked: false,
         max_output_tokens: None,
         output: None,
         step: 1,

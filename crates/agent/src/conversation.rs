@@ -7,9 +7,9 @@ use retinue_proto::{
     Code,
     api::{self, ApprovalKind, Decision, FinishReason, TaskStatus, Usage},
     mesh::{
-        ApprovalAsked, ApprovalSettled, CallResult, Compacted, Conclusion, Entry, HandedOff, InputScreened, Outcome,
-        Overflowed, Prefix, Record, RemoteAttached, Reply, Ruling, TaskEnded, TaskSpawned, TurnBegan, entry::Kind,
-        ruling::Answer,
+        ApprovalAsked, ApprovalSettled, ArgumentsScreened, CallResult, Compacted, Conclusion, Entry, HandedOff,
+        HistoryScreened, InputScreened, Outcome, Overflowed, Prefix, Record, RemoteAttached, Reply, Ruling, StepEnded,
+        TaskEnded, TaskSpawned, TurnBegan, entry::Kind, ruling::Answer,
     },
     time::Millis,
 };
@@ -99,6 +99,26 @@ pub(crate) struct Call {
     pub approvals: u32,
     pub opened_at: Millis,
     pub phase: Phase,
+    pub screening: Screening,
+}
+
+/// Where a call's latest arguments stand with the guardrails.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Screening {
+    /// They are in the log as they were written.
+    #[default]
+    NotWithheld,
+    /// They are not in the log yet.
+    Withheld,
+    /// The log has what the guardrails left of them.
+    Done,
+}
+
+impl Call {
+    /// The last edit, or else the model's.
+    pub fn latest_arguments(&self) -> &str {
+        self.edits.last().unwrap_or(&self.arguments)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -223,7 +243,9 @@ impl Conversation {
             Kind::TaskSpawned(spawned) => self.spawn_task(spawned, entry.at),
             Kind::TaskEnded(ended) => self.end_task(ended),
             Kind::CallEnded(result) => self.set_phase(&result.call_id.clone(), Phase::Ended(result)),
-            Kind::StepEnded(ended) => self.end_step(&ended.cuts),
+            Kind::StepEnded(ended) => self.end_step(ended),
+            Kind::ArgumentsScreened(screened) => self.admit_arguments(screened),
+            Kind::HistoryScreened(screened) => self.admit_history(screened),
             Kind::HandedOff(handed) => self.hand_off(handed),
             Kind::RepairAsked(repair) => {
                 self.turn.repair_asked = true;
@@ -255,6 +277,7 @@ impl Conversation {
         if self.turn.conclusion.is_none() && began.base.is_none() {
             self.close_abandoned_turn(at);
         }
+        self.view.coverage.suspend(self.view.items.len());
         if began.base.is_some() {
             // A branch inherits what was said, but no tasks: two conversations could then resume the same one.
             *self =
@@ -283,7 +306,7 @@ impl Conversation {
 
     /// The store ends a task unwritten if even closing it keeps killing processes.
     fn close_abandoned_turn(&mut self, at: Millis) {
-        self.end_step(&BTreeMap::new());
+        self.end_step(StepEnded::default());
         for task in self.tasks.values_mut().filter(|task| task.ended.is_none()) {
             let outcome = Outcome { finish_reason: FinishReason::Aborted.into(), ..Outcome::default() };
             task.ended =
@@ -315,6 +338,26 @@ impl Conversation {
         }
     }
 
+    fn admit_arguments(&mut self, ArgumentsScreened { call_id, arguments_json }: ArgumentsScreened) {
+        let Some(Step { reply: Some(reply), calls, .. }) = &mut self.turn.step else { return };
+        let Some((index, _, call)) = calls.get_full_mut(&call_id) else { return };
+        call.screening = Screening::Done;
+        if let Some(edit) = call.edits.last_mut() {
+            *edit = arguments_json;
+        } else if let Some(requested) = reply.calls.get_mut(index) {
+            requested.arguments.clone_from(&arguments_json);
+            call.arguments = arguments_json;
+        }
+    }
+
+    fn admit_history(&mut self, screened: HistoryScreened) {
+        self.view.replace(screened.replacements);
+        self.view.coverage.extend(screened.guards, screened.items as usize, self.view.items.len());
+        if let (Some(target), Some(arguments)) = (&mut self.target, screened.transfer_arguments_json) {
+            target.arguments_json = arguments;
+        }
+    }
+
     fn compact(&mut self, Compacted { event, items, keep_chars, usage }: Compacted) {
         usage.iter().for_each(|usage| self.turn.usage.add(usage));
         match event.map(|event| event.summary).filter(|summary| !summary.is_empty()) {
@@ -341,8 +384,12 @@ impl Conversation {
         self.windows.extend(step.overflows.pop().map(|tried| (tried.model, tried.window)));
         for call in &reply.calls {
             self.turn.calls += 1;
+            let screening = if call.withheld { Screening::Withheld } else { Screening::NotWithheld };
             let (name, arguments) = (call.name.clone(), call.arguments.clone());
-            step.calls.insert(call.id.clone(), Call { number: self.turn.calls, name, arguments, ..Call::default() });
+            step.calls.insert(
+                call.id.clone(),
+                Call { number: self.turn.calls, name, arguments, screening, ..Call::default() },
+            );
         }
         step.reply = Some(reply);
     }
@@ -351,7 +398,10 @@ impl Conversation {
         let decision = settled.decision.unwrap_or_default();
         let Some(call) = self.call_mut(&settled.call_id) else { return };
         let Phase::Asked(asked) = call.phase.clone() else { return };
-        call.edits.extend(decision.arguments_json.clone());
+        if let Some(edit) = &decision.arguments_json {
+            call.screening = if edit.is_empty() { Screening::Withheld } else { Screening::NotWithheld };
+            call.edits.push(edit.clone());
+        }
         call.phase = Phase::Decided(asked.clone(), decision.clone());
         let name = call.name.clone();
         match &mut self.turn.remote {
@@ -390,11 +440,14 @@ impl Conversation {
         }
     }
 
-    fn end_step(&mut self, cuts: &BTreeMap<String, u32>) {
+    fn end_step(&mut self, StepEnded { cuts, provider_json, .. }: StepEnded) {
         self.turn.rulings.retain(|_, ruling| ruling.lasting);
         let Some(Step { reply: Some(mut reply), calls, .. }) = self.turn.step.take() else { return };
         if mem::take(&mut reply.withheld) {
             reply.text.clear();
+        }
+        if !provider_json.is_empty() {
+            reply.provider_json = provider_json;
         }
         let measured = reply.usage.as_ref().and_then(Usage::total_tokens);
         let shown = |(id, call): (String, Call)| {

@@ -87,6 +87,8 @@ pub struct Prompt {
     pub generation: u32,
     /// Whether the reply may reach watchers as it is written.
     pub streamed: bool,
+    /// Whether guardrails may mask some of the reply, which must then be recorded nowhere as it comes.
+    pub may_be_masked: bool,
     pub max_output_tokens: Option<u32>,
     /// The schema that the final answer must match.
     pub output: Option<Schema>,

@@ -6,6 +6,7 @@
 mod arguments;
 mod consult;
 mod conversation;
+mod coverage;
 mod effect;
 mod machine;
 mod results;

@@ -20,7 +20,10 @@ mod permissions;
 mod policy;
 mod remote;
 mod reservations;
+mod screened_input;
+mod screened_output;
 mod steps;
+mod unscreened;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -35,13 +38,14 @@ use retinue_proto::{
     Code,
     api::TaskStart,
     mesh::{
-        Assignment, Brief, ChildReport, Commit, Conclusion, Drifted, Entry, Opening, Release, RunContext, Signal,
-        TurnBegan, Wait, commit::Then, entry::Kind, signal,
+        Assignment, Brief, CallResult, ChildReport, Commit, Conclusion, Drifted, Entry, Opening, Release, RunContext,
+        Signal, TaskSpawned, TurnBegan, Wait, commit::Then, entry::Kind, signal,
     },
     time::Millis,
 };
 use serde_json::{Value, json};
 pub use steps::MAX_CALLS_PER_STEP;
+use unscreened::Unscreened;
 
 use crate::{Conversation, Effect, Input, Plan, RemoteAsk, Team, team::Member};
 
@@ -74,6 +78,7 @@ pub struct Machine {
     /// Tool calls by id, and questions to extensions by key.
     calls_in_flight: HashSet<String>,
     reservations: Reservations,
+    unscreened: Unscreened,
     equipment: equipment::Equipment,
     /// What a remote has paused for, until it is raised here.
     remote_ask: Option<RemoteAsk>,
@@ -110,6 +115,7 @@ impl Machine {
             equipment: equipment::Equipment::default(),
             calls_in_flight: HashSet::new(),
             reservations: Reservations::default(),
+            unscreened: Unscreened::new(assignment.unscreened),
             cancels_sent: HashSet::new(),
             report: None,
             report_asked: false,
@@ -135,11 +141,7 @@ impl Machine {
             Input::Reserved { call_id, outcome } => self.reservations.answer(&call_id, outcome),
             Input::Tool(result) => self.take_result(result),
             Input::Remote(reply) => self.take_remote_reply(reply),
-            Input::Ruled(ruling) => {
-                if self.calls_in_flight.remove(&ruling.key) {
-                    self.record_now(Kind::Ruled(ruling));
-                }
-            }
+            Input::Ruled(ruling) => self.take_ruling(ruling),
             Input::Discovered(found) => self.take_discovered(found),
             Input::Accepted(verdict) => {
                 if mem::take(&mut self.report_asked) {
@@ -253,15 +255,14 @@ impl Machine {
             remote: member.is_some_and(|member| member.agent.remote().is_some()),
         });
         let fingerprint = member.map(|member| member.agent.fingerprint.clone()).unwrap_or_default();
-        // Until it is screened the message stays out of the view, or a cancelled turn would smuggle it into the next.
-        let screens = |name: &String| {
-            self.team
-                .local(name)
-                .is_none_or(|agent| agent.policy.guardrails.iter().any(|rail| rail.applies(Stage::Input, &[])))
-        };
+        // Until it is screened the message stays out of the log, or a cancelled turn would smuggle it into the next.
+        let screens = |name: &String| self.team.local(name).is_none_or(|agent| agent.policy.guards(Stage::Input));
         let withheld = !task.is_some_and(|task| task.remote)
             && self.brief.overseers.iter().chain([&self.brief.agent, &agent]).any(screens);
-        let Opening { input, base, images } = opening;
+        let Opening { mut input, base, images } = opening;
+        if withheld {
+            self.unscreened.hold_input(Some(mem::take(&mut input)));
+        }
         self.record(Kind::TurnBegan(TurnBegan {
             run_id: self.run.id.clone(),
             agent,
@@ -299,7 +300,7 @@ impl Machine {
             self.read_signal = signal.number;
             match signal.kind {
                 Some(signal::Kind::TaskEnded(ended)) => self.record(Kind::TaskEnded(ended)),
-                Some(signal::Kind::ApprovalSettled(settled)) => self.take_decision(settled),
+                Some(signal::Kind::ApprovalSettled(settled)) => self.take_decision(settled, signal.unscreened),
                 Some(signal::Kind::LateResult(result)) => self.take_late_result(result),
                 None => {}
             }
@@ -307,6 +308,9 @@ impl Machine {
     }
 
     fn record(&mut self, kind: Kind) {
+        if let Kind::CallEnded(CallResult { call_id, .. }) | Kind::TaskSpawned(TaskSpawned { call_id, .. }) = &kind {
+            self.unscreened.forget_call(call_id);
+        }
         let entry = Entry { at: self.now, kind: Some(kind) };
         self.log.apply(entry.clone());
         self.draft.entries.push(entry);
@@ -323,7 +327,13 @@ impl Machine {
         self.report_asked = self.draft.report_children;
         self.length += u32::from(self.has_unsaved_entries());
         let (agent, steps) = (self.log.turn.agent.clone(), self.log.turn.steps);
-        Commit { read_signal: self.read_signal, agent, steps, ..mem::take(&mut self.draft) }
+        Commit {
+            read_signal: self.read_signal,
+            agent,
+            steps,
+            unscreened: self.unscreened.take_change(),
+            ..mem::take(&mut self.draft)
+        }
     }
 
     /// The agent that the task began with. Its limits and output schema outlast any handoff.

@@ -6,7 +6,9 @@ use std::{
 };
 
 use indexmap::IndexMap;
-use retinue_config::{Action, Agent, Config, Handoff, LocalAgent, QUESTION_TOOL, SKILL_TOOL, Schema, TASK_TOOLS, Tool};
+use retinue_config::{
+    Action, Agent, Config, Handoff, LocalAgent, QUESTION_TOOL, SKILL_TOOL, Schema, Stage, TASK_TOOLS, Tool,
+};
 use retinue_proto::{api::CatalogEntry, ids};
 use serde_json::{Value, json};
 
@@ -14,6 +16,8 @@ use serde_json::{Value, json};
 pub struct Team {
     pub config: Config,
     members: HashMap<String, Arc<Member>>,
+    /// Whether any agent has one. Most teams have none, and their calls are spared the search.
+    pub(crate) has_input_guardrails: bool,
 }
 
 /// An agent, with every tool that it might be offered.
@@ -51,7 +55,9 @@ pub(crate) enum Role {
 impl Team {
     pub fn new(config: Config) -> Self {
         let member = |(name, agent): (&String, &Arc<Agent>)| (name.clone(), Arc::new(Member::new(agent, &config)));
-        Self { members: config.agents.iter().map(member).collect(), config }
+        let mut locals = config.agents.values().filter_map(|agent| agent.local());
+        let has_input_guardrails = locals.any(|agent| agent.policy.guards(Stage::Input));
+        Self { members: config.agents.iter().map(member).collect(), has_input_guardrails, config }
     }
 
     pub(crate) fn member(&self, name: &str) -> Option<&Arc<Member>> {
@@ -102,6 +108,10 @@ impl Member {
             }));
         }
         member
+    }
+
+    pub fn is_transfer(&self, tool_name: &str) -> bool {
+        self.tools.get(tool_name).is_some_and(|tool| matches!(tool.role, Role::Transfer(_)))
     }
 
     fn add(&mut self, tool: Arc<Offered>) {

@@ -4,10 +4,10 @@ use std::{collections::HashMap, sync::Arc};
 
 use retinue_proto::{
     api::{self, Role},
-    mesh::{HistoryFilter, Reply, RequestedCall},
+    mesh::{HistoryFilter, Replacement, Reply, RequestedCall},
 };
 
-use crate::results;
+use crate::{coverage::Coverage, results};
 
 const TOKENS_PER_IMAGE: u64 = 1500;
 
@@ -41,6 +41,7 @@ pub(crate) struct View {
     pub generation: u32,
     /// What a provider last counted: how many items, and their tokens with the system prompt and tools.
     pub measured: Option<(usize, u64)>,
+    pub coverage: Coverage,
 }
 
 impl View {
@@ -49,6 +50,7 @@ impl View {
     }
 
     pub fn hand_off(&mut self, handoff: api::Handoff, filter: HistoryFilter, kept: Vec<api::Message>) {
+        self.coverage.suspend(self.items.len());
         self.handoffs.push((self.items.len(), handoff));
         match filter {
             HistoryFilter::Unspecified => self.measured = None,
@@ -77,7 +79,21 @@ impl View {
         self.rewrite(|index, item| (index >= start).then(|| item.clone()));
     }
 
-    fn last_user_message(&self) -> Option<usize> {
+    /// Puts what guardrails made of some texts in their place.
+    pub fn replace(&mut self, replacements: Vec<Replacement>) {
+        if replacements.is_empty() {
+            return;
+        }
+        self.generation += 1;
+        self.measured = None;
+        for replacement in replacements {
+            if let Some(item) = self.items.get_mut(replacement.item as usize) {
+                Arc::make_mut(item).replace(replacement);
+            }
+        }
+    }
+
+    pub fn last_user_message(&self) -> Option<usize> {
         self.items.iter().rposition(|item| matches!(**item, Item::User(..)))
     }
 
@@ -101,8 +117,13 @@ impl View {
     /// survive only in a model's words, so it stays.
     pub fn summarise(&mut self, count: usize, summary: String) {
         let request = self.last_user_message();
+        // A summary is covered only by the guards that covered all which it stands for.
+        let mut coverage = self.coverage.clone();
+        let kept = usize::from(request.is_some_and(|request| request < count));
+        coverage.remap(|covered| if covered < count { 0 } else { 1 + kept + (covered - count) });
         self.rewrite(|index, item| (index >= count || Some(index) == request).then(|| item.clone()));
         self.items.insert(0, Arc::new(Item::Note(summary)));
+        self.coverage = coverage;
         self.handoffs.iter_mut().for_each(|(place, _)| *place += 1);
     }
 
@@ -129,6 +150,7 @@ impl View {
         for (place, _) in &mut self.handoffs {
             *place = kept_before.get(*place).copied().unwrap_or_default();
         }
+        self.coverage.remap(|covered| kept_before.get(covered).copied().unwrap_or(0));
     }
 
     pub fn messages(&self) -> Vec<api::Message> {
@@ -167,7 +189,54 @@ impl View {
     }
 }
 
+/// One of an item's texts.
+pub(crate) enum Part<'a> {
+    /// What the user wrote.
+    Message(&'a str),
+    Arguments(&'a str),
+    Other(&'a str),
+}
+
 impl Item {
+    /// Its texts, in the order that a [`Replacement`] numbers them.
+    pub(crate) fn parts(&self) -> Vec<Part<'_>> {
+        match self {
+            Self::User(text, _) => vec![Part::Message(text)],
+            Self::Note(text) => vec![Part::Other(text)],
+            Self::Step { reply, results } => {
+                let mut parts = vec![Part::Other(&reply.text)];
+                for (call, result) in reply.calls.iter().zip(results) {
+                    parts.push(Part::Arguments(&call.arguments));
+                    parts.push(Part::Other(&result.content));
+                }
+                parts
+            }
+        }
+    }
+
+    fn replace(&mut self, Replacement { part, text, blocked, .. }: Replacement) {
+        let place = match self {
+            Self::User(message, images) => {
+                images.retain(|_| !blocked);
+                Some(message)
+            }
+            Self::Note(note) => Some(note),
+            Self::Step { reply, results } => {
+                // The model's reasoning is in there, and may quote the old text.
+                reply.provider_json.clear();
+                let call = (part as usize).saturating_sub(1) / 2;
+                match part {
+                    0 => Some(&mut reply.text),
+                    odd if odd % 2 == 1 => reply.calls.get_mut(call).map(|call| &mut call.arguments),
+                    _ => results.get_mut(call).map(|result| &mut result.content),
+                }
+            }
+        };
+        if let Some(place) = place {
+            *place = text;
+        }
+    }
+
     pub(crate) fn estimated_tokens(&self) -> u64 {
         match self {
             Self::User(text, images) => estimate_tokens(text.len()) + TOKENS_PER_IMAGE * images.len() as u64,
@@ -215,7 +284,7 @@ pub(crate) fn reply_bytes(reply: &Reply) -> usize {
     reply.text.len() + reply.calls.iter().map(|call| call.name.len() + call.arguments.len()).sum::<usize>()
 }
 
-fn message(role: Role, content: &str) -> api::Message {
+pub(crate) fn message(role: Role, content: &str) -> api::Message {
     api::Message { role: role.into(), content: content.to_owned(), ..api::Message::default() }
 }
 

@@ -3,7 +3,7 @@
 use wildmatch::WildMatch;
 
 use crate::{
-    Condition, Function, Guardrail,
+    Condition, Function, Guardrail, Stage,
     links::Names,
     reader::{Fields, Item},
 };
@@ -14,6 +14,8 @@ pub struct Policy {
     pub rules: Vec<Rule>,
     pub mode: Option<Mode>,
     pub guardrails: Vec<Guardrail>,
+    /// Changes when they do.
+    pub guardrails_fingerprint: String,
     /// Whether every `command` tool runs in a sandbox.
     pub sandbox: bool,
 }
@@ -88,13 +90,20 @@ impl Policy {
             }
         }
         let modes = [("default", None), ("plan", Some(Mode::Plan)), ("dont-ask", Some(Mode::DontAsk))];
+        let guardrails = fields.list("guardrails");
         Self {
             hooks,
+            guardrails_fingerprint: crate::fingerprint(guardrails.iter().map(|item| item.fingerprint([]))),
             rules: fields.list("permissions").iter().filter_map(|item| Rule::read(item, names)).collect(),
             mode: fields.read("permission_mode", |item| item.choice(&modes)).flatten(),
-            guardrails: fields.list("guardrails").iter().filter_map(|item| Guardrail::read(item, names)).collect(),
+            guardrails: guardrails.iter().filter_map(|item| Guardrail::read(item, names)).collect(),
             sandbox: fields.flag("sandbox"),
         }
+    }
+
+    /// Whether any guardrail is on this stage, for any tool.
+    pub fn guards(&self, stage: Stage) -> bool {
+        self.guardrails.iter().any(|guardrail| guardrail.stages.contains(&stage))
     }
 
     pub fn is_empty(&self) -> bool {

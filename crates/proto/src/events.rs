@@ -71,7 +71,9 @@ fn event_of(entry: &entry::Kind, arguments: &HashMap<&str, &str>) -> Option<Kind
         entry::Kind::Compacted(compacted) => Kind::ContextCompacted(compacted.event.clone()?),
         entry::Kind::CallOpened(start) => {
             let mut start = start.clone();
-            if let Some(arguments) = arguments.get(start.tool_call_id.as_str()) {
+            if start.arguments_json.is_empty()
+                && let Some(arguments) = arguments.get(start.tool_call_id.as_str())
+            {
                 start.arguments_json = (*arguments).to_owned();
             }
             Kind::ToolStart(start)

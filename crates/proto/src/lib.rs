@@ -1,6 +1,7 @@
 //! The generated contracts, and the few rules that every reader of them must share.
 
 mod access;
+mod decision;
 mod describe;
 mod events;
 pub mod exact;

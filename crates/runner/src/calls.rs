@@ -48,7 +48,7 @@ pub(crate) fn perform(
             let own_lease = site.lease;
             under(lease, reporter, async move {
                 let reply = runner.setting.models.reply(&prompt, &own_lease, &Sink(&progress)).await;
-                chat_span::close(span, runner.setting.tracing.as_ref(), &reply);
+                chat_span::close(span, runner.setting.tracing.as_ref(), &prompt, &reply);
                 Input::Model(reply).into()
             })
         }

@@ -39,7 +39,12 @@ pub(crate) fn open(tracing: Option<&Tracing>, run: &RunContext, parent: u64, pro
     Some(Box::new(span.start_with_context(&tracing.tracer, &telemetry::under(trace, parent))))
 }
 
-pub(crate) fn close(span: Option<Box<Span>>, tracing: Option<&Tracing>, outcome: &Result<Reply, Failure>) {
+pub(crate) fn close(
+    span: Option<Box<Span>>,
+    tracing: Option<&Tracing>,
+    prompt: &Prompt,
+    outcome: &Result<Reply, Failure>,
+) {
     let (Some(mut span), Some(tracing)) = (span, tracing) else { return };
     let mut set = |key: &'static str, value: Value| span.set_attribute(KeyValue::new(key, value));
     let reply = match outcome {
@@ -60,7 +65,7 @@ pub(crate) fn close(span: Option<Box<Span>>, tracing: Option<&Tracing>, outcome:
     ] {
         tokens.into_iter().for_each(|tokens| set(key, (tokens as i64).into()));
     }
-    if tracing.content {
+    if tracing.content && !prompt.may_be_masked {
         let mut message = assistant(reply);
         message["finish_reason"] = reason.into();
         set("gen_ai.output.messages", json!([message]).to_string().into());

@@ -45,7 +45,7 @@ pub(crate) async fn decide(store: &Store, request: ReviewRequest) -> Result<Deci
         None => load(store, &caller.tenant, &id).await?,
     };
     let approval = stored.approval.unwrap_or_default();
-    match contradiction(&approval, &decision) {
+    match contradiction(&approval, stored.decision_checksum, &decision) {
         Some(failure) => Err(failure),
         None => {
             Ok(DecideApprovalResponse { approval: Some(approval), after_event: stored.settled_event.saturating_sub(1) })
@@ -109,10 +109,14 @@ fn check_arguments(approval: &Approval, edited: &str) -> Result<String, Failure>
 }
 
 /// The first decision wins, and a later one stands only if it says the same.
-fn contradiction(approval: &Approval, wanted: &Decision) -> Option<Failure> {
+fn contradiction(approval: &Approval, checksum: u32, wanted: &Decision) -> Option<Failure> {
     let first = approval.decision.clone().unwrap_or_default();
-    let agrees = (first.approved, &first.arguments_json, &first.result)
-        == (wanted.approved, &wanted.arguments_json, &wanted.result);
+    let agrees = if first.withheld {
+        first.approved == wanted.approved && checksum == wanted.checksum()
+    } else {
+        (first.approved, &first.arguments_json, &first.result)
+            == (wanted.approved, &wanted.arguments_json, &wanted.result)
+    };
     let what = match approval.state() {
         ApprovalState::Approved | ApprovalState::Rejected if agrees => return None,
         ApprovalState::Approved => format!("was already approved by {}", first.decided_by),

@@ -1,11 +1,11 @@
 //! Calls that wait for a person: gated tools, questions, the caller's tools and unknown outcomes.
 
-use retinue_config::{Gate, Mode, Tool};
+use retinue_config::{Gate, Mode, Stage, Tool};
 use retinue_proto::{
     Code,
     api::{Approval, ApprovalKind, Decision, Question},
     ids,
-    mesh::{ApprovalAsked, ApprovalSettled, Ask, CallResult, entry::Kind},
+    mesh::{ApprovalAsked, ApprovalSettled, Ask, CallResult, Withholding, entry::Kind},
     time::{self, Millis},
 };
 use serde_json::{Value, json};
@@ -13,12 +13,13 @@ use serde_json::{Value, json};
 use super::{
     Halt, Machine,
     calls::{Checked, Progress},
+    guardrails::Subject,
     policy::Topic,
 };
 use crate::{
     Offered,
     conversation::{BY_RULE, Call, Phase},
-    results::{self, Refusal},
+    results,
 };
 
 impl Machine {
@@ -107,7 +108,12 @@ impl Machine {
         let (call_id, approval_id) = (approval.tool_call_id.clone(), approval.id.clone());
         let call_path = self.call_path(self.log.call(&call_id).map_or(0, |call| call.number));
         self.record_now(Kind::ApprovalAsked(ApprovalAsked { call_id, approval_id, kind: approval.kind, ..asked }));
-        self.draft.asks.push(Ask { approval: Some(approval), call_path });
+        // A decision for a remote goes there, and no model here reads it.
+        let withholding = self.log.turn.remote.is_none().then(|| Withholding {
+            words: self.guards(Stage::Input),
+            edit: self.is_guarded(&approval.tool_name, &approval.arguments_json),
+        });
+        self.draft.asks.push(Ask { approval: Some(approval), call_path, withholding });
         Ok(())
     }
 
@@ -141,23 +147,42 @@ impl Machine {
         self.is_in_mode(Mode::DontAsk).then(|| Decision { note, decided_by, ..Decision::default() })
     }
 
-    pub(super) fn take_decision(&mut self, settled: ApprovalSettled) {
-        if self.pending_approval(&settled.call_id) == Some(&settled.approval_id) {
-            self.record(Kind::ApprovalSettled(settled));
+    /// `unscreened` is the whole decision, if some of it is withheld from `settled`.
+    pub(super) fn take_decision(&mut self, settled: ApprovalSettled, unscreened: Option<Box<Decision>>) {
+        if self.pending_approval(&settled.call_id) != Some(&settled.approval_id) {
+            return;
         }
+        if let Some(mut decision) = unscreened {
+            let logged_edit = settled.decision.as_ref().and_then(|logged| logged.arguments_json.as_deref());
+            if let Some(edit) = decision.arguments_json.take().filter(|_| logged_edit == Some("")) {
+                self.unscreened.hold_arguments(&settled.call_id, edit);
+            }
+            self.unscreened.hold_decision(&settled.call_id, *decision);
+        }
+        self.record(Kind::ApprovalSettled(settled));
     }
 
     /// The result that a decision gives a call without running it.
-    pub(super) fn result_of_decision(&self, id: &str, call: &Call) -> Result<Option<CallResult>, Refusal> {
-        let Phase::Decided(asked, decision) = &call.phase else { return Ok(None) };
+    pub(super) fn result_of_decision(&mut self, id: &str, call: &Call) -> Result<Option<CallResult>, Halt> {
+        let Phase::Decided(asked, logged) = &call.phase else { return Ok(None) };
+        let whole = self.unscreened.decision(id).filter(|_| logged.withheld);
+        let mut decision = whole.unwrap_or(logged).clone();
+        let words = |text: &str| Subject::new(Stage::Input, Topic::of_call(id, "decision").part(call.approvals), text);
         if !decision.approved {
-            return Err(rejection(asked.kind(), decision).into());
+            let is_by_a_person = !decision.decided_by.starts_with("retinue:");
+            if is_by_a_person && !decision.note.is_empty() {
+                decision.note = self.screen_words(words(&decision.note).of_any_length())?;
+            }
+            return Err(rejection(asked.kind(), &decision).into());
         }
-        let content = match asked.kind() {
-            ApprovalKind::Question => Some(json!({ "answer": decision.result }).to_string()),
-            _ => decision.result.clone(),
+        let content = match (asked.kind(), decision.result) {
+            (_, None) => return Ok(None),
+            (ApprovalKind::Question, Some(answer)) => {
+                json!({ "answer": self.screen_words(words(&answer))? }).to_string()
+            }
+            (_, Some(result)) => self.screen_words(words(&result).of_any_length())?,
         };
-        Ok(content.map(|content| results::success(id, &call.name, content)))
+        Ok(Some(results::success(id, &call.name, content)))
     }
 
     pub(super) fn withdraw_approval(&mut self, call_id: &str) {

@@ -16,7 +16,8 @@ use crate::{
 impl Machine {
     /// What a `task` call answers at once when its task runs in the background.
     pub(super) fn background_receipt(&mut self, task_id: &str) -> Result<String, Halt> {
-        let status = self.statuses(&[task_id])?.swap_remove(0);
+        let task = self.task(task_id)?.clone();
+        let status = self.statuses(&[task])?.swap_remove(0);
         Ok(json!({ "taskId": task_id, "status": status["status"], "agent": status["agent"] }).to_string())
     }
 
@@ -26,7 +27,8 @@ impl Machine {
             None => self.background_tasks().collect(),
         };
         let ids: Vec<_> = tasks.iter().map(|task| task.spawned.task_id.clone()).collect();
-        checked.answer(json!({ "tasks": self.statuses(&ids)? }))
+        let tasks = self.screened_tasks(&ids)?;
+        checked.answer(json!({ "tasks": self.statuses(&tasks)? }))
     }
 
     pub(super) fn await_tasks(&mut self, checked: &Checked<'_>) -> Progress {
@@ -48,8 +50,9 @@ impl Machine {
             return Err(Halt::Wait);
         }
 
-        let mut statuses = self.statuses(&ids)?;
-        self.add_answers(&ids, &mut statuses);
+        let tasks = self.screened_tasks(&ids)?;
+        let mut statuses = self.statuses(&tasks)?;
+        self.add_answers(&tasks, &mut statuses);
         for status in statuses.iter_mut().filter(|status| status["status"] == "running" || status["status"] == "queued")
         {
             status["status"] = "timeout".into();
@@ -59,17 +62,14 @@ impl Machine {
     }
 
     /// Each answer is cut by itself, so that the JSON around them and every footer stay whole.
-    fn add_answers(&self, ids: &[&str], statuses: &mut [Value]) {
+    fn add_answers(&self, tasks: &[Delegation], statuses: &mut [Value]) {
         let Some(agent) = self.team.local(&self.log.turn.agent) else { return };
-        let answer = |id: &&str| {
-            let task = self.log.tasks.get(*id).filter(|task| task.failure().is_none())?;
-            Some(task.answer(task.outcome()?))
-        };
-        let answers: Vec<_> = ids.iter().map(answer).collect();
+        let answer = |task: &Delegation| Some(task.answer(task.outcome().filter(|_| task.failure().is_none())?));
+        let answers: Vec<_> = tasks.iter().map(answer).collect();
         // Sizes are as JSON, with its escapes, since that is what the step's cap will count.
         let sizes = answers.iter().flatten().map(|(text, _)| json!(text).to_string().chars().count());
         let sizes: Vec<_> = sizes.collect();
-        let frame = json!(statuses).to_string().len() + 16 * (ids.len() + 1);
+        let frame = json!(statuses).to_string().len() + 16 * (tasks.len() + 1);
         // The step's cap never cuts a result below an even share of it.
         let even_share = agent.max_step_result_chars as usize
             / self.log.turn.step.as_ref().map_or(1, |step| step.calls.len().max(1));
@@ -85,7 +85,8 @@ impl Machine {
     pub(super) fn cancel_task(&mut self, checked: &Checked<'_>) -> Progress {
         let task = self.task(checked.text("taskId").unwrap_or_default())?;
         if task.ended.is_some() {
-            return checked.answer(self.status(task).unwrap_or_default());
+            let task = self.screened_task(&task.spawned.task_id.clone())?;
+            return checked.answer(self.status(&task).unwrap_or_default());
         }
         let call_id = task.spawned.call_id.clone();
         self.send_cancel(&call_id);
@@ -106,9 +107,15 @@ impl Machine {
         self.log.turn.background.iter().filter_map(|task_id| self.log.tasks.get(task_id))
     }
 
+    /// All are screened at once, and not each after the one before.
+    fn screened_tasks(&mut self, ids: &[impl AsRef<str>]) -> Result<Vec<Delegation>, Halt> {
+        let screened: Vec<_> = ids.iter().map(|id| self.screened_task(id.as_ref())).collect();
+        screened.into_iter().collect()
+    }
+
     /// Describes tasks, or else asks the store, which alone knows how unfinished ones stand.
-    fn statuses(&mut self, ids: &[impl AsRef<str>]) -> Result<Vec<Value>, Halt> {
-        let statuses: Option<_> = ids.iter().map(|id| self.status(self.log.tasks.get(id.as_ref())?)).collect();
+    fn statuses(&mut self, tasks: &[Delegation]) -> Result<Vec<Value>, Halt> {
+        let statuses: Option<_> = tasks.iter().map(|task| self.status(task)).collect();
         if statuses.is_none() {
             (self.draft.report_children, self.must_commit) = (true, true);
         }

@@ -3,18 +3,18 @@
 //! The order is: schema, hooks, permission rules, guardrails, mode, approval, execution, hooks. A call that waits
 //! anywhere starts from the top at the next poll, and the rulings in the log bring it back to the same place.
 
-use retinue_config::{Action, Hook, LocalAgent};
+use retinue_config::{Action, Hook, LocalAgent, Stage};
 use retinue_proto::{
     Code,
     api::{ApprovalKind, FinishReason, ToolStart},
-    mesh::{CallResult, CallSent, entry::Kind},
+    mesh::{CallResult, CallSent, PassedCall, entry::Kind},
 };
 
 use super::{Halt, Machine, handoffs::Transfer, policy::Topic};
 use crate::{
     Effect, Offered, ToolCall,
     arguments::Arguments,
-    conversation::{Call, Phase},
+    conversation::{Call, Phase, Screening},
     results::{self, Refusal},
     team::{Member, Role},
 };
@@ -36,10 +36,17 @@ impl Checked<'_> {
         Ok(results::success(self.id, &self.call.name, content.to_string()))
     }
 
-    /// A question about the arguments, which is asked again after a reviewer has edited them.
     pub fn topic(&self, about: &str) -> Topic {
-        Topic::of_call(self.id, &format!("{about}.{}", self.call.edits.len()))
+        Topic::of_arguments(self.id, self.call, about)
     }
+}
+
+/// How a call comes out of its hooks, rules and guardrails, unless they stop it.
+enum Clearance<'a> {
+    /// `asks` says that a rule asks for approval.
+    Passed { checked: Checked<'a>, asks: bool },
+    /// A hook gave its result.
+    Supplied(String),
 }
 
 /// The result of a call that has run.
@@ -95,10 +102,12 @@ impl Machine {
         }
     }
 
+    /// A call's event shows its arguments, so one whose arguments are withheld is opened only once they are screened.
     pub(super) fn open_call(&mut self, id: &str) {
-        let Some(call) = self.log.call(id).filter(|call| call.phase == Phase::Unopened) else { return };
+        let is_due = |call: &&Call| call.phase == Phase::Unopened && call.screening != Screening::Withheld;
+        let Some(call) = self.log.call(id).filter(is_due) else { return };
         // Events can take the arguments from a reply in the same record, and a reply is always the last thing spent.
-        let with_reply = !self.draft.spending.is_empty();
+        let with_reply = !self.draft.spending.is_empty() && call.screening == Screening::NotWithheld;
         let arguments_json = if with_reply { String::new() } else { call.arguments.clone() };
         self.record(Kind::CallOpened(ToolStart {
             tool_call_id: id.to_owned(),
@@ -114,10 +123,10 @@ impl Machine {
         }
         let call = self.log.call(id).ok_or(Halt::Wait)?;
         let name = call.name.clone();
-        let is_transfer = member.tools.get(&name).is_some_and(|tool| matches!(tool.role, Role::Transfer(_)));
+        let is_transfer = member.is_transfer(&name);
         let ran = match &call.phase {
             Phase::Asked(_) => Err(Halt::Wait),
-            Phase::Returned(result) => return self.after_tool(result.clone()),
+            Phase::Returned(result) => return self.finish_result(result.clone(), member),
             Phase::Delegated(task_id) => self.follow_task(id, &name, &task_id.clone()),
             // Which transfer is the first cannot be told while an earlier one waits for a hook or a person.
             _ if is_transfer && transfers.undecided => Err(Halt::Wait),
@@ -139,20 +148,36 @@ impl Machine {
         }
     }
 
+    /// Takes a result that a tool has returned through whatever must see it before the model does.
+    fn finish_result(&mut self, result: CallResult, member: &Member) -> Progress {
+        let mut result = self.after_tool(result)?;
+        let tool = member.tools.get(&result.tool_name).and_then(|offered| offered.definition());
+        if result.error.is_none() && tool.is_some_and(|tool| matches!(tool.action, Action::Recall(..))) {
+            result.content = self.screen_notes(Topic::of_call(&result.call_id, "notes"), result.content)?;
+        }
+        Ok(result)
+    }
+
     fn dispatch(&mut self, id: &str, call: &Call, member: &Member, transfer: &mut Option<Transfer>) -> Progress {
         if let Some(result) = self.result_of_decision(id, call)? {
             return Ok(result);
         }
-        let tool = self.find_tool(member, &call.name)?;
-        let arguments = Arguments::check(tool, call.edits.last().unwrap_or(&call.arguments))?;
-        let mut checked = Checked { id, call, arguments };
-        if let Some(supplied) = self.before_tool(&mut checked, tool)? {
-            return checked.answer(supplied);
+        let tool = self.find_tool(member, &call.name);
+        let found = tool.as_ref().ok().copied();
+        let cleared = tool.map_err(Halt::from).and_then(|tool| Ok((tool, self.clear(id, call, tool)?)));
+        if call.screening == Screening::Withheld && !matches!(cleared, Err(Halt::Wait | Halt::End(_))) {
+            let passed = match &cleared {
+                Ok((_, Clearance::Passed { checked, asks })) => {
+                    Some(PassedCall { arguments_json: checked.arguments.json.clone(), asks: *asks })
+                }
+                _ => None,
+            };
+            self.reveal_arguments(id, call, found, passed)?;
         }
-        let mut rule_asks = self.apply_rules(checked.topic("rule"), &checked, tool)?;
-        if self.screen_arguments(&mut checked, tool)? {
-            rule_asks |= self.apply_rules(checked.topic("rule_again"), &checked, tool)?;
-        }
+        let (tool, checked, rule_asks) = match cleared? {
+            (tool, Clearance::Passed { checked, asks }) => (tool, checked, asks),
+            (_, Clearance::Supplied(result)) => return Ok(results::success(id, &call.name, result)),
+        };
         // Ahead of its turn, since nobody should be asked about a call that the mode then denies.
         self.apply_mode(tool)?;
         self.pass_approval(&checked, tool, rule_asks)?;
@@ -167,6 +192,30 @@ impl Machine {
             Role::Skill => load_skill(&checked, member),
             Role::Transfer(handoff) => self.accept_transfer(&checked, handoff, transfer),
         }
+    }
+
+    /// The schema, hooks, rules and guardrails.
+    fn clear<'a>(&mut self, id: &'a str, call: &'a Call, tool: &Offered) -> Result<Clearance<'a>, Halt> {
+        if call.screening == Screening::Done {
+            // What hooks and guardrails were shown is gone, so their verdict stands. The rules may have changed since.
+            let passed = self.unscreened.passed(id);
+            let asked = passed.is_some_and(|passed| passed.asks);
+            let arguments =
+                Arguments::check(tool, passed.map_or(call.latest_arguments(), |passed| &passed.arguments_json))?;
+            let checked = Checked { id, call, arguments };
+            let asks = self.apply_rules(checked.topic("rule"), &checked, tool)? || asked;
+            return Ok(Clearance::Passed { checked, asks });
+        }
+        let arguments = Arguments::check(tool, self.unscreened.arguments(id).unwrap_or(call.latest_arguments()))?;
+        let mut checked = Checked { id, call, arguments };
+        if let Some(supplied) = self.before_tool(&mut checked, tool)? {
+            return Ok(Clearance::Supplied(supplied));
+        }
+        let mut asks = self.apply_rules(checked.topic("rule"), &checked, tool)?;
+        if self.screen_arguments(&mut checked, tool)? {
+            asks |= self.apply_rules(checked.topic("rule_again"), &checked, tool)?;
+        }
+        Ok(Clearance::Passed { checked, asks })
     }
 
     fn find_tool<'m>(&self, member: &'m Member, name: &str) -> Result<&'m Offered, Refusal> {
@@ -229,6 +278,7 @@ impl Machine {
             self.withdraw_approval(&result.call_id);
             self.calls_in_flight.remove(&result.call_id);
             self.reservations.cancel(&result.call_id);
+            self.give_up_screening(&result.call_id);
             match self.log.turn.remote {
                 Some(_) if self.log.turn.conclusion.is_some() || self.stop.is_some() => {}
                 Some(_) => self.accept_remote_answer(result.content),
@@ -238,7 +288,9 @@ impl Machine {
     }
 
     fn record_result(&mut self, result: CallResult) {
-        self.record_now(if self.hooks(Hook::AfterTool).is_empty() {
+        // Which tool a name stands for is only known while its call is being advanced.
+        let may_be_notes = result.tool_name.starts_with("recall_") && self.guards(Stage::Input);
+        self.record_now(if self.hooks(Hook::AfterTool).is_empty() && !may_be_notes {
             Kind::CallEnded(result)
         } else {
             Kind::CallReturned(result)

@@ -63,6 +63,7 @@ impl Machine {
             let sizes: Vec<_> = items.iter().map(|item| item.estimated_tokens()).collect();
             let count = count_within(sizes.iter(), share(SUMMARY_INPUT)).max(irreducible + 1).max(2).min(old);
             let transcript = transcript(&items[..count], (share(SUMMARY_INPUT) * BYTES_PER_TOKEN) as usize);
+            self.before_model(own_model(agent), Some(&transcript))?;
             self.summarising = Some(count);
             return Err(self.ask_model(Prompt {
                 system: INSTRUCTIONS.to_owned(),
@@ -123,6 +124,7 @@ impl Machine {
     /// Clients read summaries too, so one counts as output.
     fn adopt_summary(&mut self) -> Result<(), Halt> {
         let Some(Summary { reply, items, topic }) = self.summary.clone() else { return Ok(()) };
+        self.tell_of_reply(topic.clone(), true, |_| reply.clone())?;
         let summary = format!("{SUMMARY_HEADING}\n{}", self.screen_summary(topic, reply.text)?);
         self.summary = None;
         let event = ContextCompacted { pruned_results: 0, summary, tokens_before: self.log.view.tokens() };

@@ -172,7 +172,8 @@ impl Machine {
         if task.spawned.background {
             return Ok(results::success(call_id, tool_name, self.background_receipt(task_id)?));
         }
-        let Some(outcome) = task.outcome() else {
+        let task = if task.ended.is_some() { Some(self.screened_task(task_id)?) } else { None };
+        let Some((task, outcome)) = task.as_ref().and_then(|task| Some((task, task.outcome()?))) else {
             self.wait.calls.push(call_id.to_owned());
             return Err(Halt::Wait);
         };

@@ -30,12 +30,14 @@ impl Machine {
             self.abandon_call(&id, conclusion.finish_reason());
         }
         self.end_step(conclusion.finish_reason());
+        self.unscreened.end_turn();
         self.calls_in_flight.clear();
         self.effects.clear();
         self.record_now(Kind::Concluded(conclusion));
     }
 
     fn abandon_call(&mut self, id: &str, reason: FinishReason) {
+        self.give_up_screening(id);
         self.open_call(id);
         self.withdraw_approval(id);
         self.reservations.cancel(id);

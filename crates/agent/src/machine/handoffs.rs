@@ -98,9 +98,10 @@ impl Machine {
     ) -> Result<(), Halt> {
         let answer = self.consult(Topic::of_turn(event.tool_call_id.clone()), Some(filter), |machine| {
             let mut settled = machine.log.clone();
-            for kind in
-                [Kind::CallEnded(result.clone()), Kind::StepEnded(StepEnded { done: None, cuts: machine.cuts() })]
-            {
+            for kind in [
+                Kind::CallEnded(result.clone()),
+                Kind::StepEnded(StepEnded { cuts: machine.cuts(), ..StepEnded::default() }),
+            ] {
                 settled.apply(Entry { at: machine.now, kind: Some(kind) });
             }
             Question::FilterInput(FilterInputRequest {

@@ -4,7 +4,9 @@ use indexmap::IndexSet;
 use retinue_config::{Function, Hook, Policy};
 use retinue_proto::{
     Code, Failure,
-    api::{AfterModelRequest, AfterToolRequest, BeforeModelRequest, BeforeToolRequest, OnRunEndRequest, ToolCall},
+    api::{
+        AfterModelRequest, AfterToolRequest, BeforeModelRequest, BeforeToolRequest, OnRunEndRequest, Role, ToolCall,
+    },
     mesh::{CallResult, Outcome, Reply, Ruling, entry::Kind, ruling::Answer},
 };
 
@@ -14,7 +16,13 @@ use super::{
     ending::failed,
     policy::Topic,
 };
-use crate::{Offered, Question, arguments::Arguments, results, view::assistant_message};
+use crate::{
+    Offered, Question,
+    arguments::Arguments,
+    conversation::{Call, Screening},
+    results,
+    view::{assistant_message, message},
+};
 
 impl Machine {
     pub(super) fn hooks(&self, wanted: Hook) -> IndexSet<Function> {
@@ -42,29 +50,56 @@ impl Machine {
         }
     }
 
-    pub(super) fn before_model(&mut self, model: &str) -> Result<(), Halt> {
+    /// With `transcript`, the call is for a summary of that.
+    pub(super) fn before_model(&mut self, model: &str, transcript: Option<&str>) -> Result<(), Halt> {
         let step = self.log.turn.steps;
+        // A step asks again after each shortening of the view, and hooks hear of every such call.
+        let purpose = if transcript.is_some() { "summary" } else { "reply" };
+        let topic = Topic::of_step(step).part(purpose).part(self.log.view.generation);
         for function in self.hooks(Hook::BeforeModel) {
-            self.run_hook(Topic::of_step(step), Hook::BeforeModel, &function, |machine| {
-                let (model, messages) = (model.to_owned(), machine.log.messages());
-                Question::BeforeModel(BeforeModelRequest { model, step, messages, ..BeforeModelRequest::default() })
+            self.run_hook(topic.clone(), Hook::BeforeModel, &function, |machine| {
+                Question::BeforeModel(BeforeModelRequest {
+                    model: model.to_owned(),
+                    step,
+                    messages: transcript.map_or_else(|| machine.log.messages(), |text| vec![message(Role::User, text)]),
+                    summary: transcript.is_some(),
+                    ..BeforeModelRequest::default()
+                })
             })?;
         }
         Ok(())
     }
 
     pub(super) fn after_model(&mut self) -> Result<(), Halt> {
-        let step = self.log.turn.steps;
+        self.tell_of_reply(Topic::of_step(self.log.turn.steps), false, |machine| {
+            let mut reply = machine.log.turn.step.as_ref().and_then(|step| step.reply.clone()).unwrap_or_default();
+            reply.text = machine.unscreened_text(&reply).to_owned();
+            reply.withheld = false;
+            for call in &mut reply.calls {
+                if let Some(written) = machine.unscreened.arguments(&call.id) {
+                    written.clone_into(&mut call.arguments);
+                }
+            }
+            reply
+        })
+    }
+
+    /// `reply` gives it as the model wrote it.
+    pub(super) fn tell_of_reply(
+        &mut self,
+        topic: Topic,
+        summary: bool,
+        reply: impl Fn(&Self) -> Reply,
+    ) -> Result<(), Halt> {
         for function in self.hooks(Hook::AfterModel) {
-            self.run_hook(Topic::of_step(step), Hook::AfterModel, &function, |machine| {
-                let reply = machine.log.turn.step.as_ref().and_then(|step| step.reply.clone()).unwrap_or_default();
-                let reply = Reply { withheld: false, ..reply };
-                let (message, Reply { model, usage, .. }) = (assistant_message(&reply), reply);
+            self.run_hook(topic.clone(), Hook::AfterModel, &function, |machine| {
+                let reply = reply(machine);
                 Question::AfterModel(AfterModelRequest {
-                    model,
-                    step,
-                    reply: Some(message),
-                    usage,
+                    reply: Some(assistant_message(&reply)),
+                    model: reply.model,
+                    step: machine.log.turn.steps,
+                    usage: reply.usage,
+                    summary,
                     ..AfterModelRequest::default()
                 })
             })?;
@@ -75,7 +110,9 @@ impl Machine {
     /// Returns the result, if a hook supplied one.
     pub(super) fn before_tool(&mut self, checked: &mut Checked<'_>, tool: &Offered) -> Result<Option<String>, Halt> {
         for function in self.hooks(Hook::BeforeTool) {
-            let answer = self.run_hook(checked.topic("hook"), Hook::BeforeTool, &function, |_| {
+            let topic = checked.topic("hook");
+            let topic = if checked.call.screening == Screening::Withheld { topic.unlogged() } else { topic };
+            let answer = self.run_hook(topic, Hook::BeforeTool, &function, |_| {
                 let call = ToolCall {
                     id: checked.id.to_owned(),
                     name: tool.name.clone(),
@@ -104,9 +141,12 @@ impl Machine {
     }
 
     fn final_arguments(&self, id: &str) -> &str {
+        if let Some(passed) = self.unscreened.passed(id) {
+            return &passed.arguments_json;
+        }
         match self.log.turn.rulings.get(&final_arguments_key(id)).and_then(|ruling| ruling.answer.as_ref()) {
             Some(Answer::Text(arguments)) => arguments,
-            _ => self.log.call(id).map_or("", |call| call.edits.last().unwrap_or(&call.arguments)),
+            _ => self.log.call(id).map_or("", Call::latest_arguments),
         }
     }
 

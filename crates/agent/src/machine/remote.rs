@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use retinue_config::{Agent, TASK_TOOLS};
+use retinue_config::{Agent, Stage, TASK_TOOLS};
 use retinue_proto::{
     Code,
     api::{Approval, ApprovalKind, FinishReason},
@@ -112,11 +112,14 @@ impl Machine {
     }
 
     /// Under an output guardrail the turn ends only once the text has passed, and the text is all that is kept.
-    fn end_with_answer(&mut self, reply: Reply, object_json: Option<String>) {
-        let (reason, withheld) = (reply.finish_reason(), self.screens_output());
-        let text = object_json.clone().filter(|_| withheld).unwrap_or(reply.text);
-        self.record_now(Kind::Replied(Reply { text, withheld, ..reply }));
-        if !withheld {
+    fn end_with_answer(&mut self, mut reply: Reply, object_json: Option<String>) {
+        if self.guards(Stage::Output) {
+            let text = std::mem::take(&mut reply.text);
+            self.unscreened.hold_reply_text(Some(object_json.unwrap_or(text)));
+            self.record_now(Kind::Replied(Reply { withheld: true, ..reply }));
+        } else {
+            let reason = reply.finish_reason();
+            self.record_now(Kind::Replied(reply));
             self.conclude(Conclusion { object_json, ..because(reason) });
         }
     }

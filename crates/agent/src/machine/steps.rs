@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use retinue_config::LocalAgent;
+use retinue_config::{LocalAgent, Stage};
 use retinue_proto::{
     Code, Failure,
     api::{FinishReason, ProviderRetry, StepDone, StepStart},
@@ -28,7 +28,8 @@ impl Machine {
             return Err(Halt::Wait);
         }
         self.announce_handoff()?;
-        self.screen_input()?;
+        self.screen_message()?;
+        self.screen_history()?;
         if let Some(Step { reply: Some(_), .. }) = &self.log.turn.step {
             self.after_model()?;
             self.screen_output()?;
@@ -55,7 +56,7 @@ impl Machine {
         }
         self.step_is_ours = true;
         self.fit_context(&member, agent)?;
-        self.before_model(own_model(agent))?;
+        self.before_model(own_model(agent), None)?;
         Err(self.ask_model(self.prompt(&member, agent)))
     }
 
@@ -92,7 +93,8 @@ impl Machine {
             hosted_tools: agent.hosted_tools.iter().filter(|tool| self.may_use_hosted(tool)).cloned().collect(),
             conversation: self.brief.conversation.clone(),
             generation: self.log.view.generation,
-            streamed: !self.screens_output(),
+            streamed: !self.guards(Stage::Output),
+            may_be_masked: self.may_mask_reply(),
             max_output_tokens: agent.max_output_tokens,
             output: self.output_schema().cloned(),
             step: turn.steps,
@@ -111,7 +113,7 @@ impl Machine {
             (Err(failure), _) => return self.fail(failure),
         };
         self.charge(&mut reply);
-        reply.withheld = !reply.text.is_empty() && self.screens_output();
+
         let asked_for = reply.calls.len();
         if asked_for > MAX_CALLS_PER_STEP {
             (reply.calls, reply.provider_json) = Default::default();
@@ -120,6 +122,7 @@ impl Machine {
             call.id = ids::call(&self.run.id, self.task, number);
             call.name = results::label(&call.name);
         }
+        self.withhold(&mut reply);
         self.record_now(Kind::Replied(reply));
         if asked_for > MAX_CALLS_PER_STEP {
             let cause = format!("the model asked for {asked_for} calls in one step; the limit is {MAX_CALLS_PER_STEP}");
@@ -159,7 +162,8 @@ impl Machine {
         };
         let usage = step.reply.as_ref().and_then(|reply| reply.usage.clone());
         let done = StepDone { step: self.log.turn.steps, finish_reason: reason.into(), usage };
-        self.record(Kind::StepEnded(StepEnded { done: Some(done), cuts: self.cuts() }));
+        let provider_json = self.unscreened.end_step();
+        self.record(Kind::StepEnded(StepEnded { done: Some(done), cuts: self.cuts(), provider_json }));
     }
 
     /// How far each of the step's results must be cut for the model.

@@ -113,7 +113,7 @@ impl Handler {
             earlier
                 .decision
                 .as_ref()
-                .is_some_and(|first| (&first.note, &first.result) == (&decision.note, &decision.answer))
+                .is_some_and(|first| first.note == decision.note && (first.withheld || first.result == decision.answer))
         };
         if decision.note.starts_with(input::BY_MESSAGE) && self.api.approvals_of(run_id).await?.iter().any(is_repeat) {
             return Ok(());

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use retinue_proto::{
     api::{Approval, ApprovalState, Decision, Subagent, event},
-    mesh::{ApprovalSettled, Ask, StoredApproval, signal},
+    mesh::{ApprovalSettled, Ask, Signal, StoredApproval, signal},
     time::{self, Millis},
 };
 
@@ -15,7 +15,12 @@ impl Ledger {
     pub fn decide(&mut self, id: &str, decision: Decision, now: Millis) -> Option<StoredApproval> {
         // The sweep for expired approvals may be a moment behind.
         self.expire_approvals(now);
-        let decided = self.pass_on(id, verdict_state(&decision), decision, now);
+        let state = verdict_state(&decision);
+        let withholding = self.approvals.get(id).and_then(|stored| stored.withholding);
+        let decided = match withholding.and_then(|parts| decision.withhold(parts)) {
+            Some(public) => self.pass_on(id, state, public, Some(decision), now),
+            None => self.pass_on(id, state, decision, None, now),
+        };
         self.settle(now);
         decided
     }
@@ -36,13 +41,14 @@ impl Ledger {
             approval: Some(approval.clone()),
             task,
             call_path: ask.call_path.clone(),
-            settled_event: 0,
+            withholding: ask.withholding,
+            ..StoredApproval::default()
         };
         self.approvals.insert(approval.id.clone(), stored.clone());
         self.changes.approvals.insert(approval.id.clone(), stored);
         self.notice(event::Kind::ApprovalRequested(Box::new(approval.clone())), self.place_of(task), now);
         if let Some(decision) = ruling {
-            self.pass_on(&approval.id, verdict_state(&decision), decision, now);
+            self.pass_on(&approval.id, verdict_state(&decision), decision, None, now);
             return;
         }
         for webhook in self.context().approval_webhooks.clone() {
@@ -64,7 +70,7 @@ impl Ledger {
     pub(super) fn expire_approvals(&mut self, now: Millis) {
         for id in self.pending_where(|stored| expiry(stored).is_some_and(|at| at <= now)) {
             let (note, decided_by) = ("Nobody decided in time.".to_owned(), "retinue:expiry".to_owned());
-            self.pass_on(&id, ApprovalState::Expired, Decision { note, decided_by, ..Decision::default() }, now);
+            self.pass_on(&id, ApprovalState::Expired, Decision { note, decided_by, ..Decision::default() }, None, now);
         }
     }
 
@@ -82,12 +88,21 @@ impl Ledger {
         self.approvals.iter().filter(|(_, stored)| wanted(stored)).map(|(id, _)| id.clone()).collect()
     }
 
-    /// Closes an approval and signals its decision to the task that asked.
-    fn pass_on(&mut self, id: &str, state: ApprovalState, decision: Decision, now: Millis) -> Option<StoredApproval> {
+    /// Closes an approval and signals its decision to the task that asked, which alone gets the `unscreened` one.
+    fn pass_on(
+        &mut self,
+        id: &str,
+        state: ApprovalState,
+        decision: Decision,
+        unscreened: Option<Decision>,
+        now: Millis,
+    ) -> Option<StoredApproval> {
+        self.approvals.get_mut(id)?.decision_checksum = unscreened.as_ref().map_or(0, Decision::checksum);
         let stored = self.close(id, state, decision, now)?;
         let Approval { tool_call_id, decision, .. } = stored.approval.clone()?;
         let settled = ApprovalSettled { call_id: tool_call_id, approval_id: id.to_owned(), decision };
-        self.signal(stored.task, signal::Kind::ApprovalSettled(settled));
+        let signal = self.new_signal(signal::Kind::ApprovalSettled(settled));
+        self.signal(stored.task, Signal { unscreened: unscreened.map(Box::new), ..signal });
         Some(stored)
     }
 

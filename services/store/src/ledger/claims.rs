@@ -32,6 +32,7 @@ impl Ledger {
             opening: task.opening.clone(),
             signals: self.signals(task),
             stop: task.stop.clone(),
+            unscreened: task.unscreened.clone(),
         })
     }
 
@@ -101,7 +102,8 @@ impl Ledger {
 
     /// Passes on a result that a process got after it had lost the task.
     pub fn accept_late_result(&mut self, number: u32, result: CallResult, now: Millis) {
-        self.signal(number, signal::Kind::LateResult(result));
+        let signal = self.new_signal(signal::Kind::LateResult(result));
+        self.signal(number, signal);
         self.settle(now);
     }
 
@@ -113,8 +115,7 @@ impl Ledger {
         }
     }
 
-    pub(super) fn signal(&mut self, number: u32, kind: signal::Kind) {
-        let signal = self.new_signal(kind);
+    pub(super) fn signal(&mut self, number: u32, signal: Signal) {
         let Some(task) = self.edit(number).filter(|task| task.stage() != Stage::Ended && task.stop.is_none()) else {
             return;
         };
@@ -127,7 +128,7 @@ impl Ledger {
 
     pub(super) fn new_signal(&mut self, kind: signal::Kind) -> Signal {
         self.run.last_signal += 1;
-        Signal { number: self.run.last_signal, kind: Some(kind) }
+        Signal { number: self.run.last_signal, kind: Some(kind), unscreened: None }
     }
 
     pub(super) fn tell_holder(&mut self, number: u32) {

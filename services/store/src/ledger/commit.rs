@@ -28,6 +28,9 @@ impl Ledger {
         let is_new = |task: &&mut Box<StoredTask>| standing == Standing::Held && commit.sequence > task.last_commit;
         let Some(task) = self.tasks.get_mut(&number).filter(is_new) else { return standing };
         task.last_commit = commit.sequence;
+        if commit.unscreened.is_some() {
+            task.unscreened.clone_from(&commit.unscreened);
+        }
         if commit.entries.iter().any(is_progress) {
             task.lost_leases = 0;
         }
@@ -167,7 +170,9 @@ impl Ledger {
         let signal = self.new_signal(signal::Kind::TaskEnded(ended));
         self.set_stage(number, Stage::Ended);
         if let Some(task) = self.edit(number) {
-            (task.end, task.opening) = (Some(signal), None);
+            task.end = Some(signal);
+            task.opening = None;
+            task.unscreened = None;
         }
         if in_background {
             self.fill_background_slots(parent);
