@@ -46,6 +46,7 @@ mod fuzz;
 mod guards;
 mod handoffs;
 mod limits;
+mod masking;
 mod mcp;
 mod oidc;
 mod operations;
