@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16retinue/v1/agent.proto\x12\nretinue.v1\"\x96\x01\n\x05\x41gent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\r\n\x05tools\x18\x04 \x03(\t\x12\x11\n\tsubagents\x18\x05 \x03(\t\x12\x10\n\x08handoffs\x18\x06 \x03(\t\x12\x0e\n\x06remote\x18\x07 \x01(\x08\x12\x17\n\x0f\x64\x65\x66inition_json\x18\x08 \x01(\t\"\x13\n\x11ListAgentsRequest\"7\n\x12ListAgentsResponse\x12!\n\x06\x61gents\x18\x01 \x03(\x0b\x32\x11.retinue.v1.Agent\"\x1f\n\x0fGetAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"4\n\x10GetAgentResponse\x12 \n\x05\x61gent\x18\x01 \x01(\x0b\x32\x11.retinue.v1.Agent\"8\n\x0fPutAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\x0f\x64\x65\x66inition_json\x18\x02 \x01(\t\"4\n\x10PutAgentResponse\x12 \n\x05\x61gent\x18\x01 \x01(\x0b\x32\x11.retinue.v1.Agent\"\"\n\x12\x44\x65leteAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteAgentResponse2\xb9\x02\n\x0c\x41gentService\x12K\n\nListAgents\x12\x1d.retinue.v1.ListAgentsRequest\x1a\x1e.retinue.v1.ListAgentsResponse\x12\x45\n\x08GetAgent\x12\x1b.retinue.v1.GetAgentRequest\x1a\x1c.retinue.v1.GetAgentResponse\x12\x45\n\x08PutAgent\x12\x1b.retinue.v1.PutAgentRequest\x1a\x1c.retinue.v1.PutAgentResponse\x12N\n\x0b\x44\x65leteAgent\x12\x1e.retinue.v1.DeleteAgentRequest\x1a\x1f.retinue.v1.DeleteAgentResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16retinue/v1/agent.proto\x12\nretinue.v1\"\xb8\x01\n\x05\x41gent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\r\n\x05tools\x18\x04 \x03(\t\x12\x11\n\tsubagents\x18\x05 \x03(\t\x12\x10\n\x08handoffs\x18\x06 \x03(\t\x12\x0e\n\x06remote\x18\x07 \x01(\x08\x12\x17\n\x0f\x64\x65\x66inition_json\x18\x08 \x01(\t\x12\r\n\x05\x65ntry\x18\t \x01(\x08\x12\x11\n\tstartable\x18\n \x01(\x08\"\x13\n\x11ListAgentsRequest\"7\n\x12ListAgentsResponse\x12!\n\x06\x61gents\x18\x01 \x03(\x0b\x32\x11.retinue.v1.Agent\"\x1f\n\x0fGetAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"4\n\x10GetAgentResponse\x12 \n\x05\x61gent\x18\x01 \x01(\x0b\x32\x11.retinue.v1.Agent\"8\n\x0fPutAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\x0f\x64\x65\x66inition_json\x18\x02 \x01(\t\"4\n\x10PutAgentResponse\x12 \n\x05\x61gent\x18\x01 \x01(\x0b\x32\x11.retinue.v1.Agent\"\"\n\x12\x44\x65leteAgentRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13\x44\x65leteAgentResponse2\xb9\x02\n\x0c\x41gentService\x12K\n\nListAgents\x12\x1d.retinue.v1.ListAgentsRequest\x1a\x1e.retinue.v1.ListAgentsResponse\x12\x45\n\x08GetAgent\x12\x1b.retinue.v1.GetAgentRequest\x1a\x1c.retinue.v1.GetAgentResponse\x12\x45\n\x08PutAgent\x12\x1b.retinue.v1.PutAgentRequest\x1a\x1c.retinue.v1.PutAgentResponse\x12N\n\x0b\x44\x65leteAgent\x12\x1e.retinue.v1.DeleteAgentRequest\x1a\x1f.retinue.v1.DeleteAgentResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,23 +32,23 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retinue.v1.agent_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_AGENT']._serialized_start=39
-  _globals['_AGENT']._serialized_end=189
-  _globals['_LISTAGENTSREQUEST']._serialized_start=191
-  _globals['_LISTAGENTSREQUEST']._serialized_end=210
-  _globals['_LISTAGENTSRESPONSE']._serialized_start=212
-  _globals['_LISTAGENTSRESPONSE']._serialized_end=267
-  _globals['_GETAGENTREQUEST']._serialized_start=269
-  _globals['_GETAGENTREQUEST']._serialized_end=300
-  _globals['_GETAGENTRESPONSE']._serialized_start=302
-  _globals['_GETAGENTRESPONSE']._serialized_end=354
-  _globals['_PUTAGENTREQUEST']._serialized_start=356
-  _globals['_PUTAGENTREQUEST']._serialized_end=412
-  _globals['_PUTAGENTRESPONSE']._serialized_start=414
-  _globals['_PUTAGENTRESPONSE']._serialized_end=466
-  _globals['_DELETEAGENTREQUEST']._serialized_start=468
-  _globals['_DELETEAGENTREQUEST']._serialized_end=502
-  _globals['_DELETEAGENTRESPONSE']._serialized_start=504
-  _globals['_DELETEAGENTRESPONSE']._serialized_end=525
-  _globals['_AGENTSERVICE']._serialized_start=528
-  _globals['_AGENTSERVICE']._serialized_end=841
+  _globals['_AGENT']._serialized_end=223
+  _globals['_LISTAGENTSREQUEST']._serialized_start=225
+  _globals['_LISTAGENTSREQUEST']._serialized_end=244
+  _globals['_LISTAGENTSRESPONSE']._serialized_start=246
+  _globals['_LISTAGENTSRESPONSE']._serialized_end=301
+  _globals['_GETAGENTREQUEST']._serialized_start=303
+  _globals['_GETAGENTREQUEST']._serialized_end=334
+  _globals['_GETAGENTRESPONSE']._serialized_start=336
+  _globals['_GETAGENTRESPONSE']._serialized_end=388
+  _globals['_PUTAGENTREQUEST']._serialized_start=390
+  _globals['_PUTAGENTREQUEST']._serialized_end=446
+  _globals['_PUTAGENTRESPONSE']._serialized_start=448
+  _globals['_PUTAGENTRESPONSE']._serialized_end=500
+  _globals['_DELETEAGENTREQUEST']._serialized_start=502
+  _globals['_DELETEAGENTREQUEST']._serialized_end=536
+  _globals['_DELETEAGENTRESPONSE']._serialized_start=538
+  _globals['_DELETEAGENTRESPONSE']._serialized_end=559
+  _globals['_AGENTSERVICE']._serialized_start=562
+  _globals['_AGENTSERVICE']._serialized_end=875
 # @@protoc_insertion_point(module_scope)

@@ -32,6 +32,8 @@ class Agent(_message.Message):
     HANDOFFS_FIELD_NUMBER: _builtins.int
     REMOTE_FIELD_NUMBER: _builtins.int
     DEFINITION_JSON_FIELD_NUMBER: _builtins.int
+    ENTRY_FIELD_NUMBER: _builtins.int
+    STARTABLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
     description: _builtins.str
@@ -42,6 +44,10 @@ class Agent(_message.Message):
     """Whether another deployment runs it."""
     definition_json: _builtins.str
     """Registered agents only: the definition that was put."""
+    entry: _builtins.bool
+    """Whether it is an entry: an agent that callers without the `admin` scope may start."""
+    startable: _builtins.bool
+    """Whether this caller may start it."""
     @_builtins.property
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its tools."""
@@ -65,10 +71,12 @@ class Agent(_message.Message):
         handoffs: _abc.Iterable[_builtins.str] | None = ...,
         remote: _builtins.bool = ...,
         definition_json: _builtins.str = ...,
+        entry: _builtins.bool = ...,
+        startable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["definition_json", b"definition_json", "description", b"description", "handoffs", b"handoffs", "model", b"model", "name", b"name", "remote", b"remote", "subagents", b"subagents", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["definition_json", b"definition_json", "description", b"description", "entry", b"entry", "handoffs", b"handoffs", "model", b"model", "name", b"name", "remote", b"remote", "startable", b"startable", "subagents", b"subagents", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

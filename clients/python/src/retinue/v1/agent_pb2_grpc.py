@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class AgentServiceStub:
-    """The agents that a tenant can run. Reading needs the `run` scope, changing the `admin` scope.
+    """The agents that a tenant can run. The `run` scope reads those that the caller may start and their teams, `inspect`
+    reads all, and `admin` reads and changes them.
     """
 
     def __init__(self, channel):
@@ -58,7 +59,8 @@ class AgentServiceStub:
 
 
 class AgentServiceServicer:
-    """The agents that a tenant can run. Reading needs the `run` scope, changing the `admin` scope.
+    """The agents that a tenant can run. The `run` scope reads those that the caller may start and their teams, `inspect`
+    reads all, and `admin` reads and changes them.
     """
 
     def ListAgents(self, request, context):
@@ -121,7 +123,8 @@ def add_AgentServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AgentService:
-    """The agents that a tenant can run. Reading needs the `run` scope, changing the `admin` scope.
+    """The agents that a tenant can run. The `run` scope reads those that the caller may start and their teams, `inspect`
+    reads all, and `admin` reads and changes them.
     """
 
     @staticmethod

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class AgentServiceStub:
-    """The agents that a tenant can run. Reading needs the `run` scope, changing the `admin` scope."""
+    """The agents that a tenant can run. The `run` scope reads those that the caller may start and their teams, `inspect`
+    reads all, and `admin` reads and changes them.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -44,7 +46,9 @@ class AgentServiceStub:
 
 @_typing.type_check_only
 class AgentServiceAsyncStub(AgentServiceStub):
-    """The agents that a tenant can run. Reading needs the `run` scope, changing the `admin` scope."""
+    """The agents that a tenant can run. The `run` scope reads those that the caller may start and their teams, `inspect`
+    reads all, and `admin` reads and changes them.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListAgents: _aio.UnaryUnaryMultiCallable[_agent_pb2.ListAgentsRequest, _agent_pb2.ListAgentsResponse]  # type: ignore[assignment]
@@ -57,7 +61,9 @@ class AgentServiceAsyncStub(AgentServiceStub):
     """Removes a registered agent that no other one names."""
 
 class AgentServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The agents that a tenant can run. Reading needs the `run` scope, changing the `admin` scope."""
+    """The agents that a tenant can run. The `run` scope reads those that the caller may start and their teams, `inspect`
+    reads all, and `admin` reads and changes them.
+    """
 
     @_abc_1.abstractmethod
     def ListAgents(

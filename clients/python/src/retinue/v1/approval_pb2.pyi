@@ -193,6 +193,9 @@ class Approval(_message.Message):
     CREATED_AT_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     DECISION_FIELD_NUMBER: _builtins.int
+    REQUESTED_BY_FIELD_NUMBER: _builtins.int
+    EXCLUDES_REQUESTER_FIELD_NUMBER: _builtins.int
+    CONTENT_ERASED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     run_id: _builtins.str
@@ -213,6 +216,12 @@ class Approval(_message.Message):
     """The arguments that the call would run with."""
     input_schema_json: _builtins.str
     """The JSON Schema that edited arguments must match; empty if they cannot be edited."""
+    requested_by: _builtins.str
+    """The principal that started the run."""
+    excludes_requester: _builtins.bool
+    """Whether it must be decided by somebody other than `requested_by`."""
+    content_erased: _builtins.bool
+    """Whether its run has been deleted. All that is left is who decided on which tool, how and when."""
     @_builtins.property
     def subagent_path(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The sub-agents that the call is inside, outermost first and without the lead."""
@@ -256,10 +265,13 @@ class Approval(_message.Message):
         created_at: _timestamp_pb2.Timestamp | None = ...,
         expires_at: _timestamp_pb2.Timestamp | None = ...,
         decision: Global___Decision | None = ...,
+        requested_by: _builtins.str = ...,
+        excludes_requester: _builtins.bool = ...,
+        content_erased: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "decision", b"decision", "expires_at", b"expires_at", "question", b"question"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "arguments_json", b"arguments_json", "created_at", b"created_at", "decision", b"decision", "expires_at", b"expires_at", "id", b"id", "input_schema_json", b"input_schema_json", "kind", b"kind", "question", b"question", "roles", b"roles", "run_id", b"run_id", "session_id", b"session_id", "state", b"state", "subagent_path", b"subagent_path", "tool_call_id", b"tool_call_id", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "arguments_json", b"arguments_json", "content_erased", b"content_erased", "created_at", b"created_at", "decision", b"decision", "excludes_requester", b"excludes_requester", "expires_at", b"expires_at", "id", b"id", "input_schema_json", b"input_schema_json", "kind", b"kind", "question", b"question", "requested_by", b"requested_by", "roles", b"roles", "run_id", b"run_id", "session_id", b"session_id", "state", b"state", "subagent_path", b"subagent_path", "tool_call_id", b"tool_call_id", "tool_name", b"tool_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -275,6 +287,7 @@ class ListApprovalsRequest(_message.Message):
     INCLUDE_SETTLED_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    REQUESTED_BY_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Only those of this run."""
     include_settled: _builtins.bool
@@ -283,6 +296,8 @@ class ListApprovalsRequest(_message.Message):
     """At most this many; 100 by default and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the previous page."""
+    requested_by: _builtins.str
+    """Only those of this principal's runs. With neither `approve` nor `inspect`, it is always the caller."""
     def __init__(
         self,
         *,
@@ -290,10 +305,11 @@ class ListApprovalsRequest(_message.Message):
         include_settled: _builtins.bool = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        requested_by: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_settled", b"include_settled", "page_size", b"page_size", "page_token", b"page_token", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_settled", b"include_settled", "page_size", b"page_size", "page_token", b"page_token", "requested_by", b"requested_by", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -329,7 +345,7 @@ Global___ListApprovalsResponse: _TypeAlias = ListApprovalsResponse  # noqa: Y015
 
 @_typing.final
 class WatchApprovalsRequest(_message.Message):
-    """Watches the caller's tenant."""
+    """Watches the approvals that the caller may see."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -26,7 +26,9 @@ if _version_not_supported:
 
 
 class ApprovalServiceStub:
-    """The inbox of calls that wait for a person. Needs the `approve` scope.
+    """The inbox of calls that wait for a person. The `approve` scope sees and decides those of the whole tenant, and
+    `inspect` sees them. With `run` alone, a caller sees those of its own runs, and answers their questions and
+    `caller` tools.
     """
 
     def __init__(self, channel):
@@ -53,7 +55,9 @@ class ApprovalServiceStub:
 
 
 class ApprovalServiceServicer:
-    """The inbox of calls that wait for a person. Needs the `approve` scope.
+    """The inbox of calls that wait for a person. The `approve` scope sees and decides those of the whole tenant, and
+    `inspect` sees them. With `run` alone, a caller sees those of its own runs, and answers their questions and
+    `caller` tools.
     """
 
     def ListApprovals(self, request, context):
@@ -104,7 +108,9 @@ def add_ApprovalServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ApprovalService:
-    """The inbox of calls that wait for a person. Needs the `approve` scope.
+    """The inbox of calls that wait for a person. The `approve` scope sees and decides those of the whole tenant, and
+    `inspect` sees them. With `run` alone, a caller sees those of its own runs, and answers their questions and
+    `caller` tools.
     """
 
     @staticmethod

@@ -27,7 +27,10 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ApprovalServiceStub:
-    """The inbox of calls that wait for a person. Needs the `approve` scope."""
+    """The inbox of calls that wait for a person. The `approve` scope sees and decides those of the whole tenant, and
+    `inspect` sees them. With `run` alone, a caller sees those of its own runs, and answers their questions and
+    `caller` tools.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -42,7 +45,10 @@ class ApprovalServiceStub:
 
 @_typing.type_check_only
 class ApprovalServiceAsyncStub(ApprovalServiceStub):
-    """The inbox of calls that wait for a person. Needs the `approve` scope."""
+    """The inbox of calls that wait for a person. The `approve` scope sees and decides those of the whole tenant, and
+    `inspect` sees them. With `run` alone, a caller sees those of its own runs, and answers their questions and
+    `caller` tools.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListApprovals: _aio.UnaryUnaryMultiCallable[_approval_pb2.ListApprovalsRequest, _approval_pb2.ListApprovalsResponse]  # type: ignore[assignment]
@@ -53,7 +59,10 @@ class ApprovalServiceAsyncStub(ApprovalServiceStub):
     """Decides one approval. The first decision wins: repeating it succeeds, contradicting it is refused."""
 
 class ApprovalServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The inbox of calls that wait for a person. Needs the `approve` scope."""
+    """The inbox of calls that wait for a person. The `approve` scope sees and decides those of the whole tenant, and
+    `inspect` sees them. With `run` alone, a caller sees those of its own runs, and answers their questions and
+    `caller` tools.
+    """
 
     @_abc_1.abstractmethod
     def ListApprovals(

@@ -99,6 +99,7 @@ class Run(_message.Message):
     FINISHED_AT_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     agent: _builtins.str
@@ -121,6 +122,8 @@ class Run(_message.Message):
     """The number of its latest stored event."""
     trace_id: _builtins.str
     """Its OpenTelemetry trace id, in hex."""
+    principal: _builtins.str
+    """The principal that started it."""
     @_builtins.property
     def usage(self) -> _common_pb2.Usage:
         """Usage of the whole tree so far."""
@@ -175,10 +178,11 @@ class Run(_message.Message):
         finished_at: _timestamp_pb2.Timestamp | None = ...,
         trace_id: _builtins.str = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        principal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_object_json", b"_object_json", "created_at", b"created_at", "error", b"error", "finished_at", b"finished_at", "object_json", b"object_json", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_object_json", b"_object_json", "agent", b"agent", "agent_name", b"agent_name", "background_tasks", b"background_tasks", "created_at", b"created_at", "error", b"error", "finish_reason", b"finish_reason", "finished_at", b"finished_at", "id", b"id", "last_event", b"last_event", "messages", b"messages", "metadata", b"metadata", "object_json", b"object_json", "pending_approvals", b"pending_approvals", "session_id", b"session_id", "state", b"state", "steps", b"steps", "text", b"text", "trace_id", b"trace_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_object_json", b"_object_json", "agent", b"agent", "agent_name", b"agent_name", "background_tasks", b"background_tasks", "created_at", b"created_at", "error", b"error", "finish_reason", b"finish_reason", "finished_at", b"finished_at", "id", b"id", "last_event", b"last_event", "messages", b"messages", "metadata", b"metadata", "object_json", b"object_json", "pending_approvals", b"pending_approvals", "principal", b"principal", "session_id", b"session_id", "state", b"state", "steps", b"steps", "text", b"text", "trace_id", b"trace_id", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__object_json: _TypeAlias = _typing.Literal["object_json"]  # noqa: Y015
     _WhichOneofArgType__object_json: _TypeAlias = _typing.Literal["_object_json", b"_object_json"]  # noqa: Y015

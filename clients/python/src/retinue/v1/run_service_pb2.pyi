@@ -112,7 +112,7 @@ class RunRequest(_message.Message):
     session_id: _builtins.str
     """Continues this session, or creates it. Matches `[A-Za-z0-9_-]{1,128}`."""
     request_id: _builtins.str
-    """Makes the start safe to repeat: the same id gives the same run."""
+    """Makes the start safe to repeat: the same request gives the same run, and another is refused."""
     if_busy: Global___BusyPolicy.ValueType
     """What to do if the session already has a run."""
     permission_mode: Global___PermissionMode.ValueType
@@ -213,7 +213,7 @@ class StreamRunRequest(_message.Message):
     session_id: _builtins.str
     """Continues this session, or creates it. Matches `[A-Za-z0-9_-]{1,128}`."""
     request_id: _builtins.str
-    """Makes the start safe to repeat: the same id gives the same run."""
+    """Makes the start safe to repeat: the same request gives the same run, and another is refused."""
     if_busy: Global___BusyPolicy.ValueType
     """What to do if the session already has a run."""
     permission_mode: Global___PermissionMode.ValueType
@@ -311,7 +311,7 @@ class StartRunRequest(_message.Message):
     session_id: _builtins.str
     """Continues this session, or creates it. Matches `[A-Za-z0-9_-]{1,128}`."""
     request_id: _builtins.str
-    """Makes the start safe to repeat: the same id gives the same run."""
+    """Makes the start safe to repeat: the same request gives the same run, and another is refused."""
     if_busy: Global___BusyPolicy.ValueType
     """What to do if the session already has a run."""
     permission_mode: Global___PermissionMode.ValueType
@@ -480,6 +480,7 @@ class ListRunsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """Only those started with this agent."""
     session_id: _builtins.str
@@ -492,6 +493,8 @@ class ListRunsRequest(_message.Message):
     """The `next_page_token` of the previous page."""
     request_id: _builtins.str
     """Only the one that was started with this request id."""
+    principal: _builtins.str
+    """Only those of this principal. Without the `inspect` scope, it is always the caller."""
     def __init__(
         self,
         *,
@@ -501,10 +504,11 @@ class ListRunsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        principal: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "request_id", b"request_id", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "principal", b"principal", "request_id", b"request_id", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,9 @@ if _version_not_supported:
 
 
 class RunServiceStub:
-    """Starts, follows and cancels runs. Needs the `run` scope. A client that disconnects cancels nothing.
+    """Starts, follows and cancels runs. A run belongs to the principal that started it, who needs the `run` scope. The
+    `inspect` scope reads and cancels every run of the tenant, and `approve` reads the run behind an approval that the
+    caller may decide. A client that disconnects cancels nothing.
     """
 
     def __init__(self, channel):
@@ -73,7 +75,9 @@ class RunServiceStub:
 
 
 class RunServiceServicer:
-    """Starts, follows and cancels runs. Needs the `run` scope. A client that disconnects cancels nothing.
+    """Starts, follows and cancels runs. A run belongs to the principal that started it, who needs the `run` scope. The
+    `inspect` scope reads and cancels every run of the tenant, and `approve` reads the run behind an approval that the
+    caller may decide. A client that disconnects cancels nothing.
     """
 
     def Run(self, request, context):
@@ -98,7 +102,8 @@ class RunServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WatchRun(self, request, context):
-        """Streams a run's events from any number until it is done.
+        """Streams a run's events from any number until it is done. A reviewer who has yet to decide one of its approvals
+        gets the events so far, and then the stream ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -172,7 +177,9 @@ def add_RunServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RunService:
-    """Starts, follows and cancels runs. Needs the `run` scope. A client that disconnects cancels nothing.
+    """Starts, follows and cancels runs. A run belongs to the principal that started it, who needs the `run` scope. The
+    `inspect` scope reads and cancels every run of the tenant, and `approve` reads the run behind an approval that the
+    caller may decide. A client that disconnects cancels nothing.
     """
 
     @staticmethod

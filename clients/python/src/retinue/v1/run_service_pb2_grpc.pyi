@@ -27,7 +27,10 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class RunServiceStub:
-    """Starts, follows and cancels runs. Needs the `run` scope. A client that disconnects cancels nothing."""
+    """Starts, follows and cancels runs. A run belongs to the principal that started it, who needs the `run` scope. The
+    `inspect` scope reads and cancels every run of the tenant, and `approve` reads the run behind an approval that the
+    caller may decide. A client that disconnects cancels nothing.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -40,7 +43,9 @@ class RunServiceStub:
     StartRun: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.StartRunRequest, _run_service_pb2.StartRunResponse]
     """Starts a run and returns as soon as it is stored."""
     WatchRun: _grpc.UnaryStreamMultiCallable[_run_service_pb2.WatchRunRequest, _run_service_pb2.WatchRunResponse]
-    """Streams a run's events from any number until it is done."""
+    """Streams a run's events from any number until it is done. A reviewer who has yet to decide one of its approvals
+    gets the events so far, and then the stream ends.
+    """
     GetRun: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.GetRunRequest, _run_service_pb2.GetRunResponse]
     """Reads a run."""
     ListRuns: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ListRunsRequest, _run_service_pb2.ListRunsResponse]
@@ -50,7 +55,10 @@ class RunServiceStub:
 
 @_typing.type_check_only
 class RunServiceAsyncStub(RunServiceStub):
-    """Starts, follows and cancels runs. Needs the `run` scope. A client that disconnects cancels nothing."""
+    """Starts, follows and cancels runs. A run belongs to the principal that started it, who needs the `run` scope. The
+    `inspect` scope reads and cancels every run of the tenant, and `approve` reads the run behind an approval that the
+    caller may decide. A client that disconnects cancels nothing.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Run: _aio.UnaryUnaryMultiCallable[_run_service_pb2.RunRequest, _run_service_pb2.RunResponse]  # type: ignore[assignment]
@@ -60,7 +68,9 @@ class RunServiceAsyncStub(RunServiceStub):
     StartRun: _aio.UnaryUnaryMultiCallable[_run_service_pb2.StartRunRequest, _run_service_pb2.StartRunResponse]  # type: ignore[assignment]
     """Starts a run and returns as soon as it is stored."""
     WatchRun: _aio.UnaryStreamMultiCallable[_run_service_pb2.WatchRunRequest, _run_service_pb2.WatchRunResponse]  # type: ignore[assignment]
-    """Streams a run's events from any number until it is done."""
+    """Streams a run's events from any number until it is done. A reviewer who has yet to decide one of its approvals
+    gets the events so far, and then the stream ends.
+    """
     GetRun: _aio.UnaryUnaryMultiCallable[_run_service_pb2.GetRunRequest, _run_service_pb2.GetRunResponse]  # type: ignore[assignment]
     """Reads a run."""
     ListRuns: _aio.UnaryUnaryMultiCallable[_run_service_pb2.ListRunsRequest, _run_service_pb2.ListRunsResponse]  # type: ignore[assignment]
@@ -69,7 +79,10 @@ class RunServiceAsyncStub(RunServiceStub):
     """Stops a run's whole tree and withdraws its approvals. A run that is done stays as it is."""
 
 class RunServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Starts, follows and cancels runs. Needs the `run` scope. A client that disconnects cancels nothing."""
+    """Starts, follows and cancels runs. A run belongs to the principal that started it, who needs the `run` scope. The
+    `inspect` scope reads and cancels every run of the tenant, and `approve` reads the run behind an approval that the
+    caller may decide. A client that disconnects cancels nothing.
+    """
 
     @_abc_1.abstractmethod
     def Run(
@@ -101,7 +114,9 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _run_service_pb2.WatchRunRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_run_service_pb2.WatchRunResponse], _abc.AsyncIterator[_run_service_pb2.WatchRunResponse]]:
-        """Streams a run's events from any number until it is done."""
+        """Streams a run's events from any number until it is done. A reviewer who has yet to decide one of its approvals
+        gets the events so far, and then the stream ends.
+        """
 
     @_abc_1.abstractmethod
     def GetRun(

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class SessionServiceStub:
-    """Conversations that span runs. Needs the `run` scope.
+    """Conversations that span runs. Each principal has its own, which take the `run` scope. Reading another's takes
+    `inspect`, and deleting it `admin`.
     """
 
     def __init__(self, channel):
@@ -63,7 +64,8 @@ class SessionServiceStub:
 
 
 class SessionServiceServicer:
-    """Conversations that span runs. Needs the `run` scope.
+    """Conversations that span runs. Each principal has its own, which take the `run` scope. Reading another's takes
+    `inspect`, and deleting it `admin`.
     """
 
     def GetSession(self, request, context):
@@ -95,7 +97,8 @@ class SessionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DeleteSession(self, request, context):
-        """Cancels a session's runs, then deletes them with their tasks, events and approvals.
+        """Cancels a session's runs, then deletes them with their tasks, events and memory. Of each approval, a record
+        without its content stays.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -138,7 +141,8 @@ def add_SessionServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class SessionService:
-    """Conversations that span runs. Needs the `run` scope.
+    """Conversations that span runs. Each principal has its own, which take the `run` scope. Reading another's takes
+    `inspect`, and deleting it `admin`.
     """
 
     @staticmethod

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class SessionServiceStub:
-    """Conversations that span runs. Needs the `run` scope."""
+    """Conversations that span runs. Each principal has its own, which take the `run` scope. Reading another's takes
+    `inspect`, and deleting it `admin`.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -42,11 +44,15 @@ class SessionServiceStub:
     ListTasks: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListTasksRequest, _session_pb2.ListTasksResponse]
     """Lists the tasks that a session's lead has started, oldest first."""
     DeleteSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.DeleteSessionRequest, _session_pb2.DeleteSessionResponse]
-    """Cancels a session's runs, then deletes them with their tasks, events and approvals."""
+    """Cancels a session's runs, then deletes them with their tasks, events and memory. Of each approval, a record
+    without its content stays.
+    """
 
 @_typing.type_check_only
 class SessionServiceAsyncStub(SessionServiceStub):
-    """Conversations that span runs. Needs the `run` scope."""
+    """Conversations that span runs. Each principal has its own, which take the `run` scope. Reading another's takes
+    `inspect`, and deleting it `admin`.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetSession: _aio.UnaryUnaryMultiCallable[_session_pb2.GetSessionRequest, _session_pb2.GetSessionResponse]  # type: ignore[assignment]
@@ -58,10 +64,14 @@ class SessionServiceAsyncStub(SessionServiceStub):
     ListTasks: _aio.UnaryUnaryMultiCallable[_session_pb2.ListTasksRequest, _session_pb2.ListTasksResponse]  # type: ignore[assignment]
     """Lists the tasks that a session's lead has started, oldest first."""
     DeleteSession: _aio.UnaryUnaryMultiCallable[_session_pb2.DeleteSessionRequest, _session_pb2.DeleteSessionResponse]  # type: ignore[assignment]
-    """Cancels a session's runs, then deletes them with their tasks, events and approvals."""
+    """Cancels a session's runs, then deletes them with their tasks, events and memory. Of each approval, a record
+    without its content stays.
+    """
 
 class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Conversations that span runs. Needs the `run` scope."""
+    """Conversations that span runs. Each principal has its own, which take the `run` scope. Reading another's takes
+    `inspect`, and deleting it `admin`.
+    """
 
     @_abc_1.abstractmethod
     def GetSession(
@@ -101,6 +111,8 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_pb2.DeleteSessionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.DeleteSessionResponse, _abc.Awaitable[_session_pb2.DeleteSessionResponse]]:
-        """Cancels a session's runs, then deletes them with their tasks, events and approvals."""
+        """Cancels a session's runs, then deletes them with their tasks, events and memory. Of each approval, a record
+        without its content stays.
+        """
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
