@@ -31,6 +31,13 @@ def test_only_the_same_request_id_gives_the_same_run(mesh, connect):
     assert client.run("lead", "hi").id != client.run("lead", "hi").id
 
 
+def test_a_request_id_is_refused_for_another_request(mesh, connect):
+    client = connect(mesh.serve({"lead": [ECHO]}))
+    client.run("lead", "hi", request_id="r")
+    with pytest.raises(RetinueError, match="REQUEST_ID_REUSED"):
+        client.run("lead", "bye", request_id="r")
+
+
 def test_a_started_run_can_be_awaited(mesh, connect):
     client = connect(mesh.serve({"lead": [ECHO | {"delay": "300ms"}]}))
     assert client.wait(client.start("lead", "hi").id).text == "hi"

@@ -3,11 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
+from google.rpc.error_details_pb2 import ErrorInfo
+from google.rpc.status_pb2 import Status
 
 from relay import Relay
 from retinue import Client, Event, RetinueError
 from retinue.client.cursor import Cursor
-from retinue.v1.run_service_pb2 import ListRunsRequest
+from retinue.v1.run_service_pb2 import GetRunResponse, ListRunsRequest
 from retinue.v1.run_service_pb2_grpc import RunServiceStub
 from support import ECHO, RESULTS, call, eventually, kind
 
@@ -117,6 +119,30 @@ def test_an_outage_that_lasts_is_raised(mesh, connect):
         client.run("lead", "hi")
     with pytest.raises(RetinueError, match="UNAVAILABLE"):
         list(client.stream("lead", "hi"))
+
+
+def test_a_store_that_awaits_its_upgrade_is_asked_again_but_damage_is_raised(connect):
+    refusals = [("NEWER_FORMAT", grpc.StatusCode.UNAVAILABLE), ("DATA_DAMAGED", grpc.StatusCode.DATA_LOSS)]
+
+    def get_run(_request, context):
+        if not refusals:
+            return GetRunResponse().SerializeToString()
+        reason, code = refusals.pop(0)
+        status = Status(code=code.value[0])
+        status.details.add().Pack(ErrorInfo(reason=reason, domain="retinue"))
+        context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+        return context.abort(code, "")
+
+    methods = {"GetRun": grpc.unary_unary_rpc_method_handler(get_run)}
+    with ThreadPoolExecutor() as pool:
+        server = grpc.server(pool, [grpc.method_handlers_generic_handler("retinue.v1.RunService", methods)])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            with pytest.raises(RetinueError, match="DATA_DAMAGED"):
+                connect(f"127.0.0.1:{port}").get("run")
+        finally:
+            server.stop(None).wait()
 
 
 def delta(text, offset=0, author="", of="text_delta"):

@@ -11,6 +11,7 @@ from retinue.extension.registry import Extension
 from retinue.v1.approval_pb2 import Approval, ApprovalKind, ApprovalState
 from retinue.v1.common_pb2 import FinishReason, Image, Message, Role
 from retinue.v1.event_pb2 import Event
+from retinue.v1.memory_pb2 import Memory, MemoryScope
 from retinue.v1.run_pb2 import Run, RunState
 
 __all__ = [
@@ -27,6 +28,8 @@ __all__ = [
     "Extension",
     "FinishReason",
     "Image",
+    "Memory",
+    "MemoryScope",
     "Message",
     "ReplaceArguments",
     "ReplaceResult",

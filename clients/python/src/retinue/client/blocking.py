@@ -66,6 +66,9 @@ class Client:
     reject = _method(plans.reject)
     answer = _method(plans.answer)
     supply_result = _method(plans.supply_result)
+    memories = _method(plans.memories)
+    delete_memories = _method(plans.delete_memories)
+    identity = _method(plans.identity)
 
     def close(self) -> None:
         """Ends the connection. Runs go on."""

@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 import grpc
 
 from retinue.v1.approval_pb2_grpc import ApprovalServiceStub
+from retinue.v1.identity_pb2_grpc import IdentityServiceStub
+from retinue.v1.memory_pb2_grpc import MemoryServiceStub
 from retinue.v1.run_service_pb2_grpc import RunServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:7700"
@@ -41,4 +43,5 @@ def authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
 
 def rpcs(channel: grpc.Channel | grpc.aio.Channel) -> dict[str, Any]:
     """The channel's callables by RPC name."""
-    return vars(RunServiceStub(channel)) | vars(ApprovalServiceStub(channel))
+    stubs = (RunServiceStub, ApprovalServiceStub, MemoryServiceStub, IdentityServiceStub)
+    return {name: rpc for stub in stubs for name, rpc in vars(stub(channel)).items()}

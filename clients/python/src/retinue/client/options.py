@@ -22,7 +22,7 @@ class RunOptions(TypedDict, total=False):
     session_id: str | None
     """Continues this session, or creates it."""
     request_id: str | None
-    """The same id gives the same run. Random by default; give your own to be safe across your own restarts."""
+    """The same id and request give the same run. Random by default; give your own to be safe across your restarts."""
     metadata: Mapping[str, str] | None
     """Labels that are kept with the run and that conditions can read."""
     images: Sequence[Image | Path | str] | None
@@ -44,12 +44,13 @@ def start_fields(agent: str, input: str, options: RunOptions) -> dict[str, Any]:
         # Without an id, a retry after a lost answer would start a second run.
         "request_id": options.get("request_id") or uuid.uuid4().hex,
         "images": [_image(source) for source in options.get("images") or ()],
-        "if_busy": _enum_name("BUSY_POLICY", options.get("if_busy")),
-        "permission_mode": _enum_name("PERMISSION_MODE", options.get("permission_mode")),
+        "if_busy": enum_name("BUSY_POLICY", options.get("if_busy")),
+        "permission_mode": enum_name("PERMISSION_MODE", options.get("permission_mode")),
     }
 
 
-def _enum_name(prefix: str, word: str | None) -> str:
+def enum_name(prefix: str, word: str | None) -> str:
+    """The name of the enum value that a keyword argument's word stands for."""
     return f"{prefix}_{(word or 'unspecified').upper()}"
 
 

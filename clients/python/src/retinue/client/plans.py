@@ -5,13 +5,15 @@ A plan yields steps, and a client sends it each one's outcome. Every request her
 
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar, Unpack
+from typing import Any, Literal, TypeAlias, TypeVar, Unpack
 
 from google.protobuf.message import Message
 
 from retinue.client.cursor import Cursor
-from retinue.client.options import RunOptions, start_fields
+from retinue.client.options import RunOptions, enum_name, start_fields
 from retinue.v1.approval_pb2 import Approval, DecideApprovalRequest, ListApprovalsRequest
+from retinue.v1.identity_pb2 import GetIdentityRequest, GetIdentityResponse
+from retinue.v1.memory_pb2 import DeleteMemoriesRequest, ListMemoriesRequest, Memory, MemoryScope
 from retinue.v1.run_pb2 import Run, RunState
 from retinue.v1.run_service_pb2 import (
     CancelRunRequest,
@@ -33,7 +35,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Await:
-    """Read events until one is of these kinds, or the run ends."""
+    """Read events until one is of these kinds, which is the outcome. It is `None` if the stream ends first."""
 
     cursor: Cursor
     kinds: tuple[str, ...]
@@ -41,6 +43,7 @@ class Await:
 
 T = TypeVar("T")
 Plan: TypeAlias = Generator[Call | Await, Any, T]
+ScopeWord: TypeAlias = Literal["session", "principal", "tenant"]
 
 
 def run(agent: str, input: str, *, include_messages: bool = False, **options: Unpack[RunOptions]) -> Plan[Run]:
@@ -65,13 +68,17 @@ def cancel(run_id: str) -> Plan[Run]:
 
 
 def wait(run_id: str, *, include_messages: bool = False) -> Plan[Run]:
-    """Returns a run once it is done or paused, such as after `start` or a decision."""
+    """Returns a run once it is done or paused, such as after `start` or a decision.
+
+    A reviewer who has yet to decide one of its approvals cannot follow it, and gets it as it stands.
+    """
     # A decision and the end of its pause are stored together, so a pause read here is never one already decided.
     while True:
         current = yield from get(run_id, include_messages=include_messages)
         if current.state in (RunState.RUN_STATE_PAUSED, RunState.RUN_STATE_DONE):
             return current
-        yield Await(Cursor(run_id, current.last_event), ("run_paused", "run_done"))
+        if (yield Await(Cursor(run_id, current.last_event), ("run_paused", "run_done"))) is None:
+            return (yield from get(run_id, include_messages=include_messages))
 
 
 def stream(agent: str, input: str, **options: Unpack[RunOptions]) -> Cursor:
@@ -80,19 +87,17 @@ def stream(agent: str, input: str, **options: Unpack[RunOptions]) -> Cursor:
 
 
 def watch(run_id: str, *, after_event: int = 0) -> Cursor:
-    """Yields a run's events after the given number, through pauses and outages, until it is done."""
+    """Yields a run's events after the given number, through pauses and outages, until it is done.
+
+    For a reviewer who has yet to decide one of its approvals, it ends after the events so far, without `run_done`.
+    """
     return Cursor(run_id, after_event)
 
 
-def pending_approvals(run_id: str = "", *, page_size: int = 100) -> Plan[list[Approval]]:
-    """Lists every approval that waits for a decision, or those of one run, reading `page_size` at a time."""
-    approvals: list[Approval] = []
-    token = ""
-    while True:
-        page = yield Call("ListApprovals", ListApprovalsRequest(run_id=run_id, page_size=page_size, page_token=token))
-        approvals += page.approvals
-        if not (token := page.next_page_token):
-            return approvals
+def pending_approvals(run_id: str = "", *, requested_by: str = "", page_size: int = 100) -> Plan[list[Approval]]:
+    """Lists the waiting approvals that the caller may see, or one run's or principal's, `page_size` at a time."""
+    request = ListApprovalsRequest(run_id=run_id, requested_by=requested_by, page_size=page_size)
+    return [approval for page in (yield from _pages("ListApprovals", request)) for approval in page.approvals]
 
 
 def approve(approval_id: str, *, arguments: Mapping[str, object] | None = None, note: str = "") -> Plan[Approval]:
@@ -114,6 +119,55 @@ def answer(approval_id: str, text: str) -> Plan[Approval]:
 def supply_result(approval_id: str, result: object) -> Plan[Approval]:
     """Gives the result of a `caller` tool, or of a call whose outcome is unknown. Anything but text becomes JSON."""
     return _decide(DecideApprovalRequest(approval_id=approval_id, result=to_text(result)))
+
+
+def memories(
+    *, slot: str = "", scope: ScopeWord | None = None, principal: str = "", session_id: str = "", page_size: int = 100
+) -> Plan[list[Memory]]:
+    """Lists the notes that match every argument given: the caller's own or, with the `inspect` scope, anybody's."""
+    request = ListMemoriesRequest(
+        slot=slot, scope=_scope(scope), principal=principal, session_id=session_id, page_size=page_size
+    )
+    return [memory for page in (yield from _pages("ListMemories", request)) for memory in page.memories]
+
+
+def delete_memories(
+    *,
+    id: str = "",
+    slot: str = "",
+    scope: ScopeWord | None = None,
+    principal: str = "",
+    session_id: str = "",
+    all: bool = False,
+) -> Plan[int]:
+    """Deletes the notes that match every argument given, and returns how many the last attempt found.
+
+    It needs `all`, or one of `id`, `slot`, `scope` and `session_id`. Notes other than the caller's take `admin`.
+    """
+    request = DeleteMemoriesRequest(
+        id=id, slot=slot, scope=_scope(scope), principal=principal, session_id=session_id, all=all
+    )
+    deleted: int = (yield Call("DeleteMemories", request)).deleted
+    return deleted
+
+
+def identity() -> Plan[GetIdentityResponse]:
+    """Reads the tenant, principal, scopes and roles that the client's credential gives it."""
+    found: GetIdentityResponse = yield Call("GetIdentity", GetIdentityRequest())
+    return found
+
+
+def _scope(word: ScopeWord | None) -> MemoryScope.ValueType:
+    return MemoryScope.Value(enum_name("MEMORY_SCOPE", word))
+
+
+def _pages(rpc: str, request: ListApprovalsRequest | ListMemoriesRequest) -> Plan[list[Any]]:
+    pages = []
+    while True:
+        pages.append((yield Call(rpc, request)))
+        request.page_token = pages[-1].next_page_token
+        if not request.page_token:
+            return pages
 
 
 def _run_from(rpc: str, request: Message) -> Plan[Run]:

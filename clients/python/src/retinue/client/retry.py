@@ -10,6 +10,8 @@ from retinue.client.errors import from_grpc
 
 _log = logging.getLogger("retinue")
 
+# NEWER_FORMAT lasts only while the stores are being upgraded.
+_TRANSIENT = ("UNAVAILABLE", "NEWER_FORMAT")
 _FIRST_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
 # No attempt at a connection takes this long, so a call that lasted longer had reached the server.
@@ -33,7 +35,7 @@ class Retry:
         failure, now = from_grpc(error), time.monotonic()
         if now - self._attempt_began > _CONNECTED_AFTER:
             self.reset()
-        if failure.code != "UNAVAILABLE" or self._paused >= self._seconds:
+        if failure.code not in _TRANSIENT or self._paused >= self._seconds:
             raise failure from None
         if not self._paused:
             _log.warning("Retinue is unavailable; trying again for %g s: %s", self._seconds, failure.message)
