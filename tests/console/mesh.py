@@ -30,6 +30,10 @@ def tasks(agent, prompts, **args):
     return {"calls": [{"tool": "task", "args": args} for args in each]}
 
 
+def key_of(principal):
+    return f"{principal}-0123456789abcdef0123456789abcdef"
+
+
 def eventually(look):
     deadline = time.monotonic() + PATIENCE
     while not (found := look()):
@@ -63,6 +67,16 @@ class Mesh:
         """Serves an agent whose refund of 49 waits for a person."""
         script = {"clerk": [calls("refund", amount=49), {"text": "Outcome: {results}"}]}
         self.serve(script, {"clerk": {"tools": ["refund"]}}, tools={"refund": REFUND}, **config)
+
+    def auth(self, keys):
+        """The `auth` section for these principals, each with the settings given and the key that `key_of` gives."""
+        for principal in keys:
+            (self.folder / principal).write_text(key_of(principal))
+        return {"api_keys": {principal: {"key_file": principal} | settings for principal, settings in keys.items()}}
+
+    def acting_as(self, principal):
+        self.key = key_of(principal)
+        return self
 
     def start(self):
         command = [BINARY, "serve", "--listen", self.url.removeprefix("http://")]

@@ -2,9 +2,21 @@
 
 from playwright.sync_api import expect
 
+from mesh import key_of
+
 
 def button(scope, name):
     return scope.get_by_role("button", name=name, exact=True)
+
+
+def sign_in(page, key):
+    page.get_by_label("API key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def enter(page, mesh, route, principal):
+    page.goto(mesh.at(route))
+    sign_in(page, key_of(principal))
 
 
 def say(page, text):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from playwright.sync_api import expect
 
@@ -24,6 +26,33 @@ def test_the_inbox_fills_live_and_rejects_with_a_note(page, mesh):
     assert "Too much" in answer_of(mesh, run)
     expect(page.locator(".badge")).to_have_text("1")
     expect(page.locator(".list-row")).to_contain_text("Rejected")
+
+
+def test_the_history_keeps_a_decision_whose_session_was_deleted(page, mesh):
+    mesh.serve_clerk()
+    for session in ("gone", "kept"):
+        run = mesh.run("clerk", sessionId=session)
+        mesh.call("ApprovalService/DecideApproval", approvalId=run["pendingApprovals"][0]["id"], approved=True)
+        answer_of(mesh, run)
+    mesh.call("SessionService/DeleteSession", sessionId="gone")
+    mesh.run("clerk")
+    page.goto(mesh.at("approvals"))
+    page.get_by_role("link", name="History").click()
+    expect(page.locator(".settled .pill")).to_have_text(["Approved", "Approved"])
+    erased = page.locator(".settled", has_text="deleted with its run")
+    for fact in ("refund", "Requested by local", "Settled by local"):
+        expect(erased).to_contain_text(fact)
+    expect(page.locator("a.settled")).to_have_attribute("href", f"#/runs/{run['id']}")
+
+
+def test_an_approval_whose_record_is_gone_is_shown_as_withdrawn(page, mesh):
+    mesh.serve_clerk()
+    gone = {"id": mesh.run("clerk")["pendingApprovals"][0]["id"], "state": "APPROVAL_STATE_WITHDRAWN"}
+    body = f"data: {json.dumps({'approval': gone})}\n\n"
+    page.route("**/WatchApprovals", lambda route: route.fulfill(body=body), times=1)
+    page.goto(mesh.at("approvals"))
+    for fact in ("refund", "Withdrawn", "deleted with its run"):
+        expect(page.locator("div.settled")).to_contain_text(fact)
 
 
 def test_a_double_click_does_not_approve_the_next_card(page, mesh):

@@ -74,14 +74,16 @@ def test_the_agents_are_drawn_apart_with_every_edge_of_their_cycles(page, mesh):
 
 def test_every_view_fits_a_phone(page, mesh):
     mesh.serve_clerk()
+    mesh.call("RunService/CancelRun", runId=mesh.run("clerk")["id"])
     run = mesh.run("clerk", "unbroken" * 40, sessionId="phone")
     page.set_viewport_size({"width": 360, "height": 740})
     views = {
-        "runs": "a.run-row",
+        "runs": "a.run-row:last-child",
         f"runs/{run['id']}": ".run-input .prose",
         "approvals": ".narrow .approval",
         "chat/clerk/phone": ".bubble .prose",
         "agents": ".node",
+        "approvals/settled": ".settled",
     }
     for route, content in views.items():
         page.goto(mesh.at(route))

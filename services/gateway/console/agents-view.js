@@ -2,6 +2,7 @@ import { ask } from './connection.js';
 import { fill, h, svg } from './dom.js';
 import { clipped } from './format.js';
 import { edgePath, layOut, NODE } from './graph-layout.js';
+import { hasScope } from './identity.js';
 import { href, runsHref } from './routes.js';
 import { emptyState, linkButton, pageHeader, textBlock } from './widgets.js';
 
@@ -74,6 +75,7 @@ function graph(agents, availableWidth, choose) {
       'g',
       { class: 'node', role: 'button', tabindex: 0, 'aria-label': name, transform, onclick: () => choose(name) },
       svg('rect', { ...NODE, rx: 10 }),
+      agent.entry && svg('circle', { cx: NODE.width - 10, cy: 10, r: 4 }, svg('title', '', 'Entry')),
       svg('text', { x: 14, y: 23 }, clipped(name, 15)),
       svg('text', { x: 14, y: 39, class: 'model' }, clipped(modelOf(agent), 20)),
     );
@@ -98,7 +100,7 @@ function graph(agents, availableWidth, choose) {
 
 /** @param {Agent} agent */
 function agentCard(agent) {
-  const { name, description, tools, subagents, handoffs, remote } = agent;
+  const { name, description, tools, subagents, handoffs, remote, entry, startable } = agent;
   const lists = Object.entries({ 'Sub-agents': subagents, Handoffs: handoffs, Tools: tools }).map(
     ([label, items]) =>
       items && h('div', '', h('h4', '', label), h('div', 'chips', ...items.map((item) => h('code', '', item)))),
@@ -106,15 +108,15 @@ function agentCard(agent) {
   return h(
     'article',
     { class: 'card stack agent', tabindex: -1, 'aria-label': name },
-    h('header', '', h('h2', '', name), h('p', 'muted', modelOf(agent))),
+    h('header', '', entry && h('span', 'entry', 'Entry'), h('h2', '', name), h('p', 'muted', modelOf(agent))),
     !!description && textBlock(description),
     ...lists,
     !remote &&
       h(
         'div',
         'actions',
-        linkButton('Chat', href('chat', name)),
-        linkButton('Runs', runsHref({ agent: name }), 'quiet'),
+        startable && linkButton('Chat', href('chat', name)),
+        hasScope('run', 'inspect') && linkButton('Runs', runsHref({ agent: name }), 'quiet'),
       ),
   );
 }
@@ -122,10 +124,16 @@ function agentCard(agent) {
 /** @param {HTMLElement} page @param {Visit} visit */
 export async function agentsView(page, { signal }) {
   const { agents = [] } = await ask('ListAgents', {}, signal);
-  const legend = h('p', 'legend', h('span', 'subagent', 'Sub-agent'), h('span', 'handoff', 'Handoff'));
+  const legend = h(
+    'p',
+    'legend',
+    h('span', 'entry', 'Entry'),
+    h('span', 'subagent', 'Sub-agent'),
+    h('span', 'handoff', 'Handoff'),
+  );
   fill(page, pageHeader('Agents', 'Who delegates to whom, and who can take a conversation over.', legend));
   if (!agents.length) {
-    page.append(emptyState('agents', 'No agents', 'Add one to the configuration.'));
+    page.append(emptyState('agents', 'No agents', 'None is configured, or this key may start none.'));
     return;
   }
   const cards = new Map(agents.map((agent) => [agent.name, agentCard(agent)]));

@@ -14,6 +14,9 @@ const SERVICES = {
   StreamRun: 'RunService',
   CancelRun: 'RunService',
   WatchRun: 'RunService',
+  ListMemories: 'MemoryService',
+  DeleteMemories: 'MemoryService',
+  GetIdentity: 'IdentityService',
 };
 const KEY_ITEM = 'retinue.key';
 // The gateway sends a comment every 15 seconds, so a stream this silent is dead.
@@ -80,16 +83,16 @@ export async function call(rpc, request, signal) {
 export async function isKnownKey(key) {
   if (!/^[ -~]+$/.test(key)) return false;
   try {
-    await post('ListAgents', {}, undefined, key);
+    await post('GetIdentity', {}, undefined, key);
   } catch (error) {
     if (hasCode(error, 'UNAUTHENTICATED')) return false;
-    if (!hasCode(error, 'PERMISSION_DENIED')) throw error;
+    throw error;
   }
   return true;
 }
 
 /**
- * Opens a stream, and gives a function that reads it to its end.
+ * Opens a stream, and gives a function that reads it to its end. That fails unless the gateway ended it cleanly.
  * @template {keyof Replies} Rpc
  * @param {Rpc} rpc @param {object} request @param {AbortSignal} signal
  */
@@ -100,16 +103,27 @@ export async function open(rpc, request, signal) {
   /** @param {(message: Replies[Rpc]) => void} take */
   return async (take) => {
     let unfinished = '';
+    let isDead = false;
+    const giveUp = () => {
+      isDead = true;
+      reader.cancel();
+    };
     for (;;) {
-      const watchdog = setTimeout(() => reader.cancel(), SILENCE_MS);
+      const watchdog = setTimeout(giveUp, SILENCE_MS);
       const { done, value } = await overNetwork(reader.read()).finally(() => clearTimeout(watchdog));
+      if (isDead) throw unreachable();
       if (done) return;
       const frames = (unfinished + value).split('\n\n');
       unfinished = frames.pop() ?? '';
       for (const frame of frames) {
         const lines = frame.split('\n');
         const data = lines.find((line) => line.startsWith('data:'))?.slice('data:'.length);
-        if (data && lines.includes('event: error')) throw errorOf(JSON.parse(data));
+        if (data && lines.includes('event: error')) {
+          const error = errorOf(JSON.parse(data));
+          // A token can expire under an open stream.
+          if (error.code === 'UNAUTHENTICATED') authentication.dispatchEvent(new Event('refused'));
+          throw error;
+        }
         if (data) take(JSON.parse(data));
       }
     }

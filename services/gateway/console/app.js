@@ -8,22 +8,39 @@ import { connection, isReconnecting } from './connection.js';
 import { every, fill, h, setText } from './dom.js';
 import { fromNow, number } from './format.js';
 import { icon } from './icons.js';
+import { hasScope, identify, me } from './identity.js';
 import { inbox } from './inbox.js';
+import { memoryView } from './memory-view.js';
 import { currentRoute, href } from './routes.js';
 import { runView } from './run-view.js';
 import { runsView } from './runs-view.js';
 import { signInView } from './sign-in-view.js';
-import { button, emptyState, errorState, linkButton, toasts } from './widgets.js';
+import { button, emptyState, errorState, startLink, toasts } from './widgets.js';
 
-/** @typedef {(page: HTMLElement, visit: import('./types.js').Visit) => Promise<void>} View */
+/**
+ * @typedef {object} Section
+ * @property {import('./icons.js').IconName} name
+ * @property {string} title
+ * @property {import('./types.js').Scope[]} scopes A key with any of them is offered it.
+ * @property {(page: HTMLElement, visit: import('./types.js').Visit) => Promise<void>} view
+ */
 
-/** @type {{name: import('./icons.js').IconName, title: string, view: View}[]} */
+/** @type {Section[]} */
 const SECTIONS = [
-  { name: 'runs', title: 'Runs', view: (page, visit) => (visit.path.length ? runView : runsView)(page, visit) },
-  { name: 'approvals', title: 'Approvals', view: approvalsView },
-  { name: 'chat', title: 'Chat', view: chatView },
-  { name: 'agents', title: 'Agents', view: agentsView },
+  {
+    name: 'runs',
+    title: 'Runs',
+    scopes: ['run', 'inspect'],
+    view: (page, visit) => (visit.path.length ? runView : runsView)(page, visit),
+  },
+  { name: 'approvals', title: 'Approvals', scopes: ['run', 'approve', 'inspect'], view: approvalsView },
+  { name: 'chat', title: 'Chat', scopes: ['run'], view: chatView },
+  { name: 'agents', title: 'Agents', scopes: ['run', 'inspect', 'admin'], view: agentsView },
+  { name: 'memory', title: 'Memory', scopes: ['run', 'inspect'], view: memoryView },
 ];
+
+/** @param {Section} section */
+const isOffered = ({ scopes }) => hasScope(...scopes);
 
 const main = h('main', { tabindex: -1 });
 const banner = h('p', { class: 'banner', role: 'status' });
@@ -39,7 +56,7 @@ async function showRoute() {
   visit = new AbortController();
   const signal = AbortSignal.any([visit.signal, signedIn.signal]);
   const {
-    path: [name = 'runs', ...path],
+    path: [name = SECTIONS.find(isOffered)?.name ?? 'runs', ...path],
     query,
   } = currentRoute();
   const section = SECTIONS.find((candidate) => candidate.name === name);
@@ -49,7 +66,7 @@ async function showRoute() {
   fill(main, page).focus();
   try {
     if (section) await section.view(page, { path, query, signal });
-    else fill(page, emptyState('failed', 'No such page', 'Check the address.', linkButton('All runs', href('runs'))));
+    else fill(page, emptyState('failed', 'No such page', 'Check the address.', startLink()));
   } catch (error) {
     if (!signal.aborted) fill(main, h('div', 'page', errorState(error)));
   }
@@ -60,21 +77,42 @@ function signOut() {
   location.reload();
 }
 
-function start() {
+function account() {
+  const { principal, tenant, scopes, roles } = me;
+  const facts = [`Tenant: ${tenant}`, `Scopes: ${scopes.join(', ') || 'none'}`];
+  if (roles.length) facts.push(`Roles: ${roles.includes('*') ? 'all' : roles.join(', ')}`);
+  return h(
+    'section',
+    { class: 'account', 'aria-label': 'Account' },
+    h(
+      'details',
+      '',
+      h('summary', '', hasKey() ? 'Signed in as ' : 'Acting as ', h('strong', '', principal)),
+      ...facts.map((fact) => h('p', '', fact)),
+    ),
+    hasKey() && h('button', { type: 'button', onclick: signOut }, icon('key'), 'Sign out'),
+  );
+}
+
+async function start() {
   signedIn = new AbortController();
   const { signal } = signedIn;
+  authentication.addEventListener('refused', askForKey, { signal });
+  fill(document.body, h('div', 'page'), banner);
+  try {
+    await identify(signal);
+  } catch (error) {
+    if (!signal.aborted) fill(document.body, h('main', 'page', errorState(error)));
+    return;
+  }
+
   const brand = h('div', 'brand', h('img', { src: 'logo.svg', alt: '' }), 'Retinue');
-  const leave = hasKey() && h('button', { type: 'button', onclick: signOut }, icon('key'), 'Sign out');
   const skip = button('Skip to the content', () => main.focus(), 'skip');
-  fill(
-    document.body,
-    h('div', 'shell', skip, h('nav', { 'aria-label': 'Sections' }, brand, ...links, leave), main),
-    banner,
-    toasts,
-  );
+  const offered = links.filter((_, index) => isOffered(SECTIONS[index]));
+  const nav = h('nav', { 'aria-label': 'Sections' }, brand, ...offered);
+  fill(document.body, h('div', 'shell', skip, nav, account(), main), banner, toasts);
 
   window.addEventListener('hashchange', showRoute, { signal });
-  authentication.addEventListener('refused', askForKey, { signal });
   inbox.addEventListener('change', () => setText(badge, inbox.pending.size ? number(inbox.pending.size) : ''), {
     signal,
   });

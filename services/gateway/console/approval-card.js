@@ -3,6 +3,7 @@
 import { call } from './api.js';
 import { fill, h } from './dom.js';
 import { icon } from './icons.js';
+import { obstacleTo, opensRun } from './identity.js';
 import { indented, parseObject } from './json.js';
 import { href } from './routes.js';
 import { verdict } from './status.js';
@@ -24,16 +25,19 @@ function headline({ kind, agent, toolName }) {
 }
 
 /** @param {Approval} approval @param {boolean} linksToRun */
-function context({ subagentPath, roles, createdAt, expiresAt, runId }, linksToRun) {
+function context(approval, linksToRun) {
+  const { requestedBy, excludesRequester, subagentPath, roles, createdAt, expiresAt, runId } = approval;
   return h(
     'p',
     'facts',
+    requestedBy && h('span', '', 'Requested by ', h('strong', '', requestedBy)),
     timeAgo(createdAt),
     subagentPath &&
       h('span', '', subagentPath.length > 1 ? `Inside ${subagentPath.slice(0, -1).join(' › ')}` : 'As a sub-agent'),
     roles && h('span', '', `Needs the role ${roles.join(' or ')}`),
+    excludesRequester && h('span', '', 'Needs a second person'),
     expiresAt && h('span', '', 'Expires ', timeAgo(expiresAt)),
-    linksToRun && h('a', { href: href('runs', runId) }, 'Open run'),
+    linksToRun && opensRun(approval) && h('a', { href: href('runs', runId) }, 'Open run'),
   );
 }
 
@@ -44,8 +48,8 @@ function ignoreOnButton(event) {
   event.stopPropagation();
 }
 
-/** @param {Approval} approval @param {{linksToRun: boolean, canDecide: boolean}} options */
-export function approvalCard(approval, { linksToRun, canDecide }) {
+/** @param {Approval} approval @param {boolean} linksToRun */
+export function approvalCard(approval, linksToRun) {
   const { kind, question, argumentsJson = '{}', inputSchemaJson } = approval;
   const subject = question ? textBlock(question.text ?? '', 'prose question') : argumentList(argumentsJson);
   const controls = h('div', 'stack');
@@ -170,7 +174,8 @@ export function approvalCard(approval, { linksToRun, canDecide }) {
       );
   }
 
-  if (canDecide) offer();
-  else show(h('p', 'muted', 'Deciding takes a key with the approve scope.'));
+  const obstacle = obstacleTo(approval);
+  if (obstacle) show(h('p', 'muted', obstacle));
+  else offer();
   return card;
 }

@@ -1,7 +1,6 @@
 import { approvalCard } from './approval-card.js';
 import { arrange, h, setText } from './dom.js';
 import { number } from './format.js';
-import { inbox } from './inbox.js';
 import { button } from './widgets.js';
 
 /** @import {Approval} from './types.js' */
@@ -9,13 +8,12 @@ import { button } from './widgets.js';
 /**
  * Cards for the first few pending approvals. A card lives as long as its approval, so typing in it is never lost.
  * @param {() => Map<string, Approval>} pending
- * @param {{atOnce: number, linksToRun?: boolean, signal: AbortSignal}} options
+ * @param {{atOnce: number, linksToRun?: boolean}} options
  */
-export function approvalList(pending, { atOnce, linksToRun = false, signal }) {
+export function approvalList(pending, { atOnce, linksToRun = false }) {
   /** @type {Map<string, HTMLElement>} */
   let cards = new Map();
   let limit = atOnce;
-  let canDecide = true;
   const element = h('div', 'stack approvals');
   const more = button('', () => {
     limit += 20;
@@ -23,13 +21,11 @@ export function approvalList(pending, { atOnce, linksToRun = false, signal }) {
   });
 
   function draw() {
-    if (canDecide === inbox.isDenied) cards.clear();
-    canDecide = !inbox.isDenied;
     const focused = [...element.children].findIndex((child) => child.contains(document.activeElement));
     const shown = new Map();
     for (const [id, approval] of pending()) {
       if (shown.size === limit) break;
-      shown.set(id, cards.get(id) ?? approvalCard(approval, { linksToRun, canDecide }));
+      shown.set(id, cards.get(id) ?? approvalCard(approval, linksToRun));
     }
     cards = shown;
     const rest = pending().size - cards.size;
@@ -43,6 +39,5 @@ export function approvalList(pending, { atOnce, linksToRun = false, signal }) {
     });
   }
 
-  inbox.addEventListener('change', draw, { signal });
   return { element, draw };
 }

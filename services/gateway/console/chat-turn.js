@@ -19,7 +19,7 @@ export function chatTurn(run, signal, knownInput) {
   const bubble = h('div', 'bubble', !!knownInput && textBlock(knownInput));
   const readInput = inputReader(model, (text) => fill(bubble, textBlock(text)), signal);
   const story = transcript(lead);
-  const approvals = approvalList(() => model.approvals, { atOnce: 3, signal });
+  const approvals = approvalList(() => model.approvals, { atOnce: 3 });
   const [mark, progress] = [h('span', 'mark'), h('span', { role: 'status' })];
   const footer = h('footer', '', mark, progress, h('a', { href: href('runs', run.id) }, 'Open run'));
 

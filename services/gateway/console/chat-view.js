@@ -3,6 +3,7 @@ import { chatTurn } from './chat-turn.js';
 import { composer } from './composer.js';
 import { ask } from './connection.js';
 import { fill, h } from './dom.js';
+import { hasScope, me } from './identity.js';
 import { href } from './routes.js';
 import { cancelRun, streamRun, watchRun } from './run-watch.js';
 import { button, emptyState, errorState, linkButton, pageHeader, timeAgo } from './widgets.js';
@@ -18,7 +19,7 @@ const NEAR_END_PX = 80;
 
 /** @param {HTMLElement} page @param {Agent[]} agents @param {AbortSignal} signal */
 async function choosePartner(page, agents, signal) {
-  const { runs = [] } = await ask('ListRuns', {}, signal);
+  const { runs = [] } = await ask('ListRuns', { principal: me.principal }, signal);
   const latest = runs.filter(
     (run, index) => run.sessionId && runs.findIndex(({ sessionId }) => sessionId === run.sessionId) === index,
   );
@@ -34,7 +35,7 @@ async function choosePartner(page, agents, signal) {
       ),
     );
   const partners = agents
-    .filter(({ remote }) => !remote)
+    .filter(({ startable }) => startable)
     .map(({ name, description, model }) =>
       h(
         'a',
@@ -49,7 +50,7 @@ async function choosePartner(page, agents, signal) {
     pageHeader('Chat', 'Choose an agent to talk to.'),
     partners.length
       ? h('div', 'tiles', ...partners)
-      : emptyState('agents', 'No agents', 'Add one to the configuration.'),
+      : emptyState('agents', 'No agents', 'There is none that this key may start.'),
     recent.length > 0 && h('section', 'stack', h('h2', '', 'Recent conversations'), h('div', 'card list', ...recent)),
   );
 }
@@ -75,7 +76,7 @@ function stickToEnd(scroller, content, signal) {
 }
 
 /** @param {HTMLElement} page @param {Agent} agent @param {string} sessionId @param {AbortSignal} signal */
-async function converse(page, { name, description }, sessionId, signal) {
+async function converse(page, { name, description, startable }, sessionId, signal) {
   const turns = h('div', 'turns');
   const earlier = button('Show earlier turns', () => loadEarlier().catch(showFailure), 'quiet');
   const welcome = emptyState(
@@ -126,7 +127,8 @@ async function converse(page, { name, description }, sessionId, signal) {
     earlier.hidden = true;
     const { runs = [], nextPageToken = '' } = await ask(
       'ListRuns',
-      { sessionId, pageSize: TURNS_AT_ONCE, pageToken },
+      // Another principal may have a session of the same id, which the inspect scope would list too.
+      { sessionId, principal: me.principal, pageSize: TURNS_AT_ONCE, pageToken },
       signal,
     );
     const loaded = runs.reverse().map((run) => chatTurn(run, signal));
@@ -167,23 +169,33 @@ async function converse(page, { name, description }, sessionId, signal) {
   }
 
   await loadEarlier();
-  if (!shownRuns.size) content.append(welcome);
+  if (!shownRuns.size && startable) content.append(welcome);
   page.classList.add('chat');
-  const header = pageHeader(name, h('code', '', sessionId), linkButton('New chat', href('chat', name)));
-  fill(page, h('div', 'chat-column', header), scroller, h('div', 'chat-column', box.element));
+  const header = pageHeader(name, h('code', '', sessionId), startable && linkButton('New chat', href('chat', name)));
+  const foot = startable ? box.element : h('p', 'muted', `This key may not start ${name}, so the chat is read-only.`);
+  fill(page, h('div', 'chat-column', header), scroller, h('div', 'chat-column', foot));
   stickToEnd(scroller, content, signal);
   box.input.focus();
 }
 
 /** @param {HTMLElement} page @param {Visit} visit */
 export async function chatView(page, { path: [name, knownSession], signal }) {
+  if (!hasScope('run')) {
+    fill(page, emptyState('key', 'This key cannot chat', 'That takes the run scope.'));
+    return;
+  }
   const { agents = [] } = await ask('ListAgents', {}, signal);
   if (!name) return choosePartner(page, agents, signal);
   const agent = agents.find((candidate) => candidate.name === name);
-  if (!agent && !knownSession) {
+  if (!agent?.startable && !knownSession) {
     fill(
       page,
-      emptyState('agents', 'No such agent', 'It may have been removed.', linkButton('Choose another', href('chat'))),
+      emptyState(
+        'agents',
+        'No such agent to talk to',
+        'It was removed, or this key may not start it.',
+        linkButton('Choose another', href('chat')),
+      ),
     );
     return;
   }

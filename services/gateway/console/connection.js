@@ -4,6 +4,8 @@ import { call, hasCode, unreachable } from './api.js';
 
 /** @import {Replies} from './types.js' */
 
+// NEWER_FORMAT lasts only while the stores are being upgraded.
+const OUTAGES = ['UNAVAILABLE', 'NEWER_FORMAT'];
 const FIRST_WAIT_MS = 250;
 const LONGEST_WAIT_MS = 4000;
 
@@ -21,7 +23,7 @@ function report(attempt, fails) {
 }
 
 /**
- * Repeats `attempt` until it ends with anything but UNAVAILABLE. It calls `connected` once it has got through.
+ * Repeats `attempt` until it ends with anything but an outage. It calls `connected` once it has got through.
  * @template T
  * @param {(connected: () => void) => Promise<T>} attempt @param {AbortSignal} signal
  */
@@ -37,7 +39,7 @@ async function persist(attempt, signal) {
         return await attempt(connected);
       } catch (error) {
         signal.throwIfAborted();
-        if (!hasCode(error, 'UNAVAILABLE')) throw error;
+        if (!OUTAGES.some((code) => hasCode(error, code))) throw error;
       }
       // One failure is not worth a banner.
       if (wait > FIRST_WAIT_MS) report(attempt, true);

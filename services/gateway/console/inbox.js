@@ -1,4 +1,4 @@
-// The tenant's approvals, kept current by one stream that all views share.
+// The approvals that the key may see, kept current by one stream that all views share.
 
 import { call, hasCode, open } from './api.js';
 import { follow } from './connection.js';
@@ -56,8 +56,14 @@ class Inbox extends EventTarget {
 
   /** @param {Approval} approval */
   #take(approval) {
+    const known = this.pending.get(approval.id);
     if (isPending(approval)) this.pending.set(approval.id, approval);
-    else if (this.pending.delete(approval.id)) this.settled = [approval, ...this.settled].slice(0, SETTLED_KEPT);
+    else if (known) {
+      // One whose record is gone comes with only its id and state.
+      const settled = approval.runId ? approval : { ...known, ...approval, contentErased: true };
+      this.pending.delete(approval.id);
+      this.settled = [settled, ...this.settled].slice(0, SETTLED_KEPT);
+    }
     this.#changed();
   }
 }

@@ -22,6 +22,8 @@ export class RunModel {
   endedTasks = 0;
   /** @type {Map<string, Approval>} */
   approvals = new Map();
+  /** @type {Set<string>} Who has decided any of its approvals. */
+  deciders = new Set();
   /** @type {Set<Span | Entry>} What a view has yet to draw. */
   changed = new Set();
   /** @type {Map<string, Span>} */
@@ -205,6 +207,7 @@ export class RunModel {
     const before = this.approvals.size;
     if (isPending(approval)) this.approvals.set(approval.id, approval);
     else this.approvals.delete(approval.id);
+    if (approval.decision?.decidedBy) this.deciders.add(approval.decision.decidedBy);
     const added = this.approvals.size - before;
     branch.ownApprovals += added;
     for (let above = branch.parent; above; above = above.parent) {

@@ -1,43 +1,33 @@
 import { approvalList } from './approval-list.js';
-import { call } from './api.js';
+import { call, hasCode } from './api.js';
 import { ask } from './connection.js';
 import { every, fill, h, setText } from './dom.js';
 import { duration, number } from './format.js';
+import { hasScope, me, owns } from './identity.js';
 import { href } from './routes.js';
 import { RunModel } from './run-model.js';
-import { cancelRun, inputReader, watchRun } from './run-watch.js';
+import { cancelRun, inputReader, reviewRun, watchRun } from './run-watch.js';
 import { spanPanel } from './span-panel.js';
 import { taskTree } from './task-tree.js';
 import { cost, spendOf, tokens } from './usage.js';
-import { button, linkButton, pageHeader, pill, textBlock, timeAgo } from './widgets.js';
+import { confirmedButton, emptyState, linkButton, pageHeader, pill, textBlock, timeAgo } from './widgets.js';
 
 const CLOCK_MS = 200;
 const TOTAL_MS = 2000;
+const CANCELLING = {
+  label: 'Cancel run',
+  question: 'Cancel this run?',
+  consequence: 'Every task stops and its approvals are withdrawn. What tools have already done stays done.',
+  no: 'Keep running',
+  yes: 'Stop every task',
+};
 
-/** @param {string} runId */
-function cancelControl(runId) {
-  /** @type {HTMLDialogElement} */
-  const dialog = h(
-    'dialog',
-    { class: 'card', 'aria-label': 'Cancel this run?' },
-    h('h2', '', 'Cancel this run?'),
-    h('p', 'muted', 'Every task stops and its approvals are withdrawn. What tools have already done stays done.'),
-    h(
-      'div',
-      'actions',
-      button('Keep running', () => dialog.close()),
-      button('Stop every task', confirm, 'danger'),
-    ),
-  );
-  function confirm() {
-    dialog.close();
-    cancelRun(runId);
-  }
-  return h(
-    'div',
-    '',
-    button('Cancel run', () => dialog.showModal(), 'danger'),
-    dialog,
+function closedToReviewer() {
+  return emptyState(
+    'approvals',
+    'This run no longer waits for you',
+    'Its approvals were settled without you, so this key can no longer read it.',
+    linkButton('Go to approvals', href('approvals')),
   );
 }
 
@@ -64,9 +54,12 @@ export async function runView(page, { path: [runId], signal }) {
   const status = h('span', { role: 'status' });
   const input = h('div', 'run-input');
   const readInput = inputReader(model, (text) => fill(input, h('h4', '', 'Message'), textBlock(text)), signal);
-  const cancel = cancelControl(runId);
+  const cancel = confirmedButton(CANCELLING, () => cancelRun(runId));
+  const mayReview = hasScope('approve') && !hasScope('inspect');
+  const isReviewer = mayReview && run.principal !== me.principal;
+  const reviewNote = h('p', 'muted', 'This is the run as it stands. It is followed live once you have decided.');
   const figures = totals(model);
-  const approvals = approvalList(() => model.approvals, { atOnce: 2, signal });
+  const approvals = approvalList(() => model.approvals, { atOnce: 2 });
   let panel = spanPanel(model.lead, model);
   const details = h('section', { class: 'card stack panel', tabindex: 0, 'aria-label': 'Details' }, ...panel.parts);
   const tree = taskTree(
@@ -81,6 +74,7 @@ export async function runView(page, { path: [runId], signal }) {
   function draw() {
     if (status.textContent !== model.status.label) fill(status, pill(model.status));
     if (model.isOver || run.finishedAt) cancel.remove();
+    reviewNote.hidden = !isReviewer || !model.approvals.size || model.deciders.has(me.principal);
     readInput();
     for (const part of [figures, approvals, tree, panel]) part.draw();
   }
@@ -93,21 +87,34 @@ export async function runView(page, { path: [runId], signal }) {
 
   const header = pageHeader(
     h('span', 'run-title', run.agent, status),
-    h('span', 'facts', h('code', '', run.id), h('span', '', 'Started ', timeAgo(run.createdAt))),
-    !!run.sessionId && linkButton('Open chat', href('chat', run.agent, run.sessionId)),
-    cancel,
+    h(
+      'span',
+      'facts',
+      h('code', '', run.id),
+      h('span', '', 'Started ', timeAgo(run.createdAt), ' by ', h('strong', '', run.principal)),
+    ),
+    !!run.sessionId && owns(run.principal) && linkButton('Open chat', href('chat', run.agent, run.sessionId)),
+    (owns(run.principal) || hasScope('inspect')) && cancel,
   );
   page.classList.add('wide');
   fill(
     page,
     header,
+    reviewNote,
     h('div', 'card run-summary', input, figures.element),
     approvals.element,
     h('div', 'run-body', tree.element, details),
   );
-  const isLive = () => !model.isOver && !document.hidden;
+  let isClosed = false;
+  const isLive = () => !model.isOver && !isClosed && !document.hidden;
   every(CLOCK_MS, () => isLive() && draw(), signal);
   every(TOTAL_MS, () => isLive() && refreshTotal(), signal);
   draw();
-  await watchRun({ model, draw }, signal);
+  try {
+    await (mayReview ? reviewRun : watchRun)({ model, draw }, signal);
+  } catch (error) {
+    isClosed = true;
+    if (!isReviewer || !hasCode(error, 'RUN_NOT_FOUND') || model.deciders.has(me.principal)) throw error;
+    fill(page, closedToReviewer());
+  }
 }

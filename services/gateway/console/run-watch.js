@@ -1,6 +1,8 @@
 import { call, open } from './api.js';
 import { ask, follow } from './connection.js';
 import { oncePerFrame } from './dom.js';
+import { me } from './identity.js';
+import { inbox } from './inbox.js';
 import { messageOf, toast } from './widgets.js';
 
 /**
@@ -9,6 +11,8 @@ import { messageOf, toast } from './widgets.js';
  * @typedef {{model: RunModel, draw: () => void}} Display
  * @typedef {Required<import('./connection.js').Follower<{event: RunEvent}>>} RunFollower
  */
+
+const REVIEW_REFRESH_MS = 5000;
 
 /** @param {Display} display @returns {RunFollower} */
 function followerOf({ model, draw }) {
@@ -31,6 +35,40 @@ function followerOf({ model, draw }) {
  * @param {Display} display @param {AbortSignal} signal
  */
 export const watchRun = (display, signal) => follow(followerOf(display), signal);
+
+/**
+ * Resolves when one of a run's approvals has left the inbox, or else after a while.
+ * @param {RunModel} model @param {AbortSignal} signal @returns {Promise<void>}
+ */
+function timeToLookAgain(model, signal) {
+  return new Promise((resolve) => {
+    const timer = setTimeout(end, REVIEW_REFRESH_MS);
+    inbox.addEventListener('change', check, { signal });
+    function check() {
+      if ([...model.approvals.keys()].some((id) => !inbox.pending.has(id))) end();
+    }
+    function end() {
+      clearTimeout(timer);
+      inbox.removeEventListener('change', check);
+      resolve();
+    }
+  });
+}
+
+/**
+ * `watchRun` for a reviewer, whose stream ends after the events so far until they have decided an approval.
+ * @param {Display} display @param {AbortSignal} signal
+ */
+export async function reviewRun(display, signal) {
+  const { model } = display;
+  const follower = { ...followerOf(display), isOver: () => model.isOver || !model.deciders.has(me.principal) };
+  while (!model.isOver && !signal.aborted) {
+    // Begun first, so that a decision during the read is not missed.
+    const due = timeToLookAgain(model, signal);
+    await follow(follower, signal);
+    await due;
+  }
+}
 
 /**
  * Starts a run and watches it in one call. A watch that began after the start could miss the first words.

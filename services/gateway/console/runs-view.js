@@ -1,6 +1,7 @@
 import { ask } from './connection.js';
 import { arrange, fill, h } from './dom.js';
 import { duration } from './format.js';
+import { hasScope } from './identity.js';
 import { href, runsHref } from './routes.js';
 import { RUN_STATES, runStatus } from './status.js';
 import { cost, spendOf, tokens } from './usage.js';
@@ -17,9 +18,10 @@ const COLUMNS = ['Run', 'State', 'Started', 'Duration', 'Tokens', 'Cost'];
 function cells(run) {
   const spend = spendOf(run.usage);
   const agents = run.agentName && run.agentName !== run.agent ? `${run.agent} → ${run.agentName}` : run.agent;
+  const starter = run.principal && h('span', 'muted', ` for ${run.principal}`);
   const end = run.finishedAt ? Date.parse(run.finishedAt) : Date.now();
   return [
-    h('span', 'run-name', h('strong', '', agents), h('code', 'muted', run.id)),
+    h('span', 'run-name', h('span', '', h('strong', '', agents), starter), h('code', 'muted', run.id)),
     h('span', '', pill(runStatus(run))),
     h('span', 'muted', timeAgo(run.createdAt)),
     ...[duration(end - Date.parse(run.createdAt)), tokens(spend), cost(spend)].map((figure) =>
@@ -58,7 +60,7 @@ export async function runsView(page, { query, signal }) {
           'runs',
           'No runs yet',
           'Runs appear here as they start, from the API or from a chat.',
-          linkButton('Start a chat', href('chat'), 'primary'),
+          hasScope('run') && linkButton('Start a chat', href('chat'), 'primary'),
         );
 
   async function refresh() {
@@ -101,7 +103,8 @@ export async function runsView(page, { query, signal }) {
 
   const filters = h('div', { class: 'actions filters', onchange }, labelled('Agent', agent), labelled('State', state));
   await refresh();
-  fill(page, pageHeader('Runs', 'Each is one user turn, with all the work that it caused.', filters), list, pager);
+  const title = hasScope('inspect') ? 'Runs' : 'Your runs';
+  fill(page, pageHeader(title, 'Each is one user turn, with all the work that it caused.', filters), list, pager);
   while (!signal.aborted) {
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
     if (!document.hidden) await refresh();

@@ -45,9 +45,12 @@ export function runStatus(run) {
 /** @param {import('./types.js').Approval} approval */
 export const isPending = (approval) => approval.state === 'APPROVAL_STATE_PENDING';
 
+/** @param {import('./types.js').Approval} approval */
+export const takesAnswer = ({ kind }) => kind === 'APPROVAL_KIND_QUESTION' || kind === 'APPROVAL_KIND_CALLER';
+
 /** @param {import('./types.js').Approval} settled @returns {Status} */
-export function verdict({ state, kind }) {
-  const answers = kind === 'APPROVAL_KIND_QUESTION' || kind === 'APPROVAL_KIND_CALLER';
-  if (answers && state === 'APPROVAL_STATE_APPROVED') return { state: 'done', label: 'Answered' };
+export function verdict(settled) {
+  const { state } = settled;
+  if (takesAnswer(settled) && state === 'APPROVAL_STATE_APPROVED') return { state: 'done', label: 'Answered' };
   return VERDICTS[state] ?? { state: 'cancelled', label: 'Withdrawn' };
 }

@@ -16,6 +16,8 @@
  * @property {string[]} [subagents]
  * @property {string[]} [handoffs]
  * @property {boolean} [remote]
+ * @property {boolean} [entry]
+ * @property {boolean} [startable]
  */
 
 /**
@@ -34,7 +36,26 @@
  * @property {string[]} [roles]
  * @property {string} createdAt
  * @property {string} [expiresAt]
- * @property {{note?: string, argumentsJson?: string, decidedBy?: string}} [decision]
+ * @property {{note?: string, argumentsJson?: string, decidedBy?: string, decidedAt?: string}} [decision]
+ * @property {string} [requestedBy]
+ * @property {boolean} [excludesRequester]
+ * @property {boolean} [contentErased]
+ */
+
+/**
+ * @typedef {'run' | 'approve' | 'inspect' | 'admin'} Scope
+ * @typedef {{tenant: string, principal: string, scopes?: Scope[], roles?: string[]}} Identity
+ */
+
+/**
+ * @typedef {object} Memory
+ * @property {string} id
+ * @property {string} slot
+ * @property {string} scope
+ * @property {string} createdAt
+ * @property {string} [principal]
+ * @property {string} [sessionId]
+ * @property {string} [text]
  */
 
 /**
@@ -43,6 +64,7 @@
  * @property {string} agent
  * @property {string} state
  * @property {string} createdAt
+ * @property {string} [principal]
  * @property {string} [finishedAt]
  * @property {string} [sessionId]
  * @property {string} [finishReason]
@@ -92,6 +114,9 @@
  * @property {{run: Run}} CancelRun
  * @property {{event: RunEvent}} StreamRun
  * @property {{event: RunEvent}} WatchRun
+ * @property {{memories?: Memory[], nextPageToken?: string}} ListMemories
+ * @property {{deleted?: number}} DeleteMemories
+ * @property {Identity} GetIdentity
  */
 
 /**

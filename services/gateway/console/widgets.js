@@ -19,6 +19,39 @@ export const button = (label, onclick, style = '') =>
 /** @param {string} label @param {string} target */
 export const linkButton = (label, target, style = '') => h('a', { class: `button ${style}`, href: target }, label);
 
+export const startLink = () => linkButton('Go to the start page', href());
+
+/**
+ * A button for what cannot be undone, which asks first.
+ * @param {{label: string, question: string, consequence: string, no: string, yes: string}} wording
+ * @param {() => unknown} act
+ */
+export function confirmedButton({ label, question, consequence, no, yes }, act) {
+  /** @type {HTMLDialogElement} */
+  const dialog = h(
+    'dialog',
+    { class: 'card', 'aria-label': question },
+    h('h2', '', question),
+    h('p', 'muted', consequence),
+    h(
+      'div',
+      'actions',
+      button(no, () => dialog.close()),
+      button(yes, confirm, 'danger'),
+    ),
+  );
+  function confirm() {
+    dialog.close();
+    act();
+  }
+  return h(
+    'div',
+    '',
+    button(label, () => dialog.showModal(), 'danger'),
+    dialog,
+  );
+}
+
 /** @param {string} label @param {HTMLElement} control */
 export const labelled = (label, control) => h('label', 'field', h('span', '', label), control);
 
@@ -53,20 +86,10 @@ export const problemLine = () => h('p', { class: 'problem', role: 'alert' });
 /** @param {unknown} error */
 export function errorState(error) {
   if (hasCode(error, 'PERMISSION_DENIED')) {
-    return emptyState(
-      'key',
-      'This key cannot open this page',
-      messageOf(error),
-      linkButton('Go to approvals', href('approvals')),
-    );
+    return emptyState('key', 'This key cannot open this page', messageOf(error), startLink());
   }
   if (hasCode(error, 'RUN_NOT_FOUND')) {
-    return emptyState(
-      'runs',
-      'No such run',
-      'It was deleted, or belongs to another tenant.',
-      linkButton('All runs', href('runs')),
-    );
+    return emptyState('runs', 'No such run', 'It was deleted, or this key may not read it.', startLink());
   }
   return emptyState(
     'failed',
