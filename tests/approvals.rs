@@ -17,6 +17,7 @@ scenarios![
     the_client_supplies_a_caller_tools_result,
     the_leads_rule_decides_what_it_may,
     the_inbox_can_be_watched,
+    the_inbox_is_paged_from_either_end,
     webhooks_are_signed_and_retried_across_a_crash,
     once_takes_a_persons_plain_yes_in_the_same_conversation,
     of_decisions_made_at_once_through_two_gateways_one_counts,
@@ -230,6 +231,23 @@ async fn the_inbox_can_be_watched(mut s: Scenario) {
     Reply::read_until(&mut watch, text(&later.pending()[0]["approvalId"])).await;
     s.rpc("RunService/CancelRun", json!({ "runId": later.run_id() })).await;
     Reply::read_until(&mut watch, "APPROVAL_STATE_WITHDRAWN").await;
+}
+
+async fn the_inbox_is_paged_from_either_end(mut s: Scenario) {
+    payer(&mut s, json!({}));
+    let mut expected = Vec::new();
+    for _ in 0..3 {
+        expected.push(s.run("go", json!({})).await["pendingApprovals"][0]["id"].take());
+    }
+    for newest_first in [false, true] {
+        let mut request = json!({ "newestFirst": newest_first, "pageSize": 2 });
+        let first = s.rpc("ApprovalService/ListApprovals", request.clone()).await;
+        request["pageToken"] = first["nextPageToken"].clone();
+        let second = s.rpc("ApprovalService/ListApprovals", request).await;
+        assert_eq!(pluck(items(&first["approvals"]), "id"), json!(expected[..2]));
+        assert_eq!(pluck(items(&second["approvals"]), "id"), json!(expected[2..]));
+        expected.reverse();
+    }
 }
 
 async fn webhooks_are_signed_and_retried_across_a_crash(mut s: Scenario) {

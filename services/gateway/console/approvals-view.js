@@ -32,14 +32,15 @@ function settledRow(approval) {
 async function historyView(page, signal) {
   const list = await pagedList({
     async read(pageToken) {
-      const { approvals = [], nextPageToken } = await ask('ListApprovals', { includeSettled: true, pageToken }, signal);
+      const request = { includeSettled: true, newestFirst: true, pageToken };
+      const { approvals = [], nextPageToken } = await ask('ListApprovals', request, signal);
       return { items: approvals.filter((approval) => !isPending(approval)), nextPageToken };
     },
     row: settledRow,
     placeholder: emptyState('approvals', 'Nothing has been settled', 'Decisions are kept here, even of deleted runs.'),
   });
   const back = linkButton('Pending', href('approvals'));
-  fill(page, pageHeader('Settled approvals', 'Who decided what, from the oldest run on.', back), list);
+  fill(page, pageHeader('Settled approvals', 'Who decided what, newest run first.', back), list);
 }
 
 function placeholder() {

@@ -9,7 +9,7 @@ use retinue_proto::{
 use super::{
     Database, Error,
     Param::{Int, Text},
-    rows::{KeyedRow, Page, Params, Stored, oldest_first},
+    rows::{KeyedRow, Page, Params, Stored, newest_first, oldest_first},
 };
 
 /// What the `record` column holds.
@@ -26,17 +26,19 @@ impl Database {
         self.read(sql, &[Text(tenant), Text(id)]).await?.pop().map(decode).transpose()
     }
 
-    /// Those of the oldest run first.
+    /// In the order of their runs.
     pub async fn approvals(&self, tenant: &str, filter: &ListApprovalsRequest) -> Result<Page<Approval>, Error> {
         let size = page::size(filter.page_size);
-        let mut params = Params(vec![Text(tenant), Text(&filter.page_token), Int(size as i64 + 1)]);
+        let ordered = if filter.newest_first { newest_first } else { oldest_first };
+        let from = if filter.newest_first && filter.page_token.is_empty() { "~" } else { &filter.page_token };
+        let mut params = Params(vec![Text(tenant), Text(from), Int(size as i64 + 1)]);
         let pending = if filter.include_settled { "" } else { "pending AND" };
         let rest = match (params.bind_given(&filter.run_id), params.bind_given(&filter.requested_by)) {
-            (None, None) => oldest_first("tenant", "$1"),
-            (None, Some(requester)) => format!("tenant = $1 AND {}", oldest_first("requester", &requester)),
-            (Some(run), None) => format!("tenant || '' = $1 AND {}", oldest_first("run_id", &run)),
+            (None, None) => ordered("tenant", "$1"),
+            (None, Some(requester)) => format!("tenant = $1 AND {}", ordered("requester", &requester)),
+            (Some(run), None) => format!("tenant || '' = $1 AND {}", ordered("run_id", &run)),
             (Some(run), Some(requester)) => {
-                format!("tenant || '' = $1 AND requester || '' = {requester} AND {}", oldest_first("run_id", &run))
+                format!("tenant || '' = $1 AND requester || '' = {requester} AND {}", ordered("run_id", &run))
             }
         };
         let sql = format!("SELECT id, data FROM approvals WHERE {pending} {rest} LIMIT $3");

@@ -132,6 +132,7 @@ class Decision(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     DECIDED_BY_FIELD_NUMBER: _builtins.int
     DECIDED_AT_FIELD_NUMBER: _builtins.int
+    WITHHELD_FIELD_NUMBER: _builtins.int
     approved: _builtins.bool
     """Whether the call was approved or the question answered."""
     note: _builtins.str
@@ -142,6 +143,10 @@ class Decision(_message.Message):
     """The answer to a question, or the supplied result of a call."""
     decided_by: _builtins.str
     """The deciding principal, or `retinue:rule`, `retinue:mode`, `retinue:expiry` or `retinue:withdrawal`."""
+    withheld: _builtins.bool
+    """Whether its text went straight to the agent's guardrails, which may mask some of it. An answer, a result or an edit
+    is then empty here, as is a rejection's note. The call's result has what passed.
+    """
     @_builtins.property
     def decided_at(self) -> _timestamp_pb2.Timestamp:
         """When it was settled."""
@@ -155,10 +160,11 @@ class Decision(_message.Message):
         result: _builtins.str | None = ...,
         decided_by: _builtins.str = ...,
         decided_at: _timestamp_pb2.Timestamp | None = ...,
+        withheld: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_arguments_json", b"_arguments_json", "_result", b"_result", "arguments_json", b"arguments_json", "decided_at", b"decided_at", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arguments_json", b"_arguments_json", "_result", b"_result", "approved", b"approved", "arguments_json", b"arguments_json", "decided_at", b"decided_at", "decided_by", b"decided_by", "note", b"note", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_arguments_json", b"_arguments_json", "_result", b"_result", "approved", b"approved", "arguments_json", b"arguments_json", "decided_at", b"decided_at", "decided_by", b"decided_by", "note", b"note", "result", b"result", "withheld", b"withheld"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__arguments_json: _TypeAlias = _typing.Literal["arguments_json"]  # noqa: Y015
     _WhichOneofArgType__arguments_json: _TypeAlias = _typing.Literal["_arguments_json", b"_arguments_json"]  # noqa: Y015
@@ -288,6 +294,7 @@ class ListApprovalsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     REQUESTED_BY_FIELD_NUMBER: _builtins.int
+    NEWEST_FIRST_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """Only those of this run."""
     include_settled: _builtins.bool
@@ -298,6 +305,8 @@ class ListApprovalsRequest(_message.Message):
     """The `next_page_token` of the previous page."""
     requested_by: _builtins.str
     """Only those of this principal's runs. With neither `approve` nor `inspect`, it is always the caller."""
+    newest_first: _builtins.bool
+    """Start with those of the newest run, and not of the oldest."""
     def __init__(
         self,
         *,
@@ -306,10 +315,11 @@ class ListApprovalsRequest(_message.Message):
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         requested_by: _builtins.str = ...,
+        newest_first: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_settled", b"include_settled", "page_size", b"page_size", "page_token", b"page_token", "requested_by", b"requested_by", "run_id", b"run_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["include_settled", b"include_settled", "newest_first", b"newest_first", "page_size", b"page_size", "page_token", b"page_token", "requested_by", b"requested_by", "run_id", b"run_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

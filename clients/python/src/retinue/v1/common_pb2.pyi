@@ -373,7 +373,7 @@ class ToolCall(_message.Message):
     name: _builtins.str
     """The tool's name."""
     arguments_json: _builtins.str
-    """The arguments, as the model wrote them."""
+    """The arguments as the model wrote them, less what guardrails mask."""
     def __init__(
         self,
         *,

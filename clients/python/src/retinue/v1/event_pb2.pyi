@@ -312,7 +312,7 @@ class ToolStart(_message.Message):
     tool_name: _builtins.str
     """The tool."""
     arguments_json: _builtins.str
-    """The arguments, as the model wrote them; they may not be valid JSON."""
+    """The arguments as the model wrote them, less what guardrails mask. They may not be valid JSON."""
     def __init__(
         self,
         *,

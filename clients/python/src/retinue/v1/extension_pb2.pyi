@@ -29,7 +29,7 @@ class _GuardrailStageEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Guardr
     GUARDRAIL_STAGE_UNSPECIFIED: _GuardrailStage.ValueType  # 0
     """Never sent."""
     GUARDRAIL_STAGE_INPUT: _GuardrailStage.ValueType  # 1
-    """The user's message, or a sub-agent's prompt."""
+    """What the model reads from people or other agents: a message, an answer, a sub-agent's result and the like."""
     GUARDRAIL_STAGE_OUTPUT: _GuardrailStage.ValueType  # 2
     """The text of a model's reply."""
     GUARDRAIL_STAGE_TOOL: _GuardrailStage.ValueType  # 3
@@ -41,7 +41,7 @@ class GuardrailStage(_GuardrailStage, metaclass=_GuardrailStageEnumTypeWrapper):
 GUARDRAIL_STAGE_UNSPECIFIED: GuardrailStage.ValueType  # 0
 """Never sent."""
 GUARDRAIL_STAGE_INPUT: GuardrailStage.ValueType  # 1
-"""The user's message, or a sub-agent's prompt."""
+"""What the model reads from people or other agents: a message, an answer, a sub-agent's result and the like."""
 GUARDRAIL_STAGE_OUTPUT: GuardrailStage.ValueType  # 2
 """The text of a model's reply."""
 GUARDRAIL_STAGE_TOOL: GuardrailStage.ValueType  # 3
@@ -280,12 +280,15 @@ class BeforeModelRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     MESSAGES_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hook."""
     model: _builtins.str
     """The `provider/model`."""
     step: _builtins.int
     """The step's number in the turn."""
+    summary: _builtins.bool
+    """Whether the call asks for a summary of the conversation, and not for the step's reply."""
     @_builtins.property
     def context(self) -> Global___CallContext:
         """Who and where."""
@@ -302,10 +305,11 @@ class BeforeModelRequest(_message.Message):
         model: _builtins.str = ...,
         step: _builtins.int = ...,
         messages: _abc.Iterable[_common_pb2.Message] | None = ...,
+        summary: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "messages", b"messages", "model", b"model", "name", b"name", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "messages", b"messages", "model", b"model", "name", b"name", "step", b"step", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -340,12 +344,15 @@ class AfterModelRequest(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     REPLY_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hook."""
     model: _builtins.str
     """The `provider/model` that replied."""
     step: _builtins.int
     """The step's number in the turn."""
+    summary: _builtins.bool
+    """Whether the reply is a summary of the conversation."""
     @_builtins.property
     def context(self) -> Global___CallContext:
         """Who and where."""
@@ -367,10 +374,11 @@ class AfterModelRequest(_message.Message):
         step: _builtins.int = ...,
         reply: _common_pb2.Message | None = ...,
         usage: _common_pb2.Usage | None = ...,
+        summary: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "reply", b"reply", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "model", b"model", "name", b"name", "reply", b"reply", "step", b"step", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "model", b"model", "name", b"name", "reply", b"reply", "step", b"step", "summary", b"summary", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -129,14 +129,14 @@ class ExtensionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def BeforeModel(self, request, context):
-        """A hook before each step's model call. An error from any hook ends the whole run.
+        """A hook before each model call, a summary's too. An error from any hook ends the whole run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def AfterModel(self, request, context):
-        """A hook after each step's model call, before its calls run.
+        """A hook after each model call, before its calls run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

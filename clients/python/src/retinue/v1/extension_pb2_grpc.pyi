@@ -43,9 +43,9 @@ class ExtensionServiceStub:
     CallTool: _grpc.UnaryUnaryMultiCallable[_extension_pb2.CallToolRequest, _extension_pb2.CallToolResponse]
     """Runs a tool. A gRPC error is an error result for the model."""
     BeforeModel: _grpc.UnaryUnaryMultiCallable[_extension_pb2.BeforeModelRequest, _extension_pb2.BeforeModelResponse]
-    """A hook before each step's model call. An error from any hook ends the whole run."""
+    """A hook before each model call, a summary's too. An error from any hook ends the whole run."""
     AfterModel: _grpc.UnaryUnaryMultiCallable[_extension_pb2.AfterModelRequest, _extension_pb2.AfterModelResponse]
-    """A hook after each step's model call, before its calls run."""
+    """A hook after each model call, before its calls run."""
     BeforeTool: _grpc.UnaryUnaryMultiCallable[_extension_pb2.BeforeToolRequest, _extension_pb2.BeforeToolResponse]
     """A hook before a call. It may deny the call, replace its arguments or supply its result."""
     AfterTool: _grpc.UnaryUnaryMultiCallable[_extension_pb2.AfterToolRequest, _extension_pb2.AfterToolResponse]
@@ -80,9 +80,9 @@ class ExtensionServiceAsyncStub(ExtensionServiceStub):
     CallTool: _aio.UnaryUnaryMultiCallable[_extension_pb2.CallToolRequest, _extension_pb2.CallToolResponse]  # type: ignore[assignment]
     """Runs a tool. A gRPC error is an error result for the model."""
     BeforeModel: _aio.UnaryUnaryMultiCallable[_extension_pb2.BeforeModelRequest, _extension_pb2.BeforeModelResponse]  # type: ignore[assignment]
-    """A hook before each step's model call. An error from any hook ends the whole run."""
+    """A hook before each model call, a summary's too. An error from any hook ends the whole run."""
     AfterModel: _aio.UnaryUnaryMultiCallable[_extension_pb2.AfterModelRequest, _extension_pb2.AfterModelResponse]  # type: ignore[assignment]
-    """A hook after each step's model call, before its calls run."""
+    """A hook after each model call, before its calls run."""
     BeforeTool: _aio.UnaryUnaryMultiCallable[_extension_pb2.BeforeToolRequest, _extension_pb2.BeforeToolResponse]  # type: ignore[assignment]
     """A hook before a call. It may deny the call, replace its arguments or supply its result."""
     AfterTool: _aio.UnaryUnaryMultiCallable[_extension_pb2.AfterToolRequest, _extension_pb2.AfterToolResponse]  # type: ignore[assignment]
@@ -132,7 +132,7 @@ class ExtensionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _extension_pb2.BeforeModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_extension_pb2.BeforeModelResponse, _abc.Awaitable[_extension_pb2.BeforeModelResponse]]:
-        """A hook before each step's model call. An error from any hook ends the whole run."""
+        """A hook before each model call, a summary's too. An error from any hook ends the whole run."""
 
     @_abc_1.abstractmethod
     def AfterModel(
@@ -140,7 +140,7 @@ class ExtensionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _extension_pb2.AfterModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_extension_pb2.AfterModelResponse, _abc.Awaitable[_extension_pb2.AfterModelResponse]]:
-        """A hook after each step's model call, before its calls run."""
+        """A hook after each model call, before its calls run."""
 
     @_abc_1.abstractmethod
     def BeforeTool(
