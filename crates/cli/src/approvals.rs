@@ -122,6 +122,10 @@ fn show(approval: &Approval, json: bool) -> io::Result<()> {
         ("Edited to", decision.arguments_json.unwrap_or_default()),
         ("Answer", decision.result.unwrap_or_default()),
         ("Note", decision.note),
+        (
+            "Withheld",
+            if decision.withheld { "its text went to the agent's guardrails".to_owned() } else { String::new() },
+        ),
         ("Content", if approval.content_erased { "deleted with its run".to_owned() } else { String::new() }),
     ])
 }

@@ -217,7 +217,8 @@ export class RunModel {
     const call = this.#calls.get(approval.toolCallId);
     if (!call) return;
     call.approval = approval;
-    call.argumentsJson = approval.decision?.argumentsJson ?? call.argumentsJson;
+    // An edit that went straight to the guardrails is empty.
+    call.argumentsJson = approval.decision?.argumentsJson || call.argumentsJson;
     call.held = { from: call.held?.from ?? at, to: isPending(approval) ? undefined : at };
     this.changed.add(call);
   }

@@ -116,7 +116,7 @@ export class Span extends Outline {
   get decision() {
     if (!this.approval || this.awaitsPerson) return '';
     const { decidedBy, argumentsJson } = this.approval.decision ?? {};
-    return `${verdict(this.approval).label} by ${decidedBy}${argumentsJson ? ', with edited arguments' : ''}`;
+    return `${verdict(this.approval).label} by ${decidedBy}${argumentsJson === undefined ? '' : ', with edited arguments'}`;
   }
 
   /** @param {Status} outcome */
