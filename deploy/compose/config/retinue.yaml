@@ -2,7 +2,7 @@
 
 auth:
   api_keys:
-    operator: { key_env: RETINUE_API_KEY, scopes: [run, approve, admin] }
+    operator: { key_env: RETINUE_API_KEY, scopes: [run, inspect, approve, admin] }
   mesh_token_env: RETINUE_MESH_TOKEN
   metrics_token_env: RETINUE_METRICS_TOKEN
 

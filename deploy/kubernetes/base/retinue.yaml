@@ -4,7 +4,7 @@ auth:
   mesh_token_env: MESH_TOKEN
   metrics_token_env: METRICS_TOKEN
   api_keys:
-    admin: { key_env: ADMIN_KEY, scopes: [run, approve, admin] }
+    admin: { key_env: ADMIN_KEY, scopes: [run, inspect, approve, admin] }
 
 providers:
   demo: { api: script, file: script.yaml }
