@@ -13,19 +13,21 @@ auth:
   metrics_token_file: metrics.txt
   api_keys:
     shop: { key_env: SHOP_KEY, tenant: acme, scopes: [run], roles: [finance] }
+    shop-next: { key_file: shop.txt, principal: shop, tenant: acme, scopes: [run, inspect], agents: [lead] }
   oidc:
-    corp: { issuer: "https://login.example.com", audience: retinue, tenant_claim: org, roles_claim: a.b }
+    corp: { issuer: "https://login.example.com", audience: retinue, tenant_claim: org, roles_claim: a.b, agents: [] }
 webhooks:
   desk: { url: "http://127.0.0.1:8081", secret_env: HOOK_SECRET, events: [run.done] }
 extensions:
   ops: { url: "http://127.0.0.1:50051", timeout: 500ms, tools: { roll.back: { needs_approval: once } } }
   other: { url_env: OTHER_URL }
 mcp_servers:
-  time: { command: [mcp-server-time], trust_annotations: true }
+  time: { command: [mcp-server-time], trust_annotations: true, isolation: session, max_instances: 8, idle_timeout: 1m }
   tickets: { http: { url: "http://127.0.0.1:8082/mcp" }, approval_roles: [finance], approval_expires: 2 days }
 tools:
   find: { http: { url: "http://127.0.0.1:8081", token_env: TOKEN }, needs_approval: { extension: ops/risky } }
   count: { command: { run: [wc], env: [LANG], sandbox: true, read: [a.csv] }, needs_approval: true, caller: false }
+  pay: { command: { run: [pay], plain_env: [REGION] }, self_approval: false }
   page: { extension: ops/page, input: { properties: { to: { type: string } } }, idempotent: true }
   paste: { caller: true, read_only: true }
   ask: { delegate: critic }
@@ -33,6 +35,7 @@ tools:
 agents:
   lead:
     model: local/large
+    entry: true
     fallback_models: [openai/gpt-5-mini]
     temperature: 0.5
     max_output_tokens: 100

@@ -141,7 +141,8 @@ def test_both_have_the_same_bounds_on_whole_numbers(config, read):
     bounds = {}
     for value, rule in maps(config):
         for key, child in rule["properties"].items():
-            if "maximum" in (form := forms(child)[0]) and (id(rule), key) not in bounds:
+            form = next((form for form in forms(child) if "maximum" in form), None)
+            if form and (id(rule), key) not in bounds:
                 with changed(value, key, -1):
                     bounds[id(rule), key] = f"from {form['minimum']} to {form['maximum']}", read(config)
     assert bounds
@@ -157,3 +158,17 @@ def test_the_schema_takes_an_empty_value_wherever_the_reader_does(config, read):
                     assert read(config) != [], key
     emptied = {"providers": {"openai": None}, "tools": None, "agents": {"a": {"model": "openai/m", "remote": None}}}
     assert (read(emptied), schema_problems(emptied)) == ([], [])
+
+
+def test_the_schema_refuses_a_safety_key_without_a_value(config, read):
+    refused, probed = set(), set()
+    for value, rule in maps(config):
+        for key, child in rule["properties"].items():
+            if (id(rule), key) in probed:
+                continue
+            probed.add((id(rule), key))
+            with changed(value, key, None):
+                if any(f"`{key}` has no value" in problem["cause"] for problem in read(config)):
+                    refused.add(key)
+                    assert not Draft7Validator(SCHEMA).evolve(schema=child).is_valid(None), key
+    assert {"needs_approval", "api_keys", "token_env"} <= refused
