@@ -79,14 +79,33 @@ pub fn unanswered(url: &Url, error: reqwest::Error) -> String {
 
 /// Removes a secret that a server has echoed, as it is or with any of the escapes of JSON and URLs.
 pub fn redact(text: String, secret: Option<&SecretString>) -> String {
-    let Some(secret) = secret.map(ExposeSecret::expose_secret) else { return text };
-    if !text.contains(['\\', '%']) {
-        return if text.contains(secret) { text.replace(secret, REDACTED) } else { text };
+    redact_all(text, secret.map_or(&[], std::slice::from_ref))
+}
+
+/// The same for several. Where two start at one place, the earlier in `secrets` is removed.
+pub fn redact_all(text: String, secrets: &[SecretString]) -> String {
+    let secrets = secrets.iter().map(ExposeSecret::expose_secret);
+    if !text.contains(['\\', '%']) && secrets.clone().all(|secret| !text.contains(secret)) {
+        return text;
     }
-    let (mut clean, mut rest) = (String::with_capacity(text.len()), text.as_str());
+    // By first byte, so that most places in the text are compared with no secret at all.
+    let mut starting_with = vec![Vec::new(); 256];
+    for secret in secrets.filter(|secret| !secret.is_empty()) {
+        starting_with[usize::from(secret.as_bytes()[0])].push(secret);
+    }
+    let mut clean = String::with_capacity(text.len());
+    let mut rest = text.as_str();
     while let Some(first) = rest.chars().next() {
-        match secret.chars().try_fold(rest, strip_spelling) {
-            Some(after) => (clean, rest) = (clean + REDACTED, after),
+        let after_secret = readings(rest).find_map(|(letter, _)| {
+            let first_byte = letter.encode_utf8(&mut [0; 4]).as_bytes()[0];
+            let mut candidates = starting_with[usize::from(first_byte)].iter();
+            candidates.find_map(|secret| secret.chars().try_fold(rest, strip_spelling))
+        });
+        match after_secret {
+            Some(after) => {
+                clean.push_str(REDACTED);
+                rest = after;
+            }
             None => {
                 clean.push(first);
                 rest = &rest[first.len_utf8()..];
@@ -98,14 +117,26 @@ pub fn redact(text: String, secret: Option<&SecretString>) -> String {
 
 /// What follows, if `text` starts with some way to write `letter`.
 fn strip_spelling(text: &str, letter: char) -> Option<&str> {
+    readings(text).find(|(read, _)| *read == letter).map(|(_, rest)| rest)
+}
+
+/// Each letter that the start of `text` may stand for, with what follows it.
+fn readings(text: &str) -> impl Iterator<Item = (char, &str)> {
     let coded = |marker: &str, digits: usize| {
         let (code, rest) = text.strip_prefix(marker)?.split_at_checked(digits)?;
-        (u32::from_str_radix(code, 16) == Ok(letter.into())).then_some(rest)
+        Some((char::from_u32(u32::from_str_radix(code, 16).ok()?)?, rest))
     };
-    coded("\\u", 4)
-        .or_else(|| coded("%", 2))
-        .or_else(|| text.strip_prefix(letter))
-        .or_else(|| text.strip_prefix('\\')?.strip_prefix(letter))
+    let readings = match text.as_bytes().first() {
+        Some(b'\\') => [coded("\\u", 4), first_letter(text), first_letter(&text[1..])],
+        Some(b'%') => [coded("%", 2), first_letter(text), None],
+        _ => [first_letter(text), None, None],
+    };
+    readings.into_iter().flatten()
+}
+
+fn first_letter(text: &str) -> Option<(char, &str)> {
+    let mut letters = text.chars();
+    Some((letters.next()?, letters.as_str()))
 }
 
 /// Up to `limit` bytes of a body as text, and whether that was all of it.

@@ -5,6 +5,7 @@ use std::env;
 use retinue_config::Command;
 use retinue_mesh::web;
 use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
 use url::Url;
 
 /// Variables that describe the machine. Programs print their values for good reasons.
@@ -13,8 +14,11 @@ const ORDINARY: [&str; 11] =
 /// A shorter value, such as `1` or `debug`, would be found all over ordinary output.
 const MIN_BYTES: usize = 8;
 /// A variable with one of these words in its name is a secret even if it is short.
-const SECRET_WORDS: [&str; 6] = ["KEY", "TOKEN", "SECRET", "PASS", "PASSWORD", "PIN"];
+const SECRET_WORDS: [&str; 11] =
+    ["KEY", "TOKEN", "SECRET", "PASS", "PASSWORD", "PASSWD", "PWD", "PIN", "AUTH", "CREDENTIAL", "CREDENTIALS"];
 const MIN_NAMED_BYTES: usize = 4;
+/// As in `USE_AUTH=true`.
+const SWITCHES: [&str; 8] = ["true", "false", "True", "False", "TRUE", "FALSE", "none", "null"];
 
 /// Longest first, so that a secret which holds another is removed whole.
 #[derive(Default)]
@@ -35,27 +39,14 @@ impl Secrets {
             if ORDINARY.contains(&name) || name.starts_with("LC_") {
                 continue;
             }
-            let name = name.to_uppercase();
-            let is_named_secret = name.split('_').any(|part| SECRET_WORDS.iter().any(|word| part.ends_with(word)));
-            let min_bytes = if is_named_secret { MIN_NAMED_BYTES } else { MIN_BYTES };
-            // By the line, so that a key is found however its line ends are written.
-            let lines = value.lines().map(str::trim).filter(|line| line.len() >= min_bytes);
-            secrets.extend(lines.map(str::to_owned));
-            if let Ok(url) = Url::parse(value.trim())
-                && let Some(password) = url.password()
-            {
-                let password = percent_encoding::percent_decode_str(password).decode_utf8_lossy();
-                if password.len() >= MIN_NAMED_BYTES {
-                    secrets.push(password.into_owned());
-                }
-            }
+            collect(name, &value, &mut secrets);
         }
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         Self(secrets.into_iter().map(SecretString::from).collect())
     }
 
     pub fn redact(&self, text: String) -> String {
-        self.0.iter().fold(text, |text, secret| web::redact(text, Some(secret)))
+        web::redact_all(text, &self.0)
     }
 
     /// The same for a text that was cut short, and so may end in the first part of a secret.
@@ -70,6 +61,39 @@ impl Secrets {
         }
         text
     }
+}
+
+/// A value, and the parts of it that a program may print by themselves.
+fn collect(name: &str, value: &str, secrets: &mut Vec<String>) {
+    let value = value.trim();
+    let min_bytes = if is_named_secret(name) { MIN_NAMED_BYTES } else { MIN_BYTES };
+    // By the line, so that a key is found however its line ends are written.
+    let lines = value.lines().map(str::trim).filter(|line| line.len() >= min_bytes && !SWITCHES.contains(line));
+    secrets.extend(lines.map(str::to_owned));
+    if let Some(token) = value.strip_prefix("Bearer ").or(value.strip_prefix("Basic ")) {
+        collect("TOKEN", token, secrets);
+    }
+    if let Ok(url) = Url::parse(value) {
+        if let Some(password) = url.password() {
+            collect("PASSWORD", &percent_encoding::percent_decode_str(password).decode_utf8_lossy(), secrets);
+        }
+        for (key, part) in url.query_pairs().filter(|(key, _)| is_named_secret(key)) {
+            collect(&key, &part, secrets);
+        }
+    }
+    if let Ok(Value::Object(fields)) = serde_json::from_str(value) {
+        for (key, field) in &fields {
+            match field {
+                Value::String(part) if is_named_secret(key) => collect(key, part, secrets),
+                Value::Object(_) => collect(key, &field.to_string(), secrets),
+                _ => {}
+            }
+        }
+    }
+}
+
+fn is_named_secret(name: &str) -> bool {
+    name.to_uppercase().split(['_', '-']).any(|part| SECRET_WORDS.iter().any(|word| part.ends_with(word)))
 }
 
 #[cfg(test)]
@@ -91,6 +115,19 @@ mod tests {
     fn ordinary_and_short_values_stay_unless_their_name_says_secret() {
         let secrets = secrets(&[("HOME", "/home/someone"), ("MODE", "debug"), ("PGPASSWORD", "s3cr")]);
         assert_eq!(secrets.redact("/home/someone debug s3cr".to_owned()), "/home/someone debug [redacted]");
+    }
+
+    #[test]
+    fn the_secret_parts_of_a_header_a_query_and_a_json_credential_are_found_by_themselves() {
+        let secrets = secrets(&[
+            ("MYSQL_PWD", "hunter2"),
+            ("HEADER", "Bearer tok_1"),
+            ("FEED", "https://feed.example/v1?format=json&api_key=key_2"),
+            ("ACCOUNT", r#"{"type": "service", "login": {"private_key": "line_3\nline_4"}}"#),
+            ("CACHE_BYPASS", "true"),
+        ]);
+        let clean = secrets.redact("hunter2 tok_1 key_2 line_3 line_4 json service true".to_owned());
+        assert_eq!(clean, "[redacted] ".repeat(5) + "json service true");
     }
 
     #[test]
