@@ -24,6 +24,11 @@ impl ListingCache {
         self.0.is_none()
     }
 
+    /// The last list, however old.
+    pub fn last_tools(&self) -> Option<Vec<Arc<Tool>>> {
+        self.0.as_ref()?.0.as_ref().ok().cloned()
+    }
+
     /// Awaits `ask` only if the last listing has run out. While the source is away its last list stands, so that only
     /// calls to it fail and not whole runs.
     pub async fn get(

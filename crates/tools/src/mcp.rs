@@ -73,6 +73,10 @@ impl Server {
             return self.own_tools(&instance, &key, site).await;
         }
         let mut common = self.common_listing.lock().await;
+        // A fresher list is not worth a wait, or another caller's state.
+        if let Some(tools) = common.last_tools().filter(|_| !self.instances.has_room_for(&key)) {
+            return Ok(tools);
+        }
         let mut refreshed = common.clone();
         let mut asked = None;
         let list = async {

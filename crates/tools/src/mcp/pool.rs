@@ -45,6 +45,12 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Default + Send + Sync + 'static> 
         lock(&self.entries).get_mut(key).map(|entry| self.check_out(key, entry))
     }
 
+    /// Whether the key could have an instance without waiting, and without another's being dropped.
+    pub fn has_room_for(&self, key: &K) -> bool {
+        let entries = lock(&self.entries);
+        entries.len() < self.capacity || entries.contains_key(key)
+    }
+
     /// The key's instance, or a new one. It waits while the pool is full of instances that are in use.
     pub async fn acquire(self: &Arc<Self>, key: &K) -> Checkout<K, T> {
         loop {
