@@ -94,7 +94,7 @@ fn is_forwarded(version: Version, headers: &HeaderMap) -> bool {
 /// Guards a port between services: by the mesh's token if there is one, or else as a local port.
 pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
     let token = token.map(Credential::new);
-    routes.layer(axum::middleware::from_fn(move |request: Request, next: Next| {
+    crate::format::serve_every_format(routes).layer(axum::middleware::from_fn(move |request: Request, next: Next| {
         let verdict = match &token {
             _ if is_health_check(request.uri()) => Ok(()),
             Some(token) if token.is_presented(request.headers()) => Ok(()),

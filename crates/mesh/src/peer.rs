@@ -202,8 +202,9 @@ fn update<C: Client>(known: &mut BTreeMap<String, C>, addresses: BTreeMap<String
         if let Entry::Vacant(place) = known.entry(address) {
             match connect_as(place.key(), Some(&name), trust) {
                 Ok(channel) => {
-                    let channel =
-                        channel.map_result(|response: Result<_, Status>| response.and_then(format::require_current));
+                    let channel = channel
+                        .map_request(format::ask_for_current)
+                        .map_result(|response: Result<_, Status>| response.and_then(format::require_current));
                     place.insert(C::over(Channel::new(channel)));
                 }
                 Err(error) => tracing::warn!("cannot use {}: {}", place.key(), crate::web::root_cause(&*error)),
