@@ -91,6 +91,13 @@ impl Expression {
             item.reject(cause, "join fewer texts and lists, or move it to an extension");
             return None;
         }
+        if cost.has_computed_pattern && !item.is_stored() {
+            item.reject(
+                "the pattern of `matches` is not a literal text",
+                "write the pattern out, or move it to an extension",
+            );
+            return None;
+        }
         // Macros such as `exists(x, …)` bind names of their own.
         let bound = |name: &str| name.starts_with('@') || source.replace(' ', "").contains(&format!("({name},"));
         let references = program.references();

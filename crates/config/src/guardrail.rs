@@ -58,8 +58,13 @@ impl Guardrail {
         let stage = |item: &Item<'_>| {
             item.choice(&[Stage::Input, Stage::Output, Stage::Tool].map(|stage| (stage.word(), stage)))
         };
-        let stages = fields
-            .require("on", "[input, output, tool]", |item| Some(item.one_or_more().iter().filter_map(stage).collect()));
+        let stages = fields.require("on", "[input, output, tool]", |item| {
+            let named = item.one_or_more();
+            if named.is_empty() {
+                item.reject_as_empty("on");
+            }
+            Some(named.iter().filter_map(stage).collect())
+        });
         let (tools, message) = (
             fields.get("tools").map(|item| crate::policy::read_tool_names(&item, names)),
             fields.read("message", Item::text),

@@ -16,8 +16,8 @@ use crate::{
 const MAX_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// Keys whose absence allows more. One that is there without a value is a mistake, such as a template's variable that
-/// was not set. The same goes for the keys that name secrets.
-const SAFETY_KEYS: [&str; 42] = [
+/// was not set. The same goes for the keys that name secrets or a token's claims.
+const SAFETY_KEYS: [&str; 40] = [
     "after_model",
     "after_tool",
     "api_keys",
@@ -55,10 +55,8 @@ const SAFETY_KEYS: [&str; 42] = [
     "idempotent",
     "sandbox",
     "scopes",
-    "scopes_claim",
     "self_approval",
     "tenant",
-    "tenant_claim",
     "when",
 ];
 
@@ -290,10 +288,23 @@ pub(crate) struct Fields<'a> {
     known: Vec<String>,
 }
 
+impl Item<'_> {
+    /// Whether it is part of a stored definition, which was once accepted and must stay valid.
+    pub fn is_stored(&self) -> bool {
+        self.reader.is_stored
+    }
+
+    pub fn reject_as_empty(&self, key: &str) {
+        if !self.is_stored() {
+            self.reject(format!("`{key}` has no value"), "give it one, or remove the key");
+        }
+    }
+}
+
 impl<'a> Fields<'a> {
     /// A key that is present but empty counts as absent, unless safety depends on it.
     pub fn get(&mut self, key: &str) -> Option<Item<'a>> {
-        if SAFETY_KEYS.contains(&key) || key.ends_with("_env") || key.ends_with("_file") {
+        if SAFETY_KEYS.contains(&key) || ["_env", "_file", "_claim"].iter().any(|end| key.ends_with(end)) {
             return self.get_with_value(key);
         }
         self.take(key).filter(|item| !item.is_null())
@@ -302,8 +313,8 @@ impl<'a> Fields<'a> {
     /// The same for a key that must have a value if it is there.
     pub fn get_with_value(&mut self, key: &str) -> Option<Item<'a>> {
         let item = self.take(key)?;
-        if item.is_null() && !item.reader.is_stored {
-            item.reject(format!("`{key}` has no value"), "give it one, or remove the key");
+        if item.is_null() {
+            item.reject_as_empty(key);
         }
         Some(item).filter(|item| !item.is_null())
     }

@@ -98,8 +98,12 @@ pub(crate) fn read_all(
     }
     let read = |(name, item): &(&str, Item<'_>), is_extension: bool| {
         let mut fields = item.fields();
-        let own_settings =
-            |(tool, item): (&str, Item<'_>)| (tool.to_owned(), Settings::read(&mut item.fields(), names));
+        let own_settings = |(tool, item): (&str, Item<'_>)| {
+            if item.is_null() {
+                item.reject_as_empty(tool);
+            }
+            (tool.to_owned(), Settings::read(&mut item.fields(), names))
+        };
         let source = Source {
             name: (*name).to_owned(),
             trusted: is_extension || fields.flag("trust_annotations"),

@@ -225,6 +225,11 @@ agents:
     for key in keys {
         assert!(found.iter().any(|problem| problem.contains(&format!("`{key}` has no value"))), "{key}: {found:#?}");
     }
+    let empty = "
+mcp_servers: { files: { command: [serve], tools: { write: } } }
+agents: { lead: { model: openai/m, guardrails: [{ on: [], max_length: 9 }] } }
+";
+    assert_problems(empty, &["`write` has no value", "`on` has no value"]);
     let definition = [("own", r#"{"model": "openai/m", "sandbox": null}"#)];
     assert!(parse(TEAM).unwrap().with_new_registered(definition, Some("own")).is_err());
 }
@@ -242,4 +247,6 @@ fn a_condition_that_can_double_its_way_out_of_memory_is_refused() {
     let ordinary =
         format!("args.a + args.b > 9 || args.l.filter(x, x > 1).map(x, x + 1).exists(x, x in [{}])", names.join(","));
     parse(&tool(ordinary)).unwrap();
+    assert_problems(&tool("args.text.matches(args.pattern)".to_owned()), &["not a literal"]);
+    parse(&tool("args.text.matches('^a+$') || matches(args.text, 'b')".to_owned())).unwrap();
 }

@@ -18,6 +18,9 @@ use tokio::sync::Semaphore;
 /// Processor time and not time on the clock, so that a busy machine fails no condition that an idle one would pass.
 const TIME_LIMIT: Duration = Duration::from_millis(250);
 
+/// So that one principal's long match does not hold the only thread.
+const MIN_THREADS: usize = 4;
+
 type Queue = tokio::sync::Mutex<()>;
 
 pub(crate) struct Evaluator {
@@ -29,7 +32,7 @@ pub(crate) struct Evaluator {
 impl Evaluator {
     pub fn new() -> Self {
         let half_the_cores = thread::available_parallelism().map_or(1, NonZero::get).div_ceil(2);
-        Self { threads: Arc::new(Semaphore::new(half_the_cores)), queues: Mutex::default() }
+        Self { threads: Arc::new(Semaphore::new(half_the_cores.max(MIN_THREADS))), queues: Mutex::default() }
     }
 
     /// `None` if it cannot be evaluated, or not within the limit.

@@ -20,6 +20,9 @@ pub(super) struct Cost {
     largest_value: u64,
     /// Whether it has a loop or a regular expression, which can take far longer than reading the variables.
     pub can_be_slow: bool,
+    /// Whether a regular expression comes from its variables. One match cannot be interrupted, and a pattern that is
+    /// chosen for it can take minutes.
+    pub has_computed_pattern: bool,
 }
 
 impl Cost {
@@ -43,7 +46,11 @@ impl Cost {
             Expr::Map(map) => total(map.entries.iter().map(|entry| self.size_of_entry(&entry.expr, bound))),
             Expr::Struct(fields) => total(fields.entries.iter().map(|entry| self.size_of_entry(&entry.expr, bound))),
             Expr::Call(call) => {
-                self.can_be_slow |= call.func_name == "matches";
+                if call.func_name == "matches" {
+                    self.can_be_slow = true;
+                    self.has_computed_pattern |=
+                        call.args.last().is_some_and(|pattern| !matches!(pattern.expr, Expr::Literal(_)));
+                }
                 let operands = call.target.as_deref().into_iter().chain(&call.args);
                 let sizes = operands.map(|operand| self.size(operand, bound));
                 if call.func_name == operators::ADD { total(sizes) } else { sizes.max().unwrap_or(LITERAL) }
