@@ -5,6 +5,7 @@ use futures::future::join_all;
 use crate::support::*;
 
 scenarios![
+    an_agent_stays_its_leads_when_that_stops_being_valid,
     only_entries_can_be_started_without_admin,
     a_credential_can_be_limited_to_some_entries,
     changes_that_race_leave_no_broken_agent,
@@ -59,6 +60,27 @@ async fn a_credential_can_be_limited_to_some_entries(mut s: Scenario) {
     s.key("kiosk", json!({ "agents": ["shop", "clerk"] }));
     assert_eq!(startable(s.call_as("kiosk"), &AGENTS).await, ["shop"]);
     assert_eq!(pluck(items(&s.rpc("AgentService/ListAgents", json!({})).await["agents"]), "name"), json!(["shop"]));
+}
+
+async fn an_agent_stays_its_leads_when_that_stops_being_valid(mut s: Scenario) {
+    s.agent("lead", json!({}), |_| say("done"));
+    s.tool("spare", json!({}));
+    s.key("alice", json!({}));
+    s.key("operator", json!({ "scopes": ["admin"] }));
+    for (name, definition) in [
+        ("inner", json!({ "model": "lead/m", "description": "A helper", "instructions": "classified" })),
+        ("outer", json!({ "model": "lead/m", "subagents": ["inner"], "tools": ["spare"] })),
+    ] {
+        let request = json!({ "name": name, "definitionJson": definition.to_string() });
+        s.call_as("operator").rpc("AgentService/PutAgent", request).await;
+    }
+    let listed = s.call_as("alice").rpc("AgentService/ListAgents", json!({})).await.to_string();
+    assert!(listed.contains("A helper") && !listed.contains("classified"), "{listed}");
+
+    s.crash();
+    s.config["tools"] = json!({});
+    let started = s.try_rpc("RunService/StartRun", json!({ "agent": "inner", "input": "go" })).await;
+    started.assert_refused(404, "AGENT_NOT_FOUND");
 }
 
 async fn changes_that_race_leave_no_broken_agent(mut s: Scenario) {

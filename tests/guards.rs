@@ -229,7 +229,8 @@ async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
             let is_listing = body.as_ref().is_some_and(|body| body["method"] == "tools/list");
             let leaks =
                 ["confidential", "RUN_STATE", "TASK_STATE", approval_id].iter().any(|piece| reply.body.contains(piece));
-            let shows_agent = (is_listing && reply.body.contains(agent)) || reply.body.contains(r#""private""#);
+            let shows_agent = ((is_listing || path.contains(agent)) && reply.body.contains(agent))
+                || reply.body.contains(r#""private""#);
             let is_refused = reply.status == 404 || (needed == ["admin"] && [400, 403].contains(&reply.status));
             assert!(
                 is_refused || (reply.status == 200 && !leaks && !shows_agent),

@@ -34,7 +34,7 @@ impl Access {
             .map(Secret::reveal)
             .transpose()
             .map_err(|cause| anyhow!("no metrics token: {cause}"))?;
-        let is_open = auth.api_keys.is_empty() && auth.issuers.is_empty() && auth.mesh_token.is_none();
+        let is_open = !auth.is_on() && auth.mesh_token.is_none();
         Ok(token.map_or(if is_open { Self::Local } else { Self::Nobody }, |token| Self::Token(Credential::new(&token))))
     }
 

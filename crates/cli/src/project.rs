@@ -64,6 +64,9 @@ pub fn check(source: &Source, json: bool) -> anyhow::Result<ExitCode> {
             if entries.is_empty() { "none".to_owned() } else { entries.join(", ") }
         ))?;
     }
+    for doubt in config.doubts_about_entries() {
+        terminal::note(&doubt);
+    }
     Ok(ExitCode::SUCCESS)
 }
 

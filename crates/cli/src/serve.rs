@@ -47,6 +47,12 @@ pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
     let access = operations::Access::new(&config.auth)?;
     let notice = script_notice(config.agents.values().map(AsRef::as_ref)).filter(|_| runs_agents);
 
+    if matches!(args.role, None | Some(Role::Orchestrator)) && config.auth.is_on() {
+        for doubt in config.doubts_about_entries() {
+            tracing::warn!("{doubt}");
+        }
+    }
+
     let mut running = Running::default();
     let routes = match args.role {
         None => {

@@ -75,6 +75,11 @@ impl Scope {
 }
 
 impl Auth {
+    /// Whether callers must show a key or a token.
+    pub fn is_on(&self) -> bool {
+        !self.api_keys.is_empty() || !self.issuers.is_empty()
+    }
+
     /// The tenant of callers whose credential names none.
     pub const DEFAULT_TENANT: &str = "default";
 

@@ -2,26 +2,51 @@
 
 use std::collections::{HashMap, HashSet};
 
+use serde_json::Value;
+
 use crate::{Agent, Config, LocalAgent, Permission};
 
 impl Config {
     /// The names of the entries, in the order of their definitions. What a tenant registers changes nothing for the
     /// configured agents.
     pub fn entries(&self) -> Vec<&str> {
-        let mut entries = HashSet::new();
-        for registered in [false, true] {
-            let agents = self.agents.values().map(AsRef::as_ref).filter(|agent| agent.registered == registered);
-            entries.extend(self.entries_among(&agents.collect::<Vec<_>>()));
-        }
-        self.agents.keys().map(String::as_str).filter(|name| entries.contains(name)).collect()
+        let mut entries: HashSet<_> = self.leads().into_iter().flatten().map(|lead| &lead.name).collect();
+        entries.extend(self.agents.values().filter(|agent| agent.entry == Some(true)).map(|agent| &agent.name));
+        let agents = self.agents.values().filter(|agent| entries.contains(&agent.name) && agent.can_lead());
+        agents.map(|agent| agent.name.as_str()).collect()
     }
 
-    fn entries_among<'a>(&'a self, agents: &[&'a Agent]) -> Vec<&'a str> {
+    /// One for each team that has an entry by a guess.
+    pub fn doubts_about_entries(&self) -> Vec<String> {
+        let doubt = |leads: Vec<&Agent>| match leads[..] {
+            [first, other] if other.entry.is_none() => Some(format!(
+                "either `{}` or `{}` may be meant as their team's lead, so both are entries; give the one that is not \
+                 `entry: false`",
+                first.name, other.name
+            )),
+            _ => None,
+        };
+        self.leads().into_iter().filter_map(doubt).collect()
+    }
+
+    /// The lead of each team, or the two that may be.
+    fn leads(&self) -> Vec<Vec<&Agent>> {
+        let mut leads = Vec::new();
+        for registered in [false, true] {
+            let agents = self.agents.values().map(AsRef::as_ref).filter(|agent| agent.registered == registered);
+            leads.extend(self.teams_among(&agents.collect::<Vec<_>>()).iter().map(|team| leads_of(team)));
+        }
+        leads
+    }
+
+    /// The groups that nobody outside lists: single agents, and teams whose members all reach one another.
+    fn teams_among<'a>(&'a self, agents: &[&'a Agent]) -> Vec<Vec<&'a Agent>> {
         let listed: HashSet<_> = agents.iter().flat_map(|agent| others_listed_by(agent)).collect();
         let mut tops = agents.to_vec();
-        tops.retain(|agent| agent.entry == Some(true) || !listed.contains(&agent.name));
+        tops.retain(|agent| !listed.contains(&agent.name));
         let led: HashSet<_> =
             self.reachable_from(tops.iter().map(|top| top.name.as_str())).map(|agent| &agent.name).collect();
+        let mut teams: Vec<_> = tops.into_iter().map(|top| vec![top]).collect();
 
         // Whoever is left is in a team that hands back, or works for one.
         let mut rest = agents.to_vec();
@@ -40,12 +65,18 @@ impl Config {
             team.retain(|other| reaches(other, agent));
             if team.iter().all(|member| reaches(agent, member)) {
                 seen.extend(team.iter().map(|member| &member.name));
-                tops.extend(leads_of(&team));
+                teams.push(team);
             }
         }
-        tops.retain(|agent| agent.entry != Some(false) && agent.can_lead());
-        tops.into_iter().map(|agent| agent.name.as_str()).collect()
+        teams
     }
+}
+
+/// The agents that a registered definition lists, whether or not the rest of it is valid.
+pub fn agents_listed_in(definition_json: &str) -> Vec<String> {
+    let Ok(definition) = serde_json::from_str::<Value>(definition_json) else { return Vec::new() };
+    let items = ["subagents", "handoffs"].into_iter().filter_map(|key| definition[key].as_array()).flatten();
+    items.filter_map(|item| item.as_str().or(item["agent"].as_str())).map(str::to_owned).collect()
 }
 
 fn others_listed_by(agent: &Agent) -> impl Iterator<Item = &String> {
@@ -54,31 +85,53 @@ fn others_listed_by(agent: &Agent) -> impl Iterator<Item = &String> {
 
 /// In a team whose members all reach one another, nothing says outright which is the lead.
 ///
-/// A lead lists the most of the others and, among equals, is one that has a policy. The first in the file is usually
-/// meant too, so it counts unless starting it would go around a lead's rule on one of its tools.
+/// A rule about tools that only its teammates have gives it away. Otherwise it is the first in the file, unless another
+/// looks more like one: it lists more of the team, or it has rules and the first has none. One of those two signs leaves
+/// it open, and a team must not lose its lead, so both count.
 fn leads_of<'a>(team: &[&'a Agent]) -> Vec<&'a Agent> {
-    let names: HashSet<_> = team.iter().map(|member| &member.name).collect();
-    let rank = |agent: &Agent| {
-        let teammates: HashSet<_> = others_listed_by(agent).filter(|name| names.contains(name)).collect();
-        (teammates.len(), agent.local().is_some_and(|local| !local.policy.is_empty()))
-    };
     let mut candidates = team.to_vec();
     candidates.retain(|agent| agent.entry != Some(false) && agent.can_lead());
-    let highest = candidates.iter().map(|agent| rank(agent)).max();
-    let mut leads = candidates.clone();
-    leads.retain(|agent| Some(rank(agent)) == highest);
-    if let Some(first) = candidates.first()
-        && !leads.iter().any(|lead| restricts_tools_of(lead, first))
-    {
-        leads.push(first);
+    let Some(&first) = candidates.first() else { return Vec::new() };
+    if let Some(&lead) = candidates.iter().find(|agent| restricts_only_others(agent, team)) {
+        return vec![lead];
     }
-    leads
+    let names: HashSet<_> = team.iter().map(|member| &member.name).collect();
+    let teammates =
+        |agent: &Agent| others_listed_by(agent).filter(|name| names.contains(name)).collect::<HashSet<_>>().len();
+    let mut likeliest = first;
+    for candidate in candidates {
+        if (teammates(candidate), has_rules(candidate)) > (teammates(likeliest), has_rules(likeliest)) {
+            likeliest = candidate;
+        }
+    }
+    if likeliest.name == first.name || first.entry == Some(true) {
+        vec![first]
+    } else if teammates(likeliest) > teammates(first) && has_rules(likeliest) && !has_rules(first) {
+        vec![likeliest]
+    } else {
+        vec![first, likeliest]
+    }
 }
 
-fn restricts_tools_of(lead: &Agent, member: &Agent) -> bool {
-    let (Some(lead), Some(member)) = (lead.local(), member.local()) else { return false };
-    let tools: Vec<_> = member.tools.iter().map(|tool| tool.name.clone()).collect();
-    lead.policy.rules.iter().any(|rule| rule.action != Permission::Allow && rule.covers(&tools))
+/// Whether starting one of its teammates would go around anything.
+fn has_rules(agent: &Agent) -> bool {
+    let Some(local) = agent.local() else { return false };
+    let limits = local.limits;
+    let has_budget = limits.max_tokens.is_some() || limits.max_cost_usd.is_some() || limits.max_duration.is_some();
+    let guards_handoffs =
+        local.handoffs.iter().any(|handoff| handoff.enabled.is_some() || handoff.on_handoff.is_some());
+    !local.policy.is_empty() || local.approve.is_some() || has_budget || guards_handoffs
+}
+
+fn restricts_only_others(agent: &Agent, team: &[&Agent]) -> bool {
+    let Some(local) = agent.local() else { return false };
+    let tools_of = |agent: &LocalAgent| agent.tools.iter().map(|tool| tool.name.clone()).collect::<Vec<_>>();
+    let own = tools_of(local);
+    let all: Vec<_> = team.iter().filter_map(|member| member.local()).flat_map(tools_of).collect();
+    let mut restrictions = local.policy.rules.iter().filter(|rule| rule.action != Permission::Allow);
+    // A pattern such as `*` also covers the agent's own transfer tools, so it gives nothing away.
+    let transfers: Vec<_> = local.handoffs.iter().map(|handoff| handoff.tool_name.clone()).collect();
+    restrictions.any(|rule| rule.covers(&all) && !rule.covers(&own) && !rule.covers(&transfers))
 }
 
 #[cfg(test)]
@@ -112,21 +165,38 @@ mod tests {
         let back = json!({ "handoffs": ["lead"] });
         let clerk = json!({ "handoffs": ["lead"], "tools": ["pay"] });
         let strict = json!({ "handoffs": ["a"], "permissions": [{ "tool": "pay", "action": "ask" }] });
+        let to_a = json!({ "handoffs": ["a"] });
+        let careful = |targets: &[&str]| json!({ "handoffs": targets, "sandbox": true });
         for (agents, entries) in [
             (json!({ "lead": { "handoffs": ["a", "b"] }, "a": back, "b": back }), &["lead"][..]),
             (json!({ "lead": strict, "a": clerk }), &["lead"]),
             (json!({ "a": clerk, "lead": strict }), &["lead"]),
-            (json!({ "a": back, "lead": { "handoffs": ["a"], "entry": true } }), &["lead"]),
-            (json!({ "a": { "handoffs": ["lead"], "entry": false }, "lead": { "handoffs": ["a"] } }), &["lead"]),
-            (json!({ "a": back, "lead": { "handoffs": ["a"], "subagents": ["b"] }, "b": {} }), &["a", "lead"]),
-            (json!({ "lead": { "handoffs": ["a"] }, "a": { "handoffs": ["lead"], "sandbox": true } }), &["lead", "a"]),
+            (json!({ "lead": { "handoffs": ["a"] }, "a": back }), &["lead"]),
+            (json!({ "lead": strict, "a": { "handoffs": ["lead", "b"], "tools": ["pay"] }, "b": to_a }), &["lead"]),
+            (json!({ "b": to_a, "a": { "handoffs": ["lead", "b"], "tools": ["pay"] }, "lead": strict }), &["lead"]),
+            (json!({ "lead": careful(&["a"]), "a": careful(&["lead"]) }), &["lead"]),
+            (json!({ "a": back, "b": back, "lead": careful(&["a", "b"]) }), &["lead"]),
+            (json!({ "lead": to_a, "a": { "handoffs": ["lead"], "entry": true } }), &["lead", "a"]),
+            (json!({ "a": { "handoffs": ["lead"], "entry": false }, "lead": to_a }), &["lead"]),
             (
                 json!({ "a": { "handoffs": ["b"] }, "b": { "handoffs": ["a"] }, "lead": { "handoffs": ["a"] } }),
                 &["lead"],
             ),
         ] {
-            assert_eq!(config(agents.clone()).entries(), entries, "{agents}");
+            let config = config(agents.clone());
+            assert_eq!(config.entries(), entries, "{agents}");
+            assert!(config.doubts_about_entries().is_empty(), "{agents}");
         }
+    }
+
+    #[test]
+    fn a_team_whose_lead_cannot_be_told_keeps_both_and_is_reported() {
+        let mut agents = json!({ "a": { "handoffs": ["lead"] }, "lead": { "handoffs": ["a"], "sandbox": true } });
+        let unsure = config(agents.clone());
+        assert_eq!(unsure.entries(), ["a", "lead"]);
+        assert!(unsure.doubts_about_entries()[0].starts_with("either `a` or `lead`"));
+        agents["a"]["entry"] = true.into();
+        assert_eq!(config(agents).entries(), ["a"]);
     }
 
     #[test]

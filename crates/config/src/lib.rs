@@ -33,6 +33,7 @@ pub use auth::{ApiKey, Auth, Issuer, Scope, Tenancy};
 pub use command::Command;
 pub use condition::{Condition, Expression};
 use document::Node;
+pub use entries::agents_listed_in;
 pub use guardrail::{Check, Guardrail, Stage};
 pub use handoff::{Handoff, HistoryFilter};
 use indexmap::IndexMap;

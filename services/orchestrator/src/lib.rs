@@ -80,7 +80,9 @@ impl OrchestratorService for Orchestrator {
 
     async fn describe_agents(&self, request: Request<DescribeAgentsRequest>) -> Answer<DescribeAgentsResponse> {
         let DescribeAgentsRequest { tenant, rights, only_reachable } = request.into_inner();
-        let agents = self.0.registry(&tenant).await?.describe_all(&rights.unwrap_or_default(), only_reachable);
+        let registry = self.0.registry(&tenant).await?;
+        let rights = rights.unwrap_or_default();
+        let agents = if only_reachable { registry.describe_reachable(&rights) } else { registry.describe_all(&rights) };
         Ok(DescribeAgentsResponse { agents }.into())
     }
 

@@ -52,7 +52,7 @@ impl Shared {
             let request =
                 SaveAgentRequest { tenant: tenant.to_owned(), agent: Some(agent), version: Some(changed.version) };
             if !rpc!(self.setting.store, save_agent, request).await?.overtaken {
-                let agents = changed.describe_all(&StartRights::default(), false);
+                let agents = changed.describe_all(&StartRights::default());
                 return Ok(agents.into_iter().find(|agent| agent.name == name));
             }
         }
@@ -102,9 +102,9 @@ impl<'a> Registry<'a> {
         if rights.allow(lead, true) {
             self.refuse(|problem| problem.file == lead)?;
         }
-        let entries = self.config.entries();
-        if !self.config.agents.contains_key(lead) || !rights.allow(lead, entries.contains(&lead)) {
-            let agents = self.describe_all(rights, false);
+        let entries = self.entries();
+        if !self.config.agents.contains_key(lead) || !rights.allow(lead, entries.contains(lead)) {
+            let agents = self.describe_all(rights);
             let known: Vec<_> =
                 agents.iter().filter(|agent| agent.startable).take(50).map(|agent| agent.name.as_str()).collect();
             let cause =
@@ -123,9 +123,36 @@ impl<'a> Registry<'a> {
         if problems.is_empty() { Ok(()) } else { Err(Code::ConfigInvalid.because(Problems(problems).to_string())) }
     }
 
-    /// With `only_reachable`, just the agents that these rights can start and those that work for them.
-    pub fn describe_all(&self, rights: &StartRights, only_reachable: bool) -> Vec<api::Agent> {
-        let entries: HashSet<_> = self.config.entries().into_iter().collect();
+    /// An agent whose lead has stopped being valid is still that lead's.
+    fn entries(&self) -> HashSet<&str> {
+        let mut entries: HashSet<_> = self.config.entries().into_iter().collect();
+        for (name, json) in &self.definitions {
+            if self.problems.iter().all(|problem| problem.file != *name) {
+                continue;
+            }
+            for listed in retinue_config::agents_listed_in(json) {
+                if self.config.agents.get(&listed).is_some_and(|agent| agent.registered && agent.entry.is_none()) {
+                    entries.remove(listed.as_str());
+                }
+            }
+        }
+        entries
+    }
+
+    /// The agents that these rights can start, and those that work for them. The latter's definitions are left out.
+    pub fn describe_reachable(&self, rights: &StartRights) -> Vec<api::Agent> {
+        let mut agents = self.describe_all(rights);
+        let leads = agents.iter().filter(|agent| agent.startable).map(|agent| agent.name.as_str());
+        let reachable: HashSet<_> = self.config.reachable_from(leads).map(|agent| agent.name.clone()).collect();
+        agents.retain(|agent| reachable.contains(&agent.name));
+        for agent in agents.iter_mut().filter(|agent| !agent.startable) {
+            agent.definition_json.clear();
+        }
+        agents
+    }
+
+    pub fn describe_all(&self, rights: &StartRights) -> Vec<api::Agent> {
+        let entries = self.entries();
         let registered = self.definitions.keys().filter(|name| !self.configured.agents.contains_key(*name));
         let mut agents: Vec<_> =
             self.configured.agents.keys().chain(registered).map(|name| self.describe(name)).collect();
@@ -133,11 +160,6 @@ impl<'a> Registry<'a> {
             let can_lead = self.config.agents.get(&agent.name).is_some_and(|agent| agent.can_lead());
             agent.entry = entries.contains(agent.name.as_str());
             agent.startable = can_lead && rights.allow(&agent.name, agent.entry);
-        }
-        if only_reachable {
-            let leads = agents.iter().filter(|agent| agent.startable).map(|agent| agent.name.as_str());
-            let reachable: HashSet<_> = self.config.reachable_from(leads).map(|agent| agent.name.clone()).collect();
-            agents.retain(|agent| reachable.contains(&agent.name));
         }
         agents
     }
