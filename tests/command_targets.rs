@@ -2,7 +2,11 @@
 
 use crate::support::*;
 
-scenarios![a_command_moves_no_run_but_its_own, a_command_that_interrupts_a_run_only_closes_it];
+scenarios![
+    watching_does_not_resume_another_principals_run,
+    a_command_moves_no_run_but_its_own,
+    a_command_that_interrupts_a_run_only_closes_it
+];
 
 /// Leaves a run of `payer` whose process was killed while its model was asked. The model then calls `wire`.
 async fn leave_an_unfinished_run(s: &mut Scenario) -> String {
@@ -29,6 +33,21 @@ async fn a_command_moves_no_run_but_its_own(mut s: Scenario) {
 
     assert_eq!(s.cli(&["runs", "watch", &other], "").await.stdout, "paid\n");
     assert_eq!(s.hits("wire").len(), 1);
+}
+
+async fn watching_does_not_resume_another_principals_run(mut s: Scenario) {
+    s.key("alice", json!({}));
+    let other = leave_an_unfinished_run(s.call_as("alice")).await;
+    if s.postgres.is_none() {
+        s.cli(&["runs", "watch", &other], "").await.assert_one_line_error("`alice` started this run");
+    } else {
+        let _watch = Finished::spawn(s.command(&["runs", "watch", &other]));
+        // Its lease runs out several times over meanwhile.
+        for _ in 0..3 {
+            assert_eq!(s.cli(&["run", "lead", "go"], "").await.stdout, "hi\n");
+        }
+    }
+    assert_eq!((s.asked("payer").len(), s.hits("wire").len()), (1, 0));
 }
 
 async fn a_command_that_interrupts_a_run_only_closes_it(mut s: Scenario) {

@@ -17,6 +17,7 @@ scenarios![
     who_decided_what_outlasts_the_session_without_its_content,
     records_of_decisions_have_a_retention_of_their_own,
     a_deleted_sessions_webhooks_and_trace_still_go_out,
+    a_trace_that_waits_keeps_none_of_a_deleted_sessions_text,
     notes_are_listed_and_deleted_by_those_who_may,
 ];
 
@@ -86,6 +87,27 @@ async fn a_deleted_sessions_webhooks_and_trace_still_go_out(mut s: Scenario) {
             s.hits("collector").iter().any(|hit| String::from_utf8_lossy(&hit.bytes).contains("execute_tool pay"));
         let is_out = traced && told.contains("approval.requested") && told.contains(r#""text":"classified""#);
         (is_out && !s.everything_written().await.contains("classified")).then_some(())
+    })
+    .await;
+}
+
+async fn a_trace_that_waits_keeps_none_of_a_deleted_sessions_text(mut s: Scenario) {
+    let is_up = Arc::new(AtomicBool::new(false));
+    let answers = is_up.clone();
+    let collector = s.serve("collector", move |_| match answers.load(Ordering::SeqCst) {
+        true => Answer::plain(""),
+        false => Answer::refusal(500, ""),
+    });
+    s.set_env("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", collector);
+    approve_a_payment(&mut s).await;
+    s.rpc("SessionService/DeleteSession", json!({ "sessionId": "s1" })).await;
+    assert!(!s.everything_written().await.contains("classified"));
+
+    s.forget_hits();
+    is_up.store(true, Ordering::SeqCst);
+    until("the trace", async || {
+        let spans: String = s.hits("collector").iter().map(|hit| String::from_utf8_lossy(&hit.bytes)).collect();
+        (spans.contains("execute_tool pay") && spans.contains("invoke_agent lead")).then_some(())
     })
     .await;
 }

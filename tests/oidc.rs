@@ -12,7 +12,7 @@ scenarios![
     a_token_gives_tenant_roles_and_scopes,
     a_token_that_is_wrong_in_any_way_is_refused,
     a_new_key_is_fetched,
-    a_watch_on_the_inbox_ends_with_its_token
+    a_watch_ends_with_its_token
 ];
 
 struct Key {
@@ -123,14 +123,17 @@ async fn a_new_key_is_fetched(mut s: Scenario) {
     s.try_rpc("RunService/ListRuns", json!({})).await.assert_refused(401, "UNAUTHENTICATED");
 }
 
-async fn a_watch_on_the_inbox_ends_with_its_token(mut s: Scenario) {
+async fn a_watch_ends_with_its_token(mut s: Scenario) {
     let key = Key::new("k1");
     provider(&mut s, &key);
     s.headers = key.bearer(&s, json!({}));
     let run = s.run("go", json!({})).await;
     // Clocks may differ by a minute, so this token has a few seconds left.
-    s.headers = key.bearer(&s, json!({ "scope": "retinue:approve", "exp": get_current_timestamp() - 55 }));
-    let mut watch = s.open("/retinue.v1.ApprovalService/WatchApprovals", json!({})).await;
-    Reply::read_until(&mut watch, text(&run["pendingApprovals"][0]["id"])).await;
-    assert_contains(json!(Reply::read(watch).await.body), "the token has expired");
+    s.headers = key.bearer(&s, json!({ "exp": get_current_timestamp() - 55 }));
+    let inbox = s.open("/retinue.v1.ApprovalService/WatchApprovals", json!({})).await;
+    let events = s.open("/retinue.v1.RunService/WatchRun", json!({ "runId": run["id"] })).await;
+    for mut watch in [inbox, events] {
+        let seen = Reply::read_until(&mut watch, "the token has expired").await;
+        assert_contains(seen, text(&run["pendingApprovals"][0]["id"]));
+    }
 }

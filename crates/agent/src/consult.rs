@@ -48,7 +48,7 @@ impl Consult {
 pub fn shelf(run: &RunContext, slot: &str, scope: MemoryScope) -> Option<Shelf> {
     let (owner, principal) = match scope {
         MemoryScope::Session if run.session_id.is_empty() => return None,
-        MemoryScope::Session => (Shelf::owner_of_session(&run.session_id), run.owner()),
+        MemoryScope::Session => (Shelf::owner_of_session(&run.session_id), run.owner_of_session()),
         MemoryScope::Principal => (Shelf::owner_of_principal(run.principal()), run.principal()),
         MemoryScope::Tenant => (Shelf::owner_prefix(api::MemoryScope::Tenant).to_owned(), ""),
     };

@@ -126,6 +126,16 @@ fn show(approval: &Approval, json: bool) -> io::Result<()> {
             "Withheld",
             if decision.withheld { "its text went to the agent's guardrails".to_owned() } else { String::new() },
         ),
-        ("Content", if approval.content_erased { "deleted with its run".to_owned() } else { String::new() }),
+        ("Content", why_content_is_missing(approval).to_owned()),
     ])
+}
+
+fn why_content_is_missing(approval: &Approval) -> &'static str {
+    if approval.content_erased {
+        "deleted with its run"
+    } else if approval.content_hidden {
+        "shown only to those who may decide it"
+    } else {
+        ""
+    }
 }

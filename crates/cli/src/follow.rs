@@ -136,14 +136,17 @@ impl<'a> Follower<'a> {
         self.tree.leave();
         let Stance::Owner(keyboard) = self.stance else { return Ok(false) };
         for approval in &run.pending_approvals {
+            if approval.excludes_requester {
+                return Ok(false);
+            }
             loop {
                 let decision = tokio::select! {
-                                    decision = keyboard.decision(approval) => decision,
-                                    () = self.signals.next() => {
-                note("");
-                return self.cancel().await.map(|()| true);
-                }
-                                };
+                    decision = keyboard.decision(approval) => decision,
+                    () = self.signals.next() => {
+                        note("");
+                        return self.cancel().await.map(|()| true);
+                    }
+                };
                 let Some(decision) = decision else { return Ok(false) };
                 let Err(failure) = call(self.api.approvals().decide_approval(decision)).await else { break };
                 note(&printable(&failure.message));
@@ -208,6 +211,12 @@ pub fn explain(run: &Run, target: &Target) -> ExitCode {
         FinishReason::Length => (0, "warning: the answer was cut at the model's output limit".to_owned()),
         FinishReason::AwaitingApproval => {
             let commands = run.pending_approvals.iter().map(|approval| {
+                if approval.excludes_requester {
+                    let (id, requester) = (&approval.id, &approval.requested_by);
+                    return format!(
+                        "\n  # somebody other than `{requester}` must decide {id}, with their own key and --server"
+                    );
+                }
                 let verdict = if approval.kind().needs_answer() { "--answer TEXT" } else { "--approve" };
                 format!(
                     "\n  retinue approvals decide {} {verdict}{}  # {}",

@@ -28,7 +28,7 @@ async fn list(api: &Api, notes: Notes, limit: usize, json: bool) -> anyhow::Resu
     let filter = ListMemoriesRequest {
         scope: notes.scope().into(),
         slot: notes.slot.unwrap_or_default(),
-        principal: notes.whose.principal,
+        principal: notes.whose.principal(),
         session_id: notes.session.unwrap_or_default(),
         ..Default::default()
     };
@@ -57,7 +57,7 @@ async fn delete(api: &Api, id: Option<String>, notes: Notes, all: bool, json: bo
         id: id.unwrap_or_default(),
         scope: notes.scope().into(),
         slot: notes.slot.unwrap_or_default(),
-        principal: notes.whose.principal,
+        principal: notes.whose.principal(),
         session_id: notes.session.unwrap_or_default(),
         all,
     };

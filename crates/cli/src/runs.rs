@@ -2,10 +2,12 @@
 
 use std::{io, process::ExitCode};
 
-use retinue_mesh::call;
+use retinue_mesh::{Api, call};
+use retinue_proto::LOCAL_PRINCIPAL;
 use retinue_proto::api::{CancelRunRequest, ListRunsRequest, Run, RunState, Usage};
 
 use crate::{
+    args::Target,
     args::{Group, RunsAction},
     connect::{Need, ensure_runnable, with_api},
     follow::{self, Follower, Stance},
@@ -27,7 +29,7 @@ pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> any
                     agent: agent.unwrap_or_default(),
                     session_id: session.unwrap_or_default(),
                     state,
-                    principal: whose.principal,
+                    principal: whose.principal(),
                     ..Default::default()
                 };
                 let runs = api.list_runs(filter, limit.limit.get()).await?;
@@ -59,7 +61,7 @@ pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> any
                 json,
             )?,
             RunsAction::Watch { id } => {
-                ensure_runnable(&api, &target, &id).await?;
+                ensure_watchable(&api, &target, &id).await?;
                 let run = Follower::new(&api, Stance::Onlooker { json })?.join(id).await?;
                 return if json { Ok(follow::explain(&run, &target)) } else { follow::report(&run, &target, false) };
             }
@@ -67,6 +69,21 @@ pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> any
         Ok(ExitCode::SUCCESS)
     })
     .await
+}
+
+/// This process resumes only the operator's own runs, and on SQLite no other process can be working on the rest.
+async fn ensure_watchable(api: &Api, target: &Target, run_id: &str) -> anyhow::Result<()> {
+    let run = api.run(run_id).await?;
+    if run.principal == LOCAL_PRINCIPAL {
+        return ensure_runnable(api, target, run_id).await;
+    }
+    let is_alone = target.server.is_none() && target.engine.sqlite_file().is_some();
+    anyhow::ensure!(
+        !is_alone || matches!(run.state(), RunState::Done | RunState::Paused),
+        "`{}` started this run, so only a server takes it further; start `retinue serve` and give --server URL",
+        run.principal
+    );
+    Ok(())
 }
 
 fn state_of(run: &Run) -> String {

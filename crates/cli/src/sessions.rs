@@ -22,7 +22,7 @@ pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) ->
                     let page = call(api.sessions().list_sessions(ListSessionsRequest {
                         page_size,
                         page_token,
-                        principal: whose.principal.clone(),
+                        principal: whose.principal(),
                     }))
                     .await?;
                     Ok((page.sessions, page.next_page_token))
@@ -48,7 +48,7 @@ pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) ->
                 let messages = pages(usize::MAX, async |page_size, page_token| {
                     let request = ListMessagesRequest {
                         session_id: id.clone(),
-                        principal: whose.principal.clone(),
+                        principal: whose.principal(),
                         page_size,
                         page_token,
                         ..Default::default()
@@ -65,7 +65,7 @@ pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) ->
             SessionsAction::Delete { id, whose } => {
                 call(
                     api.sessions()
-                        .delete_session(DeleteSessionRequest { session_id: id.clone(), principal: whose.principal }),
+                        .delete_session(DeleteSessionRequest { session_id: id.clone(), principal: whose.principal() }),
                 )
                 .await?;
                 if json {

@@ -3,24 +3,27 @@
 use crate::{
     Code, Failure,
     api::{Approval, Decision},
-    mesh::{RunContext, StartRights},
+    mesh::{Caller, RunContext, StartRights},
 };
 
 /// The role of a local operator, which stands for every other.
 pub const ALL_ROLES: &str = "*";
+
+/// Whoever uses a command without a server, or a server without authentication.
+pub const LOCAL_PRINCIPAL: &str = "local";
 
 impl RunContext {
     pub fn tenant(&self) -> &str {
         self.caller.as_ref().map_or("", |caller| &caller.tenant)
     }
 
-    /// The principal that started it.
+    /// The principal that started it, and that it belongs to.
     pub fn principal(&self) -> &str {
         self.caller.as_ref().map_or("", |caller| &caller.principal)
     }
 
-    /// The principal that it belongs to.
-    pub fn owner(&self) -> &str {
+    /// The principal that its session belongs to.
+    pub fn owner_of_session(&self) -> &str {
         if self.session_owner.is_empty() { self.principal() } else { &self.session_owner }
     }
 }
@@ -35,6 +38,9 @@ impl StartRights {
 impl Approval {
     /// The approval's own demands on whoever decides it, beyond their scope.
     pub fn check_decider(&self, principal: &str, roles: &[String]) -> Result<(), Failure> {
+        if self.open_to_requester && self.requested_by == principal {
+            return Ok(());
+        }
         if !self.roles.is_empty() && !roles.iter().any(|role| role == ALL_ROLES || self.roles.contains(role)) {
             let cause = format!("deciding this takes one of the roles: {}", self.roles.join(", "));
             return Err(Code::PermissionDenied.because(cause));
@@ -44,6 +50,16 @@ impl Approval {
             return Err(Code::PermissionDenied.because(cause));
         }
         Ok(())
+    }
+
+    /// As it is shown to a reviewer who may not read every run.
+    pub fn for_reviewer(self, reviewer: &Caller) -> Self {
+        let has_decided = self.decision.as_ref().is_some_and(|decision| decision.decided_by == reviewer.principal);
+        let may_decide = self.check_decider(&reviewer.principal, &reviewer.roles).is_ok();
+        if may_decide || has_decided || self.content_erased || self.requested_by == reviewer.principal {
+            return self;
+        }
+        Self { content_erased: false, content_hidden: true, expires_at: self.expires_at, ..self.without_content() }
     }
 
     /// Whether only a person may decide it, and no rule.

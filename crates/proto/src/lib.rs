@@ -10,6 +10,7 @@ pub mod ids;
 mod image;
 pub mod json;
 mod names;
+mod outline;
 pub mod page;
 pub mod queue;
 mod shelf;
@@ -29,7 +30,7 @@ mod generated {
     }
 }
 
-pub use access::ALL_ROLES;
+pub use access::{ALL_ROLES, LOCAL_PRINCIPAL};
 pub use failure::{Code, Failure};
 pub use generated::{mesh::v1 as mesh, v1 as api};
 

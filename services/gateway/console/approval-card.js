@@ -60,7 +60,7 @@ export function approvalCard(approval, linksToRun) {
     h('header', '', icon('waiting'), h('div', '', h('h3', '', ...headline(approval)), context(approval, linksToRun))),
     kind === 'APPROVAL_KIND_OUTCOME_UNKNOWN' &&
       h('p', '', 'A process died during this call. Check whether it took effect.'),
-    subject,
+    !approval.contentHidden && subject,
     controls,
     problem,
   );

@@ -30,6 +30,7 @@ export function obstacleTo(approval) {
   if (excludesRequester && requestedBy === me.principal) return 'You started this run, so somebody else must decide.';
   if (!hasScope('approve') && !(owns(requestedBy) && takesAnswer(approval)))
     return 'A reviewer must decide this. Your key does not have the approve scope.';
+  if (approval.openToRequester && requestedBy === me.principal) return '';
   if (roles && !me.roles.some((role) => role === ALL_ROLES || roles.includes(role)))
     return `Somebody with the role ${roles.join(' or ')} must decide this. Your key does not have it.`;
   return '';

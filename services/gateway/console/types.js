@@ -40,6 +40,8 @@
  * @property {string} [requestedBy]
  * @property {boolean} [excludesRequester]
  * @property {boolean} [contentErased]
+ * @property {boolean} [contentHidden]
+ * @property {boolean} [openToRequester]
  */
 
 /**

@@ -1,14 +1,19 @@
 //! What a caller may do, and whose data they may see.
 
-use std::sync::Arc;
+use std::{future, sync::Arc, time::Duration};
+
+use futures::{
+    Stream, StreamExt,
+    stream::{self, BoxStream},
+};
 
 use http::Extensions;
 use retinue_config::{Auth, Scope};
 use retinue_proto::{
-    ALL_ROLES, Code, Failure,
+    ALL_ROLES, Code, Failure, LOCAL_PRINCIPAL,
     api::{GetIdentityRequest, GetIdentityResponse, identity_service_server::IdentityService},
     mesh::{Caller, StartRights, Viewer},
-    time::Millis,
+    time::{self, Millis},
 };
 use tonic::Request;
 
@@ -37,7 +42,7 @@ impl Identity {
     pub fn operator() -> Arc<Self> {
         let caller = Caller {
             tenant: Auth::DEFAULT_TENANT.to_owned(),
-            principal: "local".to_owned(),
+            principal: LOCAL_PRINCIPAL.to_owned(),
             roles: vec![ALL_ROLES.to_owned()],
         };
         Arc::new(Self { caller, scopes: Scope::ALL.to_vec(), agents: None, expires_at: None })
@@ -70,6 +75,21 @@ impl Identity {
             roles: self.caller.roles.clone(),
         });
         Reader { tenant: self.tenant(), viewer }
+    }
+
+    /// A watch can last for ever, and must not outlast the token that it began under.
+    pub fn until_expiry<T: Send + 'static>(
+        &self,
+        items: impl Stream<Item = Result<T, Failure>> + Send + 'static,
+    ) -> BoxStream<'static, Result<T, Failure>> {
+        let Some(expires_at) = self.expires_at else { return items.boxed() };
+        let left = Duration::from_millis(expires_at.saturating_sub(time::now()).max(0) as u64);
+        let expiry = stream::once(async move {
+            tokio::time::sleep(left).await;
+            Some(Err(Code::Unauthenticated.because("the token has expired; watch again with a new one")))
+        });
+        let until_their_end = items.map(Some).chain(stream::iter([None]));
+        stream::select(until_their_end, expiry).scan((), |(), item| future::ready(item)).boxed()
     }
 
     pub fn start_rights(&self) -> StartRights {

@@ -158,9 +158,10 @@ impl RunService for Gateway {
     }
 
     async fn watch_run(&self, request: Request<WatchRunRequest>) -> Answer<Self::WatchRunStream> {
-        let reader = Identity::of(request.extensions(), READING)?.reader();
+        let identity = Identity::of(request.extensions(), READING)?;
         let WatchRunRequest { run_id, after_event } = request.into_inner();
-        let events = self.watch(reader, checks::id("run_id", run_id)?, after_event).await?;
+        let events = self.watch(identity.reader(), checks::id("run_id", run_id)?, after_event).await?;
+        let events = identity.until_expiry(events);
         Ok(events.map_ok(|event| WatchRunResponse { event: Some(event) }).map_err(Status::from).boxed().into())
     }
 

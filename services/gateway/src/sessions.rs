@@ -11,7 +11,10 @@ use retinue_proto::{
 };
 use tonic::Request;
 
-use crate::{Answer, Gateway, checks, identity::Identity};
+use crate::{
+    Answer, Gateway, checks,
+    identity::{Identity, Reader},
+};
 
 const READING: &[Scope] = &[Scope::Run, Scope::Inspect];
 
@@ -52,7 +55,9 @@ impl Gateway {
         session_id: String,
     ) -> Result<(Conversation, LoadRunResponse), Failure> {
         let session = self.load_session(identity, principal, session_id).await?;
-        let current = self.load_run(&identity.reader(), &session.current_run_id).await?;
+        // Whoever may read a session may read its conversation, even where format 1 let another start a run in it.
+        let reader = Reader { tenant: identity.tenant(), viewer: None };
+        let current = self.load_run(&reader, &session.current_run_id).await?;
         Ok((self.conversation(current.lead.clone()).await?, current))
     }
 }

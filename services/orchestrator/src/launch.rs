@@ -13,6 +13,7 @@ use opentelemetry_sdk::{
 };
 use prost::Message;
 use retinue_config::{Config, Webhook};
+use retinue_mesh::telemetry::Tracing;
 use retinue_proto::{
     Code, FORMAT, Failure,
     api::StartRunRequest,
@@ -30,7 +31,7 @@ impl Sampling {
     }
 
     /// Continues the caller's trace if its headers are valid, and otherwise begins one.
-    fn trace(&self, traceparent: String, tracestate: String, exporting: bool) -> Trace {
+    fn trace(&self, traceparent: String, tracestate: String, tracing: Option<&Tracing>) -> Trace {
         let headers = HashMap::from([("traceparent".to_owned(), traceparent), ("tracestate".to_owned(), tracestate)]);
         let context = TraceContextPropagator::new().extract_with_context(&Context::new(), &headers);
         let span = context.span();
@@ -44,7 +45,8 @@ impl Sampling {
             root_span: fastrand::u64(1..),
             sampled,
             state: parent.map(|parent| parent.trace_state().header()).unwrap_or_default(),
-            exported: sampled && exporting,
+            exported: sampled && tracing.is_some(),
+            has_content: tracing.is_some_and(|tracing| tracing.content),
         }
     }
 }
@@ -73,7 +75,7 @@ impl Shared {
             request_id: start.request_id,
             metadata: start.metadata,
             permission_mode: start.permission_mode,
-            trace: Some(self.sampling.trace(traceparent, tracestate, self.setting.tracing.is_some())),
+            trace: Some(self.sampling.trace(traceparent, tracestate, self.setting.tracing.as_ref())),
             ..context
         };
         let opening = Opening { input: start.input, images: start.images, base: None };

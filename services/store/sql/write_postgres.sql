@@ -3,9 +3,9 @@
 -- A run's other rows are written only if its own row was, and so under that row's lock.
 WITH created AS (
     INSERT INTO runs (id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn, previous_id,
-                      request_id, owner, data)
+                      request_id, owner, session_owner, data)
     SELECT r->>0, 1, (r->2)::bigint, (r->3)::boolean, (r->>4)::bigint, r->>5, r->>6, r->>7, (r->8)::bigint, r->>9, r->>10,
-           r->>11, substr($7, (r->-2)::int, (r->-1)::int)
+           r->>11, r->>12, substr($7, (r->-2)::int, (r->-1)::int)
     FROM jsonb_array_elements($1::jsonb) r
     WHERE (r->1)::bigint = 1
     ON CONFLICT DO NOTHING

@@ -3,9 +3,9 @@
 BEGIN IMMEDIATE;
 
 INSERT INTO runs (id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn, previous_id,
-                  request_id, owner, data)
+                  request_id, owner, session_owner, data)
 SELECT value->>0, value->>1, value->>2, value->>3, value->>4, value->>5, value->>6, value->>7, value->>8, value->>9,
-       value->>10, value->>11, substr($7, value->>12, value->>13)
+       value->>10, value->>11, value->>12, substr($7, value->>13, value->>14)
 FROM jsonb_each($1) WHERE true
 -- A version that does not follow the stored one becomes NULL, which fails the batch.
 ON CONFLICT (id) DO UPDATE

@@ -43,7 +43,7 @@ use sqlx::{
     sqlite::SqliteRow,
 };
 
-use crate::census;
+use crate::{Mode, census};
 
 pub(crate) enum Database {
     Postgres(Box<postgres::Postgres>),
@@ -73,7 +73,6 @@ impl Error {
     pub fn is_refusal(&self) -> bool {
         match self {
             Self::Sql(sqlx::Error::Database(error)) => error.kind() != ErrorKind::Other,
-
             _ => false,
         }
     }
@@ -109,19 +108,19 @@ impl<T: for<'r> FromRow<'r, PgRow> + for<'r> FromRow<'r, SqliteRow> + Send + Unp
 
 impl Database {
     /// Connects and migrates.
-    pub async fn open(url: &str) -> Result<Self, OpenError> {
-        let db = Self::connect(url).await?;
+    pub async fn open(url: &str, mode: Mode) -> Result<Self, OpenError> {
+        let db = Self::connect(url, mode).await?;
         db.upgrade()
             .await
             .map_err(|error| OpenError(format!("cannot upgrade the stored data: {error}; start again to go on")))?;
         Ok(db)
     }
 
-    async fn connect(url: &str) -> Result<Self, OpenError> {
+    async fn connect(url: &str, mode: Mode) -> Result<Self, OpenError> {
         if let Some(path) = url.strip_prefix("sqlite://") {
             sqlite::Sqlite::open(path.as_ref()).await.map(Self::Sqlite)
         } else if url.starts_with("postgres://") || url.starts_with("postgresql://") {
-            postgres::Postgres::open(url).await.map(|postgres| Self::Postgres(Box::new(postgres)))
+            postgres::Postgres::open(url, mode).await.map(|postgres| Self::Postgres(Box::new(postgres)))
         } else {
             Err(OpenError("the database URL must be sqlite://PATH or postgres://USER@HOST/NAME".to_owned()))
         }

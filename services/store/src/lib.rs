@@ -78,7 +78,7 @@ struct Shared {
 impl Store {
     /// Connects, migrates and starts the background work.
     pub async fn open(url: &str, options: Options) -> Result<Self, OpenError> {
-        let db = db::Database::open(url).await?;
+        let db = db::Database::open(url, options.mode).await?;
         let (writer, requests) = job::Queue::new();
         let (hints, outgoing_hints) = mpsc::channel(4096);
         let shared = Arc::new(Shared {

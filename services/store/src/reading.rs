@@ -52,10 +52,14 @@ impl Shared {
         self.mending(|| self.db.run(key)).await
     }
 
-    /// A run's own row, without its tasks and approvals.
-    pub async fn run_row(&self, run_id: &str, include_erased: bool) -> Result<Ledger, Failure> {
+    pub async fn run_row(&self, run_id: &str) -> Result<Ledger, Failure> {
+        self.find_run(RunKey::Id(run_id)).await?.map(bare).ok_or_else(|| run_not_found(run_id))
+    }
+
+    /// The same, or what is kept of a deleted run for its webhooks and trace.
+    pub async fn any_run_row(&self, run_id: &str) -> Result<Ledger, Failure> {
         let mut found = self.find_run(RunKey::Id(run_id)).await?;
-        if found.is_none() && include_erased {
+        if found.is_none() {
             found = self.db.run(RunKey::Erased(run_id)).await?;
         }
         found.map(bare).ok_or_else(|| run_not_found(run_id))
@@ -76,7 +80,7 @@ impl Shared {
         if run.tenant() != tenant {
             return Err(run_not_found(run.id()));
         }
-        let Some(viewer) = viewer.filter(|viewer| viewer.principal != run.context().owner()) else {
+        let Some(viewer) = viewer.filter(|viewer| viewer.principal != run.context().principal()) else {
             return Ok(Grounds::Full);
         };
         let approvals = if viewer.reviewer { self.db.approval_records(run.id()).await? } else { Vec::new() };

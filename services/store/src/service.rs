@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use retinue_proto::{
-    Code, Failure,
+    Code, Failure, LOCAL_PRINCIPAL,
     api::{self, RunState},
     mesh::{store_service_server::StoreService, *},
 };
@@ -54,9 +54,7 @@ impl StoreService for Store {
     async fn load_run(&self, request: Request<LoadRunRequest>) -> Answer<LoadRunResponse> {
         let LoadRunRequest { tenant, run_id, viewer, include_erased } = request.into_inner();
         let ledger = match self.0.ledger(&run_id).await {
-            Err(failure) if failure.code == Code::RunNotFound && include_erased => {
-                self.0.run_row(&run_id, true).await?
-            }
+            Err(failure) if failure.code == Code::RunNotFound && include_erased => self.0.any_run_row(&run_id).await?,
             found => found?,
         };
         let grounds = self.0.authorize(&ledger, &tenant, viewer.as_ref()).await?;
@@ -82,7 +80,7 @@ impl StoreService for Store {
     async fn stop_run(&self, request: Request<StopRunRequest>) -> Answer<StopRunResponse> {
         let StopRunRequest { tenant, run_id, owner } = request.into_inner();
         let viewer = (!owner.is_empty()).then(|| Viewer { principal: owner, ..Viewer::default() });
-        self.0.authorize(&self.0.run_row(&run_id, false).await?, &tenant, viewer.as_ref()).await?;
+        self.0.authorize(&self.0.run_row(&run_id).await?, &tenant, viewer.as_ref()).await?;
         let cancel = |ledger: &mut Ledger, now| {
             ledger.cancel(now);
             ledger.describe()
@@ -94,9 +92,12 @@ impl StoreService for Store {
 
     async fn read_events(&self, request: Request<ReadEventsRequest>) -> Answer<ReadEventsResponse> {
         let ReadEventsRequest { tenant, run_id, after_event, viewer, include_erased } = request.into_inner();
-        let run = self.0.run_row(&run_id, include_erased).await?;
+        let run = if include_erased { self.0.any_run_row(&run_id).await? } else { self.0.run_row(&run_id).await? };
         let grounds = self.0.authorize(&run, &tenant, viewer.as_ref()).await?;
-        self.0.adopt(&run_id).await?;
+        // Watching resumes a command's own run. Anybody else's was started under a server's configuration.
+        if run.context().principal() == LOCAL_PRINCIPAL {
+            self.0.adopt(&run_id).await?;
+        }
         let records = if after_event < run.stored().last_event {
             self.0.db.records_of_run(&run_id, after_event).await?
         } else {

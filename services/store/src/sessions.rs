@@ -104,7 +104,7 @@ impl Shared {
     pub async fn describe_session(&self, last: StoredRun) -> Result<(api::Session, String), Failure> {
         let context = last.context.clone().unwrap_or_default();
         let (runs, updated_at) = (last.turn, Some(time::timestamp(last.finished_at.max(context.created_at))));
-        let principal = context.owner().to_owned();
+        let principal = context.owner_of_session().to_owned();
         let current = self.current_run(last).await?;
         let (active_agent, state) = (current.stored().agent_name.clone(), current.stored().state);
         Ok((
@@ -132,7 +132,9 @@ impl Shared {
                     Err(error) if error.is_refusal() => {}
                     Err(error) => return Err(error.into()),
                     Ok(()) => {
-                        self.db.scrub().await;
+                        if !self.db.purge_erased_runs().await? {
+                            self.db.scrub().await;
+                        }
                         return Ok(());
                     }
                 }
@@ -162,10 +164,11 @@ pub(crate) fn bare(run: StoredRun) -> Ledger {
     Ledger::restore(run, [], [])
 }
 
-/// A run that was stored without a digest of its request can be told from another only by its agent.
+/// A run that was stored without a digest of its request can be told from another only by its agent and session.
 fn check_repeat(first: &RunContext, repeat: &RunContext) -> Result<(), Failure> {
     let has_digests = !first.request_digest.is_empty() && !repeat.request_digest.is_empty();
-    if first.agent == repeat.agent && (!has_digests || first.request_digest == repeat.request_digest) {
+    let has_same_target = first.agent == repeat.agent && first.session_id == repeat.session_id;
+    if has_same_target && (!has_digests || first.request_digest == repeat.request_digest) {
         return Ok(());
     }
     let cause =

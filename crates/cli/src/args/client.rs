@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroUsize, path::PathBuf};
 
-use clap::{ArgGroup, Args, Subcommand, ValueEnum};
+use clap::{ArgGroup, Args, Subcommand, ValueEnum, builder::NonEmptyStringValueParser};
 use retinue_proto::api::{MemoryScope, RunState};
 use url::Url;
 
@@ -90,8 +90,15 @@ pub struct Limit {
 #[derive(Args)]
 pub struct Whose {
     /// The principal that it belongs to. Reading another's takes the `inspect` scope, and deleting it `admin`
-    #[arg(long, value_name = "NAME", default_value = "", hide_default_value = true)]
-    pub principal: String,
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    principal: Option<String>,
+}
+
+impl Whose {
+    /// As requests name it: empty if it is not given.
+    pub fn principal(&self) -> String {
+        self.principal.clone().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -217,6 +224,7 @@ pub enum MemoryAction {
     /// Delete one note by its id, or those of yours or of --principal that match
     #[command(group = ArgGroup::new("which").required(true).multiple(true).args(["id", "slot", "scope", "session", "all"]))]
     Delete {
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
         id: Option<String>,
         #[command(flatten)]
         notes: Notes,
@@ -230,13 +238,13 @@ pub enum MemoryAction {
 #[derive(Args)]
 pub struct Notes {
     /// Only those of this slot
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     pub slot: Option<String>,
     /// Only those of this scope
     #[arg(long)]
     scope: Option<SharedBy>,
     /// Only those of this session
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     pub session: Option<String>,
     #[command(flatten)]
     pub whose: Whose,

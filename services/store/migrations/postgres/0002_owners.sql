@@ -5,10 +5,13 @@
 -- sessions all name this column, so the new name makes them fail, and its callers move to another replica.
 ALTER TABLE runs RENAME COLUMN turn TO session_turn;
 
+-- The two differ only where format 1 let a principal go on with a session that another began.
 ALTER TABLE runs ADD COLUMN owner text COLLATE "C";
+ALTER TABLE runs ADD COLUMN session_owner text COLLATE "C";
 DROP INDEX runs_by_session;
 DROP INDEX runs_by_request;
-CREATE UNIQUE INDEX runs_by_session ON runs (tenant, owner, session_id, session_turn) WHERE session_id IS NOT NULL;
+CREATE UNIQUE INDEX runs_by_session ON runs (tenant, session_owner, session_id, session_turn)
+    WHERE session_id IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_request ON runs (tenant, request_id, owner) WHERE request_id IS NOT NULL;
 CREATE INDEX runs_by_owner ON runs (tenant, owner, id);
 CREATE INDEX runs_by_owner_agent ON runs (tenant, owner, agent, id);
@@ -21,8 +24,10 @@ CREATE INDEX sessions_by_owner ON runs (tenant, owner, session_id) WHERE session
 
 -- StoredRun of a deleted run, until its webhooks and its trace have gone out.
 CREATE TABLE erased_runs (
-    id   text COLLATE "C" PRIMARY KEY,
-    data bytea NOT NULL
+    id      text COLLATE "C" PRIMARY KEY,
+    data    bytea NOT NULL,
+    -- Whether it and its log have been cut down to what the trace needs.
+    reduced boolean NOT NULL DEFAULT false
 );
 
 -- `record` is the StoredApproval without its content. It takes the place of `data` when the run is deleted.

@@ -4,10 +4,13 @@
 -- As on PostgreSQL, where the new name shuts out stores of format 1.
 ALTER TABLE runs RENAME COLUMN turn TO session_turn;
 
+-- The two differ only where format 1 let a principal go on with a session that another began.
 ALTER TABLE runs ADD COLUMN owner text;
+ALTER TABLE runs ADD COLUMN session_owner text;
 DROP INDEX runs_by_session;
 DROP INDEX runs_by_request;
-CREATE UNIQUE INDEX runs_by_session ON runs (tenant, owner, session_id, session_turn) WHERE session_id IS NOT NULL;
+CREATE UNIQUE INDEX runs_by_session ON runs (tenant, session_owner, session_id, session_turn)
+    WHERE session_id IS NOT NULL;
 CREATE UNIQUE INDEX runs_by_request ON runs (tenant, request_id, owner) WHERE request_id IS NOT NULL;
 CREATE INDEX runs_by_owner ON runs (tenant, owner, id);
 CREATE INDEX runs_by_owner_agent ON runs (tenant, owner, agent, id);
@@ -20,8 +23,10 @@ CREATE INDEX sessions_by_owner ON runs (tenant, owner, session_id) WHERE session
 
 -- StoredRun of a deleted run, until its webhooks and its trace have gone out.
 CREATE TABLE erased_runs (
-    id   text PRIMARY KEY,
-    data blob NOT NULL
+    id      text PRIMARY KEY,
+    data    blob NOT NULL,
+    -- Whether it and its log have been cut down to what the trace needs.
+    reduced integer NOT NULL DEFAULT false
 ) STRICT;
 
 -- `record` is the StoredApproval without its content. It takes the place of `data` when the run is deleted.

@@ -70,7 +70,8 @@ impl Batch {
             run.turn,
             previous,
             request,
-            context.owner(),
+            context.principal(),
+            session.map(|_| context.owner_of_session()),
             at,
             size,
         ));

@@ -2,20 +2,33 @@
 //!
 //! Two things outlast a run. Its approvals stay as records without content. And while a webhook or its trace has yet
 //! to go out, its row waits in `erased_runs`, where only they can find it; for a trace its log waits too.
+//! Once only a trace without content is left, both are cut down to their outline.
 
-use retinue_proto::mesh::{Shelf, StoredRun};
+use prost::Message;
+use retinue_proto::{
+    api::Event,
+    mesh::{Record, Shelf, StoredRun},
+};
 use serde_json::json;
 
 use super::{
     Database, Error,
-    Param::{Int, Text},
+    Param::{Bytes, Int, Text},
     SessionKey,
-    rows::{CHUNK, Page},
+    rows::{CHUNK, KeyedRow, Page, Stored},
 };
 
-/// The ids of the deliveries that tell of a run's end are the run's, `_`, and a webhook's name or, for its trace, nothing.
+/// Deliveries have no index by run. The ids of those that tell of a run's end are the run's, `_`, and a webhook's
+/// name or, for its trace, nothing.
 fn has_unsent_delivery(run_id: &str) -> String {
     format!("EXISTS (SELECT 1 FROM deliveries WHERE deliveries.id > {run_id} AND deliveries.id < {run_id} || '~')")
+}
+
+fn has_unsent_webhook(run_id: &str) -> String {
+    format!(
+        "EXISTS (SELECT 1 FROM deliveries
+                 WHERE deliveries.id > {run_id} AND deliveries.id < {run_id} || '~' AND deliveries.id <> {run_id} || '_')"
+    )
 }
 
 fn has_unsent_trace(run_id: &str) -> String {
@@ -27,7 +40,7 @@ fn erase(condition: &str) -> Vec<String> {
     let runs = format!("FROM runs WHERE {condition}");
     vec![
         format!(
-            "INSERT INTO erased_runs SELECT id, data {runs} AND {} ON CONFLICT DO NOTHING",
+            "INSERT INTO erased_runs (id, data) SELECT id, data {runs} AND {} ON CONFLICT DO NOTHING",
             has_unsent_delivery("runs.id")
         ),
         format!("DELETE FROM log WHERE run_id IN (SELECT id {runs} AND NOT {})", has_unsent_trace("runs.id")),
@@ -44,8 +57,8 @@ impl Database {
         let mut statements = vec![format!(
             "DELETE FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $5 AND {last_turn} > 0"
         )];
-        statements
-            .extend(erase(&format!("tenant = $1 AND owner = $2 AND session_id = $3 AND session_turn <= {last_turn}")));
+        let runs = format!("tenant = $1 AND session_owner = $2 AND session_id = $3 AND session_turn <= {last_turn}");
+        statements.extend(erase(&runs));
         let shelf = Shelf::owner_of_session(session.id);
         let params = [session.tenant, session.owner, session.id, last_run_id, &shelf].map(Text);
         self.change_together(&statements, &params).await
@@ -56,8 +69,67 @@ impl Database {
         self.change_together(&erase("id {in_list}"), &[Text(&json!(run_ids).to_string())]).await
     }
 
-    /// Deletes what was kept of erased runs for deliveries that have since gone out.
-    pub async fn purge_erased_runs(&self) -> Result<(), Error> {
+    /// Deletes what was kept of erased runs and no delivery needs. Returns whether there was any.
+    pub async fn purge_erased_runs(&self) -> Result<bool, Error> {
+        let deleted = self.delete_delivered_runs().await?;
+        let reduced = self.reduce_traced_runs().await?;
+        if deleted || reduced {
+            self.scrub().await;
+        }
+        Ok(deleted || reduced)
+    }
+
+    async fn reduce_traced_runs(&self) -> Result<bool, Error> {
+        let due = format!(
+            "SELECT id, data FROM erased_runs WHERE NOT reduced AND NOT {} LIMIT $1",
+            has_unsent_webhook("erased_runs.id")
+        );
+        let mut found_any = false;
+        loop {
+            let rows: Vec<KeyedRow> = self.read(&due, &[Int(CHUNK)]).await?;
+            if rows.is_empty() {
+                return Ok(found_any);
+            }
+            found_any = true;
+            for (run_id, data) in rows {
+                match StoredRun::from_row(&data) {
+                    Some(run) if has_content(&run) => {
+                        let sql = "UPDATE erased_runs SET reduced = true WHERE id = $1";
+                        self.change::<()>(sql, &[Text(&run_id)]).await?;
+                    }
+                    run => self.reduce_to_outline(&run_id, run.unwrap_or_default()).await?,
+                }
+            }
+        }
+    }
+
+    /// One record takes the place of the run's log.
+    async fn reduce_to_outline(&self, run_id: &str, run: StoredRun) -> Result<(), Error> {
+        let mut outline = Record { first_event: 1, ..Record::default() };
+        loop {
+            let records = match self.records_of_run(run_id, outline.notices.len() as u32).await {
+                Err(Error::Unreadable(_)) => break,
+                records => records?,
+            };
+            let known = outline.notices.len();
+            let events = records.iter().flat_map(|record| record.events(run_id));
+            outline.notices.extend(events.filter(|event| event.number as usize > known).map(Event::outline));
+            if outline.notices.len() == known {
+                break;
+            }
+        }
+        let statements = [
+            "UPDATE erased_runs SET data = $2, reduced = true WHERE id = $1",
+            "DELETE FROM log WHERE run_id = $1",
+            "INSERT INTO log (conversation, position, run_id, last_event, data)
+             SELECT id, 0, id, $3, $4 FROM erased_runs WHERE id = $1",
+        ];
+        let run = run.outline().encode_to_vec();
+        let params = [Text(run_id), Bytes(&run), Int(outline.notices.len() as i64), Bytes(&outline.encode_to_vec())];
+        self.change_together(&statements.map(str::to_owned), &params).await
+    }
+
+    async fn delete_delivered_runs(&self) -> Result<bool, Error> {
         let unsent = has_unsent_delivery("erased_runs.id");
         let due = format!(
             "SELECT id FROM erased_runs
@@ -68,14 +140,15 @@ impl Database {
             "DELETE FROM log WHERE run_id {in_list}".to_owned(),
             format!("DELETE FROM erased_runs WHERE id {{in_list}} AND NOT {unsent}"),
         ];
+        let mut found_any = false;
         loop {
             let rows: Vec<(String,)> = self.read(&due, &[Int(CHUNK)]).await?;
             if rows.is_empty() {
-                return Ok(());
+                return Ok(found_any);
             }
+            found_any = true;
             let run_ids: Vec<_> = rows.into_iter().map(|(id,)| id).collect();
             self.change_together(&statements, &[Text(&json!(run_ids).to_string())]).await?;
-            self.scrub().await;
         }
     }
 
@@ -93,7 +166,7 @@ impl Database {
     pub async fn drop_deliveries_of_erased_runs(&self, before: &str) -> Result<(), Error> {
         let sql = "DELETE FROM deliveries WHERE run_id < $1 AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.id = run_id)";
         self.change::<()>(sql, &[Text(before)]).await?;
-        self.purge_erased_runs().await
+        self.purge_erased_runs().await.map(drop)
     }
 
     /// Deletes some of the records of deleted runs' approvals whose ids come before `before`. Returns how many.
@@ -105,4 +178,8 @@ impl Database {
             RETURNING id";
         Ok(self.change::<(String,)>(sql, &[Text(before), Int(CHUNK)]).await?.len())
     }
+}
+
+fn has_content(run: &StoredRun) -> bool {
+    run.context.as_ref().and_then(|context| context.trace.as_ref()).is_some_and(|trace| trace.has_content)
 }

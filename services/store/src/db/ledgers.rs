@@ -30,6 +30,25 @@ pub(crate) enum RowState {
     Newer,
 }
 
+/// What is known of a run without its `data`.
+#[derive(sqlx::FromRow)]
+struct RunColumns {
+    tenant: String,
+    owner: String,
+    session_owner: String,
+    agent: String,
+    session_id: String,
+    request_id: String,
+    previous_id: String,
+    version: i64,
+    state: i64,
+    session_turn: i64,
+    waiting: bool,
+    last_event: i64,
+    /// Its session's first run, or itself.
+    first_id: String,
+}
+
 #[derive(Default)]
 struct Parts {
     /// The inner `None` is a row that cannot be read.
@@ -111,31 +130,17 @@ impl Database {
     /// As much of a run as its other columns and the log tell, which is enough for its session to go on.
     async fn salvage_run(&self, run_id: &str) -> Result<Option<StoredRun>, Error> {
         let sql = "
-            SELECT tenant, coalesce(owner, ''), agent, coalesce(session_id, ''), coalesce(request_id, ''),
-                   coalesce(previous_id, ''), version, state, session_turn, waiting,
-                   coalesce((SELECT max(last_event) FROM log WHERE run_id = $1), 0),
+                        SELECT tenant, coalesce(owner, '') AS owner, coalesce(session_owner, '') AS session_owner, agent,
+                   coalesce(session_id, '') AS session_id, coalesce(request_id, '') AS request_id,
+                   coalesce(previous_id, '') AS previous_id, version, state, session_turn, waiting,
+                   coalesce((SELECT max(last_event) FROM log WHERE run_id = $1), 0) AS last_event,
                    coalesce((SELECT id FROM runs earliest
-                             WHERE earliest.tenant = runs.tenant AND earliest.owner = runs.owner
-                               AND earliest.session_id = runs.session_id AND earliest.session_turn = 1), id)
+                             WHERE earliest.tenant = runs.tenant AND earliest.session_owner = runs.session_owner
+                               AND earliest.session_id = runs.session_id AND earliest.session_turn = 1), id) AS first_id
             FROM runs WHERE id = $1";
-        type Columns = (String, String, String, String, String, String, i64, i64, i64, bool, i64, String);
-        let Some(columns) = self.read::<Columns>(sql, &[Text(run_id)]).await?.pop() else { return Ok(None) };
-        let (
-            tenant,
-            principal,
-            agent,
-            session_id,
-            request_id,
-            previous_id,
-            version,
-            state,
-            turn,
-            waiting,
-            last_event,
-            first_id,
-        ) = columns;
+        let Some(columns) = self.read::<RunColumns>(sql, &[Text(run_id)]).await?.pop() else { return Ok(None) };
 
-        let conversation = ids::conversation(&first_id, 0, 0);
+        let conversation = ids::conversation(&columns.first_id, 0, 0);
         let sql = "
             SELECT coalesce(max(position) + 1, 0) FROM log CROSS JOIN runs
             WHERE conversation = $1 AND runs.id = log.run_id
@@ -144,23 +149,24 @@ impl Database {
             self.read(sql, &[Text(&conversation), Text(run_id)]).await?.pop().map_or(0, |(length,): (i64,)| length);
         let context = RunContext {
             id: run_id.to_owned(),
-            caller: Some(Caller { tenant, principal, roles: Vec::new() }),
-            agent: agent.clone(),
-            session_id,
-            request_id,
+            caller: Some(Caller { tenant: columns.tenant, principal: columns.owner, roles: Vec::new() }),
+            session_owner: columns.session_owner,
+            agent: columns.agent.clone(),
+            session_id: columns.session_id,
+            request_id: columns.request_id,
             created_at: time::now(),
             ..RunContext::default()
         };
         Ok(Some(StoredRun {
             context: Some(context),
-            version,
-            state: RunState::try_from(state as i32).unwrap_or(RunState::Done).into(),
-            lead: (!waiting).then_some(Prefix { conversation, length: length as u32 }),
-            turn: turn as u32,
-            previous_id,
-            waiting,
-            last_event: last_event as u32,
-            agent_name: agent,
+            version: columns.version,
+            state: RunState::try_from(columns.state as i32).unwrap_or(RunState::Done).into(),
+            lead: (!columns.waiting).then_some(Prefix { conversation, length: length as u32 }),
+            turn: columns.session_turn as u32,
+            previous_id: columns.previous_id,
+            waiting: columns.waiting,
+            last_event: columns.last_event as u32,
+            agent_name: columns.agent,
             format: FORMAT,
             ..StoredRun::default()
         }))

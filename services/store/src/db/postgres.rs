@@ -4,11 +4,13 @@ use std::{sync::LazyLock, time::Duration};
 
 use sqlx::{
     ConnectOptions, Connection, Executor, PgConnection, PgPool, SqlStr,
+    migrate::Migrate,
     postgres::{PgConnectOptions, PgPoolOptions},
 };
 use tokio::{sync::Mutex, time::timeout};
 
 use super::{Error, OpenError, Param, fill, migration_failed, migrator, query};
+use crate::Mode;
 
 const MIGRATIONS: [(&str, &str); 2] = [
     ("schema", include_str!("../../migrations/postgres/0001_schema.sql")),
@@ -60,7 +62,7 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
 }
 
 impl Postgres {
-    pub async fn open(url: &str) -> Result<Self, OpenError> {
+    pub async fn open(url: &str, mode: Mode) -> Result<Self, OpenError> {
         let options: PgConnectOptions = url.parse().map_err(|_| {
             OpenError("the database URL is not valid; write postgres://USER:PASSWORD@HOST:PORT/NAME".to_owned())
         })?;
@@ -69,6 +71,12 @@ impl Postgres {
         let mut writer = connect(&options).await.map_err(|error| {
             OpenError(format!("cannot connect to {place}: {error}; check that it is running, and the --database URL"))
         })?;
+        if mode != Mode::Serving {
+            // Under the migrator's lock, so that a new database is never seen half set up. Closing releases it.
+            writer.lock().await.map_err(|error| migration_failed(&place, &error))?;
+            refuse_older_schema(&mut writer, &place).await?;
+            writer.unlock().await.map_err(|error| migration_failed(&place, &error))?;
+        }
         // The migrator takes an advisory lock, so replicas that start together apply each script once.
         migrator(&MIGRATIONS)
             .run_direct(None, &mut writer, false)
@@ -113,4 +121,20 @@ async fn connect(options: &PgConnectOptions) -> Result<PgConnection, Error> {
         timeout(CONNECT_TIMEOUT, PgConnection::connect_with(options)).await.map_err(|_| Error::Silent)??;
     connection.execute(SESSION_SETTINGS).await?;
     Ok(connection)
+}
+
+/// Migrating would shut out the servers that still use the database, and only their operator can replace them.
+async fn refuse_older_schema(connection: &mut PgConnection, place: &str) -> Result<(), OpenError> {
+    let cannot_read = |error: sqlx::Error| OpenError(format!("cannot read the schema's version in {place}: {error}"));
+    let has_schema = sqlx::query_scalar::<_, bool>("SELECT to_regclass('_sqlx_migrations') IS NOT NULL");
+    if !has_schema.fetch_one(&mut *connection).await.map_err(cannot_read)? {
+        return Ok(());
+    }
+    let is_older = sqlx::query_scalar::<_, bool>("SELECT coalesce(max(version) < $1, false) FROM _sqlx_migrations");
+    if is_older.bind(MIGRATIONS.len() as i64).fetch_one(connection).await.map_err(cannot_read)? {
+        return Err(OpenError(format!(
+            "{place} has the data of an older Retinue; upgrade its servers first, or give --server URL"
+        )));
+    }
+    Ok(())
 }

@@ -22,7 +22,7 @@ pub(crate) struct SessionKey<'a> {
 
 impl<'a> SessionKey<'a> {
     pub fn of(run: &'a RunContext) -> Self {
-        Self { tenant: run.tenant(), owner: run.owner(), id: &run.session_id }
+        Self { tenant: run.tenant(), owner: run.owner_of_session(), id: &run.session_id }
     }
 }
 
@@ -44,7 +44,8 @@ impl Database {
     pub async fn run(&self, key: RunKey<'_>) -> Result<Option<StoredRun>, Error> {
         let latest = |condition: &str| {
             format!(
-                "runs WHERE tenant = $1 AND owner = $2 AND session_id = $3 {condition} ORDER BY session_turn DESC LIMIT 1"
+                "runs WHERE tenant = $1 AND session_owner = $2 AND session_id = $3 {condition}
+                 ORDER BY session_turn DESC LIMIT 1"
             )
         };
         let (source, params) = match key {
@@ -52,7 +53,7 @@ impl Database {
             RunKey::Erased(id) => ("erased_runs WHERE id = $1".to_owned(), vec![id]),
             RunKey::Request(run) => (
                 "runs WHERE tenant = $1 AND request_id = $2 AND owner || '' = $3".to_owned(),
-                vec![run.tenant(), &run.request_id, run.owner()],
+                vec![run.tenant(), &run.request_id, run.principal()],
             ),
             RunKey::LastOfSession(key) => (latest(""), vec![key.tenant, key.owner, key.id]),
             RunKey::CurrentOfSession(key) => (latest("AND NOT waiting"), vec![key.tenant, key.owner, key.id]),
@@ -93,7 +94,7 @@ impl Database {
         } else if let Some(session) = session {
             let owners =
                 format!("SELECT owner FROM runs WHERE {whose} AND session_id = {session} AND session_turn = 1");
-            format!("tenant = $1 AND owner IN ({owners}) AND session_id = {session} AND {sorted}")
+            format!("tenant = $1 AND session_owner IN ({owners}) AND session_id = {session} AND {sorted}")
         } else if let Some(state) = state.filter(|_| filter.state() != RunState::Done) {
             format!("{whose} AND state <> 4 AND {}", newest_first("state", &state))
         } else if let Some(agent) = agent {
@@ -122,13 +123,13 @@ impl Database {
                    ORDER BY session_id, owner LIMIT $3) listed
              CROSS JOIN runs latest
              WHERE latest.id = (SELECT id FROM runs
-                                WHERE tenant = $1 AND owner = listed.owner AND session_id = listed.session_id
+                                WHERE tenant = $1 AND session_owner = listed.owner AND session_id = listed.session_id
                                 ORDER BY session_turn DESC LIMIT 1)
              ORDER BY listed.session_id, listed.owner"
         );
         let mut page = self.page_of_runs(&sql, &params.0, size).await?;
         let last = page.items.last().and_then(|run| run.context.as_ref());
-        page.next = page.next.and(last).map(|last| format!("{} {}", last.session_id, last.owner()));
+        page.next = page.next.and(last).map(|last| format!("{} {}", last.session_id, last.owner_of_session()));
         Ok(page)
     }
 
@@ -143,7 +144,8 @@ impl Database {
     /// Their ids and turns, latest first.
     pub async fn unfinished_runs_of(&self, session: SessionKey<'_>) -> Result<Vec<(String, i64)>, Error> {
         let sql = "
-            SELECT id, session_turn FROM runs WHERE tenant = $1 AND owner = $2 AND session_id = $3 AND state + 0 <> 4
+            SELECT id, session_turn FROM runs
+            WHERE tenant = $1 AND session_owner = $2 AND session_id = $3 AND state + 0 <> 4
             ORDER BY session_turn DESC";
         self.read(sql, &[Text(session.tenant), Text(session.owner), Text(session.id)]).await
     }

@@ -13,6 +13,9 @@ use super::{
     rows::{CHUNK, Stored},
 };
 
+/// Fewer than runs, because each is written again whole, with its arguments.
+const APPROVALS_AT_ONCE: i64 = 64;
+
 impl Database {
     pub(super) async fn upgrade(&self) -> Result<(), Error> {
         let mut upgraded = 0;
@@ -26,7 +29,7 @@ impl Database {
         self.upgrade_memories().await
     }
 
-    /// A run goes to whoever started it, and every run of a session to whoever started that.
+    /// A run goes to whoever started it, and a session to whoever started its first run.
     async fn upgrade_runs(&self) -> Result<usize, Error> {
         let sql = "
             SELECT id, data, (SELECT data FROM runs earliest
@@ -38,21 +41,24 @@ impl Database {
         for (id, data, first_of_session) in &rows {
             let run = StoredRun::from_row(data);
             let first = first_of_session.as_deref().and_then(StoredRun::from_row);
-            let owner = first.as_ref().or(run.as_ref()).map_or("", principal_of).to_owned();
-            if let Some(run) = run.filter(|run| principal_of(run) != owner) {
-                self.give_to_session_owner(id, run, &owner).await?;
+            let owner = run.as_ref().or(first.as_ref()).map_or("", principal_of).to_owned();
+            let session_owner = first.as_ref().map_or(owner.as_str(), principal_of).to_owned();
+            if let Some(run) = run.filter(|_| session_owner != owner) {
+                self.name_session_owner(id, run, &session_owner).await?;
             }
-            owners.push((id, owner));
+            owners.push((id, owner, session_owner));
         }
         if !owners.is_empty() {
-            let sql =
-                "UPDATE runs SET owner = value->>1 FROM {rows} given WHERE id = value->>0 AND owner || '' IS NULL";
+            // `|| ''` has the rows found by their ids, and not through the index of all that are left.
+            let sql = "
+                UPDATE runs SET owner = value->>1, session_owner = CASE WHEN session_id IS NOT NULL THEN value->>2 END
+                FROM {rows} given WHERE id = value->>0 AND owner || '' IS NULL";
             self.change::<()>(sql, &[Text(&json!(owners).to_string())]).await?;
         }
         Ok(rows.len())
     }
 
-    async fn give_to_session_owner(&self, id: &str, mut run: StoredRun, owner: &str) -> Result<(), Error> {
+    async fn name_session_owner(&self, id: &str, mut run: StoredRun, owner: &str) -> Result<(), Error> {
         if let Some(context) = &mut run.context {
             owner.clone_into(&mut context.session_owner);
         }
@@ -64,7 +70,7 @@ impl Database {
         let sql = "
             SELECT id, data, (SELECT data FROM runs WHERE runs.id = run_id)
             FROM approvals WHERE requester IS NULL ORDER BY id LIMIT $1";
-        let rows: Vec<(String, Vec<u8>, Option<Vec<u8>>)> = self.read(sql, &[Int(64)]).await?;
+        let rows: Vec<(String, Vec<u8>, Option<Vec<u8>>)> = self.read(sql, &[Int(APPROVALS_AT_ONCE)]).await?;
         let mut changes = Vec::new();
         let mut messages = Vec::new();
         for (id, data, run) in &rows {
