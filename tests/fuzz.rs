@@ -60,7 +60,7 @@ async fn fuzz_format(api: &str, valid: Answer) {
         // The next request carries this reply back.
         reply.calls.iter_mut().zip(0..).for_each(|(call, number)| call.id = format!("call_{number}"));
         let results = reply.calls.iter().map(|_| Shown { content: "ok".to_owned(), is_error: false }).collect();
-        prompt.items.splice(1.., [Item::Step { reply, results }.into()]);
+        prompt.items.splice(1.., [Item::Step { author: String::new(), reply, results }.into()]);
         true
     })
     .await;

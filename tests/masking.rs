@@ -15,6 +15,11 @@ scenarios![
     history_is_screened_once_and_survives_an_outage,
     what_sub_agents_and_memory_say_is_screened,
     model_hooks_hear_of_summaries,
+    a_guardrail_that_is_tightened_during_a_pause_stops_the_call,
+    a_new_input_guardrail_leaves_the_agents_own_words_and_results,
+    a_lead_screens_what_a_target_said_before_handing_back,
+    an_edit_and_a_tasks_approval_show_nothing_that_input_guardrails_mask,
+    errors_quote_nothing_that_is_masked,
 ];
 
 const CARD: &str = "4111111111111111";
@@ -266,4 +271,84 @@ async fn model_hooks_hear_of_summaries(mut s: Scenario) {
         let heard: Vec<_> = ops.got(hook).iter().map(|request| request["summary"] == true).collect();
         assert_eq!(heard, are_summaries, "{hook}");
     }
+}
+
+async fn a_guardrail_that_is_tightened_during_a_pause_stops_the_call(mut s: Scenario) {
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    let options = json!({ "tools": ["pay"], "guardrails": [{ "on": "tool", "block_when": "args.amount > 9000" }] });
+    s.agent("lead", options, steps([calls([call("pay", json!({ "amount": 5000 }))]), say("paid")]));
+    let pending = s.chat("go").await.pending();
+    s.crash();
+    s.config["agents"]["lead"]["guardrails"][0]["block_when"] = "args.amount > 1000".into();
+    s.approve(&pending[0]).await.assert_ends("guardrail");
+    assert!(s.hits("pay").is_empty());
+}
+
+async fn a_new_input_guardrail_leaves_the_agents_own_words_and_results(mut s: Scenario) {
+    s.tool_with("order", json!({}), |_| Answer::plain("order 1234567812345678"));
+    s.agent("lead", json!({ "tools": ["order"] }), steps([calls([call("order", json!({}))]), say("1234567812345678")]));
+    s.chat(CARD).await;
+    s.crash();
+    s.config["agents"]["lead"]["guardrails"] = json!([mask(&["input"])]);
+    s.chat("again").await;
+    let prompt = s.asked("lead")[2].hit.body.to_string();
+    assert_eq!((prompt.matches("1234567812345678").count(), prompt.contains(CARD)), (2, false), "{prompt}");
+}
+
+async fn a_lead_screens_what_a_target_said_before_handing_back(mut s: Scenario) {
+    s.tool_with("look", json!({}), |_| Answer::plain(CARD));
+    let has_looked = AtomicBool::new(false);
+    s.agent("desk", json!({ "tools": ["look"], "handoffs": ["lead"] }), move |_| {
+        calls([call(if has_looked.swap(true, Ordering::SeqCst) { "transfer_to_lead" } else { "look" }, json!({}))])
+    });
+    let has_left = AtomicBool::new(false);
+    s.agent("lead", json!({ "handoffs": ["desk"], "guardrails": [mask(&["input"])] }), move |_| {
+        if has_left.swap(true, Ordering::SeqCst) { say("back") } else { calls([call("transfer_to_desk", json!({}))]) }
+    });
+    s.chat("go").await.assert_answers("back");
+    assert_contains(s.last("desk").hit.body, CARD);
+    let prompt = s.last("lead").hit.body.to_string();
+    assert!(prompt.contains("[card]") && !prompt.contains(CARD), "{prompt}");
+}
+
+async fn an_edit_and_a_tasks_approval_show_nothing_that_input_guardrails_mask(mut s: Scenario) {
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    s.agent("helper", json!({}), |asked| say(asked.input()));
+    let options = json!({
+        "tools": ["pay"], "subagents": ["helper"], "guardrails": [mask(&["input"])],
+        "permissions": [{ "tool": "task", "action": "ask" }],
+    });
+    s.agent("lead", options, steps([calls([task("helper", CARD), call("pay", json!({}))]), say("done")]));
+    let pending = s.chat("go").await.pending();
+    assert_contains(&pending[0], "[card]");
+    s.approve(&pending[0]).await;
+    let edit = json!({ "approved": true, "args": { "card": CARD } });
+    s.decide(&pending[1], edit).await.assert_answers("done");
+    assert_eq!(s.arguments("pay"), json!([{ "card": CARD }]));
+    assert_card_is_nowhere(&mut s, &["lead", "helper"]).await;
+}
+
+async fn errors_quote_nothing_that_is_masked(mut s: Scenario) {
+    let closed = json!({ "type": "object", "additionalProperties": false });
+    s.tool("note", json!({ "input": closed }));
+    s.config["tools"]["consult"] = json!({ "delegate": "helper", "input": { "type": "object" } });
+    s.agent("helper", json!({ "guardrails": [mask(&["input"])] }), |_| say("ok"));
+    let mut masked = mask(&["tool"]);
+    masked["tools"] = "note".into();
+    let wanted = [call("note", json!({ CARD: 1 })), call("consult", json!({ "prompt": "look", "card": CARD }))];
+    s.agent(
+        "lead",
+        json!({ "tools": ["note", "consult"], "guardrails": [masked] }),
+        steps([calls(wanted), say("done")]),
+    );
+    s.chat("go").await.assert_answers("done");
+    assert_contains(&s.last("lead").results[0], "TOOL_ARGUMENTS_INVALID");
+    assert_card_is_nowhere(&mut s, &["lead", "helper"]).await;
+
+    s.agent("helper", json!({ "output": closed }), |_| say(json!({ CARD: 1 }).to_string()));
+    let options = json!({ "subagents": ["helper"], "guardrails": [mask(&["input"])] });
+    s.agent("lead", options, steps([calls([task("helper", "look")]), say("done")]));
+    s.chat("again").await.assert_answers("done");
+    let prompt = s.last("lead").hit.body.to_string();
+    assert!(prompt.contains("OUTPUT_INVALID") && !prompt.contains(CARD), "{prompt}");
 }

@@ -3,6 +3,7 @@
 use crate::support::*;
 
 scenarios![
+    a_reviewer_sees_the_content_only_of_what_they_may_decide,
     whoever_started_a_run_answers_it_but_does_not_approve,
     a_reviewer_reads_the_run_behind_an_approval_and_no_more,
     roles_hold_without_a_gate_and_on_a_caller_tool,
@@ -81,6 +82,21 @@ async fn a_reviewer_reads_the_run_behind_an_approval_and_no_more(mut s: Scenario
     assert_eq!(s.finished(id).await["text"], "done");
 }
 
+async fn a_reviewer_sees_the_content_only_of_what_they_may_decide(mut s: Scenario) {
+    people(&mut s);
+    s.key("auditor", json!({ "scopes": ["inspect"] }));
+    s.tool("pay", json!({ "approval_roles": ["finance"] }));
+    s.agent("lead", json!({ "tools": ["pay"] }), steps([calls([call("pay", json!({ "to": "classified" }))])]));
+    s.call_as("alice").run("go", json!({})).await;
+    for (key, sees) in [("alice", true), ("treasurer", true), ("auditor", true), ("reviewer", false)] {
+        let listed = s.call_as(key).inbox().await.remove(0);
+        let mut watch = s.open("/retinue.v1.ApprovalService/WatchApprovals", json!({})).await;
+        let watched = Reply::read_until(&mut watch, "requestedBy").await;
+        assert_eq!([listed.to_string().contains("classified"), watched.contains("classified")], [sees; 2], "{key}");
+        assert_eq!(listed["contentHidden"] == true, !sees, "{key}");
+    }
+}
+
 async fn roles_hold_without_a_gate_and_on_a_caller_tool(mut s: Scenario) {
     people(&mut s);
     s.tool("pay", json!({ "approval_roles": ["finance"] }));
@@ -102,6 +118,7 @@ async fn roles_hold_without_a_gate_and_on_a_caller_tool(mut s: Scenario) {
         }
     }
     let approved = s.call_as("alice").next_approval().await;
+    assert_eq!(decide(&mut s, "reviewer", &approved, json!({ "result": "forged" })).await, 403);
     assert_eq!(decide(&mut s, "alice", &approved, json!({ "result": "sent" })).await, 200);
     s.finished(text(&run["id"])).await;
     assert_eq!(s.last("lead").results, ["pay ok", "look ok", "signed", "sent"]);

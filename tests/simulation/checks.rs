@@ -18,7 +18,7 @@ pub fn effect(db: &Database, effect: &Effect) {
     match effect {
         Effect::AskModel(prompt) => {
             for item in &prompt.items {
-                assert!(!matches!(&**item, Item::Step { reply, results } if reply.calls.len() != results.len()));
+                assert!(!matches!(&**item, Item::Step { reply, results, .. } if reply.calls.len() != results.len()));
             }
         }
         Effect::CallTool(call) if call.tool.name == "gated" => {

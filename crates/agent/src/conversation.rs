@@ -103,15 +103,15 @@ pub(crate) struct Call {
 }
 
 /// Where a call's latest arguments stand with the guardrails.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum Screening {
     /// They are in the log as they were written.
     #[default]
     NotWithheld,
     /// They are not in the log yet.
     Withheld,
-    /// The log has what the guardrails left of them.
-    Done,
+    /// The log has what the guardrails left of them. `checks` is a digest of the hooks and guardrails of that time.
+    Done { checks: String },
 }
 
 impl Call {
@@ -338,10 +338,10 @@ impl Conversation {
         }
     }
 
-    fn admit_arguments(&mut self, ArgumentsScreened { call_id, arguments_json }: ArgumentsScreened) {
+    fn admit_arguments(&mut self, ArgumentsScreened { call_id, arguments_json, checks }: ArgumentsScreened) {
         let Some(Step { reply: Some(reply), calls, .. }) = &mut self.turn.step else { return };
         let Some((index, _, call)) = calls.get_full_mut(&call_id) else { return };
-        call.screening = Screening::Done;
+        call.screening = Screening::Done { checks };
         if let Some(edit) = call.edits.last_mut() {
             *edit = arguments_json;
         } else if let Some(requested) = reply.calls.get_mut(index) {
@@ -376,10 +376,10 @@ impl Conversation {
                 return self.turn.remote_answer = Some(reply);
             }
             // A remote's replies belong to no step, and those at its pauses only carry usage.
-            return self
-                .view
-                .items
-                .extend((!reply.text.is_empty()).then(|| Item::Step { reply, results: Vec::new() }.into()));
+            if !reply.text.is_empty() {
+                self.view.push(Item::Step { author: self.turn.agent.clone(), reply, results: Vec::new() });
+            }
+            return;
         };
         self.windows.extend(step.overflows.pop().map(|tried| (tried.model, tried.window)));
         for call in &reply.calls {
@@ -466,7 +466,7 @@ impl Conversation {
         };
         let results: Vec<_> = calls.into_iter().map(shown).collect();
         let added = estimate_tokens(results.iter().map(|result| result.content.len()).sum());
-        self.view.push(Item::Step { reply, results });
+        self.view.push(Item::Step { author: self.turn.agent.clone(), reply, results });
         if let Some(tokens) = measured {
             self.view.measured = Some((self.view.items.len(), tokens.saturating_add(added)));
         }

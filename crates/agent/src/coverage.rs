@@ -1,7 +1,7 @@
 //! How much of a view has been through each agent's input guardrails.
 //!
-//! A *guard* names an agent's guardrails: its name and their digest. It covers the first items of the view. While it
-//! is in force it covers all of them, since whatever people and other agents add then passes it on the way in.
+//! A *guard* names an agent's guardrails, by its name and their digest, and one sort of text. It covers the first items
+//! of the view. While it is in force it covers all of them, since text of that sort then passes it on the way in.
 
 use std::collections::{BTreeMap, BTreeSet};
 

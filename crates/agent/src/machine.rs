@@ -20,6 +20,7 @@ mod permissions;
 mod policy;
 mod remote;
 mod reservations;
+mod screened_arguments;
 mod screened_input;
 mod screened_output;
 mod steps;

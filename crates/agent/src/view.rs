@@ -19,6 +19,8 @@ pub enum Item {
     /// Sent in the user's role, but not the user's: a summary if it comes first, or else a request for a repair.
     Note(String),
     Step {
+        /// The agent that took it; empty if a filter wrote it.
+        author: String,
         reply: Reply,
         /// One for each of the reply's calls, in call order.
         results: Vec<Shown>,
@@ -62,9 +64,9 @@ impl View {
             HistoryFilter::RemoveToolCalls => self.rewrite(|_, item| match &**item {
                 Item::User(..) | Item::Note(_) => Some(item.clone()),
                 Item::Step { reply, .. } if reply.text.is_empty() => None,
-                Item::Step { reply, .. } => {
+                Item::Step { author, reply, .. } => {
                     let reply = Reply { text: reply.text.clone(), ..Reply::default() };
-                    Some(Arc::new(Item::Step { reply, results: Vec::new() }))
+                    Some(Arc::new(Item::Step { author: author.clone(), reply, results: Vec::new() }))
                 }
             }),
             HistoryFilter::LastUserMessage => {
@@ -132,9 +134,11 @@ impl View {
         let shorten =
             |shown: &Shown| Shown { content: results::cut(&shown.content, 0, keep_chars), is_error: shown.is_error };
         self.rewrite(|index, item| match &**item {
-            Item::Step { reply, results } if index < count => {
-                Some(Arc::new(Item::Step { reply: reply.clone(), results: results.iter().map(shorten).collect() }))
-            }
+            Item::Step { author, reply, results } if index < count => Some(Arc::new(Item::Step {
+                author: author.clone(),
+                reply: reply.clone(),
+                results: results.iter().map(shorten).collect(),
+            })),
             _ => Some(item.clone()),
         });
     }
@@ -162,7 +166,7 @@ impl View {
                     messages.push(api::Message { images: images.clone(), ..message(Role::User, text) })
                 }
                 Item::Note(text) => messages.push(message(Role::User, text)),
-                Item::Step { reply, results } => {
+                Item::Step { reply, results, .. } => {
                     messages.push(assistant_message(reply));
                     messages.extend(reply.calls.iter().zip(results).map(|(call, result)| api::Message {
                         tool_call_id: call.id.clone(),
@@ -190,11 +194,18 @@ impl View {
 }
 
 /// One of an item's texts.
+#[derive(Clone, Copy)]
 pub(crate) enum Part<'a> {
     /// What the user wrote.
     Message(&'a str),
+    /// A summary, or a request for a repair.
+    Note(&'a str),
+    Reply(&'a str),
     Arguments(&'a str),
-    Other(&'a str),
+    Result {
+        tool: &'a str,
+        content: &'a str,
+    },
 }
 
 impl Item {
@@ -202,12 +213,12 @@ impl Item {
     pub(crate) fn parts(&self) -> Vec<Part<'_>> {
         match self {
             Self::User(text, _) => vec![Part::Message(text)],
-            Self::Note(text) => vec![Part::Other(text)],
-            Self::Step { reply, results } => {
-                let mut parts = vec![Part::Other(&reply.text)];
+            Self::Note(text) => vec![Part::Note(text)],
+            Self::Step { reply, results, .. } => {
+                let mut parts = vec![Part::Reply(&reply.text)];
                 for (call, result) in reply.calls.iter().zip(results) {
                     parts.push(Part::Arguments(&call.arguments));
-                    parts.push(Part::Other(&result.content));
+                    parts.push(Part::Result { tool: &call.name, content: &result.content });
                 }
                 parts
             }
@@ -221,7 +232,7 @@ impl Item {
                 Some(message)
             }
             Self::Note(note) => Some(note),
-            Self::Step { reply, results } => {
+            Self::Step { reply, results, .. } => {
                 // The model's reasoning is in there, and may quote the old text.
                 reply.provider_json.clear();
                 let call = (part as usize).saturating_sub(1) / 2;
@@ -241,7 +252,7 @@ impl Item {
         match self {
             Self::User(text, images) => estimate_tokens(text.len()) + TOKENS_PER_IMAGE * images.len() as u64,
             Self::Note(text) => estimate_tokens(text.len()),
-            Self::Step { reply, results } => {
+            Self::Step { reply, results, .. } => {
                 estimate_tokens(reply_bytes(reply) + results.iter().map(|result| result.content.len()).sum::<usize>())
             }
         }
@@ -271,7 +282,7 @@ pub(crate) fn items_of(messages: Vec<api::Message>) -> Vec<Item> {
         };
         let (calls, results): (Vec<_>, Vec<_>) = message.tool_calls.into_iter().filter_map(pair).unzip();
         let reply = Reply { text: message.content, calls, ..Reply::default() };
-        (reply_bytes(&reply) > 0).then_some(Item::Step { reply, results })
+        (reply_bytes(&reply) > 0).then_some(Item::Step { author: String::new(), reply, results })
     };
     said.into_iter().filter_map(item).collect()
 }

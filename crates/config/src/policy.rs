@@ -16,6 +16,8 @@ pub struct Policy {
     pub guardrails: Vec<Guardrail>,
     /// Changes when they do.
     pub guardrails_fingerprint: String,
+    /// Changes when those on input do.
+    pub input_fingerprint: String,
     /// Whether every `command` tool runs in a sandbox.
     pub sandbox: bool,
 }
@@ -90,13 +92,16 @@ impl Policy {
             }
         }
         let modes = [("default", None), ("plan", Some(Mode::Plan)), ("dont-ask", Some(Mode::DontAsk))];
-        let guardrails = fields.list("guardrails");
+        let items = fields.list("guardrails");
+        let guardrails: Vec<_> = items.iter().filter_map(|item| Some((item, Guardrail::read(item, names)?))).collect();
+        let on_input = guardrails.iter().filter(|(_, guardrail)| guardrail.stages.contains(&Stage::Input));
         Self {
             hooks,
-            guardrails_fingerprint: crate::fingerprint(guardrails.iter().map(|item| item.fingerprint([]))),
+            guardrails_fingerprint: crate::fingerprint(items.iter().map(|item| item.fingerprint([]))),
+            input_fingerprint: crate::fingerprint(on_input.map(|(item, _)| item.fingerprint([]))),
             rules: fields.list("permissions").iter().filter_map(|item| Rule::read(item, names)).collect(),
             mode: fields.read("permission_mode", |item| item.choice(&modes)).flatten(),
-            guardrails: guardrails.iter().filter_map(|item| Guardrail::read(item, names)).collect(),
+            guardrails: guardrails.into_iter().map(|(_, guardrail)| guardrail).collect(),
             sandbox: fields.flag("sandbox"),
         }
     }

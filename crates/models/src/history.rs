@@ -57,7 +57,7 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
                 needs_user = false;
                 continue;
             }
-            Item::Step { reply, results } => (reply, results),
+            Item::Step { reply, results, .. } => (reply, results),
         };
         let own = reply.model.split_once('/').is_some_and(|(provider, _)| provider == request.model.provider.name);
         let goes_on = own && reply.unfinished;

@@ -88,7 +88,7 @@ fn assistant(reply: &Reply) -> serde_json::Value {
 fn messages(item: &Item) -> Vec<serde_json::Value> {
     match item {
         Item::User(text, _) | Item::Note(text) => vec![json!({ "role": "user", "parts": [text_part(text)] })],
-        Item::Step { reply, results } => {
+        Item::Step { reply, results, .. } => {
             let results = reply.calls.iter().zip(results).map(|(call, result)| {
                 json!({ "role": "tool", "parts": [{ "type": "tool_call_response", "id": call.id, "response": result.content }] })
             });

@@ -29,7 +29,8 @@ impl Machine {
         let kind = match (&checked.call.phase, tool.map_or(&Gate::Never, |tool| &tool.gate)) {
             (Phase::Sent, _) => Some(ApprovalKind::OutcomeUnknown),
             (Phase::Decided(asked, decision), _) => {
-                let seen = decision.arguments_json.is_some() || asked.arguments_json == checked.arguments.json;
+                let seen = decision.arguments_json.is_some()
+                    || asked.arguments_json == self.arguments_for_reviewer(checked, offered)?;
                 (!seen || asked.fingerprint != fingerprint(offered)).then(|| asked.kind())
             }
             _ if ruled => Some(ApprovalKind::Tool),
@@ -49,6 +50,7 @@ impl Machine {
 
     pub(super) fn ask_about_tool(&mut self, checked: &Checked<'_>, offered: &Offered, kind: ApprovalKind) -> Progress {
         let mut approval = about(checked, kind);
+        approval.arguments_json = self.arguments_for_reviewer(checked, offered)?;
         if kind != ApprovalKind::Caller {
             approval.input_schema_json = offered.input.json().to_string();
         }
@@ -58,9 +60,8 @@ impl Machine {
         if let Some(tool) = offered.definition() {
             approval.expires_at =
                 tool.approval_expiry.map(|wait| time::timestamp(self.now + wait.as_millis() as Millis));
-            if kind != ApprovalKind::Caller || !was_approved {
-                approval.roles.clone_from(&tool.approval_roles);
-            }
+            approval.roles.clone_from(&tool.approval_roles);
+            approval.open_to_requester = kind == ApprovalKind::Caller && was_approved;
             approval.excludes_requester = kind != ApprovalKind::Caller && !tool.self_approval;
         }
         let (fingerprint, arguments_json) = (fingerprint(offered), approval.arguments_json.clone());
@@ -111,7 +112,7 @@ impl Machine {
         // A decision for a remote goes there, and no model here reads it.
         let withholding = self.log.turn.remote.is_none().then(|| Withholding {
             words: self.guards(Stage::Input),
-            edit: self.is_guarded(&approval.tool_name, &approval.arguments_json),
+            edit: self.guards(Stage::Input) || self.is_guarded(&approval.tool_name, &approval.arguments_json),
         });
         self.draft.asks.push(Ask { approval: Some(approval), call_path, withholding });
         Ok(())

@@ -172,7 +172,14 @@ impl Machine {
                 }
                 _ => None,
             };
-            self.reveal_arguments(id, call, found, passed)?;
+            let masked = self.reveal_arguments(id, call, found, passed)?;
+            // A schema's complaint quotes the arguments, so it is made again from what may be shown of them.
+            if let (Some(masked), Some(tool), Err(Halt::Refuse(refusal))) = (masked, found, &cleared)
+                && refusal.failure.code == Code::ToolArgumentsInvalid
+            {
+                Arguments::check(tool, &masked)?;
+                return Err(Code::ToolArgumentsInvalid.because("The arguments do not fit the tool's schema.").into());
+            }
         }
         let (tool, checked, rule_asks) = match cleared? {
             (tool, Clearance::Passed { checked, asks }) => (tool, checked, asks),
@@ -196,22 +203,20 @@ impl Machine {
 
     /// The schema, hooks, rules and guardrails.
     fn clear<'a>(&mut self, id: &'a str, call: &'a Call, tool: &Offered) -> Result<Clearance<'a>, Halt> {
-        if call.screening == Screening::Done {
+        let passed = self.unscreened.passed(id).filter(|_| matches!(call.screening, Screening::Done { .. }));
+        let asked = passed.is_some_and(|passed| passed.asks);
+        let held = self.unscreened.arguments(id).or(passed.map(|passed| passed.arguments_json.as_str()));
+        let arguments = Arguments::check(tool, held.unwrap_or(call.latest_arguments()))?;
+        let mut checked = Checked { id, call, arguments };
+        if matches!(&call.screening, Screening::Done { checks } if *checks == self.checks_digest(&call.name)) {
             // What hooks and guardrails were shown is gone, so their verdict stands. The rules may have changed since.
-            let passed = self.unscreened.passed(id);
-            let asked = passed.is_some_and(|passed| passed.asks);
-            let arguments =
-                Arguments::check(tool, passed.map_or(call.latest_arguments(), |passed| &passed.arguments_json))?;
-            let checked = Checked { id, call, arguments };
             let asks = self.apply_rules(checked.topic("rule"), &checked, tool)? || asked;
             return Ok(Clearance::Passed { checked, asks });
         }
-        let arguments = Arguments::check(tool, self.unscreened.arguments(id).unwrap_or(call.latest_arguments()))?;
-        let mut checked = Checked { id, call, arguments };
         if let Some(supplied) = self.before_tool(&mut checked, tool)? {
             return Ok(Clearance::Supplied(supplied));
         }
-        let mut asks = self.apply_rules(checked.topic("rule"), &checked, tool)?;
+        let mut asks = self.apply_rules(checked.topic("rule"), &checked, tool)? || asked;
         if self.screen_arguments(&mut checked, tool)? {
             asks |= self.apply_rules(checked.topic("rule_again"), &checked, tool)?;
         }

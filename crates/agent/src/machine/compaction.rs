@@ -163,7 +163,7 @@ fn results_of(item: &Item) -> &[crate::Shown] {
 fn transcript(items: &[Arc<Item>], room: usize) -> String {
     let describe = |item: &Arc<Item>| match &**item {
         Item::User(text, _) | Item::Note(text) => format!("User: {text}"),
-        Item::Step { reply, results } => {
+        Item::Step { reply, results, .. } => {
             let calls = reply
                 .calls
                 .iter()

@@ -74,12 +74,10 @@ impl Machine {
             let cause = format!("Delegation is already {} levels deep (max_depth). Do this yourself.", self.depth());
             return Err(Code::SubagentDepthExceeded.because(cause).into());
         }
-        // A tool with a schema of its own passes its arguments on whole.
-        let input = match checked.arguments.value.as_object() {
-            Some(keys) if keys.len() == 1 && checked.arguments.value["prompt"].is_string() => {
-                prompt(checked.text("prompt"))?
-            }
-            _ => checked.arguments.json.clone(),
+        let input = if is_plain_prompt(&checked.arguments.value) {
+            prompt(checked.text("prompt"))?
+        } else {
+            checked.arguments.json.clone()
         };
         // The commit that creates the child is the next record, and the child's history includes it.
         let history = Prefix { conversation: self.brief.conversation.clone(), length: self.length + 1 };
@@ -239,4 +237,9 @@ impl Delegation {
         };
         Some(code.because(format!("Sub-agent '{}' (taskId '{}') {what}", self.spawned.agent, self.spawned.task_id)))
     }
+}
+
+/// Whether a delegate tool passes on only its `prompt`. One with a schema of its own passes its arguments on whole.
+pub(super) fn is_plain_prompt(arguments: &serde_json::Value) -> bool {
+    arguments.as_object().is_some_and(|keys| keys.len() == 1) && arguments["prompt"].is_string()
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use retinue_config::{Agent, Stage};
+use retinue_config::{Action, Agent, Stage};
 use retinue_proto::{
     api::FinishReason,
     mesh::{HistoryScreened, InputScreened, Replacement, entry::Kind},
@@ -13,14 +13,24 @@ use super::{
     guardrails::{REMOVED, Subject, parsed},
     policy::Topic,
 };
-use crate::{Delegation, Item, view::Part};
+use crate::{Delegation, Item, team::Role, view::Part};
 
 /// How many items one entry covers. It bounds the questions that an extension gets at once.
 const ITEMS_AT_ONCE: usize = 16;
 
-/// An agent whose input guardrails are not in force yet.
+/// The two sorts of text in a conversation. Each has a guard of its own.
+#[derive(Clone, Copy, PartialEq)]
+enum Sort {
+    /// What people and sub-agents said. It is screened once, whoever reads it.
+    Addressed,
+    /// An agent's own replies, calls and tool results. They are input only to another agent.
+    Overheard,
+}
+
+/// An agent whose input guardrails are not in force yet for one sort of text.
 struct Newcomer {
     agent: Arc<Agent>,
+    sort: Sort,
     guard: String,
     /// How many items they cover; `None` if they have never seen the conversation.
     covered: Option<usize>,
@@ -85,11 +95,35 @@ impl Machine {
 
     fn newcomers(&self) -> Vec<Newcomer> {
         let coverage = &self.log.view.coverage;
-        let newcomer = |agent: Arc<Agent>| {
-            let guard = format!("{}@{}", agent.name, agent.local()?.policy.guardrails_fingerprint);
-            (!coverage.is_in_force(&guard)).then(|| Newcomer { covered: coverage.items(&guard), agent, guard })
-        };
-        self.input_guardians().into_iter().filter_map(newcomer).collect()
+        let mut newcomers = Vec::new();
+        for agent in self.input_guardians() {
+            let Some(local) = agent.local() else { continue };
+            let addressed = format!("{}@{}", agent.name, local.policy.input_fingerprint);
+            let overheard = format!("{addressed}>{}", self.log.turn.agent);
+            for (sort, guard) in [(Sort::Addressed, addressed), (Sort::Overheard, overheard)] {
+                if !coverage.is_in_force(&guard) {
+                    newcomers.push(Newcomer { agent: agent.clone(), sort, covered: coverage.items(&guard), guard });
+                }
+            }
+        }
+        newcomers
+    }
+
+    fn sort_of(&self, part: Part<'_>, author: &str) -> Sort {
+        match part {
+            Part::Message(_) | Part::Note(_) => Sort::Addressed,
+            Part::Result { tool, .. } if self.relays_words(author, tool) => Sort::Addressed,
+            Part::Result { .. } | Part::Reply(_) | Part::Arguments(_) => Sort::Overheard,
+        }
+    }
+
+    /// Whether a tool's result is what a person or another agent said.
+    fn relays_words(&self, agent: &str, tool: &str) -> bool {
+        match self.team.member(agent).and_then(|member| member.tools.get(tool)).map(|tool| &tool.role) {
+            Some(Role::Task | Role::Status | Role::Await | Role::Question) => true,
+            Some(Role::Own(tool)) => matches!(tool.action, Action::Delegate(_) | Action::Caller | Action::Recall(..)),
+            Some(Role::Cancel | Role::Skill | Role::Transfer(_)) | None => false,
+        }
     }
 
     fn screen_item(&mut self, index: usize, newcomers: &[Newcomer]) -> Result<Vec<Replacement>, Halt> {
@@ -98,10 +132,16 @@ impl Machine {
         if is_this_turns && self.log.view.last_user_message() == Some(index) {
             return Ok(Vec::new());
         }
-        let unaware = newcomers.iter().filter(|newcomer| newcomer.covered.is_none_or(|covered| covered <= index));
-        let agents: Vec<_> = unaware.map(|newcomer| newcomer.agent.clone()).collect();
+        let author = if let Item::Step { author, .. } = &*item { author.as_str() } else { "" };
         let mut replacements = Vec::new();
         for (number, part) in item.parts().into_iter().enumerate() {
+            let sort = self.sort_of(part, author);
+            let is_due = |newcomer: &&Newcomer| {
+                let is_own =
+                    sort == Sort::Overheard && (author == newcomer.agent.name || author == self.log.turn.agent);
+                newcomer.sort == sort && !is_own && newcomer.covered.is_none_or(|covered| covered <= index)
+            };
+            let agents: Vec<_> = newcomers.iter().filter(is_due).map(|newcomer| newcomer.agent.clone()).collect();
             let topic = self.history_topic().part(index).part(number);
             if let Some(replacement) = self.screen_part(&agents, topic, part)? {
                 replacements.push(Replacement { item: index as u32, part: number as u32, ..replacement });
@@ -116,7 +156,8 @@ impl Machine {
         let Some(target) = self.log.target.clone().filter(|_| self.log.turn.last_transfer.is_none()) else {
             return Ok(None);
         };
-        let unaware = newcomers.iter().filter(|newcomer| newcomer.covered.is_none());
+        let unaware =
+            newcomers.iter().filter(|newcomer| newcomer.sort == Sort::Addressed && newcomer.covered.is_none());
         let agents: Vec<_> = unaware.map(|newcomer| newcomer.agent.clone()).collect();
         let topic = self.history_topic().part("transfer");
         Ok(self
@@ -137,11 +178,16 @@ impl Machine {
         part: Part<'_>,
     ) -> Result<Option<Replacement>, Halt> {
         let (mut subject, stand_in) = match part {
-            Part::Message("" | REMOVED) | Part::Other("" | REMOVED) | Part::Arguments("" | "{}") => return Ok(None),
+            _ if agents.is_empty() => return Ok(None),
             Part::Message(text) => (Subject::new(Stage::Input, topic, text), REMOVED),
-            Part::Other(text) => (Subject::new(Stage::Input, topic, text).of_any_length(), REMOVED),
+            Part::Note(text) | Part::Reply(text) | Part::Result { content: text, .. } => {
+                (Subject::new(Stage::Input, topic, text).of_any_length(), REMOVED)
+            }
             Part::Arguments(json) => (Subject::new(Stage::Input, topic, parsed(json)).of_any_length(), "{}"),
         };
+        if subject.value == "" || subject.text() == stand_in {
+            return Ok(None);
+        }
         let before = subject.value.clone();
         match self.screen_by(agents, &mut subject)? {
             Some(block) if block.is_outage => Err(block.into()),
@@ -175,13 +221,14 @@ impl Machine {
             _ if !self.guards(Stage::Input) => return Ok(task),
             (Some(json), _) if answered => (json, true),
             _ if answered => (&mut outcome.text, false),
-            // A remote's failure is in its own words.
-            (_, Some(error)) if !outcome.remote_session.is_empty() => (&mut error.message, false),
+            // A failure can quote what the sub-agent said, and a remote's is in its own words.
+            (_, Some(error)) => (&mut error.message, false),
             _ => return Ok(task),
         };
         let value = if is_json { parsed(said) } else { said.as_str().into() };
         let mut subject = Subject::new(Stage::Input, topic, value.clone()).of_any_length();
         match self.screen(&mut subject)? {
+            Some(_) if !answered => REMOVED.clone_into(said),
             Some(block) => {
                 outcome.set_finish_reason(FinishReason::Guardrail);
                 outcome.error = Some(block.failure.into());
