@@ -6,35 +6,58 @@ use serde_json::Value;
 
 use crate::{Agent, Config, LocalAgent, Permission};
 
+/// Who leads a team.
+enum Lead<'a> {
+    Known(&'a Agent),
+    /// It is not the first in the file, but starting that one would go around its rule.
+    ByItsRule(&'a Agent),
+    /// A team must not lose its lead, so both count.
+    Either(&'a Agent, &'a Agent),
+}
+
+impl<'a> Lead<'a> {
+    fn agents(self) -> Vec<&'a Agent> {
+        match self {
+            Self::Known(lead) | Self::ByItsRule(lead) => vec![lead],
+            Self::Either(first, other) => vec![first, other],
+        }
+    }
+
+    fn doubt(self) -> Option<String> {
+        match self {
+            Self::Known(_) => None,
+            Self::ByItsRule(lead) => Some(format!(
+                "`{}` is taken for its team's lead, since it has a rule about its teammates' tools; give it \
+                 `entry: true` if it is, and `entry: false` if it is not",
+                lead.name
+            )),
+            Self::Either(first, other) => Some(format!(
+                "either `{}` or `{}` may be meant as their team's lead, so both are entries; give the lead `entry: true`",
+                first.name, other.name
+            )),
+        }
+    }
+}
+
 impl Config {
     /// The names of the entries, in the order of their definitions. What a tenant registers changes nothing for the
     /// configured agents.
     pub fn entries(&self) -> Vec<&str> {
-        let mut entries: HashSet<_> = self.leads().into_iter().flatten().map(|lead| &lead.name).collect();
+        let mut entries: HashSet<_> = self.leads().into_iter().flat_map(Lead::agents).map(|lead| &lead.name).collect();
         entries.extend(self.agents.values().filter(|agent| agent.entry == Some(true)).map(|agent| &agent.name));
         let agents = self.agents.values().filter(|agent| entries.contains(&agent.name) && agent.can_lead());
         agents.map(|agent| agent.name.as_str()).collect()
     }
 
-    /// One for each team that has an entry by a guess.
     pub fn doubts_about_entries(&self) -> Vec<String> {
-        let doubt = |leads: Vec<&Agent>| match leads[..] {
-            [first, other] if other.entry.is_none() => Some(format!(
-                "either `{}` or `{}` may be meant as their team's lead, so both are entries; give the one that is not \
-                 `entry: false`",
-                first.name, other.name
-            )),
-            _ => None,
-        };
-        self.leads().into_iter().filter_map(doubt).collect()
+        self.leads().into_iter().filter_map(Lead::doubt).collect()
     }
 
-    /// The lead of each team, or the two that may be.
-    fn leads(&self) -> Vec<Vec<&Agent>> {
+    fn leads(&self) -> Vec<Lead<'_>> {
         let mut leads = Vec::new();
         for registered in [false, true] {
             let agents = self.agents.values().map(AsRef::as_ref).filter(|agent| agent.registered == registered);
-            leads.extend(self.teams_among(&agents.collect::<Vec<_>>()).iter().map(|team| leads_of(team)));
+            leads.extend(self.teams_among(&agents.collect::<Vec<_>>()).iter().filter_map(|team| lead_of(team)));
         }
         leads
     }
@@ -87,13 +110,14 @@ fn others_listed_by(agent: &Agent) -> impl Iterator<Item = &String> {
 ///
 /// A rule about tools that only its teammates have gives it away. Otherwise it is the first in the file, unless another
 /// looks more like one: it lists more of the team, or it has rules and the first has none. One of those two signs leaves
-/// it open, and a team must not lose its lead, so both count.
-fn leads_of<'a>(team: &[&'a Agent]) -> Vec<&'a Agent> {
+/// it open, until either says that it is an entry.
+fn lead_of<'a>(team: &[&'a Agent]) -> Option<Lead<'a>> {
     let mut candidates = team.to_vec();
     candidates.retain(|agent| agent.entry != Some(false) && agent.can_lead());
-    let Some(&first) = candidates.first() else { return Vec::new() };
+    let first = *candidates.first()?;
     if let Some(&lead) = candidates.iter().find(|agent| restricts_only_others(agent, team)) {
-        return vec![lead];
+        let is_certain = lead.name == first.name || lead.entry.is_some();
+        return Some(if is_certain { Lead::Known(lead) } else { Lead::ByItsRule(lead) });
     }
     let names: HashSet<_> = team.iter().map(|member| &member.name).collect();
     let teammates =
@@ -104,13 +128,14 @@ fn leads_of<'a>(team: &[&'a Agent]) -> Vec<&'a Agent> {
             likeliest = candidate;
         }
     }
-    if likeliest.name == first.name || first.entry == Some(true) {
-        vec![first]
-    } else if teammates(likeliest) > teammates(first) && has_rules(likeliest) && !has_rules(first) {
-        vec![likeliest]
+    let has_both_signs = teammates(likeliest) > teammates(first) && has_rules(likeliest) && !has_rules(first);
+    Some(if likeliest.name == first.name || has_both_signs || likeliest.entry.is_some() {
+        Lead::Known(likeliest)
+    } else if first.entry.is_some() {
+        Lead::Known(first)
     } else {
-        vec![first, likeliest]
-    }
+        Lead::Either(first, likeliest)
+    })
 }
 
 /// Whether starting one of its teammates would go around anything.
@@ -183,20 +208,25 @@ mod tests {
                 &["lead"],
             ),
         ] {
-            let config = config(agents.clone());
-            assert_eq!(config.entries(), entries, "{agents}");
-            assert!(config.doubts_about_entries().is_empty(), "{agents}");
+            assert_eq!(config(agents.clone()).entries(), entries, "{agents}");
         }
     }
 
     #[test]
-    fn a_team_whose_lead_cannot_be_told_keeps_both_and_is_reported() {
-        let mut agents = json!({ "a": { "handoffs": ["lead"] }, "lead": { "handoffs": ["a"], "sandbox": true } });
-        let unsure = config(agents.clone());
-        assert_eq!(unsure.entries(), ["a", "lead"]);
-        assert!(unsure.doubts_about_entries()[0].starts_with("either `a` or `lead`"));
-        agents["a"]["entry"] = true.into();
-        assert_eq!(config(agents).entries(), ["a"]);
+    fn a_lead_that_is_guessed_is_reported_until_it_says_so() {
+        let strict = json!({ "handoffs": ["a"], "permissions": [{ "tool": "pay", "action": "deny" }] });
+        for (lead, entries, doubt) in [
+            (json!({ "handoffs": ["a"], "sandbox": true }), &["a", "lead"][..], "either `a` or `lead`"),
+            (strict, &["lead"], "`lead` is taken for"),
+        ] {
+            let mut agents = json!({ "a": { "handoffs": ["lead"], "tools": ["pay"] }, "lead": lead });
+            let unsure = config(agents.clone());
+            assert_eq!(unsure.entries(), entries);
+            assert!(unsure.doubts_about_entries()[0].starts_with(doubt));
+            agents["lead"]["entry"] = true.into();
+            let sure = config(agents);
+            assert_eq!((sure.entries(), sure.doubts_about_entries()), (vec!["lead"], Vec::new()));
+        }
     }
 
     #[test]
