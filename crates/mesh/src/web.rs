@@ -82,7 +82,7 @@ pub fn redact(text: String, secret: Option<&SecretString>) -> String {
     redact_all(text, secret.map_or(&[], std::slice::from_ref))
 }
 
-/// The same for several. Where two start at one place, the earlier in `secrets` is removed.
+/// The same for several. Those that overlap are removed as one.
 pub fn redact_all(text: String, secrets: &[SecretString]) -> String {
     let secrets = secrets.iter().map(ExposeSecret::expose_secret);
     if !text.contains(['\\', '%']) && secrets.clone().all(|secret| !text.contains(secret)) {
@@ -94,22 +94,25 @@ pub fn redact_all(text: String, secrets: &[SecretString]) -> String {
         starting_with[usize::from(secret.as_bytes()[0])].push(secret);
     }
     let mut clean = String::with_capacity(text.len());
-    let mut rest = text.as_str();
-    while let Some(first) = rest.chars().next() {
-        let after_secret = readings(rest).find_map(|(letter, _)| {
+    let mut hidden_until = 0;
+    for (start, first) in text.char_indices() {
+        let is_hidden = start < hidden_until;
+        let rest = &text[start..];
+        for (letter, _) in readings(rest) {
             let first_byte = letter.encode_utf8(&mut [0; 4]).as_bytes()[0];
-            let mut candidates = starting_with[usize::from(first_byte)].iter();
-            candidates.find_map(|secret| secret.chars().try_fold(rest, strip_spelling))
-        });
-        match after_secret {
-            Some(after) => {
-                clean.push_str(REDACTED);
-                rest = after;
+            for secret in &starting_with[usize::from(first_byte)] {
+                // As written first, for a secret that itself has what looks like an escape.
+                if let Some(after) =
+                    rest.strip_prefix(*secret).or_else(|| secret.chars().try_fold(rest, strip_spelling))
+                {
+                    hidden_until = hidden_until.max(text.len() - after.len());
+                }
             }
-            None => {
-                clean.push(first);
-                rest = &rest[first.len_utf8()..];
-            }
+        }
+        if start >= hidden_until {
+            clean.push(first);
+        } else if !is_hidden {
+            clean.push_str(REDACTED);
         }
     }
     clean

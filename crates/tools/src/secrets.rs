@@ -20,7 +20,6 @@ const MIN_NAMED_BYTES: usize = 4;
 /// As in `USE_AUTH=true`.
 const SWITCHES: [&str; 8] = ["true", "false", "True", "False", "TRUE", "FALSE", "none", "null"];
 
-/// Longest first, so that a secret which holds another is removed whole.
 #[derive(Default)]
 pub(crate) struct Secrets(Vec<SecretString>);
 
@@ -41,7 +40,7 @@ impl Secrets {
             }
             collect(name, &value, &mut secrets);
         }
-        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+
         Self(secrets.into_iter().map(SecretString::from).collect())
     }
 
@@ -71,7 +70,7 @@ fn collect(name: &str, value: &str, secrets: &mut Vec<String>) {
     let lines = value.lines().map(str::trim).filter(|line| line.len() >= min_bytes && !SWITCHES.contains(line));
     secrets.extend(lines.map(str::to_owned));
     if let Some(token) = value.strip_prefix("Bearer ").or(value.strip_prefix("Basic ")) {
-        collect("TOKEN", token, secrets);
+        collect(name, token, secrets);
     }
     if let Ok(url) = Url::parse(value) {
         if let Some(password) = url.password() {
@@ -121,13 +120,20 @@ mod tests {
     fn the_secret_parts_of_a_header_a_query_and_a_json_credential_are_found_by_themselves() {
         let secrets = secrets(&[
             ("MYSQL_PWD", "hunter2"),
-            ("HEADER", "Bearer tok_1"),
+            ("AUTH_HEADER", "Bearer tok_1"),
+            ("PLAN", "Basic plan"),
             ("FEED", "https://feed.example/v1?format=json&api_key=key_2"),
             ("ACCOUNT", r#"{"type": "service", "login": {"private_key": "line_3\nline_4"}}"#),
             ("CACHE_BYPASS", "true"),
         ]);
-        let clean = secrets.redact("hunter2 tok_1 key_2 line_3 line_4 json service true".to_owned());
-        assert_eq!(clean, "[redacted] ".repeat(5) + "json service true");
+        let clean = secrets.redact("hunter2 tok_1 key_2 line_3 line_4 plan json service true".to_owned());
+        assert_eq!(clean, "[redacted] ".repeat(5) + "plan json service true");
+    }
+
+    #[test]
+    fn secrets_that_overlap_or_look_escaped_are_removed_whole() {
+        let secrets = secrets(&[("A_KEY", "one-two"), ("B_KEY", "two-three"), ("C_KEY", "abc%25def")]);
+        assert_eq!(secrets.redact("one-two-three, abc%25def".to_owned()), "[redacted], [redacted]");
     }
 
     #[test]
