@@ -58,7 +58,8 @@ async fn data_of_format_1_goes_to_whoever_started_it(mut s: Scenario) {
         assert_eq!(pluck(items(&s.rpc("MemoryService/ListMemories", json!({})).await["memories"]), "text"), notes);
     }
     let joined = s.call_as("bob").rpc("RunService/ListRuns", json!({})).await["runs"][2]["id"].take();
-    assert_eq!(s.get_run(text(&joined)).await["text"], "hers+joins");
+    let read = s.rpc("RunService/GetRun", json!({ "runId": joined, "includeMessages": true })).await;
+    assert_eq!(pluck(items(&read["run"]["messages"]), "content"), json!(["joins", "hers+joins"]));
     s.call_as("alice")
         .try_rpc("RunService/GetRun", json!({ "runId": joined }))
         .await

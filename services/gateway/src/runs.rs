@@ -94,11 +94,11 @@ impl Gateway {
 
     pub(crate) async fn read_run(&self, reader: &Reader, run_id: &str, with_messages: bool) -> Result<Run, Failure> {
         // Boxed, because callers wait a long time and seldom read.
-        let LoadRunResponse { run, lead, as_reviewer, .. } = Box::pin(self.load_run(reader, run_id)).await?;
+        let LoadRunResponse { run, lead, only_this_turn, .. } = Box::pin(self.load_run(reader, run_id)).await?;
         let mut run = run.unwrap_or_default();
         if with_messages {
             let conversation = Box::pin(self.conversation(lead)).await?;
-            run.messages = if as_reviewer { conversation.messages_of_turn() } else { conversation.messages() };
+            run.messages = if only_this_turn { conversation.messages_of_turn() } else { conversation.messages() };
         }
         Ok(run)
     }

@@ -57,12 +57,12 @@ impl StoreService for Store {
             Err(failure) if failure.code == Code::RunNotFound && include_erased => self.0.any_run_row(&run_id).await?,
             found => found?,
         };
-        let grounds = self.0.authorize(&ledger, &tenant, viewer.as_ref()).await?;
+        self.0.authorize(&ledger, &tenant, viewer.as_ref()).await?;
         Ok(LoadRunResponse {
             run: Some(ledger.describe()),
             lead: ledger.stored().lead.clone(),
             children: ledger.report(0),
-            as_reviewer: grounds != Grounds::Full,
+            only_this_turn: viewer.is_some_and(|viewer| viewer.principal != ledger.context().owner_of_session()),
         }
         .into())
     }
