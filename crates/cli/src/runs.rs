@@ -77,12 +77,13 @@ async fn ensure_watchable(api: &Api, target: &Target, run_id: &str) -> anyhow::R
     if run.principal == LOCAL_PRINCIPAL {
         return ensure_runnable(api, target, run_id).await;
     }
-    let is_alone = target.server.is_none() && target.engine.sqlite_file().is_some();
-    anyhow::ensure!(
-        !is_alone || matches!(run.state(), RunState::Done | RunState::Paused),
-        "`{}` started this run, so only a server takes it further; start `retinue serve` and give --server URL",
-        run.principal
-    );
+    if target.server.is_some() || matches!(run.state(), RunState::Done | RunState::Paused) {
+        return Ok(());
+    }
+    let cause =
+        format!("`{}` started this run, so only a server takes it further", terminal::one_line(&run.principal, 64));
+    anyhow::ensure!(target.engine.sqlite_file().is_none(), "{cause}; start `retinue serve` and give --server URL");
+    terminal::note(&cause);
     Ok(())
 }
 
