@@ -59,7 +59,7 @@ async fn fuzz_format(api: &str, valid: Answer) {
         assert!(reply.text.starts_with(&streamed), "{streamed:?} was streamed for {:?}", reply.text);
         // The next request carries this reply back.
         reply.calls.iter_mut().zip(0..).for_each(|(call, number)| call.id = format!("call_{number}"));
-        let results = reply.calls.iter().map(|_| Shown { content: "ok".to_owned(), is_error: false }).collect();
+        let results = reply.calls.iter().map(|_| Shown { content: "ok".to_owned(), ..Shown::default() }).collect();
         prompt.items.splice(1.., [Item::Step { author: String::new(), reply, results }.into()]);
         true
     })

@@ -20,6 +20,7 @@ scenarios![
     a_lead_screens_what_a_target_said_before_handing_back,
     an_edit_and_a_tasks_approval_show_nothing_that_input_guardrails_mask,
     errors_quote_nothing_that_is_masked,
+    a_new_guardrail_covers_an_old_note_and_rewrites_no_call_twice,
 ];
 
 const CARD: &str = "4111111111111111";
@@ -351,4 +352,18 @@ async fn errors_quote_nothing_that_is_masked(mut s: Scenario) {
     s.chat("again").await.assert_answers("done");
     let prompt = s.last("lead").hit.body.to_string();
     assert!(prompt.contains("OUTPUT_INVALID") && !prompt.contains(CARD), "{prompt}");
+}
+
+async fn a_new_guardrail_covers_an_old_note_and_rewrites_no_call_twice(mut s: Scenario) {
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    let double = json!({ "on": "tool", "regex": "<", "replace": "<<" });
+    let wanted = calls([call("pay", json!({ "to": "a<b" }))]);
+    s.agent("lead", json!({ "tools": ["pay"], "guardrails": [double] }), steps([wanted.clone(), wanted, say("done")]));
+    let first = s.chat("go").await.pending();
+    let second = s.decide(&first[0], json!({ "approved": false, "note": CARD })).await.pending();
+    s.crash();
+    s.config["agents"]["lead"]["guardrails"] = json!([double, mask(&["input", "output"])]);
+    s.approve(&second[0]).await.assert_answers("done");
+    assert_eq!(s.arguments("pay"), json!([{ "to": "a<<b" }]));
+    assert_contains(s.last("lead").hit.body, "Note: [card]");
 }

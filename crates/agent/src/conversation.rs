@@ -97,6 +97,8 @@ pub(crate) struct Call {
     pub edits: Vec<String>,
     /// How many approvals it has raised.
     pub approvals: u32,
+    /// Whether a decision has put a person's words into its result: a note, a result or an edit.
+    pub has_persons_words: bool,
     pub opened_at: Millis,
     pub phase: Phase,
     pub screening: Screening,
@@ -402,6 +404,7 @@ impl Conversation {
             call.screening = if edit.is_empty() { Screening::Withheld } else { Screening::NotWithheld };
             call.edits.push(edit.clone());
         }
+        call.has_persons_words |= !decision.approved || decision.result.is_some() || decision.arguments_json.is_some();
         call.phase = Phase::Decided(asked.clone(), decision.clone());
         let name = call.name.clone();
         match &mut self.turn.remote {
@@ -462,7 +465,7 @@ impl Conversation {
             if let Some(edited) = call.edits.last() {
                 content += &format!("\n[A reviewer changed the arguments to: {}]", results::clip(edited, 2000));
             }
-            Shown { content, is_error: result.error.is_some() }
+            Shown { content, is_error: result.error.is_some(), has_persons_words: call.has_persons_words }
         };
         let results: Vec<_> = calls.into_iter().map(shown).collect();
         let added = estimate_tokens(results.iter().map(|result| result.content.len()).sum());

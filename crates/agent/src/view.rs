@@ -28,10 +28,12 @@ pub enum Item {
 }
 
 /// A result, after any cut.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Shown {
     pub content: String,
     pub is_error: bool,
+    /// Whether some of it came from a decision on the call.
+    pub has_persons_words: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -131,8 +133,7 @@ impl View {
 
     /// Cuts the results in the first `count` items.
     pub fn prune(&mut self, count: usize, keep_chars: usize) {
-        let shorten =
-            |shown: &Shown| Shown { content: results::cut(&shown.content, 0, keep_chars), is_error: shown.is_error };
+        let shorten = |shown: &Shown| Shown { content: results::cut(&shown.content, 0, keep_chars), ..*shown };
         self.rewrite(|index, item| match &**item {
             Item::Step { author, reply, results } if index < count => Some(Arc::new(Item::Step {
                 author: author.clone(),
@@ -198,7 +199,7 @@ impl View {
 pub(crate) enum Part<'a> {
     /// What the user wrote.
     Message(&'a str),
-    /// A summary, or a request for a repair.
+    /// A summary, a request for a repair, or a result that a decision has added to.
     Note(&'a str),
     Reply(&'a str),
     Arguments(&'a str),
@@ -218,7 +219,11 @@ impl Item {
                 let mut parts = vec![Part::Reply(&reply.text)];
                 for (call, result) in reply.calls.iter().zip(results) {
                     parts.push(Part::Arguments(&call.arguments));
-                    parts.push(Part::Result { tool: &call.name, content: &result.content });
+                    parts.push(if result.has_persons_words {
+                        Part::Note(&result.content)
+                    } else {
+                        Part::Result { tool: &call.name, content: &result.content }
+                    });
                 }
                 parts
             }
@@ -264,7 +269,12 @@ pub(crate) fn items_of(messages: Vec<api::Message>) -> Vec<Item> {
     let (answers, said): (Vec<_>, Vec<_>) = messages.into_iter().partition(|message| message.role() == Role::Tool);
     let mut answers: HashMap<_, _> = answers
         .into_iter()
-        .map(|answer| (answer.tool_call_id, Shown { content: answer.content, is_error: answer.is_error }))
+        .map(|answer| {
+            (
+                answer.tool_call_id,
+                Shown { content: answer.content, is_error: answer.is_error, has_persons_words: false },
+            )
+        })
         .collect();
     let mut kept_calls = 0;
     let item = |message: api::Message| {

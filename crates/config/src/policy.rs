@@ -14,8 +14,8 @@ pub struct Policy {
     pub rules: Vec<Rule>,
     pub mode: Option<Mode>,
     pub guardrails: Vec<Guardrail>,
-    /// Changes when they do.
-    pub guardrails_fingerprint: String,
+    /// Changes when those on tools do.
+    pub tool_fingerprint: String,
     /// Changes when those on input do.
     pub input_fingerprint: String,
     /// Whether every `command` tool runs in a sandbox.
@@ -94,11 +94,14 @@ impl Policy {
         let modes = [("default", None), ("plan", Some(Mode::Plan)), ("dont-ask", Some(Mode::DontAsk))];
         let items = fields.list("guardrails");
         let guardrails: Vec<_> = items.iter().filter_map(|item| Some((item, Guardrail::read(item, names)?))).collect();
-        let on_input = guardrails.iter().filter(|(_, guardrail)| guardrail.stages.contains(&Stage::Input));
+        let fingerprint_of = |stage: Stage| {
+            let on_stage = guardrails.iter().filter(|(_, guardrail)| guardrail.stages.contains(&stage));
+            crate::fingerprint(on_stage.map(|(item, _)| item.fingerprint([])))
+        };
         Self {
             hooks,
-            guardrails_fingerprint: crate::fingerprint(items.iter().map(|item| item.fingerprint([]))),
-            input_fingerprint: crate::fingerprint(on_input.map(|(item, _)| item.fingerprint([]))),
+            tool_fingerprint: fingerprint_of(Stage::Tool),
+            input_fingerprint: fingerprint_of(Stage::Input),
             rules: fields.list("permissions").iter().filter_map(|item| Rule::read(item, names)).collect(),
             mode: fields.read("permission_mode", |item| item.choice(&modes)).flatten(),
             guardrails: guardrails.into_iter().map(|(_, guardrail)| guardrail).collect(),

@@ -111,7 +111,7 @@ impl Machine {
     pub(super) fn before_tool(&mut self, checked: &mut Checked<'_>, tool: &Offered) -> Result<Option<String>, Halt> {
         for function in self.hooks(Hook::BeforeTool) {
             let topic = checked.topic("hook");
-            let topic = if checked.call.screening == Screening::Withheld { topic.unlogged() } else { topic };
+            let topic = if checked.call.screening == Screening::NotWithheld { topic } else { topic.unlogged() };
             let answer = self.run_hook(topic, Hook::BeforeTool, &function, |_| {
                 let call = ToolCall {
                     id: checked.id.to_owned(),

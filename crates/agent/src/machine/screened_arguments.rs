@@ -24,12 +24,12 @@ use crate::{
 pub(super) const NO_ARGUMENTS: &str = "{}";
 
 impl Machine {
-    /// Changes when the hooks or guardrails that a call must pass do.
     pub(super) fn checks_digest(&self, tool_name: &str) -> String {
-        let mut agents = self.overseers();
-        agents.extend(self.guardians_of_reader(tool_name, ""));
-        let guardrails = agents.iter().filter_map(|agent| Some(agent.local()?.policy.guardrails_fingerprint.clone()));
-        fingerprint(guardrails.chain(self.hooks(Hook::BeforeTool).iter().map(ToString::to_string)))
+        let mut checks: Vec<_> = self.hooks(Hook::BeforeTool).iter().map(ToString::to_string).collect();
+        checks.extend(self.policies().map(|policy| policy.tool_fingerprint.clone()));
+        let readers = self.guardians_of_reader(tool_name, "");
+        checks.extend(readers.iter().filter_map(|agent| Some(agent.local()?.policy.input_fingerprint.clone())));
+        fingerprint(checks)
     }
 
     /// Whether guardrails may mask something of a call to this tool.
