@@ -10,6 +10,7 @@ scenarios![
     a_command_that_waits_is_made_once_by_whoever_has_the_task,
     a_command_that_waits_never_starts_after_a_cancel,
     a_shutdown_hands_back_a_command_that_waits,
+    a_task_is_not_blamed_for_crashes_while_it_waits,
 ];
 
 /// `busy` takes the only place of its process until the file `go` exists, and `clerk` calls `pay` once the gate opens.
@@ -90,4 +91,28 @@ async fn a_shutdown_hands_back_a_command_that_waits(mut s: Scenario) {
     assert!(leaving.exits_cleanly().await);
     assert_eq!(s.finished(&run).await["text"], "done");
     assert_eq!(payments(&s), 1);
+}
+
+async fn a_task_is_not_blamed_for_crashes_while_it_waits(mut s: Scenario) {
+    s.mesh = false;
+    s.lease = "300ms";
+    s.flags.push("--max-commands=1");
+    let hold = "echo >> starts; while [ ! -e go ] && [ -e retinue.yaml ]; do sleep 0.05; done";
+    s.config["tools"]["hold"] = json!({ "command": ["sh", "-c", hold], "read_only": true });
+    s.agent("lead", json!({ "tools": ["hold"] }), steps([calls([call("hold", json!({}))]), say("done")]));
+    // At each crash one task has the place and the other waits, so they cannot both be blamed five times.
+    let start = json!({ "agent": "lead", "input": "go" });
+    let runs = [s.rpc("RunService/StartRun", start.clone()).await, s.rpc("RunService/StartRun", start).await];
+    let runs = runs.each_ref().map(|started| text(&started["run"]["id"]));
+    for crashes in 0..5 {
+        s.start().await;
+        let starts = || fs::read_to_string(s.folder.path().join("starts")).map_or(0, |starts| starts.len());
+        until("the place to be taken", async || (starts() > crashes).then_some(())).await;
+        // Time for the other to be claimed too.
+        tokio::time::sleep(std::time::Duration::from_millis(500)).await;
+        s.crash();
+    }
+    fs::write(s.folder.path().join("go"), "").unwrap();
+    let texts = [s.finished(runs[0]).await["text"].take(), s.finished(runs[1]).await["text"].take()];
+    assert!(texts.contains(&json!("done")), "{texts:?}");
 }

@@ -333,6 +333,7 @@ impl Machine {
             agent,
             steps,
             unscreened: self.unscreened.take_change(),
+            only_waiting: self.reservations.any_waiting() && self.calls_in_flight.is_empty(),
             ..mem::take(&mut self.draft)
         }
     }

@@ -73,7 +73,11 @@ impl Ledger {
         self.revoke(claim.task);
         self.set_stage(claim.task, Stage::Runnable);
         let Some(task) = self.edit(claim.task) else { return };
-        (task.lost_leases, task.lapsed) = (task.lost_leases + u32::from(charged), true);
+        let was_only_waiting = std::mem::take(&mut task.only_waiting);
+        if charged && !was_only_waiting {
+            task.lost_leases += 1;
+        }
+        task.lapsed = true;
         if task.lost_leases >= MAX_LOST_LEASES {
             let cause = format!(
                 "{MAX_LOST_LEASES} processes in a row died while running this task; check their logs and memory"

@@ -31,6 +31,7 @@ impl Ledger {
         if commit.unscreened.is_some() {
             task.unscreened.clone_from(&commit.unscreened);
         }
+        task.only_waiting = commit.only_waiting && commit.then.is_none();
         if commit.entries.iter().any(is_progress) {
             task.lost_leases = 0;
         }
