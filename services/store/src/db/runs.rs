@@ -76,7 +76,8 @@ impl Database {
 
         // Neither planner knows which filter is the narrowest, so each is left only one index that gives the order.
         // `|| ''` and `+ 0` keep a column's own index out of the choice.
-        let mut sql = "SELECT id, data FROM runs WHERE ".to_owned();
+        let mut sql = String::new();
+        let mut index_of_owner = None;
         for (column, value) in
             [("agent || ''", &agent), ("owner || ''", &owner), ("state + 0", &state), ("session_id || ''", &session)]
         {
@@ -96,15 +97,22 @@ impl Database {
                 format!("SELECT owner FROM runs WHERE {whose} AND session_id = {session} AND session_turn = 1");
             format!("tenant = $1 AND session_owner IN ({owners}) AND session_id = {session} AND {sorted}")
         } else if let Some(state) = state.filter(|_| filter.state() != RunState::Done) {
+            index_of_owner = owner.and(Some("runs_unfinished_by_owner"));
             format!("{whose} AND state <> 4 AND {}", newest_first("state", &state))
         } else if let Some(agent) = agent {
+            index_of_owner = owner.and(Some("runs_by_owner_agent"));
             format!("{whose} AND {}", newest_first("agent", &agent))
         } else if let Some(owner) = owner {
             format!("tenant = $1 AND {}", newest_first("owner", &owner))
         } else {
             newest_first("tenant", "$1")
         };
-        self.page_of_runs(&(sql + " LIMIT $3"), &params.0, size).await
+        // SQLite would take the tenant's index, which is narrower, and read past the runs of everybody else.
+        let table = match (self, index_of_owner) {
+            (Self::Sqlite(_), Some(index)) => format!("runs INDEXED BY {index}"),
+            _ => "runs".to_owned(),
+        };
+        self.page_of_runs(&format!("SELECT id, data FROM {table} WHERE {sql} LIMIT $3"), &params.0, size).await
     }
 
     /// The latest run of each session, in the order of session ids and then of owners. A page's key holds both.
