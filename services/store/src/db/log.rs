@@ -2,10 +2,7 @@
 
 use std::collections::HashMap;
 
-use retinue_proto::{
-    mesh::{Prefix, Record},
-    page,
-};
+use retinue_proto::mesh::{Prefix, Record};
 use serde_json::json;
 
 use super::{
@@ -31,13 +28,9 @@ impl Database {
     /// be read are left out.
     pub async fn records_of_runs(&self, run_ids: &[&str]) -> Result<HashMap<String, Vec<Record>>, Error> {
         let sql = "SELECT run_id, data FROM log WHERE run_id {in_list} AND last_event > 0 ORDER BY run_id, last_event";
-        let mut bytes = 0;
-        let has_room = |(_, data): &KeyedRow| {
-            bytes += data.len();
-            bytes < page::MAX_BYTES
-        };
+        let rows = self.page(sql, &[Text(&json!(run_ids).to_string())], usize::MAX).await?;
         let mut records = HashMap::<_, Vec<_>>::new();
-        for (run_id, data) in self.read_while(sql, &[Text(&json!(run_ids).to_string())], has_room).await? {
+        for (run_id, data) in rows.items {
             records.entry(run_id).or_default().extend(Record::from_row(&data));
         }
         Ok(records)
