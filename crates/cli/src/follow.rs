@@ -212,9 +212,9 @@ pub fn explain(run: &Run, target: &Target) -> ExitCode {
         FinishReason::AwaitingApproval => {
             let commands = run.pending_approvals.iter().map(|approval| {
                 if approval.excludes_requester {
-                    let (id, requester) = (&approval.id, &approval.requested_by);
                     return format!(
-                        "\n  # somebody other than `{requester}` must decide {id}, with their own key and --server"
+                        "\n  # somebody other than `{}` must decide {}, with their own key and --server",
+                        approval.requested_by, approval.id
                     );
                 }
                 let verdict = if approval.kind().needs_answer() { "--answer TEXT" } else { "--approve" };
