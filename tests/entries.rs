@@ -5,6 +5,7 @@ use futures::future::join_all;
 use crate::support::*;
 
 scenarios![
+    a_lead_whose_row_is_damaged_does_not_open_its_team,
     an_agent_stays_its_leads_when_that_stops_being_valid,
     only_entries_can_be_started_without_admin,
     a_credential_can_be_limited_to_some_entries,
@@ -109,4 +110,20 @@ async fn changes_that_race_leave_no_broken_agent(mut s: Scenario) {
         statuses.sort_unstable();
         assert_eq!(statuses, [200, 400]);
     }
+}
+
+async fn a_lead_whose_row_is_damaged_does_not_open_its_team(mut s: Scenario) {
+    s.agent("lead", json!({}), |_| say("done"));
+    s.key("operator", json!({ "scopes": ["run", "admin"] }));
+    s.key("alice", json!({ "scopes": ["run"] }));
+    for (name, subagents) in [("inner", json!([])), ("outer", json!(["inner"]))] {
+        let definition = json!({ "model": "lead/m", "description": "x", "subagents": subagents });
+        let request = json!({ "name": name, "definitionJson": definition.to_string() });
+        s.call_as("operator").rpc("AgentService/PutAgent", request).await;
+    }
+    s.crash();
+    s.write_row("UPDATE agents SET data = $1 WHERE name = 'outer'", &[0xff; 4]).await;
+
+    let start = json!({ "agent": "inner", "input": "go" });
+    s.call_as("alice").try_rpc("RunService/StartRun", start).await.assert_refused(404, "AGENT_NOT_FOUND");
 }

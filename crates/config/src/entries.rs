@@ -96,10 +96,12 @@ impl Config {
 }
 
 /// The agents that a registered definition lists, whether or not the rest of it is valid.
-pub fn agents_listed_in(definition_json: &str) -> Vec<String> {
-    let Ok(definition) = serde_json::from_str::<Value>(definition_json) else { return Vec::new() };
+/// `None` if it is not even JSON.
+pub fn agents_listed_in(definition_json: &str) -> Option<Vec<String>> {
+    let definition = serde_json::from_str::<Value>(definition_json).ok()?;
     let items = ["subagents", "handoffs"].into_iter().filter_map(|key| definition[key].as_array()).flatten();
-    items.filter_map(|item| item.as_str().or(item["agent"].as_str())).map(str::to_owned).collect()
+    let names = items.filter_map(|item| item.as_str().or(item["agent"].as_str()));
+    Some(names.map(str::to_owned).collect())
 }
 
 fn others_listed_by(agent: &Agent) -> impl Iterator<Item = &String> {

@@ -130,7 +130,9 @@ impl<'a> Registry<'a> {
             if self.problems.iter().all(|problem| problem.file != *name) {
                 continue;
             }
-            for listed in retinue_config::agents_listed_in(json) {
+            // A damaged definition may have listed any of them.
+            let listed = retinue_config::agents_listed_in(json);
+            for listed in listed.unwrap_or_else(|| self.definitions.keys().cloned().collect()) {
                 if self.config.agents.get(&listed).is_some_and(|agent| agent.registered && agent.entry.is_none()) {
                     entries.remove(listed.as_str());
                 }
