@@ -8,7 +8,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 BINARY = Path(os.environ.get("RETINUE_BIN", ROOT / "target/debug/retinue")).resolve()
 # Only a test that is going to fail waits this long.
 PATIENCE = 60

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Lints and runs one of the Python suites in this folder: tests/pytest.sh console|docs|interop [PYTEST ARGUMENTS].
+# Lints and runs one of the Python suites in this folder: tests/python/pytest.sh console|docs|interop [PYTEST ARGUMENTS].
 # They drive RETINUE_BIN, by default what `cargo build` made.
 set -eu
 
@@ -10,7 +10,7 @@ case "${RETINUE_BIN:-/}" in
 esac
 
 cd "$(dirname "$0")/$1"
-venv="$(cd ../.. && pwd)/target/$1-venv"
+venv="$(cd ../../.. && pwd)/target/$1-venv"
 shift
 
 # A build cache can bring back a part of the folder, or one whose interpreter is gone.

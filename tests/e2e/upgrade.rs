@@ -1,6 +1,6 @@
 //! Format 1 kept a tenant's data together. Each part must go to whoever started it.
 //!
-//! `tests/upgrade/shared-tenant` is what `leave_data` left on a build of format 1, named in `RETINUE_BIN`, under
+//! `tests/fixtures/upgrade/shared-tenant` is what `leave_data` left on a build of format 1, named in `RETINUE_BIN`, under
 //! `RECORD_UPGRADE=1`.
 
 use std::{
@@ -12,7 +12,7 @@ use crate::{stored, support::*};
 
 scenarios![data_of_format_1_goes_to_whoever_started_it];
 
-const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/upgrade/shared-tenant");
+const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/upgrade/shared-tenant");
 
 fn team(s: &mut Scenario) {
     let memory = json!({ "chat": { "scope": "session" }, "mine": { "scope": "principal" } });

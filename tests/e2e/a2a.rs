@@ -1,4 +1,4 @@
-//! A2A between two Retinues, and its guards. `tests/interop` has the official SDK on either side.
+//! A2A between two Retinues, and its guards. `tests/python/interop` has the official SDK on either side.
 
 use crate::support::*;
 

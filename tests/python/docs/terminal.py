@@ -22,7 +22,7 @@ COPIED = ["clients/python/src", "deploy", "docs", "examples", "proto"]
 # Tests own no fixed port. So in the samples and in the copy, each of these stands for a free one.
 FIXED_PORT = re.compile(r"(?<=:)(770\d|5005\d)\b")
 
-# The examples' scripts are paced for a person to watch. tests/examples.rs plays them at that pace.
+# The examples' scripts are paced for a person to watch. tests/e2e/examples.rs plays them at that pace.
 DELAY = re.compile(r"(?<=delay: )[\d.]+m?s")
 
 

@@ -1,6 +1,6 @@
 //! What each version of the stored format left on disk must open, whole, and finish.
 //!
-//! A folder under `tests/stored` is never changed. When the schema or the log changes, record the next with
+//! A folder under `tests/fixtures/stored` is never changed. When the schema or the log changes, record the next with
 //! `RECORD_STORED=2 cargo test --test e2e stored -- --include-ignored`.
 
 use std::{
@@ -14,7 +14,7 @@ use crate::support::*;
 
 scenarios![this_versions_data_opens_and_finishes, every_recorded_versions_data_opens_and_finishes];
 
-const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/stored");
+const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/stored");
 
 /// The definitions name no port, so they are the same in every test. Until `gate` opens, work hangs.
 fn team(s: &mut Scenario, gate: &Gate) {

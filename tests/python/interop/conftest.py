@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-BINARY = os.environ.get("RETINUE_BIN", str(Path(__file__).parents[2] / "target/debug/retinue"))
+BINARY = os.environ.get("RETINUE_BIN", str(Path(__file__).parents[3] / "target/debug/retinue"))
 
 
 class Retinue:

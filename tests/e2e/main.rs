@@ -29,6 +29,7 @@ mod a2a;
 mod api;
 mod approvals;
 mod background;
+#[path = "../chaos/mod.rs"]
 mod chaos;
 mod command_line;
 mod command_targets;
@@ -57,7 +58,8 @@ mod remote;
 mod reviewers;
 mod runs;
 mod sessions;
-mod simulation;
+#[path = "../sim/mod.rs"]
+mod sim;
 mod store;
 mod stored;
 mod support;
