@@ -1,4 +1,5 @@
-//! Compiles the contracts with a protobuf compiler written in Rust, so that building needs no `protoc`.
+//! Compiles the contracts with a protobuf compiler written in Rust, so that building needs no
+//! `protoc`.
 
 use std::{env, error::Error, fs, path::PathBuf};
 
@@ -9,8 +10,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let mut compiler = protox::Compiler::new([ROOT])?;
     compiler.include_imports(true).include_source_info(true);
-    for (folder, descriptors) in [("retinue/v1", "public.bin"), ("retinue/mesh/v1", "mesh.bin")] {
-        let files = fs::read_dir(format!("{ROOT}/{folder}"))?.map(|entry| entry.map(|entry| entry.path()));
+    for (folder, descriptors) in [
+        ("retinue/v1", "public.bin"),
+        ("retinue/mesh/v1", "mesh.bin"),
+    ] {
+        let files =
+            fs::read_dir(format!("{ROOT}/{folder}"))?.map(|entry| entry.map(|entry| entry.path()));
         let mut files = files.collect::<Result<Vec<_>, _>>()?;
         files.sort();
         compiler.open_files(files)?;
@@ -20,7 +25,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     config.enable_type_names();
     tonic_prost_build::configure()
         .btree_map(".")
-        // Large variants are boxed, since every queue and future that holds their enum would be as large.
+        // Large variants are boxed, since every queue and future that holds their enum would be as
+        // large.
         .boxed(".retinue.mesh.v1.AttachRequest.kind.start")
         .boxed(".retinue.mesh.v1.AttachRequest.kind.commit")
         .boxed(".retinue.mesh.v1.AttachResponse.kind.assignment")

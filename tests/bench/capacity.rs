@@ -13,15 +13,32 @@ use crate::{
 };
 
 pub async fn crowd(bench: &Bench) -> Result<()> {
-    let product = Product::start(bench, Layout { split: true, ..Layout::default() }).await?;
+    let product = Product::start(
+        bench,
+        Layout {
+            split: true,
+            ..Layout::default()
+        },
+    )
+    .await?;
     let calls_before = bench.model.calls();
     let in_flight = async {
         sleep(Duration::from_millis(3900)).await;
         bench.model.calls() - calls_before - 50
     };
-    let (load, in_flight) = tokio::join!(product.client.load("fan=100 child_delay=4000", 50, 0.0), in_flight);
-    let worker = product.processes.iter().find(|process| process.role == "worker").context("no worker")?;
-    let (peak, seconds) = (costs::memory_mib(worker.child.id(), "VmHWM")?, load?.seconds);
+    let (load, in_flight) = tokio::join!(
+        product.client.load("fan=100 child_delay=4000", 50, 0.0),
+        in_flight
+    );
+    let worker = product
+        .processes
+        .iter()
+        .find(|process| process.role == "worker")
+        .context("no worker")?;
+    let (peak, seconds) = (
+        costs::memory_mib(worker.child.id(), "VmHWM")?,
+        load?.seconds,
+    );
     println!(
         "{in_flight} sub-agents in flight on one worker: {peak:.0} MiB at its peak. With 4 s a call, all ended in {seconds:.1} s."
     );
@@ -46,7 +63,10 @@ pub async fn paused(bench: &Bench) -> Result<()> {
             .try_collect::<()>()
             .await?;
         let cpu = idle_percent(&product).await;
-        println!("| {count} | {:.0} | {cpu:.2}% |", product.memory_mib("VmRSS")?);
+        println!(
+            "| {count} | {:.0} | {cpu:.2}% |",
+            product.memory_mib("VmRSS")?
+        );
     }
     soak::against_empty(bench, &product).await?;
     soak::lists(&product).await?;
@@ -63,7 +83,10 @@ async fn idle_percent(product: &Product) -> f64 {
 pub async fn rest(bench: &Bench) -> Result<()> {
     let mut product = Product::start(bench, Layout::default()).await?;
     let cpu = idle_percent(&product).await;
-    println!("Idle: {cpu:.2}% of a core, with the database, and {:.0} MiB.\n", product.memory_mib("VmRSS")?);
+    println!(
+        "Idle: {cpu:.2}% of a core, with the database, and {:.0} MiB.\n",
+        product.memory_mib("VmRSS")?
+    );
     heading(&["Process", "From start to ready, ms"]);
     for process in product.processes.iter_mut().rev() {
         let mut times = Vec::new();

@@ -25,21 +25,40 @@ impl Load {
 }
 
 pub fn check(input: &str, answer: &str) -> Result<()> {
-    ensure!(answer.starts_with(&right_answer(input)), "a wrong answer to {input:.60}: {answer:.300}");
+    ensure!(
+        answer.starts_with(&right_answer(input)),
+        "a wrong answer to {input:.60}: {answer:.300}"
+    );
     Ok(())
 }
 
 impl Client {
     pub fn new(url: &str) -> Result<Self> {
-        Ok(Self { http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?, url: url.to_owned() })
+        Ok(Self {
+            http: reqwest::Client::builder()
+                .no_proxy()
+                .tls_certs_only([])
+                .build()?,
+            url: url.to_owned(),
+        })
     }
 
     pub async fn get(&self, path: &str) -> Result<String> {
-        Ok(self.http.get(format!("{}{path}", self.url)).send().await?.error_for_status()?.text().await?)
+        Ok(self
+            .http
+            .get(format!("{}{path}", self.url))
+            .send()
+            .await?
+            .error_for_status()?
+            .text()
+            .await?)
     }
 
     pub async fn send(&self, path: &str, body: &Value) -> Result<reqwest::Response> {
-        let request = self.http.post(format!("{}{path}", self.url)).header("content-type", "application/json");
+        let request = self
+            .http
+            .post(format!("{}{path}", self.url))
+            .header("content-type", "application/json");
         Ok(request.body(body.to_string()).send().await?)
     }
 
@@ -53,18 +72,30 @@ impl Client {
     }
 
     pub async fn rpc(&self, method: &str, body: Value) -> Result<Value> {
-        Ok(serde_json::from_str(&self.post(&format!("/retinue.v1.{method}"), &body).await?)?)
+        Ok(serde_json::from_str(
+            &self.post(&format!("/retinue.v1.{method}"), &body).await?,
+        )?)
     }
 
     /// Returns the run once it is done or paused.
     pub async fn run(&self, input: &str, session: &str) -> Result<Value> {
-        Ok(self.rpc("RunService/Run", json!({ "agent": "lead", "input": input, "sessionId": session })).await?["run"]
+        Ok(self
+            .rpc(
+                "RunService/Run",
+                json!({ "agent": "lead", "input": input, "sessionId": session }),
+            )
+            .await?["run"]
             .take())
     }
 
     pub async fn finish(&self, input: &str, session: &str) -> Result<()> {
         let run = self.run(input, session).await?;
-        check(input, &run["text"].as_str().map_or_else(|| run.to_string(), str::to_owned))
+        check(
+            input,
+            &run["text"]
+                .as_str()
+                .map_or_else(|| run.to_string(), str::to_owned),
+        )
     }
 
     /// Each of `at_once` callers starts a run when its last has ended, and makes at least one.
@@ -80,6 +111,9 @@ impl Client {
             anyhow::Ok(latencies)
         };
         let latencies_ms = try_join_all((0..at_once).map(caller)).await?.concat();
-        Ok(Load { latencies_ms, seconds: began.elapsed().as_secs_f64() })
+        Ok(Load {
+            latencies_ms,
+            seconds: began.elapsed().as_secs_f64(),
+        })
     }
 }

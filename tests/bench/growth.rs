@@ -10,7 +10,14 @@ use crate::{
 };
 
 pub async fn run(bench: &Bench) -> Result<()> {
-    heading(&["Work", "Size", "ms", "ms each", "CPU ms each", "Stored bytes each"]);
+    heading(&[
+        "Work",
+        "Size",
+        "ms",
+        "ms each",
+        "CPU ms each",
+        "Stored bytes each",
+    ]);
     for (name, key, sizes) in [
         ("Fan-out", "fan", &[4, 100, 1000][..]),
         ("Background tasks", "background=1 fan", &[4, 100, 1000]),
@@ -21,16 +28,35 @@ pub async fn run(bench: &Bench) -> Result<()> {
         let product = Product::start(bench, Layout::default()).await?;
         product.client.load("fan=4", 1, 0.1).await?;
         for size in sizes {
-            let input = format!("{key}={}", if key.ends_with("bytes") { size * 1000 } else { *size });
+            let input = format!(
+                "{key}={}",
+                if key.ends_with("bytes") {
+                    size * 1000
+                } else {
+                    *size
+                }
+            );
             let (turns, repeats) = (if key.is_empty() { *size } else { 1 }, (200 / size).max(2));
-            let (stored, cpu, began) = (product.stored_bytes().await?, product.cpu_ms(), Instant::now());
+            let (stored, cpu, began) = (
+                product.stored_bytes().await?,
+                product.cpu_ms(),
+                Instant::now(),
+            );
             for repeat in 0..repeats {
-                let session = if key.is_empty() { format!("s{size}-{repeat}") } else { String::new() };
+                let session = if key.is_empty() {
+                    format!("s{size}-{repeat}")
+                } else {
+                    String::new()
+                };
                 for _ in 0..turns {
                     product.client.finish(&input, &session).await?;
                 }
             }
-            let (ms, cpu, units) = (ms_since(began), product.cpu_ms() - cpu, f64::from(size * repeats));
+            let (ms, cpu, units) = (
+                ms_since(began),
+                product.cpu_ms() - cpu,
+                f64::from(size * repeats),
+            );
             let stored = product.stored_bytes().await? - stored;
             println!(
                 "| {name} | {size} | {:.1} | {:.2} | {:.2} | {:.0} |",

@@ -1,4 +1,5 @@
-//! The benchmark: `tests/bench/run --help`. Every answer is checked, and the figures are printed as Markdown.
+//! The benchmark: `tests/bench/run --help`. Every answer is checked, and the figures are printed as
+//! Markdown.
 
 mod capacity;
 mod client;
@@ -23,7 +24,8 @@ use url::Url;
 struct Args {
     /// What to measure [default: all but soak]
     sections: Vec<Section>,
-    /// Run five processes, on a new database of this PostgreSQL server [default: one process on SQLite]
+    /// Run five processes, on a new database of this PostgreSQL server [default: one process on
+    /// SQLite]
     #[arg(long, value_name = "URL")]
     postgres: Option<Url>,
     #[arg(long, default_value = "target/release/retinue")]
@@ -75,11 +77,24 @@ async fn main() -> Result<()> {
     let files = rustix::process::getrlimit(rustix::process::Resource::Nofile);
     rustix::process::setrlimit(
         rustix::process::Resource::Nofile,
-        rustix::process::Rlimit { current: files.maximum, ..files },
+        rustix::process::Rlimit {
+            current: files.maximum,
+            ..files
+        },
     )?;
-    let bench = Bench { args: Args::parse(), model: Model::start()? };
-    let usual = Section::value_variants().iter().copied().filter(|section| *section != Section::Soak);
-    let sections = if bench.args.sections.is_empty() { usual.collect() } else { bench.args.sections.clone() };
+    let bench = Bench {
+        args: Args::parse(),
+        model: Model::start()?,
+    };
+    let usual = Section::value_variants()
+        .iter()
+        .copied()
+        .filter(|section| *section != Section::Soak);
+    let sections = if bench.args.sections.is_empty() {
+        usual.collect()
+    } else {
+        bench.args.sections.clone()
+    };
     for section in sections {
         println!("\n## {section:?}\n");
         match section {
@@ -101,13 +116,21 @@ async fn main() -> Result<()> {
 }
 
 fn heading(columns: &[&str]) {
-    println!("| {} |\n|{}", columns.join(" | "), " --- |".repeat(columns.len()));
+    println!(
+        "| {} |\n|{}",
+        columns.join(" | "),
+        " --- |".repeat(columns.len())
+    );
 }
 
 /// The value that `share` of the samples are below.
 fn quantile(mut samples: Vec<f64>, share: f64) -> f64 {
     samples.sort_by(f64::total_cmp);
-    samples.get((samples.len() as f64 * share) as usize).or(samples.last()).copied().unwrap_or(f64::NAN)
+    samples
+        .get((samples.len() as f64 * share) as usize)
+        .or(samples.last())
+        .copied()
+        .unwrap_or(f64::NAN)
 }
 
 fn ms_since(began: std::time::Instant) -> f64 {

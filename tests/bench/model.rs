@@ -1,4 +1,5 @@
-//! The stand-in model, tool and trace collector. A message is the model's orders, as words of `key=number`.
+//! The stand-in model, tool and trace collector. A message is the model's orders, as words of
+//! `key=number`.
 //!
 //! | Key | The model |
 //! | --- | --- |
@@ -48,7 +49,9 @@ pub struct Model {
 impl Model {
     /// It gets a thread of its own, so that a busy client does not delay it.
     pub fn start() -> Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         let listener = {
             let (_inside, socket) = (runtime.enter(), tokio::net::TcpSocket::new_v4()?);
             socket.bind(([127, 0, 0, 1], 0).into())?;
@@ -73,7 +76,8 @@ impl Model {
     pub fn config(&self) -> Value {
         let tool = |gate| json!({ "http": { "url": format!("{}/tool", self.url) }, "needs_approval": gate });
         let agent = |name| json!({ "model": "standin/m", "description": name, "context_window": 100_000_000 });
-        let mut agents = json!({ "lead": agent("Leads"), "helper": agent("Helps"), "desk": agent("Answers") });
+        let mut agents =
+            json!({ "lead": agent("Leads"), "helper": agent("Helps"), "desk": agent("Answers") });
         for (key, value) in [
             ("subagents", json!(["helper"])),
             ("handoffs", json!(["desk"])),
@@ -100,13 +104,22 @@ impl Model {
 }
 
 fn order(input: &str, key: &str) -> u64 {
-    let mut words = input.split(' ').take(8).filter_map(|word| word.split_once('='));
-    words.find(|(name, _)| *name == key).and_then(|(_, number)| number.parse().ok()).unwrap_or(0)
+    let mut words = input
+        .split(' ')
+        .take(8)
+        .filter_map(|word| word.split_once('='));
+    words
+        .find(|(name, _)| *name == key)
+        .and_then(|(_, number)| number.parse().ok())
+        .unwrap_or(0)
 }
 
 /// The start of the only answer that shows that all the work was done.
 pub fn right_answer(input: &str) -> String {
-    format!("{} results.", order(input, "fan") + order(input, "steps") + order(input, "handoff"))
+    format!(
+        "{} results.",
+        order(input, "fan") + order(input, "steps") + order(input, "handoff")
+    )
 }
 
 /// Text that no database can shrink much.
@@ -116,7 +129,10 @@ pub fn filler(bytes: u64) -> String {
 
 async fn tool(Json(arguments): Json<Value>) -> String {
     TOOL_CALLED_AT.store(clock(), Ordering::Relaxed);
-    format!("fetched {}", filler(arguments["bytes"].as_u64().unwrap_or(0)))
+    format!(
+        "fetched {}",
+        filler(arguments["bytes"].as_u64().unwrap_or(0))
+    )
 }
 
 #[derive(Deserialize)]
@@ -134,13 +150,29 @@ struct Message<'a> {
 
 async fn complete(body: Bytes) -> impl IntoResponse {
     CALLS.fetch_add(1, Ordering::Relaxed);
-    let messages = serde_json::from_slice::<Request<'_>>(&body).map(|request| request.messages).unwrap_or_default();
-    let turn = &messages[messages.iter().rposition(|message| message.role == "user").unwrap_or(0)..];
-    let input = turn.first().and_then(|message| message.content.as_deref()).unwrap_or_default();
+    let messages = serde_json::from_slice::<Request<'_>>(&body)
+        .map(|request| request.messages)
+        .unwrap_or_default();
+    let turn = &messages[messages
+        .iter()
+        .rposition(|message| message.role == "user")
+        .unwrap_or(0)..];
+    let input = turn
+        .first()
+        .and_then(|message| message.content.as_deref())
+        .unwrap_or_default();
     let (delay, tokens) = (order(input, "delay"), order(input, "tokens"));
-    let event = |delta: Value| format!("data: {}\n\n", json!({ "choices": [{ "index": 0, "delta": delta }] }));
+    let event = |delta: Value| {
+        format!(
+            "data: {}\n\n",
+            json!({ "choices": [{ "index": 0, "delta": delta }] })
+        )
+    };
     let end = json!({ "choices": [{ "delta": {}, "finish_reason": "stop" }], "usage": { "prompt_tokens": 50, "completion_tokens": 50 } });
-    let (reply, end) = (event(decide(input, turn)), format!("data: {end}\n\ndata: [DONE]\n\n"));
+    let (reply, end) = (
+        event(decide(input, turn)),
+        format!("data: {end}\n\ndata: [DONE]\n\n"),
+    );
     if delay > 0 {
         sleep(Duration::from_millis(delay)).await;
     }
@@ -156,13 +188,20 @@ async fn complete(body: Bytes) -> impl IntoResponse {
             yield Ok(end);
         }
     };
-    let body = if tokens == 0 { Body::from(reply + &end) } else { Body::from_stream(paced(reply, end)) };
+    let body = if tokens == 0 {
+        Body::from(reply + &end)
+    } else {
+        Body::from_stream(paced(reply, end))
+    };
     ([("content-type", "text/event-stream")], body)
 }
 
 fn decide(input: &str, turn: &[Message<'_>]) -> Value {
     let order = |key| order(input, key);
-    let step = turn.iter().filter(|message| message.role == "assistant").count() as u64;
+    let step = turn
+        .iter()
+        .filter(|message| message.role == "assistant")
+        .count() as u64;
     let calls = |name: &str, count: u64, arguments: Value| {
         let function = json!({ "name": name, "arguments": arguments.to_string() });
         let call = |index| json!({ "index": index, "id": format!("p{}", fastrand::u64(..)), "function": function });
@@ -181,12 +220,21 @@ fn decide(input: &str, turn: &[Message<'_>]) -> Value {
             json!({ "taskIds": (1..=order("fan")).map(|number| format!("task_{number}")).collect::<Value>() }),
         )
     } else if step < order("steps") {
-        calls(if order("gated") > 0 { "pay" } else { "fetch" }, 1, json!({ "bytes": order("bytes") }))
+        calls(
+            if order("gated") > 0 { "pay" } else { "fetch" },
+            1,
+            json!({ "bytes": order("bytes") }),
+        )
     } else {
-        let results =
-            turn.iter().filter(|message| message.role == "tool").filter_map(|message| message.content.as_deref());
+        let results = turn
+            .iter()
+            .filter(|message| message.role == "tool")
+            .filter_map(|message| message.content.as_deref());
         let count = |result: &str| {
-            ["0 results.", "fetched ", "transferred_to"].iter().map(|sign| result.matches(sign).count()).sum::<usize>()
+            ["0 results.", "fetched ", "transferred_to"]
+                .iter()
+                .map(|sign| result.matches(sign).count())
+                .sum::<usize>()
         };
         json!({ "content": format!("{} results. {}", results.map(count).sum::<usize>(), "So it stands. ".repeat(14)) })
     }

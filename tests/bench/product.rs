@@ -73,7 +73,10 @@ impl Product {
         let name = format!("retinue_bench_{:x}", fastrand::u32(..));
         let folder = std::path::absolute("target")?.join(&name);
         fs::create_dir_all(&folder)?;
-        fs::write(folder.join("retinue.yaml"), bench.model.config().to_string())?;
+        fs::write(
+            folder.join("retinue.yaml"),
+            bench.model.config().to_string(),
+        )?;
         let mut database = "sqlite://bench.db".to_owned();
         if let Some(mut url) = bench.args.postgres.clone() {
             PgConnection::connect(url.as_str())
@@ -85,7 +88,12 @@ impl Product {
         }
         let workers = vec!["worker"; 1 + layout.extra_workers];
         let roles = match layout.split || bench.args.postgres.is_some() {
-            true => [&["store", "approvals", "orchestrator"][..], &workers, &["gateway"]].concat(),
+            true => [
+                &["store", "approvals", "orchestrator"][..],
+                &workers,
+                &["gateway"],
+            ]
+            .concat(),
             false => vec!["all"],
         };
         let (mut processes, mut peers) = (Vec::new(), Vec::new());
@@ -100,40 +108,62 @@ impl Product {
             command.args((role != "all").then(|| format!("--role={role}")));
             command.args(matches!(role, "all" | "store").then(|| format!("--database={database}")));
             command.args(layout.worker_flags.iter().filter(|_| role == "worker"));
-            command.stderr(File::options().create(true).append(true).open(folder.join("log"))?);
-            let mut process = Process { role, url: format!("http://{address}"), child: command.spawn()?, command };
+            command.stderr(
+                File::options()
+                    .create(true)
+                    .append(true)
+                    .open(folder.join("log"))?,
+            );
+            let mut process = Process {
+                role,
+                url: format!("http://{address}"),
+                child: command.spawn()?,
+                command,
+            };
             process.until_ready().await?;
             peers.extend(
-                matches!(role, "store" | "approvals" | "orchestrator").then(|| format!("--{role}={}", process.url)),
+                matches!(role, "store" | "approvals" | "orchestrator")
+                    .then(|| format!("--{role}={}", process.url)),
             );
             processes.push(process);
         }
         let client = Client::new(processes.last().map_or("", |gateway| &gateway.url))?;
-        Ok(Self { processes, client, folder, postgres: bench.args.postgres.clone().map(|server| (server, name)) })
+        Ok(Self {
+            processes,
+            client,
+            folder,
+            postgres: bench.args.postgres.clone().map(|server| (server, name)),
+        })
     }
 
     pub async fn stop(mut self) -> Result<()> {
         self.processes.clear();
         if let Some((server, name)) = &self.postgres {
             let drop = AssertSqlSafe(format!("DROP DATABASE {name} WITH (FORCE)"));
-            PgConnection::connect(server.as_str()).await?.execute(drop).await?;
+            PgConnection::connect(server.as_str())
+                .await?
+                .execute(drop)
+                .await?;
         }
         Ok(fs::remove_dir_all(&self.folder)?)
     }
 
     /// The bytes of all stored runs and their logs, without the database's own overhead.
     pub async fn stored_bytes(&self) -> Result<f64> {
-        let sql =
-            "SELECT coalesce(sum(length(data)), 0) FROM (SELECT data FROM runs UNION ALL SELECT data FROM log) stored";
+        let sql = "SELECT coalesce(sum(length(data)), 0) FROM (SELECT data FROM runs UNION ALL SELECT data FROM log) stored";
         let bytes: i64 = match &self.postgres {
             Some((server, name)) => {
                 let mut url = server.clone();
                 url.set_path(name);
-                sqlx::query_scalar(sql).fetch_one(&mut PgConnection::connect(url.as_str()).await?).await?
+                sqlx::query_scalar(sql)
+                    .fetch_one(&mut PgConnection::connect(url.as_str()).await?)
+                    .await?
             }
             None => {
                 let url = format!("sqlite://{}/bench.db?mode=ro", self.folder.display());
-                sqlx::query_scalar(sql).fetch_one(&mut sqlx::SqliteConnection::connect(&url).await?).await?
+                sqlx::query_scalar(sql)
+                    .fetch_one(&mut sqlx::SqliteConnection::connect(&url).await?)
+                    .await?
             }
         };
         Ok(bytes as f64)

@@ -13,7 +13,13 @@ use crate::{
 
 pub async fn run(bench: &Bench) -> Result<()> {
     let (product, mut stored) = (Product::start(bench, Layout::default()).await?, 0);
-    heading(&["Minute", "Runs stored", "Runs/s", "CPU ms a run", "Memory, MiB"]);
+    heading(&[
+        "Minute",
+        "Runs stored",
+        "Runs/s",
+        "CPU ms a run",
+        "Memory, MiB",
+    ]);
     for minute in 1..=bench.args.minutes {
         let (client, cpu) = (&product.client, product.cpu_ms());
         let loads = tokio::try_join!(
@@ -21,10 +27,17 @@ pub async fn run(bench: &Bench) -> Result<()> {
             client.load("handoff=1", 32, 60.0),
             client.load("steps=2", 8, 60.0)
         )?;
-        let runs = loads.0.latencies_ms.len() + loads.1.latencies_ms.len() + loads.2.latencies_ms.len();
+        let runs =
+            loads.0.latencies_ms.len() + loads.1.latencies_ms.len() + loads.2.latencies_ms.len();
         stored += runs;
-        let (cpu, memory) = ((product.cpu_ms() - cpu) / runs as f64, product.memory_mib("VmRSS")?);
-        println!("| {minute} | {stored} | {} | {cpu:.2} | {memory:.0} |", runs / 60);
+        let (cpu, memory) = (
+            (product.cpu_ms() - cpu) / runs as f64,
+            product.memory_mib("VmRSS")?,
+        );
+        println!(
+            "| {minute} | {stored} | {} | {cpu:.2} | {memory:.0} |",
+            runs / 60
+        );
     }
     against_empty(bench, &product).await?;
     lists(&product).await?;
@@ -34,12 +47,22 @@ pub async fn run(bench: &Bench) -> Result<()> {
 /// The two take turns, so that a drift of the machine's speed falls on both.
 pub async fn against_empty(bench: &Bench, product: &Product) -> Result<()> {
     let (empty, mut ratios) = (Product::start(bench, Layout::default()).await?, Vec::new());
-    let rate =
-        async |product: &Product| anyhow::Ok(product.client.load("fan=4", 32, bench.args.seconds).await?.per_second());
+    let rate = async |product: &Product| {
+        anyhow::Ok(
+            product
+                .client
+                .load("fan=4", 32, bench.args.seconds)
+                .await?
+                .per_second(),
+        )
+    };
     for _ in 0..5 {
         ratios.push(rate(product).await? / rate(&empty).await?);
     }
-    println!("\nFan-outs a second, against a new database measured in turn: {:.0}%.", 100.0 * quantile(ratios, 0.5));
+    println!(
+        "\nFan-outs a second, against a new database measured in turn: {:.0}%.",
+        100.0 * quantile(ratios, 0.5)
+    );
     empty.stop().await
 }
 
@@ -50,15 +73,30 @@ pub async fn lists(product: &Product) -> Result<()> {
     let mut slowest = (0.0, String::new());
     let mut calls = vec![
         ("ApprovalService/ListApprovals", json!({})),
-        ("ApprovalService/ListApprovals", json!({ "includeSettled": true })),
-        ("ApprovalService/ListApprovals", json!({ "runId": run["id"] })),
+        (
+            "ApprovalService/ListApprovals",
+            json!({ "includeSettled": true }),
+        ),
+        (
+            "ApprovalService/ListApprovals",
+            json!({ "runId": run["id"] }),
+        ),
         ("SessionService/ListSessions", json!({})),
-        ("SessionService/ListMessages", json!({ "sessionId": "rare" })),
+        (
+            "SessionService/ListMessages",
+            json!({ "sessionId": "rare" }),
+        ),
         ("SessionService/ListTasks", json!({ "sessionId": "rare" })),
         ("AgentService/ListAgents", json!({})),
     ];
     for state in ["UNSPECIFIED", "QUEUED", "RUNNING", "PAUSED", "DONE"] {
-        for (agent, session) in [("", ""), ("lead", ""), ("desk", ""), ("", "rare"), ("lead", "rare")] {
+        for (agent, session) in [
+            ("", ""),
+            ("lead", ""),
+            ("desk", ""),
+            ("", "rare"),
+            ("lead", "rare"),
+        ] {
             calls.push((
                 "RunService/ListRuns",
                 json!({ "state": format!("RUN_STATE_{state}"), "agent": agent, "sessionId": session }),
@@ -77,6 +115,11 @@ pub async fn lists(product: &Product) -> Result<()> {
             slowest = (median, format!("{method} {request}"));
         }
     }
-    println!("\nThe slowest of {} list calls takes {:.1} ms: {}", calls.len(), slowest.0, slowest.1);
+    println!(
+        "\nThe slowest of {} list calls takes {:.1} ms: {}",
+        calls.len(),
+        slowest.0,
+        slowest.1
+    );
     Ok(())
 }

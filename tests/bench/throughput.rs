@@ -10,7 +10,14 @@ use crate::{
 
 pub async fn usual(bench: &Bench) -> Result<()> {
     let (seconds, mut cost_rows) = (bench.args.seconds, Vec::new());
-    heading(&["Work", "At once", "Runs/s", "p50, ms", "p99, ms", "Peak, MiB"]);
+    heading(&[
+        "Work",
+        "At once",
+        "Runs/s",
+        "p50, ms",
+        "p99, ms",
+        "Peak, MiB",
+    ]);
     for (name, input, at_once, seconds) in [
         ("Fan-out", "fan=4", 32, seconds),
         ("Fan-out", "fan=4", 1, seconds),
@@ -27,11 +34,22 @@ pub async fn usual(bench: &Bench) -> Result<()> {
             load.per_second(),
             product.memory_mib("VmHWM")?
         );
-        for ((role, after), (_, before)) in product.costs().await?.into_iter().zip(before).filter(|_| seconds > 0.0) {
-            let each =
-                after.iter().zip(before).map(|(after, before)| (after - before) / load.latencies_ms.len() as f64);
+        for ((role, after), (_, before)) in product
+            .costs()
+            .await?
+            .into_iter()
+            .zip(before)
+            .filter(|_| seconds > 0.0)
+        {
+            let each = after
+                .iter()
+                .zip(before)
+                .map(|(after, before)| (after - before) / load.latencies_ms.len() as f64);
             let cells: Vec<_> = each.map(|cost| format!("{cost:.2}")).collect();
-            cost_rows.push(format!("| {name} | {at_once} | {role} | {} |", cells.join(" | ")));
+            cost_rows.push(format!(
+                "| {name} | {at_once} | {role} | {} |",
+                cells.join(" | ")
+            ));
         }
         product.stop().await?;
     }
@@ -44,18 +62,33 @@ pub async fn usual(bench: &Bench) -> Result<()> {
 /// Off and on take turns, so that a drift of the machine's speed falls on both.
 pub async fn tracing(bench: &Bench) -> Result<()> {
     let env = vec![
-        ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", format!("{}/v1/traces", bench.model.url)),
+        (
+            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+            format!("{}/v1/traces", bench.model.url),
+        ),
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf".to_owned()),
     ];
     let (off, on) = (
         Product::start(bench, Layout::default()).await?,
-        Product::start(bench, Layout { env, ..Layout::default() }).await?,
+        Product::start(
+            bench,
+            Layout {
+                env,
+                ..Layout::default()
+            },
+        )
+        .await?,
     );
     let (mut ratios, mut rates) = (Vec::new(), Vec::new());
     for _ in 0..5 {
-        let plain = off.client.load("fan=4", 32, bench.args.seconds).await?.per_second();
+        let plain = off
+            .client
+            .load("fan=4", 32, bench.args.seconds)
+            .await?
+            .per_second();
         let mut traced = on.client.load("fan=4", 32, bench.args.seconds).await?;
-        // Spans that are still on their way belong to the cost, but for the two waits that it takes to see their end.
+        // Spans that are still on their way belong to the cost, but for the two waits that it takes
+        // to see their end.
         let (mut exported, began) = (u64::MAX, std::time::Instant::now());
         while std::mem::replace(&mut exported, bench.model.trace_bytes()) != exported {
             tokio::time::sleep(std::time::Duration::from_millis(250)).await;
@@ -78,11 +111,22 @@ pub async fn scaling(bench: &Bench) -> Result<()> {
     heading(&["Workers of 8 slots, 100 ms a call", "Runs/s", "Of linear"]);
     let mut alone = None;
     for workers in [1, 2, 4, 8] {
-        let layout =
-            Layout { split: true, extra_workers: workers - 1, worker_flags: vec!["--slots=8"], ..Layout::default() };
+        let layout = Layout {
+            split: true,
+            extra_workers: workers - 1,
+            worker_flags: vec!["--slots=8"],
+            ..Layout::default()
+        };
         let product = Product::start(bench, layout).await?;
-        let rate = product.client.load("fan=4 child_delay=100", 8 * workers, bench.args.seconds).await?.per_second();
-        println!("| {workers} | {rate:.1} | {:.0}% |", 100.0 * rate / *alone.get_or_insert(rate) / workers as f64);
+        let rate = product
+            .client
+            .load("fan=4 child_delay=100", 8 * workers, bench.args.seconds)
+            .await?
+            .per_second();
+        println!(
+            "| {workers} | {rate:.1} | {:.0}% |",
+            100.0 * rate / *alone.get_or_insert(rate) / workers as f64
+        );
         product.stop().await?;
     }
     Ok(())

@@ -34,33 +34,78 @@ impl Outcome {
 }
 
 pub fn check_events(events: &[Value]) -> Vec<String> {
-    let positions = |kind: &str| (0..events.len()).filter(|at| !events[*at][kind].is_null()).collect::<Vec<_>>();
+    let positions = |kind: &str| {
+        (0..events.len())
+            .filter(|at| !events[*at][kind].is_null())
+            .collect::<Vec<_>>()
+    };
     let calls = |kinds: &[&str]| {
-        let ids = events.iter().flat_map(|event| kinds.iter().filter_map(|kind| event[kind]["toolCallId"].as_str()));
+        let ids = events.iter().flat_map(|event| {
+            kinds
+                .iter()
+                .filter_map(|kind| event[kind]["toolCallId"].as_str())
+        });
         let mut ids: Vec<_> = ids.collect();
         ids.sort_unstable();
         ids
     };
     let checks = [
-        (events.iter().zip(1..).all(|(event, number)| event["number"] == number), "its events have a gap"),
-        (positions("runStart") == [0] && positions("runDone") == [events.len() - 1], "it did not start and end once"),
-        (calls(&["toolStart"]) == calls(&["toolDone", "toolError"]), "a call has no result, or two"),
-        (calls(&["approvalRequested"]) == calls(&["approvalDecided"]), "an approval was not settled once"),
-        (positions("taskStart").len() == positions("taskDone").len(), "a task did not end once"),
+        (
+            events
+                .iter()
+                .zip(1..)
+                .all(|(event, number)| event["number"] == number),
+            "its events have a gap",
+        ),
+        (
+            positions("runStart") == [0] && positions("runDone") == [events.len() - 1],
+            "it did not start and end once",
+        ),
+        (
+            calls(&["toolStart"]) == calls(&["toolDone", "toolError"]),
+            "a call has no result, or two",
+        ),
+        (
+            calls(&["approvalRequested"]) == calls(&["approvalDecided"]),
+            "an approval was not settled once",
+        ),
+        (
+            positions("taskStart").len() == positions("taskDone").len(),
+            "a task did not end once",
+        ),
     ];
-    checks.into_iter().filter(|(holds, _)| !holds).map(|(_, fault)| fault.to_owned()).collect()
+    checks
+        .into_iter()
+        .filter(|(holds, _)| !holds)
+        .map(|(_, fault)| fault.to_owned())
+        .collect()
 }
 
 pub fn violations(notes: &Notes, outcomes: &[Outcome]) -> Vec<String> {
     let mut by_run = HashMap::<_, Vec<_>>::new();
     for (reply, request) in notes.requests.iter().enumerate() {
-        by_run.entry(request.path.split('.').next().unwrap()).or_default().push(reply);
+        by_run
+            .entry(request.path.split('.').next().unwrap())
+            .or_default()
+            .push(reply);
     }
     let of_runs = outcomes.iter().flat_map(|outcome| {
-        let faults = check_run(notes, outcome, by_run.get(outcome.path.as_str()).map_or(&[], Vec::as_slice));
-        faults.into_iter().map(move |fault| format!("{} ({}, {}): {fault}", outcome.path, outcome.job, outcome.id))
+        let faults = check_run(
+            notes,
+            outcome,
+            by_run.get(outcome.path.as_str()).map_or(&[], Vec::as_slice),
+        );
+        faults.into_iter().map(move |fault| {
+            format!(
+                "{} ({}, {}): {fault}",
+                outcome.path, outcome.job, outcome.id
+            )
+        })
     });
-    of_runs.chain(check_steps(notes)).chain(check_effects(notes)).collect()
+    of_runs
+        .chain(check_steps(notes))
+        .chain(check_effects(notes))
+        .collect()
 }
 
 fn check_run(notes: &Notes, outcome: &Outcome, replies: &[usize]) -> Vec<String> {
@@ -69,28 +114,52 @@ fn check_run(notes: &Notes, outcome: &Outcome, replies: &[usize]) -> Vec<String>
     if outcome.seen.iter().any(|digest| *digest != outcome.seen[0]) {
         faults.push("its watchers saw different events".to_owned());
     }
-    let stored: Vec<_> = replies.iter().copied().filter(|reply| notes.requests[*reply].stored_by.is_some()).collect();
-    let sum = |replies: &[usize]| (replies.len() as u64, replies.iter().copied().map(input_tokens).sum::<u64>());
-    let tokens = result["usage"]["inputTokens"].as_str().and_then(|tokens| tokens.parse().ok());
-    let reported = (result["usage"]["modelCalls"].as_u64().unwrap_or(0), tokens.unwrap_or(0));
+    let stored: Vec<_> = replies
+        .iter()
+        .copied()
+        .filter(|reply| notes.requests[*reply].stored_by.is_some())
+        .collect();
+    let sum = |replies: &[usize]| {
+        (
+            replies.len() as u64,
+            replies.iter().copied().map(input_tokens).sum::<u64>(),
+        )
+    };
+    let tokens = result["usage"]["inputTokens"]
+        .as_str()
+        .and_then(|tokens| tokens.parse().ok());
+    let reported = (
+        result["usage"]["modelCalls"].as_u64().unwrap_or(0),
+        tokens.unwrap_or(0),
+    );
     let (least, most) = (sum(&stored), sum(replies));
     // A cancelled run may have stored replies that it never got to quote.
     let adds_up = match outcome.was_aborted() {
-        true => (least.0..=most.0).contains(&reported.0) && (least.1..=most.1).contains(&reported.1),
+        true => {
+            (least.0..=most.0).contains(&reported.0) && (least.1..=most.1).contains(&reported.1)
+        }
         false => reported == least && stored.len() == expected.model_calls,
     };
     if !adds_up {
-        faults.push(format!("it reports {reported:?} calls and tokens, and used {least:?}"));
+        faults.push(format!(
+            "it reports {reported:?} calls and tokens, and used {least:?}"
+        ));
     }
     if !outcome.was_aborted() {
-        let answer = result["text"].as_str().and_then(|text| text.split(' ').next());
+        let answer = result["text"]
+            .as_str()
+            .and_then(|text| text.split(' ').next());
         if result["finishReason"] != "FINISH_REASON_STOP" || answer != Some(&expected.answer) {
-            faults.push(format!("it ended with {answer:?} {}, not {}", result["error"], expected.answer));
+            faults.push(format!(
+                "it ended with {answer:?} {}, not {}",
+                result["error"], expected.answer
+            ));
         }
-        let missing = expected
-            .effects
-            .into_iter()
-            .filter(|(tool, path)| !notes.effects.contains_key(&(tool.to_string(), path.clone())));
+        let missing = expected.effects.into_iter().filter(|(tool, path)| {
+            !notes
+                .effects
+                .contains_key(&(tool.to_string(), path.clone()))
+        });
         faults.extend(missing.map(|(tool, path)| format!("{tool} never ran for {path}")));
     }
     faults
@@ -98,17 +167,33 @@ fn check_run(notes: &Notes, outcome: &Outcome, replies: &[usize]) -> Vec<String>
 
 fn check_steps(notes: &Notes) -> Vec<String> {
     let mut attempts = BTreeMap::<_, Vec<&Request>>::new();
-    notes.requests.iter().for_each(|request| attempts.entry((&request.path, request.step)).or_default().push(request));
-    // A process can be frozen between deciding on a request and sending it, but only if the step was due by then.
+    notes.requests.iter().for_each(|request| {
+        attempts
+            .entry((&request.path, request.step))
+            .or_default()
+            .push(request)
+    });
+    // A process can be frozen between deciding on a request and sending it, but only if the step
+    // was due by then.
     let was_under_way = |request: &Request| {
-        let due = request.follows.map_or_else(|| notes.starts[&request.path], |reply| notes.requests[reply].at);
+        let due = request.follows.map_or_else(
+            || notes.starts[&request.path],
+            |reply| notes.requests[reply].at,
+        );
         notes.freezes.iter().any(|(process, frozen)| {
-            *process == request.process && due < frozen.start && (frozen.start..frozen.end + THAW).contains(&request.at)
+            *process == request.process
+                && due < frozen.start
+                && (frozen.start..frozen.end + THAW).contains(&request.at)
         })
     };
     let check = |((path, step), attempts): ((&String, usize), Vec<&Request>)| {
-        let stored: Vec<_> = attempts.iter().filter_map(|request| request.stored_by).collect();
-        let late = attempts.iter().find(|request| stored.iter().any(|by| request.at > *by) && !was_under_way(request));
+        let stored: Vec<_> = attempts
+            .iter()
+            .filter_map(|request| request.stored_by)
+            .collect();
+        let late = attempts
+            .iter()
+            .find(|request| stored.iter().any(|by| request.at > *by) && !was_under_way(request));
         match (stored.len(), late) {
             (2.., _) => Some(format!("{path}: two replies to step {step} were acted on")),
             (_, late) => late.map(|Request { process, at, .. }| {
@@ -126,29 +211,46 @@ fn check_effects(notes: &Notes) -> Vec<String> {
         let allowed = 1 + notes.repeats_allowed.get(call).unwrap_or(&0);
         let (verdict, approved_at) = (plan::verdict(path), notes.approved_at.get(call));
         let approved = verdict != Verdict::Reject
-            && effects
-                .iter()
-                .all(|effect| approved_at.is_some_and(|at| *at < effect.at) && effect.amount == plan::amount(verdict));
+            && effects.iter().all(|effect| {
+                approved_at.is_some_and(|at| *at < effect.at)
+                    && effect.amount == plan::amount(verdict)
+            });
         let checks = [
-            (tool == "read" || effects.len() <= allowed, "ran twice unasked"),
+            (
+                tool == "read" || effects.len() <= allowed,
+                "ran twice unasked",
+            ),
             (tool != "pay" || approved, "ran unapproved"),
             (
-                effects.iter().all(|effect| effect.key == effects[0].key) && keys.insert(&effects[0].key),
+                effects.iter().all(|effect| effect.key == effects[0].key)
+                    && keys.insert(&effects[0].key),
                 "had a wrong idempotency key",
             ),
         ];
-        faults.extend(checks.iter().filter(|(holds, _)| !holds).map(|(_, fault)| format!("{path}: {tool} {fault}")));
+        faults.extend(
+            checks
+                .iter()
+                .filter(|(holds, _)| !holds)
+                .map(|(_, fault)| format!("{path}: {tool} {fault}")),
+        );
     }
     faults
 }
 
 /// Shows that the faults did interrupt work.
 pub fn summary(notes: &Notes, outcomes: &[Outcome]) -> String {
-    let steps: HashSet<_> = notes.requests.iter().map(|request| (&request.path, request.step)).collect();
+    let steps: HashSet<_> = notes
+        .requests
+        .iter()
+        .map(|request| (&request.path, request.step))
+        .collect();
     let tool_calls: usize = notes.effects.values().map(Vec::len).sum();
     format!(
         "{} cancelled; {} model calls, {} of them repeats; {tool_calls} tool calls, {} of them repeats; {} unknown outcomes",
-        outcomes.iter().filter(|outcome| outcome.was_aborted()).count(),
+        outcomes
+            .iter()
+            .filter(|outcome| outcome.was_aborted())
+            .count(),
         notes.requests.len(),
         notes.requests.len() - steps.len(),
         tool_calls - notes.effects.len(),
@@ -172,7 +274,11 @@ fn each_kind_of_violation_is_found() {
         follows: None,
         stored_by,
     };
-    let effect = |key: &str| Effect { key: key.to_owned(), amount: 1, at: at(1) };
+    let effect = |key: &str| Effect {
+        key: key.to_owned(),
+        amount: 1,
+        at: at(1),
+    };
     let call = |tool: &str| (tool.to_owned(), "r".to_owned());
     let notes = Notes {
         requests: vec![
@@ -181,12 +287,19 @@ fn each_kind_of_violation_is_found() {
             request(1, 3, Some(at(5))),
             request(1, 4, Some(at(6))),
         ],
-        effects: [(call("write"), vec![effect("a"), effect("b")]), (call("pay"), vec![effect("c")])].into(),
+        effects: [
+            (call("write"), vec![effect("a"), effect("b")]),
+            (call("pay"), vec![effect("c")]),
+        ]
+        .into(),
         starts: [("r".to_owned(), at(1))].into(),
         freezes: vec![("w".to_owned(), at(0)..at(1))],
         ..Notes::default()
     };
-    let events = [json!({ "number": 1, "toolStart": { "toolCallId": "c" } }), json!({ "number": 3, "taskStart": {} })];
+    let events = [
+        json!({ "number": 1, "toolStart": { "toolCallId": "c" } }),
+        json!({ "number": 3, "taskStart": {} }),
+    ];
     let outcome = Outcome {
         id: "run".to_owned(),
         path: "r".to_owned(),

@@ -1,4 +1,5 @@
-//! A user and reviewer who starts runs, watches them through any gateway, decides and sometimes cancels.
+//! A user and reviewer who starts runs, watches them through any gateway, decides and sometimes
+//! cancels.
 
 use std::{
     cell::RefCell,
@@ -31,14 +32,27 @@ pub struct Api<'a> {
 
 impl<'a> Api<'a> {
     pub fn new(s: &'a Scenario, cluster: &'a Cluster, records: &'a Records) -> Self {
-        Self { http: &s.client, cluster, records }
+        Self {
+            http: &s.client,
+            cluster,
+            records,
+        }
     }
 
     async fn open(&self, method: &str, body: &Value) -> Option<reqwest::Response> {
-        let request = self.http.post(format!("{}/retinue.v1.{method}", self.cluster.any_gateway()));
-        let sent = request.header("content-type", "application/json").body(body.to_string()).send();
-        let response =
-            timeout(SILENCE, sent).await.ok().and_then(Result::ok).filter(|response| response.status() != 503);
+        let request = self.http.post(format!(
+            "{}/retinue.v1.{method}",
+            self.cluster.any_gateway()
+        ));
+        let sent = request
+            .header("content-type", "application/json")
+            .body(body.to_string())
+            .send();
+        let response = timeout(SILENCE, sent)
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .filter(|response| response.status() != 503);
         if response.is_none() {
             sleep(Duration::from_millis(100)).await;
         }
@@ -48,27 +62,47 @@ impl<'a> Api<'a> {
     /// Repeats a call until it is answered, as the protocol tells clients to.
     async fn rpc(&self, method: &str, body: Value) -> Value {
         loop {
-            let Some(response) = self.open(method, &body).await else { continue };
+            let Some(response) = self.open(method, &body).await else {
+                continue;
+            };
             let status = response.status();
-            let Ok(Ok(reply)) = timeout(SILENCE, response.text()).await else { continue };
+            let Ok(Ok(reply)) = timeout(SILENCE, response.text()).await else {
+                continue;
+            };
             // An approval may be withdrawn at any time.
-            assert!(status == 200 || reply.contains("was withdrawn"), "{method} {body}: {reply}");
+            assert!(
+                status == 200 || reply.contains("was withdrawn"),
+                "{method} {body}: {reply}"
+            );
             return serde_json::from_str(&reply).unwrap();
         }
     }
 
-    /// Collects stored events until the last. A `restless` watcher keeps hanging up to resume elsewhere.
-    async fn watch(&self, id: &str, restless: bool, events: &RefCell<Vec<Value>>, on_event: impl AsyncFn(&Value)) {
+    /// Collects stored events until the last. A `restless` watcher keeps hanging up to resume
+    /// elsewhere.
+    async fn watch(
+        &self,
+        id: &str,
+        restless: bool,
+        events: &RefCell<Vec<Value>>,
+        on_event: impl AsyncFn(&Value),
+    ) {
         loop {
             let after = events.borrow().last().map(|event| event["number"].clone());
             let request = json!({ "runId": id, "afterEvent": after });
-            let Some(response) = self.open("RunService/WatchRun", &request).await else { continue };
+            let Some(response) = self.open("RunService/WatchRun", &request).await else {
+                continue;
+            };
             assert_eq!(response.status(), 200, "{id} is lost");
-            let mut frames =
-                web::events(response, SILENCE).take(if restless { fastrand::usize(1..40) } else { usize::MAX });
+            let mut frames = web::events(response, SILENCE).take(if restless {
+                fastrand::usize(1..40)
+            } else {
+                usize::MAX
+            });
             while let Some(Ok(frame)) = frames.next().await {
-                let event =
-                    serde_json::from_str::<Value>(&frame.data.unwrap_or_default()).unwrap_or_default()["event"].take();
+                let event = serde_json::from_str::<Value>(&frame.data.unwrap_or_default())
+                    .unwrap_or_default()["event"]
+                    .take();
                 if event["number"].is_u64() {
                     events.borrow_mut().push(event.clone());
                     on_event(&event).await;
@@ -82,7 +116,10 @@ impl<'a> Api<'a> {
 
     async fn decide(&self, approval: &Value) {
         let mut arguments: Value = serde_json::from_str(text(&approval["argumentsJson"])).unwrap();
-        let call @ (tool, path) = &(text(&approval["toolName"]).to_owned(), text(&arguments["path"]).to_owned());
+        let call @ (tool, path) = &(
+            text(&approval["toolName"]).to_owned(),
+            text(&arguments["path"]).to_owned(),
+        );
         let mut decision = json!({ "approvalId": approval["id"], "approved": true });
         {
             let mut notes = self.records.read();
@@ -94,7 +131,10 @@ impl<'a> Api<'a> {
                     *notes.repeats_allowed.entry(call.clone()).or_default() += 1;
                 }
             } else {
-                notes.approved_at.entry(call.clone()).or_insert_with(Instant::now);
+                notes
+                    .approved_at
+                    .entry(call.clone())
+                    .or_insert_with(Instant::now);
                 match plan::verdict(path) {
                     Verdict::Approve => {}
                     Verdict::Reject => decision["approved"] = false.into(),
@@ -110,13 +150,17 @@ impl<'a> Api<'a> {
 
     /// The error describes a run that never ended.
     pub async fn see_through(&self, number: u64, seed: u64) -> Result<Outcome, String> {
-        let mut chance = fastrand::Rng::with_seed(seed ^ number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let mut chance =
+            fastrand::Rng::with_seed(seed ^ number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
         let (path, job) = (format!("r{number}"), chance.choice(plan::JOBS).unwrap());
-        let cancel_after = (chance.u8(..10) == 0).then(|| Duration::from_millis(chance.u64(..1000)));
+        let cancel_after =
+            (chance.u8(..10) == 0).then(|| Duration::from_millis(chance.u64(..1000)));
         let session = chance.bool().then_some(&path);
-        let start =
-            json!({ "agent": "lead", "input": format!("{path} {job}"), "requestId": path, "sessionId": session });
-        self.records.read().starts.insert(path.clone(), Instant::now());
+        let start = json!({ "agent": "lead", "input": format!("{path} {job}"), "requestId": path, "sessionId": session });
+        self.records
+            .read()
+            .starts
+            .insert(path.clone(), Instant::now());
         let (first, second) = (RefCell::default(), RefCell::default());
         let all = async {
             let id = text(&self.rpc("RunService/StartRun", start).await["run"]["id"]).to_owned();
@@ -128,29 +172,50 @@ impl<'a> Api<'a> {
             let cancel = async {
                 if let Some(delay) = cancel_after {
                     sleep(delay).await;
-                    self.rpc("RunService/CancelRun", json!({ "runId": id })).await;
+                    self.rpc("RunService/CancelRun", json!({ "runId": id }))
+                        .await;
                 }
             };
-            tokio::join!(self.watch(&id, false, &first, review), self.watch(&id, true, &second, async |_| ()), cancel);
+            tokio::join!(
+                self.watch(&id, false, &first, review),
+                self.watch(&id, true, &second, async |_| ()),
+                cancel
+            );
             id
         };
         let id = timeout(STUCK_AFTER, all).await;
         let (mut events, other) = (first.take(), second.take());
-        let id = id.map_err(|_| format!("{path} ({job}) is stuck after {}", json!(events.last())))?;
-        let (seen, faults_in_events) = (vec![digest(&events), digest(&other)], checker::check_events(&events));
+        let id =
+            id.map_err(|_| format!("{path} ({job}) is stuck after {}", json!(events.last())))?;
+        let (seen, faults_in_events) = (
+            vec![digest(&events), digest(&other)],
+            checker::check_events(&events),
+        );
         let result = events.pop().unwrap()["runDone"].take();
-        self.records.read().quote(result["text"].as_str().unwrap_or_default());
-        Ok(Outcome { id, path, job, cancelled: cancel_after.is_some(), result, seen, faults_in_events })
+        self.records
+            .read()
+            .quote(result["text"].as_str().unwrap_or_default());
+        Ok(Outcome {
+            id,
+            path,
+            job,
+            cancelled: cancel_after.is_some(),
+            result,
+            seen,
+            faults_in_events,
+        })
     }
 
-    /// After the last fault, the product must still hold exactly the runs and events that it showed.
+    /// After the last fault, the product must still hold exactly the runs and events that it
+    /// showed.
     pub async fn reread(&self, outcomes: &[Outcome]) -> Vec<String> {
         let replay = |outcome: &'_ Outcome| {
             let (id, seen) = (outcome.id.clone(), outcome.seen[0]);
             async move {
                 let events = RefCell::default();
                 self.watch(&id, false, &events, async |_| ()).await;
-                (digest(&events.take()) != seen).then(|| format!("{id}: its stored events have changed"))
+                (digest(&events.take()) != seen)
+                    .then(|| format!("{id}: its stored events have changed"))
             }
         };
         let replays = stream::iter(outcomes).map(replay).buffer_unordered(8);
@@ -159,8 +224,11 @@ impl<'a> Api<'a> {
         let mut request = json!({ "pageSize": 1000, "pageToken": "" });
         while request["pageToken"].is_string() {
             let mut page = self.rpc("RunService/ListRuns", request.clone()).await;
-            let extra = items(&page["runs"]).iter().filter(|run| !accepted.contains(text(&run["id"])));
-            violations.extend(extra.map(|run| format!("{}: no client saw this run end", run["id"])));
+            let extra = items(&page["runs"])
+                .iter()
+                .filter(|run| !accepted.contains(text(&run["id"])));
+            violations
+                .extend(extra.map(|run| format!("{}: no client saw this run end", run["id"])));
             request["pageToken"] = page["nextPageToken"].take();
         }
         violations
@@ -173,5 +241,13 @@ fn digest(events: &[Value]) -> u64 {
         event.sort_all_objects();
         event.to_string()
     };
-    ids::digest(0, events.iter().map(canonical).collect::<Vec<_>>().iter().map(String::as_str))
+    ids::digest(
+        0,
+        events
+            .iter()
+            .map(canonical)
+            .collect::<Vec<_>>()
+            .iter()
+            .map(String::as_str),
+    )
 }

@@ -42,7 +42,14 @@ pub struct Cluster {
 impl Member {
     fn new(role: &'static str, number: u32) -> Self {
         let (name, flags) = (format!("{role}{number}"), Vec::new());
-        Self { name, role, line: Line::new(), server: Mutex::default(), address: Address::default(), flags }
+        Self {
+            name,
+            role,
+            line: Line::new(),
+            server: Mutex::default(),
+            address: Address::default(),
+            flags,
+        }
     }
 }
 
@@ -50,58 +57,113 @@ impl Cluster {
     pub async fn mesh(s: &Scenario, records: &Records) -> Self {
         let postgres = PostgresContainer::start().await;
         let database = Address::new(postgres.address().await.into());
-        let roles = [("store", 2), ("approvals", 2), ("orchestrator", 2), ("worker", 3), ("gateway", 2)];
-        let replicas =
-            roles.into_iter().flat_map(|(role, count)| (0..count).map(move |number| Member::new(role, number)));
+        let roles = [
+            ("store", 2),
+            ("approvals", 2),
+            ("orchestrator", 2),
+            ("worker", 3),
+            ("gateway", 2),
+        ];
+        let replicas = roles
+            .into_iter()
+            .flat_map(|(role, count)| (0..count).map(move |number| Member::new(role, number)));
         let mut members: Vec<_> = replicas.collect();
-        let peers: Vec<_> = members.iter().map(|member| (member.role, member.address.clone())).collect();
+        let peers: Vec<_> = members
+            .iter()
+            .map(|member| (member.role, member.address.clone()))
+            .collect();
         for member in &mut members {
             member.flags.push(format!("--role={}", member.role));
             let needs: &[_] = match member.role {
                 "store" => {
-                    member
-                        .flags
-                        .push(format!("--database={}", PostgresContainer::url(&member.line.to(&database).await)));
+                    member.flags.push(format!(
+                        "--database={}",
+                        PostgresContainer::url(&member.line.to(&database).await)
+                    ));
                     &[]
                 }
                 "gateway" => &["store", "approvals", "orchestrator"],
                 _ => &["store"],
             };
             for (role, address) in peers.iter().filter(|(role, _)| needs.contains(role)) {
-                member.flags.push(format!("--{role}=http://{}", member.line.to(address).await));
+                member
+                    .flags
+                    .push(format!("--{role}=http://{}", member.line.to(address).await));
             }
         }
-        Self::start(s, records, members, Storage::Postgres(Box::new(postgres.into()), database)).await
+        Self::start(
+            s,
+            records,
+            members,
+            Storage::Postgres(Box::new(postgres.into()), database),
+        )
+        .await
     }
 
     pub async fn embedded(s: &Scenario, records: &Records) -> Self {
-        let (disk, mut member) = (Disk::mount(&s.folder.path().join("disk")), Member::new("embedded", 0));
-        member.flags.push(format!("--database=sqlite://{}/chaos.db", disk.folder.display()));
+        let (disk, mut member) = (
+            Disk::mount(&s.folder.path().join("disk")),
+            Member::new("embedded", 0),
+        );
+        member.flags.push(format!(
+            "--database=sqlite://{}/chaos.db",
+            disk.folder.display()
+        ));
         Self::start(s, records, vec![member], Storage::Sqlite(disk)).await
     }
 
-    async fn start(s: &Scenario, records: &Records, members: Vec<Member>, storage: Storage) -> Self {
+    async fn start(
+        s: &Scenario,
+        records: &Records,
+        members: Vec<Member>,
+        storage: Storage,
+    ) -> Self {
         let (folder, config) = (s.folder.path().to_owned(), s.config.clone().into());
-        let cluster = Self { members, storage, records: records.clone(), folder, config, starts: Cell::new(0) };
+        let cluster = Self {
+            members,
+            storage,
+            records: records.clone(),
+            folder,
+            config,
+            starts: Cell::new(0),
+        };
         for member in &cluster.members {
             *member.server.lock().await = Some(cluster.launch(member).await);
         }
         cluster
     }
 
-    /// Keeps trying, as a supervisor would: a store exits if its database is down or full when it starts.
+    /// Keeps trying, as a supervisor would: a store exits if its database is down or full when it
+    /// starts.
     pub async fn launch(&self, member: &Member) -> Server {
         let file = self.folder.join(format!("{}.yaml", member.name));
         fs::write(&file, self.config.borrow().to_string()).unwrap();
-        let launcher = if let Storage::Sqlite(disk) = &self.storage { disk.launcher() } else { Vec::new() };
+        let launcher = if let Storage::Sqlite(disk) = &self.storage {
+            disk.launcher()
+        } else {
+            Vec::new()
+        };
         let attempt = async || {
-            let mut command =
-                command_under(&launcher, &self.folder, &[(NAME_VARIABLE.to_owned(), member.name.clone())]);
+            let mut command = command_under(
+                &launcher,
+                &self.folder,
+                &[(NAME_VARIABLE.to_owned(), member.name.clone())],
+            );
             command
-                .args(["serve", "--listen=127.0.0.1:0", "--max-commands=1", &format!("--lease={LEASE:?}"), "-c"])
+                .args([
+                    "serve",
+                    "--listen=127.0.0.1:0",
+                    "--max-commands=1",
+                    &format!("--lease={LEASE:?}"),
+                    "-c",
+                ])
                 .arg(&file)
                 .args(&member.flags);
-            let log = self.folder.join(format!("{}-{}.log", member.name, self.starts.replace(self.starts.get() + 1)));
+            let log = self.folder.join(format!(
+                "{}-{}.log",
+                member.name,
+                self.starts.replace(self.starts.get() + 1)
+            ));
             Server::try_start(command, &member.name, log).await.ok()
         };
         let server = until("a process to start", attempt).await;
@@ -109,9 +171,13 @@ impl Cluster {
         server
     }
 
-    /// Processes that start from now on have other instructions, and another definition of the gated tool.
+    /// Processes that start from now on have other instructions, and another definition of the
+    /// gated tool.
     pub fn change_config(&self) {
-        let (mut config, revision) = (self.config.borrow_mut(), format!("Revision {}.", self.starts.get()));
+        let (mut config, revision) = (
+            self.config.borrow_mut(),
+            format!("Revision {}.", self.starts.get()),
+        );
         config["tools"]["pay"]["description"] = revision.as_str().into();
         config["agents"]
             .as_object_mut()
@@ -125,9 +191,15 @@ impl Cluster {
     }
 
     pub fn any_gateway(&self) -> String {
-        let gateways: Vec<_> =
-            self.members.iter().filter(|member| matches!(member.role, "gateway" | "embedded")).collect();
-        format!("http://{}", fastrand::choice(gateways).unwrap().address.lock().unwrap())
+        let gateways: Vec<_> = self
+            .members
+            .iter()
+            .filter(|member| matches!(member.role, "gateway" | "embedded"))
+            .collect();
+        format!(
+            "http://{}",
+            fastrand::choice(gateways).unwrap().address.lock().unwrap()
+        )
     }
 
     /// Kills every process, and then looks for what they should have cleared away.
@@ -141,16 +213,27 @@ impl Cluster {
         match &self.storage {
             Storage::Postgres(_, address) => {
                 let url = PostgresContainer::url(&address.lock().unwrap());
-                sqlx::query_scalar(sql).fetch_all(&mut PgConnection::connect(&url).await.unwrap()).await.unwrap()
+                sqlx::query_scalar(sql)
+                    .fetch_all(&mut PgConnection::connect(&url).await.unwrap())
+                    .await
+                    .unwrap()
             }
             Storage::Sqlite(disk) => {
                 for name in ["chaos.db", "chaos.db-wal"] {
                     fs::copy(disk.file(name), self.folder.join(name)).unwrap();
                 }
-                let mut copy =
-                    SqliteConnection::connect(&format!("sqlite://{}/chaos.db", self.folder.display())).await.unwrap();
-                let damage = " UNION ALL SELECT * FROM pragma_integrity_check WHERE integrity_check <> 'ok'";
-                sqlx::query_scalar(sqlx::AssertSqlSafe(sql.to_owned() + damage)).fetch_all(&mut copy).await.unwrap()
+                let mut copy = SqliteConnection::connect(&format!(
+                    "sqlite://{}/chaos.db",
+                    self.folder.display()
+                ))
+                .await
+                .unwrap();
+                let damage =
+                    " UNION ALL SELECT * FROM pragma_integrity_check WHERE integrity_check <> 'ok'";
+                sqlx::query_scalar(sqlx::AssertSqlSafe(sql.to_owned() + damage))
+                    .fetch_all(&mut copy)
+                    .await
+                    .unwrap()
             }
         }
     }

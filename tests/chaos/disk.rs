@@ -25,25 +25,55 @@ impl Disk {
             "-c",
             r#"mount -t tmpfs -o size=768m tmpfs "$0" && echo && read _"#,
         ]);
-        let mut holder = command.arg(folder).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        assert!(BufReader::new(holder.stdout.take().unwrap()).lines().next().is_some(), "cannot mount a disk");
-        Self { holder, folder: folder.to_owned() }
+        let mut holder = command
+            .arg(folder)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        assert!(
+            BufReader::new(holder.stdout.take().unwrap())
+                .lines()
+                .next()
+                .is_some(),
+            "cannot mount a disk"
+        );
+        Self {
+            holder,
+            folder: folder.to_owned(),
+        }
     }
 
     /// The words that run a command inside.
     pub fn launcher(&self) -> Vec<String> {
         let target = self.holder.id().to_string();
-        ["nsenter", "--target", &target, "--user", "--mount", "--preserve-credentials"].map(str::to_owned).into()
+        [
+            "nsenter",
+            "--target",
+            &target,
+            "--user",
+            "--mount",
+            "--preserve-credentials",
+        ]
+        .map(str::to_owned)
+        .into()
     }
 
     /// A file on the disk, as seen from outside.
     pub fn file(&self, name: &str) -> PathBuf {
-        format!("/proc/{}/root{}/{name}", self.holder.id(), self.folder.display()).into()
+        format!(
+            "/proc/{}/root{}/{name}",
+            self.holder.id(),
+            self.folder.display()
+        )
+        .into()
     }
 
     pub async fn fill(&self) {
         let mut ballast = File::create(self.file("ballast")).unwrap();
-        let full = tokio::task::spawn_blocking(move || io::copy(&mut io::repeat(0), &mut ballast)).await.unwrap();
+        let full = tokio::task::spawn_blocking(move || io::copy(&mut io::repeat(0), &mut ballast))
+            .await
+            .unwrap();
         assert_eq!(full.unwrap_err().kind(), io::ErrorKind::StorageFull);
     }
 

@@ -40,22 +40,44 @@ impl Schedule {
         use Kind::*;
         let mut chance = fastrand::Rng::with_seed(seed);
         let deck = match cluster.storage {
-            Storage::Sqlite(_) => {
-                [Kill, Kill, Kill, Freeze, Terminate, FillDisk, FillDisk, RollingRestart].map(|kind| (kind, 0)).into()
-            }
+            Storage::Sqlite(_) => [
+                Kill,
+                Kill,
+                Kill,
+                Freeze,
+                Terminate,
+                FillDisk,
+                FillDisk,
+                RollingRestart,
+            ]
+            .map(|kind| (kind, 0))
+            .into(),
             Storage::Postgres(..) => {
-                let mut deck: Vec<_> = [RollingRestart, RestartDatabase, KillDatabase].map(|kind| (kind, 0)).into();
-                let firsts = (0..cluster.members.len()).filter(|at| cluster.members[*at].name.ends_with('0'));
+                let mut deck: Vec<_> = [RollingRestart, RestartDatabase, KillDatabase]
+                    .map(|kind| (kind, 0))
+                    .into();
+                let firsts = (0..cluster.members.len())
+                    .filter(|at| cluster.members[*at].name.ends_with('0'));
+                deck.extend(firsts.flat_map(|first| {
+                    [Kill, Freeze, Terminate, CutOff, LoseReplies].map(|kind| (kind, first))
+                }));
+                let worker = cluster
+                    .members
+                    .iter()
+                    .position(|member| member.role == "worker")
+                    .unwrap();
                 deck.extend(
-                    firsts.flat_map(|first| [Kill, Freeze, Terminate, CutOff, LoseReplies].map(|kind| (kind, first))),
+                    [Kill, Kill, Freeze, CutOff, CutOff, LoseReplies].map(|kind| (kind, worker)),
                 );
-                let worker = cluster.members.iter().position(|member| member.role == "worker").unwrap();
-                deck.extend([Kill, Kill, Freeze, CutOff, CutOff, LoseReplies].map(|kind| (kind, worker)));
                 deck.extend([(LoseReplies, 0); 2]);
                 deck
             }
         };
-        Self { deck, rest: Vec::new(), chance: chance.fork() }
+        Self {
+            deck,
+            rest: Vec::new(),
+            chance: chance.fork(),
+        }
     }
 
     pub fn next(&mut self) -> Fault {
@@ -64,16 +86,26 @@ impl Schedule {
             self.chance.shuffle(&mut self.rest);
         }
         let (kind, member) = self.rest.pop().unwrap();
-        Fault { kind, member, chance: self.chance.fork() }
+        Fault {
+            kind,
+            member,
+            chance: self.chance.fork(),
+        }
     }
 }
 
 impl Fault {
     pub async fn inflict(mut self, cluster: &Cluster) {
-        let replicas: Vec<_> =
-            cluster.members.iter().filter(|other| other.role == cluster.members[self.member].role).collect();
+        let replicas: Vec<_> = cluster
+            .members
+            .iter()
+            .filter(|other| other.role == cluster.members[self.member].role)
+            .collect();
         let member = self.chance.choice(replicas).unwrap();
-        let (pause, past_the_lease) = (Duration::from_millis(self.chance.u64(..1500)), LEASE + Duration::from_secs(1));
+        let (pause, past_the_lease) = (
+            Duration::from_millis(self.chance.u64(..1500)),
+            LEASE + Duration::from_secs(1),
+        );
         let dealt = Instant::now();
         match (self.kind, &cluster.storage) {
             (Kind::Kill, _) => restart(cluster, member, Signal::KILL, pause).await,
@@ -89,14 +121,22 @@ impl Fault {
                 server.iter().for_each(|server| server.signal(Signal::STOP));
                 let from = Instant::now();
                 sleep(past_the_lease + pause).await;
-                cluster.records.read().freezes.push((member.name.clone(), from..Instant::now()));
+                cluster
+                    .records
+                    .read()
+                    .freezes
+                    .push((member.name.clone(), from..Instant::now()));
                 server.iter().for_each(|server| server.signal(Signal::CONT));
             }
             (Kind::CutOff, _) => {
                 let _alone = member.server.lock().await;
                 member.line.set(Condition::Cut);
                 sleep(past_the_lease + pause).await;
-                if self.chance.bool() { member.line.set(Condition::Open) } else { member.line.reset() }
+                if self.chance.bool() {
+                    member.line.set(Condition::Open)
+                } else {
+                    member.line.reset()
+                }
             }
             (Kind::LoseReplies, _) => {
                 let _alone = member.server.lock().await;
@@ -110,7 +150,13 @@ impl Fault {
             (Kind::RestartDatabase | Kind::KillDatabase, Storage::Postgres(postgres, address)) => {
                 let postgres = postgres.lock().await;
                 // SIGINT is PostgreSQL's fast shutdown.
-                postgres.stop(if self.kind == Kind::KillDatabase { "KILL" } else { "INT" }).await;
+                postgres
+                    .stop(if self.kind == Kind::KillDatabase {
+                        "KILL"
+                    } else {
+                        "INT"
+                    })
+                    .await;
                 address.lock().unwrap().clear();
                 sleep(pause).await;
                 let moved_to = postgres.start_again().await;
@@ -118,16 +164,29 @@ impl Fault {
             }
             (Kind::FillDisk, Storage::Sqlite(disk)) => {
                 let server = member.server.lock().await;
-                let complaints = || server.as_ref().unwrap().log().matches("disk is full").count();
+                let complaints = || {
+                    server
+                        .as_ref()
+                        .unwrap()
+                        .log()
+                        .matches("disk is full")
+                        .count()
+                };
                 let before = complaints();
                 disk.fill().await;
-                until("the full disk to be noticed", async || (complaints() > before).then_some(())).await;
+                until("the full disk to be noticed", async || {
+                    (complaints() > before).then_some(())
+                })
+                .await;
                 sleep(2 * pause).await;
                 disk.free();
             }
             _ => unreachable!("{:?} is not dealt for this database", self.kind),
         }
-        cluster.records.read().faults.push((format!("{:?} {}", self.kind, member.name), dealt..Instant::now()));
+        cluster.records.read().faults.push((
+            format!("{:?} {}", self.kind, member.name),
+            dealt..Instant::now(),
+        ));
     }
 }
 
@@ -135,7 +194,11 @@ async fn restart(cluster: &Cluster, member: &Member, signal: Signal, downtime: D
     let mut place = member.server.lock().await;
     let mut server = place.take().unwrap();
     server.signal(signal);
-    assert!(server.exits_cleanly().await || signal == Signal::KILL, "{} did not leave cleanly", member.name);
+    assert!(
+        server.exits_cleanly().await || signal == Signal::KILL,
+        "{} did not leave cleanly",
+        member.name
+    );
     drop(server);
     sleep(downtime).await;
     *place = Some(cluster.launch(member).await);

@@ -1,7 +1,7 @@
 //! A mixed load under seeded faults, judged by what the stand-in model and tools saw.
 //!
-//! `CHAOS_SEED` repeats a schedule of faults and work, though not their timing. `CHAOS_RUNS` and `CHAOS_FAULTS` make
-//! it go on until both are reached.
+//! `CHAOS_SEED` repeats a schedule of faults and work, though not their timing. `CHAOS_RUNS` and
+//! `CHAOS_FAULTS` make it go on until both are reached.
 
 mod cast;
 mod checker;
@@ -46,12 +46,17 @@ async fn one_process_on_sqlite_loses_nothing_and_repeats_nothing() {
 
 async fn endure(s: &Scenario, cluster: &Cluster, records: &Records, usual_faults: u64) {
     let seed = setting("CHAOS_SEED").unwrap_or_else(|| fastrand::u64(..));
-    let (least_runs, least_faults) =
-        (setting("CHAOS_RUNS").unwrap_or(200), setting("CHAOS_FAULTS").unwrap_or(usual_faults));
+    let (least_runs, least_faults) = (
+        setting("CHAOS_RUNS").unwrap_or(200),
+        setting("CHAOS_FAULTS").unwrap_or(usual_faults),
+    );
     eprintln!("CHAOS_SEED={seed}");
     let (began, runs, inflicted) = (Instant::now(), Cell::new(0), Cell::new(0));
     let more = || runs.get() < least_runs || inflicted.get() < least_faults;
-    let (outcomes, tally) = (RefCell::new(Vec::new()), RefCell::new(BTreeMap::<_, u32>::new()));
+    let (outcomes, tally) = (
+        RefCell::new(Vec::new()),
+        RefCell::new(BTreeMap::<_, u32>::new()),
+    );
     let api = client::Api::new(s, cluster, records);
 
     let load = (0..CLIENTS).map(|_| async {
@@ -66,7 +71,10 @@ async fn endure(s: &Scenario, cluster: &Cluster, records: &Records, usual_faults
     let trouble = (0..cluster.faults_at_once()).map(|_| async {
         while more() {
             let fault = schedule.borrow_mut().next();
-            *tally.borrow_mut().entry(format!("{:?}", fault.kind)).or_default() += 1;
+            *tally
+                .borrow_mut()
+                .entry(format!("{:?}", fault.kind))
+                .or_default() += 1;
             fault.inflict(cluster).await;
             inflicted.set(inflicted.get() + 1);
             tokio::time::sleep(Duration::from_millis(500)).await;
@@ -75,14 +83,26 @@ async fn endure(s: &Scenario, cluster: &Cluster, records: &Records, usual_faults
     tokio::join!(join_all(load), join_all(trouble));
 
     let mut violations = Vec::new();
-    let ended = outcomes.take().into_iter().filter_map(|outcome| outcome.map_err(|stuck| violations.push(stuck)).ok());
+    let ended = outcomes
+        .take()
+        .into_iter()
+        .filter_map(|outcome| outcome.map_err(|stuck| violations.push(stuck)).ok());
     let outcomes: Vec<_> = ended.collect();
     violations.extend(api.reread(&outcomes).await);
     violations.extend(cluster.leftovers().await);
     violations.extend(checker::violations(&records.read(), &outcomes));
-    eprintln!("{} runs and {} faults in {:.0?}: {:?}", runs.get(), inflicted.get(), began.elapsed(), tally.take());
+    eprintln!(
+        "{} runs and {} faults in {:.0?}: {:?}",
+        runs.get(),
+        inflicted.get(),
+        began.elapsed(),
+        tally.take()
+    );
     eprintln!("{}", checker::summary(&records.read(), &outcomes));
-    violations.iter().take(40).for_each(|violation| eprintln!("violation: {violation}"));
+    violations
+        .iter()
+        .take(40)
+        .for_each(|violation| eprintln!("violation: {violation}"));
     assert_eq!(violations.len(), 0, "CHAOS_SEED={seed}");
     assert_eq!(s.faults(), [""; 0], "invalid model requests");
 }

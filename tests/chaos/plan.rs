@@ -1,6 +1,7 @@
 //! The work of a run, and the one answer that is right for it.
 //!
-//! A conversation is named by its path, such as `r7.0.2`, and told its job. All that it does follows from those two.
+//! A conversation is named by its path, such as `r7.0.2`, and told its job. All that it does
+//! follows from those two.
 
 use retinue_proto::ids;
 
@@ -25,13 +26,26 @@ pub fn moves(job: &str) -> Vec<Move> {
         "say" => vec![],
         "work" => vec![Move::Tools(vec!["read", "write"])],
         "pay" => vec![Move::Tools(vec!["pay", "read"])],
-        "fan" => vec![Move::Tasks(vec![(0, "work"), (1, "say"), (2, "pay"), (3, "say")])],
+        "fan" => vec![Move::Tasks(vec![
+            (0, "work"),
+            (1, "say"),
+            (2, "pay"),
+            (3, "say"),
+        ])],
         "pair" => vec![Move::Tasks(vec![(0, "work"), (1, "pay")])],
         "nest" => vec![Move::Tasks(vec![(0, "pair"), (1, "say")])],
         "background" => {
-            vec![Move::Background(background()), Move::Tools(vec!["write"]), Move::AwaitBackground(background())]
+            vec![
+                Move::Background(background()),
+                Move::Tools(vec!["write"]),
+                Move::AwaitBackground(background()),
+            ]
         }
-        "handoff" => vec![Move::Tools(vec!["write"]), Move::HandOff, Move::Tools(vec!["pay"])],
+        "handoff" => vec![
+            Move::Tools(vec!["write"]),
+            Move::HandOff,
+            Move::Tools(vec!["pay"]),
+        ],
         "resume" => vec![Move::Tasks(vec![(0, "say")]), Move::Resume(1, "work")],
         unknown => panic!("no job {unknown}"),
     }
@@ -68,7 +82,10 @@ pub struct Expected {
 
 pub fn expect(path: &str, job: &str) -> Expected {
     let (moves, mut results) = (moves(job), Vec::new());
-    let mut expected = Expected { model_calls: moves.len() + 1, ..Expected::default() };
+    let mut expected = Expected {
+        model_calls: moves.len() + 1,
+        ..Expected::default()
+    };
     for next in moves {
         let children = match next {
             Move::Tasks(children) | Move::AwaitBackground(children) => children,
@@ -77,8 +94,14 @@ pub fn expect(path: &str, job: &str) -> Expected {
             Move::Tools(tools) => {
                 for tool in tools {
                     let runs = tool != "pay" || verdict(path) != Verdict::Reject;
-                    results.push(if runs { format!("{tool}@{path}") } else { "TOOL_REJECTED".to_owned() });
-                    expected.effects.extend(runs.then(|| (tool, path.to_owned())));
+                    results.push(if runs {
+                        format!("{tool}@{path}")
+                    } else {
+                        "TOOL_REJECTED".to_owned()
+                    });
+                    expected
+                        .effects
+                        .extend(runs.then(|| (tool, path.to_owned())));
                 }
                 continue;
             }
@@ -90,5 +113,8 @@ pub fn expect(path: &str, job: &str) -> Expected {
             expected.effects.extend(child.effects);
         }
     }
-    Expected { answer: answer(path, &results), ..expected }
+    Expected {
+        answer: answer(path, &results),
+        ..expected
+    }
 }

@@ -54,10 +54,15 @@ impl Records {
 impl Notes {
     /// Notes each stamp in a text as stored, and returns the latest.
     pub fn quote(&mut self, text: &str) -> Option<usize> {
-        let stamps: Vec<usize> =
-            text.split('#').skip(1).filter_map(|rest| rest.split_once(';')?.0.parse().ok()).collect();
+        let stamps: Vec<usize> = text
+            .split('#')
+            .skip(1)
+            .filter_map(|rest| rest.split_once(';')?.0.parse().ok())
+            .collect();
         for stamp in &stamps {
-            self.requests[*stamp].stored_by.get_or_insert_with(Instant::now);
+            self.requests[*stamp]
+                .stored_by
+                .get_or_insert_with(Instant::now);
         }
         stamps.into_iter().max()
     }
@@ -65,9 +70,17 @@ impl Notes {
     /// The faults that may have led to something, timed in seconds from it.
     pub fn faults_before(&self, moment: Instant) -> String {
         let since = |at: Instant| (at - moment).as_secs_f64() - (moment - at).as_secs_f64();
-        let near = self.faults.iter().filter(|(_, during)| during.start < moment && since(during.end) > -6.0);
-        let timed =
-            near.map(|(fault, during)| format!("{fault} {:.3} to {:.3}", since(during.start), since(during.end)));
+        let near = self
+            .faults
+            .iter()
+            .filter(|(_, during)| during.start < moment && since(during.end) > -6.0);
+        let timed = near.map(|(fault, during)| {
+            format!(
+                "{fault} {:.3} to {:.3}",
+                since(during.start),
+                since(during.end)
+            )
+        });
         timed.collect::<Vec<_>>().join(", ")
     }
 }

@@ -6,7 +6,9 @@ use retinue_proto::{
     api::{GetRunRequest, StreamRunRequest, event::Kind, run_service_client::RunServiceClient},
 };
 use tonic::transport::Endpoint;
-use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
 use tonic_reflection::pb::v1::{
     ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
     server_reflection_request::MessageRequest,
@@ -27,17 +29,36 @@ scenarios![
 async fn grpc_streams_a_run_and_codes_its_errors(mut s: Scenario) {
     s.agent("lead", json!({}), |_| say("done"));
     let mut client = RunServiceClient::connect(s.start().await).await.unwrap();
-    let request = StreamRunRequest { agent: "lead".to_owned(), input: "go".to_owned(), ..StreamRunRequest::default() };
-    let events =
-        client.stream_run(request).await.unwrap().into_inner().map_ok(|next| next.event.unwrap().kind.unwrap());
-    let stored: Vec<_> =
-        events.try_filter(|kind| std::future::ready(!matches!(kind, Kind::TextDelta(_)))).try_collect().await.unwrap();
+    let request = StreamRunRequest {
+        agent: "lead".to_owned(),
+        input: "go".to_owned(),
+        ..StreamRunRequest::default()
+    };
+    let events = client
+        .stream_run(request)
+        .await
+        .unwrap()
+        .into_inner()
+        .map_ok(|next| next.event.unwrap().kind.unwrap());
+    let stored: Vec<_> = events
+        .try_filter(|kind| std::future::ready(!matches!(kind, Kind::TextDelta(_))))
+        .try_collect()
+        .await
+        .unwrap();
     assert!(
         matches!(&stored[..], [Kind::RunStart(_), Kind::StepStart(_), Kind::TextDone(_), Kind::StepDone(_), Kind::RunDone(run)] if run.text == "done")
     );
-    let status =
-        client.get_run(GetRunRequest { run_id: "run_0".to_owned(), include_messages: false }).await.unwrap_err();
-    assert_eq!((status.code(), Failure::from(status).code), (tonic::Code::NotFound, Code::RunNotFound));
+    let status = client
+        .get_run(GetRunRequest {
+            run_id: "run_0".to_owned(),
+            include_messages: false,
+        })
+        .await
+        .unwrap_err();
+    assert_eq!(
+        (status.code(), Failure::from(status).code),
+        (tonic::Code::NotFound, Code::RunNotFound)
+    );
 }
 
 async fn every_service_answers_health_and_reflection(mut s: Scenario) {
@@ -51,66 +72,127 @@ async fn every_service_answers_health_and_reflection(mut s: Scenario) {
         "v1.RunService",
     ];
     for (server, service) in s.servers.iter().zip(services) {
-        let channel = Endpoint::from_shared(server.url()).unwrap().connect().await.unwrap();
+        let channel = Endpoint::from_shared(server.url())
+            .unwrap()
+            .connect()
+            .await
+            .unwrap();
         let health = HealthClient::new(channel.clone())
-            .check(HealthCheckRequest { service: format!("retinue.{service}") })
+            .check(HealthCheckRequest {
+                service: format!("retinue.{service}"),
+            })
             .await;
         assert_eq!(health.unwrap().get_ref().status(), ServingStatus::Serving);
         let list = ServerReflectionRequest {
             host: String::new(),
             message_request: Some(MessageRequest::ListServices(String::new())),
         };
-        let listed = ServerReflectionClient::new(channel).server_reflection_info(futures::stream::iter([list])).await;
+        let listed = ServerReflectionClient::new(channel)
+            .server_reflection_info(futures::stream::iter([list]))
+            .await;
         let listed = format!("{:?}", listed.unwrap().into_inner().next().await);
         assert!(
-            listed.contains(service) && listed.matches("mesh.v1").count() == usize::from(server.role != "gateway"),
+            listed.contains(service)
+                && listed.matches("mesh.v1").count() == usize::from(server.role != "gateway"),
             "{listed}"
         );
     }
     assert_eq!(
-        (s.get("/health").await.body, s.get("/agents/lead/health").await.body),
+        (
+            s.get("/health").await.body,
+            s.get("/agents/lead/health").await.body
+        ),
         ("ok".to_owned(), "ok".to_owned())
     );
 }
 
 async fn a_chat_response_is_framed_for_its_clients_and_streams_live(mut s: Scenario) {
     let gate = Gate::default();
-    s.agent("a", json!({}), steps([Answer { held_after: 1, ..gate.then(say("firstlater")) }]));
-    s.agent("lead", json!({ "subagents": ["a"] }), steps([calls([task("a", "x")]), say("done")]));
+    s.agent(
+        "a",
+        json!({}),
+        steps([Answer {
+            held_after: 1,
+            ..gate.then(say("firstlater"))
+        }]),
+    );
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a"] }),
+        steps([calls([task("a", "x")]), say("done")]),
+    );
     let mut response = s.open_chat("go").await;
     let early = Reply::read_until(&mut response, r#""text":"first""#).await;
     gate.open();
     let body = early + &Reply::read(response).await.body;
     assert!(body.ends_with("\n\nevent: done\ndata: {}\n\n"));
 
-    let events: Vec<Value> =
-        body.split("\n\n").filter_map(|frame| serde_json::from_str(frame.strip_prefix("data: ")?).ok()).collect();
-    assert!(events.iter().enumerate().all(|(seq, event)| event["seq"] == seq
-        && event["v"] == 1
-        && event["runId"].is_string()
-        && event["timestamp"].is_string()));
-    let of_child: Vec<_> = events.iter().filter(|event| !event["subagent"].is_null()).collect();
+    let events: Vec<Value> = body
+        .split("\n\n")
+        .filter_map(|frame| serde_json::from_str(frame.strip_prefix("data: ")?).ok())
+        .collect();
+    assert!(
+        events
+            .iter()
+            .enumerate()
+            .all(|(seq, event)| event["seq"] == seq
+                && event["v"] == 1
+                && event["runId"].is_string()
+                && event["timestamp"].is_string())
+    );
+    let of_child: Vec<_> = events
+        .iter()
+        .filter(|event| !event["subagent"].is_null())
+        .collect();
     assert_eq!(
         pluck(of_child.iter().copied(), "type"),
-        json!(["step.start", "text.delta", "text.delta", "text.done", "step.done"])
+        json!([
+            "step.start",
+            "text.delta",
+            "text.delta",
+            "text.done",
+            "step.done"
+        ])
     );
     let place = json!({ "name": "a", "depth": 1, "toolCallId": events[2]["toolCallId"], "description": "a small task", "taskId": "task_1" });
-    assert_eq!((&of_child[0]["subagent"], &events[0]["type"]), (&place, &json!("run.start")));
+    assert_eq!(
+        (&of_child[0]["subagent"], &events[0]["type"]),
+        (&place, &json!("run.start"))
+    );
 }
 
 async fn any_gateway_watches_from_any_event(mut s: Scenario) {
     s.mesh = true;
     s.agent("a", json!({}), |_| say("ok"));
-    s.agent("lead", json!({ "subagents": ["a"] }), steps([calls(vec![task("a", "x"); 3]), say("done")]));
-    let live = s.try_rpc("RunService/StreamRun", json!({ "agent": "lead", "input": "go" })).await.events;
-    let live: Vec<_> = live.into_iter().filter(|next| !next["event"]["number"].is_null()).collect();
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a"] }),
+        steps([calls(vec![task("a", "x"); 3]), say("done")]),
+    );
+    let live = s
+        .try_rpc(
+            "RunService/StreamRun",
+            json!({ "agent": "lead", "input": "go" }),
+        )
+        .await
+        .events;
+    let live: Vec<_> = live
+        .into_iter()
+        .filter(|next| !next["event"]["number"].is_null())
+        .collect();
     s.add("gateway").await;
     for after in 0..=live.len() + 1 {
         let watched = s
-            .try_rpc("RunService/WatchRun", json!({ "runId": live[0]["event"]["runId"], "afterEvent": after }))
+            .try_rpc(
+                "RunService/WatchRun",
+                json!({ "runId": live[0]["event"]["runId"], "afterEvent": after }),
+            )
             .await
             .events;
-        let stored: Vec<_> = watched.into_iter().filter(|next| !next["event"]["number"].is_null()).collect();
+        let stored: Vec<_> = watched
+            .into_iter()
+            .filter(|next| !next["event"]["number"].is_null())
+            .collect();
         assert_eq!(stored, live[after.min(live.len())..]);
     }
 }
@@ -118,9 +200,24 @@ async fn any_gateway_watches_from_any_event(mut s: Scenario) {
 async fn bad_requests_name_their_cause(mut s: Scenario) {
     s.agent("lead", json!({}), |_| say("done"));
     for (body, status, code, piece) in [
-        (json!({ "agent": "led", "input": "x" }), 404, "AGENT_NOT_FOUND", "the agents are: lead"),
-        (json!({ "agent": "lead", "inptu": "x" }), 400, "INVALID_ARGUMENT", "inptu"),
-        (json!({ "agent": "lead", "input": " " }), 400, "INVALID_ARGUMENT", "`input` is empty"),
+        (
+            json!({ "agent": "led", "input": "x" }),
+            404,
+            "AGENT_NOT_FOUND",
+            "the agents are: lead",
+        ),
+        (
+            json!({ "agent": "lead", "inptu": "x" }),
+            400,
+            "INVALID_ARGUMENT",
+            "inptu",
+        ),
+        (
+            json!({ "agent": "lead", "input": " " }),
+            400,
+            "INVALID_ARGUMENT",
+            "`input` is empty",
+        ),
         (
             json!({ "agent": "lead", "input": "x", "sessionId": "a\0b" }),
             400,
@@ -133,65 +230,127 @@ async fn bad_requests_name_their_cause(mut s: Scenario) {
             "INVALID_ARGUMENT",
             "`request_id` must be",
         ),
-        (json!({ "agent": "lead", "input": "x".repeat(5 << 20) }), 413, "REQUEST_TOO_LARGE", "4 MiB"),
+        (
+            json!({ "agent": "lead", "input": "x".repeat(5 << 20) }),
+            413,
+            "REQUEST_TOO_LARGE",
+            "4 MiB",
+        ),
     ] {
-        assert_contains(&s.try_rpc("RunService/Run", body).await.assert_refused(status, code).body, piece);
+        assert_contains(
+            &s.try_rpc("RunService/Run", body)
+                .await
+                .assert_refused(status, code)
+                .body,
+            piece,
+        );
     }
-    s.try_rpc("RunService/WatchRun", json!({ "runId": "run_0" })).await.assert_refused(404, "RUN_NOT_FOUND");
-    s.try_rpc("RunService/Nothing", json!({})).await.assert_refused(404, "ROUTE_NOT_FOUND");
-    s.post("/retinue.mesh.v1.StoreService/FindRuns", json!({})).await.assert_refused(404, "ROUTE_NOT_FOUND");
-    s.post("/agents/lead/chat", json!({ "input": "x" })).await.assert_refused(400, "INVALID_ARGUMENT");
-    s.get("/agents/lead/chat/nobody").await.assert_refused(404, "SESSION_NOT_FOUND");
+    s.try_rpc("RunService/WatchRun", json!({ "runId": "run_0" }))
+        .await
+        .assert_refused(404, "RUN_NOT_FOUND");
+    s.try_rpc("RunService/Nothing", json!({}))
+        .await
+        .assert_refused(404, "ROUTE_NOT_FOUND");
+    s.post("/retinue.mesh.v1.StoreService/FindRuns", json!({}))
+        .await
+        .assert_refused(404, "ROUTE_NOT_FOUND");
+    s.post("/agents/lead/chat", json!({ "input": "x" }))
+        .await
+        .assert_refused(400, "INVALID_ARGUMENT");
+    s.get("/agents/lead/chat/nobody")
+        .await
+        .assert_refused(404, "SESSION_NOT_FOUND");
     assert!(s.asked("lead").is_empty());
 }
 
 async fn agents_can_be_registered_and_a_run_keeps_the_ones_it_began_with(mut s: Scenario) {
     s.tool("gate", json!({ "needs_approval": "always" }));
-    s.agent("lead", json!({}), |asked| match (asked.system.lines().next().unwrap(), asked.step) {
-        ("boss", 0) => calls([call("gate", json!({}))]),
-        ("boss", 1) => calls([task("helper", "x")]),
-        ("boss", _) => say(&asked.results[0]),
-        (instructions, _) => say(instructions),
+    s.agent("lead", json!({}), |asked| {
+        match (asked.system.lines().next().unwrap(), asked.step) {
+            ("boss", 0) => calls([call("gate", json!({}))]),
+            ("boss", 1) => calls([task("helper", "x")]),
+            ("boss", _) => say(&asked.results[0]),
+            (instructions, _) => say(instructions),
+        }
     });
     let put = |name: &str, mut definition: Value| {
         definition["model"] = "lead/m".into();
         json!({ "name": name, "definitionJson": definition.to_string() })
     };
-    s.rpc("AgentService/PutAgent", put("helper", json!({ "description": "Helps", "instructions": "first" }))).await;
     s.rpc(
         "AgentService/PutAgent",
-        put("boss", json!({ "instructions": "boss", "tools": ["gate"], "subagents": ["helper"] })),
+        put(
+            "helper",
+            json!({ "description": "Helps", "instructions": "first" }),
+        ),
     )
     .await;
-    for refused in [put("lead", json!({})), put("x", json!({ "tools": ["shell"] })), put("helper", json!({}))] {
-        s.try_rpc("AgentService/PutAgent", refused).await.assert_refused(400, "CONFIG_INVALID");
+    s.rpc(
+        "AgentService/PutAgent",
+        put(
+            "boss",
+            json!({ "instructions": "boss", "tools": ["gate"], "subagents": ["helper"] }),
+        ),
+    )
+    .await;
+    for refused in [
+        put("lead", json!({})),
+        put("x", json!({ "tools": ["shell"] })),
+        put("helper", json!({})),
+    ] {
+        s.try_rpc("AgentService/PutAgent", refused)
+            .await
+            .assert_refused(400, "CONFIG_INVALID");
     }
-    s.try_rpc("AgentService/DeleteAgent", json!({ "name": "helper" })).await.assert_refused(400, "CONFIG_INVALID");
+    s.try_rpc("AgentService/DeleteAgent", json!({ "name": "helper" }))
+        .await
+        .assert_refused(400, "CONFIG_INVALID");
 
-    let run = s.rpc("RunService/Run", json!({ "agent": "boss", "input": "go" })).await["run"].take();
-    s.rpc("AgentService/PutAgent", put("helper", json!({ "description": "Helps", "instructions": "second" }))).await;
+    let run = s
+        .rpc("RunService/Run", json!({ "agent": "boss", "input": "go" }))
+        .await["run"]
+        .take();
+    s.rpc(
+        "AgentService/PutAgent",
+        put(
+            "helper",
+            json!({ "description": "Helps", "instructions": "second" }),
+        ),
+    )
+    .await;
     s.crash();
     assert_eq!(
-        pluck(items(&s.rpc("AgentService/ListAgents", json!({})).await["agents"]), "name"),
+        pluck(
+            items(&s.rpc("AgentService/ListAgents", json!({})).await["agents"]),
+            "name"
+        ),
         json!(["lead", "boss", "helper"])
     );
     assert_eq!(
-        s.rpc("AgentService/GetAgent", json!({ "name": "boss" })).await["agent"]["subagents"],
+        s.rpc("AgentService/GetAgent", json!({ "name": "boss" }))
+            .await["agent"]["subagents"],
         json!(["helper"])
     );
-    s.rpc("AgentService/DeleteAgent", json!({ "name": "boss" })).await;
+    s.rpc("AgentService/DeleteAgent", json!({ "name": "boss" }))
+        .await;
     s.rpc(
         "ApprovalService/DecideApproval",
         json!({ "approvalId": run["pendingApprovals"][0]["id"], "approved": true }),
     )
     .await;
     assert!(text(&s.finished(text(&run["id"])).await["text"]).starts_with("first\n"));
-    s.try_rpc("RunService/Run", json!({ "agent": "boss", "input": "go" })).await.assert_refused(404, "AGENT_NOT_FOUND");
+    s.try_rpc("RunService/Run", json!({ "agent": "boss", "input": "go" }))
+        .await
+        .assert_refused(404, "AGENT_NOT_FOUND");
 }
 
 async fn no_condition_is_deep_enough_to_crash_a_server(mut s: Scenario) {
     s.tool("look", json!({}));
-    s.agent("lead", json!({}), steps([calls([call("look", json!({}))]), say("done")]));
+    s.agent(
+        "lead",
+        json!({}),
+        steps([calls([call("look", json!({}))]), say("done")]),
+    );
     let deep = [
         ("(", ")", 990),
         ("[", "]", 990),
@@ -206,11 +365,15 @@ async fn no_condition_is_deep_enough_to_crash_a_server(mut s: Scenario) {
         let rule = json!({ "tool": "look", "action": "deny", "when": format!("{}args{}", before.repeat(times), after.repeat(times)) });
         let definition = json!({ "model": "lead/m", "tools": ["look"], "permissions": [rule] });
         let put = s
-            .try_rpc("AgentService/PutAgent", json!({ "name": "deep", "definitionJson": definition.to_string() }))
+            .try_rpc(
+                "AgentService/PutAgent",
+                json!({ "name": "deep", "definitionJson": definition.to_string() }),
+            )
             .await;
         match put.status {
             200 => assert_eq!(
-                s.rpc("RunService/Run", json!({ "agent": "deep", "input": "go" })).await["run"]["text"],
+                s.rpc("RunService/Run", json!({ "agent": "deep", "input": "go" }))
+                    .await["run"]["text"],
                 "done"
             ),
             _ => _ = put.assert_refused(400, "CONFIG_INVALID"),

@@ -10,8 +10,16 @@ async fn a_worker_container_that_is_stopped_in_mid_task_loses_nothing() {
     let mut s = Scenario::on_postgres().await;
     let gate = Gate::default();
     s.tool("write", json!({}));
-    s.agent("a", json!({ "tools": ["write"] }), steps([calls([call("write", json!({}))]), gate.then(say("written"))]));
-    s.agent("lead", json!({ "subagents": ["a"] }), steps([calls([task("a", "x")]), say("done")]));
+    s.agent(
+        "a",
+        json!({ "tools": ["write"] }),
+        steps([calls([call("write", json!({}))]), gate.then(say("written"))]),
+    );
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a"] }),
+        steps([calls([task("a", "x")]), say("done")]),
+    );
     s.start().await;
     drop(s.take("worker"));
 

@@ -1,7 +1,9 @@
-//! Tests from outside: the binary against stand-in models and tools, the store over its contract, and a simulation.
+//! Tests from outside: the binary against stand-in models and tools, the store over its contract,
+//! and a simulation.
 //!
-//! Most run twice. `embedded` is one process on SQLite; `postgres` is five on PostgreSQL, and needs `--ignored`.
-//! So do the test of the sandbox, which needs bubblewrap, and that of a worker in a container.
+//! Most run twice. `embedded` is one process on SQLite; `postgres` is five on PostgreSQL, and needs
+//! `--ignored`. So do the test of the sandbox, which needs bubblewrap, and that of a worker in a
+//! container.
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 

@@ -22,7 +22,10 @@ struct Key {
 
 impl Key {
     fn new(id: &'static str) -> Self {
-        Self { id, pair: Ed25519KeyPair::generate().unwrap() }
+        Self {
+            id,
+            pair: Ed25519KeyPair::generate().unwrap(),
+        }
     }
 
     fn published(&self) -> Value {
@@ -35,11 +38,26 @@ impl Key {
             "iss": s.config["auth"]["oidc"]["corp"]["issuer"], "aud": "retinue", "sub": "u1",
             "exp": get_current_timestamp() + 600, "org": "north", "scope": "openid retinue:run",
         });
-        claims.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        claims.as_object_mut().unwrap().retain(|_, value| !value.is_null());
-        let header = Header { kid: Some(self.id.to_owned()), ..Header::new(Algorithm::EdDSA) };
+        claims
+            .as_object_mut()
+            .unwrap()
+            .extend(changes.as_object().unwrap().clone());
+        claims
+            .as_object_mut()
+            .unwrap()
+            .retain(|_, value| !value.is_null());
+        let header = Header {
+            kid: Some(self.id.to_owned()),
+            ..Header::new(Algorithm::EdDSA)
+        };
         let key = EncodingKey::from_ed_der(self.pair.to_pkcs8v1().unwrap().as_ref());
-        vec![("authorization", format!("Bearer {}", jsonwebtoken::encode(&header, &claims, &key).unwrap()))]
+        vec![(
+            "authorization",
+            format!(
+                "Bearer {}",
+                jsonwebtoken::encode(&header, &claims, &key).unwrap()
+            ),
+        )]
     }
 }
 
@@ -47,11 +65,23 @@ impl Key {
 fn provider(s: &mut Scenario, key: &Key) -> Arc<Mutex<Vec<Value>>> {
     let keys = Arc::new(Mutex::new(vec![key.published()]));
     let published = keys.clone();
-    let jwks = s.serve("jwks", move |_| Answer::plain(json!({ "keys": *published.lock().unwrap() })));
-    let issuer = s.serve("issuer", move |_| Answer::plain(json!({ "jwks_uri": jwks })));
-    s.config["auth"]["oidc"]["corp"] = json!({ "issuer": issuer, "audience": "retinue", "tenant_claim": "org" });
-    s.tool("pay", json!({ "needs_approval": "always", "approval_roles": ["finance"] }));
-    s.agent("lead", json!({ "tools": ["pay"] }), steps([calls([call("pay", json!({}))]), say("done")]));
+    let jwks = s.serve("jwks", move |_| {
+        Answer::plain(json!({ "keys": *published.lock().unwrap() }))
+    });
+    let issuer = s.serve("issuer", move |_| {
+        Answer::plain(json!({ "jwks_uri": jwks }))
+    });
+    s.config["auth"]["oidc"]["corp"] =
+        json!({ "issuer": issuer, "audience": "retinue", "tenant_claim": "org" });
+    s.tool(
+        "pay",
+        json!({ "needs_approval": "always", "approval_roles": ["finance"] }),
+    );
+    s.agent(
+        "lead",
+        json!({ "tools": ["pay"] }),
+        steps([calls([call("pay", json!({}))]), say("done")]),
+    );
     keys
 }
 
@@ -60,21 +90,45 @@ async fn a_token_gives_tenant_roles_and_scopes(mut s: Scenario) {
     provider(&mut s, &key);
     s.headers = key.bearer(&s, json!({}));
     let token = s.headers[0].1["Bearer ".len()..].to_owned();
-    let run = s.rpc("RunService/Run", json!({ "agent": "lead", "input": "go" })).await["run"].take();
+    let run = s
+        .rpc("RunService/Run", json!({ "agent": "lead", "input": "go" }))
+        .await["run"]
+        .take();
     let decision = json!({ "approvalId": run["pendingApprovals"][0]["id"], "approved": true });
     for (claims, status) in [
         (json!({ "roles": ["finance"] }), 403),
         (json!({ "scope": "approve", "roles": ["finance"] }), 403),
         (json!({ "scope": "retinue:approve", "roles": ["*"] }), 403),
-        (json!({ "scope": "retinue:approve", "roles": ["finance"], "org": "south" }), 404),
-        (json!({ "scope": "retinue:approve", "roles": ["finance"], "sub": "u2" }), 200),
+        (
+            json!({ "scope": "retinue:approve", "roles": ["finance"], "org": "south" }),
+            404,
+        ),
+        (
+            json!({ "scope": "retinue:approve", "roles": ["finance"], "sub": "u2" }),
+            200,
+        ),
     ] {
         s.headers = key.bearer(&s, claims.clone());
-        assert_eq!(s.try_rpc("ApprovalService/DecideApproval", decision.clone()).await.status, status, "{claims}");
+        assert_eq!(
+            s.try_rpc("ApprovalService/DecideApproval", decision.clone())
+                .await
+                .status,
+            status,
+            "{claims}"
+        );
     }
     s.headers = key.bearer(&s, json!({}));
-    assert_contains(json!(s.events(text(&run["id"])).await), r#""decidedBy":"corp:u2""#);
-    assert_eq!((s.hits("jwks").len(), s.everything_written().await.contains(&token)), (1, false));
+    assert_contains(
+        json!(s.events(text(&run["id"])).await),
+        r#""decidedBy":"corp:u2""#,
+    );
+    assert_eq!(
+        (
+            s.hits("jwks").len(),
+            s.everything_written().await.contains(&token)
+        ),
+        (1, false)
+    );
 }
 
 async fn a_token_that_is_wrong_in_any_way_is_refused(mut s: Scenario) {
@@ -99,10 +153,15 @@ async fn a_token_that_is_wrong_in_any_way_is_refused(mut s: Scenario) {
         BASE64_URL_SAFE_NO_PAD.encode(r#"{"alg":"none"}"#),
         good[0].1.split('.').nth(1).unwrap()
     );
-    refused.extend([Key::new("k1").bearer(&s, json!({})), vec![("authorization", unsigned)]]);
+    refused.extend([
+        Key::new("k1").bearer(&s, json!({})),
+        vec![("authorization", unsigned)],
+    ]);
     for headers in refused {
         s.headers = headers;
-        s.try_rpc("RunService/ListRuns", json!({})).await.assert_refused(401, "UNAUTHENTICATED");
+        s.try_rpc("RunService/ListRuns", json!({}))
+            .await
+            .assert_refused(401, "UNAUTHENTICATED");
     }
     s.headers = good;
     s.rpc("RunService/ListRuns", json!({})).await;
@@ -120,7 +179,9 @@ async fn a_new_key_is_fetched(mut s: Scenario) {
     })
     .await;
     s.headers = old.bearer(&s, json!({}));
-    s.try_rpc("RunService/ListRuns", json!({})).await.assert_refused(401, "UNAUTHENTICATED");
+    s.try_rpc("RunService/ListRuns", json!({}))
+        .await
+        .assert_refused(401, "UNAUTHENTICATED");
 }
 
 async fn a_watch_ends_with_its_token(mut s: Scenario) {
@@ -130,8 +191,15 @@ async fn a_watch_ends_with_its_token(mut s: Scenario) {
     let run = s.run("go", json!({})).await;
     // Clocks may differ by a minute, so this token has a few seconds left.
     s.headers = key.bearer(&s, json!({ "exp": get_current_timestamp() - 55 }));
-    let inbox = s.open("/retinue.v1.ApprovalService/WatchApprovals", json!({})).await;
-    let events = s.open("/retinue.v1.RunService/WatchRun", json!({ "runId": run["id"] })).await;
+    let inbox = s
+        .open("/retinue.v1.ApprovalService/WatchApprovals", json!({}))
+        .await;
+    let events = s
+        .open(
+            "/retinue.v1.RunService/WatchRun",
+            json!({ "runId": run["id"] }),
+        )
+        .await;
     for mut watch in [inbox, events] {
         let seen = Reply::read_until(&mut watch, "the token has expired").await;
         assert_contains(seen, text(&run["pendingApprovals"][0]["id"]));

@@ -14,7 +14,13 @@ scenarios![
 /// The status and the body of a GET to one process.
 async fn probe(s: &Scenario, role: &str, path: &str, token: &str) -> (u16, String) {
     let server = s.servers.iter().find(|server| server.role == role).unwrap();
-    let response = s.client.get(server.url() + path).bearer_auth(token).send().await.unwrap();
+    let response = s
+        .client
+        .get(server.url() + path)
+        .bearer_auth(token)
+        .send()
+        .await
+        .unwrap();
     (response.status().as_u16(), response.text().await.unwrap())
 }
 
@@ -26,16 +32,32 @@ async fn a_pooled_agent_waits_for_a_worker_of_its_pool(mut s: Scenario) {
     s.agent("lead", json!({ "subagents": ["heavy", "light"] }), lead);
     let run = s.start_run("go").await;
     s.until_asked("light", 1).await;
-    let demand = async |s: &Scenario, pool: &str| probe(s, "store", &format!("/demand/{pool}"), "").await.1;
-    until("the default pool to be idle", async || (demand(&s, "default").await == r#"{"tasks":0}"#).then_some(()))
-        .await;
-    assert_eq!((demand(&s, "gpu").await.as_str(), s.asked("heavy").len()), (r#"{"tasks":1}"#, 0));
+    let demand =
+        async |s: &Scenario, pool: &str| probe(s, "store", &format!("/demand/{pool}"), "").await.1;
+    until("the default pool to be idle", async || {
+        (demand(&s, "default").await == r#"{"tasks":0}"#).then_some(())
+    })
+    .await;
+    assert_eq!(
+        (demand(&s, "gpu").await.as_str(), s.asked("heavy").len()),
+        (r#"{"tasks":1}"#, 0)
+    );
 
     s.flags = vec!["--pool", "gpu"];
     s.add("worker").await;
     assert_eq!(s.finished(&run).await["text"], "done");
-    let misspelt = ["serve", "--role", "worker", "--listen", "127.0.0.1:0", "--pool", "gup"];
-    s.cli(&misspelt, "").await.assert_one_line_error("no agent has `pool: gup`");
+    let misspelt = [
+        "serve",
+        "--role",
+        "worker",
+        "--listen",
+        "127.0.0.1:0",
+        "--pool",
+        "gup",
+    ];
+    s.cli(&misspelt, "")
+        .await
+        .assert_one_line_error("no agent has `pool: gup`");
 }
 
 async fn a_process_without_its_store_is_alive_but_not_ready(mut s: Scenario) {
@@ -44,7 +66,10 @@ async fn a_process_without_its_store_is_alive_but_not_ready(mut s: Scenario) {
     s.start().await;
     let all_answer = async |s: &Scenario, status: u16| {
         for role in ["gateway", "orchestrator", "worker", "approvals"] {
-            until(role, async || (probe(s, role, "/ready", "").await.0 == status).then_some(())).await;
+            until(role, async || {
+                (probe(s, role, "/ready", "").await.0 == status).then_some(())
+            })
+            .await;
             assert_eq!(probe(s, role, "/health", "").await.0, 200);
         }
     };
@@ -57,10 +82,13 @@ async fn a_process_without_its_store_is_alive_but_not_ready(mut s: Scenario) {
 
 /// The sum of a metric's samples that have these labels.
 fn sum(page: &str, name: &str, labels: &[&str]) -> f64 {
-    let samples = page
-        .lines()
-        .filter(|line| line.split(['{', ' ']).next() == Some(name) && labels.iter().all(|label| line.contains(label)));
-    samples.map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap()).sum()
+    let samples = page.lines().filter(|line| {
+        line.split(['{', ' ']).next() == Some(name)
+            && labels.iter().all(|label| line.contains(label))
+    });
+    samples
+        .map(|line| line.rsplit_once(' ').unwrap().1.parse::<f64>().unwrap())
+        .sum()
 }
 
 async fn metrics_need_their_own_token_and_tell_the_load(mut s: Scenario) {
@@ -71,9 +99,11 @@ async fn metrics_need_their_own_token_and_tell_the_load(mut s: Scenario) {
     s.headers = vec![("authorization", "Bearer key-1".to_owned())];
     s.tool("gate", json!({ "needs_approval": "always" }));
     s.agent("a", json!({}), |_| Gate::default().then(say("never")));
-    s.agent("lead", json!({ "tools": ["gate"], "subagents": ["a"] }), |_| {
-        calls([call("gate", json!({})), task("a", "x")])
-    });
+    s.agent(
+        "lead",
+        json!({ "tools": ["gate"], "subagents": ["a"] }),
+        |_| calls([call("gate", json!({})), task("a", "x")]),
+    );
     s.config["prices"]["lead/m"] = json!({ "input": 1_000_000, "output": 0 });
     s.start_run("go").await;
     for path in ["/metrics", "/demand/default"] {
@@ -81,7 +111,11 @@ async fn metrics_need_their_own_token_and_tell_the_load(mut s: Scenario) {
     }
     let page = until("the census", async || {
         let page = probe(&s, "", "/metrics", "scrape-1").await.1;
-        let running = sum(&page, "retinue_queue_tasks", &[r#"role="worker""#, r#"state="running""#]);
+        let running = sum(
+            &page,
+            "retinue_queue_tasks",
+            &[r#"role="worker""#, r#"state="running""#],
+        );
         (running == 1.0 && sum(&page, "retinue_approvals_pending", &[]) == 1.0).then_some(page)
     })
     .await;
@@ -90,13 +124,21 @@ async fn metrics_need_their_own_token_and_tell_the_load(mut s: Scenario) {
         sum(
             &page,
             "gen_ai_client_token_usage_sum",
-            &[r#"gen_ai_provider_name="lead""#, r#"gen_ai_token_type="input""#],
+            &[
+                r#"gen_ai_provider_name="lead""#,
+                r#"gen_ai_token_type="input""#,
+            ],
         ),
-        sum(&page, "retinue_model_cost_usd_total", &[r#"gen_ai_request_model="m""#]),
+        sum(
+            &page,
+            "retinue_model_cost_usd_total",
+            &[r#"gen_ai_request_model="m""#],
+        ),
     ];
     assert_eq!(figures, [1.0, 10.0, 10.0], "{page}");
     assert!(
-        sum(&page, "retinue_commit_duration_seconds_count", &[]) >= 2.0 && page.contains("retinue_queue_age_seconds{"),
+        sum(&page, "retinue_commit_duration_seconds_count", &[]) >= 2.0
+            && page.contains("retinue_queue_age_seconds{"),
         "{page}"
     );
 }
@@ -107,9 +149,17 @@ async fn metrics_go_out_over_otlp_too(mut s: Scenario) {
     s.set_env("OTEL_METRIC_EXPORT_INTERVAL", 100);
     s.agent("lead", json!({}), |_| say("done"));
     s.chat("go").await.assert_answers("done");
-    for name in ["retinue.queue.tasks", "retinue.commit.duration", "gen_ai.client.token.usage"] {
-        until(name, async || s.hits("otlp").into_iter().find(|hit| String::from_utf8_lossy(&hit.bytes).contains(name)))
-            .await;
+    for name in [
+        "retinue.queue.tasks",
+        "retinue.commit.duration",
+        "gen_ai.client.token.usage",
+    ] {
+        until(name, async || {
+            s.hits("otlp")
+                .into_iter()
+                .find(|hit| String::from_utf8_lossy(&hit.bytes).contains(name))
+        })
+        .await;
     }
 }
 
@@ -134,19 +184,31 @@ async fn json_logs_carry_the_trace_id(mut s: Scenario) {
 async fn retention_deletes_only_what_has_finished(mut s: Scenario) {
     s.flags = vec!["--retain", "1s"];
     s.tool("gate", json!({ "needs_approval": "always" }));
-    s.agent("lead", json!({ "tools": ["gate"] }), |asked| match (asked.input(), asked.step) {
-        ("pause", 0) => calls([call("gate", json!({}))]),
-        _ => say("done"),
+    s.agent("lead", json!({ "tools": ["gate"] }), |asked| {
+        match (asked.input(), asked.step) {
+            ("pause", 0) => calls([call("gate", json!({}))]),
+            _ => say("done"),
+        }
     });
     let first = s.start_run("first").await;
     s.finished(&first).await;
     let pending = s.chat("pause").await.pending();
     s.session = "s2".to_owned();
     let in_session = s.chat("other").await.run_id().to_owned();
-    let alone = s.rpc("RunService/Run", json!({ "agent": "lead", "input": "alone" })).await["run"]["id"].take();
+    let alone = s
+        .rpc(
+            "RunService/Run",
+            json!({ "agent": "lead", "input": "alone" }),
+        )
+        .await["run"]["id"]
+        .take();
     for id in [json!(in_session), alone] {
         until("a run to go", async || {
-            (s.try_rpc("RunService/GetRun", json!({ "runId": id })).await.status == 404).then_some(())
+            (s.try_rpc("RunService/GetRun", json!({ "runId": id }))
+                .await
+                .status
+                == 404)
+                .then_some(())
         })
         .await;
     }
@@ -159,9 +221,16 @@ async fn retention_deletes_only_what_has_finished(mut s: Scenario) {
 async fn init_writes_a_project_that_runs_and_overwrites_nothing() {
     let s = Scenario::embedded().await;
     assert_eq!(s.cli(&["init", "new"], "").await.code, 0);
-    let run = s.cli(&["run", "-c", "new/retinue.yaml", "lead", "Should we try it?"], "").await;
+    let run = s
+        .cli(
+            &["run", "-c", "new/retinue.yaml", "lead", "Should we try it?"],
+            "",
+        )
+        .await;
     assert!(run.code == 0 && !run.stdout.trim().is_empty(), "{run:?}");
-    s.cli(&["init", "new"], "").await.assert_one_line_error("is there already");
+    s.cli(&["init", "new"], "")
+        .await
+        .assert_one_line_error("is there already");
 }
 
 #[tokio::test]
@@ -172,12 +241,29 @@ async fn a_store_is_not_ready_while_its_database_hangs_and_refuses_a_read_only_o
     let mut admin = s.postgres.as_ref().unwrap().connect().await;
     for (statement, status) in [("BEGIN; LOCK TABLE tasks", 503), ("COMMIT", 200)] {
         sqlx::raw_sql(statement).execute(&mut admin).await.unwrap();
-        until(statement, async || (probe(&s, "store", "/ready", "").await.0 == status).then_some(())).await;
+        until(statement, async || {
+            (probe(&s, "store", "/ready", "").await.0 == status).then_some(())
+        })
+        .await;
     }
-    let standby = format!("{}?options=-c%20default_transaction_read_only%3Don", s.database());
-    s.cli(&["serve", "--role", "store", "--listen", "127.0.0.1:0", "--database", &standby], "")
-        .await
-        .assert_one_line_error("it is read-only");
+    let standby = format!(
+        "{}?options=-c%20default_transaction_read_only%3Don",
+        s.database()
+    );
+    s.cli(
+        &[
+            "serve",
+            "--role",
+            "store",
+            "--listen",
+            "127.0.0.1:0",
+            "--database",
+            &standby,
+        ],
+        "",
+    )
+    .await
+    .assert_one_line_error("it is read-only");
 }
 
 #[tokio::test]
@@ -186,7 +272,11 @@ async fn retention_spares_a_new_session_with_the_name_of_an_expired_one() {
     let mut s = Scenario::on_postgres().await;
     s.tool("gate", json!({ "needs_approval": "always" }));
     s.agent("lead", json!({ "tools": ["gate"] }), |asked| {
-        if asked.input() == "new" { calls([call("gate", json!({}))]) } else { say("done") }
+        if asked.input() == "new" {
+            calls([call("gate", json!({}))])
+        } else {
+            say("done")
+        }
     });
     let mut last = String::new();
     for session in ["locked", "reused", "last"] {
@@ -194,8 +284,10 @@ async fn retention_spares_a_new_session_with_the_name_of_an_expired_one() {
         last = s.chat("old").await.run_id().to_owned();
     }
     s.crash();
-    let (mut holder, mut observer) =
-        (s.postgres.as_ref().unwrap().connect().await, s.postgres.as_ref().unwrap().connect().await);
+    let (mut holder, mut observer) = (
+        s.postgres.as_ref().unwrap().connect().await,
+        s.postgres.as_ref().unwrap().connect().await,
+    );
     sqlx::raw_sql("BEGIN; SELECT 1 FROM runs WHERE session_id = 'locked' FOR UPDATE")
         .execute(&mut holder)
         .await
@@ -205,14 +297,27 @@ async fn retention_spares_a_new_session_with_the_name_of_an_expired_one() {
     s.flags = vec!["--retain", "1s"];
     s.start().await;
     let blocked = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
-    until("the pass to reach the lock", async || sqlx::query(blocked).fetch_optional(&mut observer).await.unwrap())
-        .await;
-    s.rpc("SessionService/DeleteSession", json!({ "sessionId": "reused" })).await;
+    until("the pass to reach the lock", async || {
+        sqlx::query(blocked)
+            .fetch_optional(&mut observer)
+            .await
+            .unwrap()
+    })
+    .await;
+    s.rpc(
+        "SessionService/DeleteSession",
+        json!({ "sessionId": "reused" }),
+    )
+    .await;
     s.session = "reused".to_owned();
     let new = s.chat("new").await.run_id().to_owned();
     sqlx::raw_sql("COMMIT").execute(&mut holder).await.unwrap();
     until("the pass to end", async || {
-        (s.try_rpc("RunService/GetRun", json!({ "runId": last })).await.status == 404).then_some(())
+        (s.try_rpc("RunService/GetRun", json!({ "runId": last }))
+            .await
+            .status
+            == 404)
+            .then_some(())
     })
     .await;
     assert_eq!(s.get_run(&new).await["state"], "RUN_STATE_PAUSED");

@@ -35,13 +35,26 @@ async fn each_agents_first_matching_rule_counts_and_the_strictest_wins(mut s: Sc
         { "tool": ["pay", "task"], "action": "ask" },
         { "tool": "*", "action": "allow" },
     ]);
-    s.agent("lead", json!({ "subagents": ["a"], "permissions": rules }), steps([calls([task("a", "x")]), say("done")]));
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a"], "permissions": rules }),
+        steps([calls([task("a", "x")]), say("done")]),
+    );
     let delegation = s.chat("go").await.pending();
     let payment = s.approve(&delegation[0]).await.pending();
-    assert_eq!((&delegation[0]["toolName"], pluck(&payment, "args")), (&json!("task"), json!([{ "amount": 500 }])));
+    assert_eq!(
+        (&delegation[0]["toolName"], pluck(&payment, "args")),
+        (&json!("task"), json!([{ "amount": 500 }]))
+    );
     s.approve(&payment[0]).await.assert_answers("done");
-    assert_eq!([0, 3].map(|index| s.last("a").result(index)["code"].take()), ["TOOL_DENIED"; 2]);
-    assert_eq!(["drop_table", "pay", "read"].map(|tool| s.hits(tool).len()), [0, 2, 0]);
+    assert_eq!(
+        [0, 3].map(|index| s.last("a").result(index)["code"].take()),
+        ["TOOL_DENIED"; 2]
+    );
+    assert_eq!(
+        ["drop_table", "pay", "read"].map(|tool| s.hits(tool).len()),
+        [0, 2, 0]
+    );
 }
 
 async fn edited_arguments_meet_the_rules_and_guardrails_again(mut s: Scenario) {
@@ -51,11 +64,31 @@ async fn edited_arguments_meet_the_rules_and_guardrails_again(mut s: Scenario) {
         "permissions": [{ "tool": "send", "when": "args.to == 'everyone'", "action": "deny" }],
         "guardrails": [{ "on": "tool", "regex": "\\d{4}", "replace": "####" }],
     });
-    s.agent("lead", options, steps([calls(vec![call("send", json!({ "to": "pin 1234" })); 2]), say("done")]));
+    s.agent(
+        "lead",
+        options,
+        steps([
+            calls(vec![call("send", json!({ "to": "pin 1234" })); 2]),
+            say("done"),
+        ]),
+    );
     let pending = s.chat("go").await.pending();
-    assert_eq!(pending[0]["args"], json!({ "to": "pin ####" }), "a reviewer sees what would run");
-    s.decide(&pending[0], json!({ "approved": true, "args": { "to": "everyone" } })).await;
-    s.decide(&pending[1], json!({ "approved": true, "args": { "to": "code 9876" } })).await.assert_answers("done");
+    assert_eq!(
+        pending[0]["args"],
+        json!({ "to": "pin ####" }),
+        "a reviewer sees what would run"
+    );
+    s.decide(
+        &pending[0],
+        json!({ "approved": true, "args": { "to": "everyone" } }),
+    )
+    .await;
+    s.decide(
+        &pending[1],
+        json!({ "approved": true, "args": { "to": "code 9876" } }),
+    )
+    .await
+    .assert_answers("done");
     assert_contains(&s.last("lead").results[0], "TOOL_DENIED");
     assert_eq!(s.arguments("send"), json!([{ "to": "code ####" }]));
 }
@@ -68,7 +101,10 @@ async fn a_plan_runs_only_read_only_tools(mut s: Scenario) {
     s.agent(
         "a",
         json!({ "tools": ["read", "write"] }),
-        steps([calls([call("read", json!({})), call("write", json!({}))]), say("ok")]),
+        steps([
+            calls([call("read", json!({})), call("write", json!({}))]),
+            say("ok"),
+        ]),
     );
     s.agent(
         "lead",
@@ -76,10 +112,19 @@ async fn a_plan_runs_only_read_only_tools(mut s: Scenario) {
         steps([calls([task("a", "x"), task("far", "x")]), say("a plan")]),
     );
     let run = s
-        .rpc("RunService/Run", json!({ "agent": "lead", "input": "go", "permissionMode": "PERMISSION_MODE_PLAN" }))
+        .rpc(
+            "RunService/Run",
+            json!({ "agent": "lead", "input": "go", "permissionMode": "PERMISSION_MODE_PLAN" }),
+        )
         .await;
-    assert_eq!((&run["run"]["text"], &s.last("a").result(1)["code"]), (&json!("a plan"), &json!("TOOL_DENIED")));
-    assert_eq!(["read", "write", "far"].map(|tool| s.hits(tool).len()), [1, 0, 0]);
+    assert_eq!(
+        (&run["run"]["text"], &s.last("a").result(1)["code"]),
+        (&json!("a plan"), &json!("TOOL_DENIED"))
+    );
+    assert_eq!(
+        ["read", "write", "far"].map(|tool| s.hits(tool).len()),
+        [1, 0, 0]
+    );
 }
 
 async fn dont_ask_rejects_whatever_would_pause(mut s: Scenario) {
@@ -89,42 +134,80 @@ async fn dont_ask_rejects_whatever_would_pause(mut s: Scenario) {
         call("gate", json!({ "n": 2 })),
         call("ask_question", json!({ "question": "?" })),
     ]);
-    s.agent("a", json!({ "tools": ["gate"], "ask_question": true }), steps([wanted, say("ok")]));
+    s.agent(
+        "a",
+        json!({ "tools": ["gate"], "ask_question": true }),
+        steps([wanted, say("ok")]),
+    );
     s.agent(
         "lead",
         json!({ "subagents": ["a"], "permission_mode": "dont-ask", "approve": "args.n == 1" }),
         steps([calls([task("a", "x")]), say("done")]),
     );
-    assert!(s.chat("go").await.assert_answers("done").of("run.paused").is_empty());
+    assert!(
+        s.chat("go")
+            .await
+            .assert_answers("done")
+            .of("run.paused")
+            .is_empty()
+    );
     assert_eq!(
-        ([1, 2].map(|index| s.last("a").result(index)["code"].take()), s.arguments("gate")),
-        ([json!("TOOL_REJECTED"), json!("TOOL_REJECTED")], json!([{ "n": 1 }]))
+        (
+            [1, 2].map(|index| s.last("a").result(index)["code"].take()),
+            s.arguments("gate")
+        ),
+        (
+            [json!("TOOL_REJECTED"), json!("TOOL_REJECTED")],
+            json!([{ "n": 1 }])
+        )
     );
 }
 
 async fn input_is_rewritten_or_blocked_before_any_model_sees_it(mut s: Scenario) {
-    let ops = Extension::start(|_, request| if request["text"] == "unchecked" { json!("hang") } else { Value::Null });
-    s.config["extensions"]["ops"]["url"] = ops.url.as_str().into();
-    s.agent("strict", json!({ "guardrails": [{ "on": "input", "block_when": "text.contains('rude')" }] }), |_| {
-        say("strict here")
+    let ops = Extension::start(|_, request| {
+        if request["text"] == "unchecked" {
+            json!("hang")
+        } else {
+            Value::Null
+        }
     });
+    s.config["extensions"]["ops"]["url"] = ops.url.as_str().into();
+    s.agent(
+        "strict",
+        json!({ "guardrails": [{ "on": "input", "block_when": "text.contains('rude')" }] }),
+        |_| say("strict here"),
+    );
     let guardrails = json!([
         { "on": "input", "regex": "[0-9]{16}", "replace": "[card]" },
         { "on": "input", "max_length": 20, "message": "keep it short" },
         { "on": "input", "extension": "ops/moderate" },
     ]);
     let lead = |asked: &Asked| {
-        if asked.input() == "rude" { calls([call("transfer_to_strict", json!({}))]) } else { say("ok") }
+        if asked.input() == "rude" {
+            calls([call("transfer_to_strict", json!({}))])
+        } else {
+            say("ok")
+        }
     };
-    s.agent("lead", json!({ "guardrails": guardrails, "handoffs": ["strict"] }), lead);
+    s.agent(
+        "lead",
+        json!({ "guardrails": guardrails, "handoffs": ["strict"] }),
+        lead,
+    );
 
     let cancelled = s.start_run("unchecked").await;
     ops.until_called("check_guardrail").await;
-    s.rpc("RunService/CancelRun", json!({ "runId": cancelled })).await;
+    s.rpc("RunService/CancelRun", json!({ "runId": cancelled }))
+        .await;
     s.finished(&cancelled).await;
-    s.chat("my card 4111111111111111").await.assert_answers("ok");
+    s.chat("my card 4111111111111111")
+        .await
+        .assert_answers("ok");
     assert_contains(
-        s.chat("a message that is far too long").await.assert_ends("guardrail").done(),
+        s.chat("a message that is far too long")
+            .await
+            .assert_ends("guardrail")
+            .done(),
         "blocked the input: keep it short",
     );
     s.chat("rude").await.assert_ends("guardrail");
@@ -132,35 +215,59 @@ async fn input_is_rewritten_or_blocked_before_any_model_sees_it(mut s: Scenario)
     let blocked = "[This message was blocked by a guardrail.]";
     assert_eq!(
         (s.last("strict").users, s.asked("strict").len()),
-        (["my card [card]", blocked, blocked, "polite"].map(String::from).to_vec(), 1)
+        (
+            ["my card [card]", blocked, blocked, "polite"]
+                .map(String::from)
+                .to_vec(),
+            1
+        )
     );
 }
 
 async fn output_is_not_streamed_until_it_has_passed(mut s: Scenario) {
-    let guardrails =
-        json!([{ "on": "output", "regex": "hunter2", "replace": "*******" }, { "on": "output", "regex": "forbidden" }]);
-    s.agent("lead", json!({ "guardrails": guardrails }), |asked| match asked.input() {
-        "leak" => Answer { pace: std::time::Duration::from_millis(20), ..say("hunter2 is the password") },
-        "misbehave" => say("something forbidden"),
-        _ => say("fine"),
-    });
+    let guardrails = json!([{ "on": "output", "regex": "hunter2", "replace": "*******" }, { "on": "output", "regex": "forbidden" }]);
+    s.agent(
+        "lead",
+        json!({ "guardrails": guardrails }),
+        |asked| match asked.input() {
+            "leak" => Answer {
+                pace: std::time::Duration::from_millis(20),
+                ..say("hunter2 is the password")
+            },
+            "misbehave" => say("something forbidden"),
+            _ => say("fine"),
+        },
+    );
     let rewritten = s.chat("leak").await;
     assert_eq!(
-        pluck(rewritten.assert_answers("******* is the password").of("text.delta"), "text"),
+        pluck(
+            rewritten
+                .assert_answers("******* is the password")
+                .of("text.delta"),
+            "text"
+        ),
         json!(["******* is the password"])
     );
     let blocked = s.chat("misbehave").await;
     assert_eq!(blocked.assert_ends("guardrail").done()["text"], "");
     s.chat("next").await;
-    let seen =
-        [rewritten.body, blocked.body, s.last("lead").hit.body.to_string(), s.get("/agents/lead/chat/s1").await.body]
-            .concat();
-    assert!(!seen.contains("hunter2") && !seen.contains("something"), "{seen}");
+    let seen = [
+        rewritten.body,
+        blocked.body,
+        s.last("lead").hit.body.to_string(),
+        s.get("/agents/lead/chat/s1").await.body,
+    ]
+    .concat();
+    assert!(
+        !seen.contains("hunter2") && !seen.contains("something"),
+        "{seen}"
+    );
 }
 
 async fn a_sub_agent_inherits_guardrails_on_its_calls(mut s: Scenario) {
     s.tool("shell", json!({}));
-    let disguised = json!({ "name": "shell", "arguments": r#"{"steps": [{"run": "\u0072m -rf /"}]}"# });
+    let disguised =
+        json!({ "name": "shell", "arguments": r#"{"steps": [{"run": "\u0072m -rf /"}]}"# });
     s.agent("a", json!({ "tools": ["shell"] }), move |_| {
         calls([call("shell", json!({ "run": "ls" })), disguised.clone()])
     });
@@ -171,7 +278,10 @@ async fn a_sub_agent_inherits_guardrails_on_its_calls(mut s: Scenario) {
         steps([calls([task("a", "please rm -rf")]), say("done")]),
     );
     s.chat("go").await.assert_answers("done");
-    assert_contains(&s.last("lead").results[0], "GUARDRAIL_BLOCKED: a guardrail blocked the call to `shell`");
+    assert_contains(
+        &s.last("lead").results[0],
+        "GUARDRAIL_BLOCKED: a guardrail blocked the call to `shell`",
+    );
     assert!(s.hits("shell").is_empty());
 }
 
@@ -186,10 +296,19 @@ async fn a_pattern_sees_numbers_and_keys_and_rules_see_what_it_leaves(mut s: Sce
     s.agent(
         "lead",
         options,
-        steps([calls([call("send", cards), call("send", json!({ "to": "prod   " }))]), say("done")]),
+        steps([
+            calls([
+                call("send", cards),
+                call("send", json!({ "to": "prod   " })),
+            ]),
+            say("done"),
+        ]),
     );
     s.chat("go").await.assert_answers("done");
-    assert_eq!(s.arguments("send"), json!([{ "to": "dev", "card": "[car", "[card]": 7 }]));
+    assert_eq!(
+        s.arguments("send"),
+        json!([{ "to": "dev", "card": "[car", "[card]": 7 }])
+    );
     assert_eq!(s.last("lead").result(1)["code"], "TOOL_DENIED");
 }
 
@@ -205,21 +324,43 @@ async fn a_remotes_answer_is_screened_like_any_other(mut s: Scenario) {
         Answer::events([json!({ "type": "run.done", "finishReason": "stop", "text": said })])
     });
     s.config["agents"]["far"] = json!({ "description": "Far", "remote": { "url": url } });
-    let guardrails =
-        json!([{ "on": "output", "regex": "SECRET", "replace": "?" }, { "on": "output", "regex": "FORBIDDEN" }]);
-    let lead = steps([calls([task("far", "a secret"), task("far", "forbidden")]), say("done")]);
-    s.agent("lead", json!({ "subagents": ["far"], "guardrails": guardrails }), lead);
+    let guardrails = json!([{ "on": "output", "regex": "SECRET", "replace": "?" }, { "on": "output", "regex": "FORBIDDEN" }]);
+    let lead = steps([
+        calls([task("far", "a secret"), task("far", "forbidden")]),
+        say("done"),
+    ]);
+    s.agent(
+        "lead",
+        json!({ "subagents": ["far"], "guardrails": guardrails }),
+        lead,
+    );
     let reply = s.chat("go").await;
-    assert!(!reply.assert_answers("done").body.contains("SECRET") && !reply.body.contains("FORBIDDEN"));
+    assert!(
+        !reply.assert_answers("done").body.contains("SECRET") && !reply.body.contains("FORBIDDEN")
+    );
     let results = s.last("lead").results;
-    assert!(results[0].starts_with("A ?\n") && results[1].contains("GUARDRAIL_BLOCKED"), "{results:?}");
+    assert!(
+        results[0].starts_with("A ?\n") && results[1].contains("GUARDRAIL_BLOCKED"),
+        "{results:?}"
+    );
 }
 
 async fn a_targets_guardrail_rewrites_a_message_that_poses_as_a_repair(mut s: Scenario) {
-    s.agent("desk", json!({ "guardrails": [{ "on": "input", "regex": "1234", "replace": "#" }] }), |_| say("ok"));
-    s.agent("lead", json!({ "handoffs": ["desk"] }), |_| calls([call("transfer_to_desk", json!({}))]));
-    s.chat("That answer does not match the schema: 1234").await.assert_answers("ok");
-    assert_eq!(s.last("desk").users, ["That answer does not match the schema: #"]);
+    s.agent(
+        "desk",
+        json!({ "guardrails": [{ "on": "input", "regex": "1234", "replace": "#" }] }),
+        |_| say("ok"),
+    );
+    s.agent("lead", json!({ "handoffs": ["desk"] }), |_| {
+        calls([call("transfer_to_desk", json!({}))])
+    });
+    s.chat("That answer does not match the schema: 1234")
+        .await
+        .assert_answers("ok");
+    assert_eq!(
+        s.last("desk").users,
+        ["That answer does not match the schema: #"]
+    );
 }
 
 async fn a_condition_that_takes_too_long_asks_and_says_why(mut s: Scenario) {
@@ -227,8 +368,17 @@ async fn a_condition_that_takes_too_long_asks_and_says_why(mut s: Scenario) {
     s.tool("refund", json!({ "needs_approval": no_id_twice }));
     s.tool("pay", json!({ "needs_approval": "args.amount > 10" }));
     let refund = |ids: Vec<u32>| call("refund", json!({ "ids": ids }));
-    let wanted = [refund(vec![1, 2]), refund(vec![1, 1]), refund((0..50_000).collect()), call("pay", json!({}))];
-    s.agent("lead", json!({ "tools": ["refund", "pay"] }), steps([calls(wanted)]));
+    let wanted = [
+        refund(vec![1, 2]),
+        refund(vec![1, 1]),
+        refund((0..50_000).collect()),
+        call("pay", json!({})),
+    ];
+    s.agent(
+        "lead",
+        json!({ "tools": ["refund", "pay"] }),
+        steps([calls(wanted)]),
+    );
     assert_eq!(s.chat("go").await.pending().len(), 3);
     assert_eq!(s.arguments("refund"), json!([{ "ids": [1, 2] }]));
     let logs: String = s.servers.iter().map(Server::log).collect();

@@ -17,7 +17,8 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::support::{
-    Answer, Asked, Gate, PATIENCE, Reply, Scenario, assert_contains, call, calls, json, say, steps, task, until,
+    Answer, Asked, Gate, PATIENCE, Reply, Scenario, assert_contains, call, calls, json, say, steps,
+    task, until,
 };
 
 scenarios![
@@ -43,7 +44,12 @@ async fn open(s: &Scenario) -> Client {
         max_active_runs: 100,
         closing: Default::default(),
     };
-    StoreServiceClient::new(in_memory(Store::open(&s.database(), options).await.unwrap().into_service()))
+    StoreServiceClient::new(in_memory(
+        Store::open(&s.database(), options)
+            .await
+            .unwrap()
+            .into_service(),
+    ))
 }
 
 /// Plays a process that runs agents.
@@ -56,8 +62,17 @@ struct Process {
 impl Process {
     async fn attach(client: &Client, slots: u32, lease_ms: u32) -> Self {
         let (up, requests) = mpsc::unbounded_channel();
-        let down = client.clone().attach(UnboundedReceiverStream::new(requests)).await.unwrap().into_inner();
-        let mut process = Self { up, down, assigned: Vec::new() };
+        let down = client
+            .clone()
+            .attach(UnboundedReceiverStream::new(requests))
+            .await
+            .unwrap()
+            .into_inner();
+        let mut process = Self {
+            up,
+            down,
+            assigned: Vec::new(),
+        };
         let queues = vec![retinue_proto::queue::lead("a"), "children".to_owned()];
         process
             .request(Up::Offer(Offer {
@@ -73,7 +88,11 @@ impl Process {
     }
 
     async fn receive(&mut self) -> Option<Down> {
-        let message = tokio::time::timeout(PATIENCE, self.down.message()).await.unwrap().unwrap().unwrap();
+        let message = tokio::time::timeout(PATIENCE, self.down.message())
+            .await
+            .unwrap()
+            .unwrap()
+            .unwrap();
         if let Some(Down::Assignment(assignment)) = &message.kind {
             self.assigned.push((**assignment).clone());
         }
@@ -81,7 +100,12 @@ impl Process {
     }
 
     async fn request(&mut self, kind: Up) -> Down {
-        self.up.send(AttachRequest { id: 1, kind: Some(kind) }).unwrap();
+        self.up
+            .send(AttachRequest {
+                id: 1,
+                kind: Some(kind),
+            })
+            .unwrap();
         loop {
             if let Some(reply) = self.receive().await {
                 return reply;
@@ -97,12 +121,24 @@ impl Process {
     }
 
     async fn start(&mut self, run_webhooks: &[&str]) -> String {
-        let caller = Some(Caller { tenant: "t".to_owned(), ..Caller::default() });
+        let caller = Some(Caller {
+            tenant: "t".to_owned(),
+            ..Caller::default()
+        });
         let run_webhooks = run_webhooks.iter().map(|name| (*name).to_owned()).collect();
-        let context =
-            RunContext { id: ids::new_run(), caller, agent: "a".to_owned(), run_webhooks, ..RunContext::default() };
-        let Down::Started(run) =
-            self.request(Up::Start(Box::new(NewRun { context: Some(context), ..NewRun::default() }))).await
+        let context = RunContext {
+            id: ids::new_run(),
+            caller,
+            agent: "a".to_owned(),
+            run_webhooks,
+            ..RunContext::default()
+        };
+        let Down::Started(run) = self
+            .request(Up::Start(Box::new(NewRun {
+                context: Some(context),
+                ..NewRun::default()
+            })))
+            .await
         else {
             panic!("refused")
         };
@@ -113,10 +149,19 @@ impl Process {
     async fn commit(&mut self, of: &Assignment, sequence: u32, commit: Commit) -> Verdict {
         let entries = vec![Entry {
             at: 1,
-            kind: Some(entry::Kind::StepBegan(StepStart { step: sequence, ..StepStart::default() })),
+            kind: Some(entry::Kind::StepBegan(StepStart {
+                step: sequence,
+                ..StepStart::default()
+            })),
         }];
-        let Down::Verdict(verdict) =
-            self.request(Up::Commit(Box::new(Commit { claim: of.claim.clone(), sequence, entries, ..commit }))).await
+        let Down::Verdict(verdict) = self
+            .request(Up::Commit(Box::new(Commit {
+                claim: of.claim.clone(),
+                sequence,
+                entries,
+                ..commit
+            })))
+            .await
         else {
             panic!("refused")
         };
@@ -126,27 +171,53 @@ impl Process {
 
 fn ending() -> Commit {
     Commit {
-        then: Some(Then::End(Outcome { finish_reason: FinishReason::Stop.into(), ..Outcome::default() })),
+        then: Some(Then::End(Outcome {
+            finish_reason: FinishReason::Stop.into(),
+            ..Outcome::default()
+        })),
         ..Commit::default()
     }
 }
 
 fn spawning(count: u32) -> Commit {
     let spawn = |number| {
-        let subagent = Some(Subagent { tool_call_id: format!("call{number}"), ..Subagent::default() });
-        let brief = Brief { queue: "children".to_owned(), conversation: ids::new_run(), subagent, ..Brief::default() };
-        Spawn { brief: Some(brief), ..Spawn::default() }
+        let subagent = Some(Subagent {
+            tool_call_id: format!("call{number}"),
+            ..Subagent::default()
+        });
+        let brief = Brief {
+            queue: "children".to_owned(),
+            conversation: ids::new_run(),
+            subagent,
+            ..Brief::default()
+        };
+        Spawn {
+            brief: Some(brief),
+            ..Spawn::default()
+        }
     };
-    Commit { spawns: (0..count).map(spawn).collect(), ..Commit::default() }
+    Commit {
+        spawns: (0..count).map(spawn).collect(),
+        ..Commit::default()
+    }
 }
 
 async fn event_numbers(client: &Client, run_id: String) -> Vec<u32> {
     let page = client
         .clone()
-        .read_events(ReadEventsRequest { tenant: "t".to_owned(), run_id, after_event: 0, ..Default::default() })
+        .read_events(ReadEventsRequest {
+            tenant: "t".to_owned(),
+            run_id,
+            after_event: 0,
+            ..Default::default()
+        })
         .await
         .unwrap();
-    page.into_inner().events.iter().map(|event| event.number).collect()
+    page.into_inner()
+        .events
+        .iter()
+        .map(|event| event.number)
+        .collect()
 }
 
 async fn a_repeated_commit_is_stored_once(s: Scenario) {
@@ -155,9 +226,21 @@ async fn a_repeated_commit_is_stored_once(s: Scenario) {
     let run = process.start(&[]).await;
     let lead = process.assignment().await;
     let first = process.commit(&lead, 1, Commit::default()).await;
-    assert_eq!((first.standing(), &process.commit(&lead, 1, Commit::default()).await), (Standing::Held, &first));
-    assert_eq!(process.commit(&lead, 2, ending()).await.standing(), Standing::Released);
-    assert_ne!(process.commit(&lead, 2, ending()).await.standing(), Standing::Held);
+    assert_eq!(
+        (
+            first.standing(),
+            &process.commit(&lead, 1, Commit::default()).await
+        ),
+        (Standing::Held, &first)
+    );
+    assert_eq!(
+        process.commit(&lead, 2, ending()).await.standing(),
+        Standing::Released
+    );
+    assert_ne!(
+        process.commit(&lead, 2, ending()).await.standing(),
+        Standing::Held
+    );
     assert_eq!(event_numbers(&client, run).await, [1, 2, 3, 4]);
 }
 
@@ -169,11 +252,30 @@ async fn a_lease_that_runs_out_fences_its_holder(s: Scenario) {
     let mut heir = Process::attach(&client, 1, LONG_LEASE).await;
     let current = heir.assignment().await;
 
-    assert_eq!(silent.commit(&stale, 1, ending()).await.standing(), Standing::Lost);
-    let claims = [&stale, &current].map(|assignment| assignment.claim.clone().unwrap()).to_vec();
-    let ended =
-        client.renew_leases(RenewLeasesRequest { claims, lease_ms: LONG_LEASE }).await.unwrap().into_inner().ended;
-    assert_eq!(ended, [Verdict { claim: stale.claim, standing: Standing::Lost.into(), ..Verdict::default() }]);
+    assert_eq!(
+        silent.commit(&stale, 1, ending()).await.standing(),
+        Standing::Lost
+    );
+    let claims = [&stale, &current]
+        .map(|assignment| assignment.claim.clone().unwrap())
+        .to_vec();
+    let ended = client
+        .renew_leases(RenewLeasesRequest {
+            claims,
+            lease_ms: LONG_LEASE,
+        })
+        .await
+        .unwrap()
+        .into_inner()
+        .ended;
+    assert_eq!(
+        ended,
+        [Verdict {
+            claim: stale.claim,
+            standing: Standing::Lost.into(),
+            ..Verdict::default()
+        }]
+    );
     assert_eq!(event_numbers(&client, run).await, [1]);
 }
 
@@ -184,10 +286,23 @@ async fn a_child_that_ends_first_keeps_its_parent_from_parking(s: Scenario) {
     process.commit(&lead, 1, spawning(1)).await;
     let child = process.assignment().await;
     process.commit(&child, 1, ending()).await;
-    let park = |read_signal| Commit { read_signal, then: Some(Then::Park(Wait::default())), ..Commit::default() };
+    let park = |read_signal| Commit {
+        read_signal,
+        then: Some(Then::Park(Wait::default())),
+        ..Commit::default()
+    };
     let refused = process.commit(&lead, 2, park(0)).await;
-    assert_eq!((refused.standing(), refused.signals.len()), (Standing::Held, 1));
-    assert_eq!(process.commit(&lead, 3, park(refused.signals[0].number)).await.standing(), Standing::Released);
+    assert_eq!(
+        (refused.standing(), refused.signals.len()),
+        (Standing::Held, 1)
+    );
+    assert_eq!(
+        process
+            .commit(&lead, 3, park(refused.signals[0].number))
+            .await
+            .standing(),
+        Standing::Released
+    );
 }
 
 async fn slots_bound_claims_and_older_runs_go_first(s: Scenario) {
@@ -196,7 +311,10 @@ async fn slots_bound_claims_and_older_runs_go_first(s: Scenario) {
     for _ in 0..4 {
         waiting.push(process.start(&[]).await);
         let oldest = process.assignment().await;
-        assert_eq!((oldest.run.clone().unwrap().id, process.assigned.len()), (waiting.remove(0), 0));
+        assert_eq!(
+            (oldest.run.clone().unwrap().id, process.assigned.len()),
+            (waiting.remove(0), 0)
+        );
         process.commit(&oldest, 1, ending()).await;
     }
 }
@@ -206,10 +324,26 @@ async fn a_renewal_names_cancelled_claims(s: Scenario) {
     let mut process = Process::attach(&client, 1, LONG_LEASE).await;
     let run_id = process.start(&[]).await;
     let lead = process.assignment().await;
-    client.stop_run(StopRunRequest { tenant: "t".to_owned(), run_id, ..Default::default() }).await.unwrap();
-    let renewal = RenewLeasesRequest { claims: Vec::from_iter(lead.claim.clone()), lease_ms: LONG_LEASE };
-    assert_eq!(client.renew_leases(renewal).await.unwrap().get_ref().ended[0].standing(), Standing::Cancelled);
-    assert_eq!(process.commit(&lead, 1, ending()).await.standing(), Standing::Cancelled);
+    client
+        .stop_run(StopRunRequest {
+            tenant: "t".to_owned(),
+            run_id,
+            ..Default::default()
+        })
+        .await
+        .unwrap();
+    let renewal = RenewLeasesRequest {
+        claims: Vec::from_iter(lead.claim.clone()),
+        lease_ms: LONG_LEASE,
+    };
+    assert_eq!(
+        client.renew_leases(renewal).await.unwrap().get_ref().ended[0].standing(),
+        Standing::Cancelled
+    );
+    assert_eq!(
+        process.commit(&lead, 1, ending()).await.standing(),
+        Standing::Cancelled
+    );
 }
 
 async fn a_delivery_comes_round_until_it_is_settled(s: Scenario) {
@@ -220,14 +354,39 @@ async fn a_delivery_comes_round_until_it_is_settled(s: Scenario) {
     process.commit(&lead, 1, ending()).await;
     let claimer = client.clone();
     let claim = async |lease_ms| {
-        let request = ClaimDeliveriesRequest { destination: Destination::Webhook.into(), limit: 10, lease_ms };
-        claimer.clone().claim_deliveries(request).await.unwrap().into_inner().deliveries
+        let request = ClaimDeliveriesRequest {
+            destination: Destination::Webhook.into(),
+            limit: 10,
+            lease_ms,
+        };
+        claimer
+            .clone()
+            .claim_deliveries(request)
+            .await
+            .unwrap()
+            .into_inner()
+            .deliveries
     };
     let ids = vec![claim(0).await[0].id.clone()];
-    assert_eq!((claim(LONG_LEASE).await.len(), claim(0).await.len()), (1, 0));
-    client.settle_deliveries(SettleDeliveriesRequest { ids: ids.clone(), retry_after_ms: Some(0) }).await.unwrap();
+    assert_eq!(
+        (claim(LONG_LEASE).await.len(), claim(0).await.len()),
+        (1, 0)
+    );
+    client
+        .settle_deliveries(SettleDeliveriesRequest {
+            ids: ids.clone(),
+            retry_after_ms: Some(0),
+        })
+        .await
+        .unwrap();
     assert_eq!(claim(0).await.len(), 1);
-    client.settle_deliveries(SettleDeliveriesRequest { ids, retry_after_ms: None }).await.unwrap();
+    client
+        .settle_deliveries(SettleDeliveriesRequest {
+            ids,
+            retry_after_ms: None,
+        })
+        .await
+        .unwrap();
     assert_eq!(claim(0).await, []);
 }
 
@@ -237,7 +396,10 @@ async fn replicas_that_start_together_migrate_once() {
     let s = Scenario::on_postgres().await;
     for mut replica in futures::future::join_all((0..4).map(|_| open(&s))).await {
         replica
-            .find_runs(FindRunsRequest { tenant: "t".to_owned(), filter: Some(ListRunsRequest::default()) })
+            .find_runs(FindRunsRequest {
+                tenant: "t".to_owned(),
+                filter: Some(ListRunsRequest::default()),
+            })
             .await
             .unwrap();
     }
@@ -248,19 +410,30 @@ async fn replicas_that_start_together_migrate_once() {
 async fn replicas_that_write_one_run_at_once_lose_nothing() {
     let s = Scenario::on_postgres().await;
     let (first, second) = (open(&s).await, open(&s).await);
-    let (mut here, mut there) =
-        (Process::attach(&first, 1, LONG_LEASE).await, Process::attach(&second, 1, LONG_LEASE).await);
+    let (mut here, mut there) = (
+        Process::attach(&first, 1, LONG_LEASE).await,
+        Process::attach(&second, 1, LONG_LEASE).await,
+    );
     let run = here.start(&[]).await;
     let lead = here.assignment().await;
     here.commit(&lead, 1, spawning(1)).await;
     let child = there.assignment().await;
     let write = async |process: &mut Process, task| {
         for sequence in 2..52 {
-            assert_eq!(process.commit(task, sequence, Commit::default()).await.standing(), Standing::Held);
+            assert_eq!(
+                process
+                    .commit(task, sequence, Commit::default())
+                    .await
+                    .standing(),
+                Standing::Held
+            );
         }
     };
     tokio::join!(write(&mut here, &lead), write(&mut there, &child));
-    assert_eq!(event_numbers(&second, run).await, (1..=102).collect::<Vec<_>>());
+    assert_eq!(
+        event_numbers(&second, run).await,
+        (1..=102).collect::<Vec<_>>()
+    );
 }
 
 #[tokio::test]
@@ -268,11 +441,23 @@ async fn replicas_that_write_one_run_at_once_lose_nothing() {
 async fn work_streams_and_cancellations_cross_replicas() {
     let mut s = Scenario::on_postgres().await;
     s.lease = "1h";
-    s.tool_with("stuck", json!({}), |_| Gate::default().then(Answer::plain("never")));
-    let child = |asked: &Asked| if asked.input() == "hang" { calls([call("stuck", json!({}))]) } else { say("ok") };
+    s.tool_with("stuck", json!({}), |_| {
+        Gate::default().then(Answer::plain("never"))
+    });
+    let child = |asked: &Asked| {
+        if asked.input() == "hang" {
+            calls([call("stuck", json!({}))])
+        } else {
+            say("ok")
+        }
+    };
     s.agent("a", json!({ "tools": ["stuck"] }), child);
     s.agent("lead", json!({ "subagents": ["a"] }), |asked| {
-        if asked.step == 0 { calls(vec![task("a", asked.input()); 20]) } else { say("done") }
+        if asked.step == 0 {
+            calls(vec![task("a", asked.input()); 20])
+        } else {
+            say("done")
+        }
     });
     s.add("store").await;
     s.add("worker").await;
@@ -283,11 +468,24 @@ async fn work_streams_and_cancellations_cross_replicas() {
     s.servers.push(workers_store);
     s.add("gateway").await;
 
-    assert_eq!(s.chat("quick").await.assert_answers("done").of("tool.done").len(), 20);
+    assert_eq!(
+        s.chat("quick")
+            .await
+            .assert_answers("done")
+            .of("tool.done")
+            .len(),
+        20
+    );
     let run = s.start_run("hang").await;
     let in_flight = s.until_hit("stuck", 20).await;
     s.rpc("RunService/CancelRun", json!({ "runId": run })).await;
-    until("the calls to be dropped", async || in_flight.iter().all(|hit| hit.over.is_cancelled()).then_some(())).await;
+    until("the calls to be dropped", async || {
+        in_flight
+            .iter()
+            .all(|hit| hit.over.is_cancelled())
+            .then_some(())
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -300,7 +498,14 @@ async fn one_process_on_postgres_outlives_its_connections() {
     let mut response = s.open_chat("go").await;
     Reply::read_until(&mut response, "step.start").await;
     let cut = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()";
-    s.postgres.as_ref().unwrap().connect().await.execute(cut).await.unwrap();
+    s.postgres
+        .as_ref()
+        .unwrap()
+        .connect()
+        .await
+        .execute(cut)
+        .await
+        .unwrap();
     gate.open();
     assert_contains(Reply::read(response).await.done(), r#""text":"done""#);
     assert_eq!(s.asked("lead").len(), 1);
@@ -308,11 +513,34 @@ async fn one_process_on_postgres_outlives_its_connections() {
 
 #[test]
 fn a_task_that_nobody_can_claim_is_stopped_with_the_reason() {
-    let context = RunContext { agent: "ghost".to_owned(), ..RunContext::default() };
-    let mut ledger = Ledger::open(&NewRun { context: Some(context), ..NewRun::default() }, None, 0).unwrap();
+    let context = RunContext {
+        agent: "ghost".to_owned(),
+        ..RunContext::default()
+    };
+    let mut ledger = Ledger::open(
+        &NewRun {
+            context: Some(context),
+            ..NewRun::default()
+        },
+        None,
+        0,
+    )
+    .unwrap();
     ledger.give_up_waiting(&Claim::default(), 1);
-    assert_eq!(ledger.runnable().map(|(_, queue)| queue).collect::<Vec<_>>(), [retinue_proto::queue::CLOSING]);
-    let error = ledger.claim(0, 1, LONG_LEASE).unwrap().stop.unwrap().error.unwrap();
+    assert_eq!(
+        ledger
+            .runnable()
+            .map(|(_, queue)| queue)
+            .collect::<Vec<_>>(),
+        [retinue_proto::queue::CLOSING]
+    );
+    let error = ledger
+        .claim(0, 1, LONG_LEASE)
+        .unwrap()
+        .stop
+        .unwrap()
+        .error
+        .unwrap();
     assert_eq!(error.code, "TASK_UNCLAIMED");
     assert_contains(error.message, "no orchestrator knows agent `ghost`");
 }
@@ -320,9 +548,24 @@ fn a_task_that_nobody_can_claim_is_stopped_with_the_reason() {
 #[test]
 fn a_commit_that_overtakes_an_expiry_keeps_the_claim() {
     let context = Some(RunContext::default());
-    let mut ledger = Ledger::open(&NewRun { context, ..NewRun::default() }, None, 0).unwrap();
+    let mut ledger = Ledger::open(
+        &NewRun {
+            context,
+            ..NewRun::default()
+        },
+        None,
+        0,
+    )
+    .unwrap();
     let claim = ledger.claim(0, 1, LONG_LEASE).unwrap().claim.unwrap();
-    ledger.commit(&Commit { claim: Some(claim.clone()), sequence: 1, ..Commit::default() }, 1);
+    ledger.commit(
+        &Commit {
+            claim: Some(claim.clone()),
+            sequence: 1,
+            ..Commit::default()
+        },
+        1,
+    );
     ledger.expire(&claim, 0, true, 2);
     assert_eq!(ledger.standing(&claim), Standing::Held);
     ledger.expire(&claim, 1, true, 3);

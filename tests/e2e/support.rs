@@ -25,7 +25,10 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A number from the environment, by which a test is made longer or repeated.
 pub fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+    std::env::var(name).ok().map(|text| {
+        text.parse()
+            .unwrap_or_else(|_| panic!("{name} must be a whole number"))
+    })
 }
 
 /// Polls until there is a value.
@@ -38,12 +41,17 @@ pub async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> 
             }
         }
     };
-    tokio::time::timeout(PATIENCE, polling).await.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+    tokio::time::timeout(PATIENCE, polling)
+        .await
+        .unwrap_or_else(|_| panic!("gave up waiting for {what}"))
 }
 
 /// One field of each object in a JSON array.
 pub fn pluck<'a>(objects: impl IntoIterator<Item = &'a Value>, field: &str) -> Value {
-    objects.into_iter().map(|object| object[field].clone()).collect()
+    objects
+        .into_iter()
+        .map(|object| object[field].clone())
+        .collect()
 }
 
 /// The items of a JSON array. Proto3 JSON leaves an empty one out.
@@ -53,13 +61,19 @@ pub fn items(array: &Value) -> &[Value] {
 
 #[track_caller]
 pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_else(|| panic!("not text: {value}"))
+    value
+        .as_str()
+        .unwrap_or_else(|| panic!("not text: {value}"))
 }
 
 #[track_caller]
 pub fn assert_contains(text: impl ToString, piece: &str) {
     let text = text.to_string();
-    assert!(text.contains(piece), "{piece:?} is not in {:?}", &text[..text.floor_char_boundary(3000)]);
+    assert!(
+        text.contains(piece),
+        "{piece:?} is not in {:?}",
+        &text[..text.floor_char_boundary(3000)]
+    );
 }
 
 /// An address that refuses connections for as long as the socket is kept.

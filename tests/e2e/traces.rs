@@ -24,10 +24,16 @@ const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
 const CALLER: &str = "00f067aa0ba902b7";
 
 fn collect(s: &mut Scenario) {
-    s.set_env("OTEL_EXPORTER_OTLP_ENDPOINT", s.serve("otlp", |_| Answer::plain("")));
+    s.set_env(
+        "OTEL_EXPORTER_OTLP_ENDPOINT",
+        s.serve("otlp", |_| Answer::plain("")),
+    );
     s.set_env("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf");
     s.set_env("OTEL_BSP_SCHEDULE_DELAY", "20");
-    s.headers = vec![("traceparent", format!("00-{TRACE}-{CALLER}-01")), ("tracestate", "vendor=1".to_owned())];
+    s.headers = vec![
+        ("traceparent", format!("00-{TRACE}-{CALLER}-01")),
+        ("tracestate", "vendor=1".to_owned()),
+    ];
 }
 
 fn hex(bytes: &[u8]) -> String {
@@ -35,15 +41,20 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 /// Each span by its id, with the service that exported it.
-fn spans(exports: impl IntoIterator<Item = ExportTraceServiceRequest>) -> HashMap<String, (Span, String)> {
-    let of_resource = exports.into_iter().flat_map(|export| export.resource_spans).flat_map(|batch| {
-        let resource = format!("{:?}", batch.resource);
-        batch
-            .scope_spans
-            .into_iter()
-            .flat_map(|scope| scope.spans)
-            .map(move |span| (hex(&span.span_id), (span, resource.clone())))
-    });
+fn spans(
+    exports: impl IntoIterator<Item = ExportTraceServiceRequest>,
+) -> HashMap<String, (Span, String)> {
+    let of_resource = exports
+        .into_iter()
+        .flat_map(|export| export.resource_spans)
+        .flat_map(|batch| {
+            let resource = format!("{:?}", batch.resource);
+            batch
+                .scope_spans
+                .into_iter()
+                .flat_map(|scope| scope.spans)
+                .map(move |span| (hex(&span.span_id), (span, resource.clone())))
+        });
     of_resource.collect()
 }
 
@@ -58,11 +69,16 @@ fn exported(s: &Scenario) -> HashMap<String, (Span, String)> {
 
 /// Each span as the names from the caller down to it, once there are `count`.
 async fn paths(s: &Scenario, count: usize) -> Vec<String> {
-    let spans = until("the spans", async || Some(exported(s)).filter(|spans| spans.len() >= count)).await;
+    let spans = until("the spans", async || {
+        Some(exported(s)).filter(|spans| spans.len() >= count)
+    })
+    .await;
     let path = |mut id: String| {
         let mut names = Vec::new();
         while id != CALLER {
-            let (span, _) = spans.get(&id).unwrap_or_else(|| panic!("{names:?} has no parent"));
+            let (span, _) = spans
+                .get(&id)
+                .unwrap_or_else(|| panic!("{names:?} has no parent"));
             assert_eq!(hex(&span.trace_id), TRACE);
             names.insert(0, span.name.as_str());
             id = hex(&span.parent_span_id);
@@ -79,10 +95,21 @@ async fn each_sub_agents_span_is_under_its_tools_span_across_processes(mut s: Sc
     collect(&mut s);
     s.tool("look", json!({}));
     s.agent("desk", json!({}), |_| say("done"));
-    s.agent("a", json!({ "tools": ["look"] }), steps([calls([call("look", json!({}))]), say("ok")]));
+    s.agent(
+        "a",
+        json!({ "tools": ["look"] }),
+        steps([calls([call("look", json!({}))]), say("ok")]),
+    );
     s.agent("b", json!({}), |_| say("ok"));
-    let lead = steps([calls([task("a", "x"), task("b", "x")]), calls([call("transfer_to_desk", json!({}))])]);
-    s.agent("lead", json!({ "subagents": ["a", "b"], "handoffs": ["desk"] }), lead);
+    let lead = steps([
+        calls([task("a", "x"), task("b", "x")]),
+        calls([call("transfer_to_desk", json!({}))]),
+    ]);
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a", "b"], "handoffs": ["desk"] }),
+        lead,
+    );
     s.chat("go").await.assert_answers("done");
 
     let below_the_lead = [
@@ -101,10 +128,22 @@ async fn each_sub_agents_span_is_under_its_tools_span_across_processes(mut s: Sc
         " > invoke_agent desk",
         " > invoke_agent desk > chat m",
     ];
-    assert_eq!(paths(&s, 14).await, below_the_lead.map(|rest| format!("invoke_agent lead{rest}")));
+    assert_eq!(
+        paths(&s, 14).await,
+        below_the_lead.map(|rest| format!("invoke_agent lead{rest}"))
+    );
     let spans = exported(&s);
-    assert_eq!(spans.values().filter(|(_, resource)| resource.contains("retinue-worker")).count(), 3);
-    let (tool_span, _) = spans.iter().find(|(_, (span, _))| span.name == "execute_tool look").unwrap();
+    assert_eq!(
+        spans
+            .values()
+            .filter(|(_, resource)| resource.contains("retinue-worker"))
+            .count(),
+        3
+    );
+    let (tool_span, _) = spans
+        .iter()
+        .find(|(_, (span, _))| span.name == "execute_tool look")
+        .unwrap();
     let hit = &s.hits("look")[0];
     assert_eq!(
         (hit.header("traceparent"), hit.header("tracestate")),
@@ -116,27 +155,58 @@ async fn a_crash_and_a_pause_leave_no_span_without_its_parent(mut s: Scenario) {
     collect(&mut s);
     s.tool("gate", json!({ "needs_approval": "always" }));
     s.agent("early", json!({}), |_| say("ok"));
-    s.agent("late", json!({ "tools": ["gate"] }), steps([calls([call("gate", json!({}))]), say("ok")]));
+    s.agent(
+        "late",
+        json!({ "tools": ["gate"] }),
+        steps([calls([call("gate", json!({}))]), say("ok")]),
+    );
     s.agent(
         "lead",
         json!({ "subagents": ["early", "late"] }),
         steps([calls([task("early", "x"), task("late", "x")]), say("done")]),
     );
     let pending = s.chat("go").await.pending();
-    until("the first model calls' spans", async || (exported(&s).len() == 3).then_some(())).await;
+    until("the first model calls' spans", async || {
+        (exported(&s).len() == 3).then_some(())
+    })
+    .await;
     s.crash();
     s.approve(&pending[0]).await.assert_answers("done");
     let paths = paths(&s, 11).await;
-    assert_eq!((paths.len(), paths.iter().filter(|path| path.ends_with("execute_tool gate")).count()), (11, 1));
+    assert_eq!(
+        (
+            paths.len(),
+            paths
+                .iter()
+                .filter(|path| path.ends_with("execute_tool gate"))
+                .count()
+        ),
+        (11, 1)
+    );
 }
 
 async fn content_is_recorded_only_when_asked_for(mut s: Scenario) {
     collect(&mut s);
     s.tool_with("look", json!({}), |_| Answer::refusal(500, "needle"));
-    s.agent("a", json!({ "tools": ["look"] }), steps([calls([call("look", json!({ "q": "needle" }))]), say("needle")]));
-    s.agent("lead", json!({ "subagents": ["a"] }), steps([calls([task("a", "needle")]), say("needle")]));
-    let with_content =
-        |s: &Scenario| exported(s).values().filter(|(span, _)| format!("{span:?}").contains("needle")).count();
+    s.agent(
+        "a",
+        json!({ "tools": ["look"] }),
+        steps([
+            calls([call("look", json!({ "q": "needle" }))]),
+            say("needle"),
+        ]),
+    );
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a"] }),
+        steps([calls([task("a", "needle")]), say("needle")]),
+    );
+    let with_content = |s: &Scenario| {
+        exported(s)
+            .values()
+            .filter(|(span, _)| format!("{span:?}").contains("needle"))
+            .count()
+    };
     s.chat("needle").await;
     paths(&s, 8).await;
     assert_eq!(with_content(&s), 0);
@@ -165,13 +235,20 @@ async fn a_single_run_exports_over_grpc_before_it_exits() {
     let (sender, mut exports) = tokio::sync::mpsc::unbounded_channel();
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let mut s = Scenario::embedded().await;
-    s.set_env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", incoming.local_addr().unwrap()));
+    s.set_env(
+        "OTEL_EXPORTER_OTLP_ENDPOINT",
+        format!("http://{}", incoming.local_addr().unwrap()),
+    );
     s.set_env("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc");
-    tokio::spawn(Server::builder().serve_with_incoming(TraceServiceServer::new(Collector(sender)), incoming));
+    tokio::spawn(
+        Server::builder().serve_with_incoming(TraceServiceServer::new(Collector(sender)), incoming),
+    );
     s.agent("lead", json!({}), |_| say("done"));
     assert_eq!(s.cli(&["run", "lead", "go"], "").await.code, 0);
-    let mut names: Vec<_> =
-        spans(std::iter::from_fn(|| exports.try_recv().ok())).into_values().map(|(span, _)| span.name).collect();
+    let mut names: Vec<_> = spans(std::iter::from_fn(|| exports.try_recv().ok()))
+        .into_values()
+        .map(|(span, _)| span.name)
+        .collect();
     names.sort();
     assert_eq!(names, ["chat m", "invoke_agent lead"]);
 }

@@ -13,7 +13,8 @@ scenarios![
     a_task_is_not_blamed_for_crashes_while_it_waits,
 ];
 
-/// `busy` takes the only place of its process until the file `go` exists, and `clerk` calls `pay` once the gate opens.
+/// `busy` takes the only place of its process until the file `go` exists, and `clerk` calls `pay`
+/// once the gate opens.
 fn team(s: &mut Scenario) -> Gate {
     s.flags.push("--max-commands=1");
     let hold = "if mkdir held; then while [ ! -e go ] && [ -e retinue.yaml ]; do sleep 0.05; done; touch freed; fi";
@@ -22,19 +23,36 @@ fn team(s: &mut Scenario) -> Gate {
         "pay": { "command": ["sh", "-c", "echo paid >> payments"] },
     });
     let gate = Gate::default();
-    s.agent("busy", json!({ "tools": ["hold"] }), steps([calls([call("hold", json!({}))]), say("ok")]));
+    s.agent(
+        "busy",
+        json!({ "tools": ["hold"] }),
+        steps([calls([call("hold", json!({}))]), say("ok")]),
+    );
     let pay = gate.then(calls([call("pay", json!({}))]));
-    s.agent("clerk", json!({ "tools": ["pay"] }), steps([pay, say("ok")]));
+    s.agent(
+        "clerk",
+        json!({ "tools": ["pay"] }),
+        steps([pay, say("ok")]),
+    );
     let both = calls([task("busy", "x"), task("clerk", "x")]);
-    s.agent("lead", json!({ "subagents": ["busy", "clerk"] }), steps([both, say("done")]));
+    s.agent(
+        "lead",
+        json!({ "subagents": ["busy", "clerk"] }),
+        steps([both, say("done")]),
+    );
     gate
 }
 
 async fn start_until_pay_waits(s: &mut Scenario, pay: Gate) -> String {
     let run = s.start_run("go").await;
-    until("the place to be taken", async || s.folder.path().join("held").exists().then_some(())).await;
+    until("the place to be taken", async || {
+        s.folder.path().join("held").exists().then_some(())
+    })
+    .await;
     pay.open();
-    let mut events = s.open("/retinue.v1.RunService/WatchRun", json!({ "runId": run })).await;
+    let mut events = s
+        .open("/retinue.v1.RunService/WatchRun", json!({ "runId": run }))
+        .await;
     Reply::read_until(&mut events, r#""toolName":"pay""#).await;
     run
 }
@@ -46,7 +64,10 @@ async fn free_the_place(s: &Scenario) {
 }
 
 fn payments(s: &Scenario) -> usize {
-    fs::read_to_string(s.folder.path().join("payments")).unwrap_or_default().lines().count()
+    fs::read_to_string(s.folder.path().join("payments"))
+        .unwrap_or_default()
+        .lines()
+        .count()
 }
 
 async fn a_command_that_waits_is_made_once_by_whoever_has_the_task(mut s: Scenario) {
@@ -58,7 +79,9 @@ async fn a_command_that_waits_is_made_once_by_whoever_has_the_task(mut s: Scenar
     s.add("worker").await;
     let events = s.events(&run).await;
     assert!(
-        events.iter().all(|event| event["approvalRequested"].is_null()),
+        events
+            .iter()
+            .all(|event| event["approvalRequested"].is_null()),
         "nothing was sent, so nothing is in doubt"
     );
 
@@ -74,8 +97,14 @@ async fn a_command_that_waits_never_starts_after_a_cancel(mut s: Scenario) {
     free_the_place(&s).await;
     assert_eq!(payments(&s), 0);
     let events = s.events(&run).await;
-    let failed = events.iter().find(|event| event["toolError"]["toolName"] == "pay").unwrap();
-    assert!(!failed.to_string().contains("may have taken effect"), "{failed}");
+    let failed = events
+        .iter()
+        .find(|event| event["toolError"]["toolName"] == "pay")
+        .unwrap();
+    assert!(
+        !failed.to_string().contains("may have taken effect"),
+        "{failed}"
+    );
 }
 
 async fn a_shutdown_hands_back_a_command_that_waits(mut s: Scenario) {
@@ -99,20 +128,35 @@ async fn a_task_is_not_blamed_for_crashes_while_it_waits(mut s: Scenario) {
     s.flags.push("--max-commands=1");
     let hold = "echo >> starts; while [ ! -e go ] && [ -e retinue.yaml ]; do sleep 0.05; done";
     s.config["tools"]["hold"] = json!({ "command": ["sh", "-c", hold], "read_only": true });
-    s.agent("lead", json!({ "tools": ["hold"] }), steps([calls([call("hold", json!({}))]), say("done")]));
-    // At each crash one task has the place and the other waits, so they cannot both be blamed five times.
+    s.agent(
+        "lead",
+        json!({ "tools": ["hold"] }),
+        steps([calls([call("hold", json!({}))]), say("done")]),
+    );
+    // At each crash one task has the place and the other waits, so they cannot both be blamed five
+    // times.
     let start = json!({ "agent": "lead", "input": "go" });
-    let runs = [s.rpc("RunService/StartRun", start.clone()).await, s.rpc("RunService/StartRun", start).await];
+    let runs = [
+        s.rpc("RunService/StartRun", start.clone()).await,
+        s.rpc("RunService/StartRun", start).await,
+    ];
     let runs = runs.each_ref().map(|started| text(&started["run"]["id"]));
     for crashes in 0..5 {
         s.start().await;
-        let starts = || fs::read_to_string(s.folder.path().join("starts")).map_or(0, |starts| starts.len());
-        until("the place to be taken", async || (starts() > crashes).then_some(())).await;
+        let starts =
+            || fs::read_to_string(s.folder.path().join("starts")).map_or(0, |starts| starts.len());
+        until("the place to be taken", async || {
+            (starts() > crashes).then_some(())
+        })
+        .await;
         // Time for the other to be claimed too.
         tokio::time::sleep(std::time::Duration::from_millis(500)).await;
         s.crash();
     }
     fs::write(s.folder.path().join("go"), "").unwrap();
-    let texts = [s.finished(runs[0]).await["text"].take(), s.finished(runs[1]).await["text"].take()];
+    let texts = [
+        s.finished(runs[0]).await["text"].take(),
+        s.finished(runs[1]).await["text"].take(),
+    ];
     assert!(texts.contains(&json!("done")), "{texts:?}");
 }

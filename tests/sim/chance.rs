@@ -17,13 +17,23 @@ pub const TOKENS_PER_CALL: u64 = 15;
 pub fn config(rng: &mut Rng) -> Config {
     let http = json!({ "url": "http://127.0.0.1/unused" });
     let extension = json!({ "extension": "code/f" });
-    let hooks: Value = ["before_model", "after_model", "before_tool", "after_tool", "on_handoff", "on_run_end"]
-        .into_iter()
-        .map(|hook| (hook, "code/f"))
-        .collect();
+    let hooks: Value = [
+        "before_model",
+        "after_model",
+        "before_tool",
+        "after_tool",
+        "on_handoff",
+        "on_run_end",
+    ]
+    .into_iter()
+    .map(|hook| (hook, "code/f"))
+    .collect();
     let mut agents = json!({ "far": { "description": "Remote", "remote": http } });
     for (name, other) in [("lead", "desk"), ("desk", "lead"), ("helper", "desk")] {
-        let handoff = match rng.choice(["", "remove_tool_calls", "last_user_message"]).unwrap() {
+        let handoff = match rng
+            .choice(["", "remove_tool_calls", "last_user_message"])
+            .unwrap()
+        {
             "" => json!(other),
             filter => json!({ "agent": other, "input_filter": filter }),
         };
@@ -46,7 +56,10 @@ pub fn config(rng: &mut Rng) -> Config {
         });
     }
     for agent in agents.as_object_mut().unwrap().values_mut() {
-        agent.as_object_mut().unwrap().retain(|_, value| !value.is_null());
+        agent
+            .as_object_mut()
+            .unwrap()
+            .retain(|_, value| !value.is_null());
     }
     let tools = json!({
         "read": { "http": http, "read_only": true },
@@ -70,13 +83,23 @@ pub fn new_run(rng: &mut Rng, team: &Team) -> NewRun {
         id: format!("run_{:032x}", rng.u128(..)),
         agent: "lead".to_owned(),
         session_id: "s".to_owned(),
-        max_subagent_depth: team.config.agents["lead"].local().unwrap().max_subagent_depth,
-        limits: Some(Limits { max_tokens, max_duration_ms: (rng.u32(..10) == 0).then_some(300), max_cost_usd: None }),
+        max_subagent_depth: team.config.agents["lead"]
+            .local()
+            .unwrap()
+            .max_subagent_depth,
+        limits: Some(Limits {
+            max_tokens,
+            max_duration_ms: (rng.u32(..10) == 0).then_some(300),
+            max_cost_usd: None,
+        }),
         ..RunContext::default()
     };
     NewRun {
         context: Some(context),
-        opening: Some(Opening { input: "go".to_owned(), ..Opening::default() }),
+        opening: Some(Opening {
+            input: "go".to_owned(),
+            ..Opening::default()
+        }),
         ..NewRun::default()
     }
 }
@@ -88,17 +111,29 @@ pub fn decision(rng: &mut Rng, approval: &Approval) -> Decision {
         ApprovalKind::OutcomeUnknown => rng.bool(),
         _ => true,
     };
-    Decision { approved, result: (approved && supplies).then(|| "supplied".to_owned()), ..Decision::default() }
+    Decision {
+        approved,
+        result: (approved && supplies).then(|| "supplied".to_owned()),
+        ..Decision::default()
+    }
 }
 
 pub fn outcome(rng: &mut Rng, effect: &Effect) -> Input {
     let fails = rng.u32(..20) == 0;
-    let usage =
-        Usage { input_tokens: Some(10), output_tokens: Some(TOKENS_PER_CALL - 10), model_calls: 1, ..Usage::default() };
+    let usage = Usage {
+        input_tokens: Some(10),
+        output_tokens: Some(TOKENS_PER_CALL - 10),
+        model_calls: 1,
+        ..Usage::default()
+    };
     match effect {
         Effect::AskModel(_) if fails => Input::Model(Err(Code::ProviderFailed.because("down"))),
         Effect::AskModel(prompt) => {
-            let count = if rng.u32(..4) == 0 { 0 } else { rng.usize(1..4) };
+            let count = if rng.u32(..4) == 0 {
+                0
+            } else {
+                rng.usize(1..4)
+            };
             let calls = (0..count).map(|_| requested_call(rng, prompt)).collect();
             let (text, finish_reason) = ("said".to_owned(), FinishReason::Stop.into());
             Input::Model(Ok(Reply {
@@ -110,19 +145,33 @@ pub fn outcome(rng: &mut Rng, effect: &Effect) -> Input {
                 ..Reply::default()
             }))
         }
-        Effect::CallTool(call) => {
-            Input::Tool(call.result(if fails { Err(Code::ToolFailed.because("down")) } else { Ok("ok".to_owned()) }))
-        }
+        Effect::CallTool(call) => Input::Tool(call.result(if fails {
+            Err(Code::ToolFailed.because("down"))
+        } else {
+            Ok("ok".to_owned())
+        })),
         Effect::Reserve(call) => {
-            let outcome = if fails { Err(Code::ToolFailed.because("down")) } else { Ok(()) };
-            Input::Reserved { call_id: call.id.clone(), outcome }
+            let outcome = if fails {
+                Err(Code::ToolFailed.because("down"))
+            } else {
+                Ok(())
+            };
+            Input::Reserved {
+                call_id: call.id.clone(),
+                outcome,
+            }
         }
         Effect::Discover { .. } => Input::Discovered(Ok(Vec::new())),
         Effect::Consult(consult) => {
-            let replacement =
-                if let Question::BeforeTool(_) = consult.question { Answer::Result } else { Answer::Text };
+            let replacement = if let Question::BeforeTool(_) = consult.question {
+                Answer::Result
+            } else {
+                Answer::Text
+            };
             Input::Ruled(consult.ruling(match rng.u32(..400) {
-                0..=2 => Some(Answer::Failure(Code::ExtensionFailed.because("down").into())),
+                0..=2 => Some(Answer::Failure(
+                    Code::ExtensionFailed.because("down").into(),
+                )),
                 3..=6 => Some(Answer::Refusal("no".to_owned())),
                 7..=20 => Some(replacement("true".to_owned())),
                 _ => None,
@@ -143,16 +192,34 @@ pub fn outcome(rng: &mut Rng, effect: &Effect) -> Input {
                 subagent_path: Vec::new(),
                 roles: Vec::new(),
             };
-            let answer = RemoteEnd::Answered { reason: FinishReason::Stop, text: "said".to_owned(), object_json: None };
-            let (end, usage) = if rng.bool() { (RemoteEnd::Paused(ask), None) } else { (answer, Some(usage)) };
-            Input::Remote(RemoteReply { end: Ok(end), usage, attached: None })
+            let answer = RemoteEnd::Answered {
+                reason: FinishReason::Stop,
+                text: "said".to_owned(),
+                object_json: None,
+            };
+            let (end, usage) = if rng.bool() {
+                (RemoteEnd::Paused(ask), None)
+            } else {
+                (answer, Some(usage))
+            };
+            Input::Remote(RemoteReply {
+                end: Ok(end),
+                usage,
+                attached: None,
+            })
         }
     }
 }
 
 fn requested_call(rng: &mut Rng, prompt: &Prompt) -> RequestedCall {
     let offered = prompt.tools.iter().map(|tool| tool.name.as_str());
-    let name = rng.choice(offered.chain(["task", "task", "task", "task", "invented"]).collect::<Vec<_>>()).unwrap();
+    let name = rng
+        .choice(
+            offered
+                .chain(["task", "task", "task", "task", "invented"])
+                .collect::<Vec<_>>(),
+        )
+        .unwrap();
     let task_id = format!("task_{}", rng.u32(1..4));
     let arguments = match name {
         _ if rng.u32(..30) == 0 => json!("not an object"),
@@ -169,5 +236,9 @@ fn requested_call(rng: &mut Rng, prompt: &Prompt) -> RequestedCall {
         "consult" => json!({ "prompt": "advise" }),
         _ => Value::Object(Default::default()),
     };
-    RequestedCall { name: name.to_owned(), arguments: arguments.to_string(), ..RequestedCall::default() }
+    RequestedCall {
+        name: name.to_owned(),
+        arguments: arguments.to_string(),
+        ..RequestedCall::default()
+    }
 }

@@ -21,7 +21,13 @@ pub struct Database {
 impl Database {
     pub fn open(first: &NewRun) -> Self {
         let ledger = Ledger::open(first, None, 0).unwrap();
-        Self { ledger, tasks: BTreeMap::new(), approvals: BTreeMap::new(), events: Vec::new(), log: HashMap::new() }
+        Self {
+            ledger,
+            tasks: BTreeMap::new(),
+            approvals: BTreeMap::new(),
+            events: Vec::new(),
+            log: HashMap::new(),
+        }
     }
 
     pub fn follow_with(&mut self, next: &NewRun, now: i64) {
@@ -43,16 +49,23 @@ impl Database {
             self.events.extend(self.ledger.events(&row.record));
             if !row.record.entries.is_empty() {
                 let records = self.log.entry(row.conversation).or_default();
-                assert_eq!(records.len(), row.position as usize, "a conversation has one writer and no gaps");
+                assert_eq!(
+                    records.len(),
+                    row.position as usize,
+                    "a conversation has one writer and no gaps"
+                );
                 records.push(row.record);
             }
         }
         if forget {
-            let pending = self
-                .approvals
-                .values()
-                .filter(|stored| stored.approval.as_ref().unwrap().state() == ApprovalState::Pending);
-            self.ledger = Ledger::restore(self.ledger.stored().clone(), self.tasks.values().cloned(), pending.cloned());
+            let pending = self.approvals.values().filter(|stored| {
+                stored.approval.as_ref().unwrap().state() == ApprovalState::Pending
+            });
+            self.ledger = Ledger::restore(
+                self.ledger.stored().clone(),
+                self.tasks.values().cloned(),
+                pending.cloned(),
+            );
         }
     }
 
@@ -60,16 +73,29 @@ impl Database {
     pub fn replay(&self, prefix: Prefix, mut base: Option<Prefix>) -> Conversation {
         let mut lineage = Vec::new();
         let mut next = Some(prefix);
-        while let Some(Prefix { conversation, length }) = next {
-            let records = self.log.get(&conversation).map_or(&[][..], |records| &records[..length as usize]);
-            next = match records.first().and_then(|record| record.entries[0].kind.as_ref()) {
+        while let Some(Prefix {
+            conversation,
+            length,
+        }) = next
+        {
+            let records = self
+                .log
+                .get(&conversation)
+                .map_or(&[][..], |records| &records[..length as usize]);
+            next = match records
+                .first()
+                .and_then(|record| record.entries[0].kind.as_ref())
+            {
                 Some(entry::Kind::TurnBegan(began)) => began.base.clone(),
                 _ => base.take(),
             };
             lineage.insert(0, records.to_vec());
         }
         let mut conversation = Conversation::default();
-        lineage.into_iter().flatten().for_each(|record| conversation.replay(record));
+        lineage
+            .into_iter()
+            .flatten()
+            .for_each(|record| conversation.replay(record));
         conversation
     }
 }

@@ -1,7 +1,9 @@
-//! The agent loop and the store's rules together, on simulated time, under every interleaving that a seed picks.
+//! The agent loop and the store's rules together, on simulated time, under every interleaving that
+//! a seed picks.
 //!
-//! Teams, replies, decisions and cancels are random. A process can die before or after any commit, repeat a commit,
-//! or lose its lease and carry on; the store can forget all but the rows that it wrote.
+//! Teams, replies, decisions and cancels are random. A process can die before or after any commit,
+//! repeat a commit, or lose its lease and carry on; the store can forget all but the rows that it
+//! wrote.
 
 mod chance;
 mod checks;
@@ -33,7 +35,9 @@ proptest! {
 /// Guards against a generator that stops reaching the cases that matter.
 #[test]
 fn the_simulation_reaches_every_kind_of_event() {
-    let seen: String = (0..100).map(|seed| format!("{:?}", simulate(seed))).collect();
+    let seen: String = (0..100)
+        .map(|seed| format!("{:?}", simulate(seed)))
+        .collect();
     let wanted = [
         "Handoff",
         "RunPaused",
@@ -82,7 +86,14 @@ fn simulate(seed: u64) -> Vec<retinue_proto::api::Event> {
     let mut rng = Rng::with_seed(seed);
     let team = Arc::new(Team::new(chance::config(&mut rng)));
     let db = Database::open(&chance::new_run(&mut rng, &team));
-    let mut sim = Simulation { rng, now: 0, team, db, holders: Vec::new(), sent: HashMap::new() };
+    let mut sim = Simulation {
+        rng,
+        now: 0,
+        team,
+        db,
+        holders: Vec::new(),
+        sent: HashMap::new(),
+    };
     let mut all_events = Vec::new();
     for _ in 0..3 {
         let moves = (0..MAX_MOVES).take_while(|_| sim.make_a_move()).count();
@@ -91,7 +102,8 @@ fn simulate(seed: u64) -> Vec<retinue_proto::api::Event> {
         all_events.append(&mut sim.db.events);
         sim.holders.clear();
         sim.sent.clear();
-        sim.db.follow_with(&chance::new_run(&mut sim.rng, &sim.team), sim.now);
+        sim.db
+            .follow_with(&chance::new_run(&mut sim.rng, &sim.team), sim.now);
     }
     all_events
 }
@@ -105,7 +117,9 @@ impl Simulation {
             0 => self.db.ledger.cancel(self.now),
             1..=12 if holder < self.holders.len() => {
                 let Holder { claim, commits, .. } = &self.holders[holder];
-                self.db.ledger.expire(claim, *commits, self.rng.bool(), self.now)
+                self.db
+                    .ledger
+                    .expire(claim, *commits, self.rng.bool(), self.now)
             }
             13..=60 => self.decide(),
             61..=160 => self.db.ledger.tick(self.now),
@@ -122,20 +136,49 @@ impl Simulation {
 
     fn decide(&mut self) {
         if let Some(approval) = self.rng.choice(self.db.ledger.describe().pending_approvals) {
-            self.db.ledger.decide(&approval.id, chance::decision(&mut self.rng, &approval), self.now);
+            self.db.ledger.decide(
+                &approval.id,
+                chance::decision(&mut self.rng, &approval),
+                self.now,
+            );
         }
     }
 
     fn claim(&mut self) {
-        let runnable: Vec<_> = self.db.ledger.runnable().map(|(task, _)| task.number).collect();
-        let Some(assignment) = self.rng.choice(runnable).and_then(|task| self.db.ledger.claim(task, 1, 1000)) else {
+        let runnable: Vec<_> = self
+            .db
+            .ledger
+            .runnable()
+            .map(|(task, _)| task.number)
+            .collect();
+        let Some(assignment) = self
+            .rng
+            .choice(runnable)
+            .and_then(|task| self.db.ledger.claim(task, 1, 1000))
+        else {
             return;
         };
-        let own = Prefix { conversation: assignment.brief.clone().unwrap().conversation, length: assignment.length };
-        let log = self.db.replay(own, assignment.opening.as_ref().and_then(|opening| opening.base.clone()));
+        let own = Prefix {
+            conversation: assignment.brief.clone().unwrap().conversation,
+            length: assignment.length,
+        };
+        let log = self.db.replay(
+            own,
+            assignment
+                .opening
+                .as_ref()
+                .and_then(|opening| opening.base.clone()),
+        );
         let claim = assignment.claim.clone().unwrap();
         let machine = Machine::new(self.team.clone(), assignment, log, self.now);
-        self.holders.push(Holder { claim, machine, commits: 0, in_flight: Vec::new(), wake_at: None, has_news: true });
+        self.holders.push(Holder {
+            claim,
+            machine,
+            commits: 0,
+            in_flight: Vec::new(),
+            wake_at: None,
+            has_news: true,
+        });
     }
 
     fn work(&mut self, index: usize) {
@@ -143,21 +186,38 @@ impl Simulation {
         let standing = self.db.ledger.standing(&holder.claim);
         let is_due = holder.has_news || holder.wake_at.is_some_and(|at| at <= self.now);
         match self.rng.u32(..100) {
-            0 => return self.db.ledger.expire(&holder.claim, holder.commits, true, self.now),
-            1..=20 if standing != Standing::Held => return self.hand_in_late_results(holder, standing),
-            1..=20 => holder.machine.handle(Input::Signalled(self.db.ledger.verdict(&holder.claim, false)), self.now),
+            0 => {
+                return self
+                    .db
+                    .ledger
+                    .expire(&holder.claim, holder.commits, true, self.now);
+            }
+            1..=20 if standing != Standing::Held => {
+                return self.hand_in_late_results(holder, standing);
+            }
+            1..=20 => holder.machine.handle(
+                Input::Signalled(self.db.ledger.verdict(&holder.claim, false)),
+                self.now,
+            ),
             21 => {
                 holder.in_flight.retain(|effect| !effect.is_droppable());
                 holder.machine.handle(Input::Drain, self.now);
             }
             _ if is_due && self.rng.bool() => return self.poll(holder),
             _ if !holder.in_flight.is_empty() => {
-                let effect = holder.in_flight.swap_remove(self.rng.usize(..holder.in_flight.len()));
-                holder.machine.handle(chance::outcome(&mut self.rng, &effect), self.now);
+                let effect = holder
+                    .in_flight
+                    .swap_remove(self.rng.usize(..holder.in_flight.len()));
+                holder
+                    .machine
+                    .handle(chance::outcome(&mut self.rng, &effect), self.now);
             }
             _ => {}
         }
-        self.holders.push(Holder { has_news: true, ..holder });
+        self.holders.push(Holder {
+            has_news: true,
+            ..holder
+        });
     }
 
     fn poll(&mut self, mut holder: Holder) {
@@ -165,7 +225,11 @@ impl Simulation {
         (holder.wake_at, holder.has_news) = (plan.wake_at, plan.commit.is_some());
         if let Some(commit) = plan.commit {
             holder.commits += 1;
-            let commit = Commit { claim: Some(holder.claim.clone()), sequence: holder.commits, ..commit };
+            let commit = Commit {
+                claim: Some(holder.claim.clone()),
+                sequence: holder.commits,
+                ..commit
+            };
             let standing = self.db.ledger.commit(&commit, self.now);
             if self.rng.u32(..10) == 0 {
                 self.db.write(true);
@@ -174,16 +238,30 @@ impl Simulation {
             self.db.write(false);
             match standing {
                 Standing::Held if self.rng.u32(..30) == 0 => {
-                    return self.db.ledger.expire(&holder.claim, holder.commits, true, self.now);
+                    return self
+                        .db
+                        .ledger
+                        .expire(&holder.claim, holder.commits, true, self.now);
                 }
-                Standing::Held => holder
-                    .machine
-                    .handle(Input::Accepted(self.db.ledger.verdict(&holder.claim, commit.report_children)), self.now),
+                Standing::Held => holder.machine.handle(
+                    Input::Accepted(
+                        self.db
+                            .ledger
+                            .verdict(&holder.claim, commit.report_children),
+                    ),
+                    self.now,
+                ),
                 Standing::Released => {
                     let conversation = holder.machine.brief().conversation.clone();
                     let (live, length) = holder.machine.into_conversation();
                     return assert_eq!(
-                        self.db.replay(Prefix { conversation, length }, None),
+                        self.db.replay(
+                            Prefix {
+                                conversation,
+                                length
+                            },
+                            None
+                        ),
                         live,
                         "a replay gives the same state"
                     );
@@ -194,9 +272,16 @@ impl Simulation {
         for effect in plan.effects {
             checks::effect(&self.db, &effect);
             match &effect {
-                Effect::CallTool(call) if !call.tool.repeatable => *self.sent.entry(call.id.clone()).or_default() += 1,
-                Effect::CallRemote(call) if !matches!(call.request, RemoteRequest::Abandon { .. }) => {
-                    *self.sent.entry(holder.machine.started_by().unwrap().to_owned()).or_default() += 1
+                Effect::CallTool(call) if !call.tool.repeatable => {
+                    *self.sent.entry(call.id.clone()).or_default() += 1
+                }
+                Effect::CallRemote(call)
+                    if !matches!(call.request, RemoteRequest::Abandon { .. }) =>
+                {
+                    *self
+                        .sent
+                        .entry(holder.machine.started_by().unwrap().to_owned())
+                        .or_default() += 1
                 }
                 _ => {}
             }
@@ -206,9 +291,15 @@ impl Simulation {
     }
 
     fn hand_in_late_results(&mut self, holder: Holder, standing: Standing) {
-        for effect in holder.in_flight.iter().filter(|_| standing == Standing::Lost) {
+        for effect in holder
+            .in_flight
+            .iter()
+            .filter(|_| standing == Standing::Lost)
+        {
             if let Input::Tool(result) = chance::outcome(&mut self.rng, effect) {
-                self.db.ledger.accept_late_result(holder.claim.task, result, self.now);
+                self.db
+                    .ledger
+                    .accept_late_result(holder.claim.task, result, self.now);
             }
         }
     }

@@ -34,13 +34,18 @@ pub enum Question {
     ResolveAgent(ResolveAgentRequest),
     /// Answered with text, an item to a line.
     Recall(RecallRequest),
-    /// A condition that may be slow, with its variables. Answered with its value as JSON, if it has one.
+    /// A condition that may be slow, with its variables. Answered with its value as JSON, if it has
+    /// one.
     Evaluate(Expression, Value),
 }
 
 impl Consult {
     pub fn ruling(&self, answer: Option<Answer>) -> Ruling {
-        Ruling { key: self.key.clone(), lasting: self.lasting, answer }
+        Ruling {
+            key: self.key.clone(),
+            lasting: self.lasting,
+            answer,
+        }
     }
 }
 
@@ -48,9 +53,17 @@ impl Consult {
 pub fn shelf(run: &RunContext, slot: &str, scope: MemoryScope) -> Option<Shelf> {
     let (owner, principal) = match scope {
         MemoryScope::Session if run.session_id.is_empty() => return None,
-        MemoryScope::Session => (Shelf::owner_of_session(&run.session_id), run.owner_of_session()),
+        MemoryScope::Session => (
+            Shelf::owner_of_session(&run.session_id),
+            run.owner_of_session(),
+        ),
         MemoryScope::Principal => (Shelf::owner_of_principal(run.principal()), run.principal()),
         MemoryScope::Tenant => (Shelf::owner_prefix(api::MemoryScope::Tenant).to_owned(), ""),
     };
-    Some(Shelf { tenant: run.tenant().to_owned(), owner, slot: slot.to_owned(), principal: principal.to_owned() })
+    Some(Shelf {
+        tenant: run.tenant().to_owned(),
+        owner,
+        slot: slot.to_owned(),
+        principal: principal.to_owned(),
+    })
 }

@@ -7,9 +7,10 @@ use retinue_proto::{
     Code,
     api::{self, ApprovalKind, Decision, FinishReason, TaskStatus, Usage},
     mesh::{
-        ApprovalAsked, ApprovalSettled, ArgumentsScreened, CallResult, Compacted, Conclusion, Entry, HandedOff,
-        HistoryScreened, InputScreened, Outcome, Overflowed, Prefix, Record, RemoteAttached, Reply, Ruling, StepEnded,
-        TaskEnded, TaskSpawned, TurnBegan, entry::Kind, ruling::Answer,
+        ApprovalAsked, ApprovalSettled, ArgumentsScreened, CallResult, Compacted, Conclusion,
+        Entry, HandedOff, HistoryScreened, InputScreened, Outcome, Overflowed, Prefix, Record,
+        RemoteAttached, Reply, Ruling, StepEnded, TaskEnded, TaskSpawned, TurnBegan, entry::Kind,
+        ruling::Answer,
     },
     time::Millis,
 };
@@ -82,7 +83,8 @@ pub(crate) struct Turn {
 pub(crate) struct Step {
     pub reply: Option<Reply>,
     pub calls: IndexMap<String, Call>,
-    /// Each time that the provider found the conversation too long. The last window is believed once it has worked.
+    /// Each time that the provider found the conversation too long. The last window is believed
+    /// once it has worked.
     pub overflows: Vec<Overflowed>,
 }
 
@@ -112,7 +114,8 @@ pub(crate) enum Screening {
     NotWithheld,
     /// They are not in the log yet.
     Withheld,
-    /// The log has what the guardrails left of them. `checks` is a digest of the hooks and guardrails of that time.
+    /// The log has what the guardrails left of them. `checks` is a digest of the hooks and
+    /// guardrails of that time.
     Done { checks: String },
 }
 
@@ -158,7 +161,10 @@ impl Delegation {
     /// The task's conversation: all that is stored, if it is still being written.
     pub fn conversation(&self) -> Prefix {
         let length = self.ended.as_ref().map_or(u32::MAX, |ended| ended.length);
-        Prefix { conversation: self.spawned.conversation.clone(), length }
+        Prefix {
+            conversation: self.spawned.conversation.clone(),
+            length,
+        }
     }
 
     pub(crate) fn outcome(&self) -> Option<&Outcome> {
@@ -166,7 +172,9 @@ impl Delegation {
     }
 
     pub fn describe(&self, now: Millis) -> api::Task {
-        let status = self.outcome().map_or(TaskStatus::Running, |outcome| outcome.finish_reason().task_status());
+        let status = self.outcome().map_or(TaskStatus::Running, |outcome| {
+            outcome.finish_reason().task_status()
+        });
         let until = self.ended.as_ref().map_or(now, |ended| ended.ended_at);
         api::Task {
             task_id: self.spawned.task_id.clone(),
@@ -174,22 +182,35 @@ impl Delegation {
             status: status.into(),
             description: self.spawned.description.clone(),
             elapsed_ms: (until - self.started_at).max(0) as u64,
-            error: self.failure().filter(|_| status == TaskStatus::Failed).map(Into::into),
+            error: self
+                .failure()
+                .filter(|_| status == TaskStatus::Failed)
+                .map(Into::into),
             run_id: self.run_id.clone(),
         }
     }
 }
 
 impl Conversation {
-    /// Folds in the next record. A conversation's records follow those of the one that it branched from.
+    /// Folds in the next record. A conversation's records follow those of the one that it branched
+    /// from.
     pub fn replay(&mut self, record: Record) {
-        record.entries.into_iter().for_each(|entry| self.apply(entry));
+        record
+            .entries
+            .into_iter()
+            .for_each(|entry| self.apply(entry));
     }
 
     /// The model's view, followed by the reply whose calls are still open.
     pub fn messages(&self) -> Vec<api::Message> {
         let mut messages = self.view.messages();
-        messages.extend(self.turn.step.iter().filter_map(|step| step.reply.as_ref()).map(assistant_message));
+        messages.extend(
+            self.turn
+                .step
+                .iter()
+                .filter_map(|step| step.reply.as_ref())
+                .map(assistant_message),
+        );
         messages
     }
 
@@ -238,13 +259,17 @@ impl Conversation {
             Kind::CallSent(sent) => self.set_phase(&sent.call_id, Phase::Sent),
             Kind::ApprovalAsked(asked) => {
                 self.turn.approvals += 1;
-                self.call_mut(&asked.call_id).into_iter().for_each(|call| call.approvals += 1);
+                self.call_mut(&asked.call_id)
+                    .into_iter()
+                    .for_each(|call| call.approvals += 1);
                 self.set_phase(&asked.call_id.clone(), Phase::Asked(asked));
             }
             Kind::ApprovalSettled(settled) => self.settle_approval(settled),
             Kind::TaskSpawned(spawned) => self.spawn_task(spawned, entry.at),
             Kind::TaskEnded(ended) => self.end_task(ended),
-            Kind::CallEnded(result) => self.set_phase(&result.call_id.clone(), Phase::Ended(result)),
+            Kind::CallEnded(result) => {
+                self.set_phase(&result.call_id.clone(), Phase::Ended(result))
+            }
             Kind::StepEnded(ended) => self.end_step(ended),
             Kind::ArgumentsScreened(screened) => self.admit_arguments(screened),
             Kind::HistoryScreened(screened) => self.admit_history(screened),
@@ -256,19 +281,26 @@ impl Conversation {
             Kind::Drifted(drift) => self.turn.fingerprint = drift.fingerprint,
             Kind::Concluded(conclusion) => self.turn.conclusion = Some(conclusion),
             Kind::Ruled(ruling) => drop(self.turn.rulings.insert(ruling.key.clone(), ruling)),
-            Kind::CallReturned(result) => self.set_phase(&result.call_id.clone(), Phase::Returned(result)),
+            Kind::CallReturned(result) => {
+                self.set_phase(&result.call_id.clone(), Phase::Returned(result))
+            }
             Kind::InputScreened(screened) => self.admit_input(screened),
             Kind::OutputScreened(passed) => {
                 if let Some(reply) = self.turn.step.as_mut().and_then(|step| step.reply.as_mut()) {
                     self.turn.last_text.clone_from(&passed.text);
                     (reply.text, reply.withheld) = (passed.text, false);
                 } else if self.turn.remote_answer.take().is_some() {
-                    self.take_reply(Reply { text: passed.text, ..Reply::default() });
+                    self.take_reply(Reply {
+                        text: passed.text,
+                        ..Reply::default()
+                    });
                 }
             }
-            Kind::Overflowed(overflowed) => {
-                self.turn.step.iter_mut().for_each(|step| step.overflows.push(overflowed.clone()))
-            }
+            Kind::Overflowed(overflowed) => self
+                .turn
+                .step
+                .iter_mut()
+                .for_each(|step| step.overflows.push(overflowed.clone())),
             Kind::Compacted(compacted) => self.compact(compacted),
             Kind::RemoteAttached(attached) => self.attach(attached),
             Kind::Retried(_) | Kind::TurnEnded(_) => {}
@@ -281,19 +313,29 @@ impl Conversation {
         }
         self.view.coverage.suspend(self.view.items.len());
         if began.base.is_some() {
-            // A branch inherits what was said, but no tasks: two conversations could then resume the same one.
-            *self =
-                Self { view: mem::take(&mut self.view), last_task_number: self.last_task_number, ..Self::default() };
+            // A branch inherits what was said, but no tasks: two conversations could then resume
+            // the same one.
+            *self = Self {
+                view: mem::take(&mut self.view),
+                last_task_number: self.last_task_number,
+                ..Self::default()
+            };
         }
         self.target.take_if(|target| target.agent != began.agent);
         self.attached.task_id.clear();
         if !began.withheld {
-            self.view.push(Item::User(began.input.clone(), began.images.clone()));
+            self.view
+                .push(Item::User(began.input.clone(), began.images.clone()));
         }
-        let remote = began
-            .task
-            .is_some_and(|task| task.remote)
-            .then(|| (Call { phase: Phase::Open, ..Call::default() }, RemoteRequest::Message(began.input.clone())));
+        let remote = began.task.is_some_and(|task| task.remote).then(|| {
+            (
+                Call {
+                    phase: Phase::Open,
+                    ..Call::default()
+                },
+                RemoteRequest::Message(began.input.clone()),
+            )
+        });
         self.turn = Turn {
             run_id: began.run_id,
             input: began.input,
@@ -310,9 +352,16 @@ impl Conversation {
     fn close_abandoned_turn(&mut self, at: Millis) {
         self.end_step(StepEnded::default());
         for task in self.tasks.values_mut().filter(|task| task.ended.is_none()) {
-            let outcome = Outcome { finish_reason: FinishReason::Aborted.into(), ..Outcome::default() };
-            task.ended =
-                Some(TaskEnded { outcome: Some(outcome), length: u32::MAX, ended_at: at, ..TaskEnded::default() });
+            let outcome = Outcome {
+                finish_reason: FinishReason::Aborted.into(),
+                ..Outcome::default()
+            };
+            task.ended = Some(TaskEnded {
+                outcome: Some(outcome),
+                length: u32::MAX,
+                ended_at: at,
+                ..TaskEnded::default()
+            });
         }
     }
 
@@ -328,21 +377,47 @@ impl Conversation {
         }
     }
 
-    fn admit_input(&mut self, InputScreened { text, blocked, agents }: InputScreened) {
+    fn admit_input(
+        &mut self,
+        InputScreened {
+            text,
+            blocked,
+            agents,
+        }: InputScreened,
+    ) {
         self.turn.screened_by.extend(agents);
         let rewritten = text.map(|text| self.turn.input = text).is_some();
         match self.turn.withheld.take() {
-            Some(images) => {
-                self.view.push(Item::User(self.turn.input.clone(), if blocked { Vec::new() } else { images }))
-            }
-            None if rewritten => self.view.replace_last_user_message(&self.turn.input, !blocked),
+            Some(images) => self.view.push(Item::User(
+                self.turn.input.clone(),
+                if blocked { Vec::new() } else { images },
+            )),
+            None if rewritten => self
+                .view
+                .replace_last_user_message(&self.turn.input, !blocked),
             None => {}
         }
     }
 
-    fn admit_arguments(&mut self, ArgumentsScreened { call_id, arguments_json, checks }: ArgumentsScreened) {
-        let Some(Step { reply: Some(reply), calls, .. }) = &mut self.turn.step else { return };
-        let Some((index, _, call)) = calls.get_full_mut(&call_id) else { return };
+    fn admit_arguments(
+        &mut self,
+        ArgumentsScreened {
+            call_id,
+            arguments_json,
+            checks,
+        }: ArgumentsScreened,
+    ) {
+        let Some(Step {
+            reply: Some(reply),
+            calls,
+            ..
+        }) = &mut self.turn.step
+        else {
+            return;
+        };
+        let Some((index, _, call)) = calls.get_full_mut(&call_id) else {
+            return;
+        };
         call.screening = Screening::Done { checks };
         if let Some(edit) = call.edits.last_mut() {
             *edit = arguments_json;
@@ -354,15 +429,32 @@ impl Conversation {
 
     fn admit_history(&mut self, screened: HistoryScreened) {
         self.view.replace(screened.replacements);
-        self.view.coverage.extend(screened.guards, screened.items as usize, self.view.items.len());
-        if let (Some(target), Some(arguments)) = (&mut self.target, screened.transfer_arguments_json) {
+        self.view.coverage.extend(
+            screened.guards,
+            screened.items as usize,
+            self.view.items.len(),
+        );
+        if let (Some(target), Some(arguments)) =
+            (&mut self.target, screened.transfer_arguments_json)
+        {
             target.arguments_json = arguments;
         }
     }
 
-    fn compact(&mut self, Compacted { event, items, keep_chars, usage }: Compacted) {
+    fn compact(
+        &mut self,
+        Compacted {
+            event,
+            items,
+            keep_chars,
+            usage,
+        }: Compacted,
+    ) {
         usage.iter().for_each(|usage| self.turn.usage.add(usage));
-        match event.map(|event| event.summary).filter(|summary| !summary.is_empty()) {
+        match event
+            .map(|event| event.summary)
+            .filter(|summary| !summary.is_empty())
+        {
             Some(summary) => self.view.summarise(items as usize, summary),
             None => self.view.prune(items as usize, keep_chars as usize),
         }
@@ -372,25 +464,47 @@ impl Conversation {
         if let Some(usage) = &reply.usage {
             self.turn.usage.add(usage);
         }
-        self.turn.last_text = if reply.withheld { String::new() } else { reply.text.clone() };
+        self.turn.last_text = if reply.withheld {
+            String::new()
+        } else {
+            reply.text.clone()
+        };
         let Some(step) = &mut self.turn.step else {
             if reply.withheld {
                 return self.turn.remote_answer = Some(reply);
             }
             // A remote's replies belong to no step, and those at its pauses only carry usage.
             if !reply.text.is_empty() {
-                self.view.push(Item::Step { author: self.turn.agent.clone(), reply, results: Vec::new() });
+                self.view.push(Item::Step {
+                    author: self.turn.agent.clone(),
+                    reply,
+                    results: Vec::new(),
+                });
             }
             return;
         };
-        self.windows.extend(step.overflows.pop().map(|tried| (tried.model, tried.window)));
+        self.windows.extend(
+            step.overflows
+                .pop()
+                .map(|tried| (tried.model, tried.window)),
+        );
         for call in &reply.calls {
             self.turn.calls += 1;
-            let screening = if call.withheld { Screening::Withheld } else { Screening::NotWithheld };
+            let screening = if call.withheld {
+                Screening::Withheld
+            } else {
+                Screening::NotWithheld
+            };
             let (name, arguments) = (call.name.clone(), call.arguments.clone());
             step.calls.insert(
                 call.id.clone(),
-                Call { number: self.turn.calls, name, arguments, screening, ..Call::default() },
+                Call {
+                    number: self.turn.calls,
+                    name,
+                    arguments,
+                    screening,
+                    ..Call::default()
+                },
             );
         }
         step.reply = Some(reply);
@@ -398,20 +512,34 @@ impl Conversation {
 
     fn settle_approval(&mut self, settled: ApprovalSettled) {
         let decision = settled.decision.unwrap_or_default();
-        let Some(call) = self.call_mut(&settled.call_id) else { return };
-        let Phase::Asked(asked) = call.phase.clone() else { return };
+        let Some(call) = self.call_mut(&settled.call_id) else {
+            return;
+        };
+        let Phase::Asked(asked) = call.phase.clone() else {
+            return;
+        };
         if let Some(edit) = &decision.arguments_json {
-            call.screening = if edit.is_empty() { Screening::Withheld } else { Screening::NotWithheld };
+            call.screening = if edit.is_empty() {
+                Screening::Withheld
+            } else {
+                Screening::NotWithheld
+            };
             call.edits.push(edit.clone());
         }
-        call.has_persons_words |= !decision.approved || decision.result.is_some() || decision.arguments_json.is_some();
+        call.has_persons_words |=
+            !decision.approved || decision.result.is_some() || decision.arguments_json.is_some();
         call.phase = Phase::Decided(asked.clone(), decision.clone());
         let name = call.name.clone();
         match &mut self.turn.remote {
             Some((_, request)) if !asked.remote_id.is_empty() => {
-                *request = RemoteRequest::Decision { kind: asked.kind(), remote_id: asked.remote_id, decision };
+                *request = RemoteRequest::Decision {
+                    kind: asked.kind(),
+                    remote_id: asked.remote_id,
+                    decision,
+                };
             }
-            // Only a person's plain yes: a rule speaks for one call, and an edit says that the call was wrong.
+            // Only a person's plain yes: a rule speaks for one call, and an edit says that the call
+            // was wrong.
             None if asked.kind() == ApprovalKind::Tool
                 && decision.approved
                 && decision.arguments_json.is_none()
@@ -424,18 +552,30 @@ impl Conversation {
     }
 
     fn spawn_task(&mut self, spawned: TaskSpawned, at: Millis) {
-        let number = spawned.task_id.strip_prefix("task_").and_then(|number| number.parse().ok());
+        let number = spawned
+            .task_id
+            .strip_prefix("task_")
+            .and_then(|number| number.parse().ok());
         self.last_task_number = self.last_task_number.max(number.unwrap_or_default());
         self.set_phase(&spawned.call_id, Phase::Delegated(spawned.task_id.clone()));
         if spawned.background && !self.turn.background.contains(&spawned.task_id) {
             self.turn.background.push(spawned.task_id.clone());
         }
-        let task = Delegation { spawned, run_id: self.turn.run_id.clone(), started_at: at, ended: None };
+        let task = Delegation {
+            spawned,
+            run_id: self.turn.run_id.clone(),
+            started_at: at,
+            ended: None,
+        };
         self.tasks.insert(task.spawned.task_id.clone(), task);
     }
 
     fn end_task(&mut self, ended: TaskEnded) {
-        if let Some(usage) = ended.outcome.as_ref().and_then(|outcome| outcome.usage.as_ref()) {
+        if let Some(usage) = ended
+            .outcome
+            .as_ref()
+            .and_then(|outcome| outcome.usage.as_ref())
+        {
             self.turn.usage.add(usage);
         }
         if let Some(task) = self.tasks.get_mut(&ended.task_id) {
@@ -443,9 +583,23 @@ impl Conversation {
         }
     }
 
-    fn end_step(&mut self, StepEnded { cuts, provider_json, .. }: StepEnded) {
+    fn end_step(
+        &mut self,
+        StepEnded {
+            cuts,
+            provider_json,
+            ..
+        }: StepEnded,
+    ) {
         self.turn.rulings.retain(|_, ruling| ruling.lasting);
-        let Some(Step { reply: Some(mut reply), calls, .. }) = self.turn.step.take() else { return };
+        let Some(Step {
+            reply: Some(mut reply),
+            calls,
+            ..
+        }) = self.turn.step.take()
+        else {
+            return;
+        };
         if mem::take(&mut reply.withheld) {
             reply.text.clear();
         }
@@ -456,20 +610,39 @@ impl Conversation {
         let shown = |(id, call): (String, Call)| {
             let mut result = match call.phase {
                 Phase::Ended(result) => result,
-                _ => results::failure(&id, &call.name, Code::Cancelled.because("The run ended first.").into()),
+                _ => results::failure(
+                    &id,
+                    &call.name,
+                    Code::Cancelled.because("The run ended first.").into(),
+                ),
             };
             let mut content = match cuts.get(&id) {
-                Some(limit) => results::cut(&result.content, result.footer_bytes as usize, *limit as usize),
+                Some(limit) => results::cut(
+                    &result.content,
+                    result.footer_bytes as usize,
+                    *limit as usize,
+                ),
                 None => mem::take(&mut result.content),
             };
             if let Some(edited) = call.edits.last() {
-                content += &format!("\n[A reviewer changed the arguments to: {}]", results::clip(edited, 2000));
+                content += &format!(
+                    "\n[A reviewer changed the arguments to: {}]",
+                    results::clip(edited, 2000)
+                );
             }
-            Shown { content, is_error: result.error.is_some(), has_persons_words: call.has_persons_words }
+            Shown {
+                content,
+                is_error: result.error.is_some(),
+                has_persons_words: call.has_persons_words,
+            }
         };
         let results: Vec<_> = calls.into_iter().map(shown).collect();
         let added = estimate_tokens(results.iter().map(|result| result.content.len()).sum());
-        self.view.push(Item::Step { author: self.turn.agent.clone(), reply, results });
+        self.view.push(Item::Step {
+            author: self.turn.agent.clone(),
+            reply,
+            results,
+        });
         if let Some(tokens) = measured {
             self.view.measured = Some((self.view.items.len(), tokens.saturating_add(added)));
         }
@@ -484,8 +657,17 @@ impl Conversation {
         self.turn.fingerprint = handed.fingerprint;
         self.approved.clear();
         let (agent, from) = (handoff.to.clone(), handoff.from.clone());
-        self.target = Some(Target { agent, from, arguments_json: handed.arguments_json });
-        let kept = match self.turn.rulings.remove(&handoff.tool_call_id).and_then(|ruling| ruling.answer) {
+        self.target = Some(Target {
+            agent,
+            from,
+            arguments_json: handed.arguments_json,
+        });
+        let kept = match self
+            .turn
+            .rulings
+            .remove(&handoff.tool_call_id)
+            .and_then(|ruling| ruling.answer)
+        {
             Some(Answer::Filtered(filtered)) => filtered.messages,
             _ => Vec::new(),
         };

@@ -1,7 +1,8 @@
 //! How much of a view has been through each agent's input guardrails.
 //!
-//! A *guard* names an agent's guardrails, by its name and their digest, and one sort of text. It covers the first items
-//! of the view. While it is in force it covers all of them, since text of that sort then passes it on the way in.
+//! A *guard* names an agent's guardrails, by its name and their digest, and one sort of text. It
+//! covers the first items of the view. While it is in force it covers all of them, since text of
+//! that sort then passes it on the way in.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,7 +17,8 @@ impl Coverage {
         self.in_force.contains(guard)
     }
 
-    /// How many items a guard that is not in force covers; `None` if it has never seen the conversation.
+    /// How many items a guard that is not in force covers; `None` if it has never seen the
+    /// conversation.
     pub fn items(&self, guard: &str) -> Option<usize> {
         self.items.get(guard).copied()
     }
@@ -38,7 +40,8 @@ impl Coverage {
         }
     }
 
-    /// Follows a change to the view. `moved` takes a count of items before it to the count after it.
+    /// Follows a change to the view. `moved` takes a count of items before it to the count after
+    /// it.
     pub fn remap(&mut self, moved: impl Fn(usize) -> usize) {
         for covered in self.items.values_mut() {
             *covered = moved(*covered);

@@ -33,7 +33,8 @@ pub enum Input {
     Accepted(Verdict),
     /// The store has signals for a task that is at work.
     Signalled(Verdict),
-    /// The process is shutting down: it has dropped the model call and every wait, and starts nothing new.
+    /// The process is shutting down: it has dropped the model call and every wait, and starts
+    /// nothing new.
     Drain,
 }
 
@@ -62,7 +63,8 @@ pub enum Effect {
 }
 
 impl Effect {
-    /// Whether another process could simply do it again, so that it is dropped as soon as this one gives the task up.
+    /// Whether another process could simply do it again, so that it is dropped as soon as this one
+    /// gives the task up.
     pub fn is_droppable(&self) -> bool {
         match self {
             Self::AskModel(_) | Self::Reserve(_) | Self::Discover { .. } => true,
@@ -83,11 +85,13 @@ pub struct Prompt {
     pub hosted_tools: Vec<serde_json::Value>,
     /// Names the conversation to providers that route by it, so that its requests meet their cache.
     pub conversation: String,
-    /// Raised whenever earlier items are rewritten, which voids what a provider has signed about them.
+    /// Raised whenever earlier items are rewritten, which voids what a provider has signed about
+    /// them.
     pub generation: u32,
     /// Whether the reply may reach watchers as it is written.
     pub streamed: bool,
-    /// Whether guardrails may mask some of the reply, which must then be recorded nowhere as it comes.
+    /// Whether guardrails may mask some of the reply, which must then be recorded nowhere as it
+    /// comes.
     pub may_be_masked: bool,
     pub max_output_tokens: Option<u32>,
     /// The schema that the final answer must match.
@@ -138,7 +142,8 @@ pub enum RemoteRequest {
         kind: ApprovalKind,
         decision: Decision,
     },
-    /// Waits for work that the remote has accepted. It is safe to repeat. `answered` is the pause that is over.
+    /// Waits for work that the remote has accepted. It is safe to repeat. `answered` is the pause
+    /// that is over.
     Follow {
         answered: String,
     },

@@ -1,8 +1,8 @@
 //! One task's turn, from its claim until it parks or ends.
 //!
-//! The machine looks at where the conversation stands and does whatever is missing. It knows which calls are in
-//! flight only by its own memory, so recovery needs no code of its own: after a replay nothing is in flight, and
-//! each call is taken up from the phase that the log gives it.
+//! The machine looks at where the conversation stands and does whatever is missing. It knows which
+//! calls are in flight only by its own memory, so recovery needs no code of its own: after a replay
+//! nothing is in flight, and each call is taken up from the phase that the log gives it.
 
 mod approvals;
 mod background;
@@ -39,8 +39,9 @@ use retinue_proto::{
     Code,
     api::TaskStart,
     mesh::{
-        Assignment, Brief, CallResult, ChildReport, Commit, Conclusion, Drifted, Entry, Opening, Release, RunContext,
-        Signal, TaskSpawned, TurnBegan, Wait, commit::Then, entry::Kind, signal,
+        Assignment, Brief, CallResult, ChildReport, Commit, Conclusion, Drifted, Entry, Opening,
+        Release, RunContext, Signal, TaskSpawned, TurnBegan, Wait, commit::Then, entry::Kind,
+        signal,
     },
     time::Millis,
 };
@@ -146,8 +147,13 @@ impl Machine {
             Input::Discovered(found) => self.take_discovered(found),
             Input::Accepted(verdict) => {
                 if mem::take(&mut self.report_asked) {
-                    self.report =
-                        Some(verdict.children.into_iter().map(|child| (child.call_id.clone(), child)).collect());
+                    self.report = Some(
+                        verdict
+                            .children
+                            .into_iter()
+                            .map(|child| (child.call_id.clone(), child))
+                            .collect(),
+                    );
                 }
                 self.read_signals(verdict.signals);
             }
@@ -163,8 +169,9 @@ impl Machine {
 
     /// Goes as far as it can. Poll again after every input, including a commit's acceptance.
     ///
-    /// Entries that a replay would write again, such as the start of a step, wait for the next commit so that a
-    /// model call need not wait for a flush. `flush` commits them now, for watchers.
+    /// Entries that a replay would write again, such as the start of a step, wait for the next
+    /// commit so that a model call need not wait for a flush. `flush` commits them now, for
+    /// watchers.
     pub fn poll(&mut self, now: Millis, flush: bool) -> Plan {
         self.now = now;
         self.wait = Wait::default();
@@ -179,17 +186,27 @@ impl Machine {
             || self.draft.report_children;
         if self.draft.then.is_none() && !busy {
             let wait = mem::take(&mut self.wait);
-            self.draft.then = Some(if self.draining { Then::Release(Release {}) } else { Then::Park(wait) });
+            self.draft.then = Some(if self.draining {
+                Then::Release(Release {})
+            } else {
+                Then::Park(wait)
+            });
         }
-        let due = self.must_commit || self.draft.then.is_some() || (flush && self.has_unsaved_entries());
-        Plan { commit: due.then(|| self.take_commit()), effects: mem::take(&mut self.effects), wake_at }
+        let due =
+            self.must_commit || self.draft.then.is_some() || (flush && self.has_unsaved_entries());
+        Plan {
+            commit: due.then(|| self.take_commit()),
+            effects: mem::take(&mut self.effects),
+            wake_at,
+        }
     }
 
     pub fn has_unsaved_entries(&self) -> bool {
         !self.draft.entries.is_empty()
     }
 
-    /// The call that put the current agent to work: a delegation or a transfer. `None` for the lead.
+    /// The call that put the current agent to work: a delegation or a transfer. `None` for the
+    /// lead.
     pub fn started_by(&self) -> Option<&str> {
         self.brief
             .subagent
@@ -208,7 +225,8 @@ impl Machine {
         &self.brief
     }
 
-    /// The conversation and its length, as of the last commit if that was accepted and nothing came since.
+    /// The conversation and its length, as of the last commit if that was accepted and nothing came
+    /// since.
     pub fn into_conversation(self) -> (Conversation, u32) {
         (self.log, self.length)
     }
@@ -237,10 +255,16 @@ impl Machine {
             .iter()
             .chain([&self.brief.agent, &self.log.turn.agent])
             .find(|name| self.team.member(name).is_none());
-        let member =
-            self.team.member(&self.log.turn.agent).filter(|_| unknown.is_none()).cloned().ok_or_else(|| {
-                Code::AgentNotFound
-                    .because(format!("agent `{}` is not defined in this process", unknown.map_or("", String::as_str)))
+        let member = self
+            .team
+            .member(&self.log.turn.agent)
+            .filter(|_| unknown.is_none())
+            .cloned()
+            .ok_or_else(|| {
+                Code::AgentNotFound.because(format!(
+                    "agent `{}` is not defined in this process",
+                    unknown.map_or("", String::as_str)
+                ))
             })?;
         match member.agent.local() {
             Some(agent) if self.log.turn.remote.is_none() => self.advance_step(&member, agent),
@@ -255,12 +279,28 @@ impl Machine {
             background: self.brief.background_slots > 0,
             remote: member.is_some_and(|member| member.agent.remote().is_some()),
         });
-        let fingerprint = member.map(|member| member.agent.fingerprint.clone()).unwrap_or_default();
-        // Until it is screened the message stays out of the log, or a cancelled turn would smuggle it into the next.
-        let screens = |name: &String| self.team.local(name).is_none_or(|agent| agent.policy.guards(Stage::Input));
+        let fingerprint = member
+            .map(|member| member.agent.fingerprint.clone())
+            .unwrap_or_default();
+        // Until it is screened the message stays out of the log, or a cancelled turn would smuggle
+        // it into the next.
+        let screens = |name: &String| {
+            self.team
+                .local(name)
+                .is_none_or(|agent| agent.policy.guards(Stage::Input))
+        };
         let withheld = !task.is_some_and(|task| task.remote)
-            && self.brief.overseers.iter().chain([&self.brief.agent, &agent]).any(screens);
-        let Opening { mut input, base, images } = opening;
+            && self
+                .brief
+                .overseers
+                .iter()
+                .chain([&self.brief.agent, &agent])
+                .any(screens);
+        let Opening {
+            mut input,
+            base,
+            images,
+        } = opening;
         if withheld {
             self.unscreened.hold_input(Some(mem::take(&mut input)));
         }
@@ -278,16 +318,29 @@ impl Machine {
 
     fn check_drift(&mut self) {
         let turn = &self.log.turn;
-        let Some(Member { agent, .. }) = self.team.member(&turn.agent).map(AsRef::as_ref) else { return };
-        if agent.fingerprint == turn.fingerprint || turn.conclusion.is_some() || self.stop.is_some() {
+        let Some(Member { agent, .. }) = self.team.member(&turn.agent).map(AsRef::as_ref) else {
+            return;
+        };
+        if agent.fingerprint == turn.fingerprint || turn.conclusion.is_some() || self.stop.is_some()
+        {
             return;
         }
-        let drifted = Drifted { agent: agent.name.clone(), fingerprint: agent.fingerprint.clone() };
-        match agent.local().map(|local| local.on_drift).unwrap_or_default() {
+        let drifted = Drifted {
+            agent: agent.name.clone(),
+            fingerprint: agent.fingerprint.clone(),
+        };
+        match agent
+            .local()
+            .map(|local| local.on_drift)
+            .unwrap_or_default()
+        {
             DriftPolicy::Ignore => {}
             DriftPolicy::Warn => self.record(Kind::Drifted(drifted)),
             DriftPolicy::Error => {
-                let cause = format!("the definition of `{}` changed during its turn; start a new run", drifted.agent);
+                let cause = format!(
+                    "the definition of `{}` changed during its turn; start a new run",
+                    drifted.agent
+                );
                 self.stop = Some(ending::failed(Code::AgentDrift.because(cause)));
             }
         }
@@ -301,7 +354,9 @@ impl Machine {
             self.read_signal = signal.number;
             match signal.kind {
                 Some(signal::Kind::TaskEnded(ended)) => self.record(Kind::TaskEnded(ended)),
-                Some(signal::Kind::ApprovalSettled(settled)) => self.take_decision(settled, signal.unscreened),
+                Some(signal::Kind::ApprovalSettled(settled)) => {
+                    self.take_decision(settled, signal.unscreened)
+                }
                 Some(signal::Kind::LateResult(result)) => self.take_late_result(result),
                 None => {}
             }
@@ -309,10 +364,15 @@ impl Machine {
     }
 
     fn record(&mut self, kind: Kind) {
-        if let Kind::CallEnded(CallResult { call_id, .. }) | Kind::TaskSpawned(TaskSpawned { call_id, .. }) = &kind {
+        if let Kind::CallEnded(CallResult { call_id, .. })
+        | Kind::TaskSpawned(TaskSpawned { call_id, .. }) = &kind
+        {
             self.unscreened.forget_call(call_id);
         }
-        let entry = Entry { at: self.now, kind: Some(kind) };
+        let entry = Entry {
+            at: self.now,
+            kind: Some(kind),
+        };
         self.log.apply(entry.clone());
         self.draft.entries.push(entry);
     }
@@ -350,7 +410,8 @@ impl Machine {
     /// The variables that every condition can read, with `own` added.
     fn variables(&self, mut own: Value) -> Value {
         let caller = self.run.caller.clone().unwrap_or_default();
-        own["principal"] = json!({ "name": caller.principal, "tenant": caller.tenant, "roles": caller.roles });
+        own["principal"] =
+            json!({ "name": caller.principal, "tenant": caller.tenant, "roles": caller.roles });
         own["metadata"] = json!(self.run.metadata);
         own
     }

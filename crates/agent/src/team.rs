@@ -7,7 +7,8 @@ use std::{
 
 use indexmap::IndexMap;
 use retinue_config::{
-    Action, Agent, Config, Handoff, LocalAgent, QUESTION_TOOL, SKILL_TOOL, Schema, Stage, TASK_TOOLS, Tool,
+    Action, Agent, Config, Handoff, LocalAgent, QUESTION_TOOL, SKILL_TOOL, Schema, Stage,
+    TASK_TOOLS, Tool,
 };
 use retinue_proto::{api::CatalogEntry, ids};
 use serde_json::{Value, json};
@@ -54,10 +55,16 @@ pub(crate) enum Role {
 
 impl Team {
     pub fn new(config: Config) -> Self {
-        let member = |(name, agent): (&String, &Arc<Agent>)| (name.clone(), Arc::new(Member::new(agent, &config)));
+        let member = |(name, agent): (&String, &Arc<Agent>)| {
+            (name.clone(), Arc::new(Member::new(agent, &config)))
+        };
         let mut locals = config.agents.values().filter_map(|agent| agent.local());
         let has_input_guardrails = locals.any(|agent| agent.policy.guards(Stage::Input));
-        Self { members: config.agents.iter().map(member).collect(), has_input_guardrails, config }
+        Self {
+            members: config.agents.iter().map(member).collect(),
+            has_input_guardrails,
+            config,
+        }
     }
 
     pub(crate) fn member(&self, name: &str) -> Option<&Arc<Member>> {
@@ -72,11 +79,23 @@ impl Team {
 impl Member {
     fn new(agent: &Arc<Agent>, config: &Config) -> Self {
         let (subagents_block, skills_block, memory_block) = Default::default();
-        let mut member =
-            Self { agent: agent.clone(), tools: IndexMap::new(), subagents_block, skills_block, memory_block };
-        let Some(local) = agent.local() else { return member };
-        let description =
-            |name: &String| config.agents.get(name).and_then(|agent| agent.description.clone()).unwrap_or_default();
+        let mut member = Self {
+            agent: agent.clone(),
+            tools: IndexMap::new(),
+            subagents_block,
+            skills_block,
+            memory_block,
+        };
+        let Some(local) = agent.local() else {
+            return member;
+        };
+        let description = |name: &String| {
+            config
+                .agents
+                .get(name)
+                .and_then(|agent| agent.description.clone())
+                .unwrap_or_default()
+        };
 
         for tool in &local.tools {
             let fallback = if let Action::Delegate(delegate) = &tool.action {
@@ -86,7 +105,10 @@ impl Member {
             };
             member.add(own_tool(tool.name.clone(), tool, fallback));
         }
-        let entry = |name: &String| CatalogEntry { name: name.clone(), description: description(name) };
+        let entry = |name: &String| CatalogEntry {
+            name: name.clone(),
+            description: description(name),
+        };
         member.add_subagents(&local.subagents.iter().map(entry).collect::<Vec<_>>());
         if local.ask_question {
             member.add(QUESTION.clone());
@@ -94,15 +116,30 @@ impl Member {
         if !local.skills.is_empty() {
             let names: Vec<_> = local.skills.iter().map(|skill| &skill.name).collect();
             let properties = json!({ "name": { "type": "string", "enum": names } });
-            member.add(builtin(SKILL_TOOL, Role::Skill, "Returns the instructions of a skill.", properties, &["name"]));
-            let lines = listing(local.skills.iter().map(|skill| (&skill.name, &skill.description)));
-            member.skills_block =
-                format!("## Available skills\n{lines}\nWhen one fits the work, read it with `{SKILL_TOOL}` first.");
+            member.add(builtin(
+                SKILL_TOOL,
+                Role::Skill,
+                "Returns the instructions of a skill.",
+                properties,
+                &["name"],
+            ));
+            let lines = listing(
+                local
+                    .skills
+                    .iter()
+                    .map(|skill| (&skill.name, &skill.description)),
+            );
+            member.skills_block = format!(
+                "## Available skills\n{lines}\nWhen one fits the work, read it with `{SKILL_TOOL}` first."
+            );
         }
         for handoff in &local.handoffs {
             member.add(Arc::new(Offered {
                 name: handoff.tool_name.clone(),
-                description: handoff.description.clone().unwrap_or_else(|| description(&handoff.agent)),
+                description: handoff
+                    .description
+                    .clone()
+                    .unwrap_or_else(|| description(&handoff.agent)),
                 input: handoff.input.clone(),
                 role: Role::Transfer(Box::new(handoff.clone())),
             }));
@@ -111,7 +148,9 @@ impl Member {
     }
 
     pub fn is_transfer(&self, tool_name: &str) -> bool {
-        self.tools.get(tool_name).is_some_and(|tool| matches!(tool.role, Role::Transfer(_)))
+        self.tools
+            .get(tool_name)
+            .is_some_and(|tool| matches!(tool.role, Role::Transfer(_)))
     }
 
     fn add(&mut self, tool: Arc<Offered>) {
@@ -122,26 +161,50 @@ impl Member {
         if subagents.is_empty() {
             return;
         }
-        self.add(task_tool(&subagents.iter().map(|entry| &entry.name).collect::<Vec<_>>()));
-        BACKGROUND_TOOLS.iter().for_each(|tool| self.add(tool.clone()));
-        let lines = listing(subagents.iter().map(|entry| (&entry.name, &entry.description)));
+        self.add(task_tool(
+            &subagents
+                .iter()
+                .map(|entry| &entry.name)
+                .collect::<Vec<_>>(),
+        ));
+        BACKGROUND_TOOLS
+            .iter()
+            .for_each(|tool| self.add(tool.clone()));
+        let lines = listing(
+            subagents
+                .iter()
+                .map(|entry| (&entry.name, &entry.description)),
+        );
         self.subagents_block = format!("## Available sub-agents\n{lines}\n{DELEGATION_RULES}");
     }
 
-    /// Adds a tool whose name nobody has checked, under the first name that providers accept and that is free.
+    /// Adds a tool whose name nobody has checked, under the first name that providers accept and
+    /// that is free.
     pub fn add_found(&mut self, tool: &Arc<Tool>) {
-        let source = if let Action::Served(source, _) = &tool.action { source.name.as_str() } else { "" };
-        let hashed = format!("{:08x}_{}", ids::digest(0, [source, &tool.name]) as u32, tool.name);
+        let source = if let Action::Served(source, _) = &tool.action {
+            source.name.as_str()
+        } else {
+            ""
+        };
+        let hashed = format!(
+            "{:08x}_{}",
+            ids::digest(0, [source, &tool.name]) as u32,
+            tool.name
+        );
         let candidates = [tool.name.clone(), format!("{source}_{}", tool.name), hashed]
             .map(|name| ids::tool_name(&name).into_owned());
-        if let Some(name) = candidates.into_iter().find(|name| !self.tools.contains_key(name)) {
+        if let Some(name) = candidates
+            .into_iter()
+            .find(|name| !self.tools.contains_key(name))
+        {
             self.add(own_tool(name, tool, String::new()));
         }
     }
 }
 
 impl Offered {
-    /// Every name that a rule may know the tool by, so that none misses it because it was renamed for the model.
+    /// Every name that a rule may know the tool by, so that none misses it because it was renamed
+    /// for the model.
     pub(crate) fn aliases(&self) -> Vec<String> {
         let mut names = vec![self.name.clone()];
         if let Role::Own(tool) = &self.role
@@ -153,12 +216,18 @@ impl Offered {
     }
 
     pub(crate) fn definition(&self) -> Option<&Arc<Tool>> {
-        if let Role::Own(tool) = &self.role { Some(tool) } else { None }
+        if let Role::Own(tool) = &self.role {
+            Some(tool)
+        } else {
+            None
+        }
     }
 }
 
 fn listing<'a>(entries: impl Iterator<Item = (&'a String, &'a String)>) -> String {
-    entries.map(|(name, description)| format!("- {name}: {}\n", description.trim().replace('\n', " "))).collect()
+    entries
+        .map(|(name, description)| format!("- {name}: {}\n", description.trim().replace('\n', " ")))
+        .collect()
 }
 
 const DELEGATION_RULES: &str = "Give a sub-agent work with the `task` tool. It sees only the prompt you give it, \
@@ -167,13 +236,35 @@ const DELEGATION_RULES: &str = "Give a sub-agent work with the `task` tool. It s
     are lost.";
 
 fn own_tool(name: String, tool: &Arc<Tool>, fallback_description: String) -> Arc<Offered> {
-    let description = if tool.description.is_empty() { fallback_description } else { tool.description.clone() };
-    Arc::new(Offered { name, description, input: tool.input.clone(), role: Role::Own(tool.clone()) })
+    let description = if tool.description.is_empty() {
+        fallback_description
+    } else {
+        tool.description.clone()
+    };
+    Arc::new(Offered {
+        name,
+        description,
+        input: tool.input.clone(),
+        role: Role::Own(tool.clone()),
+    })
 }
 
-fn builtin(name: &str, role: Role, description: &str, properties: Value, required: &[&str]) -> Arc<Offered> {
-    let input = Schema::builtin(&json!({ "type": "object", "properties": properties, "required": required }));
-    Arc::new(Offered { name: name.to_owned(), description: description.to_owned(), input, role })
+fn builtin(
+    name: &str,
+    role: Role,
+    description: &str,
+    properties: Value,
+    required: &[&str],
+) -> Arc<Offered> {
+    let input = Schema::builtin(
+        &json!({ "type": "object", "properties": properties, "required": required }),
+    );
+    Arc::new(Offered {
+        name: name.to_owned(),
+        description: description.to_owned(),
+        input,
+        role,
+    })
 }
 
 fn task_tool(subagents: &[&String]) -> Arc<Offered> {
@@ -187,7 +278,13 @@ fn task_tool(subagents: &[&String]) -> Arc<Offered> {
     });
     let description = "Gives a task to a sub-agent and returns its answer. With a taskId, continues that task's \
         conversation; with mode `fork`, continues a copy of it.";
-    builtin(TASK_TOOLS[0], Role::Task, description, properties, &["agent", "prompt"])
+    builtin(
+        TASK_TOOLS[0],
+        Role::Task,
+        description,
+        properties,
+        &["agent", "prompt"],
+    )
 }
 
 static BACKGROUND_TOOLS: LazyLock<[Arc<Offered>; 3]> = LazyLock::new(|| {
@@ -199,9 +296,27 @@ static BACKGROUND_TOOLS: LazyLock<[Arc<Offered>; 3]> = LazyLock::new(|| {
         "timeoutMs": { "type": "integer", "minimum": 0, "description": "Stop waiting after this long; the tasks go on" },
     });
     [
-        builtin(status, Role::Status, "Reports on one task, or on all background tasks.", one_task.clone(), &[]),
-        builtin(wait, Role::Await, "Waits for background tasks to end and returns their results.", awaited, &[]),
-        builtin(cancel, Role::Cancel, "Cancels a background task.", one_task, &["taskId"]),
+        builtin(
+            status,
+            Role::Status,
+            "Reports on one task, or on all background tasks.",
+            one_task.clone(),
+            &[],
+        ),
+        builtin(
+            wait,
+            Role::Await,
+            "Waits for background tasks to end and returns their results.",
+            awaited,
+            &[],
+        ),
+        builtin(
+            cancel,
+            Role::Cancel,
+            "Cancels a background task.",
+            one_task,
+            &["taskId"],
+        ),
     ]
 });
 

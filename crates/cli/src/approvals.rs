@@ -18,48 +18,96 @@ use crate::{
     terminal::{self, one_line},
 };
 
-pub async fn run(Group { action, target }: Group<ApprovalsAction>, json: bool) -> anyhow::Result<ExitCode> {
-    let reads = matches!(action, ApprovalsAction::List { .. } | ApprovalsAction::Show { .. });
-    with_api(&target, if reads { Need::Reading } else { Need::Resuming }, async |api| {
-        match action {
-            ApprovalsAction::List { run, all, limit } => {
-                let filter = ListApprovalsRequest {
-                    run_id: run.unwrap_or_default(),
-                    include_settled: all,
-                    ..Default::default()
-                };
-                let approvals = api.list_approvals(filter, limit.limit.get()).await?;
-                listing::table(approvals, json, ["APPROVAL", "STATE", "ASKED", "FOR", "AGENT", "WHAT"], cells)?;
-            }
-            ApprovalsAction::Show { id } => {
-                let unknown = || Code::ApprovalNotFound.because(format!("there is no approval {id}"));
-                let of_run = api.approvals_of(&ids::run_of_approval(&id).ok_or_else(unknown)?).await?;
-                show(of_run.iter().find(|approval| approval.id == id).ok_or_else(unknown)?, json)?;
-            }
-            ApprovalsAction::Watch => return watch(&api, json).await,
-            ApprovalsAction::Decide(decision) => {
-                if let Some(run_id) = ids::run_of_approval(&decision.id).filter(|_| target.server.is_none()) {
-                    ensure_runnable(&api, &target, &run_id).await?;
+pub async fn run(
+    Group { action, target }: Group<ApprovalsAction>,
+    json: bool,
+) -> anyhow::Result<ExitCode> {
+    let reads = matches!(
+        action,
+        ApprovalsAction::List { .. } | ApprovalsAction::Show { .. }
+    );
+    with_api(
+        &target,
+        if reads { Need::Reading } else { Need::Resuming },
+        async |api| {
+            match action {
+                ApprovalsAction::List { run, all, limit } => {
+                    let filter = ListApprovalsRequest {
+                        run_id: run.unwrap_or_default(),
+                        include_settled: all,
+                        ..Default::default()
+                    };
+                    let approvals = api.list_approvals(filter, limit.limit.get()).await?;
+                    listing::table(
+                        approvals,
+                        json,
+                        ["APPROVAL", "STATE", "ASKED", "FOR", "AGENT", "WHAT"],
+                        cells,
+                    )?;
                 }
-                let approval = decide(&api, decision).await?;
-                if target.server.is_some() {
-                    show(&approval, json)?;
-                } else {
-                    // No other process would take the run further.
-                    let run = Follower::new(&api, Stance::Onlooker { json: false })?.join(approval.run_id).await?;
-                    return follow::report(&run, &target, json);
+                ApprovalsAction::Show { id } => {
+                    let unknown =
+                        || Code::ApprovalNotFound.because(format!("there is no approval {id}"));
+                    let of_run = api
+                        .approvals_of(&ids::run_of_approval(&id).ok_or_else(unknown)?)
+                        .await?;
+                    show(
+                        of_run
+                            .iter()
+                            .find(|approval| approval.id == id)
+                            .ok_or_else(unknown)?,
+                        json,
+                    )?;
+                }
+                ApprovalsAction::Watch => return watch(&api, json).await,
+                ApprovalsAction::Decide(decision) => {
+                    if let Some(run_id) =
+                        ids::run_of_approval(&decision.id).filter(|_| target.server.is_none())
+                    {
+                        ensure_runnable(&api, &target, &run_id).await?;
+                    }
+                    let approval = decide(&api, decision).await?;
+                    if target.server.is_some() {
+                        show(&approval, json)?;
+                    } else {
+                        // No other process would take the run further.
+                        let run = Follower::new(&api, Stance::Onlooker { json: false })?
+                            .join(approval.run_id)
+                            .await?;
+                        return follow::report(&run, &target, json);
+                    }
                 }
             }
-        }
-        Ok(ExitCode::SUCCESS)
-    })
+            Ok(ExitCode::SUCCESS)
+        },
+    )
     .await
 }
 
-async fn decide(api: &Api, Decide { id, approve: _, reject, answer, args, note }: Decide) -> Result<Approval, Failure> {
+async fn decide(
+    api: &Api,
+    Decide {
+        id,
+        approve: _,
+        reject,
+        answer,
+        args,
+        note,
+    }: Decide,
+) -> Result<Approval, Failure> {
     let (approved, note) = (Some(!reject), note.unwrap_or_default());
-    let request = DecideApprovalRequest { approval_id: id, approved, note, arguments_json: args, answer, result: None };
-    Ok(call(api.approvals().decide_approval(request)).await?.approval.unwrap_or_default())
+    let request = DecideApprovalRequest {
+        approval_id: id,
+        approved,
+        note,
+        arguments_json: args,
+        answer,
+        result: None,
+    };
+    Ok(call(api.approvals().decide_approval(request))
+        .await?
+        .approval
+        .unwrap_or_default())
 }
 
 /// After a server's restart it watches again, which prints what is pending once more.
@@ -68,11 +116,23 @@ async fn watch(api: &Api, json: bool) -> anyhow::Result<ExitCode> {
     let mut changes = call(api.approvals().watch_approvals(request)).await?;
     let print = async {
         loop {
-            match changes.message().await.map(|change| change?.approval).map_err(Failure::from) {
+            match changes
+                .message()
+                .await
+                .map(|change| change?.approval)
+                .map_err(Failure::from)
+            {
                 Ok(Some(approval)) if json => terminal::print_json(&approval)?,
-                Ok(Some(approval)) => terminal::print(&one_line(&cells(&approval).join(" | "), 240))?,
+                Ok(Some(approval)) => {
+                    terminal::print(&one_line(&cells(&approval).join(" | "), 240))?
+                }
                 Err(failure) if !failure.is_transient() => return Err(failure.into()),
-                _ => changes = follow::reconnect(async || call(api.approvals().watch_approvals(request)).await).await?,
+                _ => {
+                    changes = follow::reconnect(async || {
+                        call(api.approvals().watch_approvals(request)).await
+                    })
+                    .await?
+                }
             }
         }
     };
@@ -101,18 +161,33 @@ fn show(approval: &Approval, json: bool) -> io::Result<()> {
     if json {
         return terminal::print_json(approval);
     }
-    let (question, decision) =
-        (approval.question.clone().unwrap_or_default(), approval.decision.clone().unwrap_or_default());
+    let (question, decision) = (
+        approval.question.clone().unwrap_or_default(),
+        approval.decision.clone().unwrap_or_default(),
+    );
     listing::fields([
         ("Approval", approval.id.clone()),
         ("Run", approval.run_id.clone()),
         ("Kind", approval.kind().word().to_owned()),
         ("State", word(approval.state().as_str_name())),
         ("Asked", age(approval.created_at)),
-        ("Expires", approval.expires_at.map(|at| at.to_string()).unwrap_or_default()),
+        (
+            "Expires",
+            approval
+                .expires_at
+                .map(|at| at.to_string())
+                .unwrap_or_default(),
+        ),
         ("For", approval.requested_by.clone()),
         ("Roles", approval.roles.join(", ")),
-        ("Not by", if approval.excludes_requester { approval.requested_by.clone() } else { String::new() }),
+        (
+            "Not by",
+            if approval.excludes_requester {
+                approval.requested_by.clone()
+            } else {
+                String::new()
+            },
+        ),
         ("Agent", approval.asker()),
         ("Tool", approval.tool_name.clone()),
         ("Arguments", approval.arguments_json.clone()),
@@ -124,7 +199,11 @@ fn show(approval: &Approval, json: bool) -> io::Result<()> {
         ("Note", decision.note),
         (
             "Withheld",
-            if decision.withheld { "its text went to the agent's guardrails".to_owned() } else { String::new() },
+            if decision.withheld {
+                "its text went to the agent's guardrails".to_owned()
+            } else {
+                String::new()
+            },
         ),
         ("Content", why_content_is_missing(approval).to_owned()),
     ])

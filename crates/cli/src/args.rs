@@ -8,17 +8,21 @@ use std::{
 };
 
 use clap::{
-    ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum, builder::FalseyValueParser,
-    error::ErrorKind, parser::ValueSource, value_parser,
+    ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum,
+    builder::FalseyValueParser, error::ErrorKind, parser::ValueSource, value_parser,
 };
 use retinue_config::{Config, Problems};
 use retinue_mesh::{Tls, Trust};
 use secrecy::SecretString;
 use url::Url;
 
-pub use client::{ApprovalsAction, Chat, Decide, IfBusy, MemoryAction, Notes, Run, RunsAction, SessionsAction, Target};
+pub use client::{
+    ApprovalsAction, Chat, Decide, IfBusy, MemoryAction, Notes, Run, RunsAction, SessionsAction,
+    Target,
+};
 
-const EXIT_STATUS: &str = "Exit status: 0 done, 1 failed, 2 wrong usage, 3 paused for approval, 130 cancelled.";
+const EXIT_STATUS: &str =
+    "Exit status: 0 done, 1 failed, 2 wrong usage, 3 paused for approval, 130 cancelled.";
 
 /// Runs teams of LLM agents durably.
 #[derive(Parser)]
@@ -36,24 +40,34 @@ impl Cli {
     pub fn read() -> Self {
         let matches = Self::command().get_matches();
         let mut cli = Self::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
-        if let Some(target) = cli.command.target_mut().filter(|target| target.server.is_some()) {
+        if let Some(target) = cli
+            .command
+            .target_mut()
+            .filter(|target| target.server.is_some())
+        {
             match uses_server(&matches) {
                 Ok(true) => {}
                 Ok(false) => target.server = None,
-                Err(cause) => Self::command().error(ErrorKind::ArgumentConflict, cause).exit(),
+                Err(cause) => Self::command()
+                    .error(ErrorKind::ArgumentConflict, cause)
+                    .exit(),
             }
         }
         cli
     }
 }
 
-/// Whether a command that has a server goes there. A variable that names one must not take it away from the database
-/// or configuration that it was given.
+/// Whether a command that has a server goes there. A variable that names one must not take it away
+/// from the database or configuration that it was given.
 fn uses_server(matches: &ArgMatches) -> Result<bool, &'static str> {
     use ValueSource::{CommandLine, EnvVariable};
-    let innermost = std::iter::successors(Some(matches), |outer| Some(outer.subcommand()?.1)).last().unwrap_or(matches);
+    let innermost = std::iter::successors(Some(matches), |outer| Some(outer.subcommand()?.1))
+        .last()
+        .unwrap_or(matches);
     match ["server", "database", "config"].map(|name| innermost.value_source(name)) {
-        [Some(CommandLine), Some(CommandLine), _] => Err("--server and --database name two places; give one of them"),
+        [Some(CommandLine), Some(CommandLine), _] => {
+            Err("--server and --database name two places; give one of them")
+        }
         [Some(CommandLine), ..] => Ok(true),
         [_, Some(CommandLine), _] | [_, _, Some(CommandLine)] => Ok(false),
         [_, Some(EnvVariable), _] | [_, _, Some(EnvVariable)] => Err(
@@ -73,7 +87,11 @@ impl Command {
             | Self::Sessions(Group { target, .. })
             | Self::Memory(Group { target, .. })
             | Self::Mcp(target) => Some(target),
-            Self::Init { .. } | Self::Check(_) | Self::Serve(_) | Self::Schema | Self::Completions { .. } => None,
+            Self::Init { .. }
+            | Self::Check(_)
+            | Self::Serve(_)
+            | Self::Schema
+            | Self::Completions { .. } => None,
         }
     }
 }
@@ -122,10 +140,21 @@ pub struct Group<A: Subcommand> {
 #[derive(Args)]
 pub struct Source {
     /// The configuration file [default: retinue.yaml]
-    #[arg(short, long, global = true, env = "RETINUE_CONFIG", value_name = "FILE")]
+    #[arg(
+        short,
+        long,
+        global = true,
+        env = "RETINUE_CONFIG",
+        value_name = "FILE"
+    )]
     config: Option<PathBuf>,
     /// Use this model for every agent, such as openai/gpt-5-mini
-    #[arg(long, global = true, env = "RETINUE_MODEL", value_name = "PROVIDER/MODEL")]
+    #[arg(
+        long,
+        global = true,
+        env = "RETINUE_MODEL",
+        value_name = "PROVIDER/MODEL"
+    )]
     pub model: Option<String>,
 }
 
@@ -140,7 +169,11 @@ impl Source {
 
     /// For roles that run no agent, and can do without a file.
     pub fn load_if_present(&self) -> Result<Config, Problems> {
-        if self.config.is_none() && !self.path().exists() { Ok(Config::default()) } else { self.load() }
+        if self.config.is_none() && !self.path().exists() {
+            Ok(Config::default())
+        } else {
+            self.load()
+        }
     }
 }
 
@@ -148,7 +181,13 @@ impl Source {
 #[derive(Args)]
 pub struct Engine {
     /// sqlite://PATH or postgres://USER:PASSWORD@HOST/NAME [default: sqlite://.retinue/retinue.db]
-    #[arg(long, global = true, env = "RETINUE_DATABASE", value_name = "URL", hide_env_values = true)]
+    #[arg(
+        long,
+        global = true,
+        env = "RETINUE_DATABASE",
+        value_name = "URL",
+        hide_env_values = true
+    )]
     pub database: Option<String>,
     /// How soon the work of a process that died is taken over
     #[arg(long, global = true, env = "RETINUE_LEASE", default_value = "10s", value_name = "DURATION", value_parser = lease)]
@@ -165,14 +204,17 @@ pub struct Engine {
     /// Delete runs, and whole sessions, this long after they ended [default: keep them]
     #[arg(long, global = true, env = "RETINUE_RETAIN", value_name = "DURATION", value_parser = retention)]
     pub retain: Option<Duration>,
-    /// Delete the records that deleted runs leave of their approvals, at this age [default: keep them]
+    /// Delete the records that deleted runs leave of their approvals, at this age [default: keep
+    /// them]
     #[arg(long, global = true, env = "RETINUE_RETAIN_DECISIONS", value_name = "DURATION", value_parser = retention)]
     pub retain_decisions: Option<Duration>,
 }
 
 impl Engine {
     pub fn database(&self) -> &str {
-        self.database.as_deref().unwrap_or("sqlite://.retinue/retinue.db")
+        self.database
+            .as_deref()
+            .unwrap_or("sqlite://.retinue/retinue.db")
     }
 
     /// The database's path, if it is a SQLite file.
@@ -190,7 +232,12 @@ pub struct Authority {
 
 impl Authority {
     pub fn with_token(&self, token: Option<SecretString>) -> anyhow::Result<Trust> {
-        let authority = self.tls_ca.as_deref().map(Tls::read_authority).transpose().map_err(anyhow::Error::msg)?;
+        let authority = self
+            .tls_ca
+            .as_deref()
+            .map(Tls::read_authority)
+            .transpose()
+            .map_err(anyhow::Error::msg)?;
         Ok(Trust { token, authority })
     }
 }
@@ -200,7 +247,12 @@ pub struct Serve {
     #[command(flatten)]
     pub source: Source,
     /// The address for gRPC and HTTP
-    #[arg(long, env = "RETINUE_LISTEN", default_value = "127.0.0.1:7700", value_name = "ADDR")]
+    #[arg(
+        long,
+        env = "RETINUE_LISTEN",
+        default_value = "127.0.0.1:7700",
+        value_name = "ADDR"
+    )]
     pub listen: String,
     #[command(flatten)]
     pub engine: Engine,
@@ -208,13 +260,29 @@ pub struct Serve {
     #[arg(long, env = "RETINUE_ROLE")]
     pub role: Option<Role>,
     /// With --role worker: the pool of agents to work for. May be repeated
-    #[arg(long, env = "RETINUE_POOL", value_name = "NAME", value_delimiter = ',', default_value = "default")]
+    #[arg(
+        long,
+        env = "RETINUE_POOL",
+        value_name = "NAME",
+        value_delimiter = ',',
+        default_value = "default"
+    )]
     pub pool: Vec<String>,
     /// Serve TLS with this PEM certificate chain. A renewed file is taken up without a restart
-    #[arg(long, env = "RETINUE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    #[arg(
+        long,
+        env = "RETINUE_TLS_CERT",
+        value_name = "FILE",
+        requires = "tls_key"
+    )]
     pub tls_cert: Option<PathBuf>,
     /// The PEM private key of --tls-cert
-    #[arg(long, env = "RETINUE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    #[arg(
+        long,
+        env = "RETINUE_TLS_KEY",
+        value_name = "FILE",
+        requires = "tls_cert"
+    )]
     pub tls_key: Option<PathBuf>,
     #[command(flatten)]
     pub authority: Authority,
@@ -222,7 +290,12 @@ pub struct Serve {
     #[arg(long, env = "RETINUE_LOG_FORMAT", default_value = "text", value_parser = ["text", "json"])]
     pub log_format: String,
     /// The least important lines to log: error, warn, info or debug
-    #[arg(long, env = "RETINUE_LOG_LEVEL", default_value = "info", value_name = "LEVEL")]
+    #[arg(
+        long,
+        env = "RETINUE_LOG_LEVEL",
+        default_value = "info",
+        value_name = "LEVEL"
+    )]
     pub log_level: tracing::Level,
     /// With --role: the store service. May be repeated, and may resolve to many addresses
     #[arg(long, env = "RETINUE_STORE", value_name = "URL", value_delimiter = ',', value_parser = server)]
@@ -246,18 +319,24 @@ pub enum Role {
 
 impl Role {
     pub fn name(self) -> String {
-        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
+        self.to_possible_value()
+            .map(|value| value.get_name().to_owned())
+            .unwrap_or_default()
     }
 }
 
 fn lease(text: &str) -> Result<Duration, String> {
     let usable = Duration::from_millis(200)..=Duration::from_secs(3600);
-    let parsed = humantime::parse_duration(text).ok().filter(|lease| usable.contains(lease));
+    let parsed = humantime::parse_duration(text)
+        .ok()
+        .filter(|lease| usable.contains(lease));
     parsed.ok_or_else(|| "give a duration from 200ms to 1h, such as 10s".to_owned())
 }
 
 fn server(text: &str) -> Result<Url, String> {
-    let parsed = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let parsed = Url::parse(text)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https"));
     parsed.ok_or_else(|| "write it like http://127.0.0.1:7700".to_owned())
 }
 

@@ -23,33 +23,60 @@ pub enum Keyboard {
 impl Keyboard {
     /// `None` once there is nothing more to read.
     pub async fn decision(self, approval: &Approval) -> Option<DecideApprovalRequest> {
-        let (what, decision) =
-            (approval.describe(), DecideApprovalRequest { approval_id: approval.id.clone(), ..Default::default() });
+        let (what, decision) = (
+            approval.describe(),
+            DecideApprovalRequest {
+                approval_id: approval.id.clone(),
+                ..Default::default()
+            },
+        );
         if approval.kind().needs_answer() {
-            let label = if approval.kind() == ApprovalKind::Question { "Answer" } else { "Result" };
+            let label = if approval.kind() == ApprovalKind::Question {
+                "Answer"
+            } else {
+                "Result"
+            };
             return Some(DecideApprovalRequest {
                 answer: Some(self.line(&format!("{what}\n{label}:")).await?),
                 ..decision
             });
         }
-        let question = if approval.kind() == ApprovalKind::OutcomeUnknown { "Call it again?" } else { "Approve?" };
-        let mut answer = self.line(&format!("{what}\n{question} [y, n, or why not]")).await?;
+        let question = if approval.kind() == ApprovalKind::OutcomeUnknown {
+            "Call it again?"
+        } else {
+            "Approve?"
+        };
+        let mut answer = self
+            .line(&format!("{what}\n{question} [y, n, or why not]"))
+            .await?;
         // A stray Enter is no verdict.
         while answer.is_empty() {
             answer = self.line(&format!("{question} [y, n, or why not]")).await?;
         }
         let word = answer.to_lowercase();
         let approved = matches!(word.as_str(), "y" | "yes");
-        let note = if approved || matches!(word.as_str(), "n" | "no") { String::new() } else { answer };
-        Some(DecideApprovalRequest { approved: Some(approved), note, ..decision })
+        let note = if approved || matches!(word.as_str(), "n" | "no") {
+            String::new()
+        } else {
+            answer
+        };
+        Some(DecideApprovalRequest {
+            approved: Some(approved),
+            note,
+            ..decision
+        })
     }
 
     pub async fn line(self, prompt: &str) -> Option<String> {
-        /// A read cannot be interrupted. So one that was given up is kept for the next prompt, or it would eat its line.
+        /// A read cannot be interrupted. So one that was given up is kept for the next prompt, or
+        /// it would eat its line.
         static READING: Mutex<Option<JoinHandle<Option<String>>>> = Mutex::const_new(None);
         let read = move || match self {
             Self::Stdin => io::stdin().lines().next()?.ok(),
-            Self::Terminal => BufReader::new(File::open("/dev/tty").ok()?).lines().next()?.ok(),
+            Self::Terminal => BufReader::new(File::open("/dev/tty").ok()?)
+                .lines()
+                .next()?
+                .ok(),
         };
         if matches!(self, Self::Terminal) && !io::stderr().is_terminal() {
             return None;

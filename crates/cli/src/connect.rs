@@ -35,29 +35,41 @@ pub async fn with_api(
     need: Need<'_>,
     command: impl AsyncFnOnce(Api) -> anyhow::Result<ExitCode>,
 ) -> anyhow::Result<ExitCode> {
-    let Some(server) = &target.server else { return embedded(target, need, command).await };
+    let Some(server) = &target.server else {
+        return embedded(target, need, command).await;
+    };
     ensure!(
         target.source.model.is_none() || !matches!(need, Need::Starting(_)),
         "--model cannot change the agents of a server; give it to `retinue serve`"
     );
-    let key = std::env::var("RETINUE_API_KEY").ok().map(|key| key.trim().into());
+    let key = std::env::var("RETINUE_API_KEY")
+        .ok()
+        .map(|key| key.trim().into());
     let origin = server.origin().ascii_serialization();
     let channel = retinue_mesh::connect(&origin, &target.authority.with_token(key)?)
         .map_err(|error| anyhow!("cannot use {origin}: {error}"))?;
-    command(Api::new(channel)).await.map_err(|error| match error.downcast_ref::<Failure>() {
-        Some(failure) if failure.is_transient() => anyhow!("cannot use the server at {origin}: {}", failure.message),
-        Some(failure) if failure.code == Code::Unauthenticated => {
-            anyhow!("{origin} wants a valid API key; put one in RETINUE_API_KEY")
-        }
-        _ => error,
-    })
+    command(Api::new(channel))
+        .await
+        .map_err(|error| match error.downcast_ref::<Failure>() {
+            Some(failure) if failure.is_transient() => {
+                anyhow!("cannot use the server at {origin}: {}", failure.message)
+            }
+            Some(failure) if failure.code == Code::Unauthenticated => {
+                anyhow!("{origin} wants a valid API key; put one in RETINUE_API_KEY")
+            }
+            _ => error,
+        })
 }
 
 /// A run whose agent this process does not know would wait for one that does, in silence.
 pub async fn ensure_runnable(api: &Api, target: &Target, run_id: &str) -> anyhow::Result<()> {
     let run = api.run(run_id).await?;
     if target.server.is_none() && run.state() != RunState::Done {
-        let known = call(api.agents().get_agent(GetAgentRequest { name: run.agent.clone() })).await.is_ok();
+        let known = call(api.agents().get_agent(GetAgentRequest {
+            name: run.agent.clone(),
+        }))
+        .await
+        .is_ok();
         ensure!(
             known,
             "{} has no agent `{}`; name the run's configuration with -c FILE",
@@ -73,11 +85,24 @@ async fn embedded(
     need: Need<'_>,
     command: impl AsyncFnOnce(Api) -> anyhow::Result<ExitCode>,
 ) -> anyhow::Result<ExitCode> {
-    if let Some(file) = target.engine.sqlite_file().filter(|_| !matches!(need, Need::Starting(_))) {
-        ensure!(Path::new(file).exists(), "there is no {file}; go to the project's folder, or give --server URL");
+    if let Some(file) = target
+        .engine
+        .sqlite_file()
+        .filter(|_| !matches!(need, Need::Starting(_)))
+    {
+        ensure!(
+            Path::new(file).exists(),
+            "there is no {file}; go to the project's folder, or give --server URL"
+        );
     }
-    let tracing = telemetry::init("retinue", telemetry::Logs { level: tracing::Level::WARN, json: false })
-        .map_err(|cause| anyhow!(cause))?;
+    let tracing = telemetry::init(
+        "retinue",
+        telemetry::Logs {
+            level: tracing::Level::WARN,
+            json: false,
+        },
+    )
+    .map_err(|cause| anyhow!(cause))?;
     let mut running = Running::default();
     let gateway = if need == Need::Reading {
         running.embed_for_reading(&target.engine).await?
@@ -86,7 +111,9 @@ async fn embedded(
         if let Need::Starting(Some(agent)) = need {
             script_notice(config.reachable(agent)).inspect(|notice| note(notice));
         }
-        running.embed(config, &target.engine, Mode::OneCommand, tracing.clone()).await?
+        running
+            .embed(config, &target.engine, Mode::OneCommand, tracing.clone())
+            .await?
     };
     let outcome = command(gateway.into_api()).await;
     let mut signals = Signals::listen()?;

@@ -7,7 +7,10 @@ use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use retinue_mesh::{Api, call};
 use retinue_proto::{
     Code, Failure,
-    api::{CancelRunRequest, Event, FinishReason, Run, RunState, StreamRunRequest, WatchRunRequest, event::Kind},
+    api::{
+        CancelRunRequest, Event, FinishReason, Run, RunState, StreamRunRequest, WatchRunRequest,
+        event::Kind,
+    },
 };
 use tokio::time::Instant;
 
@@ -61,7 +64,13 @@ impl<'a> Follower<'a> {
 
     pub async fn start(mut self, request: StreamRunRequest) -> anyhow::Result<Run> {
         let events = call(self.api.runs().stream_run(request)).await?;
-        self.follow(events.map_ok(|next| next.event.unwrap_or_default()).err_into().boxed()).await
+        self.follow(
+            events
+                .map_ok(|next| next.event.unwrap_or_default())
+                .err_into()
+                .boxed(),
+        )
+        .await
     }
 
     pub async fn join(mut self, run_id: String) -> anyhow::Result<Run> {
@@ -71,7 +80,10 @@ impl<'a> Follower<'a> {
     }
 
     async fn watch(&self) -> Result<Events, Failure> {
-        let request = WatchRunRequest { run_id: self.run_id.clone(), after_event: self.last_event };
+        let request = WatchRunRequest {
+            run_id: self.run_id.clone(),
+            after_event: self.last_event,
+        };
         Ok(call(self.api.runs().watch_run(request))
             .await?
             .map_ok(|next| next.event.unwrap_or_default())
@@ -115,7 +127,8 @@ impl<'a> Follower<'a> {
                             self.tree.leave();
                             return Ok(*run);
                         }
-                        // Deciding for a task that the lead is not waiting for leaves the run paused.
+                        // Deciding for a task that the lead is not waiting for leaves the run
+                        // paused.
                         Some(Kind::RunPaused(_) | Kind::ApprovalDecided(_)) => may_be_paused = true,
                         _ => {}
                     }
@@ -134,7 +147,9 @@ impl<'a> Follower<'a> {
     /// Returns whether the run can go on.
     async fn ask_for_decisions(&mut self, run: &Run) -> anyhow::Result<bool> {
         self.tree.leave();
-        let Stance::Owner(keyboard) = self.stance else { return Ok(false) };
+        let Stance::Owner(keyboard) = self.stance else {
+            return Ok(false);
+        };
         for approval in &run.pending_approvals {
             if approval.excludes_requester {
                 return Ok(false);
@@ -147,8 +162,13 @@ impl<'a> Follower<'a> {
                         return self.cancel().await.map(|()| true);
                     }
                 };
-                let Some(decision) = decision else { return Ok(false) };
-                let Err(failure) = call(self.api.approvals().decide_approval(decision)).await else { break };
+                let Some(decision) = decision else {
+                    return Ok(false);
+                };
+                let Err(failure) = call(self.api.approvals().decide_approval(decision)).await
+                else {
+                    break;
+                };
                 note(&printable(&failure.message));
                 match failure.code {
                     Code::InvalidArgument => {}
@@ -162,9 +182,15 @@ impl<'a> Follower<'a> {
 
     async fn cancel(&mut self) -> anyhow::Result<()> {
         if std::mem::replace(&mut self.cancelled, true) {
-            bail!("interrupted again; run {} is cancelled and ends by itself", self.run_id);
+            bail!(
+                "interrupted again; run {} is cancelled and ends by itself",
+                self.run_id
+            );
         }
-        call(self.api.runs().cancel_run(CancelRunRequest { run_id: self.run_id.clone() })).await?;
+        call(self.api.runs().cancel_run(CancelRunRequest {
+            run_id: self.run_id.clone(),
+        }))
+        .await?;
         Ok(())
     }
 
@@ -177,7 +203,10 @@ impl<'a> Follower<'a> {
             },
             () = signals.next() => "interrupted".to_owned(),
         };
-        bail!("lost the server ({cause}); run {} goes on there", self.run_id)
+        bail!(
+            "lost the server ({cause}); run {} goes on there",
+            self.run_id
+        )
     }
 }
 
@@ -208,7 +237,10 @@ pub fn report(run: &Run, target: &Target, json: bool) -> anyhow::Result<ExitCode
 pub fn explain(run: &Run, target: &Target) -> ExitCode {
     let (code, cause) = match run.finish_reason() {
         FinishReason::Stop => return ExitCode::SUCCESS,
-        FinishReason::Length => (0, "warning: the answer was cut at the model's output limit".to_owned()),
+        FinishReason::Length => (
+            0,
+            "warning: the answer was cut at the model's output limit".to_owned(),
+        ),
         FinishReason::AwaitingApproval => {
             let commands = run.pending_approvals.iter().map(|approval| {
                 if approval.excludes_requester {
@@ -225,10 +257,20 @@ pub fn explain(run: &Run, target: &Target) -> ExitCode {
                     one_line(&approval.tool_name, 64)
                 )
             });
-            (PAUSED, format!("run {} is paused. To go on:{}", run.id, commands.collect::<String>()))
+            (
+                PAUSED,
+                format!(
+                    "run {} is paused. To go on:{}",
+                    run.id,
+                    commands.collect::<String>()
+                ),
+            )
         }
         FinishReason::Aborted => (INTERRUPTED, format!("run {} was cancelled", run.id)),
-        FinishReason::Unspecified => (INTERRUPTED, format!("run {} is not cancelled, and goes on", run.id)),
+        FinishReason::Unspecified => (
+            INTERRUPTED,
+            format!("run {} is not cancelled, and goes on", run.id),
+        ),
         _ => (1, format!("error: {}", run.describe_failure())),
     };
     note(&printable(&cause));

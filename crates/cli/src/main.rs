@@ -31,7 +31,8 @@ const READER_GONE: u8 = 141;
 
 const MAX_OPEN_FILES: u64 = 65_536;
 
-/// Only what is used is ever backed by memory. It is enough to evaluate the deepest condition that may be written.
+/// Only what is used is ever backed by memory. It is enough to evaluate the deepest condition that
+/// may be written.
 const STACK_BYTES: usize = 128 << 20;
 
 #[global_allocator]
@@ -52,29 +53,49 @@ fn main() -> ExitCode {
         Command::Approvals(group) => block_on(approvals::run(group, json)),
         Command::Sessions(group) => block_on(sessions::run(group, json)),
         Command::Memory(group) => block_on(memory::run(group, json)),
-        Command::Mcp(target) => block_on(connect::with_api(&target, Need::Starting(None), async |api| {
-            retinue_gateway::mcp::serve_stdio(api).await?;
-            Ok(ExitCode::SUCCESS)
-        })),
+        Command::Mcp(target) => block_on(connect::with_api(
+            &target,
+            Need::Starting(None),
+            async |api| {
+                retinue_gateway::mcp::serve_stdio(api).await?;
+                Ok(ExitCode::SUCCESS)
+            },
+        )),
     };
     outcome.unwrap_or_else(|error| {
-        if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe) {
+        if error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe)
+        {
             return READER_GONE.into();
         }
-        let prefix = if error.is::<Problems>() { "" } else { "error: " };
-        terminal::note(&format!("{prefix}{}", terminal::printable(&error.to_string())));
+        let prefix = if error.is::<Problems>() {
+            ""
+        } else {
+            "error: "
+        };
+        terminal::note(&format!(
+            "{prefix}{}",
+            terminal::printable(&error.to_string())
+        ));
         if json {
             let (code, message) = error
                 .downcast_ref::<Failure>()
-                .map_or((None, error.to_string()), |failure| (Some(failure.code.name()), failure.message.clone()));
+                .map_or((None, error.to_string()), |failure| {
+                    (Some(failure.code.name()), failure.message.clone())
+                });
             let code = code.or(error.is::<Problems>().then_some(Code::ConfigInvalid.name()));
-            terminal::print_value(&serde_json::json!({ "error": { "code": code, "message": message } })).ok();
+            terminal::print_value(
+                &serde_json::json!({ "error": { "code": code, "message": message } }),
+            )
+            .ok();
         }
         ExitCode::FAILURE
     })
 }
 
-/// Commands and MCP servers run as the same user, who could otherwise read this process's secrets from `/proc`.
+/// Commands and MCP servers run as the same user, who could otherwise read this process's secrets
+/// from `/proc`.
 fn hide_from_commands() {
     #[cfg(target_os = "linux")]
     rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable).ok();
@@ -83,9 +104,23 @@ fn hide_from_commands() {
 fn block_on(work: impl Future<Output = anyhow::Result<ExitCode>>) -> anyhow::Result<ExitCode> {
     // Every call in flight is a socket, and the usual soft limit is less than one wide step needs.
     let files = getrlimit(Resource::Nofile);
-    let wanted = files.maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES).max(files.current.unwrap_or(u64::MAX));
-    setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..files }).ok();
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build()?;
+    let wanted = files
+        .maximum
+        .unwrap_or(u64::MAX)
+        .min(MAX_OPEN_FILES)
+        .max(files.current.unwrap_or(u64::MAX));
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: Some(wanted),
+            ..files
+        },
+    )
+    .ok();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_stack_size(STACK_BYTES)
+        .build()?;
     let outcome = runtime.block_on(work);
     // A read from the terminal cannot be interrupted, and must not keep the process alive.
     runtime.shutdown_timeout(std::time::Duration::from_millis(100));

@@ -13,10 +13,15 @@ use crate::{
     terminal,
 };
 
-pub async fn run(Group { action, target }: Group<MemoryAction>, json: bool) -> anyhow::Result<ExitCode> {
+pub async fn run(
+    Group { action, target }: Group<MemoryAction>,
+    json: bool,
+) -> anyhow::Result<ExitCode> {
     with_api(&target, Need::Reading, async |api| {
         match action {
-            MemoryAction::List { notes, limit } => list(&api, notes, limit.limit.get(), json).await?,
+            MemoryAction::List { notes, limit } => {
+                list(&api, notes, limit.limit.get(), json).await?
+            }
             MemoryAction::Delete { id, notes, all } => delete(&api, id, notes, all, json).await?,
         }
         Ok(ExitCode::SUCCESS)
@@ -33,15 +38,28 @@ async fn list(api: &Api, notes: Notes, limit: usize, json: bool) -> anyhow::Resu
         ..Default::default()
     };
     let memories = pages(limit, async |page_size, page_token| {
-        let page =
-            call(api.memory().list_memories(ListMemoriesRequest { page_size, page_token, ..filter.clone() })).await?;
+        let page = call(api.memory().list_memories(ListMemoriesRequest {
+            page_size,
+            page_token,
+            ..filter.clone()
+        }))
+        .await?;
         Ok((page.memories, page.next_page_token))
     });
-    Ok(listing::table(memories.await?, json, ["NOTE", "SLOT", "SCOPE", "PRINCIPAL", "WRITTEN", "TEXT"], cells)?)
+    Ok(listing::table(
+        memories.await?,
+        json,
+        ["NOTE", "SLOT", "SCOPE", "PRINCIPAL", "WRITTEN", "TEXT"],
+        cells,
+    )?)
 }
 
 fn cells(memory: &Memory) -> [String; 6] {
-    let scope = format!("{} {}", word(memory.scope().as_str_name()), memory.session_id);
+    let scope = format!(
+        "{} {}",
+        word(memory.scope().as_str_name()),
+        memory.session_id
+    );
     [
         memory.id.clone(),
         memory.slot.clone(),
@@ -52,7 +70,13 @@ fn cells(memory: &Memory) -> [String; 6] {
     ]
 }
 
-async fn delete(api: &Api, id: Option<String>, notes: Notes, all: bool, json: bool) -> anyhow::Result<()> {
+async fn delete(
+    api: &Api,
+    id: Option<String>,
+    notes: Notes,
+    all: bool,
+    json: bool,
+) -> anyhow::Result<()> {
     let request = DeleteMemoriesRequest {
         id: id.unwrap_or_default(),
         scope: notes.scope().into(),

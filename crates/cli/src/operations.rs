@@ -1,4 +1,5 @@
-//! The routes that every process has for those who run it: probes, metrics, and the signal to scale workers by.
+//! The routes that every process has for those who run it: probes, metrics, and the signal to scale
+//! workers by.
 
 use anyhow::anyhow;
 use axum::{
@@ -35,12 +36,18 @@ impl Access {
             .transpose()
             .map_err(|cause| anyhow!("no metrics token: {cause}"))?;
         let is_open = !auth.is_on() && auth.mesh_token.is_none();
-        Ok(token.map_or(if is_open { Self::Local } else { Self::Nobody }, |token| Self::Token(Credential::new(&token))))
+        Ok(
+            token.map_or(if is_open { Self::Local } else { Self::Nobody }, |token| {
+                Self::Token(Credential::new(&token))
+            }),
+        )
     }
 
     fn admits(&self, request: &Request) -> bool {
         match self {
-            Self::Local => guard::require_local(request.version(), request.uri(), request.headers()).is_ok(),
+            Self::Local => {
+                guard::require_local(request.version(), request.uri(), request.headers()).is_ok()
+            }
             Self::Token(token) => token.is_presented(request.headers()),
             Self::Nobody => false,
         }
@@ -48,11 +55,19 @@ impl Access {
 }
 
 pub fn add_routes(routes: Router, running: Running, metrics: Metrics, access: Access) -> Router {
-    let scrape = move || async move { ([(CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.as_text()) };
+    let scrape = move || async move {
+        (
+            [(CONTENT_TYPE, "text/plain; version=0.0.4")],
+            metrics.as_text(),
+        )
+    };
     let mut measures = Router::new().route("/metrics", get(scrape));
     if let Some(store) = running.store.clone() {
         let demand = move |Path(pool): Path<String>| async move {
-            let tasks = store.demand(&pool).await.map_err(|failure| (StatusCode::SERVICE_UNAVAILABLE, failure.message));
+            let tasks = store
+                .demand(&pool)
+                .await
+                .map_err(|failure| (StatusCode::SERVICE_UNAVAILABLE, failure.message));
             tasks.map(|tasks| axum::Json(serde_json::json!({ "tasks": tasks })))
         };
         measures = measures.route("/demand/{pool}", get(demand));
@@ -63,10 +78,23 @@ pub fn add_routes(routes: Router, running: Running, metrics: Metrics, access: Ac
             StatusCode::UNAUTHORIZED,
             "send the token that `auth.metrics_token_env` names as `Authorization: Bearer …`",
         );
-        async move { if admitted { next.run(request).await } else { refusal.into_response() } }
+        async move {
+            if admitted {
+                next.run(request).await
+            } else {
+                refusal.into_response()
+            }
+        }
     }));
     let ready = move || async move {
-        if running.is_ready() { (StatusCode::OK, "ok") } else { (StatusCode::SERVICE_UNAVAILABLE, "not ready") }
+        if running.is_ready() {
+            (StatusCode::OK, "ok")
+        } else {
+            (StatusCode::SERVICE_UNAVAILABLE, "not ready")
+        }
     };
-    routes.route("/health", get(|| async { "ok" })).route("/ready", get(ready)).merge(guarded)
+    routes
+        .route("/health", get(|| async { "ok" }))
+        .route("/ready", get(ready))
+        .merge(guarded)
 }

@@ -22,17 +22,30 @@ const FILES: [(&str, &str); 3] = [
 pub fn init(folder: &Path, json: bool) -> anyhow::Result<ExitCode> {
     let paths = FILES.map(|(name, _)| folder.join(name));
     for path in &paths {
-        ensure!(!path.exists(), "{} is there already; name another folder", path.display());
+        ensure!(
+            !path.exists(),
+            "{} is there already; name another folder",
+            path.display()
+        );
     }
-    let written = fs::create_dir_all(folder)
-        .and_then(|()| FILES.iter().try_for_each(|(name, text)| fs::write(folder.join(name), text)));
+    let written = fs::create_dir_all(folder).and_then(|()| {
+        FILES
+            .iter()
+            .try_for_each(|(name, text)| fs::write(folder.join(name), text))
+    });
     written.map_err(|error| anyhow!("cannot write to {}: {error}", folder.display()))?;
     if json {
         terminal::print_value(&json!({ "files": paths.map(|path| path.display().to_string()) }))?;
     } else {
-        let place = if folder == Path::new(".") { "here".to_owned() } else { format!("in {}", folder.display()) };
+        let place = if folder == Path::new(".") {
+            "here".to_owned()
+        } else {
+            format!("in {}", folder.display())
+        };
         let names = FILES.map(|(name, _)| name).join(", ");
-        terminal::print(&format!("Wrote {names}. Try this {place}:\n\n  retinue run lead \"Should we try it?\""))?;
+        terminal::print(&format!(
+            "Wrote {names}. Try this {place}:\n\n  retinue run lead \"Should we try it?\""
+        ))?;
     }
     Ok(ExitCode::SUCCESS)
 }
@@ -43,15 +56,22 @@ pub fn check(source: &Source, json: bool) -> anyhow::Result<ExitCode> {
             let problems = problems.0.iter().map(|problem| {
                 json!({ "code": "CONFIG_INVALID", "file": problem.file, "line": problem.line, "cause": problem.cause, "fix": problem.fix })
             });
-            terminal::print_value(&json!({ "valid": false, "problems": problems.collect::<Vec<_>>() }))?;
+            terminal::print_value(
+                &json!({ "valid": false, "problems": problems.collect::<Vec<_>>() }),
+            )?;
             return Ok(ExitCode::FAILURE);
         }
         loaded => loaded?,
     };
-    let (agents, tools) = (config.agents.keys().collect::<Vec<_>>(), config.tools.keys().collect::<Vec<_>>());
+    let (agents, tools) = (
+        config.agents.keys().collect::<Vec<_>>(),
+        config.tools.keys().collect::<Vec<_>>(),
+    );
     let entries = config.entries();
     if json {
-        terminal::print_value(&json!({ "valid": true, "agents": agents, "entries": entries, "tools": tools }))?;
+        terminal::print_value(
+            &json!({ "valid": true, "agents": agents, "entries": entries, "tools": tools }),
+        )?;
     } else {
         terminal::print(&format!(
             "{} is valid: {} agent(s), {} tool(s)",
@@ -61,7 +81,11 @@ pub fn check(source: &Source, json: bool) -> anyhow::Result<ExitCode> {
         ))?;
         terminal::print(&format!(
             "Entries: {}",
-            if entries.is_empty() { "none".to_owned() } else { entries.join(", ") }
+            if entries.is_empty() {
+                "none".to_owned()
+            } else {
+                entries.join(", ")
+            }
         ))?;
     }
     for doubt in config.doubts_about_entries() {

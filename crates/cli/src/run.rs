@@ -10,7 +10,10 @@ use anyhow::{anyhow, ensure};
 use retinue_mesh::{Api, call};
 use retinue_proto::{
     Code, Failure,
-    api::{BusyPolicy, GetAgentRequest, GetSessionRequest, Image, RunState, StreamRunRequest, image::Source},
+    api::{
+        BusyPolicy, GetAgentRequest, GetSessionRequest, Image, RunState, StreamRunRequest,
+        image::Source,
+    },
     ids,
 };
 
@@ -31,23 +34,46 @@ pub async fn run(args: args::Run, json: bool) -> anyhow::Result<ExitCode> {
         Some(prompt) => (prompt, Keyboard::Stdin),
         None => (read_prompt()?, Keyboard::Terminal),
     };
-    let images = args.image.iter().map(|path| read_image(path)).collect::<Result<_, _>>()?;
+    let images = args
+        .image
+        .iter()
+        .map(|path| read_image(path))
+        .collect::<Result<_, _>>()?;
     let (agent, session_id) = (args.agent.clone(), args.session.unwrap_or_default());
     let if_busy = match args.if_busy {
         None => BusyPolicy::Unspecified,
-        // Nothing else can be using the file, and this command finishes no run but its own, so it would wait for ever.
-        Some(IfBusy::Queue) if args.target.server.is_none() && args.target.engine.sqlite_file().is_some() => {
+        // Nothing else can be using the file, and this command finishes no run but its own, so it
+        // would wait for ever.
+        Some(IfBusy::Queue)
+            if args.target.server.is_none() && args.target.engine.sqlite_file().is_some() =>
+        {
             BusyPolicy::Unspecified
         }
         Some(IfBusy::Queue) => BusyPolicy::Queue,
         Some(IfBusy::Interrupt) => BusyPolicy::Interrupt,
     };
-    let request =
-        StreamRunRequest { agent, input, session_id, images, if_busy: if_busy.into(), ..StreamRunRequest::default() };
-    with_api(&args.target, Need::Starting(Some(&args.agent)), async |api| {
-        let run = Follower::new(&api, Stance::Owner(keyboard))?.start(request).await;
-        follow::report(&run.map_err(|error| advise_on_busy_file(error, &args.target))?, &args.target, json)
-    })
+    let request = StreamRunRequest {
+        agent,
+        input,
+        session_id,
+        images,
+        if_busy: if_busy.into(),
+        ..StreamRunRequest::default()
+    };
+    with_api(
+        &args.target,
+        Need::Starting(Some(&args.agent)),
+        async |api| {
+            let run = Follower::new(&api, Stance::Owner(keyboard))?
+                .start(request)
+                .await;
+            follow::report(
+                &run.map_err(|error| advise_on_busy_file(error, &args.target))?,
+                &args.target,
+                json,
+            )
+        },
+    )
     .await
 }
 
@@ -55,8 +81,13 @@ pub async fn run(args: args::Run, json: bool) -> anyhow::Result<ExitCode> {
 fn advise_on_busy_file(error: anyhow::Error, target: &args::Target) -> anyhow::Error {
     let is_alone = target.server.is_none() && target.engine.sqlite_file().is_some();
     match error.downcast_ref::<Failure>() {
-        Some(Failure { code: code @ (Code::SessionBusy | Code::SessionAwaitingApproval), message }) if is_alone => {
-            let cause = message.split_once(';').map_or(message.as_str(), |(cause, _)| cause);
+        Some(Failure {
+            code: code @ (Code::SessionBusy | Code::SessionAwaitingApproval),
+            message,
+        }) if is_alone => {
+            let cause = message
+                .split_once(';')
+                .map_or(message.as_str(), |(cause, _)| cause);
             code.because(format!(
                 "{cause}; go on with it by `retinue runs watch`, or cancel it with --if-busy interrupt"
             ))
@@ -71,17 +102,27 @@ fn read_prompt() -> anyhow::Result<String> {
         note("Type the message, then Ctrl-D.");
     }
     let mut bytes = Vec::new();
-    io::stdin().take(MAX_PROMPT_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_PROMPT_BYTES, "the message on stdin is over the limit of 4 MiB");
-    let text = String::from_utf8(bytes).map_err(|_| anyhow!("the message on stdin is not UTF-8 text; convert it"))?;
+    io::stdin()
+        .take(MAX_PROMPT_BYTES + 1)
+        .read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= MAX_PROMPT_BYTES,
+        "the message on stdin is over the limit of 4 MiB"
+    );
+    let text = String::from_utf8(bytes)
+        .map_err(|_| anyhow!("the message on stdin is not UTF-8 text; convert it"))?;
     Ok(text.trim_start_matches('\u{feff}').trim_end().to_owned())
 }
 
 fn read_image(path: &Path) -> anyhow::Result<Image> {
-    let data = std::fs::read(path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
+    let data =
+        std::fs::read(path).map_err(|error| anyhow!("cannot read {}: {error}", path.display()))?;
     let media_type = Image::media_type_of(&data)
         .ok_or_else(|| anyhow!("{} is not a PNG, JPEG, GIF or WebP file", path.display()))?;
-    Ok(Image { media_type: media_type.to_owned(), source: Some(Source::Data(data)) })
+    Ok(Image {
+        media_type: media_type.to_owned(),
+        source: Some(Source::Data(data)),
+    })
 }
 
 pub async fn chat(args: args::Chat, json: bool) -> anyhow::Result<ExitCode> {
@@ -120,11 +161,15 @@ pub async fn chat(args: args::Chat, json: bool) -> anyhow::Result<ExitCode> {
 }
 
 async fn unfinished_run(api: &Api, session_id: &str) -> anyhow::Result<Option<String>> {
-    let own = GetSessionRequest { session_id: session_id.to_owned(), principal: api.principal().await? };
+    let own = GetSessionRequest {
+        session_id: session_id.to_owned(),
+        principal: api.principal().await?,
+    };
     match call(api.sessions().get_session(own)).await {
         Err(failure) if failure.code == Code::SessionNotFound => Ok(None),
-        found => {
-            Ok(found?.session.filter(|session| session.state() != RunState::Done).map(|session| session.last_run_id))
-        }
+        found => Ok(found?
+            .session
+            .filter(|session| session.state() != RunState::Done)
+            .map(|session| session.last_run_id)),
     }
 }

@@ -15,7 +15,10 @@ use crate::{
     terminal,
 };
 
-pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> anyhow::Result<ExitCode> {
+pub async fn run(
+    Group { action, target }: Group<RunsAction>,
+    json: bool,
+) -> anyhow::Result<ExitCode> {
     let need = if matches!(action, RunsAction::List { .. } | RunsAction::Show { .. }) {
         Need::Reading
     } else {
@@ -23,7 +26,13 @@ pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> any
     };
     with_api(&target, need, async |api| {
         match action {
-            RunsAction::List { agent, state, session, whose, limit } => {
+            RunsAction::List {
+                agent,
+                state,
+                session,
+                whose,
+                limit,
+            } => {
                 let state = state.map_or(RunState::Unspecified, RunState::from).into();
                 let filter = ListRunsRequest {
                     agent: agent.unwrap_or_default(),
@@ -36,7 +45,15 @@ pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> any
                 listing::table(
                     runs,
                     json,
-                    ["RUN", "AGENT", "STATE", "STARTED", "TOKENS", "PRINCIPAL", "SESSION"],
+                    [
+                        "RUN",
+                        "AGENT",
+                        "STATE",
+                        "STARTED",
+                        "TOKENS",
+                        "PRINCIPAL",
+                        "SESSION",
+                    ],
                     |run| {
                         let tokens = run
                             .usage
@@ -57,13 +74,22 @@ pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> any
             }
             RunsAction::Show { id } => show(&api.run(&id).await?, json)?,
             RunsAction::Cancel { id } => show(
-                &call(api.runs().cancel_run(CancelRunRequest { run_id: id })).await?.run.unwrap_or_default(),
+                &call(api.runs().cancel_run(CancelRunRequest { run_id: id }))
+                    .await?
+                    .run
+                    .unwrap_or_default(),
                 json,
             )?,
             RunsAction::Watch { id } => {
                 ensure_watchable(&api, &target, &id).await?;
-                let run = Follower::new(&api, Stance::Onlooker { json })?.join(id).await?;
-                return if json { Ok(follow::explain(&run, &target)) } else { follow::report(&run, &target, false) };
+                let run = Follower::new(&api, Stance::Onlooker { json })?
+                    .join(id)
+                    .await?;
+                return if json {
+                    Ok(follow::explain(&run, &target))
+                } else {
+                    follow::report(&run, &target, false)
+                };
             }
         }
         Ok(ExitCode::SUCCESS)
@@ -71,7 +97,8 @@ pub async fn run(Group { action, target }: Group<RunsAction>, json: bool) -> any
     .await
 }
 
-/// This process resumes only the operator's own runs, and on SQLite no other process can be working on the rest.
+/// This process resumes only the operator's own runs, and on SQLite no other process can be working
+/// on the rest.
 async fn ensure_watchable(api: &Api, target: &Target, run_id: &str) -> anyhow::Result<()> {
     let run = api.run(run_id).await?;
     if run.principal == LOCAL_PRINCIPAL {
@@ -80,9 +107,14 @@ async fn ensure_watchable(api: &Api, target: &Target, run_id: &str) -> anyhow::R
     if target.server.is_some() || matches!(run.state(), RunState::Done | RunState::Paused) {
         return Ok(());
     }
-    let cause =
-        format!("`{}` started this run, so only a server takes it further", terminal::one_line(&run.principal, 64));
-    anyhow::ensure!(target.engine.sqlite_file().is_none(), "{cause}; start `retinue serve` and give --server URL");
+    let cause = format!(
+        "`{}` started this run, so only a server takes it further",
+        terminal::one_line(&run.principal, 64)
+    );
+    anyhow::ensure!(
+        target.engine.sqlite_file().is_none(),
+        "{cause}; start `retinue serve` and give --server URL"
+    );
     terminal::note(&cause);
     Ok(())
 }
@@ -98,8 +130,15 @@ fn show(run: &Run, json: bool) -> io::Result<()> {
     if json {
         return terminal::print_json(run);
     }
-    let handed_to = if run.agent_name == run.agent { String::new() } else { format!(", then {}", run.agent_name) };
-    let pending = run.pending_approvals.iter().map(|approval| format!("{} {}", approval.id, approval.tool_name));
+    let handed_to = if run.agent_name == run.agent {
+        String::new()
+    } else {
+        format!(", then {}", run.agent_name)
+    };
+    let pending = run
+        .pending_approvals
+        .iter()
+        .map(|approval| format!("{} {}", approval.id, approval.tool_name));
     listing::fields([
         ("Run", run.id.clone()),
         ("Agent", format!("{}{handed_to}", run.agent)),
@@ -107,10 +146,19 @@ fn show(run: &Run, json: bool) -> io::Result<()> {
         ("Principal", run.principal.clone()),
         ("Session", run.session_id.clone()),
         ("Started", age(run.created_at)),
-        ("Usage", run.usage.as_ref().map(Usage::describe).unwrap_or_default()),
+        (
+            "Usage",
+            run.usage.as_ref().map(Usage::describe).unwrap_or_default(),
+        ),
         ("Trace", run.trace_id.clone()),
         ("Waits for", pending.collect::<Vec<_>>().join("\n")),
-        ("Error", run.error.as_ref().map(|_| run.describe_failure()).unwrap_or_default()),
+        (
+            "Error",
+            run.error
+                .as_ref()
+                .map(|_| run.describe_failure())
+                .unwrap_or_default(),
+        ),
         ("Answer", run.answer().to_owned()),
     ])
 }

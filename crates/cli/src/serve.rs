@@ -30,9 +30,15 @@ const FAREWELL: Duration = Duration::from_secs(2);
 pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
     let mut signals = Signals::listen()?;
     let runs_agents = matches!(args.role, None | Some(Role::Orchestrator | Role::Worker));
-    let config = if runs_agents { args.source.load() } else { args.source.load_if_present() }?;
+    let config = if runs_agents {
+        args.source.load()
+    } else {
+        args.source.load_if_present()
+    }?;
     let listener = Listener::bind(&args.listen).map_err(|cause| anyhow!(cause))?;
-    let name = args.role.map_or("retinue".to_owned(), |role| format!("retinue-{}", role.name()));
+    let name = args.role.map_or("retinue".to_owned(), |role| {
+        format!("retinue-{}", role.name())
+    });
     let tls = args
         .tls_cert
         .clone()
@@ -40,9 +46,14 @@ pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
         .map(|(chain, key)| Tls::load(chain, key))
         .transpose()
         .map_err(|cause| anyhow!(cause))?;
-    let tracing =
-        telemetry::init(&name, telemetry::Logs { level: args.log_level, json: json || args.log_format == "json" })
-            .map_err(|cause| anyhow!(cause))?;
+    let tracing = telemetry::init(
+        &name,
+        telemetry::Logs {
+            level: args.log_level,
+            json: json || args.log_format == "json",
+        },
+    )
+    .map_err(|cause| anyhow!(cause))?;
     let metrics = Metrics::init(&name).map_err(|cause| anyhow!(cause))?;
     let access = operations::Access::new(&config.auth)?;
     let notice = script_notice(config.agents.values().map(AsRef::as_ref)).filter(|_| runs_agents);
@@ -57,12 +68,30 @@ pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
     let routes = match args.role {
         None => {
             let authenticator = authenticator(&config, &listener)?;
-            running.embed(config, &args.engine, Mode::Serving, tracing.clone()).await?.into_router(authenticator).await
+            running
+                .embed(config, &args.engine, Mode::Serving, tracing.clone())
+                .await?
+                .into_router(authenticator)
+                .await
         }
-        Some(role) => start_role(role, &args, config, &listener, tracing.clone(), &mut running).await?,
+        Some(role) => {
+            start_role(
+                role,
+                &args,
+                config,
+                &listener,
+                tracing.clone(),
+                &mut running,
+            )
+            .await?
+        }
     };
     let routes = operations::add_routes(routes, running.clone(), metrics.clone(), access);
-    tracing::info!("{name} is listening on {}://{}", if tls.is_some() { "https" } else { "http" }, listener.address);
+    tracing::info!(
+        "{name} is listening on {}://{}",
+        if tls.is_some() { "https" } else { "http" },
+        listener.address
+    );
     if args.role.is_none_or(|role| role == Role::Gateway) {
         tracing::info!("the console is at /console/ on that address");
     }
@@ -129,7 +158,8 @@ async fn start_role(
     let (token, closing) = (token.as_ref(), running.closing.clone());
     Ok(match role {
         Role::Gateway => {
-            let orchestrator = Peer::remote(urls("orchestrator", &args.orchestrator)?, trust.clone());
+            let orchestrator =
+                Peer::remote(urls("orchestrator", &args.orchestrator)?, trust.clone());
             let approvals = Peer::remote(urls("approvals", &args.approvals)?, trust.clone());
             let authenticator = authenticator(&config, listener)?;
             running
@@ -140,12 +170,18 @@ async fn start_role(
                 .await
         }
         Role::Orchestrator => {
-            let orchestrator = running.orchestrator.insert(Orchestrator::start(setting(config)?, args.engine.slots));
+            let orchestrator = running
+                .orchestrator
+                .insert(Orchestrator::start(setting(config)?, args.engine.slots));
             internal(orchestrator.clone().into_service(), token).await
         }
         Role::Worker => {
             let is_known = |pool: &&String| {
-                *pool == DEFAULT_POOL || config.agents.values().any(|agent| agent.pool.as_ref() == Some(*pool))
+                *pool == DEFAULT_POOL
+                    || config
+                        .agents
+                        .values()
+                        .any(|agent| agent.pool.as_ref() == Some(*pool))
             };
             if let Some(pool) = args.pool.iter().find(|pool| !is_known(pool)) {
                 bail!("no agent has `pool: {pool}`; correct --pool, or add that to an agent");
@@ -153,7 +189,11 @@ async fn start_role(
             internal(
                 running
                     .worker
-                    .insert(Worker::start(setting(config)?, Some(&args.pool), args.engine.slots))
+                    .insert(Worker::start(
+                        setting(config)?,
+                        Some(&args.pool),
+                        args.engine.slots,
+                    ))
                     .clone()
                     .into_service(),
                 token,
@@ -162,7 +202,11 @@ async fn start_role(
         }
         Role::Approvals => {
             internal(
-                running.approvals.insert(Approvals::start(&config, store()?, closing)).clone().into_service(),
+                running
+                    .approvals
+                    .insert(Approvals::start(&config, store()?, closing))
+                    .clone()
+                    .into_service(),
                 token,
             )
             .await
@@ -173,7 +217,14 @@ async fn start_role(
                 args.engine.database.is_some(),
                 "--role store needs --database URL; all its replicas must share one database"
             );
-            internal(running.open_store(&args.engine, Mode::Serving, false).await?.into_service(), token).await
+            internal(
+                running
+                    .open_store(&args.engine, Mode::Serving, false)
+                    .await?
+                    .into_service(),
+                token,
+            )
+            .await
         }
     })
 }
@@ -189,7 +240,12 @@ where
     S::Response: axum::response::IntoResponse,
     S::Future: Send,
 {
-    let routes = retinue_mesh::with_health_and_reflection(Routes::new(service), MESH_DESCRIPTORS, &[S::NAME]).await;
+    let routes = retinue_mesh::with_health_and_reflection(
+        Routes::new(service),
+        MESH_DESCRIPTORS,
+        &[S::NAME],
+    )
+    .await;
     guard::internal(routes.into_axum_router(), token)
 }
 
@@ -208,7 +264,10 @@ pub struct Signals([Signal; 2]);
 
 impl Signals {
     pub fn listen() -> std::io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
+        Ok(Self([
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        ]))
     }
 
     pub async fn next(&mut self) {

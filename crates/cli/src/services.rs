@@ -33,7 +33,12 @@ pub struct Running {
 
 impl Running {
     /// `embedded` says that the agents run in this process too.
-    pub async fn open_store(&mut self, engine: &Engine, mode: Mode, embedded: bool) -> anyhow::Result<Store> {
+    pub async fn open_store(
+        &mut self,
+        engine: &Engine,
+        mode: Mode,
+        embedded: bool,
+    ) -> anyhow::Result<Store> {
         let options = retinue_store::Options {
             lease: engine.lease,
             embedded,
@@ -43,7 +48,10 @@ impl Running {
             max_active_runs: engine.max_active_runs as usize,
             closing: self.store_closing.clone(),
         };
-        Ok(self.store.insert(Store::open(engine.database(), options).await?).clone())
+        Ok(self
+            .store
+            .insert(Store::open(engine.database(), options).await?)
+            .clone())
     }
 
     pub async fn embed(
@@ -53,29 +61,57 @@ impl Running {
         mode: Mode,
         tracing: Option<Tracing>,
     ) -> anyhow::Result<Gateway> {
-        let store = Peer::local(in_memory(self.open_store(engine, mode, true).await?.into_service()));
+        let store = Peer::local(in_memory(
+            self.open_store(engine, mode, true).await?.into_service(),
+        ));
         let approvals = Approvals::start(&config, store.clone(), self.closing.clone());
-        let setting = Setting::new(config, store.clone(), tracing, engine.lease, engine.max_commands as usize);
+        let setting = Setting::new(
+            config,
+            store.clone(),
+            tracing,
+            engine.lease,
+            engine.max_commands as usize,
+        );
         let orchestrator = Orchestrator::start(setting.clone(), engine.slots);
-        (self.orchestrator, self.worker) =
-            (Some(orchestrator.clone()), Some(Worker::start(setting, None, engine.slots)));
+        (self.orchestrator, self.worker) = (
+            Some(orchestrator.clone()),
+            Some(Worker::start(setting, None, engine.slots)),
+        );
         let orchestrator = Peer::local(in_memory(orchestrator.into_service()));
-        Ok(Gateway::new(store, orchestrator, Peer::local(in_memory(approvals.into_service())), self.closing.clone()))
+        Ok(Gateway::new(
+            store,
+            orchestrator,
+            Peer::local(in_memory(approvals.into_service())),
+            self.closing.clone(),
+        ))
     }
 
     /// The same API with nothing behind it that runs an agent or sends a webhook.
     pub async fn embed_for_reading(&mut self, engine: &Engine) -> anyhow::Result<Gateway> {
-        let store = Peer::local(in_memory(self.open_store(engine, Mode::Passive, false).await?.into_service()));
+        let store = Peer::local(in_memory(
+            self.open_store(engine, Mode::Passive, false)
+                .await?
+                .into_service(),
+        ));
         let approvals = Approvals::without_webhooks(store.clone(), self.closing.clone());
         let approvals = Peer::local(in_memory(approvals.into_service()));
-        Ok(Gateway::new(store, Peer::remote(Vec::new(), Trust::default()), approvals, self.closing.clone()))
+        Ok(Gateway::new(
+            store,
+            Peer::remote(Vec::new(), Trust::default()),
+            approvals,
+            self.closing.clone(),
+        ))
     }
 
-    /// Whether it should be sent work. Unlike being alive, this takes the services and database behind it.
+    /// Whether it should be sent work. Unlike being alive, this takes the services and database
+    /// behind it.
     pub fn is_ready(&self) -> bool {
         !self.closing.is_cancelled()
             && self.store.as_ref().is_none_or(Store::is_ready)
-            && self.orchestrator.as_ref().is_none_or(Orchestrator::is_ready)
+            && self
+                .orchestrator
+                .as_ref()
+                .is_none_or(Orchestrator::is_ready)
             && self.worker.as_ref().is_none_or(Worker::is_ready)
             && self.approvals.as_ref().is_none_or(Approvals::is_ready)
             && self.gateway.as_ref().is_none_or(Gateway::is_ready)
@@ -84,9 +120,14 @@ impl Running {
     /// Cancels no run: whatever is unfinished goes back to the queue.
     pub async fn shut_down(&self) {
         self.closing.cancel();
-        let leads = futures::future::OptionFuture::from(self.orchestrator.as_ref().map(Orchestrator::drain));
+        let leads = futures::future::OptionFuture::from(
+            self.orchestrator.as_ref().map(Orchestrator::drain),
+        );
         let tasks = futures::future::OptionFuture::from(self.worker.as_ref().map(Worker::drain));
-        if tokio::time::timeout(DRAIN_TIMEOUT, futures::future::join(leads, tasks)).await.is_err() {
+        if tokio::time::timeout(DRAIN_TIMEOUT, futures::future::join(leads, tasks))
+            .await
+            .is_err()
+        {
             tracing::warn!("leaving with work under way; it is taken over when its leases run out");
         }
         self.store_closing.cancel();
@@ -97,9 +138,14 @@ impl Running {
 }
 
 /// A line that says which agents play a script, if any do.
-pub fn script_notice<'a>(agents: impl Iterator<Item = &'a retinue_config::Agent>) -> Option<String> {
-    let scripted =
-        agents.filter(|agent| agent.local().is_some_and(|local| local.models.iter().any(|model| model.is_scripted())));
+pub fn script_notice<'a>(
+    agents: impl Iterator<Item = &'a retinue_config::Agent>,
+) -> Option<String> {
+    let scripted = agents.filter(|agent| {
+        agent
+            .local()
+            .is_some_and(|local| local.models.iter().any(|model| model.is_scripted()))
+    });
     let names: Vec<_> = scripted.map(|agent| agent.name.as_str()).collect();
     (!names.is_empty()).then(|| {
         format!(

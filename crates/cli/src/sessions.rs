@@ -13,8 +13,15 @@ use crate::{
     terminal,
 };
 
-pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) -> anyhow::Result<ExitCode> {
-    let need = if matches!(action, SessionsAction::Delete { .. }) { Need::Resuming } else { Need::Reading };
+pub async fn run(
+    Group { action, target }: Group<SessionsAction>,
+    json: bool,
+) -> anyhow::Result<ExitCode> {
+    let need = if matches!(action, SessionsAction::Delete { .. }) {
+        Need::Resuming
+    } else {
+        Need::Reading
+    };
     with_api(&target, need, async |api| {
         match action {
             SessionsAction::List { whose, limit } => {
@@ -56,17 +63,19 @@ pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) ->
                     let page = call(api.sessions().list_messages(request)).await?;
                     Ok((page.messages, page.next_page_token))
                 });
-                messages
-                    .await?
-                    .items
-                    .iter()
-                    .try_for_each(|message| if json { terminal::print_json(message) } else { show(message) })?;
+                messages.await?.items.iter().try_for_each(|message| {
+                    if json {
+                        terminal::print_json(message)
+                    } else {
+                        show(message)
+                    }
+                })?;
             }
             SessionsAction::Delete { id, whose } => {
-                call(
-                    api.sessions()
-                        .delete_session(DeleteSessionRequest { session_id: id.clone(), principal: whose.principal() }),
-                )
+                call(api.sessions().delete_session(DeleteSessionRequest {
+                    session_id: id.clone(),
+                    principal: whose.principal(),
+                }))
                 .await?;
                 if json {
                     terminal::print_value(&json!({ "deleted": id }))
@@ -81,9 +90,24 @@ pub async fn run(Group { action, target }: Group<SessionsAction>, json: bool) ->
 }
 
 fn show(message: &Message) -> io::Result<()> {
-    let role = if message.is_error { "error".to_owned() } else { word(message.role().as_str_name()) };
-    let calls = message.tool_calls.iter().map(|call| ("call", format!("{} {}", call.name, call.arguments_json)));
-    let handoff = message.metadata.iter().filter_map(|metadata| metadata.handoff.as_ref());
+    let role = if message.is_error {
+        "error".to_owned()
+    } else {
+        word(message.role().as_str_name())
+    };
+    let calls = message
+        .tool_calls
+        .iter()
+        .map(|call| ("call", format!("{} {}", call.name, call.arguments_json)));
+    let handoff = message
+        .metadata
+        .iter()
+        .filter_map(|metadata| metadata.handoff.as_ref());
     let handoff = handoff.map(|handoff| ("handoff", format!("{} to {}", handoff.from, handoff.to)));
-    listing::fields([(role.as_str(), message.content.clone())].into_iter().chain(calls).chain(handoff))
+    listing::fields(
+        [(role.as_str(), message.content.clone())]
+            .into_iter()
+            .chain(calls)
+            .chain(handoff),
+    )
 }

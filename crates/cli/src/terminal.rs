@@ -15,10 +15,16 @@ pub fn printable(text: &str) -> String {
 /// The start of a text on one line.
 pub fn one_line(text: &str, width: usize) -> String {
     let start = printable(&text[..text.floor_char_boundary(8 * width)]);
-    console::truncate_str(&start.split_whitespace().collect::<Vec<_>>().join(" "), width, "…").into_owned()
+    console::truncate_str(
+        &start.split_whitespace().collect::<Vec<_>>().join(" "),
+        width,
+        "…",
+    )
+    .into_owned()
 }
 
-/// Writes a result to stdout. It is made harmless in a pipe too, which often ends at a terminal; JSON keeps it exact.
+/// Writes a result to stdout. It is made harmless in a pipe too, which often ends at a terminal;
+/// JSON keeps it exact.
 pub fn print(text: &str) -> io::Result<()> {
     writeln!(io::stdout(), "{}", printable(text))
 }
@@ -27,11 +33,16 @@ pub fn print_json(message: &impl prost::Name) -> io::Result<()> {
     print_value(&retinue_proto::json::to_value(message))
 }
 
-/// JSON leaves some harmful characters as they are. Escaped, they are harmless and still mean the same.
+/// JSON leaves some harmful characters as they are. Escaped, they are harmless and still mean the
+/// same.
 pub fn print_value(value: &serde_json::Value) -> io::Result<()> {
     let mut line = String::new();
     for character in value.to_string().chars() {
-        if is_harmful(character) { line += &format!("\\u{:04x}", u32::from(character)) } else { line.push(character) }
+        if is_harmful(character) {
+            line += &format!("\\u{:04x}", u32::from(character))
+        } else {
+            line.push(character)
+        }
     }
     print(&line)
 }

@@ -5,7 +5,8 @@ use std::{sync::Arc, time::Duration};
 use serde_json::Value;
 
 use crate::{
-    Action, Condition, Config, Function, Handoff, HttpTarget, Model, Policy, Schema, Selection, Skill, Slot, Tool,
+    Action, Condition, Config, Function, Handoff, HttpTarget, Model, Policy, Schema, Selection,
+    Skill, Slot, Tool,
     links::Names,
     reader::{Fields, Item},
 };
@@ -112,9 +113,17 @@ pub enum Reasoning {
 
 impl Agent {
     /// Always gives an agent, so that one mistake in it does not hide or cause others.
-    pub(crate) fn read(name: &str, item: &Item<'_>, config: &Config, names: &Names<'_>, registered: bool) -> Self {
+    pub(crate) fn read(
+        name: &str,
+        item: &Item<'_>,
+        config: &Config,
+        names: &Names<'_>,
+        registered: bool,
+    ) -> Self {
         let mut fields = item.fields();
-        let description = fields.read("description", Item::text).filter(|text| !text.trim().is_empty());
+        let description = fields
+            .read("description", Item::text)
+            .filter(|text| !text.trim().is_empty());
         let pool = fields.read("pool", |item| {
             if registered {
                 item.reject(
@@ -126,20 +135,43 @@ impl Agent {
         });
         let placement = match fields.get("remote") {
             Some(remote) if registered => {
-                remote.reject("a registered agent cannot be remote", "define it in the configuration file");
+                remote.reject(
+                    "a registered agent cannot be remote",
+                    "define it in the configuration file",
+                );
                 None
             }
-            Some(remote) => RemoteAgent::read(&remote, config).map(|remote| Placement::Remote(Box::new(remote))),
-            None => Some(Placement::Local(Box::new(LocalAgent::read(&mut fields, config, names)))),
+            Some(remote) => {
+                RemoteAgent::read(&remote, config).map(|remote| Placement::Remote(Box::new(remote)))
+            }
+            None => Some(Placement::Local(Box::new(LocalAgent::read(
+                &mut fields,
+                config,
+                names,
+            )))),
         };
         let placement = placement.unwrap_or(Placement::Local(Box::default()));
         let entry = fields.read("entry", Item::flag);
         if entry == Some(true) && (pool.is_some() || matches!(placement, Placement::Remote(_))) {
-            item.at("entry").reject("a remote agent, or one with a `pool`, can only be a sub-agent", "remove `entry`");
+            item.at("entry").reject(
+                "a remote agent, or one with a `pool`, can only be a sub-agent",
+                "remove `entry`",
+            );
         }
-        let mut agent =
-            Self { name: name.to_owned(), description, placement, pool, entry, fingerprint: String::new(), registered };
-        if registered && agent.local().is_some_and(|local| local.hosted_tools.iter().any(Value::is_object)) {
+        let mut agent = Self {
+            name: name.to_owned(),
+            description,
+            placement,
+            pool,
+            entry,
+            fingerprint: String::new(),
+            registered,
+        };
+        if registered
+            && agent
+                .local()
+                .is_some_and(|local| local.hosted_tools.iter().any(Value::is_object))
+        {
             // Such an object can name any server for the provider to call.
             item.at("hosted_tools").reject(
                 "a registered agent can only name hosted tools",
@@ -153,7 +185,11 @@ impl Agent {
                 "define the agent in the configuration file",
             );
         }
-        let tools = agent.local().into_iter().flat_map(|local| &local.tools).map(|tool| tool.fingerprint.as_str());
+        let tools = agent
+            .local()
+            .into_iter()
+            .flat_map(|local| &local.tools)
+            .map(|tool| tool.fingerprint.as_str());
         agent.fingerprint = item.fingerprint(tools.chain(config.model_override.as_deref()));
         agent
     }
@@ -181,9 +217,15 @@ impl Agent {
 impl RemoteAgent {
     fn read(item: &Item<'_>, config: &Config) -> Option<Self> {
         let mut fields = item.fields();
-        let idle_timeout = fields.read("idle_timeout", Item::duration).unwrap_or(Duration::from_secs(300));
-        let timeout = fields.read("timeout", Item::duration).unwrap_or(Duration::from_secs(3600));
-        let protocol = fields.read("protocol", |item| item.choice(&[("chat", Protocol::Chat), ("a2a", Protocol::A2a)]));
+        let idle_timeout = fields
+            .read("idle_timeout", Item::duration)
+            .unwrap_or(Duration::from_secs(300));
+        let timeout = fields
+            .read("timeout", Item::duration)
+            .unwrap_or(Duration::from_secs(3600));
+        let protocol = fields.read("protocol", |item| {
+            item.choice(&[("chat", Protocol::Chat), ("a2a", Protocol::A2a)])
+        });
         Some(Self {
             protocol: protocol.unwrap_or_default(),
             target: HttpTarget::read(&mut fields, &config.folder)?,
@@ -200,7 +242,11 @@ impl LocalAgent {
             Action::Delegate(delegate) => Some(&delegate.agent),
             _ => None,
         });
-        self.subagents.iter().chain(delegates).chain(self.handoffs.iter().map(|handoff| &handoff.agent)).collect()
+        self.subagents
+            .iter()
+            .chain(delegates)
+            .chain(self.handoffs.iter().map(|handoff| &handoff.agent))
+            .collect()
     }
 
     pub fn can_delegate(&self) -> bool {
@@ -213,16 +259,33 @@ impl LocalAgent {
             .list("tools")
             .into_iter()
             .partition(|item| item.json().as_str().is_some_and(|name| name.contains('/')));
-        let tool = |item: &Item<'_>| config.tools.get(&item.reference("tools", &names.tools)?).cloned();
+        let tool = |item: &Item<'_>| {
+            config
+                .tools
+                .get(&item.reference("tools", &names.tools)?)
+                .cloned()
+        };
         let skill_names: Vec<_> = config.skills.keys().map(String::as_str).collect();
-        let skill = |item: &Item<'_>| config.skills.get(&item.reference("skill_folders", &skill_names)?).cloned();
+        let skill = |item: &Item<'_>| {
+            config
+                .skills
+                .get(&item.reference("skill_folders", &skill_names)?)
+                .cloned()
+        };
         let (subagents, catalog) = match fields.get("subagents") {
-            Some(item) if item.is_map() => {
-                (Vec::new(), item.fields().require("catalog", "EXTENSION/NAME", |item| Function::read(item, names)))
-            }
+            Some(item) if item.is_map() => (
+                Vec::new(),
+                item.fields().require("catalog", "EXTENSION/NAME", |item| {
+                    Function::read(item, names)
+                }),
+            ),
             listed => (listed.map(|item| item.list()).unwrap_or_default(), None),
         };
-        let drift = [("warn", DriftPolicy::Warn), ("error", DriftPolicy::Error), ("ignore", DriftPolicy::Ignore)];
+        let drift = [
+            ("warn", DriftPolicy::Warn),
+            ("error", DriftPolicy::Error),
+            ("ignore", DriftPolicy::Ignore),
+        ];
         let approval_variables = ["tool", "args", "agent", "subagent_path"];
         Self {
             models: read_models(fields, config),
@@ -230,14 +293,30 @@ impl LocalAgent {
             temperature: fields.read("temperature", Item::amount),
             max_output_tokens: fields.read("max_output_tokens", Item::count),
             reasoning: fields.read("reasoning", Reasoning::read),
-            hosted_tools: fields.list("hosted_tools").iter().filter_map(read_hosted_tool).collect(),
-            context_window: fields.read("context_window", |item| item.whole(1000, 1_000_000_000)).unwrap_or(200_000),
+            hosted_tools: fields
+                .list("hosted_tools")
+                .iter()
+                .filter_map(read_hosted_tool)
+                .collect(),
+            context_window: fields
+                .read("context_window", |item| item.whole(1000, 1_000_000_000))
+                .unwrap_or(200_000),
             tools: tools.iter().filter_map(tool).collect(),
-            selections: selections.iter().filter_map(|item| Selection::read(item, config, names)).collect(),
+            selections: selections
+                .iter()
+                .filter_map(|item| Selection::read(item, config, names))
+                .collect(),
             skills: fields.list("skills").iter().filter_map(skill).collect(),
-            memory: fields.named("memory").iter().map(|(name, item)| Slot::read(name, item)).collect(),
+            memory: fields
+                .named("memory")
+                .iter()
+                .map(|(name, item)| Slot::read(name, item))
+                .collect(),
             policy: Policy::read(fields, names),
-            subagents: subagents.iter().filter_map(|item| item.reference("agents", &names.agents)).collect(),
+            subagents: subagents
+                .iter()
+                .filter_map(|item| item.reference("agents", &names.agents))
+                .collect(),
             catalog,
             max_background: options
                 .as_mut()
@@ -246,18 +325,37 @@ impl LocalAgent {
             await_background_on_finish: options
                 .as_mut()
                 .is_some_and(|options| options.flag("await_background_on_finish")),
-            max_subagent_depth: fields.read("max_subagent_depth", |item| item.whole(0, MAX_DEPTH)).unwrap_or(1),
+            max_subagent_depth: fields
+                .read("max_subagent_depth", |item| item.whole(0, MAX_DEPTH))
+                .unwrap_or(1),
             max_steps: fields.read("max_steps", Item::count).unwrap_or(10),
             tool_concurrency: fields.read("tool_concurrency", Item::count),
-            handoffs: fields.list("handoffs").iter().filter_map(|item| Handoff::read(item, names)).collect(),
-            max_handoffs: fields.read("max_handoffs", |item| item.whole(0, 1_000_000)).unwrap_or(5),
+            handoffs: fields
+                .list("handoffs")
+                .iter()
+                .filter_map(|item| Handoff::read(item, names))
+                .collect(),
+            max_handoffs: fields
+                .read("max_handoffs", |item| item.whole(0, 1_000_000))
+                .unwrap_or(5),
             ask_question: fields.flag("ask_question"),
-            approve: fields.read("approve", |item| Condition::read(item, names, &approval_variables, &[])),
+            approve: fields.read("approve", |item| {
+                Condition::read(item, names, &approval_variables, &[])
+            }),
             output: fields.read("output", Schema::read),
-            limits: fields.get("limits").map(|item| Limits::read(&item)).unwrap_or_default(),
-            max_result_chars: fields.read("max_result_chars", Item::count).unwrap_or(100_000),
-            max_step_result_chars: fields.read("max_step_result_chars", Item::count).unwrap_or(400_000),
-            on_drift: fields.read("on_agent_drift", |item| item.choice(&drift)).unwrap_or_default(),
+            limits: fields
+                .get("limits")
+                .map(|item| Limits::read(&item))
+                .unwrap_or_default(),
+            max_result_chars: fields
+                .read("max_result_chars", Item::count)
+                .unwrap_or(100_000),
+            max_step_result_chars: fields
+                .read("max_step_result_chars", Item::count)
+                .unwrap_or(400_000),
+            on_drift: fields
+                .read("on_agent_drift", |item| item.choice(&drift))
+                .unwrap_or_default(),
         }
     }
 }
@@ -268,26 +366,42 @@ impl Reasoning {
             return Some(Self::Verbatim(item.json()));
         }
         item.choice(
-            &["none", "minimal", "low", "medium", "high", "xhigh", "max"].map(|effort| (effort, Self::Effort(effort))),
+            &["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+                .map(|effort| (effort, Self::Effort(effort))),
         )
     }
 }
 
 fn read_hosted_tool(item: &Item<'_>) -> Option<Value> {
-    if item.is_map() { Some(item.json()) } else { item.choice(&[("web_search", item.json())]) }
+    if item.is_map() {
+        Some(item.json())
+    } else {
+        item.choice(&[("web_search", item.json())])
+    }
 }
 
 fn read_models(fields: &mut Fields<'_>, config: &Config) -> Vec<Model> {
-    let own = |item: &Item<'_>| Model::resolve(config.model_override.as_deref().or(item.str())?, item, config);
+    let own = |item: &Item<'_>| {
+        Model::resolve(
+            config.model_override.as_deref().or(item.str())?,
+            item,
+            config,
+        )
+    };
     let fallback = |item: &Item<'_>| {
         let model = Model::resolve(item.str()?, item, config)?;
         if model.is_scripted() {
-            item.reject("a script cannot stand in for a model that failed", "name a real model, or remove it");
+            item.reject(
+                "a script cannot stand in for a model that failed",
+                "name a real model, or remove it",
+            );
         }
         Some(model)
     };
     let own = fields.require("model", "openai/gpt-5-mini", own);
-    own.into_iter().chain(fields.list("fallback_models").iter().filter_map(fallback)).collect()
+    own.into_iter()
+        .chain(fields.list("fallback_models").iter().filter_map(fallback))
+        .collect()
 }
 
 impl Limits {

@@ -88,7 +88,11 @@ impl Auth {
         let key = |(name, item): &(&str, Item<'_>)| ApiKey::read(name, item, folder);
         Self {
             api_keys: fields.named("api_keys").iter().filter_map(key).collect(),
-            issuers: fields.named("oidc").iter().filter_map(|(name, item)| Issuer::read(name, item)).collect(),
+            issuers: fields
+                .named("oidc")
+                .iter()
+                .filter_map(|(name, item)| Issuer::read(name, item))
+                .collect(),
             metrics_token: Secret::named(&mut fields, "metrics_token", folder),
             mesh_token: Secret::named(&mut fields, "mesh_token", folder),
         }
@@ -102,13 +106,17 @@ impl ApiKey {
         let scope = |item: &Item<'_>| item.choice(&Scope::ALL.map(|scope| (scope.word(), scope)));
         Some(Self {
             name: key_name.to_owned(),
-            principal: fields.read("principal", name).unwrap_or_else(|| key_name.to_owned()),
+            principal: fields
+                .read("principal", name)
+                .unwrap_or_else(|| key_name.to_owned()),
             agents: read_agents(&mut fields),
-            tenant: fields.read("tenant", name).unwrap_or_else(|| Auth::DEFAULT_TENANT.to_owned()),
+            tenant: fields
+                .read("tenant", name)
+                .unwrap_or_else(|| Auth::DEFAULT_TENANT.to_owned()),
             roles: fields.list("roles").iter().filter_map(name).collect(),
-            scopes: fields
-                .get("scopes")
-                .map_or(vec![Scope::Run], |item| item.list().iter().filter_map(scope).collect()),
+            scopes: fields.get("scopes").map_or(vec![Scope::Run], |item| {
+                item.list().iter().filter_map(scope).collect()
+            }),
             key: Secret::required(item, &mut fields, "key", folder)?,
         })
     }
@@ -118,7 +126,10 @@ impl Issuer {
     fn read(name: &str, item: &Item<'_>) -> Option<Self> {
         let mut fields = item.fields();
         if name == "retinue" {
-            item.reject("`retinue:` marks the decisions that no person made", "choose another name");
+            item.reject(
+                "`retinue:` marks the decisions that no person made",
+                "choose another name",
+            );
         }
         let secure_url = |item: &Item<'_>| {
             let url = item.url()?;
@@ -127,14 +138,20 @@ impl Issuer {
             }
             Some(url)
         };
-        let issuer =
-            fields.require("issuer", "\"https://login.example.com\"", |item| secure_url(item).and(item.text()));
+        let issuer = fields.require("issuer", "\"https://login.example.com\"", |item| {
+            secure_url(item).and(item.text())
+        });
         let audience = fields.require("audience", "retinue", Item::text);
-        let fixed = fields.read("tenant", |item| item.text().inspect(|name| item.check_name(name)));
+        let fixed = fields.read("tenant", |item| {
+            item.text().inspect(|name| item.check_name(name))
+        });
         let tenant = match (fixed, fields.read("tenant_claim", Item::text)) {
             (None, Some(claim)) => Tenancy::Claim(claim),
             (fixed, claim) => {
-                claim.inspect(|_| item.at("tenant_claim").reject("`tenant` is set too", "keep one of the two"));
+                claim.inspect(|_| {
+                    item.at("tenant_claim")
+                        .reject("`tenant` is set too", "keep one of the two")
+                });
                 Tenancy::Fixed(fixed.unwrap_or_else(|| Auth::DEFAULT_TENANT.to_owned()))
             }
         };
@@ -142,7 +159,9 @@ impl Issuer {
             name: name.to_owned(),
             jwks_url: fields.read("jwks_url", secure_url),
             tenant,
-            roles_claim: fields.read("roles_claim", Item::text).unwrap_or_else(|| "roles".to_owned()),
+            roles_claim: fields
+                .read("roles_claim", Item::text)
+                .unwrap_or_else(|| "roles".to_owned()),
             scopes_claim: fields.read("scopes_claim", Item::text),
             agents: read_agents(&mut fields),
             issuer: issuer?,
@@ -164,5 +183,10 @@ impl Issuer {
 /// They may be registered later, so only the form of their names is checked.
 fn read_agents(fields: &mut Fields<'_>) -> Option<Vec<String>> {
     let names = fields.get_with_value("agents")?.list();
-    Some(names.iter().filter_map(|item| item.text().inspect(|name| item.check_name(name))).collect())
+    Some(
+        names
+            .iter()
+            .filter_map(|item| item.text().inspect(|name| item.check_name(name)))
+            .collect(),
+    )
 }

@@ -30,11 +30,25 @@ impl Command {
         }
         let mut fields = item.fields();
         Some(Self {
-            env: fields.list("env").iter().filter_map(variable_name).collect(),
-            plain_env: fields.list("plain_env").iter().filter_map(variable_name).collect(),
+            env: fields
+                .list("env")
+                .iter()
+                .filter_map(variable_name)
+                .collect(),
+            plain_env: fields
+                .list("plain_env")
+                .iter()
+                .filter_map(variable_name)
+                .collect(),
             sandbox: fields.flag("sandbox"),
-            readable: fields.texts("read").into_iter().map(PathBuf::from).collect(),
-            ..fields.require("run", "[program, argument]", |item| Self::read_words(item, folder))?
+            readable: fields
+                .texts("read")
+                .into_iter()
+                .map(PathBuf::from)
+                .collect(),
+            ..fields.require("run", "[program, argument]", |item| {
+                Self::read_words(item, folder)
+            })?
         })
     }
 

@@ -27,7 +27,18 @@ const MAX_QUICK_BYTES: usize = 64 * 1024;
 /// A condition that fails for one call usually fails for many.
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 /// The names that CEL itself defines.
-const TYPES: [&str; 10] = ["int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type"];
+const TYPES: [&str; 10] = [
+    "int",
+    "uint",
+    "double",
+    "bool",
+    "string",
+    "bytes",
+    "list",
+    "map",
+    "null_type",
+    "type",
+];
 
 #[derive(Clone, Debug)]
 pub enum Condition {
@@ -36,8 +47,14 @@ pub enum Condition {
 }
 
 impl Condition {
-    /// `variables` are its own, beside those that every condition has. `words` are other values that the key accepts.
-    pub(crate) fn read(item: &Item<'_>, names: &Names<'_>, variables: &[&str], words: &[&str]) -> Option<Self> {
+    /// `variables` are its own, beside those that every condition has. `words` are other values
+    /// that the key accepts.
+    pub(crate) fn read(
+        item: &Item<'_>,
+        names: &Names<'_>,
+        variables: &[&str],
+        words: &[&str],
+    ) -> Option<Self> {
         if item.is_map() {
             return Function::read_wrapped(item, names).map(Self::Extension);
         }
@@ -61,7 +78,11 @@ struct Compiled {
 impl Expression {
     pub(crate) fn read(item: &Item<'_>, variables: &[&str], words: &[&str]) -> Option<Self> {
         let variables = &[variables, &["principal", "metadata"]].concat();
-        let source = if item.json().is_boolean() { item.json().to_string() } else { item.text()? };
+        let source = if item.json().is_boolean() {
+            item.json().to_string()
+        } else {
+            item.text()?
+        };
         let usage = format!("write a CEL expression over `{}`", variables.join("`, `"));
         if source.len() > MAX_SOURCE_BYTES {
             item.reject(
@@ -71,9 +92,12 @@ impl Expression {
             return None;
         }
         let compiled = thread::scope(|scope| {
-            let parser = thread::Builder::new().stack_size(PARSER_STACK_BYTES).spawn_scoped(scope, || {
-                Program::compile(&source).map(|program| (Cost::of(program.expression()), program))
-            });
+            let parser = thread::Builder::new()
+                .stack_size(PARSER_STACK_BYTES)
+                .spawn_scoped(scope, || {
+                    Program::compile(&source)
+                        .map(|program| (Cost::of(program.expression()), program))
+                });
             parser.ok()?.join().ok()
         });
         let compiled = compiled.or_else(|| {
@@ -86,9 +110,13 @@ impl Expression {
         });
         let (cost, program) = program.ok()?;
         if cost.builds_too_much() {
-            let cause =
-                format!("the expression can build a value of over {MAX_GROWTH} times the size of its variables");
-            item.reject(cause, "join fewer texts and lists, or move it to an extension");
+            let cause = format!(
+                "the expression can build a value of over {MAX_GROWTH} times the size of its variables"
+            );
+            item.reject(
+                cause,
+                "join fewer texts and lists, or move it to an extension",
+            );
             return None;
         }
         if cost.has_computed_pattern && !item.is_stored() {
@@ -99,14 +127,21 @@ impl Expression {
             return None;
         }
         // Macros such as `exists(x, …)` bind names of their own.
-        let bound = |name: &str| name.starts_with('@') || source.replace(' ', "").contains(&format!("({name},"));
+        let bound = |name: &str| {
+            name.starts_with('@') || source.replace(' ', "").contains(&format!("({name},"))
+        };
         let references = program.references();
         let mut used = references.variables();
         used.sort_unstable();
-        if let Some(name) = used.iter().find(|name| !variables.contains(name) && !TYPES.contains(name) && !bound(name))
+        if let Some(name) = used
+            .iter()
+            .find(|name| !variables.contains(name) && !TYPES.contains(name) && !bound(name))
         {
             let hint = suggest(name, variables.iter().chain(words).copied()).unwrap_or_default();
-            item.reject(format!("`{name}` is not a variable here"), format!("{usage}: {hint}"));
+            item.reject(
+                format!("`{name}` is not a variable here"),
+                format!("{usage}: {hint}"),
+            );
             return None;
         }
         Some(Self(Arc::new(Compiled {
@@ -123,15 +158,21 @@ impl Expression {
         &self.0.fingerprint
     }
 
-    /// Whether it is sure to be so quick with these variables that it needs neither a time limit nor a thread of its own.
+    /// Whether it is sure to be so quick with these variables that it needs neither a time limit
+    /// nor a thread of its own.
     pub fn is_quick(&self, variables: &Value) -> bool {
         !self.0.cost.can_be_slow && size_of(variables) <= MAX_QUICK_BYTES
     }
 
     /// Evaluates with the keys of `variables` in scope, for as long as `is_out_of_time` allows.
     ///
-    /// `None` unless that gives a boolean or text. The cause is then logged, and the caller takes the safe side.
-    pub fn evaluate(&self, variables: &Value, is_out_of_time: impl Fn() -> bool + Send + Sync) -> Option<Value> {
+    /// `None` unless that gives a boolean or text. The cause is then logged, and the caller takes
+    /// the safe side.
+    pub fn evaluate(
+        &self,
+        variables: &Value,
+        is_out_of_time: impl Fn() -> bool + Send + Sync,
+    ) -> Option<Value> {
         let mut scope = STANDARD.new_inner_scope();
         for (name, value) in variables.as_object()? {
             scope.add_variable_from_value(name.as_str(), to_cel(value));
@@ -148,10 +189,17 @@ impl Expression {
     }
 
     fn log_failure(&self, cause: &str) {
-        let mut last_logged = self.0.last_logged.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last_logged = self
+            .0
+            .last_logged
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if last_logged.is_none_or(|at| at.elapsed() > LOG_PERIOD) {
             *last_logged = Some(Instant::now());
-            tracing::warn!("the condition at {} cannot be evaluated, so it takes the safe side: {cause}", self.0.place);
+            tracing::warn!(
+                "the condition at {} cannot be evaluated, so it takes the safe side: {cause}",
+                self.0.place
+            );
         }
     }
 }
@@ -161,12 +209,20 @@ fn describe(error: &ExecutionError) -> String {
     use ExecutionError::*;
     match error {
         Interrupted => "it ran out of time".to_owned(),
-        NoSuchKey(key) => format!("there is no key {:?}; test for it with has()", &key[..key.floor_char_boundary(64)]),
-        NoSuchOverload(_) | UndeclaredReference(_) | UnexpectedType { .. } | InvalidArgumentCount { .. } => {
-            error.to_string()
-        }
+        NoSuchKey(key) => format!(
+            "there is no key {:?}; test for it with has()",
+            &key[..key.floor_char_boundary(64)]
+        ),
+        NoSuchOverload(_)
+        | UndeclaredReference(_)
+        | UnexpectedType { .. }
+        | InvalidArgumentCount { .. } => error.to_string(),
         ValuesNotComparable(left, right) => {
-            format!("a {} cannot be compared with a {}", left.type_of(), right.type_of())
+            format!(
+                "a {} cannot be compared with a {}",
+                left.type_of(),
+                right.type_of()
+            )
         }
         FunctionError { function, .. } => format!("`{function}` failed"),
         DivisionByZero(_) | RemainderByZero(_) => "it divides by zero".to_owned(),
@@ -181,7 +237,10 @@ fn size_of(value: &Value) -> usize {
     match value {
         Value::String(text) => text.len(),
         Value::Array(items) => items.iter().map(|item| 1 + size_of(item)).sum(),
-        Value::Object(keys) => keys.iter().map(|(key, value)| 1 + key.len() + size_of(value)).sum(),
+        Value::Object(keys) => keys
+            .iter()
+            .map(|(key, value)| 1 + key.len() + size_of(value))
+            .sum(),
         _ => 8,
     }
 }
@@ -197,8 +256,10 @@ fn to_cel(value: &Value) -> cel::Value {
         },
         Value::String(text) => text.as_str().into(),
         Value::Array(items) => items.iter().map(to_cel).collect::<Vec<_>>().into(),
-        Value::Object(keys) => {
-            keys.iter().map(|(key, value)| (key.as_str(), to_cel(value))).collect::<HashMap<_, _>>().into()
-        }
+        Value::Object(keys) => keys
+            .iter()
+            .map(|(key, value)| (key.as_str(), to_cel(value)))
+            .collect::<HashMap<_, _>>()
+            .into(),
     }
 }

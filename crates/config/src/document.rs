@@ -8,7 +8,8 @@ use serde_saphyr::Spanned;
 
 use crate::Problem;
 
-/// Room for thousands of agents, and little enough that a document which is made to explode is refused at once.
+/// Room for thousands of agents, and little enough that a document which is made to explode is
+/// refused at once.
 const MAX_VALUES: usize = 100_000;
 const MAX_TEXT_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;
@@ -35,7 +36,8 @@ impl Node {
         };
         serde_saphyr::from_str_with_options(text, options).map_err(|error| {
             let (line, said) = (error.location().map(|location| location.line()), error.without_snippet().to_string());
-            // The parser's own limit on nesting has no variant, and a breach inside an alias is wrapped.
+            // The parser's own limit on nesting has no variant, and a breach inside an alias is
+            // wrapped.
             let (cause, fix) = if said.starts_with("budget breached") || said.starts_with("recursion limit") {
                 let size = format!("{MAX_VALUES} keys and values, {} MiB of text", MAX_TEXT_BYTES >> 20);
                 let cause = format!("with its aliases expanded, it is over the limit of {size} or {MAX_DEPTH} levels");
@@ -57,12 +59,16 @@ impl Node {
         match &self.shape {
             Shape::Scalar(value) => value.clone(),
             Shape::List(items) => items.iter().map(Self::to_json).collect(),
-            Shape::Map(pairs) => pairs.iter().map(|(key, node)| (key.clone(), node.to_json())).collect(),
+            Shape::Map(pairs) => pairs
+                .iter()
+                .map(|(key, node)| (key.clone(), node.to_json()))
+                .collect(),
         }
     }
 }
 
-/// Text that was pasted from a page can have one where YAML needs a real space, and nobody can see it.
+/// Text that was pasted from a page can have one where YAML needs a real space, and nobody can see
+/// it.
 fn has_false_space(line: &str) -> bool {
     line.contains(":\u{a0}") || line.trim_start_matches([' ', '-']).starts_with('\u{a0}')
 }
@@ -70,7 +76,10 @@ fn has_false_space(line: &str) -> bool {
 impl<'de> Deserialize<'de> for Node {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let spanned = Spanned::<Shape>::deserialize(deserializer)?;
-        Ok(Self { line: spanned.referenced.line(), shape: spanned.value })
+        Ok(Self {
+            line: spanned.referenced.line(),
+            shape: spanned.value,
+        })
     }
 }
 
@@ -108,14 +117,22 @@ impl<'de> Visitor<'de> for ShapeVisitor {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut access: A) -> Result<Shape, A::Error> {
-        std::iter::from_fn(|| access.next_element().transpose()).collect::<Result<_, _>>().map(Shape::List)
+        std::iter::from_fn(|| access.next_element().transpose())
+            .collect::<Result<_, _>>()
+            .map(Shape::List)
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Shape, A::Error> {
         let mut pairs = Vec::new();
         while let Some((key, node)) = access.next_entry::<Spanned<String>, Node>()? {
             // A block's value starts on the next line, but people look for the key.
-            pairs.push((key.value, Node { line: key.referenced.line(), ..node }));
+            pairs.push((
+                key.value,
+                Node {
+                    line: key.referenced.line(),
+                    ..node
+                },
+            ));
         }
         Ok(Shape::Map(pairs))
     }

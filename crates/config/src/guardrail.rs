@@ -56,7 +56,9 @@ impl Guardrail {
     pub(crate) fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
         let mut fields = item.fields();
         let stage = |item: &Item<'_>| {
-            item.choice(&[Stage::Input, Stage::Output, Stage::Tool].map(|stage| (stage.word(), stage)))
+            item.choice(
+                &[Stage::Input, Stage::Output, Stage::Tool].map(|stage| (stage.word(), stage)),
+            )
         };
         let stages = fields.require("on", "[input, output, tool]", |item| {
             let named = item.one_or_more();
@@ -66,17 +68,28 @@ impl Guardrail {
             Some(named.iter().filter_map(stage).collect())
         });
         let (tools, message) = (
-            fields.get("tools").map(|item| crate::policy::read_tool_names(&item, names)),
+            fields
+                .get("tools")
+                .map(|item| crate::policy::read_tool_names(&item, names)),
             fields.read("message", Item::text),
         );
         let check = Check::read(item, &mut fields, names)?;
-        Some(Self { stages: stages?, tools, check, message })
+        Some(Self {
+            stages: stages?,
+            tools,
+            check,
+            message,
+        })
     }
 
     /// `tool_names` are all that the tool is known by, at the tool stage.
     pub fn applies(&self, stage: Stage, tool_names: &[String]) -> bool {
         self.stages.contains(&stage)
-            && (stage != Stage::Tool || self.tools.as_ref().is_none_or(|tools| tools.match_any(tool_names)))
+            && (stage != Stage::Tool
+                || self
+                    .tools
+                    .as_ref()
+                    .is_none_or(|tools| tools.match_any(tool_names)))
     }
 }
 
@@ -85,23 +98,42 @@ impl Check {
         let (truncate, replacement) = (fields.flag("truncate"), fields.read("replace", Item::text));
         let pattern = |item: Item<'_>| {
             let invalid = |error: regex::Error| {
-                let cause =
-                    error.to_string().lines().last().unwrap_or_default().trim_start_matches("error: ").to_owned();
+                let cause = error
+                    .to_string()
+                    .lines()
+                    .last()
+                    .unwrap_or_default()
+                    .trim_start_matches("error: ")
+                    .to_owned();
                 item.reject(
                     format!("not a valid regular expression: {cause}"),
                     "put it in single quotes; look-around is not supported",
                 );
             };
-            Some(Self::Pattern { regex: Regex::new(item.str()?).map_err(invalid).ok()?, replacement })
+            Some(Self::Pattern {
+                regex: Regex::new(item.str()?).map_err(invalid).ok()?,
+                replacement,
+            })
         };
         let written = [
-            fields.get("max_length").map(|item| Some(Self::Length { max_chars: item.count()? as usize, truncate })),
+            fields.get("max_length").map(|item| {
+                Some(Self::Length {
+                    max_chars: item.count()? as usize,
+                    truncate,
+                })
+            }),
             fields.get("regex").map(pattern),
+            fields.get("block_when").map(|item| {
+                Expression::read(&item, &["text", "tool", "args", "agent"], &[])
+                    .map(Self::BlockWhen)
+            }),
             fields
-                .get("block_when")
-                .map(|item| Expression::read(&item, &["text", "tool", "args", "agent"], &[]).map(Self::BlockWhen)),
-            fields.get("extension").map(|item| Function::read(&item, names).map(Self::Extension)),
+                .get("extension")
+                .map(|item| Function::read(&item, names).map(Self::Extension)),
         ];
-        guardrail.exactly_one(written, "`max_length`, `regex`, `block_when` and `extension`")
+        guardrail.exactly_one(
+            written,
+            "`max_length`, `regex`, `block_when` and `extension`",
+        )
     }
 }

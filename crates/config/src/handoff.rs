@@ -30,11 +30,17 @@ impl Handoff {
             let agent = fields.require("agent", "NAME", target);
             let usual = Self::to(agent.clone().unwrap_or_default());
             Self {
-                tool_name: fields.read("tool_name", Item::text).unwrap_or(usual.tool_name),
+                tool_name: fields
+                    .read("tool_name", Item::text)
+                    .unwrap_or(usual.tool_name),
                 description: fields.read("description", Item::text),
-                input: fields.read("input", Schema::read_input).unwrap_or(usual.input),
+                input: fields
+                    .read("input", Schema::read_input)
+                    .unwrap_or(usual.input),
                 filter: fields.read("input_filter", |item| HistoryFilter::read(item, names)),
-                enabled: fields.read("enabled", |item| Condition::read(item, names, &["input", "session_id"], &[])),
+                enabled: fields.read("enabled", |item| {
+                    Condition::read(item, names, &["input", "session_id"], &[])
+                }),
                 on_handoff: fields.read("on_handoff", |item| Function::read(item, names)),
                 agent: agent?,
             }
@@ -46,10 +52,20 @@ impl Handoff {
     }
 
     fn to(agent: String) -> Self {
-        let reason = json!({ "type": "string", "description": "Why the conversation is passed on" });
-        let input = Schema::builtin(&json!({ "type": "object", "properties": { "reason": reason } }));
+        let reason =
+            json!({ "type": "string", "description": "Why the conversation is passed on" });
+        let input =
+            Schema::builtin(&json!({ "type": "object", "properties": { "reason": reason } }));
         let tool_name = format!("transfer_to_{agent}");
-        Self { agent, tool_name, description: None, input, filter: None, enabled: None, on_handoff: None }
+        Self {
+            agent,
+            tool_name,
+            description: None,
+            input,
+            filter: None,
+            enabled: None,
+            on_handoff: None,
+        }
     }
 }
 
@@ -58,6 +74,9 @@ impl HistoryFilter {
         if item.is_map() {
             return Function::read_wrapped(item, names).map(Self::Extension);
         }
-        item.choice(&[("remove_tool_calls", Self::RemoveToolCalls), ("last_user_message", Self::LastUserMessage)])
+        item.choice(&[
+            ("remove_tool_calls", Self::RemoveToolCalls),
+            ("last_user_message", Self::LastUserMessage),
+        ])
     }
 }

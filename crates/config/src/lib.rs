@@ -28,7 +28,9 @@ use std::{
     sync::Arc,
 };
 
-pub use agent::{Agent, DriftPolicy, Limits, LocalAgent, Placement, Protocol, Reasoning, RemoteAgent};
+pub use agent::{
+    Agent, DriftPolicy, Limits, LocalAgent, Placement, Protocol, Reasoning, RemoteAgent,
+};
 pub use auth::{ApiKey, Auth, Issuer, Scope, Tenancy};
 pub use command::Command;
 pub use condition::{Condition, Expression};
@@ -47,7 +49,9 @@ pub use reader::fingerprint;
 pub use schema::{Mismatch, Schema};
 pub use script::{Script, ScriptedReply};
 pub use secret::Secret;
-pub use source::{Address, Function, Isolation, Listed, McpEndpoint, McpServer, Selection, Source, Transport};
+pub use source::{
+    Address, Function, Isolation, Listed, McpEndpoint, McpServer, Selection, Source, Transport,
+};
 pub use tool::{Action, Delegate, Gate, HttpTarget, Tool};
 pub use webhook::Webhook;
 
@@ -82,7 +86,12 @@ impl Config {
     pub fn load(path: &Path, model: Option<&str>) -> Result<Self, Problems> {
         let text = fs::read_to_string(path).map_err(|error| {
             let fix = "name a UTF-8 configuration file with -c FILE";
-            Problem::new(path.display().to_string(), None, format!("cannot read the file: {error}"), fix)
+            Problem::new(
+                path.display().to_string(),
+                None,
+                format!("cannot read the file: {error}"),
+                fix,
+            )
         })?;
         Self::parse(&text, path, model)
     }
@@ -92,19 +101,32 @@ impl Config {
         let file = path.display().to_string();
         let root = Node::parse(text, &file)?;
         let reader = Reader::new(file);
-        let folder = std::path::absolute(path).ok().and_then(|path| path.parent().map(Path::to_owned));
-        let mut config =
-            Self { folder: folder.unwrap_or_default(), model_override: model.map(str::to_owned), ..Self::default() };
+        let folder = std::path::absolute(path)
+            .ok()
+            .and_then(|path| path.parent().map(Path::to_owned));
+        let mut config = Self {
+            folder: folder.unwrap_or_default(),
+            model_override: model.map(str::to_owned),
+            ..Self::default()
+        };
 
         if reader.root(&root).is_null() {
-            reader.root(&root).reject("the file is empty", "define `agents`; `retinue init` writes an example");
+            reader.root(&root).reject(
+                "the file is empty",
+                "define `agents`; `retinue init` writes an example",
+            );
         }
         let mut top = reader.root(&root).fields();
         config.providers = provider::read_all(top.get("providers"), &config.folder);
         config.prices = provider::read_prices(top.get("prices"));
-        config.auth = top.get("auth").map(|item| Auth::read(&item, &config.folder)).unwrap_or_default();
+        config.auth = top
+            .get("auth")
+            .map(|item| Auth::read(&item, &config.folder))
+            .unwrap_or_default();
         for (name, item) in top.named("webhooks") {
-            config.webhooks.extend(Webhook::read(&item, &config.folder).map(|webhook| (name.to_owned(), webhook)));
+            config.webhooks.extend(
+                Webhook::read(&item, &config.folder).map(|webhook| (name.to_owned(), webhook)),
+            );
         }
         config.skills = markdown::read_skills(&top.list("skill_folders"), &config.folder);
         let files = markdown::read_agents(&top.list("agent_folders"), &config.folder);
@@ -114,12 +136,16 @@ impl Config {
             let item = file.reader.root(&file.node);
             item.check_name(&file.name);
             if agents.iter().any(|(name, _)| *name == file.name) {
-                item.reject(format!("agent `{}` is defined twice", file.name), "rename or remove one");
+                item.reject(
+                    format!("agent `{}` is defined twice", file.name),
+                    "rename or remove one",
+                );
             }
             agents.push((&file.name, item));
         }
         let [tool_names, agent_names, extension_names, server_names] =
-            [&tools, &agents, &extensions, &servers].map(|section| section.iter().map(|(name, _)| *name).collect());
+            [&tools, &agents, &extensions, &servers]
+                .map(|section| section.iter().map(|(name, _)| *name).collect());
         let names = links::Names {
             tools: tool_names,
             agents: agent_names,
@@ -129,38 +155,62 @@ impl Config {
 
         config.sources = source::read_all(&extensions, &servers, &config.folder, &names);
         for (name, item) in &tools {
-            config
-                .tools
-                .extend(Tool::read(name, item, &config, &names).map(|tool| (tool.name.clone(), Arc::new(tool))));
+            config.tools.extend(
+                Tool::read(name, item, &config, &names)
+                    .map(|tool| (tool.name.clone(), Arc::new(tool))),
+            );
         }
         config.add_agents(&agents, &names, false);
         drop(top);
-        reader::finish_all([&reader].into_iter().chain(files.iter().map(|file| &file.reader))).map(|()| config)
+        reader::finish_all(
+            [&reader]
+                .into_iter()
+                .chain(files.iter().map(|file| &file.reader)),
+        )
+        .map(|()| config)
     }
 
-    /// This configuration with agents that came through the API or from a catalog, as `(name, JSON)`.
+    /// This configuration with agents that came through the API or from a catalog, as `(name,
+    /// JSON)`.
     ///
     /// A problem's `file` is the name of its agent.
-    pub fn with_registered<'a>(&self, agents: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self, Problems> {
+    pub fn with_registered<'a>(
+        &self,
+        agents: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Self, Problems> {
         self.with_new_registered(agents, None)
     }
 
-    /// The same, where the agent named `new` is offered for the first time and must meet all of today's checks.
+    /// The same, where the agent named `new` is offered for the first time and must meet all of
+    /// today's checks.
     pub fn with_new_registered<'a>(
         &self,
         agents: impl IntoIterator<Item = (&'a str, &'a str)>,
         new: Option<&str>,
     ) -> Result<Self, Problems> {
         let parse = |(name, json): (&'a str, &str)| {
-            let reader =
-                if new == Some(name) { Reader::new(name.to_owned()) } else { Reader::of_stored(name.to_owned()) };
+            let reader = if new == Some(name) {
+                Reader::new(name.to_owned())
+            } else {
+                Reader::of_stored(name.to_owned())
+            };
             Ok((name, Node::parse(json, name)?, reader))
         };
-        let sources = agents.into_iter().map(parse).collect::<Result<Vec<_>, Problem>>()?;
-        let items: Vec<_> = sources.iter().map(|(name, node, reader)| (*name, reader.root(node))).collect();
+        let sources = agents
+            .into_iter()
+            .map(parse)
+            .collect::<Result<Vec<_>, Problem>>()?;
+        let items: Vec<_> = sources
+            .iter()
+            .map(|(name, node, reader)| (*name, reader.root(node)))
+            .collect();
         for (name, item) in &items {
             item.check_name(name);
-            if self.agents.get(*name).is_some_and(|agent| !agent.registered) {
+            if self
+                .agents
+                .get(*name)
+                .is_some_and(|agent| !agent.registered)
+            {
                 item.reject("a configured agent has this name", "choose another name");
             }
         }
@@ -176,14 +226,21 @@ impl Config {
             extensions: sources_that(true),
             mcp_servers: sources_that(false),
             tools: self.tools.keys().map(String::as_str).collect(),
-            agents: configured.chain(items.iter().map(|(name, _)| *name)).collect(),
+            agents: configured
+                .chain(items.iter().map(|(name, _)| *name))
+                .collect(),
         };
         let mut config = self.clone();
         config.add_agents(&items, &names, true);
         reader::finish_all(sources.iter().map(|(.., reader)| reader)).map(|()| config)
     }
 
-    fn add_agents(&mut self, items: &[(&str, reader::Item<'_>)], names: &links::Names<'_>, registered: bool) {
+    fn add_agents(
+        &mut self,
+        items: &[(&str, reader::Item<'_>)],
+        names: &links::Names<'_>,
+        registered: bool,
+    ) {
         for (name, item) in items {
             let agent = Agent::read(name, item, self, names, registered);
             self.agents.insert(agent.name.clone(), Arc::new(agent));

@@ -21,14 +21,22 @@ impl Config {
     }
 
     /// The same for several leads.
-    pub fn reachable_from<'a>(&'a self, leads: impl IntoIterator<Item = &'a str>) -> impl Iterator<Item = &'a Agent> {
+    pub fn reachable_from<'a>(
+        &'a self,
+        leads: impl IntoIterator<Item = &'a str>,
+    ) -> impl Iterator<Item = &'a Agent> {
         self.walk(leads.into_iter().collect(), LocalAgent::listed_agents)
     }
 
     /// Whether a chain of handoffs leads from `lead` to `target`.
     pub fn hands_off_to(&self, lead: &str, target: &str) -> bool {
-        let mut agents =
-            self.walk([lead].into(), |agent| agent.handoffs.iter().map(|handoff| &handoff.agent).collect());
+        let mut agents = self.walk([lead].into(), |agent| {
+            agent
+                .handoffs
+                .iter()
+                .map(|handoff| &handoff.agent)
+                .collect()
+        });
         agents.any(|agent| agent.name == target)
     }
 
@@ -40,35 +48,61 @@ impl Config {
         let mut next = 0;
         while let Some(name) = seen.get_index(next) {
             let agent = self.agents.get(*name).and_then(|agent| agent.local());
-            seen.extend(agent.map(edges).unwrap_or_default().into_iter().map(String::as_str));
+            seen.extend(
+                agent
+                    .map(edges)
+                    .unwrap_or_default()
+                    .into_iter()
+                    .map(String::as_str),
+            );
             next += 1;
         }
-        seen.into_iter().filter_map(|name| self.agents.get(name)).map(AsRef::as_ref)
+        seen.into_iter()
+            .filter_map(|name| self.agents.get(name))
+            .map(AsRef::as_ref)
     }
 }
 
 pub(crate) fn check(config: &Config, name: &str, item: &Item<'_>) {
-    let Some(agent) = config.agents.get(name).and_then(|agent| agent.local()) else { return };
+    let Some(agent) = config.agents.get(name).and_then(|agent| agent.local()) else {
+        return;
+    };
     check_subagents(config, agent, &item.at("subagents"));
     check_handoffs(config, name, agent, &item.at("handoffs"));
     check_tool_names(agent, item);
     if agent.limits.max_cost_usd.is_some() {
-        let models = config.reachable(name).filter_map(Agent::local).flat_map(|agent| &agent.models);
-        for id in models.filter(|model| model.price.is_none()).map(|model| &model.id).collect::<IndexSet<_>>() {
-            let fix = format!("add `{id}: {{ input: …, output: … }}` under `prices`, in dollars for a million tokens");
-            item.at("limits").at("max_cost_usd").reject(format!("`{id}` has no price"), fix);
+        let models = config
+            .reachable(name)
+            .filter_map(Agent::local)
+            .flat_map(|agent| &agent.models);
+        for id in models
+            .filter(|model| model.price.is_none())
+            .map(|model| &model.id)
+            .collect::<IndexSet<_>>()
+        {
+            let fix = format!(
+                "add `{id}: {{ input: …, output: … }}` under `prices`, in dollars for a million tokens"
+            );
+            item.at("limits")
+                .at("max_cost_usd")
+                .reject(format!("`{id}` has no price"), fix);
         }
     }
 }
 
 fn check_subagents(config: &Config, agent: &LocalAgent, place: &Item<'_>) {
     let mut listed = HashSet::new();
-    for subagent in agent.subagents.iter().filter_map(|name| config.agents.get(name)) {
+    for subagent in agent
+        .subagents
+        .iter()
+        .filter_map(|name| config.agents.get(name))
+    {
         let name = &subagent.name;
         if !listed.insert(name) {
             place.reject(format!("`{name}` is listed twice"), "remove one");
         } else if subagent.description.is_none() {
-            let fix = format!("add `description:` to `{name}`; the lead's model reads it to choose");
+            let fix =
+                format!("add `description:` to `{name}`; the lead's model reads it to choose");
             place.reject(format!("sub-agent `{name}` has no description"), fix);
         }
     }
@@ -78,21 +112,30 @@ fn check_handoffs(config: &Config, own_name: &str, agent: &LocalAgent, place: &I
     let mut listed = HashSet::new();
     for handoff in &agent.handoffs {
         let name = &handoff.agent;
-        let Some(target) = config.agents.get(name) else { continue };
+        let Some(target) = config.agents.get(name) else {
+            continue;
+        };
         if name == own_name {
-            place.reject(format!("`{name}` hands off to itself"), "remove it from its own `handoffs`");
+            place.reject(
+                format!("`{name}` hands off to itself"),
+                "remove it from its own `handoffs`",
+            );
         } else if !listed.insert(name) {
             place.reject(format!("`{name}` is listed twice"), "remove one");
         } else if target.remote().is_some() {
-            place
-                .reject(format!("`{name}` is remote and cannot take a conversation over"), "list it under `subagents`");
+            place.reject(
+                format!("`{name}` is remote and cannot take a conversation over"),
+                "list it under `subagents`",
+            );
         } else if target.pool.is_some() {
             place.reject(
                 format!("`{name}` has a `pool`, but a handoff's target runs in an orchestrator"),
                 "list it under `subagents`",
             );
         } else if handoff.description.is_none() && target.description.is_none() {
-            let fix = format!("add `description:` to `{name}` or to this handoff; the model reads it to choose");
+            let fix = format!(
+                "add `description:` to `{name}` or to this handoff; the model reads it to choose"
+            );
             place.reject(format!("handoff target `{name}` has no description"), fix);
         }
     }
@@ -103,19 +146,34 @@ fn check_tool_names(agent: &LocalAgent, item: &Item<'_>) {
         _ if TASK_TOOLS.contains(&name) && agent.can_delegate() => Some("subagents"),
         QUESTION_TOOL if agent.ask_question => Some("ask_question"),
         SKILL_TOOL if !agent.skills.is_empty() => Some("skills"),
-        _ if agent.memory.iter().flat_map(|slot| &slot.tools).any(|tool| tool.name == name) => Some("memory"),
+        _ if agent
+            .memory
+            .iter()
+            .flat_map(|slot| &slot.tools)
+            .any(|tool| tool.name == name) =>
+        {
+            Some("memory")
+        }
         _ => None,
     };
     let mut targets = HashSet::new();
-    let transfers = agent.handoffs.iter().filter(|handoff| targets.insert(&handoff.agent));
+    let transfers = agent
+        .handoffs
+        .iter()
+        .filter(|handoff| targets.insert(&handoff.agent));
     let tools = agent.tools.iter().map(|tool| (&tool.name, "tools"));
     let mut taken = HashSet::new();
     for (name, key) in tools.chain(transfers.map(|handoff| (&handoff.tool_name, "handoffs"))) {
         if let Some(source) = given(name) {
-            item.at(key).reject(format!("`{name}` is the name of a tool that `{source}` adds"), "rename your tool");
+            item.at(key).reject(
+                format!("`{name}` is the name of a tool that `{source}` adds"),
+                "rename your tool",
+            );
         } else if !taken.insert(name) {
-            item.at(key)
-                .reject(format!("two tools are named `{name}`"), "remove one, or set the handoff's `tool_name`");
+            item.at(key).reject(
+                format!("two tools are named `{name}`"),
+                "remove one, or set the handoff's `tool_name`",
+            );
         }
     }
 }

@@ -27,24 +27,58 @@ pub enum MemoryScope {
 impl Slot {
     pub(crate) fn read(name: &str, item: &Item<'_>) -> Self {
         let mut fields = item.fields();
-        let scopes =
-            [("session", MemoryScope::Session), ("principal", MemoryScope::Principal), ("tenant", MemoryScope::Tenant)];
-        let scope = fields.read("scope", |item| item.choice(&scopes)).unwrap_or(MemoryScope::Session);
+        let scopes = [
+            ("session", MemoryScope::Session),
+            ("principal", MemoryScope::Principal),
+            ("tenant", MemoryScope::Tenant),
+        ];
+        let scope = fields
+            .read("scope", |item| item.choice(&scopes))
+            .unwrap_or(MemoryScope::Session);
         let description = fields.read("description", Item::text).unwrap_or_default();
-        let shown = fields.read("items", |item| item.whole(0, 100)).unwrap_or(20);
+        let shown = fields
+            .read("items", |item| item.whole(0, 100))
+            .unwrap_or(20);
         let tool = |verb: &str, does: &str, input: Value, action: Action| {
-            let settings =
-                Settings { read_only: Some(verb == "recall"), idempotent: Some(true), ..Settings::default() };
-            let described = format!("{does} your memory of {name}. {description}").trim_end().to_owned();
-            Arc::new(settings.tool(format!("{verb}_{name}"), described, Schema::builtin(&input), action, String::new()))
+            let settings = Settings {
+                read_only: Some(verb == "recall"),
+                idempotent: Some(true),
+                ..Settings::default()
+            };
+            let described = format!("{does} your memory of {name}. {description}")
+                .trim_end()
+                .to_owned();
+            Arc::new(settings.tool(
+                format!("{verb}_{name}"),
+                described,
+                Schema::builtin(&input),
+                action,
+                String::new(),
+            ))
         };
         let text = json!({ "type": "object", "properties": { "text": { "type": "string", "minLength": 1, "maxLength": 4000 } }, "required": ["text"] });
         let query = json!({ "type": "object", "properties": { "query": { "type": "string", "description": "Words that an item must contain" } } });
         let tools = [
-            tool("remember", "Adds a lasting fact to", text, Action::Remember(name.to_owned(), scope)),
-            tool("recall", "Searches", query, Action::Recall(name.to_owned(), scope)),
+            tool(
+                "remember",
+                "Adds a lasting fact to",
+                text,
+                Action::Remember(name.to_owned(), scope),
+            ),
+            tool(
+                "recall",
+                "Searches",
+                query,
+                Action::Recall(name.to_owned(), scope),
+            ),
         ];
         item.check_name(&tools[0].name);
-        Self { name: name.to_owned(), description, scope, shown, tools }
+        Self {
+            name: name.to_owned(),
+            description,
+            scope,
+            shown,
+            tools,
+        }
     }
 }

@@ -12,15 +12,29 @@ pub struct Problem {
 }
 
 impl Problem {
-    pub(crate) fn new(file: String, line: Option<u64>, cause: impl Into<String>, fix: impl Into<String>) -> Self {
-        Self { file, line, cause: cause.into(), fix: fix.into() }
+    pub(crate) fn new(
+        file: String,
+        line: Option<u64>,
+        cause: impl Into<String>,
+        fix: impl Into<String>,
+    ) -> Self {
+        Self {
+            file,
+            line,
+            cause: cause.into(),
+            fix: fix.into(),
+        }
     }
 }
 
 impl fmt::Display for Problem {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let line = self.line.map(|line| format!(":{line}")).unwrap_or_default();
-        write!(out, "CONFIG_INVALID {}{line}: {}\n  fix: {}", self.file, self.cause, self.fix)
+        write!(
+            out,
+            "CONFIG_INVALID {}{line}: {}\n  fix: {}",
+            self.file, self.cause, self.fix
+        )
     }
 }
 
@@ -36,12 +50,21 @@ impl From<Problem> for Problems {
 }
 
 /// Suggests the candidate nearest to a name that was not found, or else lists the candidates.
-pub(crate) fn suggest<'a>(wrong: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<String> {
+pub(crate) fn suggest<'a>(
+    wrong: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> Option<String> {
     let candidates: Vec<_> = candidates.into_iter().collect();
-    let (distance, nearest) = candidates.iter().map(|name| (strsim::damerau_levenshtein(wrong, name), *name)).min()?;
+    let (distance, nearest) = candidates
+        .iter()
+        .map(|name| (strsim::damerau_levenshtein(wrong, name), *name))
+        .min()?;
     Some(if distance <= (wrong.len() / 3).max(2) {
         format!("did you mean `{nearest}`?")
     } else {
-        format!("use one of `{}` (the nearest is `{nearest}`)", candidates.join("`, `"))
+        format!(
+            "use one of `{}` (the nearest is `{nearest}`)",
+            candidates.join("`, `")
+        )
     })
 }

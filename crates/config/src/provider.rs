@@ -13,11 +13,36 @@ use crate::{
 
 /// Providers that need no entry: name, format, base URL and key variable.
 const KNOWN: [(&str, Format, &str, Option<&str>); 5] = [
-    ("openai", Format::OpenAiResponses, "https://api.openai.com/v1", Some("OPENAI_API_KEY")),
-    ("anthropic", Format::Anthropic, "https://api.anthropic.com/v1", Some("ANTHROPIC_API_KEY")),
-    ("openrouter", Format::OpenAiChat, "https://openrouter.ai/api/v1", Some("OPENROUTER_API_KEY")),
-    ("gemini", Format::OpenAiChat, "https://generativelanguage.googleapis.com/v1beta/openai", Some("GEMINI_API_KEY")),
-    ("ollama", Format::OpenAiChat, "http://127.0.0.1:11434/v1", None),
+    (
+        "openai",
+        Format::OpenAiResponses,
+        "https://api.openai.com/v1",
+        Some("OPENAI_API_KEY"),
+    ),
+    (
+        "anthropic",
+        Format::Anthropic,
+        "https://api.anthropic.com/v1",
+        Some("ANTHROPIC_API_KEY"),
+    ),
+    (
+        "openrouter",
+        Format::OpenAiChat,
+        "https://openrouter.ai/api/v1",
+        Some("OPENROUTER_API_KEY"),
+    ),
+    (
+        "gemini",
+        Format::OpenAiChat,
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        Some("GEMINI_API_KEY"),
+    ),
+    (
+        "ollama",
+        Format::OpenAiChat,
+        "http://127.0.0.1:11434/v1",
+        None,
+    ),
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,12 +67,14 @@ pub enum Api {
 #[derive(Debug)]
 pub struct HttpApi {
     pub format: Format,
-    /// Whether the server can be given an output schema to enforce. Many compatible ones refuse that.
+    /// Whether the server can be given an output schema to enforce. Many compatible ones refuse
+    /// that.
     pub structured_output: bool,
     pub base_url: Url,
     pub key: Option<Secret>,
     pub headers: Vec<(String, String)>,
-    /// How long a stream may be silent. Reasoning models can think for minutes before their first byte.
+    /// How long a stream may be silent. Reasoning models can think for minutes before their first
+    /// byte.
     pub idle_timeout: Duration,
     pub max_retries: u32,
     /// Calls in flight from one process; `None` is no cap.
@@ -71,10 +98,19 @@ impl HttpApi {
     fn known(name: &str) -> Option<Self> {
         let (_, format, url, key) = KNOWN.iter().find(|(known, ..)| *known == name)?;
         let key = key.map(|name| Secret::Env(name.to_owned()));
-        Some(Self { key, structured_output: true, ..Self::new(*format, Url::parse(url).ok()?) })
+        Some(Self {
+            key,
+            structured_output: true,
+            ..Self::new(*format, Url::parse(url).ok()?)
+        })
     }
 
-    fn read(fields: &mut Fields<'_>, format: Option<Format>, known: Option<Self>, folder: &Path) -> Option<Self> {
+    fn read(
+        fields: &mut Fields<'_>,
+        format: Option<Format>,
+        known: Option<Self>,
+        folder: &Path,
+    ) -> Option<Self> {
         let url = match known {
             Some(_) => fields.read("base_url", Item::url),
             None => fields.require("base_url", "\"http://127.0.0.1:8080/v1\"", Item::url),
@@ -99,16 +135,32 @@ impl HttpApi {
     }
 }
 
-pub(crate) fn read_all(section: Option<Item<'_>>, folder: &Path) -> IndexMap<String, Arc<Provider>> {
-    let known = KNOWN.iter().filter_map(|(name, ..)| Some((*name, Api::Http(Box::new(HttpApi::known(name)?)))));
+pub(crate) fn read_all(
+    section: Option<Item<'_>>,
+    folder: &Path,
+) -> IndexMap<String, Arc<Provider>> {
+    let known = KNOWN
+        .iter()
+        .filter_map(|(name, ..)| Some((*name, Api::Http(Box::new(HttpApi::known(name)?)))));
     let written = section.iter().flat_map(Item::pairs).map(|(name, item)| {
         item.check_name(name);
         // A faulty provider keeps its name, so that its agents are not reported as well.
-        (name, read(name, &item, folder).unwrap_or(Api::Script(Script::default())))
+        (
+            name,
+            read(name, &item, folder).unwrap_or(Api::Script(Script::default())),
+        )
     });
     known
         .chain(written)
-        .map(|(name, api)| (name.to_owned(), Arc::new(Provider { name: name.to_owned(), api })))
+        .map(|(name, api)| {
+            (
+                name.to_owned(),
+                Arc::new(Provider {
+                    name: name.to_owned(),
+                    api,
+                }),
+            )
+        })
         .collect()
 }
 
@@ -126,9 +178,12 @@ fn read(name: &str, item: &Item<'_>, folder: &Path) -> Option<Api> {
         None => fields.require("api", "openai-chat", |item| item.choice(&formats)),
     };
     if format == Some(None) {
-        fields.require("file", "script.yaml", |item| Script::read(item, folder)).map(Api::Script)
+        fields
+            .require("file", "script.yaml", |item| Script::read(item, folder))
+            .map(Api::Script)
     } else {
-        HttpApi::read(&mut fields, format.flatten(), known, folder).map(|api| Api::Http(Box::new(api)))
+        HttpApi::read(&mut fields, format.flatten(), known, folder)
+            .map(|api| Api::Http(Box::new(api)))
     }
 }
 
@@ -152,21 +207,40 @@ impl Price {
             (written, self.cache_write),
             (output, self.output),
         ];
-        parts.into_iter().map(|(tokens, price)| tokens as f64 * price).sum::<f64>() / 1e6
+        parts
+            .into_iter()
+            .map(|(tokens, price)| tokens as f64 * price)
+            .sum::<f64>()
+            / 1e6
     }
 }
 
-/// What Anthropic charges over plain input for its five-minute cache, which is the one that is asked for.
+/// What Anthropic charges over plain input for its five-minute cache, which is the one that is
+/// asked for.
 const CACHE_WRITE_FACTOR: f64 = 1.25;
 
 pub(crate) fn read_prices(section: Option<Item<'_>>) -> IndexMap<String, Price> {
     let read = |(model, item): (&str, Item<'_>)| {
         let mut fields = item.fields();
-        let input = fields.require("input", "1.25", Item::amount).unwrap_or_default();
-        let output = fields.require("output", "10", Item::amount).unwrap_or_default();
+        let input = fields
+            .require("input", "1.25", Item::amount)
+            .unwrap_or_default();
+        let output = fields
+            .require("output", "10", Item::amount)
+            .unwrap_or_default();
         let cached_input = fields.read("cached_input", Item::amount).unwrap_or(input);
-        let cache_write = fields.read("cache_write", Item::amount).unwrap_or(input * CACHE_WRITE_FACTOR);
-        (model.to_owned(), Price { input, cached_input, cache_write, output })
+        let cache_write = fields
+            .read("cache_write", Item::amount)
+            .unwrap_or(input * CACHE_WRITE_FACTOR);
+        (
+            model.to_owned(),
+            Price {
+                input,
+                cached_input,
+                cache_write,
+                output,
+            },
+        )
     };
     section.iter().flat_map(Item::pairs).map(read).collect()
 }
@@ -184,11 +258,15 @@ pub struct Model {
 impl Model {
     pub(crate) fn resolve(id: &str, place: &Item<'_>, config: &Config) -> Option<Self> {
         let Some((provider, name)) = id.split_once('/').filter(|(_, name)| !name.is_empty()) else {
-            place.reject(format!("`{id}` names no provider"), "write `provider/model`, such as `openai/gpt-5-mini`");
+            place.reject(
+                format!("`{id}` names no provider"),
+                "write `provider/model`, such as `openai/gpt-5-mini`",
+            );
             return None;
         };
         let Some(found) = config.providers.get(provider) else {
-            let hint = suggest(provider, config.providers.keys().map(String::as_str)).unwrap_or_default();
+            let hint =
+                suggest(provider, config.providers.keys().map(String::as_str)).unwrap_or_default();
             place.reject(
                 format!("provider `{provider}` is not defined"),
                 format!("define it under `providers`, or {hint}"),

@@ -30,7 +30,10 @@ impl Schema {
     pub fn compile(schema: &Value) -> Result<Self, String> {
         let validator = jsonschema::validator_for(schema).map_err(|error| error.to_string())?;
         let text = serde_json::value::to_raw_value(schema).map_err(|error| error.to_string())?;
-        Ok(Self { text: text.into(), validator: Arc::new(validator) })
+        Ok(Self {
+            text: text.into(),
+            validator: Arc::new(validator),
+        })
     }
 
     /// Compiles a schema that is written in this program.
@@ -46,9 +49,12 @@ impl Schema {
         Self::noting(item, Self::compile(&item.json()))
     }
 
-    /// Providers accept only object schemas for a tool's arguments, and some only with `properties`.
+    /// Providers accept only object schemas for a tool's arguments, and some only with
+    /// `properties`.
     pub(crate) fn compile_input(mut schema: Value) -> Result<Self, String> {
-        let keys = schema.as_object_mut().filter(|keys| keys.get("type").is_none_or(|kind| kind == "object"));
+        let keys = schema
+            .as_object_mut()
+            .filter(|keys| keys.get("type").is_none_or(|kind| kind == "object"));
         let keys = keys.ok_or("arguments must be of type `object`")?;
         keys.entry("type").or_insert(json!("object"));
         keys.entry("properties").or_insert(json!({}));
@@ -61,7 +67,9 @@ impl Schema {
 
     fn noting(item: &Item<'_>, compiled: Result<Self, String>) -> Option<Self> {
         let fix = "write it like `{ type: object, properties: { … } }`; a `$ref` may only point inside it";
-        compiled.map_err(|error| item.reject(format!("not a usable JSON Schema: {error}"), fix)).ok()
+        compiled
+            .map_err(|error| item.reject(format!("not a usable JSON Schema: {error}"), fix))
+            .ok()
     }
 
     pub fn json(&self) -> &RawValue {
@@ -72,7 +80,11 @@ impl Schema {
         if self.validator.is_valid(value) {
             return Ok(());
         }
-        let errors: Vec<_> = self.validator.iter_errors(value).take(REPORTED_MISMATCHES).collect();
+        let errors: Vec<_> = self
+            .validator
+            .iter_errors(value)
+            .take(REPORTED_MISMATCHES)
+            .collect();
         let allowed = match errors.first().map(ValidationError::kind) {
             Some(ValidationErrorKind::Enum { options }) => Some(Value::clone(options)),
             _ => None,
@@ -86,14 +98,20 @@ impl Schema {
 }
 
 fn place(error: &ValidationError<'_>) -> String {
-    error.instance_path().as_str().trim_start_matches('/').replace('/', ".")
+    error
+        .instance_path()
+        .as_str()
+        .trim_start_matches('/')
+        .replace('/', ".")
 }
 
 fn property(error: &ValidationError<'_>) -> String {
     match error.kind() {
-        ValidationErrorKind::Required { property: Value::String(name) } => {
-            format!("{}.{name}", place(error)).trim_start_matches('.').to_owned()
-        }
+        ValidationErrorKind::Required {
+            property: Value::String(name),
+        } => format!("{}.{name}", place(error))
+            .trim_start_matches('.')
+            .to_owned(),
         _ => place(error),
     }
 }
@@ -101,7 +119,11 @@ fn property(error: &ValidationError<'_>) -> String {
 /// Names the place and not the value, which can be huge.
 fn describe(error: &ValidationError<'_>) -> String {
     let place = place(error);
-    let subject = if place.is_empty() { "the value".to_owned() } else { format!("`{place}`") };
+    let subject = if place.is_empty() {
+        "the value".to_owned()
+    } else {
+        format!("`{place}`")
+    };
     match error.kind() {
         ValidationErrorKind::Enum { options } => format!("{subject} must be one of {options}"),
         ValidationErrorKind::Required { .. } => format!("`{}` is required", property(error)),

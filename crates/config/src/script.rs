@@ -29,19 +29,38 @@ impl Script {
     pub(crate) fn read(item: &Item<'_>, folder: &Path) -> Option<Self> {
         let file = item.text()?;
         let text = fs::read_to_string(folder.join(&file)).map_err(|error| {
-            item.reject(format!("cannot read `{file}`: {error}"), "give its path from the configuration's folder");
+            item.reject(
+                format!("cannot read `{file}`: {error}"),
+                "give its path from the configuration's folder",
+            );
         });
-        let root = Node::parse(&text.ok()?, &file).map_err(|problem| item.adopt(problem.into())).ok()?;
+        let root = Node::parse(&text.ok()?, &file)
+            .map_err(|problem| item.adopt(problem.into()))
+            .ok()?;
         let reader = Reader::new(file);
         let agents = reader.root(&root).pairs();
         let replies = |item: &Item<'_>| item.list().iter().map(ScriptedReply::read).collect();
-        let script = Self(agents.iter().map(|(agent, item)| ((*agent).to_owned(), replies(item))).collect());
-        reader.finish().map(|()| script).map_err(|problems| item.adopt(problems)).ok()
+        let script = Self(
+            agents
+                .iter()
+                .map(|(agent, item)| ((*agent).to_owned(), replies(item)))
+                .collect(),
+        );
+        reader
+            .finish()
+            .map(|()| script)
+            .map_err(|problems| item.adopt(problems))
+            .ok()
     }
 
     /// The reply for an agent's `step`th step (from 0) after the user's message `input`.
     pub fn reply(&self, agent: &str, input: &str, step: usize) -> Option<&ScriptedReply> {
-        let applies = |reply: &&ScriptedReply| reply.when.as_ref().is_none_or(|words| input.contains(words));
+        let applies = |reply: &&ScriptedReply| {
+            reply
+                .when
+                .as_ref()
+                .is_none_or(|words| input.contains(words))
+        };
         self.0.get(agent)?.iter().filter(applies).nth(step)
     }
 }

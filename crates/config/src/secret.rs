@@ -19,15 +19,24 @@ pub enum Secret {
 impl Secret {
     /// Reads `<stem>_env` or `<stem>_file`.
     pub(crate) fn named(fields: &mut Fields<'_>, stem: &str, folder: &Path) -> Option<Self> {
-        let variable = fields.read(&format!("{stem}_env"), variable_name).map(Self::Env);
-        let Some(file) = fields.get(&format!("{stem}_file")) else { return variable };
+        let variable = fields
+            .read(&format!("{stem}_env"), variable_name)
+            .map(Self::Env);
+        let Some(file) = fields.get(&format!("{stem}_file")) else {
+            return variable;
+        };
         if variable.is_some() {
             file.reject(format!("`{stem}_env` is set too"), "keep one of the two");
         }
         file.text().map(|file| Self::File(folder.join(file)))
     }
 
-    pub(crate) fn required(owner: &Item<'_>, fields: &mut Fields<'_>, stem: &str, folder: &Path) -> Option<Self> {
+    pub(crate) fn required(
+        owner: &Item<'_>,
+        fields: &mut Fields<'_>,
+        stem: &str,
+        folder: &Path,
+    ) -> Option<Self> {
         let secret = Self::named(fields, stem, folder);
         if secret.is_none() {
             owner.reject(
@@ -42,11 +51,15 @@ impl Secret {
     pub fn reveal(&self) -> Result<SecretString, String> {
         let value = match self {
             Self::Env(name) => env::var(name).map_err(|_| format!("{self} is not set"))?,
-            Self::File(path) => fs::read_to_string(path).map_err(|error| format!("cannot read {self}: {error}"))?,
+            Self::File(path) => {
+                fs::read_to_string(path).map_err(|error| format!("cannot read {self}: {error}"))?
+            }
         };
         match value.trim() {
             "" => Err(format!("{self} is empty")),
-            value if value.chars().any(char::is_control) => Err(format!("{self} holds more than one line")),
+            value if value.chars().any(char::is_control) => {
+                Err(format!("{self} holds more than one line"))
+            }
             value => Ok(value.into()),
         }
     }
@@ -64,7 +77,11 @@ impl fmt::Display for Secret {
 /// The message leaves the value out, because the usual mistake is to paste the secret itself.
 pub(crate) fn variable_name(item: &Item<'_>) -> Option<String> {
     let name = item.text()?;
-    if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+    if name.is_empty()
+        || !name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    {
         item.reject(
             "not the name of an environment variable",
             "give the variable's name, such as MY_KEY, not its value",

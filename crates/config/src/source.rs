@@ -93,7 +93,10 @@ pub(crate) fn read_all(
     folder: &Path,
     names: &Names<'_>,
 ) -> IndexMap<String, Arc<Source>> {
-    for (name, item) in servers.iter().filter(|(name, _)| names.extensions.contains(name)) {
+    for (name, item) in servers
+        .iter()
+        .filter(|(name, _)| names.extensions.contains(name))
+    {
         item.reject(format!("an extension is named `{name}` too"), "rename one");
     }
     let read = |(name, item): &(&str, Item<'_>), is_extension: bool| {
@@ -108,7 +111,12 @@ pub(crate) fn read_all(
             name: (*name).to_owned(),
             trusted: is_extension || fields.flag("trust_annotations"),
             settings: Settings::read(&mut fields, names),
-            tool_settings: fields.get_with_value("tools").iter().flat_map(Item::pairs).map(own_settings).collect(),
+            tool_settings: fields
+                .get_with_value("tools")
+                .iter()
+                .flat_map(Item::pairs)
+                .map(own_settings)
+                .collect(),
             fingerprint: item.fingerprint([]),
             transport: if is_extension {
                 read_extension(&mut fields, folder)
@@ -135,18 +143,35 @@ fn read_extension(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
 }
 
 fn read_server(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
-    let choices = [("principal", Isolation::Principal), ("session", Isolation::Session), ("shared", Isolation::Shared)];
-    let isolation = fields.read("isolation", |item| item.choice(&choices)).unwrap_or(Isolation::Principal);
-    let max_instances = fields.read("max_instances", |item| item.whole(1, 10_000)).unwrap_or(64);
-    let idle_timeout = fields.read("idle_timeout", Item::duration).unwrap_or(Duration::from_secs(600));
+    let choices = [
+        ("principal", Isolation::Principal),
+        ("session", Isolation::Session),
+        ("shared", Isolation::Shared),
+    ];
+    let isolation = fields
+        .read("isolation", |item| item.choice(&choices))
+        .unwrap_or(Isolation::Principal);
+    let max_instances = fields
+        .read("max_instances", |item| item.whole(1, 10_000))
+        .unwrap_or(64);
+    let idle_timeout = fields
+        .read("idle_timeout", Item::duration)
+        .unwrap_or(Duration::from_secs(600));
     let endpoint = match fields.get("http") {
         Some(item) => McpEndpoint::Http(HttpTarget::read(&mut item.fields(), folder)?),
         None => {
             let example = "[PROGRAM]` or `http: { url: URL }";
-            McpEndpoint::Stdio(fields.require("command", example, |item| Command::read(item, folder))?)
+            McpEndpoint::Stdio(
+                fields.require("command", example, |item| Command::read(item, folder))?,
+            )
         }
     };
-    Some(Transport::Mcp(Arc::new(McpServer { endpoint, isolation, max_instances, idle_timeout })))
+    Some(Transport::Mcp(Arc::new(McpServer {
+        endpoint,
+        isolation,
+        max_instances,
+        idle_timeout,
+    })))
 }
 
 impl Source {
@@ -160,16 +185,28 @@ impl Source {
     }
 
     pub(crate) fn settings_of(&self, tool: &str) -> Settings {
-        self.tool_settings.get(tool).cloned().unwrap_or_default().or(self.settings.clone())
+        self.tool_settings
+            .get(tool)
+            .cloned()
+            .unwrap_or_default()
+            .or(self.settings.clone())
     }
 
-    /// A misspelt name under `tools` would leave the real tool without its approval, so it is an error.
+    /// A misspelt name under `tools` would leave the real tool without its approval, so it is an
+    /// error.
     pub fn check_settings(&self, listed: &[Listed]) -> Result<(), String> {
-        match self.tool_settings.keys().find(|name| listed.iter().all(|tool| tool.name != **name)) {
+        match self
+            .tool_settings
+            .keys()
+            .find(|name| listed.iter().all(|tool| tool.name != **name))
+        {
             Some(name) => {
                 let hint =
-                    crate::problem::suggest(name, listed.iter().map(|tool| tool.name.as_str())).unwrap_or_default();
-                Err(format!("the configuration has settings for `{name}`, which it does not list; {hint}"))
+                    crate::problem::suggest(name, listed.iter().map(|tool| tool.name.as_str()))
+                        .unwrap_or_default();
+                Err(format!(
+                    "the configuration has settings for `{name}`, which it does not list; {hint}"
+                ))
             }
             None => Ok(()),
         }
@@ -183,10 +220,20 @@ impl Source {
             idempotent: Some(self.trusted && listed.idempotent),
             ..Settings::default()
         };
-        let fingerprint =
-            reader::fingerprint([&self.fingerprint, &listed.name, &listed.description, input.json().get()]);
+        let fingerprint = reader::fingerprint([
+            &self.fingerprint,
+            &listed.name,
+            &listed.description,
+            input.json().get(),
+        ]);
         let action = Action::Served(self.clone(), listed.name.clone());
-        Ok(self.settings_of(&listed.name).or(claimed).tool(listed.name, listed.description, input, action, fingerprint))
+        Ok(self.settings_of(&listed.name).or(claimed).tool(
+            listed.name,
+            listed.description,
+            input,
+            action,
+            fingerprint,
+        ))
     }
 }
 
@@ -200,17 +247,22 @@ fn split(item: &Item<'_>, section: &str, defined: &[&str]) -> Option<(String, St
         );
         return None;
     };
-    item.check_defined(first, section, defined).then(|| (first.to_owned(), rest.to_owned()))
+    item.check_defined(first, section, defined)
+        .then(|| (first.to_owned(), rest.to_owned()))
 }
 
 impl Function {
     pub(crate) fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
-        split(item, "extensions", &names.extensions).map(|(extension, name)| Self { extension, name })
+        split(item, "extensions", &names.extensions)
+            .map(|(extension, name)| Self { extension, name })
     }
 
     /// `{ extension: … }`, where plain text would mean something else.
     pub(crate) fn read_wrapped(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
-        item.fields().require("extension", "EXTENSION/NAME", |item| Self::read(item, names))
+        item.fields()
+            .require("extension", "EXTENSION/NAME", |item| {
+                Self::read(item, names)
+            })
     }
 }
 
@@ -222,8 +274,14 @@ impl fmt::Display for Function {
 
 impl Selection {
     pub(crate) fn read(item: &Item<'_>, config: &Config, names: &Names<'_>) -> Option<Self> {
-        let (source, tool) =
-            split(item, "extensions` or `mcp_servers", &[&names.extensions[..], &names.mcp_servers].concat())?;
-        Some(Self { source: config.sources.get(&source)?.clone(), tool: Some(tool).filter(|tool| tool != "*") })
+        let (source, tool) = split(
+            item,
+            "extensions` or `mcp_servers",
+            &[&names.extensions[..], &names.mcp_servers].concat(),
+        )?;
+        Some(Self {
+            source: config.sources.get(&source)?.clone(),
+            tool: Some(tool).filter(|tool| tool != "*"),
+        })
     }
 }

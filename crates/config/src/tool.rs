@@ -95,9 +95,14 @@ impl Settings {
 
     pub fn or(self, behind: Self) -> Self {
         // A source's `never` is for its tools in general, and not for one that names its reviewers.
-        let names_reviewers =
-            self.self_approval == Some(false) || self.approval_roles.as_ref().is_some_and(|roles| !roles.is_empty());
-        let general_gate = behind.gate.filter(|gate| !(names_reviewers && matches!(gate, Gate::Never)));
+        let names_reviewers = self.self_approval == Some(false)
+            || self
+                .approval_roles
+                .as_ref()
+                .is_some_and(|roles| !roles.is_empty());
+        let general_gate = behind
+            .gate
+            .filter(|gate| !(names_reviewers && matches!(gate, Gate::Never)));
         Self {
             gate: self.gate.or(general_gate),
             approval_roles: self.approval_roles.or(behind.approval_roles),
@@ -109,18 +114,31 @@ impl Settings {
         }
     }
 
-    pub fn tool(self, name: String, description: String, input: Schema, action: Action, fingerprint: String) -> Tool {
+    pub fn tool(
+        self,
+        name: String,
+        description: String,
+        input: Schema,
+        action: Action,
+        fingerprint: String,
+    ) -> Tool {
         let read_only = self.read_only.unwrap_or(false);
         let approval_roles = self.approval_roles.unwrap_or_default();
         let self_approval = self.self_approval.unwrap_or(true);
-        // Saying who must approve says that somebody must. A caller tool's roles hold for whoever supplies its result.
-        let names_reviewers = !self_approval || (!approval_roles.is_empty() && !matches!(action, Action::Caller));
+        // Saying who must approve says that somebody must. A caller tool's roles hold for whoever
+        // supplies its result.
+        let names_reviewers =
+            !self_approval || (!approval_roles.is_empty() && !matches!(action, Action::Caller));
         Tool {
             name,
             description,
             input,
             action,
-            gate: self.gate.unwrap_or(if names_reviewers { Gate::Always } else { Gate::Never }),
+            gate: self.gate.unwrap_or(if names_reviewers {
+                Gate::Always
+            } else {
+                Gate::Never
+            }),
             approval_roles,
             self_approval,
             approval_expiry: self.approval_expiry,
@@ -133,7 +151,12 @@ impl Settings {
 }
 
 impl Tool {
-    pub(crate) fn read(name: &str, item: &Item<'_>, config: &Config, names: &Names<'_>) -> Option<Self> {
+    pub(crate) fn read(
+        name: &str,
+        item: &Item<'_>,
+        config: &Config,
+        names: &Names<'_>,
+    ) -> Option<Self> {
         let mut fields = item.fields();
         let description = fields.read("description", Item::text).unwrap_or_default();
         let input = fields.read("input", Schema::read_input);
@@ -141,17 +164,25 @@ impl Tool {
         let action = Action::read(item, &mut fields, config, names)?;
         let (input, settings) = match &action {
             Action::Delegate(_) => (input.unwrap_or_else(Delegate::input), settings),
-            Action::Served(source, own_name) => {
-                (input.unwrap_or_else(Schema::any_object), settings.or(source.settings_of(own_name)))
-            }
+            Action::Served(source, own_name) => (
+                input.unwrap_or_else(Schema::any_object),
+                settings.or(source.settings_of(own_name)),
+            ),
             _ => (input.unwrap_or_else(Schema::any_object), settings),
         };
-        Some(settings.tool(name.to_owned(), description, input, action, item.fingerprint([])))
+        Some(settings.tool(
+            name.to_owned(),
+            description,
+            input,
+            action,
+            item.fingerprint([]),
+        ))
     }
 }
 
 impl Action {
-    /// Whether a call may have to wait, for a place or for its server to start, before it can be sent.
+    /// Whether a call may have to wait, for a place or for its server to start, before it can be
+    /// sent.
     pub fn needs_reservation(&self) -> bool {
         match self {
             Self::Command(_) => true,
@@ -160,24 +191,48 @@ impl Action {
         }
     }
 
-    fn read(tool: &Item<'_>, fields: &mut Fields<'_>, config: &Config, names: &Names<'_>) -> Option<Self> {
-        let served =
-            |function: Function| Some(Self::Served(config.sources.get(&function.extension)?.clone(), function.name));
+    fn read(
+        tool: &Item<'_>,
+        fields: &mut Fields<'_>,
+        config: &Config,
+        names: &Names<'_>,
+    ) -> Option<Self> {
+        let served = |function: Function| {
+            Some(Self::Served(
+                config.sources.get(&function.extension)?.clone(),
+                function.name,
+            ))
+        };
         let written = [
-            fields.get("http").map(|item| HttpTarget::read(&mut item.fields(), &config.folder).map(Self::Http)),
-            fields.get("command").map(|item| Command::read(&item, &config.folder).map(Self::Command)),
-            fields.get("extension").map(|item| Function::read(&item, names).and_then(served)),
+            fields
+                .get("http")
+                .map(|item| HttpTarget::read(&mut item.fields(), &config.folder).map(Self::Http)),
+            fields
+                .get("command")
+                .map(|item| Command::read(&item, &config.folder).map(Self::Command)),
+            fields
+                .get("extension")
+                .map(|item| Function::read(&item, names).and_then(served)),
             fields.flag("caller").then_some(Some(Self::Caller)),
-            fields.get("delegate").map(|item| Delegate::read(&item, names).map(Self::Delegate)),
+            fields
+                .get("delegate")
+                .map(|item| Delegate::read(&item, names).map(Self::Delegate)),
         ];
-        tool.exactly_one(written, "`http`, `command`, `extension`, `caller: true` and `delegate`")
+        tool.exactly_one(
+            written,
+            "`http`, `command`, `extension`, `caller: true` and `delegate`",
+        )
     }
 }
 
 impl HttpTarget {
     pub(crate) fn read(fields: &mut Fields<'_>, folder: &Path) -> Option<Self> {
         let (token, headers) = (Secret::named(fields, "token", folder), fields.headers());
-        Some(Self { url: fields.require("url", "\"https://example.com/path\"", Item::url)?, token, headers })
+        Some(Self {
+            url: fields.require("url", "\"https://example.com/path\"", Item::url)?,
+            token,
+            headers,
+        })
     }
 }
 
@@ -186,22 +241,33 @@ impl Delegate {
         const USUAL_DEPTH: u32 = 3;
         let agent = |item: &Item<'_>| item.reference("agents", &names.agents);
         if !item.is_map() {
-            return Some(Self { agent: agent(item)?, full_history: false, max_steps: None, max_depth: USUAL_DEPTH });
+            return Some(Self {
+                agent: agent(item)?,
+                full_history: false,
+                max_steps: None,
+                max_depth: USUAL_DEPTH,
+            });
         }
         let mut fields = item.fields();
         Some(Self {
             full_history: fields
-                .read("context", |item| item.choice(&[("none", false), ("full-history", true)]))
+                .read("context", |item| {
+                    item.choice(&[("none", false), ("full-history", true)])
+                })
                 .unwrap_or(false),
             max_steps: fields.read("max_steps", Item::count),
-            max_depth: fields.read("max_depth", |item| item.whole(1, MAX_DEPTH)).unwrap_or(USUAL_DEPTH),
+            max_depth: fields
+                .read("max_depth", |item| item.whole(1, MAX_DEPTH))
+                .unwrap_or(USUAL_DEPTH),
             agent: fields.require("agent", "NAME", agent)?,
         })
     }
 
     fn input() -> Schema {
         let prompt = json!({ "type": "string", "description": "What the agent should do" });
-        Schema::builtin(&json!({ "type": "object", "properties": { "prompt": prompt }, "required": ["prompt"] }))
+        Schema::builtin(
+            &json!({ "type": "object", "properties": { "prompt": prompt }, "required": ["prompt"] }),
+        )
     }
 }
 
@@ -211,7 +277,8 @@ impl Gate {
             Some("never") => Some(Self::Never),
             Some("always") => Some(Self::Always),
             Some("once") => Some(Self::Once),
-            _ => Condition::read(item, names, &["tool", "args"], &["never", "always", "once"]).map(Self::When),
+            _ => Condition::read(item, names, &["tool", "args"], &["never", "always", "once"])
+                .map(Self::When),
         }
     }
 }

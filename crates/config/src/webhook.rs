@@ -22,7 +22,9 @@ impl Webhook {
         let mut fields = item.fields();
         let all = [Self::APPROVAL_REQUESTED, Self::RUN_DONE];
         let event = |item: &Item<'_>| item.choice(&all.map(|event| (event, event)));
-        let events = fields.get("events").map_or(all.to_vec(), |item| item.list().iter().filter_map(event).collect());
+        let events = fields.get("events").map_or(all.to_vec(), |item| {
+            item.list().iter().filter_map(event).collect()
+        });
         let url = fields.require("url", "\"https://example.com/hook\"", Item::url);
         let secret = Secret::required(item, &mut fields, "secret", folder);
         Some(Self {

@@ -1,4 +1,5 @@
-//! The public API as its callers in this program see it: the command line, and the edges for other protocols.
+//! The public API as its callers in this program see it: the command line, and the edges for other
+//! protocols.
 
 use retinue_proto::{
     Failure,
@@ -17,7 +18,9 @@ use crate::Channel;
 pub struct Api(Channel);
 
 /// A call's reply, or its failure with the code that it had at the server.
-pub async fn call<T>(reply: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Failure> {
+pub async fn call<T>(
+    reply: impl Future<Output = Result<Response<T>, Status>>,
+) -> Result<T, Failure> {
     Ok(reply.await?.into_inner())
 }
 
@@ -27,8 +30,12 @@ pub struct Listed<T> {
     pub more: bool,
 }
 
-/// Reads pages until there are `limit` items. `page` takes a size and a token, and gives the next token.
-pub async fn pages<T, F>(limit: usize, page: impl Fn(u32, String) -> F) -> Result<Listed<T>, Failure>
+/// Reads pages until there are `limit` items. `page` takes a size and a token, and gives the next
+/// token.
+pub async fn pages<T, F>(
+    limit: usize,
+    page: impl Fn(u32, String) -> F,
+) -> Result<Listed<T>, Failure>
 where
     F: Future<Output = Result<(Vec<T>, String), Failure>>,
 {
@@ -37,7 +44,10 @@ where
         let (found, next) = page((limit - items.len()).min(1000) as u32, token).await?;
         items.extend(found);
         if next.is_empty() || items.len() >= limit {
-            return Ok(Listed { items, more: !next.is_empty() });
+            return Ok(Listed {
+                items,
+                more: !next.is_empty(),
+            });
         }
         token = next;
     }
@@ -70,12 +80,20 @@ impl Api {
 
     /// The principal that the server takes this caller for.
     pub async fn principal(&self) -> Result<String, Failure> {
-        Ok(call(IdentityServiceClient::new(self.0.clone()).get_identity(GetIdentityRequest {})).await?.principal)
+        Ok(
+            call(IdentityServiceClient::new(self.0.clone()).get_identity(GetIdentityRequest {}))
+                .await?
+                .principal,
+        )
     }
 
     /// All of a run's approvals, the settled ones too.
     pub async fn approvals_of(&self, run_id: &str) -> Result<Vec<Approval>, Failure> {
-        let filter = ListApprovalsRequest { run_id: run_id.to_owned(), include_settled: true, ..Default::default() };
+        let filter = ListApprovalsRequest {
+            run_id: run_id.to_owned(),
+            include_settled: true,
+            ..Default::default()
+        };
         Ok(self.list_approvals(filter, usize::MAX).await?.items)
     }
 
@@ -85,23 +103,54 @@ impl Api {
         limit: usize,
     ) -> Result<Listed<Approval>, Failure> {
         pages(limit, |page_size, page_token| {
-            let (mut client, request) =
-                (self.approvals(), ListApprovalsRequest { page_size, page_token, ..filter.clone() });
-            async move { call(client.list_approvals(request)).await.map(|page| (page.approvals, page.next_page_token)) }
+            let (mut client, request) = (
+                self.approvals(),
+                ListApprovalsRequest {
+                    page_size,
+                    page_token,
+                    ..filter.clone()
+                },
+            );
+            async move {
+                call(client.list_approvals(request))
+                    .await
+                    .map(|page| (page.approvals, page.next_page_token))
+            }
         })
         .await
     }
 
-    pub async fn list_runs(&self, filter: ListRunsRequest, limit: usize) -> Result<Listed<Run>, Failure> {
+    pub async fn list_runs(
+        &self,
+        filter: ListRunsRequest,
+        limit: usize,
+    ) -> Result<Listed<Run>, Failure> {
         pages(limit, |page_size, page_token| {
-            let (mut client, request) = (self.runs(), ListRunsRequest { page_size, page_token, ..filter.clone() });
-            async move { call(client.list_runs(request)).await.map(|page| (page.runs, page.next_page_token)) }
+            let (mut client, request) = (
+                self.runs(),
+                ListRunsRequest {
+                    page_size,
+                    page_token,
+                    ..filter.clone()
+                },
+            );
+            async move {
+                call(client.list_runs(request))
+                    .await
+                    .map(|page| (page.runs, page.next_page_token))
+            }
         })
         .await
     }
 
     pub async fn run(&self, run_id: &str) -> Result<Run, Failure> {
-        let request = GetRunRequest { run_id: run_id.to_owned(), include_messages: false };
-        Ok(call(self.runs().get_run(request)).await?.run.unwrap_or_default())
+        let request = GetRunRequest {
+            run_id: run_id.to_owned(),
+            include_messages: false,
+        };
+        Ok(call(self.runs().get_run(request))
+            .await?
+            .run
+            .unwrap_or_default())
     }
 }

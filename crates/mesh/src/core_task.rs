@@ -8,8 +8,8 @@ use tokio::task::JoinHandle;
 /// `EX_SOFTWARE`.
 const PANICKED: i32 = 70;
 
-/// Spawns a task whose panic ends the process. Without that, the process would go on passing its probes while it does
-/// no work; dead, it is restarted and its tasks pass to others.
+/// Spawns a task whose panic ends the process. Without that, the process would go on passing its
+/// probes while it does no work; dead, it is restarted and its tasks pass to others.
 pub fn spawn_core<T: Send + 'static>(
     name: &'static str,
     work: impl Future<Output = T> + Send + 'static,
@@ -19,10 +19,13 @@ pub fn spawn_core<T: Send + 'static>(
 
 /// The same for work that the caller spawns.
 pub async fn core<T>(name: &'static str, work: impl Future<Output = T>) -> T {
-    AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|_| {
-        tracing::error!("{name} has panicked, so this process ends");
-        std::process::exit(PANICKED)
-    })
+    AssertUnwindSafe(work)
+        .catch_unwind()
+        .await
+        .unwrap_or_else(|_| {
+            tracing::error!("{name} has panicked, so this process ends");
+            std::process::exit(PANICKED)
+        })
 }
 
 #[cfg(test)]
@@ -36,11 +39,17 @@ mod tests {
     #[tokio::test]
     async fn a_panic_ends_the_process() {
         if env::var_os(IN_CHILD).is_some() {
-            spawn_core("a task", async { panic!("on purpose") }).await.ok();
+            spawn_core("a task", async { panic!("on purpose") })
+                .await
+                .ok();
             return;
         }
         let mut child = Command::new(env::current_exe().unwrap());
-        let output = child.arg("a_panic_ends_the_process").env(IN_CHILD, "1").output().unwrap();
+        let output = child
+            .arg("a_panic_ends_the_process")
+            .env(IN_CHILD, "1")
+            .output()
+            .unwrap();
         assert_eq!(output.status.code(), Some(PANICKED));
     }
 }

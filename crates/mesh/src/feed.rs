@@ -10,7 +10,8 @@ use std::{
 };
 
 use retinue_proto::mesh::{
-    FollowRequest, FollowResponse, Subject, Topic, follow_response::Kind, store_service_client::StoreServiceClient,
+    FollowRequest, FollowResponse, Subject, Topic, follow_response::Kind,
+    store_service_client::StoreServiceClient,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -63,7 +64,10 @@ impl Feed {
                 streams.retain(|address, _| current.contains_key(address));
                 for (address, client) in current {
                     let follow = || {
-                        AbortOnDropHandle::new(spawn_core("a follower of the store", following.clone().follow(client)))
+                        AbortOnDropHandle::new(spawn_core(
+                            "a follower of the store",
+                            following.clone().follow(client),
+                        ))
                     };
                     streams.entry(address).or_insert_with(follow);
                 }
@@ -77,19 +81,37 @@ impl Feed {
 
     /// Whether any replica of the store is within reach.
     pub fn is_connected(&self) -> bool {
-        lock(&self.0).upstreams.iter().any(|upstream| !upstream.is_closed())
+        lock(&self.0)
+            .upstreams
+            .iter()
+            .any(|upstream| !upstream.is_closed())
     }
 
     pub fn subscribe(&self, subject: Subject, key: &str) -> Subscription {
-        let topic = Topic { subject: subject.into(), key: key.to_owned() };
+        let topic = Topic {
+            subject: subject.into(),
+            key: key.to_owned(),
+        };
         let (sender, news) = mpsc::channel(BACKLOG);
         let lag = Arc::<Lag>::default();
         let mut state = lock(&self.0);
         if !state.topics.contains_key(&topic) {
             state.request(&topic, false);
         }
-        state.topics.entry(topic.clone()).or_default().push(Subscriber { news: sender, lag: lag.clone() });
-        Subscription { feed: self.clone(), topic, news, lag }
+        state
+            .topics
+            .entry(topic.clone())
+            .or_default()
+            .push(Subscriber {
+                news: sender,
+                lag: lag.clone(),
+            });
+        Subscription {
+            feed: self.clone(),
+            topic,
+            news,
+            lag,
+        }
     }
 
     async fn follow(self, mut client: StoreServiceClient<Channel>) {
@@ -101,12 +123,19 @@ impl Feed {
                     last_complaint.clear();
                     lock(&self.0).connect(upstream.clone());
                     let mut responses = responses.into_inner();
-                    while let Ok(Some(FollowResponse { topic: Some(topic), kind })) = responses.message().await {
-                        kind.into_iter().for_each(|kind| lock(&self.0).deliver(&topic, kind));
+                    while let Ok(Some(FollowResponse {
+                        topic: Some(topic),
+                        kind,
+                    })) = responses.message().await
+                    {
+                        kind.into_iter()
+                            .for_each(|kind| lock(&self.0).deliver(&topic, kind));
                     }
                     // The replica may have died between a commit and telling of it.
                     let mut state = lock(&self.0);
-                    state.upstreams.retain(|other| !other.same_channel(&upstream));
+                    state
+                        .upstreams
+                        .retain(|other| !other.same_channel(&upstream));
                     state.ask_all_to_reread();
                 }
                 Err(status) => {
@@ -125,12 +154,24 @@ impl Feed {
 impl State {
     fn request(&mut self, topic: &Topic, stop: bool) {
         crate::metrics::count_request();
-        self.upstreams.retain(|upstream| upstream.send(FollowRequest { topic: Some(topic.clone()), stop }).is_ok());
+        self.upstreams.retain(|upstream| {
+            upstream
+                .send(FollowRequest {
+                    topic: Some(topic.clone()),
+                    stop,
+                })
+                .is_ok()
+        });
     }
 
     fn connect(&mut self, upstream: mpsc::UnboundedSender<FollowRequest>) {
         for topic in self.topics.keys() {
-            upstream.send(FollowRequest { topic: Some(topic.clone()), stop: false }).ok();
+            upstream
+                .send(FollowRequest {
+                    topic: Some(topic.clone()),
+                    stop: false,
+                })
+                .ok();
         }
         self.upstreams.retain(|upstream| !upstream.is_closed());
         self.upstreams.push(upstream);
@@ -138,7 +179,10 @@ impl State {
     }
 
     fn ask_all_to_reread(&self) {
-        self.topics.values().flatten().for_each(|subscriber| subscriber.send(Kind::Reread(true)));
+        self.topics
+            .values()
+            .flatten()
+            .for_each(|subscriber| subscriber.send(Kind::Reread(true)));
     }
 
     fn deliver(&self, topic: &Topic, kind: Kind) {
@@ -162,12 +206,15 @@ impl Subscriber {
 }
 
 impl Subscription {
-    /// The next news. After `patience` without any it says to read again, in case a replica is out of reach.
+    /// The next news. After `patience` without any it says to read again, in case a replica is out
+    /// of reach.
     pub async fn next(&mut self, patience: Duration) -> Kind {
         if self.news.is_empty() && self.lag.missed.swap(false, Ordering::Relaxed) {
             return Kind::Reread(true);
         }
-        let Ok(Some(news)) = tokio::time::timeout(patience, self.news.recv()).await else { return Kind::Reread(true) };
+        let Ok(Some(news)) = tokio::time::timeout(patience, self.news.recv()).await else {
+            return Kind::Reread(true);
+        };
         self.lag.bytes.fetch_sub(news.1, Ordering::Relaxed);
         news.0
     }
@@ -176,7 +223,9 @@ impl Subscription {
 impl Drop for Subscription {
     fn drop(&mut self) {
         let mut state = lock(&self.feed.0);
-        let Some(subscribers) = state.topics.get_mut(&self.topic) else { return };
+        let Some(subscribers) = state.topics.get_mut(&self.topic) else {
+            return;
+        };
         subscribers.retain(|subscriber| !Arc::ptr_eq(&subscriber.lag, &self.lag));
         if subscribers.is_empty() {
             state.topics.remove(&self.topic);

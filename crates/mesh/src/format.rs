@@ -1,8 +1,9 @@
 //! Keeping a process from relying on an older one during a rolling upgrade.
 //!
-//! An older service drops the fields that it does not know, from what it stores and from what it is asked, and those
-//! may be the ones that forbid something. So a caller puts its format in front of each path, where an older service
-//! has no route, and takes such a service for one that is out of reach.
+//! An older service drops the fields that it does not know, from what it stores and from what it is
+//! asked, and those may be the ones that forbid something. So a caller puts its format in front of
+//! each path, where an older service has no route, and takes such a service for one that is out of
+//! reach.
 
 use axum::Router;
 use http::{HeaderName, Request, Response, Uri};
@@ -32,9 +33,14 @@ pub(crate) fn announce<B>(mut response: Response<B>) -> Response<B> {
 }
 
 pub(crate) fn require_current<B>(response: Response<B>) -> Result<Response<B>, Status> {
-    let announced = response.headers().get(HEADER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    let announced = response
+        .headers()
+        .get(HEADER)
+        .and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
     if announced.is_some_and(|format| format >= FORMAT) {
         return Ok(response);
     }
-    Err(Status::unavailable("it is an older version of Retinue, or not this service; upgrade it first"))
+    Err(Status::unavailable(
+        "it is an older version of Retinue, or not this service; upgrade it first",
+    ))
 }

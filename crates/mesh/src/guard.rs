@@ -13,7 +13,8 @@ use retinue_proto::{Code, Failure};
 use secrecy::{ExposeSecret, SecretString};
 use tonic::Status;
 
-/// A secret that callers must present. Digests are compared, so that timing tells nothing, not even a length.
+/// A secret that callers must present. Digests are compared, so that timing tells nothing, not even
+/// a length.
 #[derive(Clone)]
 pub struct Credential(digest::Digest);
 
@@ -49,19 +50,28 @@ pub fn is_health_check(uri: &Uri) -> bool {
     uri.path().starts_with("/grpc.health.v1.Health/")
 }
 
-/// Keeps web pages away from a port that asks for no credential: by their origin, or by a name of theirs that was
-/// pointed at this machine.
+/// Keeps web pages away from a port that asks for no credential: by their origin, or by a name of
+/// theirs that was pointed at this machine.
 pub fn require_local(version: Version, uri: &Uri, headers: &HeaderMap) -> Result<(), Failure> {
     if is_forwarded(version, headers) {
-        let cause =
-            "this request seems to come through a proxy; add `auth` to the configuration to serve other machines";
+        let cause = "this request seems to come through a proxy; add `auth` to the configuration to serve other machines";
         return Err(Code::PermissionDenied.because(cause));
     }
-    let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
-    let authority = uri.authority().cloned().or_else(|| header(HOST)?.parse::<Authority>().ok());
+    let header = |name| {
+        headers
+            .get(name)
+            .map(|value| value.to_str().unwrap_or_default())
+    };
+    let authority = uri
+        .authority()
+        .cloned()
+        .or_else(|| header(HOST)?.parse::<Authority>().ok());
     let is_loopback = |host: &str| {
         host.eq_ignore_ascii_case("localhost")
-            || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+            || host
+                .trim_matches(['[', ']'])
+                .parse()
+                .is_ok_and(|ip: IpAddr| ip.is_loopback())
     };
     let Some(authority) = authority.filter(|authority| is_loopback(authority.host())) else {
         let cause = "without `auth` in its configuration, this server answers only to localhost and loopback addresses";
@@ -75,7 +85,8 @@ pub fn require_local(version: Version, uri: &Uri, headers: &HeaderMap) -> Result
     }
 }
 
-/// A proxy on this machine makes every caller look local. By default nginx adds no header, but it speaks HTTP/1.0.
+/// A proxy on this machine makes every caller look local. By default nginx adds no header, but it
+/// speaks HTTP/1.0.
 fn is_forwarded(version: Version, headers: &HeaderMap) -> bool {
     const NAMES: [&str; 7] = [
         "forwarded",
@@ -86,29 +97,34 @@ fn is_forwarded(version: Version, headers: &HeaderMap) -> bool {
         "true-client-ip",
         "cf-connecting-ip",
     ];
-    let is_from_proxy =
-        |name: &str| NAMES.contains(&name) || name.starts_with("x-forwarded-") || name.starts_with("x-envoy-");
+    let is_from_proxy = |name: &str| {
+        NAMES.contains(&name) || name.starts_with("x-forwarded-") || name.starts_with("x-envoy-")
+    };
     version == Version::HTTP_10 || headers.keys().any(|name| is_from_proxy(name.as_str()))
 }
 
 /// Guards a port between services: by the mesh's token if there is one, or else as a local port.
 pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
     let token = token.map(Credential::new);
-    crate::format::serve_every_format(routes).layer(axum::middleware::from_fn(move |request: Request, next: Next| {
-        let verdict = match &token {
-            _ if is_health_check(request.uri()) => Ok(()),
-            Some(token) if token.is_presented(request.headers()) => Ok(()),
-            // Not the caller's fault and not for it to fix, so it is told only that a service is out of reach.
-            Some(_) => Err(Code::Unavailable.because("a service refused this one's mesh token; give all the same one")),
-            None => require_local(request.version(), request.uri(), request.headers()),
-        };
-        async move {
-            crate::format::announce(match verdict {
-                Ok(()) => next.run(request).await,
-                Err(failure) => grpc_refusal(failure),
-            })
-        }
-    }))
+    crate::format::serve_every_format(routes).layer(axum::middleware::from_fn(
+        move |request: Request, next: Next| {
+            let verdict = match &token {
+                _ if is_health_check(request.uri()) => Ok(()),
+                Some(token) if token.is_presented(request.headers()) => Ok(()),
+                // Not the caller's fault and not for it to fix, so it is told only that a service
+                // is out of reach.
+                Some(_) => Err(Code::Unavailable
+                    .because("a service refused this one's mesh token; give all the same one")),
+                None => require_local(request.version(), request.uri(), request.headers()),
+            };
+            async move {
+                crate::format::announce(match verdict {
+                    Ok(()) => next.run(request).await,
+                    Err(failure) => grpc_refusal(failure),
+                })
+            }
+        },
+    ))
 }
 
 pub fn grpc_refusal(failure: Failure) -> Response {

@@ -1,7 +1,7 @@
 //! Permission to act under a task's lease.
 //!
-//! Once a lease has run out, another process may be doing the same work. So whatever sends a request or starts a
-//! program takes a [`Permit`] first, after all of its waiting.
+//! Once a lease has run out, another process may be doing the same work. So whatever sends a
+//! request or starts a program takes a [`Permit`] first, after all of its waiting.
 
 use std::sync::Arc;
 
@@ -32,7 +32,10 @@ pub struct Lease {
 impl LeaseKeeper {
     /// `deadline` is how long the lease is already known to stand.
     pub fn new(deadline: Option<Instant>) -> Self {
-        Self { deadline: watch::Sender::new(deadline), renewal_wanted: Arc::default() }
+        Self {
+            deadline: watch::Sender::new(deadline),
+            renewal_wanted: Arc::default(),
+        }
     }
 
     /// A view for one call.
@@ -61,7 +64,8 @@ impl LeaseKeeper {
 }
 
 impl Lease {
-    /// Waits until the lease is known to stand. If it ends first, this never returns: [`Lease::run`] drops the call.
+    /// Waits until the lease is known to stand. If it ends first, this never returns:
+    /// [`Lease::run`] drops the call.
     pub async fn permit(&self) -> Permit {
         let mut deadline = self.deadline.clone();
         while deadline.has_changed().is_ok() {
@@ -75,7 +79,8 @@ impl Lease {
         std::future::pending().await
     }
 
-    /// Runs a call to its end, or gives `None` once it is refused a permit. What it has already sent is not cut short.
+    /// Runs a call to its end, or gives `None` once it is refused a permit. What it has already
+    /// sent is not cut short.
     pub fn run<T>(&self, call: impl Future<Output = T>) -> impl Future<Output = Option<T>> {
         self.refused.run_until_cancelled(call)
     }

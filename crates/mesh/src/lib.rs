@@ -1,4 +1,5 @@
-//! What every service shares: finding and calling peers, listening, guards, outbound HTTP and telemetry.
+//! What every service shares: finding and calling peers, listening, guards, outbound HTTP and
+//! telemetry.
 
 mod api;
 mod core_task;
@@ -23,7 +24,8 @@ pub use feed::{Feed, Subscription};
 pub use lease::{Lease, LeaseKeeper, Permit};
 pub use listener::{Listener, with_health_and_reflection};
 pub use peer::{
-    Approvals, Channel, Orchestrator, Peer, Store, Trust, connect, connect_outside, in_memory, never_connected,
+    Approvals, Channel, Orchestrator, Peer, Store, Trust, connect, connect_outside, in_memory,
+    never_connected,
 };
 pub use tls::Tls;
 

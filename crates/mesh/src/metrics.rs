@@ -33,16 +33,22 @@ impl Metrics {
     /// Call it before any service starts: instruments that are made earlier record nothing.
     pub fn init(role: &str) -> Result<Self, String> {
         let registry = Registry::new();
-        let scraped =
-            opentelemetry_prometheus::exporter().with_registry(registry.clone()).scope_info_enabled(false).build();
+        let scraped = opentelemetry_prometheus::exporter()
+            .with_registry(registry.clone())
+            .scope_info_enabled(false)
+            .build();
         let mut provider = SdkMeterProvider::builder()
             .with_resource(telemetry::resource(role))
             .with_reader(scraped.map_err(|error| error.to_string())?);
         if telemetry::is_configured("METRICS") {
             let otlp = opentelemetry_otlp::MetricExporter::builder().build();
-            let otlp = otlp
-                .map_err(|error| format!("cannot export metrics: {error}; check the OTEL_EXPORTER_OTLP_* variables"))?;
-            provider = provider.with_periodic_exporter(Exporter { otlp, runtime: Handle::current() });
+            let otlp = otlp.map_err(|error| {
+                format!("cannot export metrics: {error}; check the OTEL_EXPORTER_OTLP_* variables")
+            })?;
+            provider = provider.with_periodic_exporter(Exporter {
+                otlp,
+                runtime: Handle::current(),
+            });
         }
         let provider = provider.build();
         global::set_meter_provider(provider.clone());
@@ -50,12 +56,16 @@ impl Metrics {
     }
 
     pub fn as_text(&self) -> String {
-        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+        TextEncoder::new()
+            .encode_to_string(&self.registry.gather())
+            .unwrap_or_default()
     }
 
     /// Sends the last readings.
     pub async fn shut_down(self) {
-        tokio::task::spawn_blocking(move || self.provider.shutdown()).await.ok();
+        tokio::task::spawn_blocking(move || self.provider.shutdown())
+            .await
+            .ok();
     }
 }
 

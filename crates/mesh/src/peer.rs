@@ -16,8 +16,8 @@ use http::{HeaderValue, Request, Response, header::AUTHORIZATION};
 use retinue_proto::{
     Code, Failure,
     mesh::{
-        orchestrator_service_client::OrchestratorServiceClient, review_service_client::ReviewServiceClient,
-        store_service_client::StoreServiceClient,
+        orchestrator_service_client::OrchestratorServiceClient,
+        review_service_client::ReviewServiceClient, store_service_client::StoreServiceClient,
     },
 };
 use secrecy::{ExposeSecret, SecretString};
@@ -69,7 +69,8 @@ macro_rules! clients {
         $(impl Client for $client<Channel> {
             const SERVICE: &str = $service;
 
-            /// The gateway and the runners bound what enters the mesh; inside, nothing accepted may be refused.
+            /// The gateway and the runners bound what enters the mesh; inside, nothing accepted may
+            /// be refused.
             fn over(channel: Channel) -> Self {
                 Self::new(channel).max_decoding_message_size(usize::MAX)
             }
@@ -89,7 +90,10 @@ pub struct Peer<C> {
 impl<C: Client> Peer<C> {
     /// A service in this process.
     pub fn local(channel: Channel) -> Self {
-        Self { replicas: watch::channel([(String::new(), C::over(channel))].into()).1, turn: Arc::default() }
+        Self {
+            replicas: watch::channel([(String::new(), C::over(channel))].into()).1,
+            turn: Arc::default(),
+        }
     }
 
     /// Every address that the URLs resolve to, now and as that changes.
@@ -99,32 +103,50 @@ impl<C: Client> Peer<C> {
             while !replicas.is_closed() {
                 let addresses = resolve(&urls).await;
                 // When DNS fails, the replicas that were known are a better guess than none.
-                replicas.send_if_modified(|known| !addresses.is_empty() && update(known, addresses, &trust));
+                replicas.send_if_modified(|known| {
+                    !addresses.is_empty() && update(known, addresses, &trust)
+                });
                 let found = !replicas.borrow().is_empty();
-                tokio::time::sleep(if found { RESOLVE_PERIOD } else { RESOLVE_PERIOD / 10 }).await;
+                tokio::time::sleep(if found {
+                    RESOLVE_PERIOD
+                } else {
+                    RESOLVE_PERIOD / 10
+                })
+                .await;
             }
         });
         // Processes start at different replicas, so that their calls spread out.
-        Self { replicas: receiver, turn: Arc::new(fastrand::usize(..).into()) }
+        Self {
+            replicas: receiver,
+            turn: Arc::new(fastrand::usize(..).into()),
+        }
     }
 
     /// The next replica in turn.
     fn pick(&self) -> Result<C, Failure> {
         let replicas = self.replicas.borrow();
-        let index = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(replicas.len());
-        let replica = index.and_then(|index| replicas.values().nth(index)).cloned();
+        let index = self
+            .turn
+            .fetch_add(1, Ordering::Relaxed)
+            .checked_rem(replicas.len());
+        let replica = index
+            .and_then(|index| replicas.values().nth(index))
+            .cloned();
         replica.ok_or_else(no_address)
     }
 
-    /// The replica for a long-lived stream, after passing over `skip`. Each `key` has an order of its own, in which
-    /// a new replica displaces only its fair share of first choices.
+    /// The replica for a long-lived stream, after passing over `skip`. Each `key` has an order of
+    /// its own, in which a new replica displaces only its fair share of first choices.
     pub fn preferred(&self, key: u64, skip: usize) -> Result<(String, C), Failure> {
         let replicas = self.replicas.borrow();
         let mut ranked: Vec<_> = replicas.iter().collect();
-        ranked
-            .sort_by_cached_key(|(address, _)| BuildHasherDefault::<DefaultHasher>::default().hash_one((key, address)));
+        ranked.sort_by_cached_key(|(address, _)| {
+            BuildHasherDefault::<DefaultHasher>::default().hash_one((key, address))
+        });
         let chosen = skip.checked_rem(ranked.len()).map(|index| ranked[index]);
-        chosen.map(|(address, client)| (address.clone(), client.clone())).ok_or_else(no_address)
+        chosen
+            .map(|(address, client)| (address.clone(), client.clone()))
+            .ok_or_else(no_address)
     }
 
     /// Waits until the set of replicas has changed so that `key` prefers another to `address`.
@@ -132,7 +154,10 @@ impl<C: Client> Peer<C> {
         let mut replicas = self.replicas.clone();
         replicas.mark_unchanged();
         while replicas.changed().await.is_ok() {
-            if self.preferred(key, 0).is_ok_and(|(first, _)| first != address) {
+            if self
+                .preferred(key, 0)
+                .is_ok_and(|(first, _)| first != address)
+            {
                 return;
             }
         }
@@ -154,11 +179,13 @@ impl<C: Client> Peer<C> {
             crate::metrics::count_request();
             let failure = match self.pick() {
                 // Boxed, or every future that may make a call would be as large as one that does.
-                Ok(client) => match Box::pin(tokio::time::timeout(CALL_TIMEOUT, attempt(client))).await {
-                    Ok(Ok(response)) => return Ok(response.into_inner()),
-                    Ok(Err(status)) => status.into(),
-                    Err(_) => Code::Unavailable.because("no answer in time"),
-                },
+                Ok(client) => {
+                    match Box::pin(tokio::time::timeout(CALL_TIMEOUT, attempt(client))).await {
+                        Ok(Ok(response)) => return Ok(response.into_inner()),
+                        Ok(Err(status)) => status.into(),
+                        Err(_) => Code::Unavailable.because("no answer in time"),
+                    }
+                }
                 Err(failure) => failure,
             };
             if !failure.is_transient() {
@@ -185,29 +212,46 @@ fn no_address() -> Failure {
 async fn resolve(urls: &[Url]) -> BTreeMap<String, String> {
     let mut addresses = BTreeMap::new();
     for url in urls {
-        let (host, port) = (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or_default());
-        let found = tokio::net::lookup_host(format!("{host}:{port}")).await.into_iter().flatten();
-        addresses.extend(
-            found.map(|address| (format!("{}://{address}", url.scheme()), host.trim_matches(['[', ']']).to_owned())),
+        let (host, port) = (
+            url.host_str().unwrap_or_default(),
+            url.port_or_known_default().unwrap_or_default(),
         );
+        let found = tokio::net::lookup_host(format!("{host}:{port}"))
+            .await
+            .into_iter()
+            .flatten();
+        addresses.extend(found.map(|address| {
+            (
+                format!("{}://{address}", url.scheme()),
+                host.trim_matches(['[', ']']).to_owned(),
+            )
+        }));
     }
     addresses
 }
 
 /// Returns whether anything changed.
-fn update<C: Client>(known: &mut BTreeMap<String, C>, addresses: BTreeMap<String, String>, trust: &Trust) -> bool {
+fn update<C: Client>(
+    known: &mut BTreeMap<String, C>,
+    addresses: BTreeMap<String, String>,
+    trust: &Trust,
+) -> bool {
     let before: Vec<_> = known.keys().cloned().collect();
     known.retain(|address, _| addresses.contains_key(address));
     for (address, name) in addresses {
         if let Entry::Vacant(place) = known.entry(address) {
             match connect_as(place.key(), Some(&name), trust) {
                 Ok(channel) => {
-                    let channel = channel
-                        .map_request(format::ask_for_current)
-                        .map_result(|response: Result<_, Status>| response.and_then(format::require_current));
+                    let channel = channel.map_request(format::ask_for_current).map_result(
+                        |response: Result<_, Status>| response.and_then(format::require_current),
+                    );
                     place.insert(C::over(Channel::new(channel)));
                 }
-                Err(error) => tracing::warn!("cannot use {}: {}", place.key(), crate::web::root_cause(&*error)),
+                Err(error) => tracing::warn!(
+                    "cannot use {}: {}",
+                    place.key(),
+                    crate::web::root_cause(&*error)
+                ),
             }
         }
     }
@@ -229,10 +273,16 @@ pub fn connect(url: &str, trust: &Trust) -> Result<Channel, BoxError> {
 
 fn connect_as(url: &str, name: Option<&str>, trust: &Trust) -> Result<Channel, BoxError> {
     let endpoint = endpoint(url, name, trust.authority.clone())?;
-    open(endpoint.http2_keep_alive_interval(KEEPALIVE).keep_alive_timeout(KEEPALIVE), trust.token.as_ref())
+    open(
+        endpoint
+            .http2_keep_alive_interval(KEEPALIVE)
+            .keep_alive_timeout(KEEPALIVE),
+        trust.token.as_ref(),
+    )
 }
 
-/// The same, to a server that is not Retinue. Those hang up on clients that ping as often as the mesh does.
+/// The same, to a server that is not Retinue. Those hang up on clients that ping as often as the
+/// mesh does.
 pub fn connect_outside(url: &str) -> Result<Channel, BoxError> {
     open(endpoint(url, None, None)?, None)
 }
@@ -242,7 +292,11 @@ pub fn never_connected(status: &Status) -> bool {
     status.code() == tonic::Code::Unavailable && status.message().starts_with(NOT_CONNECTED)
 }
 
-fn endpoint(url: &str, name: Option<&str>, authority: Option<Certificate>) -> Result<Endpoint, BoxError> {
+fn endpoint(
+    url: &str,
+    name: Option<&str>,
+    authority: Option<Certificate>,
+) -> Result<Endpoint, BoxError> {
     let endpoint = Endpoint::from_shared(url.to_owned())?.connect_timeout(Duration::from_secs(2));
     if !url.starts_with("https:") {
         return Ok(endpoint);
@@ -255,26 +309,43 @@ fn endpoint(url: &str, name: Option<&str>, authority: Option<Certificate>) -> Re
 }
 
 fn open(endpoint: Endpoint, token: Option<&SecretString>) -> Result<Channel, BoxError> {
-    let mut bearer =
-        token.map(|token| HeaderValue::try_from(format!("Bearer {}", token.expose_secret()))).transpose()?;
-    bearer.iter_mut().for_each(|value| value.set_sensitive(true));
+    let mut bearer = token
+        .map(|token| HeaderValue::try_from(format!("Bearer {}", token.expose_secret())))
+        .transpose()?;
+    bearer
+        .iter_mut()
+        .for_each(|value| value.set_sensitive(true));
     let authorize = move |mut request: Request<Body>| {
-        request.headers_mut().extend(bearer.clone().map(|value| (AUTHORIZATION, value)));
+        request
+            .headers_mut()
+            .extend(bearer.clone().map(|value| (AUTHORIZATION, value)));
         request
     };
     let unavailable = |error: tonic::transport::Error| {
         let mut causes = std::iter::successors(error.source(), |cause| (*cause).source());
-        let what =
-            if causes.any(|cause| cause.is::<tonic::ConnectError>()) { NOT_CONNECTED } else { "the connection broke" };
+        let what = if causes.any(|cause| cause.is::<tonic::ConnectError>()) {
+            NOT_CONNECTED
+        } else {
+            "the connection broke"
+        };
         Status::unavailable(format!("{what}: {}", crate::web::root_cause(&error)))
     };
-    Ok(Channel::new(endpoint.connect_lazy().map_request(authorize).map_err(unavailable)))
+    Ok(Channel::new(
+        endpoint
+            .connect_lazy()
+            .map_request(authorize)
+            .map_err(unavailable),
+    ))
 }
 
 /// A channel to a service in this process. Calls are encoded as on the wire, but touch no socket.
 pub fn in_memory<S>(service: S) -> Channel
 where
-    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible> + Clone + Send + Sync + 'static,
+    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
     S::Future: Send,
 {
     Channel::new(service.map_err(|never| match never {}))

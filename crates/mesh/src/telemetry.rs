@@ -38,9 +38,20 @@ pub struct Logs {
 
 /// Installs the process's logger and, given an endpoint, its tracer.
 pub fn init(role: &str, Logs { level, json }: Logs) -> Result<Option<Tracing>, String> {
-    let tracing = is_configured("TRACES").then(|| Tracing::new(role)).transpose()?;
-    let logs = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    let logs = if json { logs.json().flatten_event(true).with_span_list(false).boxed() } else { logs.boxed() };
+    let tracing = is_configured("TRACES")
+        .then(|| Tracing::new(role))
+        .transpose()?;
+    let logs = tracing_subscriber::fmt::layer()
+        .with_writer(std::io::stderr)
+        .with_target(false);
+    let logs = if json {
+        logs.json()
+            .flatten_event(true)
+            .with_span_list(false)
+            .boxed()
+    } else {
+        logs.boxed()
+    };
     // Libraries log what they send, secrets included, so their levels stay down whatever ours is.
     let logs = logs.with_filter(
         filter::Targets::new()
@@ -48,12 +59,18 @@ pub fn init(role: &str, Logs { level, json }: Logs) -> Result<Option<Tracing>, S
             .with_target("rmcp", filter::LevelFilter::OFF)
             .with_default(Level::ERROR),
     );
-    tracing_subscriber::registry().with(logs).try_init().map_err(|error| error.to_string())?;
+    tracing_subscriber::registry()
+        .with(logs)
+        .try_init()
+        .map_err(|error| error.to_string())?;
     Ok(tracing)
 }
 
 fn setting(name: &str) -> Option<String> {
-    env::var(name).ok().filter(|value| !value.is_empty()).map(|value| value.to_lowercase())
+    env::var(name)
+        .ok()
+        .filter(|value| !value.is_empty())
+        .map(|value| value.to_lowercase())
 }
 
 /// `signal` is `TRACES` or `METRICS`.
@@ -69,22 +86,34 @@ pub(crate) fn is_configured(signal: &str) -> bool {
 pub(crate) fn resource(role: &str) -> Resource {
     static INSTANCE: LazyLock<String> = LazyLock::new(|| format!("{:016x}", fastrand::u64(..)));
     let is_set = |key: &str| {
-        setting("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|attributes| attributes.contains(&format!("{key}=")))
+        setting("OTEL_RESOURCE_ATTRIBUTES")
+            .is_some_and(|attributes| attributes.contains(&format!("{key}=")))
     };
     let name = (!is_set("service.name") && setting("OTEL_SERVICE_NAME").is_none())
         .then(|| KeyValue::new("service.name", role.to_owned()));
-    let instance = (!is_set("service.instance.id")).then(|| KeyValue::new("service.instance.id", INSTANCE.as_str()));
-    Resource::builder().with_attributes(name.into_iter().chain(instance)).build()
+    let instance = (!is_set("service.instance.id"))
+        .then(|| KeyValue::new("service.instance.id", INSTANCE.as_str()));
+    Resource::builder()
+        .with_attributes(name.into_iter().chain(instance))
+        .build()
 }
 
 pub fn scope() -> InstrumentationScope {
-    InstrumentationScope::builder("retinue").with_version(env!("CARGO_PKG_VERSION")).build()
+    InstrumentationScope::builder("retinue")
+        .with_version(env!("CARGO_PKG_VERSION"))
+        .build()
 }
 
 /// The identity of a span of a run's trace.
 pub fn span_context(trace: &Trace, span: u64) -> SpanContext {
     let flags = TraceFlags::default().with_sampled(trace.sampled);
-    SpanContext::new(trace.id().into(), span.into(), flags, true, trace.state.parse().unwrap_or_default())
+    SpanContext::new(
+        trace.id().into(),
+        span.into(),
+        flags,
+        true,
+        trace.state.parse().unwrap_or_default(),
+    )
 }
 
 /// The context for work under a span of a run's trace.
@@ -97,14 +126,26 @@ impl Tracing {
         let resource = resource(role);
         let mut otlp = opentelemetry_otlp::SpanExporter::builder()
             .build()
-            .map_err(|error| format!("cannot export traces: {error}; check the OTEL_EXPORTER_OTLP_* variables"))?;
+            .map_err(|error| {
+                format!("cannot export traces: {error}; check the OTEL_EXPORTER_OTLP_* variables")
+            })?;
         otlp.set_resource(&resource);
-        let exporter = Exporter { otlp: Arc::new(otlp), runtime: Handle::current() };
-        let provider =
-            SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter.clone()).build();
+        let exporter = Exporter {
+            otlp: Arc::new(otlp),
+            runtime: Handle::current(),
+        };
+        let provider = SdkTracerProvider::builder()
+            .with_resource(resource)
+            .with_batch_exporter(exporter.clone())
+            .build();
         let content = setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT")
             .is_some_and(|value| matches!(value.as_str(), "true" | "span_only" | "span_and_event"));
-        Ok(Self { tracer: provider.tracer_with_scope(scope()), provider, exporter, content })
+        Ok(Self {
+            tracer: provider.tracer_with_scope(scope()),
+            provider,
+            exporter,
+            content,
+        })
     }
 
     /// Sends spans now, and says whether the collector took them.
@@ -114,7 +155,9 @@ impl Tracing {
 
     /// Sends the spans that are still buffered.
     pub async fn shut_down(self) {
-        tokio::task::spawn_blocking(move || self.provider.shutdown()).await.ok();
+        tokio::task::spawn_blocking(move || self.provider.shutdown())
+            .await
+            .ok();
     }
 }
 
@@ -128,7 +171,10 @@ struct Exporter {
 impl SpanExporter for Exporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let otlp = self.otlp.clone();
-        let exported = self.runtime.spawn(async move { otlp.export(batch).await }).await;
+        let exported = self
+            .runtime
+            .spawn(async move { otlp.export(batch).await })
+            .await;
         exported.unwrap_or(Err(OTelSdkError::AlreadyShutdown))
     }
 }

@@ -36,7 +36,12 @@ pub struct Tls {
 
 impl Tls {
     pub fn load(chain: PathBuf, key: PathBuf) -> Result<Self, String> {
-        Ok(Self { acceptor: acceptor(&chain, &key)?, chain, key, loaded: Instant::now() })
+        Ok(Self {
+            acceptor: acceptor(&chain, &key)?,
+            chain,
+            key,
+            loaded: Instant::now(),
+        })
     }
 
     pub fn read_authority(path: &Path) -> Result<Certificate, String> {
@@ -55,12 +60,18 @@ impl Tls {
             let acceptor = self.current();
             async move {
                 match connection {
-                    Ok(connection) => timeout(HANDSHAKE_TIMEOUT, acceptor.accept(connection)).await.ok()?.ok().map(Ok),
+                    Ok(connection) => timeout(HANDSHAKE_TIMEOUT, acceptor.accept(connection))
+                        .await
+                        .ok()?
+                        .ok()
+                        .map(Ok),
                     Err(error) => Some(Err(error)),
                 }
             }
         });
-        handshakes.buffer_unordered(HANDSHAKES_AT_ONCE).filter_map(ready)
+        handshakes
+            .buffer_unordered(HANDSHAKES_AT_ONCE)
+            .filter_map(ready)
     }
 
     fn current(&mut self) -> TlsAcceptor {
@@ -77,7 +88,12 @@ impl Tls {
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     let read: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
-    let found = read.map_err(|error| format!("cannot read the certificates in {}: {error}", path.display()))?;
+    let found = read.map_err(|error| {
+        format!(
+            "cannot read the certificates in {}: {error}",
+            path.display()
+        )
+    })?;
     Some(found)
         .filter(|found| !found.is_empty())
         .ok_or_else(|| format!("{} holds no certificate; give a PEM file", path.display()))
@@ -87,11 +103,20 @@ fn acceptor(chain: &Path, key: &Path) -> Result<TlsAcceptor, String> {
     let certificates = certificates(chain)?;
     let private = PrivateKeyDer::from_pem_file(key)
         .map_err(|_| format!("cannot read a PEM private key from {}", key.display()))?;
-    let builder =
-        ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into()).with_safe_default_protocol_versions();
-    let config = builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(certificates, private));
-    let mut config =
-        config.map_err(|error| format!("cannot use {} with {}: {error}", key.display(), chain.display()))?;
+    let builder = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions();
+    let config = builder.and_then(|builder| {
+        builder
+            .with_no_client_auth()
+            .with_single_cert(certificates, private)
+    });
+    let mut config = config.map_err(|error| {
+        format!(
+            "cannot use {} with {}: {error}",
+            key.display(),
+            chain.display()
+        )
+    })?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Arc::new(config).into())
 }

@@ -21,15 +21,18 @@ use url::Url;
 /// Enough of an error's body to say what went wrong.
 const ERROR_BODY_BYTES: usize = 16 * 1024;
 
-/// A long answer is about 250 bytes a token on the wire, so this is several times any model's output limit.
+/// A long answer is about 250 bytes a token on the wire, so this is several times any model's
+/// output limit.
 const MAX_STREAM_BYTES: usize = 128 << 20;
 
-/// Room for the longest answer as both text and object, with JSON's escapes. An event is held whole in memory.
+/// Room for the longest answer as both text and object, with JSON's escapes. An event is held whole
+/// in memory.
 const MAX_EVENT_BYTES: usize = 16 << 20;
 
 const REDACTED: &str = "[redacted]";
 
-static PLAIN: LazyLock<Result<Client, String>> = LazyLock::new(|| client(Client::builder().tls_certs_only([])));
+static PLAIN: LazyLock<Result<Client, String>> =
+    LazyLock::new(|| client(Client::builder().tls_certs_only([])));
 
 /// Apart, because loading the system's certificates is slow and a machine may have none.
 static SECURE: LazyLock<Result<Client, String>> = LazyLock::new(|| client(Client::builder()));
@@ -37,24 +40,42 @@ static SECURE: LazyLock<Result<Client, String>> = LazyLock::new(|| client(Client
 fn client(builder: reqwest::ClientBuilder) -> Result<Client, String> {
     builder
         .user_agent(concat!("retinue/", env!("CARGO_PKG_VERSION")))
-        // A redirect would take the request, and perhaps its secrets, somewhere that no operator named.
+        // A redirect would take the request, and perhaps its secrets, somewhere that no operator
+        // named.
         .redirect(redirect::Policy::none())
         .connect_timeout(Duration::from_secs(10))
-        // Under the five seconds after which common servers close, so that no call is lost to that race.
+        // Under the five seconds after which common servers close, so that no call is lost to that
+        // race.
         .pool_idle_timeout(Duration::from_secs(4))
         .build()
         .map_err(|error| root_cause(&error))
 }
 
 pub fn client_for(url: &Url) -> Result<&'static Client, String> {
-    if url.scheme() == "https" { &SECURE } else { &PLAIN }.as_ref().map_err(String::clone)
+    if url.scheme() == "https" {
+        &SECURE
+    } else {
+        &PLAIN
+    }
+    .as_ref()
+    .map_err(String::clone)
 }
 
 /// A POST of JSON, with fixed headers and an optional bearer token.
-pub fn post(url: Url, headers: &[(String, String)], token: Option<&SecretString>) -> Result<RequestBuilder, String> {
-    let request = client_for(&url)?.post(url).header(CONTENT_TYPE, "application/json");
-    let request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
-    Ok(token.into_iter().fold(request, |request, token| request.bearer_auth(token.expose_secret())))
+pub fn post(
+    url: Url,
+    headers: &[(String, String)],
+    token: Option<&SecretString>,
+) -> Result<RequestBuilder, String> {
+    let request = client_for(&url)?
+        .post(url)
+        .header(CONTENT_TYPE, "application/json");
+    let request = headers.iter().fold(request, |request, (name, value)| {
+        request.header(name, value)
+    });
+    Ok(token.into_iter().fold(request, |request, token| {
+        request.bearer_auth(token.expose_secret())
+    }))
 }
 
 /// `base` with more path segments, each escaped.
@@ -68,13 +89,24 @@ pub fn join<'a>(base: &Url, segments: impl IntoIterator<Item = &'a str>) -> Url 
 
 /// The innermost cause, which says most and never repeats a URL with its query.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| (*error).source()).last().map(ToString::to_string).unwrap_or_default()
+    std::iter::successors(Some(error), |error| (*error).source())
+        .last()
+        .map(ToString::to_string)
+        .unwrap_or_default()
 }
 
 /// Why a request to `url` got no response.
 pub fn unanswered(url: &Url, error: reqwest::Error) -> String {
-    let what = if error.is_connect() { "cannot connect to" } else { "no response from" };
-    format!("{what} {}: {}", url.origin().ascii_serialization(), root_cause(&error.without_url()))
+    let what = if error.is_connect() {
+        "cannot connect to"
+    } else {
+        "no response from"
+    };
+    format!(
+        "{what} {}: {}",
+        url.origin().ascii_serialization(),
+        root_cause(&error.without_url())
+    )
 }
 
 /// Removes a secret that a server has echoed, as it is or with any of the escapes of JSON and URLs.
@@ -102,8 +134,9 @@ pub fn redact_all(text: String, secrets: &[SecretString]) -> String {
             let first_byte = letter.encode_utf8(&mut [0; 4]).as_bytes()[0];
             for secret in &starting_with[usize::from(first_byte)] {
                 // As written first, for a secret that itself has what looks like an escape.
-                if let Some(after) =
-                    rest.strip_prefix(*secret).or_else(|| secret.chars().try_fold(rest, strip_spelling))
+                if let Some(after) = rest
+                    .strip_prefix(*secret)
+                    .or_else(|| secret.chars().try_fold(rest, strip_spelling))
                 {
                     hidden_until = hidden_until.max(text.len() - after.len());
                 }
@@ -120,7 +153,9 @@ pub fn redact_all(text: String, secrets: &[SecretString]) -> String {
 
 /// What follows, if `text` starts with some way to write `letter`.
 fn strip_spelling(text: &str, letter: char) -> Option<&str> {
-    readings(text).find(|(read, _)| *read == letter).map(|(_, rest)| rest)
+    readings(text)
+        .find(|(read, _)| *read == letter)
+        .map(|(_, rest)| rest)
 }
 
 /// Each letter that the start of `text` may stand for, with what follows it.
@@ -130,7 +165,11 @@ fn readings(text: &str) -> impl Iterator<Item = (char, &str)> {
         Some((char::from_u32(u32::from_str_radix(code, 16).ok()?)?, rest))
     };
     let readings = match text.as_bytes().first() {
-        Some(b'\\') => [coded("\\u", 4), first_letter(text), first_letter(&text[1..])],
+        Some(b'\\') => [
+            coded("\\u", 4),
+            first_letter(text),
+            first_letter(&text[1..]),
+        ],
         Some(b'%') => [coded("%", 2), first_letter(text), None],
         _ => [first_letter(text), None, None],
     };
@@ -146,7 +185,9 @@ fn first_letter(text: &str) -> Option<(char, &str)> {
 pub async fn read_text(mut response: Response, limit: usize) -> Result<(String, bool), String> {
     let mut body = Vec::new();
     while body.len() <= limit {
-        let Some(chunk) = response.chunk().await.map_err(|error| root_cause(&error))? else { break };
+        let Some(chunk) = response.chunk().await.map_err(|error| root_cause(&error))? else {
+            break;
+        };
         body.extend_from_slice(&chunk);
     }
     let whole = body.len() <= limit;
@@ -156,8 +197,18 @@ pub async fn read_text(mut response: Response, limit: usize) -> Result<(String, 
 
 /// The start of a refusal's body, or nothing if it does not come soon.
 pub async fn error_text(response: Response, secret: Option<&SecretString>) -> String {
-    let read = timeout(Duration::from_secs(5), read_text(response, ERROR_BODY_BYTES)).await;
-    redact(read.ok().and_then(Result::ok).map(|(text, _)| text).unwrap_or_default(), secret)
+    let read = timeout(
+        Duration::from_secs(5),
+        read_text(response, ERROR_BODY_BYTES),
+    )
+    .await;
+    redact(
+        read.ok()
+            .and_then(Result::ok)
+            .map(|(text, _)| text)
+            .unwrap_or_default(),
+        secret,
+    )
 }
 
 pub type Events = Pin<Box<dyn Stream<Item = Result<Sse, String>> + Send>>;
@@ -169,20 +220,31 @@ struct Broken(String);
 /// A response's server-sent events. The stream fails if it is silent for `idle`, or never ends.
 pub fn events(response: Response, idle: Duration) -> Events {
     let unfinished = Arc::new(AtomicUsize::new(0));
-    let chunks =
-        stream::try_unfold((response, 0, unfinished.clone()), move |(mut response, read, unfinished)| async move {
+    let chunks = stream::try_unfold(
+        (response, 0, unfinished.clone()),
+        move |(mut response, read, unfinished)| async move {
             let silent = |_| Broken(format!("the stream was silent for {idle:?}"));
             let broken = |error| Broken(format!("the stream broke: {}", root_cause(&error)));
-            let chunk: Option<Bytes> = timeout(idle, response.chunk()).await.map_err(silent)?.map_err(broken)?;
+            let chunk: Option<Bytes> = timeout(idle, response.chunk())
+                .await
+                .map_err(silent)?
+                .map_err(broken)?;
             let size = chunk.as_ref().map_or(0, Bytes::len);
             if read > MAX_STREAM_BYTES {
-                Err(Broken(format!("the stream is over the limit of {} MiB", MAX_STREAM_BYTES >> 20)))
+                Err(Broken(format!(
+                    "the stream is over the limit of {} MiB",
+                    MAX_STREAM_BYTES >> 20
+                )))
             } else if unfinished.fetch_add(size, Ordering::Relaxed) > MAX_EVENT_BYTES {
-                Err(Broken(format!("an event is over the limit of {} MiB", MAX_EVENT_BYTES >> 20)))
+                Err(Broken(format!(
+                    "an event is over the limit of {} MiB",
+                    MAX_EVENT_BYTES >> 20
+                )))
             } else {
                 Ok(chunk.map(|chunk| (chunk, (response, read + size, unfinished))))
             }
-        });
+        },
+    );
     Box::pin(SseByteStream::new(chunks).map(move |event| {
         unfinished.store(0, Ordering::Relaxed);
         event.map_err(|error| root_cause(&error))
@@ -204,6 +266,9 @@ mod tests {
     fn a_secret_is_removed_however_it_is_spelt() {
         let secret = SecretString::from("a/b+c");
         let echoed = r"a/b+c, a\/b\u002Bc, a%2Fb%2bc and 100% of a/b".to_owned();
-        assert_eq!(redact(echoed, Some(&secret)), "[redacted], [redacted], [redacted] and 100% of a/b");
+        assert_eq!(
+            redact(echoed, Some(&secret)),
+            "[redacted], [redacted], [redacted] and 100% of a/b"
+        );
     }
 }

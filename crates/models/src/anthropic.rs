@@ -29,17 +29,34 @@ pub(crate) struct Messages {
 }
 
 impl Format for Messages {
-    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<RequestBuilder, String> {
+    fn request(
+        request: &Request<'_>,
+        key: Option<&SecretString>,
+    ) -> Result<RequestBuilder, String> {
         // Anthropic's own SDKs take a base URL without the version, so people write it both ways.
-        let path =
-            if request.api.base_url.path().trim_end_matches('/').ends_with("/v1") { "messages" } else { "v1/messages" };
+        let path = if request
+            .api
+            .base_url
+            .path()
+            .trim_end_matches('/')
+            .ends_with("/v1")
+        {
+            "messages"
+        } else {
+            "v1/messages"
+        };
         let mut post = request.post(path, None, &request::body(request))?;
-        if !request.api.headers.iter().any(|(name, _)| name.eq_ignore_ascii_case("anthropic-version")) {
+        if !request
+            .api
+            .headers
+            .iter()
+            .any(|(name, _)| name.eq_ignore_ascii_case("anthropic-version"))
+        {
             post = post.header("anthropic-version", VERSION);
         }
         let Some(key) = key else { return Ok(post) };
-        let mut key =
-            HeaderValue::try_from(key.expose_secret()).map_err(|_| "the API key cannot be sent in a header")?;
+        let mut key = HeaderValue::try_from(key.expose_secret())
+            .map_err(|_| "the API key cannot be sent in a header")?;
         key.set_sensitive(true);
         Ok(post.header("x-api-key", key))
     }
@@ -54,7 +71,9 @@ impl Format for Messages {
             "message_delta" => self.take_end(&event["delta"], &event["usage"], fresh)?,
             "message_stop" => return Ok(true),
             "message" => {
-                items(&event["content"]).iter().for_each(|block| self.start_block(block.clone(), fresh));
+                items(&event["content"])
+                    .iter()
+                    .for_each(|block| self.start_block(block.clone(), fresh));
                 self.take_end(&event, &event["usage"], fresh)?;
             }
             _ if !event["error"].is_null() => return Err(Fault::in_stream(&event["error"])),
@@ -69,18 +88,25 @@ impl Format for Messages {
 
     fn into_reply(mut self, request: &Request<'_>) -> Reply {
         let counts = Value::Object(self.counts);
-        let (read, written) =
-            (count(&counts["cache_read_input_tokens"]), count(&counts["cache_creation_input_tokens"]));
+        let (read, written) = (
+            count(&counts["cache_read_input_tokens"]),
+            count(&counts["cache_creation_input_tokens"]),
+        );
         self.reply.usage = count(&counts["input_tokens"]).map(|uncached| Usage {
             input_tokens: Some(
-                uncached.saturating_add(read.unwrap_or_default()).saturating_add(written.unwrap_or_default()),
+                uncached
+                    .saturating_add(read.unwrap_or_default())
+                    .saturating_add(written.unwrap_or_default()),
             ),
             output_tokens: count(&counts["output_tokens"]),
             cached_tokens: read,
             reasoning_tokens: count(&counts["output_tokens_details"]["thinking_tokens"]),
             ..Usage::default()
         });
-        Reply { cache_write_tokens: written.unwrap_or_default(), ..self.reply.into_reply(request) }
+        Reply {
+            cache_write_tokens: written.unwrap_or_default(),
+            ..self.reply.into_reply(request)
+        }
     }
 }
 
@@ -93,8 +119,12 @@ impl Messages {
             "cache_creation_input_tokens",
             "output_tokens_details",
         ] {
-            self.counts
-                .extend(usage.get(key).filter(|count| !count.is_null()).map(|count| (key.to_owned(), count.clone())));
+            self.counts.extend(
+                usage
+                    .get(key)
+                    .filter(|count| !count.is_null())
+                    .map(|count| (key.to_owned(), count.clone())),
+            );
         }
     }
 
@@ -108,7 +138,9 @@ impl Messages {
     }
 
     fn extend_block(&mut self, delta: &Value, fresh: &mut Fresh) {
-        let Some((block, input)) = &mut self.open else { return };
+        let Some((block, input)) = &mut self.open else {
+            return;
+        };
         match text(&delta["type"]) {
             "text_delta" => fresh.text(&mut self.reply.text, text(&delta["text"])),
             "thinking_delta" => match &mut block["thinking"] {
@@ -129,22 +161,40 @@ impl Messages {
     }
 
     fn end_block(&mut self, fresh: &mut Fresh) {
-        let Some((mut block, mut input)) = self.open.take() else { return };
+        let Some((mut block, mut input)) = self.open.take() else {
+            return;
+        };
         match text(&block["type"]) {
             "text" => {
-                let citations = Some(block["citations"].take()).filter(|citations| !items(citations).is_empty());
+                let citations = Some(block["citations"].take())
+                    .filter(|citations| !items(citations).is_empty());
                 self.reply.end_text(
-                    citations.map(|citations| ("citations".to_owned(), citations)).into_iter().collect(),
+                    citations
+                        .map(|citations| ("citations".to_owned(), citations))
+                        .into_iter()
+                        .collect(),
                     fresh,
                 );
             }
             "tool_use" => {
-                if input.is_empty() && block["input"].as_object().is_some_and(|whole| !whole.is_empty()) {
+                if input.is_empty()
+                    && block["input"]
+                        .as_object()
+                        .is_some_and(|whole| !whole.is_empty())
+                {
                     input = block["input"].to_string();
                 }
-                let (provider_id, name) = (text(&block["id"]).to_owned(), text(&block["name"]).to_owned());
+                let (provider_id, name) = (
+                    text(&block["id"]).to_owned(),
+                    text(&block["name"]).to_owned(),
+                );
                 self.reply.add_call(
-                    RequestedCall { provider_id, name, arguments: input, ..RequestedCall::default() },
+                    RequestedCall {
+                        provider_id,
+                        name,
+                        arguments: input,
+                        ..RequestedCall::default()
+                    },
                     Map::new(),
                     fresh,
                 );
@@ -165,14 +215,17 @@ impl Messages {
         let reason = match text(&end["stop_reason"]) {
             "" => return Ok(()),
             "schema_enforcement_failed" => {
-                return Err(Fault::transient("the provider could not hold the model to its schema"));
+                return Err(Fault::transient(
+                    "the provider could not hold the model to its schema",
+                ));
             }
             "max_tokens" | "model_context_window_exceeded" => FinishReason::Length,
             "refusal" => FinishReason::ContentFilter,
             _ => FinishReason::Stop,
         };
         self.end_block(fresh);
-        (self.reply.finish_reason, self.reply.unfinished) = (Some(reason), end["stop_reason"] == "pause_turn");
+        (self.reply.finish_reason, self.reply.unfinished) =
+            (Some(reason), end["stop_reason"] == "pause_turn");
         Ok(())
     }
 }

@@ -61,7 +61,10 @@ struct Delta {
 }
 
 impl Format for Chat {
-    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<RequestBuilder, String> {
+    fn request(
+        request: &Request<'_>,
+        key: Option<&SecretString>,
+    ) -> Result<RequestBuilder, String> {
         request.post("chat/completions", key, &request::body(request))
     }
 
@@ -71,7 +74,10 @@ impl Format for Chat {
             return Ok(true);
         }
         let chunk: Chunk<'_> = serde_json::from_str(data).map_err(|error| {
-            Fault::transient(format!("not a Chat Completions chunk: {}", clip(&error.to_string(), 200)))
+            Fault::transient(format!(
+                "not a Chat Completions chunk: {}",
+                clip(&error.to_string(), 200)
+            ))
         })?;
         if let Some(error) = &chunk.error {
             return Err(Fault::in_stream(error));
@@ -79,7 +85,9 @@ impl Format for Chat {
         if let Some(usage) = chunk.usage {
             self.take_usage(&usage);
         }
-        let Some(choice) = chunk.choices.into_iter().flatten().next() else { return Ok(false) };
+        let Some(choice) = chunk.choices.into_iter().flatten().next() else {
+            return Ok(false);
+        };
         self.has_choices = true;
         self.complete |= choice.delta.is_none() && choice.message.is_some();
         if let Some(delta) = choice.delta.or(choice.message) {
@@ -87,10 +95,15 @@ impl Format for Chat {
         }
         let reason = match choice.finish_reason.as_deref() {
             None | Some("") => return Ok(false),
-            Some("error") => return Err(Fault::transient("the provider ended the reply with an error")),
+            Some("error") => {
+                return Err(Fault::transient(
+                    "the provider ended the reply with an error",
+                ));
+            }
             Some("length" | "max_tokens" | "model_length") => FinishReason::Length,
             Some("content_filter") => FinishReason::ContentFilter,
-            // Whether there are calls to run is read from the reply itself, which servers get right more often.
+            // Whether there are calls to run is read from the reply itself, which servers get right
+            // more often.
             Some(_) => FinishReason::Stop,
         };
         (self.finish_reason, self.complete) = (Some(reason), true);
@@ -110,7 +123,10 @@ impl Chat {
     fn finish(self) -> Reply {
         let mut attached = Map::new();
         if !self.reasoning_details.is_empty() {
-            attached.insert("reasoning_details".to_owned(), self.reasoning_details.into());
+            attached.insert(
+                "reasoning_details".to_owned(),
+                self.reasoning_details.into(),
+            );
         } else if !self.reasoning.is_empty() {
             attached.insert(self.reasoning_field.to_owned(), self.reasoning.into());
         }
@@ -140,9 +156,13 @@ impl Chat {
     }
 
     fn take_delta(&mut self, delta: Delta, fresh: &mut Fresh) {
-        let fields = [("reasoning_content", delta.reasoning_content), ("reasoning", delta.reasoning)];
-        if let Some((field, Some(piece))) =
-            fields.into_iter().find(|(_, piece)| piece.as_ref().is_some_and(|piece| !piece.is_empty()))
+        let fields = [
+            ("reasoning_content", delta.reasoning_content),
+            ("reasoning", delta.reasoning),
+        ];
+        if let Some((field, Some(piece))) = fields
+            .into_iter()
+            .find(|(_, piece)| piece.as_ref().is_some_and(|piece| !piece.is_empty()))
         {
             self.reasoning_field = field;
             fresh.reasoning(&mut self.reasoning, &piece);
@@ -150,8 +170,19 @@ impl Chat {
         for detail in delta.reasoning_details.into_iter().flatten() {
             self.take_reasoning_detail(detail, fresh);
         }
-        let parts = delta.content.iter().filter_map(Value::as_array).flatten().map(|part| &part["text"]);
-        for piece in delta.content.iter().chain(parts).filter_map(Value::as_str).chain(delta.refusal.as_deref()) {
+        let parts = delta
+            .content
+            .iter()
+            .filter_map(Value::as_array)
+            .flatten()
+            .map(|part| &part["text"]);
+        for piece in delta
+            .content
+            .iter()
+            .chain(parts)
+            .filter_map(Value::as_str)
+            .chain(delta.refusal.as_deref())
+        {
             fresh.text(&mut self.text, piece);
         }
         for (position, fragment) in delta.tool_calls.into_iter().flatten().enumerate() {
@@ -172,7 +203,9 @@ impl Chat {
         };
         for (key, value) in detail.as_object().into_iter().flatten() {
             match (open.get_mut(key), value) {
-                (Some(Value::String(whole)), Value::String(piece)) if key == "text" || key == "summary" => {
+                (Some(Value::String(whole)), Value::String(piece))
+                    if key == "text" || key == "summary" =>
+                {
                     fresh.append(whole, piece)
                 }
                 (Some(held), _) if !held.is_null() && held != "" => {}
@@ -186,7 +219,11 @@ impl Chat {
 }
 
 fn json_unless_empty(fields: Map<String, Value>) -> String {
-    if fields.is_empty() { String::new() } else { Value::Object(fields).to_string() }
+    if fields.is_empty() {
+        String::new()
+    } else {
+        Value::Object(fields).to_string()
+    }
 }
 
 #[cfg(test)]

@@ -13,7 +13,8 @@ use serde_json::{Map, Value, value::RawValue};
 
 use crate::wire::Request;
 
-/// Said for the user wherever a filter has left the model nothing to answer. Many providers refuse that.
+/// Said for the user wherever a filter has left the model nothing to answer. Many providers refuse
+/// that.
 const GO_ON: &str = "Continue.";
 
 pub(crate) enum Turn<'a> {
@@ -33,14 +34,16 @@ pub(crate) struct Call<'a> {
     pub id: &'a str,
     /// A model can make up a name that its own provider would refuse to read back.
     pub name: Cow<'a, str>,
-    /// Always an object, since many servers refuse anything else. The call's result says what was wrong.
+    /// Always an object, since many servers refuse anything else. The call's result says what was
+    /// wrong.
     pub arguments: &'a str,
     pub provider_json: &'a str,
     pub result: &'a Shown,
 }
 
-/// The conversation in turns that start and end with the user's side. Each depends only on what came before it,
-/// so a request's prefix never changes. `usable` says which of the provider's own ids it accepts back.
+/// The conversation in turns that start and end with the user's side. Each depends only on what
+/// came before it, so a request's prefix never changes. `usable` says which of the provider's own
+/// ids it accepts back.
 pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<Turn<'a>> {
     let (mut turns, mut taken) = (Vec::new(), HashSet::new());
     let mut needs_user = true;
@@ -59,7 +62,10 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
             }
             Item::Step { reply, results, .. } => (reply, results),
         };
-        let own = reply.model.split_once('/').is_some_and(|(provider, _)| provider == request.model.provider.name);
+        let own = reply
+            .model
+            .split_once('/')
+            .is_some_and(|(provider, _)| provider == request.model.provider.name);
         let goes_on = own && reply.unfinished;
         if reply.text.trim().is_empty() && reply.calls.is_empty() && !goes_on {
             continue;
@@ -68,17 +74,27 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
             turns.push(Turn::User(GO_ON, &[]));
         }
         let call = |(call, result): (&'a RequestedCall, &'a Shown)| {
-            let kept =
-                own && !call.provider_id.is_empty() && usable(&call.provider_id) && taken.insert(&call.provider_id);
+            let kept = own
+                && !call.provider_id.is_empty()
+                && usable(&call.provider_id)
+                && taken.insert(&call.provider_id);
             Call {
                 id: if kept { &call.provider_id } else { &call.id },
                 name: ids::tool_name(&call.name),
-                arguments: if is_object(&call.arguments) { &call.arguments } else { "{}" },
+                arguments: if is_object(&call.arguments) {
+                    &call.arguments
+                } else {
+                    "{}"
+                },
                 provider_json: &call.provider_json,
                 result,
             }
         };
-        turns.push(Turn::Assistant(Said { reply, own, calls: reply.calls.iter().zip(results).map(call).collect() }));
+        turns.push(Turn::Assistant(Said {
+            reply,
+            own,
+            calls: reply.calls.iter().zip(results).map(call).collect(),
+        }));
         needs_user = reply.calls.is_empty() && !goes_on;
     }
     turns.extend(needs_user.then_some(Turn::User(GO_ON, &[])));
@@ -87,21 +103,33 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
 
 /// Fields that a provider attached, if it is the one being asked.
 pub(crate) fn attached(json: &str, own: bool) -> Map<String, Value> {
-    if own && !json.is_empty() { serde_json::from_str(json).unwrap_or_default() } else { Map::new() }
+    if own && !json.is_empty() {
+        serde_json::from_str(json).unwrap_or_default()
+    } else {
+        Map::new()
+    }
 }
 
 pub(crate) fn is_object(text: &str) -> bool {
-    // Only a full parse refuses the nesting that providers refuse, and few texts have the brackets for that.
+    // Only a full parse refuses the nesting that providers refuse, and few texts have the brackets
+    // for that.
     let is_shallow = || {
-        text.bytes().filter(|byte| b"{[".contains(byte)).count() < 128 || serde_json::from_str::<Value>(text).is_ok()
+        text.bytes().filter(|byte| b"{[".contains(byte)).count() < 128
+            || serde_json::from_str::<Value>(text).is_ok()
     };
-    text.trim_end().ends_with('}') && serde_json::from_str::<&RawValue>(text).is_ok() && is_shallow()
+    text.trim_end().ends_with('}')
+        && serde_json::from_str::<&RawValue>(text).is_ok()
+        && is_shallow()
 }
 
 /// An image's own URL, or a `data:` one.
 pub(crate) fn image_url(image: &Image) -> String {
     match &image.source {
-        Some(Source::Data(data)) => format!("data:{};base64,{}", image.media_type, BASE64_STANDARD.encode(data)),
+        Some(Source::Data(data)) => format!(
+            "data:{};base64,{}",
+            image.media_type,
+            BASE64_STANDARD.encode(data)
+        ),
         Some(Source::Url(url)) => url.clone(),
         None => String::new(),
     }

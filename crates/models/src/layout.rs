@@ -1,6 +1,7 @@
 //! Replies that are a list of blocks, some of which only their provider can read.
 //!
-//! Text and calls are stored once, in the reply. The layout beside them keeps their order and the other blocks.
+//! Text and calls are stored once, in the reply. The layout beside them keeps their order and the
+//! other blocks.
 
 use retinue_proto::{
     api::{FinishReason, Usage},
@@ -19,7 +20,8 @@ type Fields = Map<String, Value>;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Layout {
-    /// What the provider had been shown. It signs blocks together with that, and refuses them under anything else.
+    /// What the provider had been shown. It signs blocks together with that, and refuses them under
+    /// anything else.
     shown: String,
     parts: Vec<Part>,
 }
@@ -84,11 +86,20 @@ impl Assembly {
     pub fn into_reply(mut self, request: &Request<'_>) -> Reply {
         let finish_reason = self.finish_reason.unwrap_or(FinishReason::Stop);
         // No arguments mean none are needed, unless the reply was cut off before they began.
-        let whole = self.calls.len().saturating_sub(usize::from(finish_reason != FinishReason::Stop));
-        for call in self.calls[..whole].iter_mut().filter(|call| call.arguments.trim().is_empty()) {
+        let whole = self
+            .calls
+            .len()
+            .saturating_sub(usize::from(finish_reason != FinishReason::Stop));
+        for call in self.calls[..whole]
+            .iter_mut()
+            .filter(|call| call.arguments.trim().is_empty())
+        {
             "{}".clone_into(&mut call.arguments);
         }
-        let layout = Layout { shown: shown(request), parts: self.parts };
+        let layout = Layout {
+            shown: shown(request),
+            parts: self.parts,
+        };
         Reply {
             text: self.text,
             calls: self.calls,
@@ -104,7 +115,10 @@ impl Assembly {
 /// A digest of all that comes before a conversation's items, and of how often those were rewritten.
 pub(crate) fn shown(request: &Request<'_>) -> String {
     let prompt = request.prompt;
-    let tools = prompt.tools.iter().flat_map(|tool| [&tool.name, &tool.description, tool.input.json().get()]);
+    let tools = prompt
+        .tools
+        .iter()
+        .flat_map(|tool| [&tool.name, &tool.description, tool.input.json().get()]);
     let hosted = serde_json::to_string(&prompt.hosted_tools).unwrap_or_default();
     let fixed = [request.model.name.as_str(), &prompt.system, &hosted];
     let digest = ids::digest(ids::digest(prompt.generation.into(), fixed), tools);
@@ -115,22 +129,45 @@ pub(crate) fn shown(request: &Request<'_>) -> String {
 ///
 /// With `shown`, opaque blocks count only if the provider made them under that same digest.
 pub(crate) fn blocks<'a>(said: &'a Said<'a>, shown: Option<&str>) -> Vec<Block<'a>> {
-    let layout = said.own.then(|| serde_json::from_str::<Layout>(&said.reply.provider_json).ok()).flatten();
+    let layout = said
+        .own
+        .then(|| serde_json::from_str::<Layout>(&said.reply.provider_json).ok())
+        .flatten();
     let layout = layout.filter(|layout| shown.is_none_or(|shown| shown == layout.shown));
-    layout.and_then(|layout| arrange(said, layout.parts)).unwrap_or_else(|| {
-        let calls = said.calls.iter().map(|call| Block::Call(call, Fields::new()));
-        [Block::Text(&said.reply.text, Fields::new())].into_iter().chain(calls).collect()
-    })
+    layout
+        .and_then(|layout| arrange(said, layout.parts))
+        .unwrap_or_else(|| {
+            let calls = said
+                .calls
+                .iter()
+                .map(|call| Block::Call(call, Fields::new()));
+            [Block::Text(&said.reply.text, Fields::new())]
+                .into_iter()
+                .chain(calls)
+                .collect()
+        })
 }
 
 fn arrange<'a>(said: &'a Said<'a>, parts: Vec<Part>) -> Option<Vec<Block<'a>>> {
     let (mut text, mut calls) = (said.reply.text.as_str(), said.calls.iter());
     // After a guardrail has rewritten the text, all of it goes where the first of it was.
-    let intact = parts.iter().map(|part| if let Part::Text { bytes, .. } = part { *bytes } else { 0 }).sum::<usize>()
+    let intact = parts
+        .iter()
+        .map(|part| {
+            if let Part::Text { bytes, .. } = part {
+                *bytes
+            } else {
+                0
+            }
+        })
+        .sum::<usize>()
         == text.len();
     let block = |part| match part {
         Part::Text { bytes, fields } => {
-            let (own, rest) = text.split_at_checked(bytes).filter(|_| intact).unwrap_or((text, ""));
+            let (own, rest) = text
+                .split_at_checked(bytes)
+                .filter(|_| intact)
+                .unwrap_or((text, ""));
             text = rest;
             Some(Block::Text(own, fields))
         }

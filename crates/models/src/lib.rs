@@ -44,11 +44,19 @@ pub struct Models {
 
 impl Models {
     pub fn new(config: &Config) -> Self {
-        let caps = config.providers.values().filter_map(|provider| match &provider.api {
-            Api::Http(api) => Some((provider.name.clone(), Semaphore::new(api.max_concurrent? as usize))),
-            Api::Script(_) => None,
-        });
-        Self { caps: caps.collect() }
+        let caps = config
+            .providers
+            .values()
+            .filter_map(|provider| match &provider.api {
+                Api::Http(api) => Some((
+                    provider.name.clone(),
+                    Semaphore::new(api.max_concurrent? as usize),
+                )),
+                Api::Script(_) => None,
+            });
+        Self {
+            caps: caps.collect(),
+        }
     }
 
     /// Asks the agent's model, then each of its fallbacks, until one gives a whole reply.
@@ -70,8 +78,15 @@ impl Models {
                 .await;
             }
             match self.persist(model, prompt, lease, sink).await {
-                Ok(reply) => return Ok(Reply { model: model.id.clone(), ..reply }),
-                Err(fault) => failure = fault.code.because(format!("{}: {}", model.id, fault.cause)),
+                Ok(reply) => {
+                    return Ok(Reply {
+                        model: model.id.clone(),
+                        ..reply
+                    });
+                }
+                Err(fault) => {
+                    failure = fault.code.because(format!("{}: {}", model.id, fault.cause))
+                }
             }
             // The agent loop can mend this, and a fallback would then be paid for at every step.
             if failure.code == Code::ContextOverflow {
@@ -102,20 +117,30 @@ impl Models {
             let request = wire::Request { api, model, prompt };
             let attempt = match api.format {
                 Format::OpenAiChat => wire::ask::<chat::Chat, T>(&request, permit, sink).await,
-                Format::OpenAiResponses => wire::ask::<responses::Responses, T>(&request, permit, sink).await,
-                Format::Anthropic => wire::ask::<anthropic::Messages, T>(&request, permit, sink).await,
+                Format::OpenAiResponses => {
+                    wire::ask::<responses::Responses, T>(&request, permit, sink).await
+                }
+                Format::Anthropic => {
+                    wire::ask::<anthropic::Messages, T>(&request, permit, sink).await
+                }
             };
             let fault = match attempt {
                 Ok(reply) => return Ok(reply),
                 Err(fault) => fault,
             };
             drop(place);
-            let Some(delay) = fault.delay_before_retry(retries).filter(|_| retries < api.max_retries) else {
+            let Some(delay) = fault
+                .delay_before_retry(retries)
+                .filter(|_| retries < api.max_retries)
+            else {
                 return Err(fault);
             };
             retries += 1;
-            let retry =
-                ProviderRetry { reason: fault.cause, delay_ms: delay.as_millis() as u32, model: model.id.clone() };
+            let retry = ProviderRetry {
+                reason: fault.cause,
+                delay_ms: delay.as_millis() as u32,
+                model: model.id.clone(),
+            };
             sink.send(Progress::Retry(retry)).await;
             if delay > Duration::ZERO {
                 tokio::time::sleep(delay).await;

@@ -20,7 +20,10 @@ use crate::{
 pub(crate) struct Responses(Assembly);
 
 impl Format for Responses {
-    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<RequestBuilder, String> {
+    fn request(
+        request: &Request<'_>,
+        key: Option<&SecretString>,
+    ) -> Result<RequestBuilder, String> {
         request.post("responses", key, &request::body(request))
     }
 
@@ -58,7 +61,8 @@ impl Format for Responses {
 }
 
 impl Responses {
-    /// Only a finished item is trusted: some servers number no deltas, and only it has the encrypted reasoning.
+    /// Only a finished item is trusted: some servers number no deltas, and only it has the
+    /// encrypted reasoning.
     fn take_item(&mut self, item: Value, fresh: &mut Fresh) {
         let keep = |keys: &[&str]| {
             keys.iter()
@@ -70,25 +74,37 @@ impl Responses {
             "message" => {
                 if !self.0.has_open_text() {
                     items(&item["content"]).iter().for_each(|part| {
-                        fresh.text(&mut self.0.text, &[text(&part["text"]), text(&part["refusal"])].concat())
+                        fresh.text(
+                            &mut self.0.text,
+                            &[text(&part["text"]), text(&part["refusal"])].concat(),
+                        )
                     });
                 }
                 self.0.end_text(keep(&["id", "phase"]), fresh);
             }
             "function_call" => {
-                let (provider_id, name) = (text(&item["call_id"]).to_owned(), text(&item["name"]).to_owned());
+                let (provider_id, name) = (
+                    text(&item["call_id"]).to_owned(),
+                    text(&item["name"]).to_owned(),
+                );
                 let arguments = if item["arguments"].is_object() {
                     item["arguments"].to_string()
                 } else {
                     text(&item["arguments"]).to_owned()
                 };
                 self.0.add_call(
-                    RequestedCall { provider_id, name, arguments, ..RequestedCall::default() },
+                    RequestedCall {
+                        provider_id,
+                        name,
+                        arguments,
+                        ..RequestedCall::default()
+                    },
                     keep(&["id"]),
                     fresh,
                 );
             }
-            // Without its encrypted content it is only a pointer to something that the provider did not store.
+            // Without its encrypted content it is only a pointer to something that the provider did
+            // not store.
             "reasoning" if text(&item["encrypted_content"]).is_empty() => {}
             "" => {}
             _ => self.0.add_opaque(item, fresh),
@@ -100,7 +116,9 @@ impl Responses {
             return Err(Fault::in_stream(&response["error"]));
         }
         if self.0.is_empty() {
-            items(&response["output"]).iter().for_each(|item| self.take_item(item.clone(), fresh));
+            items(&response["output"])
+                .iter()
+                .for_each(|item| self.take_item(item.clone(), fresh));
         }
         let usage = &response["usage"];
         self.0.usage = usage.is_object().then(|| Usage {

@@ -13,7 +13,8 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::{Fault, Progress, Sink};
 
-/// Several times the longest reply that any model can give. It keeps an event within what gRPC clients accept.
+/// Several times the longest reply that any model can give. It keeps an event within what gRPC
+/// clients accept.
 pub(crate) const MAX_REPLY_BYTES: usize = 3_500_000;
 
 /// Longer than any model takes to write its longest reply.
@@ -33,16 +34,22 @@ impl Request<'_> {
         bearer: Option<&SecretString>,
         body: &impl Serialize,
     ) -> Result<RequestBuilder, String> {
-        let post = web::post(web::join(&self.api.base_url, path.split('/')), &self.api.headers, bearer)?;
+        let post = web::post(
+            web::join(&self.api.base_url, path.split('/')),
+            &self.api.headers,
+            bearer,
+        )?;
         Ok(post.body(serde_json::to_vec(body).map_err(|error| error.to_string())?))
     }
 }
 
 /// A wire format. A value of it assembles one reply.
 pub(crate) trait Format: Default {
-    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<RequestBuilder, String>;
+    fn request(request: &Request<'_>, key: Option<&SecretString>)
+    -> Result<RequestBuilder, String>;
 
-    /// Takes one event's data, or a whole body that was not streamed. Returns whether the stream is over.
+    /// Takes one event's data, or a whole body that was not streamed. Returns whether the stream is
+    /// over.
     fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault>;
 
     /// Whether the reply is whole even if nothing more comes.
@@ -92,10 +99,12 @@ impl Fresh {
 
     async fn report<T: From<Progress>>(&mut self, sink: &Sink<'_, T>) {
         if !self.reasoning.is_empty() {
-            sink.send(Progress::Reasoning(std::mem::take(&mut self.reasoning))).await;
+            sink.send(Progress::Reasoning(std::mem::take(&mut self.reasoning)))
+                .await;
         }
         if !self.text.is_empty() {
-            sink.send(Progress::Text(std::mem::take(&mut self.text))).await;
+            sink.send(Progress::Text(std::mem::take(&mut self.text)))
+                .await;
         }
     }
 }
@@ -106,20 +115,36 @@ pub(crate) async fn ask<F: Format, T: From<Progress>>(
     sink: &Sink<'_, T>,
 ) -> Result<Reply, Fault> {
     let api = call.api;
-    let missing =
-        |cause| Fault::permanent(Code::ProviderKeyMissing, format!("{cause}; put the provider's API key there"));
-    let key = api.key.as_ref().map(Secret::reveal).transpose().map_err(missing)?;
-    let request = F::request(call, key.as_ref()).map_err(|cause| Fault::permanent(Code::ProviderFailed, cause))?;
+    let missing = |cause| {
+        Fault::permanent(
+            Code::ProviderKeyMissing,
+            format!("{cause}; put the provider's API key there"),
+        )
+    };
+    let key = api
+        .key
+        .as_ref()
+        .map(Secret::reveal)
+        .transpose()
+        .map_err(missing)?;
+    let request = F::request(call, key.as_ref())
+        .map_err(|cause| Fault::permanent(Code::ProviderFailed, cause))?;
     let response = timeout(api.idle_timeout, request.send())
         .await
         .map_err(|_| Fault::transient(format!("no response within {:?}", api.idle_timeout)))?
         .map_err(|error| Fault::transient(web::unanswered(&api.base_url, error)))?;
     if !response.status().is_success() {
         let (status, headers) = (response.status(), response.headers().clone());
-        return Err(Fault::refusal(status, &headers, &Box::pin(web::error_text(response, key.as_ref())).await));
+        return Err(Fault::refusal(
+            status,
+            &headers,
+            &Box::pin(web::error_text(response, key.as_ref())).await,
+        ));
     }
     // Boxed, because a call spends most of its time waiting for the response.
-    Ok(Box::pin(read::<F, T>(response, api, key.as_ref(), sink)).await?.into_reply(call))
+    Ok(Box::pin(read::<F, T>(response, api, key.as_ref(), sink))
+        .await?
+        .into_reply(call))
 }
 
 async fn read<F: Format, T: From<Progress>>(
@@ -128,31 +153,50 @@ async fn read<F: Format, T: From<Progress>>(
     key: Option<&SecretString>,
     sink: &Sink<'_, T>,
 ) -> Result<F, Fault> {
-    // An error is read again without the key, before its message is shortened and could keep a part of it.
+    // An error is read again without the key, before its message is shortened and could keep a part
+    // of it.
     let take = |format: &mut F, data: String, fresh: &mut Fresh| {
-        format
-            .take(&data, fresh)
-            .map_err(|fault| F::default().take(&web::redact(data, key), fresh).err().unwrap_or(fault))
+        format.take(&data, fresh).map_err(|fault| {
+            F::default()
+                .take(&web::redact(data, key), fresh)
+                .err()
+                .unwrap_or(fault)
+        })
     };
     let (mut format, mut fresh) = (F::default(), Fresh::default());
     let mut ended = Ok(());
-    if response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/json")) {
-        let body = timeout(api.idle_timeout, web::read_text(response, 2 * MAX_REPLY_BYTES)).await;
-        let (body, _) = body.map_err(|_| Fault::transient("the response did not end"))?.map_err(Fault::transient)?;
+    if response
+        .headers()
+        .get(CONTENT_TYPE)
+        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"))
+    {
+        let body = timeout(
+            api.idle_timeout,
+            web::read_text(response, 2 * MAX_REPLY_BYTES),
+        )
+        .await;
+        let (body, _) = body
+            .map_err(|_| Fault::transient("the response did not end"))?
+            .map_err(Fault::transient)?;
         take(&mut format, body, &mut fresh)?;
     } else {
         let mut events = web::events(response, api.idle_timeout);
         // Comments keep a connection open, but say nothing of whether the model is at work.
         let (mut heard, give_up) = (Instant::now(), Instant::now() + MAX_STREAM_TIME);
         loop {
-            // Progress is reported whenever the provider pauses, so a burst of events becomes one delta.
+            // Progress is reported whenever the provider pauses, so a burst of events becomes one
+            // delta.
             let next = match events.next().now_or_never() {
                 Some(next) => next,
                 None => {
                     fresh.report(sink).await;
-                    let next = timeout_at((heard + api.idle_timeout).min(give_up), events.next()).await;
+                    let next =
+                        timeout_at((heard + api.idle_timeout).min(give_up), events.next()).await;
                     next.unwrap_or_else(|_| {
-                        Some(Err(format!("the stream was silent for {:?}, or never ended", api.idle_timeout)))
+                        Some(Err(format!(
+                            "the stream was silent for {:?}, or never ended",
+                            api.idle_timeout
+                        )))
                     })
                 }
             };
@@ -161,7 +205,9 @@ async fn read<F: Format, T: From<Progress>>(
                 Some(Err(cause)) => break ended = Err(cause),
                 None => break,
             };
-            let Some(data) = event.data.filter(|data| !data.trim().is_empty()) else { continue };
+            let Some(data) = event.data.filter(|data| !data.trim().is_empty()) else {
+                continue;
+            };
             heard = Instant::now();
             if take(&mut format, data, &mut fresh)? {
                 break web::finish_reading(events);
@@ -171,11 +217,12 @@ async fn read<F: Format, T: From<Progress>>(
     }
     fresh.check_size()?;
     if !format.is_complete() {
-        return Err(Fault::transient(
-            ended.err().unwrap_or_else(|| "the stream ended before the reply did".to_owned()),
-        ));
+        return Err(Fault::transient(ended.err().unwrap_or_else(|| {
+            "the stream ended before the reply did".to_owned()
+        })));
     }
-    // The rest of the text follows at once as the stored reply, but reasoning is only ever streamed.
+    // The rest of the text follows at once as the stored reply, but reasoning is only ever
+    // streamed.
     fresh.text.clear();
     fresh.report(sink).await;
     Ok(format)
@@ -198,5 +245,8 @@ pub(crate) fn items(value: &Value) -> &[Value] {
 
 /// A count of tokens, which some servers write as `10.0`.
 pub(crate) fn count(value: &Value) -> Option<u64> {
-    value.as_f64().filter(|count| *count >= 0.0).map(|count| count as u64)
+    value
+        .as_f64()
+        .filter(|count| *count >= 0.0)
+        .map(|count| count as u64)
 }

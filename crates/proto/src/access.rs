@@ -24,7 +24,11 @@ impl RunContext {
 
     /// The principal that its session belongs to.
     pub fn owner_of_session(&self) -> &str {
-        if self.session_owner.is_empty() { self.principal() } else { &self.session_owner }
+        if self.session_owner.is_empty() {
+            self.principal()
+        } else {
+            &self.session_owner
+        }
     }
 }
 
@@ -41,8 +45,15 @@ impl Approval {
         if self.open_to_requester && self.requested_by == principal {
             return Ok(());
         }
-        if !self.roles.is_empty() && !roles.iter().any(|role| role == ALL_ROLES || self.roles.contains(role)) {
-            let cause = format!("deciding this takes one of the roles: {}", self.roles.join(", "));
+        if !self.roles.is_empty()
+            && !roles
+                .iter()
+                .any(|role| role == ALL_ROLES || self.roles.contains(role))
+        {
+            let cause = format!(
+                "deciding this takes one of the roles: {}",
+                self.roles.join(", ")
+            );
             return Err(Code::PermissionDenied.because(cause));
         }
         if self.excludes_requester && self.requested_by == principal {
@@ -54,12 +65,26 @@ impl Approval {
 
     /// As it is shown to a reviewer who may not read every run.
     pub fn for_reviewer(self, reviewer: &Caller) -> Self {
-        let has_decided = self.decision.as_ref().is_some_and(|decision| decision.decided_by == reviewer.principal);
-        let may_decide = self.check_decider(&reviewer.principal, &reviewer.roles).is_ok();
-        if may_decide || has_decided || self.content_erased || self.requested_by == reviewer.principal {
+        let has_decided = self
+            .decision
+            .as_ref()
+            .is_some_and(|decision| decision.decided_by == reviewer.principal);
+        let may_decide = self
+            .check_decider(&reviewer.principal, &reviewer.roles)
+            .is_ok();
+        if may_decide
+            || has_decided
+            || self.content_erased
+            || self.requested_by == reviewer.principal
+        {
             return self;
         }
-        Self { content_erased: false, content_hidden: true, expires_at: self.expires_at, ..self.without_content() }
+        Self {
+            content_erased: false,
+            content_hidden: true,
+            expires_at: self.expires_at,
+            ..self.without_content()
+        }
     }
 
     /// Whether only a person may decide it, and no rule.
@@ -67,7 +92,8 @@ impl Approval {
         !self.roles.is_empty() || self.excludes_requester
     }
 
-    /// What is kept once its run is deleted. Fields are named one by one, so that a new one is not kept by mistake.
+    /// What is kept once its run is deleted. Fields are named one by one, so that a new one is not
+    /// kept by mistake.
     pub fn without_content(&self) -> Self {
         let decision = self.decision.as_ref().map(|decision| Decision {
             approved: decision.approved,

@@ -16,12 +16,18 @@ impl Decision {
         if parts.edit {
             public.arguments_json = self.arguments_json.as_ref().map(|_| String::new());
         }
-        (public != *self).then_some(Self { withheld: true, ..public })
+        (public != *self).then_some(Self {
+            withheld: true,
+            ..public
+        })
     }
 
     /// Enough to tell it from another decision, and far too short to work its text out from.
     pub fn checksum(&self) -> u32 {
-        let parts = format!("{} {:?} {:?}", self.approved, self.arguments_json, self.result);
+        let parts = format!(
+            "{} {:?} {:?}",
+            self.approved, self.arguments_json, self.result
+        );
         (ids::digest(0, [parts.as_str()]) % 65_521) as u32
     }
 }

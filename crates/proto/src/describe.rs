@@ -12,19 +12,36 @@ impl Kind {
     pub fn describe(&self) -> Option<String> {
         Some(match self {
             Self::RunStart(_) | Self::TaskStart(_) => "started".to_owned(),
-            Self::ToolStart(call) => format!("calls {} {}", call.tool_name, start(&call.arguments_json)),
+            Self::ToolStart(call) => {
+                format!("calls {} {}", call.tool_name, start(&call.arguments_json))
+            }
             Self::ToolDone(done) => format!("{} returned {}", done.tool_name, start(&done.result)),
             Self::ToolError(failed) => {
-                format!("{} failed: {}", failed.tool_name, start(&failed.error.as_ref()?.message))
+                format!(
+                    "{} failed: {}",
+                    failed.tool_name,
+                    start(&failed.error.as_ref()?.message)
+                )
             }
-            Self::ApprovalRequested(approval) => format!("{} waits for a decision", approval.tool_name),
+            Self::ApprovalRequested(approval) => {
+                format!("{} waits for a decision", approval.tool_name)
+            }
             Self::Handoff(handoff) => format!("hands off to {}", handoff.to),
-            Self::ProviderRetry(retry) => format!("retries in {} ms: {}", retry.delay_ms, retry.reason),
+            Self::ProviderRetry(retry) => {
+                format!("retries in {} ms: {}", retry.delay_ms, retry.reason)
+            }
             Self::ContextCompacted(compacted) => {
-                format!("shortens its context of about {} tokens", compacted.tokens_before)
+                format!(
+                    "shortens its context of about {} tokens",
+                    compacted.tokens_before
+                )
             }
             Self::TaskDone(done) => format!("ended: {}", done.finish_reason().word()),
-            Self::RunDone(run) => format!("ended: {}; {}", run.finish_reason().word(), run.usage.as_ref()?.describe()),
+            Self::RunDone(run) => format!(
+                "ended: {}; {}",
+                run.finish_reason().word(),
+                run.usage.as_ref()?.describe()
+            ),
             _ => return None,
         })
     }
@@ -32,24 +49,46 @@ impl Kind {
 
 impl Usage {
     pub fn describe(&self) -> String {
-        let tokens = self.total_tokens().filter(|tokens| *tokens > 0).map(|tokens| format!(", {tokens} tokens"));
-        let cost = self.cost_usd.filter(|cost| *cost > 0.0).map(|cost| format!(", ${cost:.4}"));
-        format!("{} step(s) in all{}{}", self.model_calls, tokens.unwrap_or_default(), cost.unwrap_or_default())
+        let tokens = self
+            .total_tokens()
+            .filter(|tokens| *tokens > 0)
+            .map(|tokens| format!(", {tokens} tokens"));
+        let cost = self
+            .cost_usd
+            .filter(|cost| *cost > 0.0)
+            .map(|cost| format!(", ${cost:.4}"));
+        format!(
+            "{} step(s) in all{}{}",
+            self.model_calls,
+            tokens.unwrap_or_default(),
+            cost.unwrap_or_default()
+        )
     }
 }
 
 impl Approval {
     /// The agent that asks, with the sub-agents that it works under.
     pub fn asker(&self) -> String {
-        if self.subagent_path.is_empty() { self.agent.clone() } else { self.subagent_path.join(" > ") }
+        if self.subagent_path.is_empty() {
+            self.agent.clone()
+        } else {
+            self.subagent_path.join(" > ")
+        }
     }
 
     /// In full: a reviewer must see everything that they approve.
     pub fn describe(&self) -> String {
-        let (who, call) = (self.asker(), format!("{} {}", self.tool_name, self.arguments_json));
+        let (who, call) = (
+            self.asker(),
+            format!("{} {}", self.tool_name, self.arguments_json),
+        );
         match (self.kind(), &self.question) {
             (ApprovalKind::Question, Some(question)) => {
-                let options: String = question.options.iter().map(|option| format!("\n  - {option}")).collect();
+                let options: String = question
+                    .options
+                    .iter()
+                    .map(|option| format!("\n  - {option}"))
+                    .collect();
                 format!("{who} asks: {}{options}", question.text)
             }
             (ApprovalKind::Caller, _) => format!("{who} calls {call}"),
@@ -71,7 +110,10 @@ impl Run {
     pub fn describe_failure(&self) -> String {
         match &self.error {
             Some(error) => format!("{}: {}", error.code, error.message),
-            None => format!("the run ended without an answer ({})", self.finish_reason().word()),
+            None => format!(
+                "the run ended without an answer ({})",
+                self.finish_reason().word()
+            ),
         }
     }
 }

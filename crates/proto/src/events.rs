@@ -1,6 +1,7 @@
 //! The events that a log record stands for.
 //!
-//! Stored event numbers depend on which entries give an event, so that may never change for an existing kind.
+//! Stored event numbers depend on which entries give an event, so that may never change for an
+//! existing kind.
 
 use std::collections::HashMap;
 
@@ -17,7 +18,9 @@ impl Entry {
             Some(entry::Kind::TurnBegan(began)) => began.task.is_some(),
             Some(entry::Kind::Replied(reply)) => !reply.text.is_empty() && !reply.withheld,
             Some(entry::Kind::OutputScreened(passed)) => !passed.text.is_empty(),
-            Some(entry::Kind::Concluded(conclusion)) => conclusion.finish_reason() == api::FinishReason::Error,
+            Some(entry::Kind::Concluded(conclusion)) => {
+                conclusion.finish_reason() == api::FinishReason::Error
+            }
             Some(
                 entry::Kind::StepBegan(_)
                 | entry::Kind::Retried(_)
@@ -35,7 +38,8 @@ impl Entry {
 }
 
 impl Record {
-    /// The record's events, numbered. `run_done` is left empty, since the run's row holds its result.
+    /// The record's events, numbered. `run_done` is left empty, since the run's row holds its
+    /// result.
     pub fn events(&self, run_id: &str) -> Vec<Event> {
         let arguments: HashMap<&str, &str> = self
             .entries
@@ -47,16 +51,27 @@ impl Record {
             .flatten()
             .map(|call| (call.id.as_str(), call.arguments.as_str()))
             .collect();
-        let derived = self.entries.iter().filter(|entry| entry.has_event()).map(|entry| Event {
-            time: Some(time::timestamp(entry.at)),
-            subagent: self.subagent.clone(),
-            kind: entry.kind.as_ref().and_then(|kind| event_of(kind, &arguments)),
-            ..Event::default()
-        });
+        let derived = self
+            .entries
+            .iter()
+            .filter(|entry| entry.has_event())
+            .map(|entry| Event {
+                time: Some(time::timestamp(entry.at)),
+                subagent: self.subagent.clone(),
+                kind: entry
+                    .kind
+                    .as_ref()
+                    .and_then(|kind| event_of(kind, &arguments)),
+                ..Event::default()
+            });
         derived
             .chain(self.notices.iter().cloned())
             .zip(self.first_event..)
-            .map(|(event, number)| Event { run_id: run_id.to_owned(), number, ..event })
+            .map(|(event, number)| Event {
+                run_id: run_id.to_owned(),
+                number,
+                ..event
+            })
             .collect()
     }
 }
@@ -66,7 +81,9 @@ fn event_of(entry: &entry::Kind, arguments: &HashMap<&str, &str>) -> Option<Kind
         entry::Kind::TurnBegan(began) => Kind::TaskStart(began.task?),
         entry::Kind::StepBegan(start) => Kind::StepStart(start.clone()),
         entry::Kind::Retried(retry) => Kind::ProviderRetry(retry.clone()),
-        entry::Kind::Replied(reply) => Kind::TextDone(api::TextDone { text: reply.text.clone() }),
+        entry::Kind::Replied(reply) => Kind::TextDone(api::TextDone {
+            text: reply.text.clone(),
+        }),
         entry::Kind::OutputScreened(passed) => Kind::TextDone(passed.clone()),
         entry::Kind::Compacted(compacted) => Kind::ContextCompacted(compacted.event.clone()?),
         entry::Kind::CallOpened(start) => {
@@ -81,13 +98,23 @@ fn event_of(entry: &entry::Kind, arguments: &HashMap<&str, &str>) -> Option<Kind
         entry::Kind::CallEnded(result) => {
             let (tool_call_id, tool_name) = (result.call_id.clone(), result.tool_name.clone());
             match &result.error {
-                None => Kind::ToolDone(api::ToolDone { tool_call_id, tool_name, result: result.content.clone() }),
-                error => Kind::ToolError(api::ToolError { tool_call_id, tool_name, error: error.clone() }),
+                None => Kind::ToolDone(api::ToolDone {
+                    tool_call_id,
+                    tool_name,
+                    result: result.content.clone(),
+                }),
+                error => Kind::ToolError(api::ToolError {
+                    tool_call_id,
+                    tool_name,
+                    error: error.clone(),
+                }),
             }
         }
         entry::Kind::StepEnded(ended) => Kind::StepDone(ended.done.clone()?),
         entry::Kind::HandedOff(handed) => Kind::Handoff(handed.handoff.clone()?),
-        entry::Kind::Drifted(drift) => Kind::AgentDrift(api::AgentDrift { agent: drift.agent.clone() }),
+        entry::Kind::Drifted(drift) => Kind::AgentDrift(api::AgentDrift {
+            agent: drift.agent.clone(),
+        }),
         entry::Kind::Concluded(conclusion) => Kind::Error(conclusion.error.clone()?),
         entry::Kind::TurnEnded(done) => Kind::TaskDone(done.clone()),
         _ => return None,

@@ -95,7 +95,10 @@ impl Code {
 
     /// A failure with this code. The message names the cause and, where there is one, the fix.
     pub fn because(self, message: impl Into<String>) -> Failure {
-        Failure { code: self, message: message.into() }
+        Failure {
+            code: self,
+            message: message.into(),
+        }
     }
 }
 
@@ -123,7 +126,9 @@ impl From<Failure> for Status {
 
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {
-        let ours = status.get_details_error_info().and_then(|info| Code::from_name(&info.reason));
+        let ours = status
+            .get_details_error_info()
+            .and_then(|info| Code::from_name(&info.reason));
         // A status without our details comes from the transport.
         let code = ours.unwrap_or(match status.code() {
             tonic::Code::OutOfRange => Code::RequestTooLarge,
@@ -136,13 +141,18 @@ impl From<Status> for Failure {
 
 impl From<Failure> for api::Error {
     fn from(failure: Failure) -> Self {
-        Self { code: failure.code.name().to_owned(), message: failure.message }
+        Self {
+            code: failure.code.name().to_owned(),
+            message: failure.message,
+        }
     }
 }
 
 impl From<api::Error> for Failure {
     fn from(error: api::Error) -> Self {
-        Code::from_name(&error.code).unwrap_or(Code::Internal).because(error.message)
+        Code::from_name(&error.code)
+            .unwrap_or(Code::Internal)
+            .because(error.message)
     }
 }
 
@@ -161,7 +171,10 @@ mod tests {
     #[test]
     fn the_errors_page_lists_every_code() {
         let page = include_str!("../../../docs/errors.md");
-        let missing: Vec<_> = Code::ALL.iter().filter(|code| !page.contains(&format!("`{}`", code.name()))).collect();
+        let missing: Vec<_> = Code::ALL
+            .iter()
+            .filter(|code| !page.contains(&format!("`{}`", code.name())))
+            .collect();
         assert!(missing.is_empty(), "{missing:?}");
     }
 }

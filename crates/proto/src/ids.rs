@@ -33,7 +33,10 @@ fn run_digits(run_id: &str) -> &str {
 /// The id of a task's `number`th call. It fits the 40 characters that providers allow.
 pub fn call(run_id: &str, task: u32, number: u32) -> String {
     let digits = run_digits(run_id);
-    format!("call_{}_{task}_{number}", digits.get(16..).unwrap_or(digits))
+    format!(
+        "call_{}_{task}_{number}",
+        digits.get(16..).unwrap_or(digits)
+    )
 }
 
 /// The id of a task's `number`th approval.
@@ -43,10 +46,14 @@ pub fn approval(run_id: &str, task: u32, number: u32) -> String {
 
 /// The run that an approval's id belongs to.
 pub fn run_of_approval(approval_id: &str) -> Option<String> {
-    Some(format!("run_{}", approval_id.strip_prefix("apr_")?.split_once('_')?.0))
+    Some(format!(
+        "run_{}",
+        approval_id.strip_prefix("apr_")?.split_once('_')?.0
+    ))
 }
 
-/// The id of the conversation that a task's `number`th call creates; also unique across deployments.
+/// The id of the conversation that a task's `number`th call creates; also unique across
+/// deployments.
 pub fn conversation(run_id: &str, task: u32, number: u32) -> String {
     format!("{run_id}_{task}_{number}")
 }
@@ -58,13 +65,20 @@ pub fn idempotency_key(run_id: &str, call_id: &str) -> String {
 
 /// Whether text can be a session id, or any other id that a caller names.
 pub fn is_valid(id: &str) -> bool {
-    (1..=128).contains(&id.len()) && id.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+    (1..=128).contains(&id.len())
+        && id
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
 }
 
 /// FNV-1a: no defence against anybody, but the same in every process and every later version.
 pub fn digest<'a>(seed: u64, parts: impl IntoIterator<Item = &'a str>) -> u64 {
-    let bytes = parts.into_iter().flat_map(|part| part.bytes().chain([0xff]));
-    bytes.fold(seed ^ 0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+    let bytes = parts
+        .into_iter()
+        .flat_map(|part| part.bytes().chain([0xff]));
+    bytes.fold(seed ^ 0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
 }
 
 /// A name that every provider accepts for a tool.
@@ -75,7 +89,13 @@ pub fn tool_name(name: &str) -> Cow<'_, str> {
         name => name
             .chars()
             .take(64)
-            .map(|letter| if letter.is_ascii_alphanumeric() || letter == '-' { letter } else { '_' })
+            .map(|letter| {
+                if letter.is_ascii_alphanumeric() || letter == '-' {
+                    letter
+                } else {
+                    '_'
+                }
+            })
             .collect(),
     }
 }
@@ -92,7 +112,10 @@ impl Trace {
     }
 
     pub fn id(&self) -> u128 {
-        self.trace_id.as_slice().try_into().map_or(0, u128::from_be_bytes)
+        self.trace_id
+            .as_slice()
+            .try_into()
+            .map_or(0, u128::from_be_bytes)
     }
 
     pub fn hex_id(&self) -> String {
@@ -101,6 +124,10 @@ impl Trace {
 
     /// The W3C `traceparent` header for work under `span`.
     pub fn traceparent(&self, span: u64) -> String {
-        format!("00-{:032x}-{span:016x}-{:02x}", self.id(), u8::from(self.sampled))
+        format!(
+            "00-{:032x}-{span:016x}-{:02x}",
+            self.id(),
+            u8::from(self.sampled)
+        )
     }
 }

@@ -5,17 +5,21 @@ use std::sync::LazyLock;
 use prost_reflect::{DescriptorPool, DynamicMessage, ServiceDescriptor};
 use serde_json::Value;
 
-static DESCRIPTORS: LazyLock<DescriptorPool> =
-    LazyLock::new(|| DescriptorPool::decode(crate::PUBLIC_DESCRIPTORS).expect("compiled with this program"));
+static DESCRIPTORS: LazyLock<DescriptorPool> = LazyLock::new(|| {
+    DescriptorPool::decode(crate::PUBLIC_DESCRIPTORS).expect("compiled with this program")
+});
 
 /// The services that the gateway serves. The other public one is served by users.
 pub fn served() -> impl Iterator<Item = ServiceDescriptor> {
-    DESCRIPTORS.services().filter(|service| service.name() != "ExtensionService")
+    DESCRIPTORS
+        .services()
+        .filter(|service| service.name() != "ExtensionService")
 }
 
 /// A public message as JSON.
 pub fn to_value<M: prost::Name>(message: &M) -> Value {
     let descriptor = DESCRIPTORS.get_message_by_name(&M::full_name());
-    let dynamic = descriptor.and_then(|descriptor| DynamicMessage::decode(descriptor, &*message.encode_to_vec()).ok());
+    let dynamic = descriptor
+        .and_then(|descriptor| DynamicMessage::decode(descriptor, &*message.encode_to_vec()).ok());
     serde_json::to_value(dynamic).unwrap_or_default()
 }

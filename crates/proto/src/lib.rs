@@ -34,7 +34,8 @@ pub use access::{ALL_ROLES, LOCAL_PRINCIPAL};
 pub use failure::{Code, Failure};
 pub use generated::{mesh::v1 as mesh, v1 as api};
 
-/// The version of all that is stored. Raise it with any change that an older process would misread or drop.
+/// The version of all that is stored. Raise it with any change that an older process would misread
+/// or drop.
 pub const FORMAT: u32 = 2;
 
 /// Descriptors of the public contract, for reflection and JSON.

@@ -16,22 +16,49 @@ impl Event {
             task_id: subagent.task_id,
             ..Subagent::default()
         });
-        Self { time: self.time, subagent, kind: self.kind.and_then(outline_of), ..Self::default() }
+        Self {
+            time: self.time,
+            subagent,
+            kind: self.kind.and_then(outline_of),
+            ..Self::default()
+        }
     }
 }
 
 fn outline_of(kind: Kind) -> Option<Kind> {
     Some(match kind {
-        Kind::RunStart(_) | Kind::StepStart(_) | Kind::Handoff(_) | Kind::TaskStart(_) | Kind::TaskDone(_) => kind,
-        Kind::ToolStart(ToolStart { tool_call_id, tool_name, .. }) => {
-            Kind::ToolStart(ToolStart { tool_call_id, tool_name, ..ToolStart::default() })
-        }
-        Kind::ToolDone(ToolDone { tool_call_id, tool_name, .. }) => {
-            Kind::ToolDone(ToolDone { tool_call_id, tool_name, ..ToolDone::default() })
-        }
-        Kind::ToolError(ToolError { tool_call_id, tool_name, error }) => {
-            Kind::ToolError(ToolError { tool_call_id, tool_name, error: error.map(code_of) })
-        }
+        Kind::RunStart(_)
+        | Kind::StepStart(_)
+        | Kind::Handoff(_)
+        | Kind::TaskStart(_)
+        | Kind::TaskDone(_) => kind,
+        Kind::ToolStart(ToolStart {
+            tool_call_id,
+            tool_name,
+            ..
+        }) => Kind::ToolStart(ToolStart {
+            tool_call_id,
+            tool_name,
+            ..ToolStart::default()
+        }),
+        Kind::ToolDone(ToolDone {
+            tool_call_id,
+            tool_name,
+            ..
+        }) => Kind::ToolDone(ToolDone {
+            tool_call_id,
+            tool_name,
+            ..ToolDone::default()
+        }),
+        Kind::ToolError(ToolError {
+            tool_call_id,
+            tool_name,
+            error,
+        }) => Kind::ToolError(ToolError {
+            tool_call_id,
+            tool_name,
+            error: error.map(code_of),
+        }),
         Kind::Error(error) => Kind::Error(code_of(error)),
         Kind::RunDone(_) => Kind::RunDone(Box::default()),
         _ => return None,
@@ -68,5 +95,8 @@ impl StoredRun {
 }
 
 fn code_of(error: Error) -> Error {
-    Error { code: error.code, ..Error::default() }
+    Error {
+        code: error.code,
+        ..Error::default()
+    }
 }

@@ -2,7 +2,11 @@
 
 /// The number of items that a request's `page_size` stands for.
 pub fn size(requested: u32) -> usize {
-    if requested == 0 { 100 } else { requested.min(1000) as usize }
+    if requested == 0 {
+        100
+    } else {
+        requested.min(1000) as usize
+    }
 }
 
 /// A page ends once it holds this many bytes, which keeps it under gRPC's usual limit on a message.

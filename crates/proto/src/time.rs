@@ -8,11 +8,16 @@ pub use prost_types::Timestamp;
 pub type Millis = i64;
 
 pub fn now() -> Millis {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |elapsed| elapsed.as_millis() as Millis)
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .map_or(0, |elapsed| elapsed.as_millis() as Millis)
 }
 
 pub fn timestamp(at: Millis) -> Timestamp {
-    Timestamp { seconds: at.div_euclid(1000), nanos: at.rem_euclid(1000) as i32 * 1_000_000 }
+    Timestamp {
+        seconds: at.div_euclid(1000),
+        nanos: at.rem_euclid(1000) as i32 * 1_000_000,
+    }
 }
 
 pub fn millis(at: Timestamp) -> Millis {

@@ -21,7 +21,10 @@ impl Usage {
         self.output_tokens = sum(self.output_tokens, other.output_tokens);
         self.cached_tokens = sum(self.cached_tokens, other.cached_tokens);
         self.reasoning_tokens = sum(self.reasoning_tokens, other.reasoning_tokens);
-        self.cost_usd = self.cost_usd.zip(other.cost_usd).map(|(ours, theirs)| ours + theirs);
+        self.cost_usd = self
+            .cost_usd
+            .zip(other.cost_usd)
+            .map(|(ours, theirs)| ours + theirs);
         self.model_calls = self.model_calls.saturating_add(other.model_calls);
     }
 

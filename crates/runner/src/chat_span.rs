@@ -1,6 +1,7 @@
 //! The `chat` span of a model call, after OpenTelemetry's GenAI conventions 1.41.
 //!
-//! It is a leaf and lives in one process, so it is exported from here. The spans above it come from the log.
+//! It is a leaf and lives in one process, so it is exported from here. The spans above it come from
+//! the log.
 
 use opentelemetry::{
     Array, KeyValue, Value,
@@ -16,7 +17,12 @@ use retinue_proto::{
 use serde_json::json;
 
 /// Boxed, so that a call which is not traced carries no room for one.
-pub(crate) fn open(tracing: Option<&Tracing>, run: &RunContext, parent: u64, prompt: &Prompt) -> Option<Box<Span>> {
+pub(crate) fn open(
+    tracing: Option<&Tracing>,
+    run: &RunContext,
+    parent: u64,
+    prompt: &Prompt,
+) -> Option<Box<Span>> {
     let (tracing, trace) = (tracing?, run.trace.as_ref().filter(|trace| trace.sampled)?);
     let model = prompt.agent.local()?.models.first()?;
     let mut attributes = Vec::with_capacity(12);
@@ -27,16 +33,32 @@ pub(crate) fn open(tracing: Option<&Tracing>, run: &RunContext, parent: u64, pro
         KeyValue::new("gen_ai.request.stream", true),
     ]);
     if !run.session_id.is_empty() {
-        attributes.push(KeyValue::new("gen_ai.conversation.id", run.session_id.clone()));
+        attributes.push(KeyValue::new(
+            "gen_ai.conversation.id",
+            run.session_id.clone(),
+        ));
     }
     if tracing.content {
-        let input = json!(prompt.items.iter().flat_map(|item| messages(item)).collect::<Vec<_>>());
-        attributes.push(KeyValue::new("gen_ai.system_instructions", json!([text_part(&prompt.system)]).to_string()));
+        let input = json!(
+            prompt
+                .items
+                .iter()
+                .flat_map(|item| messages(item))
+                .collect::<Vec<_>>()
+        );
+        attributes.push(KeyValue::new(
+            "gen_ai.system_instructions",
+            json!([text_part(&prompt.system)]).to_string(),
+        ));
         attributes.push(KeyValue::new("gen_ai.input.messages", input.to_string()));
     }
-    let span =
-        SpanBuilder::from_name(format!("chat {}", model.name)).with_kind(SpanKind::Client).with_attributes(attributes);
-    Some(Box::new(span.start_with_context(&tracing.tracer, &telemetry::under(trace, parent))))
+    let span = SpanBuilder::from_name(format!("chat {}", model.name))
+        .with_kind(SpanKind::Client)
+        .with_attributes(attributes);
+    Some(Box::new(span.start_with_context(
+        &tracing.tracer,
+        &telemetry::under(trace, parent),
+    )))
 }
 
 pub(crate) fn close(
@@ -45,7 +67,9 @@ pub(crate) fn close(
     prompt: &Prompt,
     outcome: &Result<Reply, Failure>,
 ) {
-    let (Some(mut span), Some(tracing)) = (span, tracing) else { return };
+    let (Some(mut span), Some(tracing)) = (span, tracing) else {
+        return;
+    };
     let mut set = |key: &'static str, value: Value| span.set_attribute(KeyValue::new(key, value));
     let reply = match outcome {
         Ok(reply) => reply,
@@ -54,21 +78,41 @@ pub(crate) fn close(
             return span.set_status(Status::error(failure.code.name()));
         }
     };
-    let reason = if reply.calls.is_empty() { reply.finish_reason().word() } else { "tool_calls" };
-    set("gen_ai.response.finish_reasons", Value::Array(Array::String(vec![reason.into()])));
-    set("gen_ai.response.model", reply.model.split_once('/').map_or("", |(_, name)| name).to_owned().into());
+    let reason = if reply.calls.is_empty() {
+        reply.finish_reason().word()
+    } else {
+        "tool_calls"
+    };
+    set(
+        "gen_ai.response.finish_reasons",
+        Value::Array(Array::String(vec![reason.into()])),
+    );
+    set(
+        "gen_ai.response.model",
+        reply
+            .model
+            .split_once('/')
+            .map_or("", |(_, name)| name)
+            .to_owned()
+            .into(),
+    );
     let usage = reply.usage.clone().unwrap_or_default();
     for (key, tokens) in [
         ("gen_ai.usage.input_tokens", usage.input_tokens),
         ("gen_ai.usage.output_tokens", usage.output_tokens),
         ("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens),
     ] {
-        tokens.into_iter().for_each(|tokens| set(key, (tokens as i64).into()));
+        tokens
+            .into_iter()
+            .for_each(|tokens| set(key, (tokens as i64).into()));
     }
     if tracing.content && !prompt.may_be_masked {
         let mut message = assistant(reply);
         message["finish_reason"] = reason.into();
-        set("gen_ai.output.messages", json!([message]).to_string().into());
+        set(
+            "gen_ai.output.messages",
+            json!([message]).to_string().into(),
+        );
     }
 }
 
@@ -77,7 +121,9 @@ fn text_part(text: &str) -> serde_json::Value {
 }
 
 fn assistant(reply: &Reply) -> serde_json::Value {
-    let text = Some(&reply.text).filter(|text| !text.is_empty()).map(|text| text_part(text));
+    let text = Some(&reply.text)
+        .filter(|text| !text.is_empty())
+        .map(|text| text_part(text));
     let calls = reply
         .calls
         .iter()
@@ -87,7 +133,9 @@ fn assistant(reply: &Reply) -> serde_json::Value {
 
 fn messages(item: &Item) -> Vec<serde_json::Value> {
     match item {
-        Item::User(text, _) | Item::Note(text) => vec![json!({ "role": "user", "parts": [text_part(text)] })],
+        Item::User(text, _) | Item::Note(text) => {
+            vec![json!({ "role": "user", "parts": [text_part(text)] })]
+        }
         Item::Step { reply, results, .. } => {
             let results = reply.calls.iter().zip(results).map(|(call, result)| {
                 json!({ "role": "tool", "parts": [{ "type": "tool_call_response", "id": call.id, "response": result.content }] })

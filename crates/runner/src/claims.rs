@@ -30,7 +30,8 @@ struct Holder {
 pub(crate) struct Holding {
     runner: Arc<Shared>,
     pub claim: Claim,
-    /// Only the latest verdict matters: it lists every unread signal, and an end is never overwritten.
+    /// Only the latest verdict matters: it lists every unread signal, and an end is never
+    /// overwritten.
     pub news: watch::Receiver<Verdict>,
     /// Ends when this process's driver of the task's previous claim has let go.
     pub predecessor: Option<oneshot::Receiver<()>>,
@@ -40,18 +41,40 @@ pub(crate) struct Holding {
 }
 
 impl Holding {
-    /// `closing` says that the task is only claimed to be closed, so an earlier claim's calls must stop.
+    /// `closing` says that the task is only claimed to be closed, so an earlier claim's calls must
+    /// stop.
     pub fn new(runner: Arc<Shared>, claim: Claim, closing: bool) -> Self {
-        let (sender, news) = watch::channel(Verdict { standing: Standing::Held.into(), ..Verdict::default() });
+        let (sender, news) = watch::channel(Verdict {
+            standing: Standing::Held.into(),
+            ..Verdict::default()
+        });
         let (_finished, finished) = oneshot::channel();
-        let holder = Holder { epoch: claim.epoch, news: sender, finished };
+        let holder = Holder {
+            epoch: claim.epoch,
+            news: sender,
+            finished,
+        };
         let previous = lock(&runner.claims.0).insert((claim.run_id.clone(), claim.task), holder);
         let predecessor = previous.map(|previous| {
-            let standing = if closing { Standing::Cancelled } else { Standing::Lost };
-            previous.tell(Verdict { standing: standing.into(), ..Verdict::default() });
+            let standing = if closing {
+                Standing::Cancelled
+            } else {
+                Standing::Lost
+            };
+            previous.tell(Verdict {
+                standing: standing.into(),
+                ..Verdict::default()
+            });
             previous.finished
         });
-        Self { vouched_at: runner.link.vouched_at(), runner, claim, news, predecessor, _finished }
+        Self {
+            vouched_at: runner.link.vouched_at(),
+            runner,
+            claim,
+            news,
+            predecessor,
+            _finished,
+        }
     }
 }
 
@@ -59,7 +82,10 @@ impl Drop for Holding {
     fn drop(&mut self) {
         let mut claims = lock(&self.runner.claims.0);
         let key = (self.claim.run_id.clone(), self.claim.task);
-        if claims.get(&key).is_some_and(|holder| holder.epoch == self.claim.epoch) {
+        if claims
+            .get(&key)
+            .is_some_and(|holder| holder.epoch == self.claim.epoch)
+        {
             claims.remove(&key);
         }
     }
@@ -85,8 +111,18 @@ impl Claims {
 
     /// Hands the store's news to the driver that it concerns.
     pub fn pass_on(&self, mut verdict: Verdict) {
-        let Some(Claim { run_id, task, epoch }) = verdict.claim.take() else { return };
-        if let Some(holder) = lock(&self.0).get(&(run_id, task)).filter(|holder| holder.epoch == epoch) {
+        let Some(Claim {
+            run_id,
+            task,
+            epoch,
+        }) = verdict.claim.take()
+        else {
+            return;
+        };
+        if let Some(holder) = lock(&self.0)
+            .get(&(run_id, task))
+            .filter(|holder| holder.epoch == epoch)
+        {
             holder.tell(verdict);
         }
     }
@@ -105,12 +141,22 @@ pub(crate) async fn renew(runner: Arc<Shared>) {
             continue;
         }
         let runner = runner.clone();
-        // Not awaited here: a replica that has stalled must not hold up the next renewal, which goes to another.
+        // Not awaited here: a replica that has stalled must not hold up the next renewal, which
+        // goes to another.
         tokio::spawn(async move {
-            let renewal =
-                rpc!(runner.setting.store, renew_leases, RenewLeasesRequest { claims, lease_ms: runner.lease_ms() });
+            let renewal = rpc!(
+                runner.setting.store,
+                renew_leases,
+                RenewLeasesRequest {
+                    claims,
+                    lease_ms: runner.lease_ms()
+                }
+            );
             if let Ok(Ok(reply)) = timeout(runner.setting.lease, renewal).await {
-                reply.ended.into_iter().for_each(|verdict| runner.claims.pass_on(verdict));
+                reply
+                    .ended
+                    .into_iter()
+                    .for_each(|verdict| runner.claims.pass_on(verdict));
             }
         });
     }

@@ -9,8 +9,8 @@ use retinue_proto::{
     Code, Failure,
     api::{Delta, Event, FinishReason, event},
     mesh::{
-        Assignment, CallResult, Claim, Commit, Conclusion, LateResult, LiveDelta, Outcome, Prefix, RunContext,
-        Standing, Trace, Verdict, attach_request, attach_response, commit::Then,
+        Assignment, CallResult, Claim, Commit, Conclusion, LateResult, LiveDelta, Outcome, Prefix,
+        RunContext, Standing, Trace, Verdict, attach_request, attach_response, commit::Then,
     },
     time::{self, Millis},
 };
@@ -27,15 +27,15 @@ use crate::{
     claims::Holding,
 };
 
-/// How long entries that nothing depends on may wait for the next commit, and so how late a watcher can hear
-/// of a step whose model is slow to say anything.
+/// How long entries that nothing depends on may wait for the next commit, and so how late a watcher
+/// can hear of a step whose model is slow to say anything.
 const LINGER: Duration = Duration::from_millis(150);
 
 /// A commit is copied several times on its way to disk, so it stops taking results at this size.
 const COMMIT_BYTES: usize = 1 << 20;
 
-/// Thousands of tasks wait for their models at once. So what a task needs only in passing is boxed, and is not part
-/// of the future that it waits in.
+/// Thousands of tasks wait for their models at once. So what a task needs only in passing is boxed,
+/// and is not part of the future that it waits in.
 pub(crate) fn spawn(runner: &Arc<Shared>, assignment: Box<Assignment>) {
     let claim = assignment.claim.clone().unwrap_or_default();
     // Registered before the next message is read, which may be news of this claim.
@@ -44,9 +44,15 @@ pub(crate) fn spawn(runner: &Arc<Shared>, assignment: Box<Assignment>) {
     runner.drivers.clone().spawn(async move {
         let (run_id, trace_id) = (claim.run_id.clone(), assignment.run.as_ref().map(trace_id));
         tracing::debug!(run_id, trace_id, task = claim.task, "claimed a task");
-        let slot = Slot { runner: runner.clone(), claim, connection, freed: false };
+        let slot = Slot {
+            runner: runner.clone(),
+            claim,
+            connection,
+            freed: false,
+        };
         if let Err(failure) = drive(runner, holding, slot, assignment).await {
-            // Its lease runs out, which counts as an attempt, so a fault that persists ends the task.
+            // Its lease runs out, which counts as an attempt, so a fault that persists ends the
+            // task.
             tracing::error!(run_id, trace_id, "giving up a task: {failure}");
         }
     });
@@ -63,7 +69,9 @@ struct Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         if !self.freed || self.connection != self.runner.link.connection() {
-            self.runner.link.send(attach_request::Kind::Dropped(mem::take(&mut self.claim)));
+            self.runner
+                .link
+                .send(attach_request::Kind::Dropped(mem::take(&mut self.claim)));
         }
     }
 }
@@ -110,7 +118,8 @@ async fn drive(
     Ok(())
 }
 
-/// A task whose log cannot be read fails its run. It is then claimed to be closed, and ends with nothing written.
+/// A task whose log cannot be read fails its run. It is then claimed to be closed, and ends with
+/// nothing written.
 async fn fail_unread(
     runner: &Shared,
     claim: &Claim,
@@ -118,15 +127,27 @@ async fn fail_unread(
     failure: Failure,
 ) -> Result<(), Failure> {
     tracing::error!(run_id = claim.run_id, "failing a run: {failure}");
-    let mut commit = Commit { claim: Some(claim.clone()), sequence: 1, ..Commit::default() };
+    let mut commit = Commit {
+        claim: Some(claim.clone()),
+        sequence: 1,
+        ..Commit::default()
+    };
     match stop {
         Some(stop) => {
-            let outcome = Outcome { finish_reason: stop.finish_reason, error: stop.error, ..Outcome::default() };
+            let outcome = Outcome {
+                finish_reason: stop.finish_reason,
+                error: stop.error,
+                ..Outcome::default()
+            };
             commit.then = Some(Then::End(outcome));
         }
         None => commit.fail_run = Some(failure.into()),
     }
-    runner.link.insist(|| attach_request::Kind::Commit(Box::new(commit.clone()))).await.map(drop)
+    runner
+        .link
+        .insist(|| attach_request::Kind::Commit(Box::new(commit.clone())))
+        .await
+        .map(drop)
 }
 
 async fn prepare(
@@ -135,11 +156,20 @@ async fn prepare(
     mut assignment: Box<Assignment>,
 ) -> Result<Box<Driver>, Failure> {
     let run = Arc::new(assignment.run.clone().unwrap_or_default());
-    let supplied = assignment.brief.as_ref().map_or(&[][..], |brief| &brief.supplied);
-    let registered = run.registered.iter().filter(|agent| supplied.iter().all(|other| other.name != agent.name));
+    let supplied = assignment
+        .brief
+        .as_ref()
+        .map_or(&[][..], |brief| &brief.supplied);
+    let registered = run
+        .registered
+        .iter()
+        .filter(|agent| supplied.iter().all(|other| other.name != agent.name));
     let team = runner
         .memory
-        .team(&runner.setting.team, &registered.chain(supplied).cloned().collect::<Vec<_>>())
+        .team(
+            &runner.setting.team,
+            &registered.chain(supplied).cloned().collect::<Vec<_>>(),
+        )
         .unwrap_or_else(|problems| {
             let error = Some(Code::ConfigInvalid.because(problems.to_string()).into());
             assignment.stop.get_or_insert(Conclusion {
@@ -172,19 +202,32 @@ async fn prepare(
 }
 
 async fn load(runner: &Shared, assignment: &Assignment) -> Result<Conversation, Failure> {
-    let id = assignment.brief.as_ref().map_or("", |brief| &brief.conversation);
-    let base = assignment.opening.as_ref().and_then(|opening| opening.base.as_ref());
+    let id = assignment
+        .brief
+        .as_ref()
+        .map_or("", |brief| &brief.conversation);
+    let base = assignment
+        .opening
+        .as_ref()
+        .and_then(|opening| opening.base.as_ref());
     let prefix = match (assignment.length, base) {
         (0, None) => return Ok(Conversation::default()),
         (0, Some(base)) => base.clone(),
         (length, _) => match runner.memory.take(id, length) {
             Some(conversation) => return Ok(conversation),
-            None => Prefix { conversation: id.to_owned(), length },
+            None => Prefix {
+                conversation: id.to_owned(),
+                length,
+            },
         },
     };
     loop {
         let mut conversation = Conversation::default();
-        match history::read(&runner.setting.store, prefix.clone(), |record| conversation.replay(record)).await {
+        match history::read(&runner.setting.store, prefix.clone(), |record| {
+            conversation.replay(record)
+        })
+        .await
+        {
             Ok(()) => return Ok(conversation),
             Err(failure) if failure.is_transient() => {}
             Err(failure) => return Err(failure),
@@ -237,7 +280,8 @@ impl Driver {
                 self.stop_waiting();
                 self.machine.handle(Input::Drain, time::now());
             }
-            let flush = self.stream.held.is_some() || flush_at.is_some_and(|at| at <= Instant::now());
+            let flush =
+                self.stream.held.is_some() || flush_at.is_some_and(|at| at <= Instant::now());
             let plan = self.machine.poll(time::now(), flush);
             let committed = plan.commit.is_some();
             if let Some(commit) = plan.commit {
@@ -296,8 +340,16 @@ impl Driver {
             Some(Then::End(_)) => claim.task == 0 && !self.run.session_id.is_empty(),
             _ => true,
         };
-        let commit = Commit { claim: Some(claim.clone()), sequence: self.commits, ..commit };
-        let reply = self.runner.link.insist(|| attach_request::Kind::Commit(Box::new(commit.clone()))).await?;
+        let commit = Commit {
+            claim: Some(claim.clone()),
+            sequence: self.commits,
+            ..commit
+        };
+        let reply = self
+            .runner
+            .link
+            .insist(|| attach_request::Kind::Commit(Box::new(commit.clone())))
+            .await?;
         let attach_response::Kind::Verdict(verdict) = reply else {
             return Err(Code::Internal.because("the store gave the wrong kind of reply"));
         };
@@ -305,7 +357,10 @@ impl Driver {
             self.lease.extend(self.runner.permits_end(sent_at));
         }
         self.runner.spending.record(&commit.spending);
-        if let Some(Then::End(Outcome { error: Some(error), .. })) = &commit.then {
+        if let Some(Then::End(Outcome {
+            error: Some(error), ..
+        })) = &commit.then
+        {
             // Only the code: a message can quote what a user or a tool said.
             tracing::info!(
                 run_id = self.run.id,
@@ -318,11 +373,14 @@ impl Driver {
         Ok(verdict)
     }
 
-    /// After a stall on either side, an assignment or a "held" may no longer be true, and that goes for the answer to
-    /// this question too. An empty commit renews the lease, so one that is answered promptly leaves time to act.
+    /// After a stall on either side, an assignment or a "held" may no longer be true, and that goes
+    /// for the answer to this question too. An empty commit renews the lease, so one that is
+    /// answered promptly leaves time to act.
     async fn confirm(&mut self, holding: &Holding) -> Result<Standing, Failure> {
         while !self.lease.is_confirmed() {
-            let standing = Box::pin(self.commit(holding, Commit::default())).await?.standing();
+            let standing = Box::pin(self.commit(holding, Commit::default()))
+                .await?
+                .standing();
             if standing != Standing::Held {
                 return Ok(standing);
             }
@@ -336,18 +394,32 @@ impl Driver {
             agent: self.machine.agent().to_owned(),
             subagent: self.machine.brief().subagent.clone(),
             task: self.task,
-            span: self.run.trace.as_ref().map_or(0, |trace| trace.agent_span(self.machine.started_by())),
+            span: self
+                .run
+                .trace
+                .as_ref()
+                .map_or(0, |trace| trace.agent_span(self.machine.started_by())),
             lease: self.lease.lease(),
         };
         if let Effect::AskModel(prompt) = &effect {
-            self.stream = Stream { step: prompt.step, muted: !prompt.streamed, ..Stream::default() };
+            self.stream = Stream {
+                step: prompt.step,
+                muted: !prompt.streamed,
+                ..Stream::default()
+            };
         }
         let droppable = effect.is_droppable();
         let reservation = match &effect {
             Effect::CallTool(call) => self.reservations.remove(&call.id),
             _ => None,
         };
-        let call = calls::perform(self.runner.clone(), effect, reservation, site, self.reporter.clone());
+        let call = calls::perform(
+            self.runner.clone(),
+            effect,
+            reservation,
+            site,
+            self.reporter.clone(),
+        );
         let call = self.calls.spawn(call);
         if droppable {
             self.droppable_calls.push(call);
@@ -360,8 +432,11 @@ impl Driver {
         while let Some(report) = next {
             let input = match report {
                 Report::Progress(Progress::Text(text)) => {
-                    return self.stream.held =
-                        Some(event::Kind::TextDelta(delta(text, self.stream.step, &mut self.stream.text_bytes)));
+                    return self.stream.held = Some(event::Kind::TextDelta(delta(
+                        text,
+                        self.stream.step,
+                        &mut self.stream.text_bytes,
+                    )));
                 }
                 Report::Progress(Progress::Reasoning(text)) => {
                     let delta = delta(text, self.stream.step, &mut self.stream.reasoning_bytes);
@@ -379,15 +454,26 @@ impl Driver {
                 }
                 Report::Done(input) => *input,
             };
-            self.unsaved_results.extend(result_in(&input, self.machine.started_by()));
+            self.unsaved_results
+                .extend(result_in(&input, self.machine.started_by()));
             self.machine.handle(input, time::now());
-            let unsaved_bytes: usize = self.unsaved_results.iter().map(|result| result.content.len()).sum();
-            next = if unsaved_bytes < COMMIT_BYTES { self.reports.try_recv().ok() } else { None };
+            let unsaved_bytes: usize = self
+                .unsaved_results
+                .iter()
+                .map(|result| result.content.len())
+                .sum();
+            next = if unsaved_bytes < COMMIT_BYTES {
+                self.reports.try_recv().ok()
+            } else {
+                None
+            };
         }
     }
 
     fn send_delta(&mut self) {
-        let Some(kind) = self.stream.held.take().filter(|_| !self.stream.muted) else { return };
+        let Some(kind) = self.stream.held.take().filter(|_| !self.stream.muted) else {
+            return;
+        };
         let event = Event {
             run_id: self.run.id.clone(),
             number: 0,
@@ -395,10 +481,12 @@ impl Driver {
             subagent: self.machine.brief().subagent.clone(),
             kind: Some(kind),
         };
-        self.runner.link.send(attach_request::Kind::Delta(Box::new(LiveDelta {
-            event: Some(event),
-            after_event: self.last_event,
-        })));
+        self.runner
+            .link
+            .send(attach_request::Kind::Delta(Box::new(LiveDelta {
+                event: Some(event),
+                after_event: self.last_event,
+            })));
     }
 
     fn stop_waiting(&mut self) {
@@ -407,7 +495,8 @@ impl Driver {
         }
     }
 
-    /// An outage is not a crash: tools that were started finish, and their results count if the calls are still open.
+    /// An outage is not a crash: tools that were started finish, and their results count if the
+    /// calls are still open.
     async fn hand_in_late_results(mut self: Box<Self>, claim: Claim) {
         self.stop_waiting();
         drop(self.lease);
@@ -415,11 +504,20 @@ impl Driver {
         drop(self.reporter);
         loop {
             for result in mem::take(&mut self.unsaved_results) {
-                let late = LateResult { claim: Some(claim.clone()), result: Some(result) };
-                self.runner.link.insist(|| attach_request::Kind::LateResult(Box::new(late.clone()))).await.ok();
+                let late = LateResult {
+                    claim: Some(claim.clone()),
+                    result: Some(result),
+                };
+                self.runner
+                    .link
+                    .insist(|| attach_request::Kind::LateResult(Box::new(late.clone())))
+                    .await
+                    .ok();
             }
             match self.reports.recv().await {
-                Some(Report::Done(input)) => self.unsaved_results.extend(result_in(&input, self.machine.started_by())),
+                Some(Report::Done(input)) => self
+                    .unsaved_results
+                    .extend(result_in(&input, self.machine.started_by())),
                 Some(Report::Progress(_) | Report::Reserved { .. }) => {}
                 None => return,
             }
@@ -427,11 +525,17 @@ impl Driver {
     }
 }
 
-/// What is worth handing in even after the claim is lost, because it cannot simply be asked for again.
+/// What is worth handing in even after the claim is lost, because it cannot simply be asked for
+/// again.
 fn result_in(input: &Input, started_by: Option<&str>) -> Option<CallResult> {
     match input {
         Input::Tool(result) => Some(result.clone()),
-        Input::Remote(RemoteReply { end: Ok(RemoteEnd::Answered { text, object_json, .. }), .. }) => Some(CallResult {
+        Input::Remote(RemoteReply {
+            end: Ok(RemoteEnd::Answered {
+                text, object_json, ..
+            }),
+            ..
+        }) => Some(CallResult {
             call_id: started_by?.to_owned(),
             content: object_json.as_ref().unwrap_or(text).clone(),
             ..CallResult::default()
@@ -450,7 +554,9 @@ fn delta(text: String, step: u32, sent_bytes: &mut u32) -> Delta {
     Delta { text, offset, step }
 }
 
-/// A far-off time is approached an hour at a go, since the runtime's timers do not reach all that a model may ask.
+/// A far-off time is approached an hour at a go, since the runtime's timers do not reach all that a
+/// model may ask.
 fn instant(at: Millis) -> Instant {
-    Instant::now() + Duration::from_millis(at.saturating_sub(time::now()).clamp(1, 3_600_000) as u64)
+    Instant::now()
+        + Duration::from_millis(at.saturating_sub(time::now()).clamp(1, 3_600_000) as u64)
 }

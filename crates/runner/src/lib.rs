@@ -1,4 +1,5 @@
-//! Drives the agent loop: pulls tasks, holds their leases, commits what the loop decides and performs its effects.
+//! Drives the agent loop: pulls tasks, holds their leases, commits what the loop decides and
+//! performs its effects.
 //!
 //! Orchestrators and workers are both a [`Runner`]; they differ in the queues that they pull from.
 
@@ -40,9 +41,22 @@ pub struct Setting {
 }
 
 impl Setting {
-    pub fn new(config: Config, store: Store, tracing: Option<Tracing>, lease: Duration, max_commands: usize) -> Self {
+    pub fn new(
+        config: Config,
+        store: Store,
+        tracing: Option<Tracing>,
+        lease: Duration,
+        max_commands: usize,
+    ) -> Self {
         let tools = Arc::new(Tools::new(&config, store.clone(), max_commands));
-        Self { models: Arc::new(Models::new(&config)), tools, team: Arc::new(Team::new(config)), store, tracing, lease }
+        Self {
+            models: Arc::new(Models::new(&config)),
+            tools,
+            team: Arc::new(Team::new(config)),
+            store,
+            tracing,
+            lease,
+        }
     }
 
     pub fn config(&self) -> &Config {
@@ -70,7 +84,10 @@ impl Runner {
     /// Starts pulling tasks from `queues`.
     pub fn start(setting: Setting, queues: impl IntoIterator<Item = String>, slots: u32) -> Self {
         let shared = Arc::new(Shared {
-            queues: queues.into_iter().chain([queue::CLOSING.to_owned()]).collect(),
+            queues: queues
+                .into_iter()
+                .chain([queue::CLOSING.to_owned()])
+                .collect(),
             setting,
             spending: metrics::Spending::new(),
             process: fastrand::u64(1..),
@@ -89,8 +106,15 @@ impl Runner {
     /// Stores a new run over this runner's own stream, where it joins the commits on their way.
     pub async fn start_run(&self, run: NewRun) -> Result<api::Run, Failure> {
         let unavailable = |_| Code::Unavailable.because("the store service is out of reach");
-        tokio::time::timeout(START_PATIENCE, self.0.link.connected()).await.map_err(unavailable)?;
-        match self.0.link.request(attach_request::Kind::Start(Box::new(run))).await? {
+        tokio::time::timeout(START_PATIENCE, self.0.link.connected())
+            .await
+            .map_err(unavailable)?;
+        match self
+            .0
+            .link
+            .request(attach_request::Kind::Start(Box::new(run)))
+            .await?
+        {
             attach_response::Kind::Started(run) => Ok(*run),
             _ => Err(Code::Internal.because("the store gave the wrong kind of reply")),
         }
@@ -100,7 +124,11 @@ impl Runner {
     pub async fn drain(&self) {
         self.0.draining.cancel();
         // The reply comes after every assignment that was made before the store knew.
-        self.0.link.request(attach_request::Kind::Offer(self.0.offer())).await.ok();
+        self.0
+            .link
+            .request(attach_request::Kind::Offer(self.0.offer()))
+            .await
+            .ok();
         self.0.drivers.close();
         self.0.drivers.wait().await;
     }
@@ -133,7 +161,11 @@ impl Shared {
     fn offer(&self) -> Offer {
         Offer {
             process: self.process,
-            queues: if self.draining.is_cancelled() { Vec::new() } else { self.queues.clone() },
+            queues: if self.draining.is_cancelled() {
+                Vec::new()
+            } else {
+                self.queues.clone()
+            },
             slots: self.slots,
             lease_ms: self.lease_ms(),
             held: self.claims.held(),
@@ -141,12 +173,17 @@ impl Shared {
         }
     }
 
-    /// Calls start only in the first half of a lease, which leaves them time to be sent before it can run out.
+    /// Calls start only in the first half of a lease, which leaves them time to be sent before it
+    /// can run out.
     fn permits_end(&self, lease_began_after: Instant) -> Instant {
         lease_began_after + self.setting.lease / 2
     }
 
     fn lease_ms(&self) -> u32 {
-        self.setting.lease.as_millis().try_into().unwrap_or(u32::MAX)
+        self.setting
+            .lease
+            .as_millis()
+            .try_into()
+            .unwrap_or(u32::MAX)
     }
 }

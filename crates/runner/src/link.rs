@@ -19,7 +19,8 @@ use tokio_stream::{StreamExt, wrappers::ReceiverStream};
 
 use crate::{Shared, claims::RENEWALS, driver};
 
-/// Each task has at most one request under way, so only deltas can fill this, and they may be dropped.
+/// Each task has at most one request under way, so only deltas can fill this, and they may be
+/// dropped.
 const BACKLOG: usize = 65_536;
 
 const RECONNECT_PAUSE: Duration = Duration::from_millis(100);
@@ -99,7 +100,10 @@ impl Link {
     /// Sends something that has no reply, and that a new stream makes up for.
     pub fn send(&self, kind: attach_request::Kind) {
         let state = lock(&self.state);
-        let lagging = state.upstream.as_ref().is_some_and(|upstream| upstream.capacity() < BACKLOG / 2);
+        let lagging = state
+            .upstream
+            .as_ref()
+            .is_some_and(|upstream| upstream.capacity() < BACKLOG / 2);
         if !(lagging && matches!(kind, attach_request::Kind::Delta(_))) {
             state.send(0, kind);
         }
@@ -109,9 +113,14 @@ impl Link {
 impl State {
     fn send(&self, id: u64, kind: attach_request::Kind) -> bool {
         retinue_mesh::metrics::count_request();
-        self.upstream
-            .as_ref()
-            .is_some_and(|upstream| upstream.try_send(Box::new(AttachRequest { id, kind: Some(kind) })).is_ok())
+        self.upstream.as_ref().is_some_and(|upstream| {
+            upstream
+                .try_send(Box::new(AttachRequest {
+                    id,
+                    kind: Some(kind),
+                }))
+                .is_ok()
+        })
     }
 }
 
@@ -123,13 +132,19 @@ pub(crate) async fn maintain(runner: Arc<Shared>) {
             Ok(()) => failures = 0,
             Err(failure) => {
                 failures += 1;
-                // Services start in any order, so the first second is not worth a line; later, one a minute is.
+                // Services start in any order, so the first second is not worth a line; later, one
+                // a minute is.
                 if failures % 600 == 10 {
                     tracing::warn!("waiting for the store service: {}", failure.message);
                 }
             }
         }
-        tokio::time::sleep(if failures < 3 { RECONNECT_PAUSE / 10 } else { RECONNECT_PAUSE }).await;
+        tokio::time::sleep(if failures < 3 {
+            RECONNECT_PAUSE / 10
+        } else {
+            RECONNECT_PAUSE
+        })
+        .await;
     }
 }
 
@@ -153,21 +168,40 @@ async fn attach(runner: &Arc<Shared>, skip: usize) -> Result<(), Failure> {
             match (id, kind) {
                 (0, Some(Kind::Assignment(assignment))) => driver::spawn(runner, assignment),
                 (0, Some(Kind::Verdict(verdict))) => runner.claims.pass_on(verdict),
-                (_, Some(kind)) => drop(lock(&link.state).awaiting.remove(&id).map(|reply| reply.send(Box::new(kind)))),
+                (_, Some(kind)) => drop(
+                    lock(&link.state)
+                        .awaiting
+                        .remove(&id)
+                        .map(|reply| reply.send(Box::new(kind))),
+                ),
                 (_, None) => {}
             }
         }
     };
-    // A new replica takes over its share of the streams. Claims stop first, so that none is lost on the way.
+    // A new replica takes over its share of the streams. Claims stop first, so that none is lost on
+    // the way.
     let move_on = async {
-        runner.setting.store.until_not_preferred(runner.process, &address).await;
-        link.request(attach_request::Kind::Offer(Offer { queues: Vec::new(), ..runner.offer() })).await.ok();
+        runner
+            .setting
+            .store
+            .until_not_preferred(runner.process, &address)
+            .await;
+        link.request(attach_request::Kind::Offer(Offer {
+            queues: Vec::new(),
+            ..runner.offer()
+        }))
+        .await
+        .ok();
     };
     let ping = async {
         loop {
             tokio::time::sleep(runner.setting.lease / RENEWALS).await;
             let sent = Instant::now();
-            if link.request(attach_request::Kind::Ping(Ping {})).await.is_ok() {
+            if link
+                .request(attach_request::Kind::Ping(Ping {}))
+                .await
+                .is_ok()
+            {
                 lock(&link.state).vouched_at = Some(sent);
             }
         }

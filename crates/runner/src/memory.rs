@@ -30,18 +30,29 @@ struct Kept {
 impl Memory {
     pub fn keep(&self, id: String, conversation: Conversation, length: u32) {
         let mut conversations = lock(&self.conversations);
-        // The oldest wait for people, and must not crowd out those that wait a moment for sub-agents.
+        // The oldest wait for people, and must not crowd out those that wait a moment for
+        // sub-agents.
         if conversations.len() >= MAX_CONVERSATIONS {
             let mut times: Vec<_> = conversations.values().map(|kept| kept.since).collect();
             let (_, median, _) = times.select_nth_unstable(MAX_CONVERSATIONS / 2);
             conversations.retain(|_, kept| kept.since > *median);
         }
-        conversations.insert(id, Box::new(Kept { conversation, length, since: Instant::now() }));
+        conversations.insert(
+            id,
+            Box::new(Kept {
+                conversation,
+                length,
+                since: Instant::now(),
+            }),
+        );
     }
 
     /// A log only grows, so a conversation of the right length is the right one.
     pub fn take(&self, id: &str, length: u32) -> Option<Conversation> {
-        lock(&self.conversations).remove(id).filter(|kept| kept.length == length).map(|kept| kept.conversation)
+        lock(&self.conversations)
+            .remove(id)
+            .filter(|kept| kept.length == length)
+            .map(|kept| kept.conversation)
     }
 
     pub fn purge(&self) {
@@ -49,14 +60,20 @@ impl Memory {
     }
 
     /// The configured team, with the registered agents that a run carries.
-    pub fn team(&self, configured: &Arc<Team>, registered: &[RegisteredAgent]) -> Result<Arc<Team>, Problems> {
+    pub fn team(
+        &self,
+        configured: &Arc<Team>,
+        registered: &[RegisteredAgent],
+    ) -> Result<Arc<Team>, Problems> {
         if registered.is_empty() {
             return Ok(configured.clone());
         }
         if let Some(team) = lock(&self.teams).get(registered) {
             return Ok(team.clone());
         }
-        let definitions = registered.iter().map(|agent| (agent.name.as_str(), agent.definition_json.as_str()));
+        let definitions = registered
+            .iter()
+            .map(|agent| (agent.name.as_str(), agent.definition_json.as_str()));
         let team = Arc::new(Team::new(configured.config.with_registered(definitions)?));
         let mut teams = lock(&self.teams);
         if teams.len() >= MAX_TEAMS {

@@ -12,15 +12,27 @@ type Reading = fn(&Runner) -> u32;
 
 pub(crate) fn observe_slots(runner: &Runner, service: &'static str) {
     let gauges: [(_, _, Reading); 2] = [
-        ("retinue.slots.busy", "Tasks that this process holds", Runner::busy),
-        ("retinue.slots.limit", "Tasks that it holds at most", Runner::slots),
+        (
+            "retinue.slots.busy",
+            "Tasks that this process holds",
+            Runner::busy,
+        ),
+        (
+            "retinue.slots.limit",
+            "Tasks that it holds at most",
+            Runner::slots,
+        ),
     ];
     let meter = global::meter("retinue");
     for (name, description, read) in gauges {
         let runner = runner.clone();
-        let gauge = meter.u64_observable_gauge(name).with_description(description);
+        let gauge = meter
+            .u64_observable_gauge(name)
+            .with_description(description);
         gauge
-            .with_callback(move |gauge| gauge.observe(read(&runner).into(), &[KeyValue::new("role", service)]))
+            .with_callback(move |gauge| {
+                gauge.observe(read(&runner).into(), &[KeyValue::new("role", service)])
+            })
             .build();
     }
 }
@@ -39,13 +51,21 @@ impl Spending {
             .with_description("Tokens of one model call");
         Self {
             // The bounds that OpenTelemetry's GenAI conventions advise.
-            tokens: tokens.with_boundaries((0..14).map(|power| 4_f64.powi(power)).collect()).build(),
-            cost: meter.f64_counter("retinue.model.cost_usd").with_description("Cost at the configured prices").build(),
+            tokens: tokens
+                .with_boundaries((0..14).map(|power| 4_f64.powi(power)).collect())
+                .build(),
+            cost: meter
+                .f64_counter("retinue.model.cost_usd")
+                .with_description("Cost at the configured prices")
+                .build(),
         }
     }
 
     pub fn record(&self, spending: &[mesh::Spending]) {
-        for (model, usage) in spending.iter().filter_map(|spent| Some((&spent.model, spent.usage.as_ref()?))) {
+        for (model, usage) in spending
+            .iter()
+            .filter_map(|spent| Some((&spent.model, spent.usage.as_ref()?)))
+        {
             let (provider, name) = model.split_once('/').unwrap_or_default();
             let labels = |kind: &'static str| {
                 [
@@ -54,10 +74,18 @@ impl Spending {
                     KeyValue::new("gen_ai.token.type", kind),
                 ]
             };
-            for (kind, tokens) in [("input", usage.input_tokens), ("output", usage.output_tokens)] {
-                tokens.into_iter().for_each(|tokens| self.tokens.record(tokens, &labels(kind)));
+            for (kind, tokens) in [
+                ("input", usage.input_tokens),
+                ("output", usage.output_tokens),
+            ] {
+                tokens
+                    .into_iter()
+                    .for_each(|tokens| self.tokens.record(tokens, &labels(kind)));
             }
-            usage.cost_usd.into_iter().for_each(|cost| self.cost.add(cost, &labels("")[..2]));
+            usage
+                .cost_usd
+                .into_iter()
+                .for_each(|cost| self.cost.add(cost, &labels("")[..2]));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! Tools that are a program: arguments as JSON on stdin, the result on stdout, and no shell in between.
+//! Tools that are a program: arguments as JSON on stdin, the result on stdout, and no shell in
+//! between.
 
 use std::{io, time::Duration};
 
@@ -16,11 +17,23 @@ const MAX_STDERR_BYTES: usize = 16 * 1024;
 /// How long after a program's exit its pipes are still read.
 const DRAIN: Duration = Duration::from_secs(1);
 
-pub(crate) async fn run(command: &Command, call: &ToolCall, site: &Site, permit: Permit) -> Result<String, Failure> {
-    let of_call = [("RETINUE_IDEMPOTENCY_KEY", site.idempotency_key(&call.id)), ("TRACEPARENT", site.traceparent())];
-    let named = of_call.into_iter().filter(|(name, _)| command.variables().any(|wanted| wanted == name));
-    let (mut child, group) = process::start(command, call.sandboxed, named, permit).map_err(failed)?;
-    let cannot_run = |error: io::Error| failed(format!("Cannot run `{}`: {error}", command.program));
+pub(crate) async fn run(
+    command: &Command,
+    call: &ToolCall,
+    site: &Site,
+    permit: Permit,
+) -> Result<String, Failure> {
+    let of_call = [
+        ("RETINUE_IDEMPOTENCY_KEY", site.idempotency_key(&call.id)),
+        ("TRACEPARENT", site.traceparent()),
+    ];
+    let named = of_call
+        .into_iter()
+        .filter(|(name, _)| command.variables().any(|wanted| wanted == name));
+    let (mut child, group) =
+        process::start(command, call.sandboxed, named, permit).map_err(failed)?;
+    let cannot_run =
+        |error: io::Error| failed(format!("Cannot run `{}`: {error}", command.program));
     let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
 
     let feed = async {
@@ -44,21 +57,36 @@ pub(crate) async fn run(command: &Command, call: &ToolCall, site: &Site, permit:
         let status = child.wait().await;
         // What it left running would hold the pipes open, and what has left its group still may.
         drop(group);
-        tokio::time::timeout(DRAIN, abandoned.cancelled()).await.ok();
+        tokio::time::timeout(DRAIN, abandoned.cancelled())
+            .await
+            .ok();
         abandoned.cancel();
         status
     };
     let ((stdout, stderr), status) = tokio::join!(biased; pipes, exit);
     let status = status.map_err(cannot_run)?;
     let secrets = Secrets::of_command(command);
-    let redact = |text, whole| if whole { secrets.redact(text) } else { secrets.redact_cut(text) };
+    let redact = |text, whole| {
+        if whole {
+            secrets.redact(text)
+        } else {
+            secrets.redact_cut(text)
+        }
+    };
     let (output, whole) = stdout.map_err(cannot_run)?;
     let output = redact(output, whole);
     let (complaint, complaint_is_whole) = stderr.map_err(cannot_run)?;
     let complaint = redact(complaint, complaint_is_whole);
     if !status.success() {
-        let said = if complaint.trim().is_empty() { &output } else { &complaint };
-        return Err(failed(format!("The command failed ({status}): {}", said.trim())));
+        let said = if complaint.trim().is_empty() {
+            &output
+        } else {
+            &complaint
+        };
+        return Err(failed(format!(
+            "The command failed ({status}): {}",
+            said.trim()
+        )));
     }
     Ok(noting_cut(output, whole))
 }
@@ -69,12 +97,20 @@ async fn read(
     limit: usize,
     abandoned: &CancellationToken,
 ) -> io::Result<(String, bool)> {
-    let Some(mut pipe) = pipe else { return Ok((String::new(), true)) };
+    let Some(mut pipe) = pipe else {
+        return Ok((String::new(), true));
+    };
     let mut kept = Vec::new();
     let all = async {
-        (&mut pipe).take(limit as u64 + 1).read_to_end(&mut kept).await?;
+        (&mut pipe)
+            .take(limit as u64 + 1)
+            .read_to_end(&mut kept)
+            .await?;
         tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await
     };
     abandoned.run_until_cancelled(all).await.transpose()?;
-    Ok((String::from_utf8_lossy(&kept[..kept.len().min(limit)]).into_owned(), kept.len() <= limit))
+    Ok((
+        String::from_utf8_lossy(&kept[..kept.len().min(limit)]).into_owned(),
+        kept.len() <= limit,
+    ))
 }

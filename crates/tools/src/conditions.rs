@@ -15,7 +15,8 @@ use rustix::time::{ClockId, clock_gettime};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-/// Processor time and not time on the clock, so that a busy machine fails no condition that an idle one would pass.
+/// Processor time and not time on the clock, so that a busy machine fails no condition that an idle
+/// one would pass.
 const TIME_LIMIT: Duration = Duration::from_millis(250);
 
 /// So that one principal's long match does not hold the only thread.
@@ -25,18 +26,29 @@ type Queue = tokio::sync::Mutex<()>;
 
 pub(crate) struct Evaluator {
     threads: Arc<Semaphore>,
-    /// By tenant and principal. Each evaluates one at a time, so that nobody's backlog keeps the others waiting.
+    /// By tenant and principal. Each evaluates one at a time, so that nobody's backlog keeps the
+    /// others waiting.
     queues: Mutex<HashMap<(String, String), Weak<Queue>>>,
 }
 
 impl Evaluator {
     pub fn new() -> Self {
-        let half_the_cores = thread::available_parallelism().map_or(1, NonZero::get).div_ceil(2);
-        Self { threads: Arc::new(Semaphore::new(half_the_cores.max(MIN_THREADS))), queues: Mutex::default() }
+        let half_the_cores = thread::available_parallelism()
+            .map_or(1, NonZero::get)
+            .div_ceil(2);
+        Self {
+            threads: Arc::new(Semaphore::new(half_the_cores.max(MIN_THREADS))),
+            queues: Mutex::default(),
+        }
     }
 
     /// `None` if it cannot be evaluated, or not within the limit.
-    pub async fn evaluate(&self, expression: Expression, variables: Value, run: &RunContext) -> Option<Value> {
+    pub async fn evaluate(
+        &self,
+        expression: Expression,
+        variables: Value,
+        run: &RunContext,
+    ) -> Option<Value> {
         let queue = self.queue_of(run);
         let _turn = queue.lock().await;
         let thread = self.threads.clone().acquire_owned().await;

@@ -46,11 +46,19 @@ pub(crate) struct Extension {
 
 impl Extension {
     pub fn new(source: Arc<Source>) -> Self {
-        Self { source, client: OnceLock::new(), listing: Mutex::default() }
+        Self {
+            source,
+            client: OnceLock::new(),
+            listing: Mutex::default(),
+        }
     }
 
     pub async fn tools(&self, site: &Site) -> Listing {
-        self.listing.lock().await.get(&self.source, self.list_tools(site)).await
+        self.listing
+            .lock()
+            .await
+            .get(&self.source, self.list_tools(site))
+            .await
     }
 
     async fn list_tools(&self, site: &Site) -> Result<Vec<Listed>, String> {
@@ -73,29 +81,55 @@ impl Extension {
         Ok(tools.collect())
     }
 
-    pub async fn call_tool(&self, name: &str, call: &ToolCall, site: &Site) -> Result<String, Failure> {
+    pub async fn call_tool(
+        &self,
+        name: &str,
+        call: &ToolCall,
+        site: &Site,
+    ) -> Result<String, Failure> {
         let context = Some(site.context(site.idempotency_key(&call.id)));
-        let request = CallToolRequest { context, name: name.to_owned(), arguments_json: call.arguments.clone() };
+        let request = CallToolRequest {
+            context,
+            name: name.to_owned(),
+            arguments_json: call.arguments.clone(),
+        };
         let ask = |mut client: Client, request| async move { client.call_tool(request).await };
         match self.send(request, site, call.tool.timeout, ask).await {
             Ok(response) if response.is_error => Err(failed(response.result)),
             Ok(response) => Ok(response.result),
             Err(status) => {
-                let code =
-                    if status.code() == tonic::Code::DeadlineExceeded { Code::ToolTimeout } else { Code::ToolFailed };
-                let doubt = if retinue_mesh::never_connected(&status) { "" } else { doubt(call) };
-                Err(code.because(format!("Extension `{}` failed: {}.{doubt}", self.source.name, describe(&status))))
+                let code = if status.code() == tonic::Code::DeadlineExceeded {
+                    Code::ToolTimeout
+                } else {
+                    Code::ToolFailed
+                };
+                let doubt = if retinue_mesh::never_connected(&status) {
+                    ""
+                } else {
+                    doubt(call)
+                };
+                Err(code.because(format!(
+                    "Extension `{}` failed: {}.{doubt}",
+                    self.source.name,
+                    describe(&status)
+                )))
             }
         }
     }
 
-    pub async fn consult(&self, name: &str, consult: &Consult, site: &Site) -> Result<Option<Answer>, Failure> {
+    pub async fn consult(
+        &self,
+        name: &str,
+        consult: &Consult,
+        site: &Site,
+    ) -> Result<Option<Answer>, Failure> {
         let context = site.context(site.idempotency_key(&format!("{}.{}", site.task, consult.key)));
         macro_rules! ask {
             ($method:ident, $request:expr) => {{
                 let mut request = $request.clone();
                 (request.context, request.name) = (Some(context), name.to_owned());
-                let ask = |mut client: Client, request| async move { client.$method(request).await };
+                let ask =
+                    |mut client: Client, request| async move { client.$method(request).await };
                 let answered = self.send(request, site, self.source.timeout(), ask).await;
                 answered.map_err(|status| Code::ExtensionFailed.because(describe(&status)))
             }};
@@ -105,19 +139,32 @@ impl Extension {
             Question::AfterModel(request) => ask!(after_model, request).map(|_| None)?,
             Question::OnHandoff(request) => ask!(on_handoff, request).map(|_| None)?,
             Question::OnRunEnd(request) => ask!(on_run_end, request).map(|_| None)?,
-            Question::BeforeTool(request) => ask!(before_tool, request)?.action.map(|action| match action {
-                before_tool_response::Action::Deny(reason) => Answer::Refusal(reason),
-                before_tool_response::Action::ArgumentsJson(arguments) => Answer::Text(arguments),
-                before_tool_response::Action::Result(result) => Answer::Result(crate::within_limit(result)),
-            }),
-            Question::AfterTool(request) => {
-                ask!(after_tool, request)?.result.map(crate::within_limit).map(Answer::Text)
+            Question::BeforeTool(request) => {
+                ask!(before_tool, request)?
+                    .action
+                    .map(|action| match action {
+                        before_tool_response::Action::Deny(reason) => Answer::Refusal(reason),
+                        before_tool_response::Action::ArgumentsJson(arguments) => {
+                            Answer::Text(arguments)
+                        }
+                        before_tool_response::Action::Result(result) => {
+                            Answer::Result(crate::within_limit(result))
+                        }
+                    })
             }
+            Question::AfterTool(request) => ask!(after_tool, request)?
+                .result
+                .map(crate::within_limit)
+                .map(Answer::Text),
             Question::FilterInput(request) => Some(Answer::Filtered(ask!(filter_input, request)?)),
-            Question::CheckGuardrail(request) => ask!(check_guardrail, request)?.action.map(|action| match action {
-                check_guardrail_response::Action::Block(reason) => Answer::Refusal(reason),
-                check_guardrail_response::Action::Rewrite(text) => Answer::Text(text),
-            }),
+            Question::CheckGuardrail(request) => {
+                ask!(check_guardrail, request)?
+                    .action
+                    .map(|action| match action {
+                        check_guardrail_response::Action::Block(reason) => Answer::Refusal(reason),
+                        check_guardrail_response::Action::Rewrite(text) => Answer::Text(text),
+                    })
+            }
             Question::EvaluateCondition(request) => {
                 let evaluated = ask!(evaluate_condition, request).inspect_err(|failure| {
                     let whose = &self.source.name;
@@ -129,7 +176,9 @@ impl Extension {
                 Some(Answer::Text(evaluated?.value_json))
             }
             Question::ListCatalog(request) => Some(Answer::Listed(ask!(list_catalog, request)?)),
-            Question::ResolveAgent(request) => ask!(resolve_agent, request)?.definition_json.map(Answer::Text),
+            Question::ResolveAgent(request) => ask!(resolve_agent, request)?
+                .definition_json
+                .map(Answer::Text),
             Question::Recall(_) | Question::Evaluate(..) => None,
         })
     }
@@ -153,19 +202,32 @@ impl Extension {
             let deadline = Instant::now() + limit;
             let mut request = Request::new(message.clone());
             request.set_timeout(limit);
-            let bearer = token.as_ref().map(|token| ("authorization", format!("Bearer {}", token.expose_secret())));
+            let bearer = token
+                .as_ref()
+                .map(|token| ("authorization", format!("Bearer {}", token.expose_secret())));
             for (name, value) in site.trace_context().chain(bearer) {
                 request.metadata_mut().insert(
                     name,
-                    value.parse().map_err(|_| Status::failed_precondition(format!("`{name}` is not ASCII")))?,
+                    value.parse().map_err(|_| {
+                        Status::failed_precondition(format!("`{name}` is not ASCII"))
+                    })?,
                 );
             }
-            match timeout_at(deadline, ask(client.clone(), request)).await.map_err(|_| late())? {
+            match timeout_at(deadline, ask(client.clone(), request))
+                .await
+                .map_err(|_| late())?
+            {
                 Ok(response) => return Ok(response.into_inner()),
-                Err(status) if retinue_mesh::never_connected(&status) && Instant::now() < give_up => {}
-                Err(_) if Instant::now() + Duration::from_millis(5) >= deadline => return Err(late()),
+                Err(status)
+                    if retinue_mesh::never_connected(&status) && Instant::now() < give_up => {}
+                Err(_) if Instant::now() + Duration::from_millis(5) >= deadline => {
+                    return Err(late());
+                }
                 Err(status) => {
-                    return Err(Status::new(status.code(), web::redact(status.message().to_owned(), token.as_ref())));
+                    return Err(Status::new(
+                        status.code(),
+                        web::redact(status.message().to_owned(), token.as_ref()),
+                    ));
                 }
             }
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -179,15 +241,20 @@ impl Extension {
         let connect = || {
             let url = match address {
                 Address::Fixed(url) => url.origin().ascii_serialization(),
-                Address::Named(variable) => {
-                    env::var(variable).map_err(|_| format!("the environment variable {variable} is not set"))?
-                }
+                Address::Named(variable) => env::var(variable)
+                    .map_err(|_| format!("the environment variable {variable} is not set"))?,
             };
-            let unusable = |_| "its URL is not usable; write it like http://127.0.0.1:50051".to_owned();
-            Ok(Client::new(retinue_mesh::connect_outside(url.trim()).map_err(unusable)?)
-                .max_decoding_message_size(MAX_RESPONSE_BYTES))
+            let unusable =
+                |_| "its URL is not usable; write it like http://127.0.0.1:50051".to_owned();
+            Ok(
+                Client::new(retinue_mesh::connect_outside(url.trim()).map_err(unusable)?)
+                    .max_decoding_message_size(MAX_RESPONSE_BYTES),
+            )
         };
-        Ok((self.client.get_or_init(connect).clone()?, token.as_ref().map(Secret::reveal).transpose()?))
+        Ok((
+            self.client.get_or_init(connect).clone()?,
+            token.as_ref().map(Secret::reveal).transpose()?,
+        ))
     }
 }
 

@@ -29,8 +29,8 @@ impl ListingCache {
         self.0.as_ref()?.0.as_ref().ok().cloned()
     }
 
-    /// Awaits `ask` only if the last listing has run out. While the source is away its last list stands, so that only
-    /// calls to it fail and not whole runs.
+    /// Awaits `ask` only if the last listing has run out. While the source is away its last list
+    /// stands, so that only calls to it fail and not whole runs.
     pub async fn get(
         &mut self,
         source: &Arc<Source>,
@@ -41,24 +41,35 @@ impl ListingCache {
         {
             return listing.clone();
         }
-        let asked =
-            timeout(source.timeout(), ask).await.unwrap_or_else(|_| Err("it did not answer in time".to_owned()));
+        let asked = timeout(source.timeout(), ask)
+            .await
+            .unwrap_or_else(|_| Err("it did not answer in time".to_owned()));
         let listing = match (asked, self.0.take()) {
             (Err(cause), Some((Ok(last), _))) => {
                 tracing::warn!("cannot list the tools of `{}`: {cause}", source.name);
                 Ok(last)
             }
-            (asked, _) => asked.and_then(|listed| adopt(source, listed)).map_err(|cause| {
-                Code::ToolSourceFailed.because(format!("cannot use the tools of `{}`: {cause}", source.name))
-            }),
+            (asked, _) => asked
+                .and_then(|listed| adopt(source, listed))
+                .map_err(|cause| {
+                    Code::ToolSourceFailed.because(format!(
+                        "cannot use the tools of `{}`: {cause}",
+                        source.name
+                    ))
+                }),
         };
-        let life = if listing.is_ok() { FRESH_FOR } else { FAILED_FOR };
+        let life = if listing.is_ok() {
+            FRESH_FOR
+        } else {
+            FAILED_FOR
+        };
         self.0 = Some((listing.clone(), Instant::now() + life));
         listing
     }
 }
 
-/// In the order of their names, so that prompts stay the same whatever order a source lists them in.
+/// In the order of their names, so that prompts stay the same whatever order a source lists them
+/// in.
 fn adopt(source: &Arc<Source>, mut listed: Vec<Listed>) -> Result<Vec<Arc<Tool>>, String> {
     source.check_settings(&listed)?;
     listed.sort_by(|left, right| left.name.cmp(&right.name));
@@ -68,7 +79,9 @@ fn adopt(source: &Arc<Source>, mut listed: Vec<Listed>) -> Result<Vec<Arc<Tool>>
         let name = format!("{}/{}", source.name, tool.name.escape_debug());
         match source.adopt(tool) {
             Ok(tool) => tools.push(Arc::new(tool)),
-            Err(cause) => tracing::warn!("leaving out `{name}`, whose schema is not usable: {cause}"),
+            Err(cause) => {
+                tracing::warn!("leaving out `{name}`, whose schema is not usable: {cause}")
+            }
         }
     }
     Ok(tools)

@@ -1,4 +1,5 @@
-//! MCP servers. A server can keep state, so callers who must not mix each get an instance of their own.
+//! MCP servers. A server can keep state, so callers who must not mix each get an instance of their
+//! own.
 
 mod connection;
 mod pool;
@@ -30,7 +31,8 @@ pub(crate) struct Server {
     source: Arc<Source>,
     settings: Arc<McpServer>,
     instances: Arc<Pool<InstanceKey, Instance>>,
-    /// What an instance lists before its first call. It knows nothing of any caller then, so all can use this list.
+    /// What an instance lists before its first call. It knows nothing of any caller then, so all
+    /// can use this list.
     common_listing: Mutex<ListingCache>,
 }
 
@@ -61,20 +63,33 @@ pub(crate) struct Reservation {
 
 impl Server {
     pub fn new(source: Arc<Source>, settings: Arc<McpServer>) -> Self {
-        let idle_timeout = (settings.isolation != Isolation::Shared).then_some(settings.idle_timeout);
+        let idle_timeout =
+            (settings.isolation != Isolation::Shared).then_some(settings.idle_timeout);
         let instances = Pool::new(settings.max_instances, idle_timeout);
-        Self { source, settings, instances, common_listing: Mutex::default() }
+        Self {
+            source,
+            settings,
+            instances,
+            common_listing: Mutex::default(),
+        }
     }
 
     pub async fn tools(&self, site: &Site, sandboxed: bool) -> Listing {
         let key = self.key(site, sandboxed);
-        let called_instance = || self.instances.get(&key).filter(|instance| instance.was_called());
+        let called_instance = || {
+            self.instances
+                .get(&key)
+                .filter(|instance| instance.was_called())
+        };
         if let Some(instance) = called_instance() {
             return self.own_tools(&instance, &key, site).await;
         }
         let mut common = self.common_listing.lock().await;
         // A fresher list is not worth a wait, or another caller's state.
-        if let Some(tools) = common.last_tools().filter(|_| !self.instances.has_room_for(&key)) {
+        if let Some(tools) = common
+            .last_tools()
+            .filter(|_| !self.instances.has_room_for(&key))
+        {
             return Ok(tools);
         }
         let mut refreshed = common.clone();
@@ -101,11 +116,17 @@ impl Server {
         own.get(&self.source, self.list(instance, key, site)).await
     }
 
-    async fn list(&self, instance: &Instance, key: &InstanceKey, site: &Site) -> Result<Vec<Listed>, String> {
+    async fn list(
+        &self,
+        instance: &Instance,
+        key: &InstanceKey,
+        site: &Site,
+    ) -> Result<Vec<Listed>, String> {
         self.connect(instance, key, site).await?.list_tools().await
     }
 
-    /// Waits for the caller's instance to be running and to have a place. Only its start has a time limit.
+    /// Waits for the caller's instance to be running and to have a place. Only its start has a time
+    /// limit.
     pub async fn reserve(&self, call: &ToolCall, site: &Site) -> Result<Reservation, Failure> {
         let key = self.key(site, call.sandboxed);
         let instance = self.instances.acquire(&key).await;
@@ -113,12 +134,26 @@ impl Server {
         let connected = timeout(call.tool.timeout, self.connect(&instance, &key, site)).await;
         let connection = connected
             .unwrap_or_else(|_| Err(format!("it did not start within {:?}", call.tool.timeout)))
-            .map_err(|cause| failed(format!("MCP server `{}` is not available: {cause}", self.source.name)))?;
-        Ok(Reservation { instance, connection, _place: place })
+            .map_err(|cause| {
+                failed(format!(
+                    "MCP server `{}` is not available: {cause}",
+                    self.source.name
+                ))
+            })?;
+        Ok(Reservation {
+            instance,
+            connection,
+            _place: place,
+        })
     }
 
     /// Starts or reaches the server, again if it has gone since.
-    async fn connect(&self, instance: &Instance, key: &InstanceKey, site: &Site) -> Result<Arc<Connection>, String> {
+    async fn connect(
+        &self,
+        instance: &Instance,
+        key: &InstanceKey,
+        site: &Site,
+    ) -> Result<Arc<Connection>, String> {
         let mut current = instance.connection.lock().await;
         current.take_if(|connection| !connection.is_usable());
         if let Some(connection) = &*current {
@@ -134,7 +169,10 @@ impl Server {
             McpEndpoint::Stdio(command) => sandboxed || command.sandbox,
             McpEndpoint::Http(_) => false,
         };
-        let mut key = InstanceKey { sandboxed, ..InstanceKey::default() };
+        let mut key = InstanceKey {
+            sandboxed,
+            ..InstanceKey::default()
+        };
         if self.settings.isolation == Isolation::Shared {
             return key;
         }
@@ -180,6 +218,9 @@ impl Reservation {
         permit: Permit,
     ) -> Result<String, Failure> {
         self.instance.was_called.store(true, Ordering::SeqCst);
-        self.connection.call_tool(server, name, call, site, permit).await.map_err(failed)
+        self.connection
+            .call_tool(server, name, call, site, permit)
+            .await
+            .map_err(failed)
     }
 }

@@ -14,7 +14,10 @@ use crate::Site;
 const SEARCH_RESULTS: u32 = 50;
 
 fn argument(call: &ToolCall, key: &str) -> String {
-    serde_json::from_str::<Value>(&call.arguments).unwrap_or_default()[key].as_str().unwrap_or_default().to_owned()
+    serde_json::from_str::<Value>(&call.arguments).unwrap_or_default()[key]
+        .as_str()
+        .unwrap_or_default()
+        .to_owned()
 }
 
 pub(crate) async fn remember(
@@ -25,11 +28,17 @@ pub(crate) async fn remember(
     site: &Site,
     _: Permit,
 ) -> Result<String, Failure> {
-    let memory = Some(Memory { text: argument(call, "text") });
+    let memory = Some(Memory {
+        text: argument(call, "text"),
+    });
     rpc!(
         store,
         remember,
-        RememberRequest { shelf: shelf(&site.run, slot, scope), id: site.idempotency_key(&call.id), memory }
+        RememberRequest {
+            shelf: shelf(&site.run, slot, scope),
+            id: site.idempotency_key(&call.id),
+            memory
+        }
     )
     .await?;
     Ok("Remembered.".to_owned())
@@ -42,8 +51,11 @@ pub(crate) async fn search(
     call: &ToolCall,
     site: &Site,
 ) -> Result<String, Failure> {
-    let request =
-        RecallRequest { shelf: shelf(&site.run, slot, scope), query: argument(call, "query"), limit: SEARCH_RESULTS };
+    let request = RecallRequest {
+        shelf: shelf(&site.run, slot, scope),
+        query: argument(call, "query"),
+        limit: SEARCH_RESULTS,
+    };
     Ok(Some(recall(store, request).await?)
         .filter(|items| !items.is_empty())
         .unwrap_or_else(|| "Nothing matches.".to_owned()))
@@ -51,6 +63,17 @@ pub(crate) async fn search(
 
 /// An item to a line, so that none can pass for another part of a prompt.
 pub(crate) async fn recall(store: &Store, request: RecallRequest) -> Result<String, Failure> {
-    let line = |memory: &Memory| format!("- {}", memory.text.split_whitespace().collect::<Vec<_>>().join(" "));
-    Ok(rpc!(store, recall, request).await?.memories.iter().map(line).collect::<Vec<_>>().join("\n"))
+    let line = |memory: &Memory| {
+        format!(
+            "- {}",
+            memory.text.split_whitespace().collect::<Vec<_>>().join(" ")
+        )
+    };
+    Ok(rpc!(store, recall, request)
+        .await?
+        .memories
+        .iter()
+        .map(line)
+        .collect::<Vec<_>>()
+        .join("\n"))
 }

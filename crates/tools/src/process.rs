@@ -1,4 +1,5 @@
-//! Starting a program: with no shell, with only the environment that it is given, and perhaps in a sandbox.
+//! Starting a program: with no shell, with only the environment that it is given, and perhaps in a
+//! sandbox.
 
 use std::{
     env,
@@ -13,8 +14,17 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Child;
 
 /// What programs and their libraries need, read-only. Not all of `/etc`, which holds secrets.
-const SYSTEM: [&str; 9] =
-    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime"];
+const SYSTEM: [&str; 9] = [
+    "/usr",
+    "/bin",
+    "/sbin",
+    "/lib",
+    "/lib32",
+    "/lib64",
+    "/etc/alternatives",
+    "/etc/ld.so.cache",
+    "/etc/localtime",
+];
 
 /// A sandboxed program's own folder, which is in memory and ends with it.
 const PRIVATE: &str = "/sandbox";
@@ -25,7 +35,9 @@ pub(crate) struct Group(Option<Pid>);
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.0.into_iter().for_each(|group| kill_process_group(group, Signal::KILL).unwrap_or_default());
+        self.0
+            .into_iter()
+            .for_each(|group| kill_process_group(group, Signal::KILL).unwrap_or_default());
     }
 }
 
@@ -36,15 +48,26 @@ pub(crate) fn start(
     more_env: impl IntoIterator<Item = (&'static str, String)>,
     _: Permit,
 ) -> Result<(Child, Group), String> {
-    let program = locate(&command.program, &command.folder)
-        .ok_or_else(|| format!("Cannot run `{}`: there is no such program.", command.program))?;
-    let mut process =
-        if sandboxed || command.sandbox { sandbox(command, &program)? } else { tokio::process::Command::new(program) };
+    let program = locate(&command.program, &command.folder).ok_or_else(|| {
+        format!(
+            "Cannot run `{}`: there is no such program.",
+            command.program
+        )
+    })?;
+    let mut process = if sandboxed || command.sandbox {
+        sandbox(command, &program)?
+    } else {
+        tokio::process::Command::new(program)
+    };
     let child = process
         .args(&command.arguments)
         .current_dir(&command.folder)
         .env_clear()
-        .envs(command.variables().filter_map(|name| Some((name, env::var_os(name)?))))
+        .envs(
+            command
+                .variables()
+                .filter_map(|name| Some((name, env::var_os(name)?))),
+        )
         .envs(more_env)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -61,7 +84,9 @@ fn locate(program: &str, folder: &Path) -> Option<PathBuf> {
     if program.contains('/') {
         return Some(folder.join(program)).filter(|file| file.is_file());
     }
-    env::split_paths(&env::var_os("PATH")?).map(|place| place.join(program)).find(|file| file.is_file())
+    env::split_paths(&env::var_os("PATH")?)
+        .map(|place| place.join(program))
+        .find(|file| file.is_file())
 }
 
 /// If bubblewrap cannot set any of this up it fails, and the program never starts.
@@ -86,15 +111,26 @@ fn sandbox(command: &Command, program: &Path) -> Result<tokio::process::Command,
         bwrap.args(["--ro-bind-try", path, path]);
     }
     for path in &command.readable {
-        // Joining keeps an absolute path as it is, and puts a relative one where the program will look for it.
-        bwrap.arg("--ro-bind").arg(command.folder.join(path)).arg(Path::new(PRIVATE).join(path));
+        // Joining keeps an absolute path as it is, and puts a relative one where the program will
+        // look for it.
+        bwrap
+            .arg("--ro-bind")
+            .arg(command.folder.join(path))
+            .arg(Path::new(PRIVATE).join(path));
     }
     let is_visible = |folder: &Path| program.starts_with(folder);
-    if !SYSTEM.iter().map(Path::new).chain(command.readable.iter().map(PathBuf::as_path)).any(is_visible) {
+    if !SYSTEM
+        .iter()
+        .map(Path::new)
+        .chain(command.readable.iter().map(PathBuf::as_path))
+        .any(is_visible)
+    {
         bwrap.arg("--ro-bind").args([program, program]);
     }
     // Both are in memory, and have no size limit.
     bwrap.args(["--remount-ro", "/dev", "--remount-ro", "/"]);
-    bwrap.args(["--chdir", PRIVATE, "--"].map(OsString::from)).arg(program);
+    bwrap
+        .args(["--chdir", PRIVATE, "--"].map(OsString::from))
+        .arg(program);
     Ok(bwrap)
 }

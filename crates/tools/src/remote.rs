@@ -22,43 +22,81 @@ use crate::{MAX_OUTPUT_BYTES, Site};
 /// A cancellation waits this long for the remote to hear of it.
 const ABANDON_PATIENCE: Duration = Duration::from_secs(3);
 
-/// Makes one request, and waits for the remote run to end or pause. Dropping the future aborts the request.
+/// Makes one request, and waits for the remote run to end or pause. Dropping the future aborts the
+/// request.
 pub async fn call(call: &RemoteCall, site: &Site) -> RemoteReply {
     let starts_a_task = matches!(call.request, RemoteRequest::Message(_))
-        && call.agent.remote().is_some_and(|remote| remote.protocol == Protocol::A2a);
+        && call
+            .agent
+            .remote()
+            .is_some_and(|remote| remote.protocol == Protocol::A2a);
     if !starts_a_task {
         return exchange(call, site).await;
     }
     // Hanging up would not stop the task, and only the reply tells which one to cancel.
     let (call, site, (sender, reply)) = (call.clone(), site.clone(), oneshot::channel());
     tokio::spawn(async move {
-        let Some(reply) = site.lease.run(exchange(&call, &site)).await else { return };
-        if let Err(RemoteReply { attached: Some(attached), end: Ok(RemoteEnd::Accepted), .. }) = sender.send(reply) {
-            let request = RemoteRequest::Abandon { remote_id: attached.task_id.clone() };
-            exchange(&RemoteCall { attached, request, ..call }, &site).await;
+        let Some(reply) = site.lease.run(exchange(&call, &site)).await else {
+            return;
+        };
+        if let Err(RemoteReply {
+            attached: Some(attached),
+            end: Ok(RemoteEnd::Accepted),
+            ..
+        }) = sender.send(reply)
+        {
+            let request = RemoteRequest::Abandon {
+                remote_id: attached.task_id.clone(),
+            };
+            exchange(
+                &RemoteCall {
+                    attached,
+                    request,
+                    ..call
+                },
+                &site,
+            )
+            .await;
         }
     });
-    reply.await.unwrap_or_else(|_| ended(Err(failed("the request broke off"))))
+    reply
+        .await
+        .unwrap_or_else(|_| ended(Err(failed("the request broke off"))))
 }
 
 async fn exchange(call: &RemoteCall, site: &Site) -> RemoteReply {
-    let Some(remote) = call.agent.remote() else { return ended(Err(failed("the agent is not remote"))) };
+    let Some(remote) = call.agent.remote() else {
+        return ended(Err(failed("the agent is not remote")));
+    };
     let exchange = async {
         let token = remote.target.token.as_ref().map(Secret::reveal).transpose();
-        let link = Link { remote, site, token: token.map_err(|cause| Code::RemoteUnauthorized.because(cause))? };
+        let link = Link {
+            remote,
+            site,
+            token: token.map_err(|cause| Code::RemoteUnauthorized.because(cause))?,
+        };
         match remote.protocol {
             Protocol::Chat => chat::exchange(&link, call).await,
             Protocol::A2a => a2a::exchange(&link, call).await,
         }
     };
-    let patience = if let RemoteRequest::Abandon { .. } = call.request { ABANDON_PATIENCE } else { remote.timeout };
-    let exchanged =
-        timeout(patience, exchange).await.unwrap_or_else(|_| Err(failed(format!("no answer within {patience:?}"))));
+    let patience = if let RemoteRequest::Abandon { .. } = call.request {
+        ABANDON_PATIENCE
+    } else {
+        remote.timeout
+    };
+    let exchanged = timeout(patience, exchange)
+        .await
+        .unwrap_or_else(|_| Err(failed(format!("no answer within {patience:?}"))));
     exchanged.unwrap_or_else(|failure| ended(Err(failure)))
 }
 
 fn ended(end: Result<RemoteEnd, Failure>) -> RemoteReply {
-    RemoteReply { end, usage: None, attached: None }
+    RemoteReply {
+        end,
+        usage: None,
+        attached: None,
+    }
 }
 
 fn failed(cause: impl AsRef<str>) -> Failure {
@@ -78,17 +116,33 @@ struct Link<'a> {
 impl Link<'_> {
     /// The configured headers, the trace and the token.
     fn headers(&self) -> Result<reqwest::header::HeaderMap, Failure> {
-        let bearer =
-            self.token.as_ref().map(|token| ("authorization".to_owned(), format!("Bearer {}", token.expose_secret())));
-        let trace = self.site.trace_context().map(|(name, value)| (name.to_owned(), value));
+        let bearer = self.token.as_ref().map(|token| {
+            (
+                "authorization".to_owned(),
+                format!("Bearer {}", token.expose_secret()),
+            )
+        });
+        let trace = self
+            .site
+            .trace_context()
+            .map(|(name, value)| (name.to_owned(), value));
         let header = |(name, value): (String, String)| {
             let mut value = reqwest::header::HeaderValue::try_from(value).ok()?;
             value.set_sensitive(name == "authorization");
             Some((name.parse().ok()?, value))
         };
-        let headers: Option<_> =
-            self.remote.target.headers.iter().cloned().chain(trace).chain(bearer).map(header).collect();
-        headers.ok_or_else(|| Code::RemoteUnauthorized.because("the token cannot be sent in a header"))
+        let headers: Option<_> = self
+            .remote
+            .target
+            .headers
+            .iter()
+            .cloned()
+            .chain(trace)
+            .chain(bearer)
+            .map(header)
+            .collect();
+        headers
+            .ok_or_else(|| Code::RemoteUnauthorized.because("the token cannot be sent in a header"))
     }
 
     /// A POST of `body`, or without one a GET.
@@ -120,18 +174,32 @@ impl Link<'_> {
         web::redact(text, self.token.as_ref())
     }
 
-    /// All that a remote says comes in here, so that the token is gone before any of it is kept or cut.
+    /// All that a remote says comes in here, so that the token is gone before any of it is kept or
+    /// cut.
     fn parse(&self, text: String) -> Result<Value, Failure> {
-        serde_json::from_str(&self.redact(text)).map_err(|_| failed("it sent something that is not JSON"))
+        serde_json::from_str(&self.redact(text))
+            .map_err(|_| failed("it sent something that is not JSON"))
     }
 }
 
-fn answered(reason: FinishReason, text: String, object: Option<&Value>) -> Result<RemoteEnd, Failure> {
-    let object_json = object.filter(|object| !object.is_null()).map(Value::to_string);
+fn answered(
+    reason: FinishReason,
+    text: String,
+    object: Option<&Value>,
+) -> Result<RemoteEnd, Failure> {
+    let object_json = object
+        .filter(|object| !object.is_null())
+        .map(Value::to_string);
     if text.len().max(object_json.as_ref().map_or(0, String::len)) > MAX_OUTPUT_BYTES {
-        return Err(failed(format!("the answer is over the limit of {MAX_OUTPUT_BYTES} bytes")));
+        return Err(failed(format!(
+            "the answer is over the limit of {MAX_OUTPUT_BYTES} bytes"
+        )));
     }
-    Ok(RemoteEnd::Answered { reason, text, object_json })
+    Ok(RemoteEnd::Answered {
+        reason,
+        text,
+        object_json,
+    })
 }
 
 /// A decision in the chat protocol's JSON, which Retinue also takes over A2A.
@@ -150,22 +218,43 @@ fn verdict(kind: ApprovalKind, decision: &Decision) -> Value {
 /// An approval in the chat protocol's JSON, likewise.
 fn read_ask(event: &Value) -> Option<RemoteAsk> {
     let texts = |list: &Value| {
-        list.as_array().into_iter().flatten().filter_map(Value::as_str).map(str::to_owned).collect::<Vec<_>>()
+        list.as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .map(str::to_owned)
+            .collect::<Vec<_>>()
     };
-    let kinds = [ApprovalKind::Question, ApprovalKind::Caller, ApprovalKind::OutcomeUnknown];
-    let kind = kinds.into_iter().find(|kind| event["kind"] == kind.word()).unwrap_or(ApprovalKind::Tool);
+    let kinds = [
+        ApprovalKind::Question,
+        ApprovalKind::Caller,
+        ApprovalKind::OutcomeUnknown,
+    ];
+    let kind = kinds
+        .into_iter()
+        .find(|kind| event["kind"] == kind.word())
+        .unwrap_or(ApprovalKind::Tool);
     let question = (kind == ApprovalKind::Question).then(|| Question {
-        text: event["question"]["text"].as_str().unwrap_or_default().to_owned(),
+        text: event["question"]["text"]
+            .as_str()
+            .unwrap_or_default()
+            .to_owned(),
         options: texts(&event["question"]["options"]),
         allow_free_text: event["question"]["allowFreeText"] != false,
     });
     // The id becomes a segment of a URL, where dots alone would climb out of the path.
-    let remote_id = event["approvalId"].as_str().filter(|id| !id.trim_matches('.').is_empty() && id.len() <= 512)?;
+    let remote_id = event["approvalId"]
+        .as_str()
+        .filter(|id| !id.trim_matches('.').is_empty() && id.len() <= 512)?;
     (event.to_string().len() <= MAX_OUTPUT_BYTES).then(|| RemoteAsk {
         remote_id: remote_id.to_owned(),
         kind,
         tool_name: event["toolName"].as_str().unwrap_or_default().to_owned(),
-        arguments_json: if event["args"].is_null() { "{}".to_owned() } else { event["args"].to_string() },
+        arguments_json: if event["args"].is_null() {
+            "{}".to_owned()
+        } else {
+            event["args"].to_string()
+        },
         question,
         subagent_path: texts(&event["subagentPath"]),
         roles: texts(&event["roles"]),

@@ -9,16 +9,30 @@ use serde_json::Value;
 use url::Url;
 
 /// Variables that describe the machine. Programs print their values for good reasons.
-const ORDINARY: [&str; 11] =
-    ["PATH", "HOME", "USER", "LOGNAME", "SHELL", "PWD", "TMPDIR", "TERM", "TZ", "LANG", "LANGUAGE"];
+const ORDINARY: [&str; 11] = [
+    "PATH", "HOME", "USER", "LOGNAME", "SHELL", "PWD", "TMPDIR", "TERM", "TZ", "LANG", "LANGUAGE",
+];
 /// A shorter value, such as `1` or `debug`, would be found all over ordinary output.
 const MIN_BYTES: usize = 8;
 /// A variable with one of these words in its name is a secret even if it is short.
-const SECRET_WORDS: [&str; 11] =
-    ["KEY", "TOKEN", "SECRET", "PASS", "PASSWORD", "PASSWD", "PWD", "PIN", "AUTH", "CREDENTIAL", "CREDENTIALS"];
+const SECRET_WORDS: [&str; 11] = [
+    "KEY",
+    "TOKEN",
+    "SECRET",
+    "PASS",
+    "PASSWORD",
+    "PASSWD",
+    "PWD",
+    "PIN",
+    "AUTH",
+    "CREDENTIAL",
+    "CREDENTIALS",
+];
 const MIN_NAMED_BYTES: usize = 4;
 /// As in `USE_AUTH=true`.
-const SWITCHES: [&str; 8] = ["true", "false", "True", "False", "TRUE", "FALSE", "none", "null"];
+const SWITCHES: [&str; 8] = [
+    "true", "false", "True", "False", "TRUE", "FALSE", "none", "null",
+];
 
 #[derive(Default)]
 pub(crate) struct Secrets(Vec<SecretString>);
@@ -29,7 +43,12 @@ impl Secrets {
     }
 
     pub fn of_command(command: &Command) -> Self {
-        Self::of_variables(command.env.iter().filter_map(|name| Some((name.as_str(), env::var(name).ok()?))))
+        Self::of_variables(
+            command
+                .env
+                .iter()
+                .filter_map(|name| Some((name.as_str(), env::var(name).ok()?))),
+        )
     }
 
     fn of_variables<'a>(variables: impl IntoIterator<Item = (&'a str, String)>) -> Self {
@@ -65,16 +84,30 @@ impl Secrets {
 /// A value, and the parts of it that a program may print by themselves.
 fn collect(name: &str, value: &str, secrets: &mut Vec<String>) {
     let value = value.trim();
-    let min_bytes = if is_named_secret(name) { MIN_NAMED_BYTES } else { MIN_BYTES };
+    let min_bytes = if is_named_secret(name) {
+        MIN_NAMED_BYTES
+    } else {
+        MIN_BYTES
+    };
     // By the line, so that a key is found however its line ends are written.
-    let lines = value.lines().map(str::trim).filter(|line| line.len() >= min_bytes && !SWITCHES.contains(line));
+    let lines = value
+        .lines()
+        .map(str::trim)
+        .filter(|line| line.len() >= min_bytes && !SWITCHES.contains(line));
     secrets.extend(lines.map(str::to_owned));
-    if let Some(token) = value.strip_prefix("Bearer ").or(value.strip_prefix("Basic ")) {
+    if let Some(token) = value
+        .strip_prefix("Bearer ")
+        .or(value.strip_prefix("Basic "))
+    {
         collect(name, token, secrets);
     }
     if let Ok(url) = Url::parse(value) {
         if let Some(password) = url.password() {
-            collect("PASSWORD", &percent_encoding::percent_decode_str(password).decode_utf8_lossy(), secrets);
+            collect(
+                "PASSWORD",
+                &percent_encoding::percent_decode_str(password).decode_utf8_lossy(),
+                secrets,
+            );
         }
         for (key, part) in url.query_pairs().filter(|(key, _)| is_named_secret(key)) {
             collect(&key, &part, secrets);
@@ -92,7 +125,9 @@ fn collect(name: &str, value: &str, secrets: &mut Vec<String>) {
 }
 
 fn is_named_secret(name: &str) -> bool {
-    name.to_uppercase().split(['_', '-']).any(|part| SECRET_WORDS.iter().any(|word| part.ends_with(word)))
+    name.to_uppercase()
+        .split(['_', '-'])
+        .any(|part| SECRET_WORDS.iter().any(|word| part.ends_with(word)))
 }
 
 #[cfg(test)]
@@ -100,20 +135,37 @@ mod tests {
     use super::*;
 
     fn secrets(variables: &[(&'static str, &str)]) -> Secrets {
-        Secrets::of_variables(variables.iter().map(|(name, value)| (*name, (*value).to_owned())))
+        Secrets::of_variables(
+            variables
+                .iter()
+                .map(|(name, value)| (*name, (*value).to_owned())),
+        )
     }
 
     #[test]
     fn a_password_and_the_lines_of_a_key_are_found_by_themselves() {
-        let secrets = secrets(&[("DB_URL", "postgres://app:hun%40ter@db/app"), ("CERT", "first-line\nsecond-line")]);
+        let secrets = secrets(&[
+            ("DB_URL", "postgres://app:hun%40ter@db/app"),
+            ("CERT", "first-line\nsecond-line"),
+        ]);
         let said = r"postgres://app:hun%40ter@db/app refused hun@ter and first-line\nsecond-line";
-        assert_eq!(secrets.redact(said.to_owned()), r"[redacted] refused [redacted] and [redacted]\n[redacted]");
+        assert_eq!(
+            secrets.redact(said.to_owned()),
+            r"[redacted] refused [redacted] and [redacted]\n[redacted]"
+        );
     }
 
     #[test]
     fn ordinary_and_short_values_stay_unless_their_name_says_secret() {
-        let secrets = secrets(&[("HOME", "/home/someone"), ("MODE", "debug"), ("PGPASSWORD", "s3cr")]);
-        assert_eq!(secrets.redact("/home/someone debug s3cr".to_owned()), "/home/someone debug [redacted]");
+        let secrets = secrets(&[
+            ("HOME", "/home/someone"),
+            ("MODE", "debug"),
+            ("PGPASSWORD", "s3cr"),
+        ]);
+        assert_eq!(
+            secrets.redact("/home/someone debug s3cr".to_owned()),
+            "/home/someone debug [redacted]"
+        );
     }
 
     #[test]
@@ -123,21 +175,35 @@ mod tests {
             ("AUTH_HEADER", "Bearer tok_1"),
             ("PLAN", "Basic plan"),
             ("FEED", "https://feed.example/v1?format=json&api_key=key_2"),
-            ("ACCOUNT", r#"{"type": "service", "login": {"private_key": "line_3\nline_4"}}"#),
+            (
+                "ACCOUNT",
+                r#"{"type": "service", "login": {"private_key": "line_3\nline_4"}}"#,
+            ),
             ("CACHE_BYPASS", "true"),
         ]);
-        let clean = secrets.redact("hunter2 tok_1 key_2 line_3 line_4 plan json service true".to_owned());
+        let clean =
+            secrets.redact("hunter2 tok_1 key_2 line_3 line_4 plan json service true".to_owned());
         assert_eq!(clean, "[redacted] ".repeat(5) + "plan json service true");
     }
 
     #[test]
     fn secrets_that_overlap_or_look_escaped_are_removed_whole() {
-        let secrets = secrets(&[("A_KEY", "one-two"), ("B_KEY", "two-three"), ("C_KEY", "abc%25def")]);
-        assert_eq!(secrets.redact("one-two-three, abc%25def".to_owned()), "[redacted], [redacted]");
+        let secrets = secrets(&[
+            ("A_KEY", "one-two"),
+            ("B_KEY", "two-three"),
+            ("C_KEY", "abc%25def"),
+        ]);
+        assert_eq!(
+            secrets.redact("one-two-three, abc%25def".to_owned()),
+            "[redacted], [redacted]"
+        );
     }
 
     #[test]
     fn a_cut_leaves_no_part_of_a_secret() {
-        assert_eq!(secrets(&[("TOKEN", "abcdefghij")]).redact_cut("use abcdefg".to_owned()), "use ");
+        assert_eq!(
+            secrets(&[("TOKEN", "abcdefghij")]).redact_cut("use abcdefg".to_owned()),
+            "use "
+        );
     }
 }

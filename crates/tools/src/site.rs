@@ -22,7 +22,12 @@ pub struct Site {
 
 impl Site {
     pub(crate) fn of_call(self, call_id: Option<&str>) -> Self {
-        let span = self.run.trace.as_ref().zip(call_id).map_or(self.span, |(trace, call_id)| trace.tool_span(call_id));
+        let span = self
+            .run
+            .trace
+            .as_ref()
+            .zip(call_id)
+            .map_or(self.span, |(trace, call_id)| trace.tool_span(call_id));
         Self { span, ..self }
     }
 
@@ -31,17 +36,31 @@ impl Site {
     }
 
     pub(crate) fn traceparent(&self) -> String {
-        self.run.trace.as_ref().map(|trace| trace.traceparent(self.span)).unwrap_or_default()
+        self.run
+            .trace
+            .as_ref()
+            .map(|trace| trace.traceparent(self.span))
+            .unwrap_or_default()
     }
 
     /// The W3C headers, by name.
     pub(crate) fn trace_context(&self) -> impl Iterator<Item = (&'static str, String)> {
-        let state = self.run.trace.as_ref().map(|trace| trace.state.clone()).unwrap_or_default();
-        [("traceparent", self.traceparent()), ("tracestate", state)].into_iter().filter(|(_, value)| !value.is_empty())
+        let state = self
+            .run
+            .trace
+            .as_ref()
+            .map(|trace| trace.state.clone())
+            .unwrap_or_default();
+        [("traceparent", self.traceparent()), ("tracestate", state)]
+            .into_iter()
+            .filter(|(_, value)| !value.is_empty())
     }
 
     pub(crate) fn with_trace(&self, request: reqwest::RequestBuilder) -> reqwest::RequestBuilder {
-        self.trace_context().fold(request, |request, (name, value)| request.header(name, value))
+        self.trace_context()
+            .fold(request, |request, (name, value)| {
+                request.header(name, value)
+            })
     }
 
     pub(crate) fn context(&self, idempotency_key: String) -> CallContext {

@@ -16,7 +16,8 @@ use crate::review::load;
 /// Reading a large inbox again is costly, and only makes up for a replica that is out of reach.
 const REREAD_AFTER: Duration = Duration::from_secs(30);
 
-/// Every pending approval once, and each again once it is settled. With `requested_by`, only that principal's.
+/// Every pending approval once, and each again once it is settled. With `requested_by`, only that
+/// principal's.
 pub(crate) fn watch(
     store: Store,
     feed: &Feed,
@@ -67,9 +68,11 @@ pub(crate) fn watch(
 /// An approval whose record is gone counts as withdrawn.
 async fn settled(store: &Store, tenant: &str, id: String) -> Result<Approval, Failure> {
     match load(store, tenant, &id).await {
-        Err(failure) if failure.code == Code::ApprovalNotFound => {
-            Ok(Approval { id, state: ApprovalState::Withdrawn.into(), ..Approval::default() })
-        }
+        Err(failure) if failure.code == Code::ApprovalNotFound => Ok(Approval {
+            id,
+            state: ApprovalState::Withdrawn.into(),
+            ..Approval::default()
+        }),
         loaded => Ok(loaded?.approval.unwrap_or_default()),
     }
 }

@@ -27,13 +27,21 @@ impl Approvals {
     pub fn start(config: &Config, store: Store, closing: CancellationToken) -> Self {
         spawn_core(
             "the sender of webhooks",
-            webhooks::run(config.webhooks.clone().into_iter().collect(), store.clone(), closing.clone()),
+            webhooks::run(
+                config.webhooks.clone().into_iter().collect(),
+                store.clone(),
+                closing.clone(),
+            ),
         );
         Self::without_webhooks(store, closing)
     }
 
     pub fn without_webhooks(store: Store, closing: CancellationToken) -> Self {
-        Self { feed: Feed::new(&store), store, closing }
+        Self {
+            feed: Feed::new(&store),
+            store,
+            closing,
+        }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -52,20 +60,41 @@ impl ReviewService for Approvals {
     async fn list_inbox(&self, request: Request<ListInboxRequest>) -> Answer<ListInboxResponse> {
         let ListInboxRequest { tenant, filter } = request.into_inner();
         Ok(ListInboxResponse {
-            page: rpc!(self.store, find_approvals, FindApprovalsRequest { tenant, filter }).await?.page,
+            page: rpc!(
+                self.store,
+                find_approvals,
+                FindApprovalsRequest { tenant, filter }
+            )
+            .await?
+            .page,
         }
         .into())
     }
 
-    async fn watch_inbox(&self, request: Request<WatchInboxRequest>) -> Answer<Self::WatchInboxStream> {
-        let WatchInboxRequest { tenant, requested_by } = request.into_inner();
+    async fn watch_inbox(
+        &self,
+        request: Request<WatchInboxRequest>,
+    ) -> Answer<Self::WatchInboxStream> {
+        let WatchInboxRequest {
+            tenant,
+            requested_by,
+        } = request.into_inner();
         let changes = inbox::watch(self.store.clone(), &self.feed, tenant, requested_by);
-        let responses =
-            changes.map_ok(|approval| WatchInboxResponse { approval: Some(approval) }).map_err(Status::from);
-        Ok(responses.take_until(self.closing.clone().cancelled_owned()).boxed().into())
+        let responses = changes
+            .map_ok(|approval| WatchInboxResponse {
+                approval: Some(approval),
+            })
+            .map_err(Status::from);
+        Ok(responses
+            .take_until(self.closing.clone().cancelled_owned())
+            .boxed()
+            .into())
     }
 
     async fn review(&self, request: Request<ReviewRequest>) -> Answer<ReviewResponse> {
-        Ok(ReviewResponse { decided: Some(review::decide(&self.store, request.into_inner()).await?) }.into())
+        Ok(ReviewResponse {
+            decided: Some(review::decide(&self.store, request.into_inner()).await?),
+        }
+        .into())
     }
 }

@@ -4,25 +4,44 @@ use retinue_config::Schema;
 use retinue_mesh::{Store, rpc};
 use retinue_proto::{
     Code, Failure,
-    api::{Approval, ApprovalKind, ApprovalState, DecideApprovalRequest, DecideApprovalResponse, Decision},
+    api::{
+        Approval, ApprovalKind, ApprovalState, DecideApprovalRequest, DecideApprovalResponse,
+        Decision,
+    },
     mesh::{LoadApprovalRequest, RecordDecisionRequest, ReviewRequest, StoredApproval},
 };
 use serde_json::Value;
 
 pub(crate) async fn load(store: &Store, tenant: &str, id: &str) -> Result<StoredApproval, Failure> {
-    let request = LoadApprovalRequest { tenant: tenant.to_owned(), approval_id: id.to_owned() };
-    Ok(rpc!(store, load_approval, request).await?.stored.unwrap_or_default())
+    let request = LoadApprovalRequest {
+        tenant: tenant.to_owned(),
+        approval_id: id.to_owned(),
+    };
+    Ok(rpc!(store, load_approval, request)
+        .await?
+        .stored
+        .unwrap_or_default())
 }
 
-pub(crate) async fn decide(store: &Store, request: ReviewRequest) -> Result<DecideApprovalResponse, Failure> {
+pub(crate) async fn decide(
+    store: &Store,
+    request: ReviewRequest,
+) -> Result<DecideApprovalResponse, Failure> {
     let is_reviewer = request.caller.is_some();
-    let caller = request.caller.or(request.requester).ok_or_else(|| invalid("a caller is required"))?;
+    let caller = request
+        .caller
+        .or(request.requester)
+        .ok_or_else(|| invalid("a caller is required"))?;
     let wanted = request.decision.unwrap_or_default();
     let id = wanted.approval_id.clone();
     let only_pending = !request.pending_in_session.is_empty();
-    let not_pending = || Code::ApprovalNotFound.because(format!("this session has no pending approval {id}"));
+    let not_pending =
+        || Code::ApprovalNotFound.because(format!("this session has no pending approval {id}"));
 
-    let approval = load(store, &caller.tenant, &id).await?.approval.unwrap_or_default();
+    let approval = load(store, &caller.tenant, &id)
+        .await?
+        .approval
+        .unwrap_or_default();
     if !is_reviewer && approval.requested_by != caller.principal {
         return Err(Code::ApprovalNotFound.because(format!("there is no approval {id}")));
     }
@@ -31,14 +50,25 @@ pub(crate) async fn decide(store: &Store, request: ReviewRequest) -> Result<Deci
         return Err(not_pending());
     }
     if !is_reviewer && !approval.kind().needs_answer() {
-        return Err(Code::PermissionDenied.because("deciding this needs a credential with the `approve` scope"));
+        return Err(Code::PermissionDenied
+            .because("deciding this needs a credential with the `approve` scope"));
     }
     approval.check_decider(&caller.principal, &caller.roles)?;
-    let decision = Decision { decided_by: caller.principal, ..interpret(&approval, wanted)? };
+    let decision = Decision {
+        decided_by: caller.principal,
+        ..interpret(&approval, wanted)?
+    };
 
-    let record =
-        RecordDecisionRequest { run_id: approval.run_id, approval_id: id.clone(), decision: Some(decision.clone()) };
-    let recorded = if pending { rpc!(store, record_decision, record).await?.stored } else { None };
+    let record = RecordDecisionRequest {
+        run_id: approval.run_id,
+        approval_id: id.clone(),
+        decision: Some(decision.clone()),
+    };
+    let recorded = if pending {
+        rpc!(store, record_decision, record).await?.stored
+    } else {
+        None
+    };
     let stored = match recorded {
         Some(stored) => stored,
         None if only_pending => return Err(not_pending()),
@@ -47,9 +77,10 @@ pub(crate) async fn decide(store: &Store, request: ReviewRequest) -> Result<Deci
     let approval = stored.approval.unwrap_or_default();
     match contradiction(&approval, stored.decision_checksum, &decision) {
         Some(failure) => Err(failure),
-        None => {
-            Ok(DecideApprovalResponse { approval: Some(approval), after_event: stored.settled_event.saturating_sub(1) })
-        }
+        None => Ok(DecideApprovalResponse {
+            approval: Some(approval),
+            after_event: stored.settled_event.saturating_sub(1),
+        }),
     }
 }
 
@@ -58,19 +89,34 @@ fn invalid(cause: impl Into<String>) -> Failure {
 }
 
 fn interpret(approval: &Approval, wanted: DecideApprovalRequest) -> Result<Decision, Failure> {
-    let DecideApprovalRequest { approved, note, arguments_json, answer, result, .. } = wanted;
+    let DecideApprovalRequest {
+        approved,
+        note,
+        arguments_json,
+        answer,
+        result,
+        ..
+    } = wanted;
     let mut result = answer.or(result);
-    let approved =
-        approved.or(result.as_ref().map(|_| true)).ok_or_else(|| invalid("set `approved` to true or false"))?;
+    let approved = approved
+        .or(result.as_ref().map(|_| true))
+        .ok_or_else(|| invalid("set `approved` to true or false"))?;
     if !approved {
         return match result.is_some() || arguments_json.is_some() {
             true => Err(invalid("a rejection takes only a `note`")),
-            false => Ok(Decision { note, ..Decision::default() }),
+            false => Ok(Decision {
+                note,
+                ..Decision::default()
+            }),
         };
     }
     match approval.kind() {
         ApprovalKind::Question | ApprovalKind::Caller => {
-            let field = if approval.kind() == ApprovalKind::Question { "answer" } else { "result" };
+            let field = if approval.kind() == ApprovalKind::Question {
+                "answer"
+            } else {
+                "result"
+            };
             let given = result.or_else(|| Some(note.clone()).filter(|note| !note.is_empty()));
             result = Some(check_answer(
                 approval,
@@ -79,32 +125,49 @@ fn interpret(approval: &Approval, wanted: DecideApprovalRequest) -> Result<Decis
         }
         ApprovalKind::OutcomeUnknown => {}
         _ if result.is_some() => {
-            return Err(invalid("this call has not run, so it takes no result; approve or reject it"));
+            return Err(invalid(
+                "this call has not run, so it takes no result; approve or reject it",
+            ));
         }
         _ => {}
     }
-    let arguments_json = arguments_json.map(|edited| check_arguments(approval, &edited)).transpose()?;
-    Ok(Decision { approved, note, arguments_json, result, ..Decision::default() })
+    let arguments_json = arguments_json
+        .map(|edited| check_arguments(approval, &edited))
+        .transpose()?;
+    Ok(Decision {
+        approved,
+        note,
+        arguments_json,
+        result,
+        ..Decision::default()
+    })
 }
 
 fn check_answer(approval: &Approval, answer: String) -> Result<String, Failure> {
     match &approval.question {
         Some(question) if !question.allow_free_text && !question.options.contains(&answer) => {
-            Err(invalid(format!("the answer must be one of: {}", question.options.join(", "))))
+            Err(invalid(format!(
+                "the answer must be one of: {}",
+                question.options.join(", ")
+            )))
         }
         _ => Ok(answer),
     }
 }
 
 fn check_arguments(approval: &Approval, edited: &str) -> Result<String, Failure> {
-    let schema =
-        serde_json::from_str(&approval.input_schema_json).ok().and_then(|schema| Schema::compile(&schema).ok());
+    let schema = serde_json::from_str(&approval.input_schema_json)
+        .ok()
+        .and_then(|schema| Schema::compile(&schema).ok());
     let schema = schema.ok_or_else(|| invalid("this approval's arguments cannot be edited"))?;
-    let parsed: Value =
-        serde_json::from_str(edited).map_err(|error| invalid(format!("the edited arguments are not JSON: {error}")))?;
-    schema
-        .check(&parsed)
-        .map_err(|mismatch| invalid(format!("the edited arguments do not fit the tool: {}", mismatch.message)))?;
+    let parsed: Value = serde_json::from_str(edited)
+        .map_err(|error| invalid(format!("the edited arguments are not JSON: {error}")))?;
+    schema.check(&parsed).map_err(|mismatch| {
+        invalid(format!(
+            "the edited arguments do not fit the tool: {}",
+            mismatch.message
+        ))
+    })?;
     Ok(edited.to_owned())
 }
 

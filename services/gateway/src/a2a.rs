@@ -1,4 +1,5 @@
-//! A2A 1.0 on top of the public API, in its three bindings. A context is a session, and a task is a run.
+//! A2A 1.0 on top of the public API, in its three bindings. A context is a session, and a task is a
+//! run.
 
 mod card;
 mod handler;
@@ -44,14 +45,26 @@ impl Route {
         if uri.path().starts_with(GRPC_PREFIX) {
             return Some(Self::Grpc);
         }
-        let (agent, rest) = uri.path().strip_prefix(crate::chat::PREFIX)?.split_once('/')?;
-        match rest.strip_prefix("a2a").filter(|rest| rest.is_empty() || rest.starts_with('/')) {
-            Some(rest) => Some(Self::Http { agent: agent.to_owned(), rest: rest.trim_start_matches('/').to_owned() }),
-            None => (rest == ".well-known/agent-card.json").then(|| Self::Card { agent: agent.to_owned() }),
+        let (agent, rest) = uri
+            .path()
+            .strip_prefix(crate::chat::PREFIX)?
+            .split_once('/')?;
+        match rest
+            .strip_prefix("a2a")
+            .filter(|rest| rest.is_empty() || rest.starts_with('/'))
+        {
+            Some(rest) => Some(Self::Http {
+                agent: agent.to_owned(),
+                rest: rest.trim_start_matches('/').to_owned(),
+            }),
+            None => (rest == ".well-known/agent-card.json").then(|| Self::Card {
+                agent: agent.to_owned(),
+            }),
         }
     }
 
-    /// A failure that A2A has no code for, with its own HTTP or gRPC status and in the binding's own shape.
+    /// A failure that A2A has no code for, with its own HTTP or gRPC status and in the binding's
+    /// own shape.
     pub fn refusal(&self, failure: Failure) -> Response {
         let mut error = crate::json::status_json(&failure);
         match self {
@@ -62,8 +75,12 @@ impl Route {
                 } else {
                     SERVER_ERROR
                 };
-                let error = json!({ "code": code, "message": failure.message, "data": error["details"] });
-                web::refusal(&failure, &json!({ "jsonrpc": "2.0", "id": null, "error": error }))
+                let error =
+                    json!({ "code": code, "message": failure.message, "data": error["details"] });
+                web::refusal(
+                    &failure,
+                    &json!({ "jsonrpc": "2.0", "id": null, "error": error }),
+                )
             }
             _ => {
                 error["code"] = web::status_of(&failure).as_u16().into();
@@ -81,11 +98,14 @@ pub(crate) async fn handle(
 ) -> Result<Response, Failure> {
     Identity::of(request.extensions(), &[Scope::Run])?;
     let (handler, response) = match route {
-        Route::Card { agent } => return card::respond(&api, agent, &request.into_parts().0, needs_credential).await,
+        Route::Card { agent } => {
+            return card::respond(&api, agent, &request.into_parts().0, needs_credential).await;
+        }
         Route::Grpc => {
             let handler = Arc::new(Handler::new(api, None));
-            let Ok(response) =
-                A2aServiceServer::new(a2a_grpc::GrpcHandler::new(handler.clone())).oneshot(request).await;
+            let Ok(response) = A2aServiceServer::new(a2a_grpc::GrpcHandler::new(handler.clone()))
+                .oneshot(request)
+                .await;
             (handler, response.map(Body::new))
         }
         Route::Http { agent, rest } => {
@@ -105,9 +125,15 @@ pub(crate) async fn handle(
 async fn rebase(request: Request, rest: &str) -> Result<Request, Failure> {
     let (mut parts, body) = request.into_parts();
     let uri = format!("/{rest}?{}", parts.uri.query().unwrap_or_default());
-    parts.uri = uri.parse().map_err(|_| checks::invalid("the path is not valid"))?;
-    let has_message =
-        parts.method == Method::POST && (!rest.starts_with("tasks/") || parts.headers.contains_key(CONTENT_TYPE));
-    let body = if has_message { web::json_body(&parts.headers, body).await?.into() } else { Body::empty() };
+    parts.uri = uri
+        .parse()
+        .map_err(|_| checks::invalid("the path is not valid"))?;
+    let has_message = parts.method == Method::POST
+        && (!rest.starts_with("tasks/") || parts.headers.contains_key(CONTENT_TYPE));
+    let body = if has_message {
+        web::json_body(&parts.headers, body).await?.into()
+    } else {
+        Body::empty()
+    };
     Ok(Request::from_parts(parts, body))
 }

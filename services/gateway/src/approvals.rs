@@ -22,13 +22,20 @@ impl Gateway {
         decision: DecideApprovalRequest,
         pending_in_session: String,
     ) -> Result<DecideApprovalResponse, Failure> {
-        let mut request = ReviewRequest { decision: Some(decision), pending_in_session, ..ReviewRequest::default() };
+        let mut request = ReviewRequest {
+            decision: Some(decision),
+            pending_in_session,
+            ..ReviewRequest::default()
+        };
         if identity.has(Scope::Approve) {
             request.caller = Some(identity.caller.clone());
         } else {
             request.requester = Some(identity.caller.clone());
         }
-        Ok(rpc!(self.0.approvals, review, request).await?.decided.unwrap_or_default())
+        Ok(rpc!(self.0.approvals, review, request)
+            .await?
+            .decided
+            .unwrap_or_default())
     }
 }
 
@@ -36,22 +43,45 @@ impl Gateway {
 impl ApprovalService for Gateway {
     type WatchApprovalsStream = Streamed<WatchApprovalsResponse>;
 
-    async fn list_approvals(&self, request: Request<ListApprovalsRequest>) -> Answer<ListApprovalsResponse> {
+    async fn list_approvals(
+        &self,
+        request: Request<ListApprovalsRequest>,
+    ) -> Answer<ListApprovalsResponse> {
         let identity = Identity::of(request.extensions(), ANY_INBOX)?;
         let tenant = identity.tenant();
         let mut filter = request.into_inner();
         filter.requested_by = identity.whose(filter.requested_by, WHOLE_INBOX)?;
-        checks::optional_ids([("run_id", &filter.run_id), ("page_token", &filter.page_token)])?;
-        let listed = rpc!(self.0.approvals, list_inbox, ListInboxRequest { tenant, filter: Some(filter) }).await?;
+        checks::optional_ids([
+            ("run_id", &filter.run_id),
+            ("page_token", &filter.page_token),
+        ])?;
+        let listed = rpc!(
+            self.0.approvals,
+            list_inbox,
+            ListInboxRequest {
+                tenant,
+                filter: Some(filter)
+            }
+        )
+        .await?;
         let mut page = listed.page.unwrap_or_default();
-        page.approvals = page.approvals.into_iter().map(|approval| shown_to(&identity, approval)).collect();
+        page.approvals = page
+            .approvals
+            .into_iter()
+            .map(|approval| shown_to(&identity, approval))
+            .collect();
         Ok(page.into())
     }
 
-    async fn watch_approvals(&self, request: Request<WatchApprovalsRequest>) -> Answer<Self::WatchApprovalsStream> {
+    async fn watch_approvals(
+        &self,
+        request: Request<WatchApprovalsRequest>,
+    ) -> Answer<Self::WatchApprovalsStream> {
         let identity = Identity::of(request.extensions(), ANY_INBOX)?;
-        let request =
-            WatchInboxRequest { tenant: identity.tenant(), requested_by: identity.whose(String::new(), WHOLE_INBOX)? };
+        let request = WatchInboxRequest {
+            tenant: identity.tenant(),
+            requested_by: identity.whose(String::new(), WHOLE_INBOX)?,
+        };
         let changes = rpc!(self.0.approvals, watch_inbox, request).await?;
         let watcher = identity.clone();
         let changes = changes
@@ -60,18 +90,33 @@ impl ApprovalService for Gateway {
             })
             .map_err(Failure::from);
         // An inbox has no end, so the end of this stream means that its replica has gone.
-        let gone =
-            stream::once(async { Err(Code::Unavailable.because("the approvals service restarted; watch again")) });
-        Ok(self.until_closing(identity.until_expiry(changes.chain(gone))).map_err(Status::from).boxed().into())
+        let gone = stream::once(async {
+            Err(Code::Unavailable.because("the approvals service restarted; watch again"))
+        });
+        Ok(self
+            .until_closing(identity.until_expiry(changes.chain(gone)))
+            .map_err(Status::from)
+            .boxed()
+            .into())
     }
 
-    async fn decide_approval(&self, request: Request<DecideApprovalRequest>) -> Answer<DecideApprovalResponse> {
+    async fn decide_approval(
+        &self,
+        request: Request<DecideApprovalRequest>,
+    ) -> Answer<DecideApprovalResponse> {
         let identity = Identity::of(request.extensions(), &[Scope::Approve, Scope::Run])?;
         checks::id("approval_id", request.get_ref().approval_id.clone())?;
-        Ok(self.review(&identity, request.into_inner(), String::new()).await?.into())
+        Ok(self
+            .review(&identity, request.into_inner(), String::new())
+            .await?
+            .into())
     }
 }
 
 fn shown_to(identity: &Identity, approval: Approval) -> Approval {
-    if identity.has(Scope::Inspect) { approval } else { approval.for_reviewer(&identity.caller) }
+    if identity.has(Scope::Inspect) {
+        approval
+    } else {
+        approval.for_reviewer(&identity.caller)
+    }
 }

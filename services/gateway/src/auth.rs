@@ -20,15 +20,28 @@ impl Authenticator {
     pub fn new(auth: &Auth) -> Result<Self, String> {
         let mut keys: Vec<(Credential, Arc<Identity>)> = Vec::new();
         for key in &auth.api_keys {
-            let secret = key.key.reveal().map_err(|cause| format!("no API key for `{}`: {cause}", key.name))?;
+            let secret = key
+                .key
+                .reveal()
+                .map_err(|cause| format!("no API key for `{}`: {cause}", key.name))?;
             let credential = Credential::new(&secret);
             if keys.iter().any(|(other, _)| other.matches(&credential)) {
-                return Err(format!("the API key of `{}` is another entry's too; give each its own", key.name));
+                return Err(format!(
+                    "the API key of `{}` is another entry's too; give each its own",
+                    key.name
+                ));
             }
-            let caller =
-                Caller { tenant: key.tenant.clone(), principal: key.principal.clone(), roles: key.roles.clone() };
-            let identity =
-                Identity { caller, scopes: key.scopes.clone(), agents: key.agents.clone(), expires_at: None };
+            let caller = Caller {
+                tenant: key.tenant.clone(),
+                principal: key.principal.clone(),
+                roles: key.roles.clone(),
+            };
+            let identity = Identity {
+                caller,
+                scopes: key.scopes.clone(),
+                agents: key.agents.clone(),
+                expires_at: None,
+            };
             keys.push((credential, Arc::new(identity)));
         }
         Ok(Self {
@@ -45,16 +58,22 @@ impl Authenticator {
     pub(crate) async fn identify(&self, request: &Parts) -> Result<Arc<Identity>, Failure> {
         let headers = &request.headers;
         if !self.asks_for_credentials() {
-            return guard::require_local(request.version, &request.uri, headers).map(|()| self.operator.clone());
+            return guard::require_local(request.version, &request.uri, headers)
+                .map(|()| self.operator.clone());
         }
-        if let Some((_, identity)) =
-            Credential::presented(headers).and_then(|given| self.keys.iter().find(|(key, _)| key.matches(&given)))
+        if let Some((_, identity)) = Credential::presented(headers)
+            .and_then(|given| self.keys.iter().find(|(key, _)| key.matches(&given)))
         {
             return Ok(identity.clone());
         }
-        let mut refusal = Code::Unauthenticated.because("send a valid API key or token as `Authorization: Bearer …`");
+        let mut refusal = Code::Unauthenticated
+            .because("send a valid API key or token as `Authorization: Bearer …`");
         if let Some(token) = guard::bearer(headers) {
-            for issuer in self.issuers.iter().filter(|issuer| issuer.is_named_in(token)) {
+            for issuer in self
+                .issuers
+                .iter()
+                .filter(|issuer| issuer.is_named_in(token))
+            {
                 match Box::pin(issuer.verify(token)).await {
                     Ok(identity) => return Ok(Arc::new(identity)),
                     Err(failure) => refusal = failure,

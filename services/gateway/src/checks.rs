@@ -19,9 +19,9 @@ pub(crate) fn invalid(cause: impl Into<String>) -> Failure {
 pub(crate) fn id(field: &str, value: String) -> Result<String, Failure> {
     match value.as_str() {
         "" => Err(invalid(format!("`{field}` is required"))),
-        text if !ids::is_valid(text) => {
-            Err(invalid(format!("`{field}` must be 1 to 128 ASCII letters, digits, `_` and `-`")))
-        }
+        text if !ids::is_valid(text) => Err(invalid(format!(
+            "`{field}` must be 1 to 128 ASCII letters, digits, `_` and `-`"
+        ))),
         _ => Ok(value),
     }
 }
@@ -44,8 +44,14 @@ pub(crate) fn principal(name: &str) -> Result<(), Failure> {
 
 /// The id of a note, or a page token that holds several parts. It may be left empty.
 pub(crate) fn key(field: &str, value: &str) -> Result<(), Failure> {
-    if value.len() > MAX_KEY_BYTES || !value.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
-        return Err(invalid(format!("`{field}` must be as an earlier reply gave it")));
+    if value.len() > MAX_KEY_BYTES
+        || !value
+            .bytes()
+            .all(|byte| byte == b' ' || byte.is_ascii_graphic())
+    {
+        return Err(invalid(format!(
+            "`{field}` must be as an earlier reply gave it"
+        )));
     }
     Ok(())
 }
@@ -66,15 +72,26 @@ pub(crate) fn start(start: &StartRunRequest) -> Result<(), Failure> {
         return Err(invalid("`input` is empty; give the user's message"));
     }
     request_id(&start.request_id)?;
-    if start.metadata.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_METADATA_BYTES {
-        return Err(invalid(format!("`metadata` must be at most {MAX_METADATA_BYTES} bytes")));
+    if start
+        .metadata
+        .iter()
+        .map(|(key, value)| key.len() + value.len())
+        .sum::<usize>()
+        > MAX_METADATA_BYTES
+    {
+        return Err(invalid(format!(
+            "`metadata` must be at most {MAX_METADATA_BYTES} bytes"
+        )));
     }
     if start.images.len() > MAX_IMAGES {
         return Err(invalid(format!("a message may have {MAX_IMAGES} images")));
     }
     start.images.iter().try_for_each(image)?;
-    PermissionMode::try_from(start.permission_mode).map_err(|_| invalid("`permission_mode` has an unknown value"))?;
-    BusyPolicy::try_from(start.if_busy).map(drop).map_err(|_| invalid("`if_busy` has an unknown value"))
+    PermissionMode::try_from(start.permission_mode)
+        .map_err(|_| invalid("`permission_mode` has an unknown value"))?;
+    BusyPolicy::try_from(start.if_busy)
+        .map(drop)
+        .map_err(|_| invalid("`if_busy` has an unknown value"))
 }
 
 /// A picture that a provider refuses would fail every later run of its session too.
@@ -83,11 +100,15 @@ fn image(image: &Image) -> Result<(), Failure> {
         Some(Source::Url(url)) if url.starts_with("https://") => Ok(()),
         Some(Source::Data(data)) => match Image::media_type_of(data) {
             Some(actual) if actual == image.media_type => Ok(()),
-            Some(actual) => {
-                Err(invalid(format!("an image's `media_type` must be that of its data, which is {actual}")))
-            }
-            None => Err(invalid("an image's `data` must be a PNG, JPEG, GIF or WebP file")),
+            Some(actual) => Err(invalid(format!(
+                "an image's `media_type` must be that of its data, which is {actual}"
+            ))),
+            None => Err(invalid(
+                "an image's `data` must be a PNG, JPEG, GIF or WebP file",
+            )),
         },
-        _ => Err(invalid("an image needs an https `url`, or `data` with its `media_type`")),
+        _ => Err(invalid(
+            "an image needs an https `url`, or `data` with its `media_type`",
+        )),
     }
 }

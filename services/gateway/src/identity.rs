@@ -45,13 +45,20 @@ impl Identity {
             principal: LOCAL_PRINCIPAL.to_owned(),
             roles: vec![ALL_ROLES.to_owned()],
         };
-        Arc::new(Self { caller, scopes: Scope::ALL.to_vec(), agents: None, expires_at: None })
+        Arc::new(Self {
+            caller,
+            scopes: Scope::ALL.to_vec(),
+            agents: None,
+            expires_at: None,
+        })
     }
 
     /// The caller of a request, if they have any of `scopes`.
     pub fn of(extensions: &Extensions, scopes: &[Scope]) -> Result<Arc<Self>, Failure> {
         match extensions.get::<Arc<Self>>() {
-            Some(identity) if scopes.iter().any(|scope| identity.has(*scope)) => Ok(identity.clone()),
+            Some(identity) if scopes.iter().any(|scope| identity.has(*scope)) => {
+                Ok(identity.clone())
+            }
             _ => Err(needs(scopes)),
         }
     }
@@ -74,7 +81,10 @@ impl Identity {
             reviewer: self.has(Scope::Approve),
             roles: self.caller.roles.clone(),
         });
-        Reader { tenant: self.tenant(), viewer }
+        Reader {
+            tenant: self.tenant(),
+            viewer,
+        }
     }
 
     /// A watch can last for ever, and must not outlast the token that it began under.
@@ -82,14 +92,20 @@ impl Identity {
         &self,
         items: impl Stream<Item = Result<T, Failure>> + Send + 'static,
     ) -> BoxStream<'static, Result<T, Failure>> {
-        let Some(expires_at) = self.expires_at else { return items.boxed() };
+        let Some(expires_at) = self.expires_at else {
+            return items.boxed();
+        };
         let left = Duration::from_millis(expires_at.saturating_sub(time::now()).max(0) as u64);
         let expiry = stream::once(async move {
             tokio::time::sleep(left).await;
-            Some(Err(Code::Unauthenticated.because("the token has expired; watch again with a new one")))
+            Some(Err(Code::Unauthenticated.because(
+                "the token has expired; watch again with a new one",
+            )))
         });
         let until_their_end = items.map(Some).chain(stream::iter([None]));
-        stream::select(until_their_end, expiry).scan((), |(), item| future::ready(item)).boxed()
+        stream::select(until_their_end, expiry)
+            .scan((), |(), item| future::ready(item))
+            .boxed()
     }
 
     pub fn start_rights(&self) -> StartRights {
@@ -100,8 +116,8 @@ impl Identity {
         }
     }
 
-    /// The principal whose data a request is about, given the one that it names. With any of `wider`, that may be
-    /// anybody, and empty stands for all. Otherwise it is the caller.
+    /// The principal whose data a request is about, given the one that it names. With any of
+    /// `wider`, that may be anybody, and empty stands for all. Otherwise it is the caller.
     pub fn whose(&self, named: String, wider: &[Scope]) -> Result<String, Failure> {
         checks::principal(&named)?;
         if wider.iter().any(|scope| self.has(*scope)) {
@@ -115,24 +131,39 @@ impl Identity {
 
     /// The same for a deletion, which is only about somebody else if it names them.
     pub fn whose_to_delete(&self, named: String) -> Result<String, Failure> {
-        if named.is_empty() { Ok(self.principal()) } else { self.whose(named, &[Scope::Admin]) }
+        if named.is_empty() {
+            Ok(self.principal())
+        } else {
+            self.whose(named, &[Scope::Admin])
+        }
     }
 }
 
 pub(crate) fn needs(scopes: &[Scope]) -> Failure {
     let words: Vec<_> = scopes.iter().map(|scope| scope.word()).collect();
-    Code::PermissionDenied.because(format!("this needs a credential with the `{}` scope", words.join("` or `")))
+    Code::PermissionDenied.because(format!(
+        "this needs a credential with the `{}` scope",
+        words.join("` or `")
+    ))
 }
 
 #[tonic::async_trait]
 impl IdentityService for Gateway {
-    async fn get_identity(&self, request: Request<GetIdentityRequest>) -> Answer<GetIdentityResponse> {
+    async fn get_identity(
+        &self,
+        request: Request<GetIdentityRequest>,
+    ) -> Answer<GetIdentityResponse> {
         let identity = request.extensions().get::<Arc<Identity>>();
-        let identity = identity.ok_or_else(|| Code::Unauthenticated.because("this needs a credential"))?;
+        let identity =
+            identity.ok_or_else(|| Code::Unauthenticated.because("this needs a credential"))?;
         Ok(GetIdentityResponse {
             tenant: identity.tenant(),
             principal: identity.principal(),
-            scopes: identity.scopes.iter().map(|scope| scope.word().to_owned()).collect(),
+            scopes: identity
+                .scopes
+                .iter()
+                .map(|scope| scope.word().to_owned())
+                .collect(),
             roles: identity.caller.roles.clone(),
         }
         .into())

@@ -1,4 +1,5 @@
-//! Every RPC as JSON, by its descriptor: a request is re-encoded and handed to the very same gRPC service.
+//! Every RPC as JSON, by its descriptor: a request is re-encoded and handed to the very same gRPC
+//! service.
 
 use axum::{
     extract::Request,
@@ -23,42 +24,73 @@ use crate::{checks::invalid, web};
 
 pub(crate) async fn handle(grpc: &Routes, request: Request) -> Result<Response, Failure> {
     let (mut parts, body) = request.into_parts();
-    let method = find_method(parts.uri.path()).filter(|_| parts.method == Method::POST).ok_or_else(|| {
-        Code::RouteNotFound.because("there is no such route; RPCs are POSTs to /retinue.v1.<Service>/<Rpc>")
-    })?;
+    let method = find_method(parts.uri.path())
+        .filter(|_| parts.method == Method::POST)
+        .ok_or_else(|| {
+            Code::RouteNotFound
+                .because("there is no such route; RPCs are POSTs to /retinue.v1.<Service>/<Rpc>")
+        })?;
     let message = parse(method.input(), &web::json_body(&parts.headers, body).await?)?;
     let trace = ["traceparent", "tracestate"]
         .into_iter()
         .filter_map(|name| Some((name.parse().ok()?, parts.headers.remove(name)?)));
-    let request = tonic::Request::from_parts(MetadataMap::from_headers(trace.collect()), parts.extensions, message);
-    let path = parts.uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/"));
+    let request = tonic::Request::from_parts(
+        MetadataMap::from_headers(trace.collect()),
+        parts.extensions,
+        message,
+    );
+    let path = parts
+        .uri
+        .path_and_query()
+        .cloned()
+        .unwrap_or(PathAndQuery::from_static("/"));
 
     let mut client = Grpc::new(grpc.clone()).max_decoding_message_size(usize::MAX);
     let codec = Transcoder(method.output());
     if !method.is_server_streaming() {
-        return Ok(web::json_response(client.unary(request, path, codec).await?.into_inner()));
+        return Ok(web::json_response(
+            client.unary(request, path, codec).await?.into_inner(),
+        ));
     }
-    let messages = Box::pin(client.server_streaming(request, path, codec)).await?.into_inner();
-    Ok(web::event_stream(messages.map(|message| match message {
-        Ok(json) => sse::Event::default().data(json),
-        Err(status) => sse::Event::default().event("error").data(status_json(&status.into()).to_string()),
+    let messages = Box::pin(client.server_streaming(request, path, codec))
+        .await?
+        .into_inner();
+    Ok(web::event_stream(messages.map(|message| {
+        match message {
+            Ok(json) => sse::Event::default().data(json),
+            Err(status) => sse::Event::default()
+                .event("error")
+                .data(status_json(&status.into()).to_string()),
+        }
     })))
 }
 
 fn find_method(path: &str) -> Option<MethodDescriptor> {
     let (service, method) = path.strip_prefix('/')?.split_once('/')?;
-    served().find(|served| served.full_name() == service)?.methods().find(|candidate| candidate.name() == method)
+    served()
+        .find(|served| served.full_name() == service)?
+        .methods()
+        .find(|candidate| candidate.name() == method)
 }
 
 fn parse(descriptor: MessageDescriptor, body: &[u8]) -> Result<Bytes, Failure> {
     let mut json = serde_json::Deserializer::from_slice(if body.is_empty() { b"{}" } else { body });
-    let message =
-        DynamicMessage::deserialize(descriptor.clone(), &mut json).and_then(|message| json.end().map(|()| message));
-    message.map(|message| message.encode_to_vec().into()).map_err(|error| {
-        let fields: Vec<_> = descriptor.fields().map(|field| field.json_name().to_owned()).collect();
-        let error = retinue_agent::clip(&error.to_string(), 300).into_owned();
-        invalid(format!("not a valid {}: {error}; its fields are: {}", descriptor.name(), fields.join(", ")))
-    })
+    let message = DynamicMessage::deserialize(descriptor.clone(), &mut json)
+        .and_then(|message| json.end().map(|()| message));
+    message
+        .map(|message| message.encode_to_vec().into())
+        .map_err(|error| {
+            let fields: Vec<_> = descriptor
+                .fields()
+                .map(|field| field.json_name().to_owned())
+                .collect();
+            let error = retinue_agent::clip(&error.to_string(), 300).into_owned();
+            invalid(format!(
+                "not a valid {}: {error}; its fields are: {}",
+                descriptor.name(),
+                fields.join(", ")
+            ))
+        })
 }
 
 pub(crate) fn refusal(failure: &Failure) -> Response {
@@ -110,7 +142,8 @@ impl Decoder for Transcoder {
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<String>, Status> {
         let broken = |cause: String| Status::from(Code::Internal.because(cause));
-        let message = DynamicMessage::decode(self.0.clone(), buffer.copy_to_bytes(buffer.remaining()));
+        let message =
+            DynamicMessage::decode(self.0.clone(), buffer.copy_to_bytes(buffer.remaining()));
         serde_json::to_string(&message.map_err(|error| broken(error.to_string()))?)
             .map(Some)
             .map_err(|error| broken(error.to_string()))

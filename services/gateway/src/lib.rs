@@ -1,5 +1,5 @@
-//! The gateway: authentication and the public API, as gRPC and JSON and under the chat protocol, A2A and MCP.
-//! It runs no agent.
+//! The gateway: authentication and the public API, as gRPC and JSON and under the chat protocol,
+//! A2A and MCP. It runs no agent.
 
 mod a2a;
 mod agents;
@@ -67,8 +67,19 @@ struct Front {
 
 impl Gateway {
     /// `closing` ends every stream and wait, and cancels no run.
-    pub fn new(store: Store, orchestrator: Orchestrator, approvals: Approvals, closing: CancellationToken) -> Self {
-        Self(Arc::new(Shared { feed: Feed::new(&store), store, orchestrator, approvals, closing }))
+    pub fn new(
+        store: Store,
+        orchestrator: Orchestrator,
+        approvals: Approvals,
+        closing: CancellationToken,
+    ) -> Self {
+        Self(Arc::new(Shared {
+            feed: Feed::new(&store),
+            store,
+            orchestrator,
+            approvals,
+            closing,
+        }))
     }
 
     /// Whether it can reach the store. One that cannot should be given no requests.
@@ -81,8 +92,14 @@ impl Gateway {
         let services: Vec<_> = retinue_proto::json::served().collect();
         let names: Vec<_> = services.iter().map(|service| service.full_name()).collect();
         let grpc =
-            retinue_mesh::with_health_and_reflection(self.services(), PUBLIC_DESCRIPTORS, &names).await.prepare();
-        Router::new().fallback_service(any(handle).with_state(Arc::new(Front { gateway: self, authenticator, grpc })))
+            retinue_mesh::with_health_and_reflection(self.services(), PUBLIC_DESCRIPTORS, &names)
+                .await
+                .prepare();
+        Router::new().fallback_service(any(handle).with_state(Arc::new(Front {
+            gateway: self,
+            authenticator,
+            grpc,
+        })))
     }
 
     /// The gRPC API for a caller in this process, who is the operator.
@@ -99,13 +116,17 @@ impl Gateway {
             .add_service(IdentityServiceServer::new(self.clone()))
     }
 
-    /// A stream that ends with an error when the gateway closes, so that its client knows to resume elsewhere.
+    /// A stream that ends with an error when the gateway closes, so that its client knows to resume
+    /// elsewhere.
     fn until_closing<T: Send + 'static>(
         &self,
         items: impl Stream<Item = Result<T, Failure>> + Send + 'static,
     ) -> BoxStream<'static, Result<T, Failure>> {
         let closing = self.0.closing.clone();
-        let interrupted = futures::stream::once(async move { closing.is_cancelled().then(|| Err(shutting_down())) });
+        let interrupted =
+            futures::stream::once(
+                async move { closing.is_cancelled().then(|| Err(shutting_down())) },
+            );
         items
             .take_until(self.0.closing.clone().cancelled_owned())
             .chain(interrupted.filter_map(std::future::ready))
@@ -114,10 +135,12 @@ impl Gateway {
 }
 
 fn api_for(services: Routes, identity: Arc<Identity>) -> Api {
-    Api::new(retinue_mesh::in_memory(services.map_request(move |mut request: http::Request<tonic::body::Body>| {
-        request.extensions_mut().insert(identity.clone());
-        request
-    })))
+    Api::new(retinue_mesh::in_memory(services.map_request(
+        move |mut request: http::Request<tonic::body::Body>| {
+            request.extensions_mut().insert(identity.clone());
+            request
+        },
+    )))
 }
 
 fn shutting_down() -> Failure {
@@ -131,7 +154,9 @@ async fn handle(State(front): State<Arc<Front>>, request: Request) -> Response {
     if is_chat && chat::is_health_check(parts.uri.path()) {
         return Response::new("ok".into());
     }
-    if let Some(page) = console::page(parts.uri.path()).filter(|_| parts.method == http::Method::GET) {
+    if let Some(page) =
+        console::page(parts.uri.path()).filter(|_| parts.method == http::Method::GET)
+    {
         return page;
     }
     let route = a2a::Route::of(&parts.uri);
@@ -149,10 +174,18 @@ async fn handle(State(front): State<Arc<Front>>, request: Request) -> Response {
         Err(failure) => return refusal(failure),
     };
     parts.extensions.insert(identity.clone());
-    let (request, api) = (Request::from_parts(parts, body), || api_for(front.grpc.clone(), identity));
+    let (request, api) = (Request::from_parts(parts, body), || {
+        api_for(front.grpc.clone(), identity)
+    });
     // The rarer protocols are boxed, since this future lives as long as a request waits.
     let response = if let Some(route) = route.clone() {
-        Box::pin(a2a::handle(api(), route, request, front.authenticator.asks_for_credentials())).await
+        Box::pin(a2a::handle(
+            api(),
+            route,
+            request,
+            front.authenticator.asks_for_credentials(),
+        ))
+        .await
     } else if is_chat {
         Box::pin(chat::handle(&front.gateway, request)).await
     } else if is_grpc {

@@ -11,14 +11,16 @@ use retinue_mesh::{Api, call};
 use retinue_proto::{
     Code, Failure,
     api::{
-        Agent, ApprovalKind, CancelRunRequest, DecideApprovalRequest, ListAgentsRequest, Run, RunState, StartRunRequest,
+        Agent, ApprovalKind, CancelRunRequest, DecideApprovalRequest, ListAgentsRequest, Run,
+        RunState, StartRunRequest,
     },
 };
 use rmcp::{
     ErrorData, RoleServer, ServerHandler, ServiceExt,
     model::{
-        CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation, ListToolsResult,
-        PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities, ServerConfig, Tool,
+        CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, Implementation,
+        ListToolsResult, PaginatedRequestParams, ProgressNotificationParam, ServerCapabilities,
+        ServerConfig, Tool,
     },
     service::RequestContext,
 };
@@ -30,7 +32,8 @@ use crate::{
     progress::{self, Progress},
 };
 
-/// It hides an agent of the same name. A name that no agent can have would be refused by model providers.
+/// It hides an agent of the same name. A name that no agent can have would be refused by model
+/// providers.
 const CONTINUE: &str = "retinue_continue";
 
 #[derive(Clone)]
@@ -61,15 +64,29 @@ struct Continue {
 pub async fn serve_stdio(api: Api) -> Result<(), Failure> {
     // A server that cannot be used is reported at once, and not at the first call.
     call(api.agents().list_agents(ListAgentsRequest {})).await?;
-    let served = Server { api, request_id: String::new(), label: String::new() }.serve(rmcp::transport::stdio()).await;
-    let served = served.map_err(|error| invalid(format!("stdin must come from an MCP client: {error}")))?;
-    served.waiting().await.map(drop).map_err(|error| Code::Internal.because(error.to_string()))
+    let served = Server {
+        api,
+        request_id: String::new(),
+        label: String::new(),
+    }
+    .serve(rmcp::transport::stdio())
+    .await;
+    let served =
+        served.map_err(|error| invalid(format!("stdin must come from an MCP client: {error}")))?;
+    served
+        .waiting()
+        .await
+        .map(drop)
+        .map_err(|error| Code::Internal.because(error.to_string()))
 }
 
 fn tool(name: String, description: String, properties: Value, required: &str) -> Tool {
-    let schema =
-        json!({ "type": "object", "properties": properties, "required": [required], "additionalProperties": false });
-    Tool::new(name, description, schema.as_object().cloned().unwrap_or_default())
+    let schema = json!({ "type": "object", "properties": properties, "required": [required], "additionalProperties": false });
+    Tool::new(
+        name,
+        description,
+        schema.as_object().cloned().unwrap_or_default(),
+    )
 }
 
 fn agent_tool(agent: Agent) -> Tool {
@@ -77,8 +94,11 @@ fn agent_tool(agent: Agent) -> Tool {
         "prompt": { "type": "string", "description": "The whole task. The agent sees nothing else of your conversation." },
         "session": { "type": "string", "description": "A name of your choice, of letters, digits, _ and -. Calls that give the same name are one conversation." },
     });
-    let description =
-        if agent.description.is_empty() { format!("Runs the agent {}.", agent.name) } else { agent.description };
+    let description = if agent.description.is_empty() {
+        format!("Runs the agent {}.", agent.name)
+    } else {
+        agent.description
+    };
     tool(agent.name, description, properties, "prompt")
 }
 
@@ -89,7 +109,12 @@ fn continue_tool() -> Tool {
         "answer": { "type": "string" },
     });
     let description = "Goes on with a paused run: answers its question, or gets its result after a person has decided.";
-    tool(CONTINUE.to_owned(), description.to_owned(), properties, "run_id")
+    tool(
+        CONTINUE.to_owned(),
+        description.to_owned(),
+        properties,
+        "run_id",
+    )
 }
 
 impl ServerHandler for Server {
@@ -104,7 +129,9 @@ impl ServerHandler for Server {
         _: RequestContext<RoleServer>,
     ) -> Result<ListToolsResult, ErrorData> {
         let listed = call(self.api.agents().list_agents(ListAgentsRequest {})).await;
-        let agents = listed.map_err(|failure| ErrorData::internal_error(failure.to_string(), None))?.agents;
+        let agents = listed
+            .map_err(|failure| ErrorData::internal_error(failure.to_string(), None))?
+            .agents;
         let tools = agents
             .into_iter()
             .filter(|agent| agent.startable && agent.name != CONTINUE)
@@ -131,13 +158,16 @@ impl ServerHandler for Server {
             Err(failure) if failure.code == Code::AgentNotFound => {
                 Err(ErrorData::invalid_params(failure.message, None))
             }
-            Err(failure) => Ok(CallToolResult::error(vec![ContentBlock::text(failure.to_string())]).into()),
+            Err(failure) => {
+                Ok(CallToolResult::error(vec![ContentBlock::text(failure.to_string())]).into())
+            }
         }
     }
 }
 
 fn parse<T: DeserializeOwned>(arguments: Value) -> Result<T, Failure> {
-    serde_json::from_value(arguments).map_err(|error| invalid(format!("the arguments are not valid: {error}")))
+    serde_json::from_value(arguments)
+        .map_err(|error| invalid(format!("the arguments are not valid: {error}")))
 }
 
 impl Server {
@@ -149,26 +179,44 @@ impl Server {
             request_id: self.request_id.clone(),
             ..Default::default()
         };
-        Ok(call(self.api.runs().start_run(request)).await?.run.unwrap_or_default())
+        Ok(call(self.api.runs().start_run(request))
+            .await?
+            .run
+            .unwrap_or_default())
     }
 
-    async fn resume(&self, Continue { run_id, question_id, answer }: Continue) -> Result<Run, Failure> {
+    async fn resume(
+        &self,
+        Continue {
+            run_id,
+            question_id,
+            answer,
+        }: Continue,
+    ) -> Result<Run, Failure> {
         let run = self.api.run(&run_id).await?;
-        let Some(answer) = answer.filter(|answer| !answer.is_empty()) else { return Ok(run) };
+        let Some(answer) = answer.filter(|answer| !answer.is_empty()) else {
+            return Ok(run);
+        };
         let approvals = self.api.approvals_of(&run.id).await?;
-        let question = approvals
-            .iter()
-            .find(|approval| approval.kind() == ApprovalKind::Question && Some(&approval.id) == question_id.as_ref());
+        let question = approvals.iter().find(|approval| {
+            approval.kind() == ApprovalKind::Question && Some(&approval.id) == question_id.as_ref()
+        });
         let question = question.ok_or_else(|| {
-            invalid("`question_id` must name a question of the run; only a person can approve a call")
+            invalid(
+                "`question_id` must name a question of the run; only a person can approve a call",
+            )
         })?;
-        let decision =
-            DecideApprovalRequest { approval_id: question.id.clone(), answer: Some(answer), ..Default::default() };
+        let decision = DecideApprovalRequest {
+            approval_id: question.id.clone(),
+            answer: Some(answer),
+            ..Default::default()
+        };
         call(self.api.approvals().decide_approval(decision)).await?;
         self.api.run(&run_id).await
     }
 
-    /// Reports progress until the run is done or paused. If the caller cancels or hangs up, so does the run.
+    /// Reports progress until the run is done or paused. If the caller cancels or hangs up, so does
+    /// the run.
     async fn settle(&self, run: Run, context: &RequestContext<RoleServer>) -> Result<Run, Failure> {
         if progress::is_settled(&run) {
             return Ok(run);
@@ -177,21 +225,37 @@ impl Server {
         let mut updates = pin!(progress::after(self.api.clone(), &run));
         while let Some(update) = context.ct.run_until_cancelled(updates.try_next()).await {
             let lost = |failure: Failure| {
-                failure.code.because(format!("{}; call {CONTINUE} with run_id {}", failure.message, run.id))
+                failure.code.because(format!(
+                    "{}; call {CONTINUE} with run_id {}",
+                    failure.message, run.id
+                ))
             };
-            match update.and_then(|update| update.ok_or_else(crate::shutting_down)).map_err(lost)? {
+            match update
+                .and_then(|update| update.ok_or_else(crate::shutting_down))
+                .map_err(lost)?
+            {
                 Progress::Settled(run) => return Ok(*run),
                 Progress::Event(event) => {
-                    if let Some((token, line)) =
-                        context.meta.get_progress_token().zip(progress::line(&event, &run.agent))
+                    if let Some((token, line)) = context
+                        .meta
+                        .get_progress_token()
+                        .zip(progress::line(&event, &run.agent))
                     {
-                        let report = ProgressNotificationParam::new(token, event.number.into()).with_message(line);
+                        let report = ProgressNotificationParam::new(token, event.number.into())
+                            .with_message(line);
                         context.peer.notify_progress(report).await.ok();
                     }
                 }
             }
         }
-        Ok(call(self.api.runs().cancel_run(CancelRunRequest { run_id: run.id })).await?.run.unwrap_or_default())
+        Ok(call(
+            self.api
+                .runs()
+                .cancel_run(CancelRunRequest { run_id: run.id }),
+        )
+        .await?
+        .run
+        .unwrap_or_default())
     }
 }
 
@@ -217,7 +281,12 @@ fn result(run: &Run) -> CallToolResult {
     if !run.finish_reason().answered() {
         return CallToolResult::error(vec![ContentBlock::text(run.describe_failure())]);
     }
-    match run.object_json.as_deref().and_then(|json| serde_json::from_str(json).ok()).filter(Value::is_object) {
+    match run
+        .object_json
+        .as_deref()
+        .and_then(|json| serde_json::from_str(json).ok())
+        .filter(Value::is_object)
+    {
         Some(object) => CallToolResult::structured(object),
         None => CallToolResult::success(vec![ContentBlock::text(run.answer())]),
     }

@@ -16,7 +16,10 @@ use crate::{
 
 #[tonic::async_trait]
 impl MemoryService for Gateway {
-    async fn list_memories(&self, request: Request<ListMemoriesRequest>) -> Answer<ListMemoriesResponse> {
+    async fn list_memories(
+        &self,
+        request: Request<ListMemoriesRequest>,
+    ) -> Answer<ListMemoriesResponse> {
         let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Inspect])?;
         let mut filter = request.into_inner();
         checks::optional_ids([("slot", &filter.slot), ("session_id", &filter.session_id)])?;
@@ -25,21 +28,34 @@ impl MemoryService for Gateway {
             return Err(needs(&[Scope::Inspect]).into());
         }
         filter.principal = identity.whose(filter.principal, &[Scope::Inspect])?;
-        let request = FindMemoriesRequest { tenant: identity.tenant(), filter: Some(filter) };
-        Ok(rpc!(self.0.store, find_memories, request).await?.page.unwrap_or_default().into())
+        let request = FindMemoriesRequest {
+            tenant: identity.tenant(),
+            filter: Some(filter),
+        };
+        Ok(rpc!(self.0.store, find_memories, request)
+            .await?
+            .page
+            .unwrap_or_default()
+            .into())
     }
 
-    async fn delete_memories(&self, request: Request<DeleteMemoriesRequest>) -> Answer<DeleteMemoriesResponse> {
+    async fn delete_memories(
+        &self,
+        request: Request<DeleteMemoriesRequest>,
+    ) -> Answer<DeleteMemoriesResponse> {
         let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Admin])?;
         let mut filter = request.into_inner();
         checks::optional_ids([("slot", &filter.slot), ("session_id", &filter.session_id)])?;
         checks::key("id", &filter.id)?;
         let scope = scope(filter.scope)?;
-        let names_nothing = [&filter.id, &filter.slot, &filter.session_id].iter().all(|field| field.is_empty());
+        let names_nothing = [&filter.id, &filter.slot, &filter.session_id]
+            .iter()
+            .all(|field| field.is_empty());
         if names_nothing && scope == MemoryScope::Unspecified && !filter.all {
-            return Err(
-                checks::invalid("say which notes: give `id`, `slot`, `scope` or `session_id`, or set `all`").into()
-            );
+            return Err(checks::invalid(
+                "say which notes: give `id`, `slot`, `scope` or `session_id`, or set `all`",
+            )
+            .into());
         }
         if scope == MemoryScope::Tenant && !identity.has(Scope::Admin) {
             return Err(needs(&[Scope::Admin]).into());
@@ -49,8 +65,14 @@ impl MemoryService for Gateway {
         } else {
             identity.whose_to_delete(filter.principal)?
         };
-        let request = EraseMemoriesRequest { tenant: identity.tenant(), filter: Some(filter) };
-        Ok(DeleteMemoriesResponse { deleted: rpc!(self.0.store, erase_memories, request).await?.deleted }.into())
+        let request = EraseMemoriesRequest {
+            tenant: identity.tenant(),
+            filter: Some(filter),
+        };
+        Ok(DeleteMemoriesResponse {
+            deleted: rpc!(self.0.store, erase_memories, request).await?.deleted,
+        }
+        .into())
     }
 }
 

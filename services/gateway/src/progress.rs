@@ -1,4 +1,5 @@
-//! Following a run through the public API, for the protocols that think in results and interruptions.
+//! Following a run through the public API, for the protocols that think in results and
+//! interruptions.
 
 use async_stream::try_stream;
 use futures::Stream;
@@ -20,7 +21,8 @@ pub(crate) fn after(api: Api, run: &Run) -> impl Stream<Item = Result<Progress, 
     try_stream! {
         let mut events = call(api.runs().watch_run(WatchRunRequest { run_id: run_id.clone(), after_event: settled_at })).await?;
         while let Some(event) = events.message().await?.and_then(|next| next.event) {
-            // A run that is paused already has no new `run_paused` when one of its approvals comes or goes.
+            // A run that is paused already has no new `run_paused` when one of its approvals comes
+            // or goes.
             let may_have_settled = matches!(event.kind, Some(Kind::RunPaused(_) | Kind::ApprovalDecided(_) | Kind::ApprovalRequested(_)));
             match event.kind {
                 Some(Kind::RunDone(run)) => yield Progress::Settled(run),

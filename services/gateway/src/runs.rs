@@ -41,7 +41,11 @@ macro_rules! launch_request {
             images: message.images,
             permission_mode: message.permission_mode,
         };
-        admit(&*Identity::of(&extensions, &[Scope::Run])?, &metadata.into_headers(), start)?
+        admit(
+            &*Identity::of(&extensions, &[Scope::Run])?,
+            &metadata.into_headers(),
+            start,
+        )?
     }};
 }
 
@@ -53,9 +57,16 @@ pub(crate) fn admit(
 ) -> Result<LaunchRequest, Failure> {
     checks::start(&start)?;
     let header = |name| {
-        headers.get(name).and_then(|value| value.to_str().ok()).filter(|text| text.len() <= 512).unwrap_or_default()
+        headers
+            .get(name)
+            .and_then(|value| value.to_str().ok())
+            .filter(|text| text.len() <= 512)
+            .unwrap_or_default()
     };
-    let (traceparent, tracestate) = (header("traceparent").to_owned(), header("tracestate").to_owned());
+    let (traceparent, tracestate) = (
+        header("traceparent").to_owned(),
+        header("tracestate").to_owned(),
+    );
     Ok(LaunchRequest {
         run_id: ids::new_run(),
         caller: Some(identity.caller.clone()),
@@ -77,39 +88,97 @@ pub(crate) struct Launched {
 }
 
 impl Gateway {
-    pub(crate) async fn launch(&self, request: LaunchRequest, subject: Subject) -> Result<Launched, Failure> {
-        let (run_id, tenant) = (request.run_id.clone(), request.caller.as_ref().map(|caller| caller.tenant.clone()));
+    pub(crate) async fn launch(
+        &self,
+        request: LaunchRequest,
+        subject: Subject,
+    ) -> Result<Launched, Failure> {
+        let (run_id, tenant) = (
+            request.run_id.clone(),
+            request.caller.as_ref().map(|caller| caller.tenant.clone()),
+        );
         let news = self.0.feed.subscribe(subject, &run_id);
-        let run = rpc!(self.0.orchestrator, launch, request).await?.run.unwrap_or_default();
+        let run = rpc!(self.0.orchestrator, launch, request)
+            .await?
+            .run
+            .unwrap_or_default();
         let is_new = run.id == run_id;
-        let news = if is_new { news } else { self.0.feed.subscribe(subject, &run.id) };
-        Ok(Launched { reader: Reader { tenant: tenant.unwrap_or_default(), viewer: None }, run, news, is_new })
+        let news = if is_new {
+            news
+        } else {
+            self.0.feed.subscribe(subject, &run.id)
+        };
+        Ok(Launched {
+            reader: Reader {
+                tenant: tenant.unwrap_or_default(),
+                viewer: None,
+            },
+            run,
+            news,
+            is_new,
+        })
     }
 
-    pub(crate) async fn load_run(&self, reader: &Reader, run_id: &str) -> Result<LoadRunResponse, Failure> {
+    pub(crate) async fn load_run(
+        &self,
+        reader: &Reader,
+        run_id: &str,
+    ) -> Result<LoadRunResponse, Failure> {
         let Reader { tenant, viewer } = reader.clone();
-        let request = mesh::LoadRunRequest { tenant, run_id: run_id.to_owned(), viewer, include_erased: false };
+        let request = mesh::LoadRunRequest {
+            tenant,
+            run_id: run_id.to_owned(),
+            viewer,
+            include_erased: false,
+        };
         rpc!(self.0.store, load_run, request).await
     }
 
-    pub(crate) async fn read_run(&self, reader: &Reader, run_id: &str, with_messages: bool) -> Result<Run, Failure> {
+    pub(crate) async fn read_run(
+        &self,
+        reader: &Reader,
+        run_id: &str,
+        with_messages: bool,
+    ) -> Result<Run, Failure> {
         // Boxed, because callers wait a long time and seldom read.
-        let LoadRunResponse { run, lead, only_this_turn, .. } = Box::pin(self.load_run(reader, run_id)).await?;
+        let LoadRunResponse {
+            run,
+            lead,
+            only_this_turn,
+            ..
+        } = Box::pin(self.load_run(reader, run_id)).await?;
         let mut run = run.unwrap_or_default();
         if with_messages {
             let conversation = Box::pin(self.conversation(lead)).await?;
-            run.messages = if only_this_turn { conversation.messages_of_turn() } else { conversation.messages() };
+            run.messages = if only_this_turn {
+                conversation.messages_of_turn()
+            } else {
+                conversation.messages()
+            };
         }
         Ok(run)
     }
 
     /// The run must belong to `owner`, unless that is empty.
-    pub(crate) async fn abort(&self, tenant: String, owner: String, run_id: &str) -> Result<Run, Failure> {
-        let request = mesh::AbortRequest { tenant, owner, run_id: run_id.to_owned() };
-        Ok(rpc!(self.0.orchestrator, abort, request).await?.run.unwrap_or_default())
+    pub(crate) async fn abort(
+        &self,
+        tenant: String,
+        owner: String,
+        run_id: &str,
+    ) -> Result<Run, Failure> {
+        let request = mesh::AbortRequest {
+            tenant,
+            owner,
+            run_id: run_id.to_owned(),
+        };
+        Ok(rpc!(self.0.orchestrator, abort, request)
+            .await?
+            .run
+            .unwrap_or_default())
     }
 
-    /// Waits until the run is in one of `states`. An outage of the store only makes the wait longer.
+    /// Waits until the run is in one of `states`. An outage of the store only makes the wait
+    /// longer.
     async fn wait_for(
         &self,
         states: &[RunState],
@@ -118,7 +187,13 @@ impl Gateway {
         mut news: Subscription,
     ) -> Result<Run, Failure> {
         while !states.contains(&run.state()) {
-            match self.0.closing.run_until_cancelled(news.next(REREAD_AFTER)).await.ok_or_else(shutting_down)? {
+            match self
+                .0
+                .closing
+                .run_until_cancelled(news.next(REREAD_AFTER))
+                .await
+                .ok_or_else(shutting_down)?
+            {
                 Kind::Settled(settled) => run = *settled,
                 _ => match self.read_run(reader, &run.id, false).await {
                     Ok(current) => run = current,
@@ -138,38 +213,82 @@ impl RunService for Gateway {
 
     async fn run(&self, request: Request<RunRequest>) -> Answer<RunResponse> {
         let with_messages = request.get_ref().include_messages;
-        let Launched { reader, run, news, is_new } =
-            Box::pin(self.launch(launch_request!(request), Subject::Result)).await?;
-        let run = if is_new { run } else { self.read_run(&reader, &run.id, false).await? };
-        let mut run = self.wait_for(&[RunState::Paused, RunState::Done], &reader, run, news).await?;
+        let Launched {
+            reader,
+            run,
+            news,
+            is_new,
+        } = Box::pin(self.launch(launch_request!(request), Subject::Result)).await?;
+        let run = if is_new {
+            run
+        } else {
+            self.read_run(&reader, &run.id, false).await?
+        };
+        let mut run = self
+            .wait_for(&[RunState::Paused, RunState::Done], &reader, run, news)
+            .await?;
         if with_messages {
             run.messages = self.read_run(&reader, &run.id, true).await?.messages;
         }
         Ok(RunResponse { run: Some(run) }.into())
     }
 
-    async fn stream_run(&self, request: Request<StreamRunRequest>) -> Answer<Self::StreamRunStream> {
-        let events = self.watch_launched(self.launch(launch_request!(request), Subject::Events).await?);
-        Ok(events.map_ok(|event| StreamRunResponse { event: Some(event) }).map_err(Status::from).boxed().into())
+    async fn stream_run(
+        &self,
+        request: Request<StreamRunRequest>,
+    ) -> Answer<Self::StreamRunStream> {
+        let events = self.watch_launched(
+            self.launch(launch_request!(request), Subject::Events)
+                .await?,
+        );
+        Ok(events
+            .map_ok(|event| StreamRunResponse { event: Some(event) })
+            .map_err(Status::from)
+            .boxed()
+            .into())
     }
 
     async fn start_run(&self, request: Request<StartRunRequest>) -> Answer<StartRunResponse> {
-        Ok(StartRunResponse { run: rpc!(self.0.orchestrator, launch, launch_request!(request)).await?.run }.into())
+        Ok(StartRunResponse {
+            run: rpc!(self.0.orchestrator, launch, launch_request!(request))
+                .await?
+                .run,
+        }
+        .into())
     }
 
     async fn watch_run(&self, request: Request<WatchRunRequest>) -> Answer<Self::WatchRunStream> {
         let identity = Identity::of(request.extensions(), READING)?;
-        let WatchRunRequest { run_id, after_event } = request.into_inner();
-        let events = self.watch(identity.reader(), checks::id("run_id", run_id)?, after_event).await?;
+        let WatchRunRequest {
+            run_id,
+            after_event,
+        } = request.into_inner();
+        let events = self
+            .watch(
+                identity.reader(),
+                checks::id("run_id", run_id)?,
+                after_event,
+            )
+            .await?;
         let events = identity.until_expiry(events);
-        Ok(events.map_ok(|event| WatchRunResponse { event: Some(event) }).map_err(Status::from).boxed().into())
+        Ok(events
+            .map_ok(|event| WatchRunResponse { event: Some(event) })
+            .map_err(Status::from)
+            .boxed()
+            .into())
     }
 
     async fn get_run(&self, request: Request<GetRunRequest>) -> Answer<GetRunResponse> {
         let reader = Identity::of(request.extensions(), READING)?.reader();
-        let GetRunRequest { run_id, include_messages } = request.into_inner();
+        let GetRunRequest {
+            run_id,
+            include_messages,
+        } = request.into_inner();
         Ok(GetRunResponse {
-            run: Some(self.read_run(&reader, &checks::id("run_id", run_id)?, include_messages).await?),
+            run: Some(
+                self.read_run(&reader, &checks::id("run_id", run_id)?, include_messages)
+                    .await?,
+            ),
         }
         .into())
     }
@@ -185,7 +304,15 @@ impl RunService for Gateway {
             ("page_token", &filter.page_token),
         ])?;
         checks::request_id(&filter.request_id)?;
-        let found = rpc!(self.0.store, find_runs, mesh::FindRunsRequest { tenant, filter: Some(filter) }).await?;
+        let found = rpc!(
+            self.0.store,
+            find_runs,
+            mesh::FindRunsRequest {
+                tenant,
+                filter: Some(filter)
+            }
+        )
+        .await?;
         Ok(found.page.unwrap_or_default().into())
     }
 
@@ -196,9 +323,14 @@ impl RunService for Gateway {
         let run_id = checks::id("run_id", request.into_inner().run_id)?;
         let news = self.0.feed.subscribe(Subject::Result, &run_id);
         let stopping = self.abort(identity.tenant(), owner, &run_id).await?;
-        let stopped =
-            tokio::time::timeout(CANCEL_PATIENCE, self.wait_for(&[RunState::Done], &reader, stopping.clone(), news))
-                .await;
-        Ok(CancelRunResponse { run: Some(stopped.ok().and_then(Result::ok).unwrap_or(stopping)) }.into())
+        let stopped = tokio::time::timeout(
+            CANCEL_PATIENCE,
+            self.wait_for(&[RunState::Done], &reader, stopping.clone(), news),
+        )
+        .await;
+        Ok(CancelRunResponse {
+            run: Some(stopped.ok().and_then(Result::ok).unwrap_or(stopping)),
+        }
+        .into())
     }
 }

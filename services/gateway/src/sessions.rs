@@ -19,13 +19,20 @@ use crate::{
 const READING: &[Scope] = &[Scope::Run, Scope::Inspect];
 
 impl Gateway {
-    pub(crate) async fn conversation(&self, prefix: Option<Prefix>) -> Result<Conversation, Failure> {
+    pub(crate) async fn conversation(
+        &self,
+        prefix: Option<Prefix>,
+    ) -> Result<Conversation, Failure> {
         let mut conversation = Conversation::default();
-        history::read(&self.0.store, prefix.unwrap_or_default(), |record| conversation.replay(record)).await?;
+        history::read(&self.0.store, prefix.unwrap_or_default(), |record| {
+            conversation.replay(record)
+        })
+        .await?;
         Ok(conversation)
     }
 
-    /// A caller who may read anybody's session, and names no principal, gets their own if they have one.
+    /// A caller who may read anybody's session, and names no principal, gets their own if they have
+    /// one.
     async fn load_session(
         &self,
         identity: &Identity,
@@ -34,7 +41,11 @@ impl Gateway {
     ) -> Result<LoadSessionResponse, Failure> {
         let session_id = checks::id("session_id", session_id)?;
         let load = |owner| {
-            let request = mesh::LoadSessionRequest { tenant: identity.tenant(), session_id: session_id.clone(), owner };
+            let request = mesh::LoadSessionRequest {
+                tenant: identity.tenant(),
+                session_id: session_id.clone(),
+                owner,
+            };
             rpc!(self.0.store, load_session, request)
         };
         let owner = identity.whose(principal, &[Scope::Inspect])?;
@@ -55,8 +66,12 @@ impl Gateway {
         session_id: String,
     ) -> Result<(Conversation, LoadRunResponse), Failure> {
         let session = self.load_session(identity, principal, session_id).await?;
-        // Whoever may read a session may read its conversation, even where format 1 let another start a run in it.
-        let reader = Reader { tenant: identity.tenant(), viewer: None };
+        // Whoever may read a session may read its conversation, even where format 1 let another
+        // start a run in it.
+        let reader = Reader {
+            tenant: identity.tenant(),
+            viewer: None,
+        };
         let current = self.load_run(&reader, &session.current_run_id).await?;
         Ok((self.conversation(current.lead.clone()).await?, current))
     }
@@ -66,55 +81,121 @@ impl Gateway {
 impl SessionService for Gateway {
     async fn get_session(&self, request: Request<GetSessionRequest>) -> Answer<GetSessionResponse> {
         let identity = Identity::of(request.extensions(), READING)?;
-        let GetSessionRequest { session_id, principal } = request.into_inner();
-        Ok(GetSessionResponse { session: self.load_session(&identity, principal, session_id).await?.session }.into())
+        let GetSessionRequest {
+            session_id,
+            principal,
+        } = request.into_inner();
+        Ok(GetSessionResponse {
+            session: self
+                .load_session(&identity, principal, session_id)
+                .await?
+                .session,
+        }
+        .into())
     }
 
-    async fn list_sessions(&self, request: Request<ListSessionsRequest>) -> Answer<ListSessionsResponse> {
+    async fn list_sessions(
+        &self,
+        request: Request<ListSessionsRequest>,
+    ) -> Answer<ListSessionsResponse> {
         let identity = Identity::of(request.extensions(), READING)?;
         let tenant = identity.tenant();
         let mut filter = request.into_inner();
         checks::key("page_token", &filter.page_token)?;
         filter.principal = identity.whose(filter.principal, &[Scope::Inspect])?;
-        let found =
-            rpc!(self.0.store, find_sessions, mesh::FindSessionsRequest { tenant, filter: Some(filter) }).await?;
+        let found = rpc!(
+            self.0.store,
+            find_sessions,
+            mesh::FindSessionsRequest {
+                tenant,
+                filter: Some(filter)
+            }
+        )
+        .await?;
         Ok(found.page.unwrap_or_default().into())
     }
 
-    async fn list_messages(&self, request: Request<ListMessagesRequest>) -> Answer<ListMessagesResponse> {
+    async fn list_messages(
+        &self,
+        request: Request<ListMessagesRequest>,
+    ) -> Answer<ListMessagesResponse> {
         let identity = Identity::of(request.extensions(), READING)?;
-        let ListMessagesRequest { session_id, task_id, page_size, page_token, principal } = request.into_inner();
+        let ListMessagesRequest {
+            session_id,
+            task_id,
+            page_size,
+            page_token,
+            principal,
+        } = request.into_inner();
         checks::optional_ids([("task_id", &task_id)])?;
         let (mut conversation, _) = self.open_session(&identity, principal, session_id).await?;
         if !task_id.is_empty() {
             let unknown = || {
-                Code::InvalidArgument.because(format!("the session has no task {task_id}; ListTasks gives their ids"))
+                Code::InvalidArgument.because(format!(
+                    "the session has no task {task_id}; ListTasks gives their ids"
+                ))
             };
-            conversation =
-                self.conversation(Some(conversation.tasks().get(&task_id).ok_or_else(unknown)?.conversation())).await?;
+            conversation = self
+                .conversation(Some(
+                    conversation
+                        .tasks()
+                        .get(&task_id)
+                        .ok_or_else(unknown)?
+                        .conversation(),
+                ))
+                .await?;
         }
-        let (messages, next_page_token) = one_page(conversation.messages(), page_size, &page_token)?;
-        Ok(ListMessagesResponse { messages, next_page_token }.into())
+        let (messages, next_page_token) =
+            one_page(conversation.messages(), page_size, &page_token)?;
+        Ok(ListMessagesResponse {
+            messages,
+            next_page_token,
+        }
+        .into())
     }
 
     async fn list_tasks(&self, request: Request<ListTasksRequest>) -> Answer<ListTasksResponse> {
         let identity = Identity::of(request.extensions(), READING)?;
-        let ListTasksRequest { session_id, page_size, page_token, principal } = request.into_inner();
+        let ListTasksRequest {
+            session_id,
+            page_size,
+            page_token,
+            principal,
+        } = request.into_inner();
         let (conversation, current) = self.open_session(&identity, principal, session_id).await?;
-        let live: std::collections::HashMap<_, _> =
-            current.children.iter().map(|child| (child.call_id.as_str(), child.status)).collect();
+        let live: std::collections::HashMap<_, _> = current
+            .children
+            .iter()
+            .map(|child| (child.call_id.as_str(), child.status))
+            .collect();
         let describe = |task: &Delegation| {
             let logged = task.describe(time::now());
-            Task { status: live.get(task.call_id()).copied().unwrap_or(logged.status), ..logged }
+            Task {
+                status: live.get(task.call_id()).copied().unwrap_or(logged.status),
+                ..logged
+            }
         };
-        let (tasks, next_page_token) =
-            one_page(conversation.tasks().values().map(describe).collect(), page_size, &page_token)?;
-        Ok(ListTasksResponse { tasks, next_page_token }.into())
+        let (tasks, next_page_token) = one_page(
+            conversation.tasks().values().map(describe).collect(),
+            page_size,
+            &page_token,
+        )?;
+        Ok(ListTasksResponse {
+            tasks,
+            next_page_token,
+        }
+        .into())
     }
 
-    async fn delete_session(&self, request: Request<DeleteSessionRequest>) -> Answer<DeleteSessionResponse> {
+    async fn delete_session(
+        &self,
+        request: Request<DeleteSessionRequest>,
+    ) -> Answer<DeleteSessionResponse> {
         let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Admin])?;
-        let DeleteSessionRequest { session_id, principal } = request.into_inner();
+        let DeleteSessionRequest {
+            session_id,
+            principal,
+        } = request.into_inner();
         let request = mesh::EraseSessionRequest {
             tenant: identity.tenant(),
             session_id: checks::id("session_id", session_id)?,
@@ -126,10 +207,19 @@ impl SessionService for Gateway {
 }
 
 /// The token is the number of items already read.
-fn one_page<T: prost::Message>(mut items: Vec<T>, size: u32, token: &str) -> Result<(Vec<T>, String), Failure> {
-    let skip = if token.is_empty() { Ok(0) } else { token.parse() };
-    let skip: usize =
-        skip.map_err(|_| checks::invalid("`page_token` must be the previous page's `next_page_token`"))?;
+fn one_page<T: prost::Message>(
+    mut items: Vec<T>,
+    size: u32,
+    token: &str,
+) -> Result<(Vec<T>, String), Failure> {
+    let skip = if token.is_empty() {
+        Ok(0)
+    } else {
+        token.parse()
+    };
+    let skip: usize = skip.map_err(|_| {
+        checks::invalid("`page_token` must be the previous page's `next_page_token`")
+    })?;
     items.drain(..skip.min(items.len()));
     let next = page::cut(&mut items, page::size(size)).then(|| (skip + items.len()).to_string());
     Ok((items, next.unwrap_or_default()))

@@ -1,4 +1,5 @@
-//! Making each step's deltas add up to its text, although deltas can be late, lost or from a dead attempt.
+//! Making each step's deltas add up to its text, although deltas can be late, lost or from a dead
+//! attempt.
 
 use std::collections::HashMap;
 
@@ -20,24 +21,43 @@ struct Attempt {
 }
 
 fn author(event: &Event) -> &str {
-    event.subagent.as_ref().map_or("", |place| &place.tool_call_id)
+    event
+        .subagent
+        .as_ref()
+        .map_or("", |place| &place.tool_call_id)
 }
 
 impl Texts {
-    /// Takes note of a stored event. Returns a delta to send first, if some of its text was never streamed.
+    /// Takes note of a stored event. Returns a delta to send first, if some of its text was never
+    /// streamed.
     pub fn follow(&mut self, event: &Event) -> Option<Event> {
-        let begin = |step| Attempt { step, began_at: event.number, sent_bytes: 0 };
+        let begin = |step| Attempt {
+            step,
+            began_at: event.number,
+            sent_bytes: 0,
+        };
         match event.kind.as_ref()? {
-            Kind::StepStart(start) => drop(self.0.insert(author(event).to_owned(), begin(start.step))),
+            Kind::StepStart(start) => {
+                drop(self.0.insert(author(event).to_owned(), begin(start.step)))
+            }
             Kind::ProviderRetry(_) => {
                 let attempt = self.0.entry(author(event).to_owned()).or_default();
                 *attempt = begin(attempt.step);
             }
             Kind::ToolStart(_) | Kind::StepDone(_) => drop(self.0.remove(author(event))),
             Kind::TextDone(done) => {
-                let Attempt { step, sent_bytes, .. } = self.0.remove(author(event)).unwrap_or_default();
-                let rest = done.text.get(sent_bytes..).filter(|rest| !rest.is_empty())?;
-                let delta = Delta { text: rest.to_owned(), offset: sent_bytes as u32, step };
+                let Attempt {
+                    step, sent_bytes, ..
+                } = self.0.remove(author(event)).unwrap_or_default();
+                let rest = done
+                    .text
+                    .get(sent_bytes..)
+                    .filter(|rest| !rest.is_empty())?;
+                let delta = Delta {
+                    text: rest.to_owned(),
+                    offset: sent_bytes as u32,
+                    step,
+                };
                 let (run_id, subagent) = (event.run_id.clone(), event.subagent.clone());
                 return Some(Event {
                     run_id,
@@ -55,7 +75,10 @@ impl Texts {
     /// Passes a delta on if it continues the current attempt.
     pub fn admit(&mut self, live: LiveDelta) -> Option<Event> {
         let event = live.event?;
-        let attempt = self.0.get_mut(author(&event)).filter(|attempt| live.after_event >= attempt.began_at)?;
+        let attempt = self
+            .0
+            .get_mut(author(&event))
+            .filter(|attempt| live.after_event >= attempt.began_at)?;
         if let Some(Kind::TextDelta(delta)) = &event.kind {
             if delta.offset as usize != attempt.sent_bytes {
                 return None;

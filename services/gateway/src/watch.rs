@@ -1,4 +1,5 @@
-//! A run's events in order and without gaps, from pushes where they fit and from the log where they do not.
+//! A run's events in order and without gaps, from pushes where they fit and from the log where they
+//! do not.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -12,7 +13,8 @@ use retinue_proto::{
 
 use crate::{Gateway, identity::Reader, runs::Launched, texts::Texts};
 
-/// Pushes are only lost with a replica that this gateway cannot reach, so the log is read again seldom.
+/// Pushes are only lost with a replica that this gateway cannot reach, so the log is read again
+/// seldom.
 pub(crate) const REREAD_AFTER: Duration = Duration::from_secs(5);
 
 pub(crate) type Events = BoxStream<'static, Result<Event, Failure>>;
@@ -35,22 +37,53 @@ struct Watcher {
 
 impl Gateway {
     /// Fails at once if the reader finds no such run.
-    pub(crate) async fn watch(&self, reader: Reader, run_id: String, after_event: u32) -> Result<Events, Failure> {
+    pub(crate) async fn watch(
+        &self,
+        reader: Reader,
+        run_id: String,
+        after_event: u32,
+    ) -> Result<Events, Failure> {
         let news = self.0.feed.subscribe(Subject::Events, &run_id);
-        let mut watcher = Watcher { cursor: after_event, ..Watcher::new(self, reader, run_id, news) };
+        let mut watcher = Watcher {
+            cursor: after_event,
+            ..Watcher::new(self, reader, run_id, news)
+        };
         watcher.read().await?;
         Ok(watcher.into_stream())
     }
 
-    pub(crate) fn watch_launched(&self, Launched { reader, run, news, is_new }: Launched) -> Events {
-        Watcher { behind: !is_new, ..Watcher::new(self, reader, run.id, news) }.into_stream()
+    pub(crate) fn watch_launched(
+        &self,
+        Launched {
+            reader,
+            run,
+            news,
+            is_new,
+        }: Launched,
+    ) -> Events {
+        Watcher {
+            behind: !is_new,
+            ..Watcher::new(self, reader, run.id, news)
+        }
+        .into_stream()
     }
 }
 
 impl Watcher {
     fn new(gateway: &Gateway, reader: Reader, run_id: String, news: Subscription) -> Self {
         let (gateway, texts, ready) = (gateway.clone(), Texts::default(), VecDeque::new());
-        Self { gateway, reader, run_id, news, cursor: 0, behind: false, early_delta: None, texts, ready, done: false }
+        Self {
+            gateway,
+            reader,
+            run_id,
+            news,
+            cursor: 0,
+            behind: false,
+            early_delta: None,
+            texts,
+            ready,
+            done: false,
+        }
     }
 
     fn into_stream(self) -> Events {
@@ -64,16 +97,21 @@ impl Watcher {
         while self.ready.is_empty() && !self.done {
             if self.behind {
                 // Runs outlast an outage of the store, and so do their streams.
-                Box::pin(self.read())
-                    .await
-                    .or_else(|failure| if failure.is_transient() { Ok(()) } else { Err(failure) })?;
+                Box::pin(self.read()).await.or_else(|failure| {
+                    if failure.is_transient() {
+                        Ok(())
+                    } else {
+                        Err(failure)
+                    }
+                })?;
             } else if let Some(delta) = self.early_delta.take() {
                 self.ready.extend(self.texts.admit(*delta));
             } else {
                 match self.news.next(REREAD_AFTER).await {
                     Kind::Events(batch) => self.take(batch.events),
                     Kind::Delta(delta) => {
-                        (self.behind, self.early_delta) = (delta.after_event > self.cursor, Some(delta))
+                        (self.behind, self.early_delta) =
+                            (delta.after_event > self.cursor, Some(delta))
                     }
                     _ => self.behind = true,
                 }

@@ -22,19 +22,38 @@ use retinue_proto::{Code, Failure};
 const MAX_BODY_BYTES: usize = 4 << 20;
 
 pub(crate) fn content_type(headers: &HeaderMap) -> &str {
-    headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    headers
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default()
 }
 
-/// The type is required because a web page cannot send it to another site without that site's consent.
+/// The type is required because a web page cannot send it to another site without that site's
+/// consent.
 pub(crate) async fn json_body(headers: &HeaderMap, body: Body) -> Result<Bytes, Failure> {
-    let kind = content_type(headers).split(';').next().unwrap_or_default().trim();
-    if !["application/json", "application/a2a+json"].iter().any(|json| kind.eq_ignore_ascii_case(json)) {
-        return Err(Code::UnsupportedMediaType.because("send JSON with the header `Content-Type: application/json`"));
+    let kind = content_type(headers)
+        .split(';')
+        .next()
+        .unwrap_or_default()
+        .trim();
+    if !["application/json", "application/a2a+json"]
+        .iter()
+        .any(|json| kind.eq_ignore_ascii_case(json))
+    {
+        return Err(Code::UnsupportedMediaType
+            .because("send JSON with the header `Content-Type: application/json`"));
     }
-    let too_large =
-        || Code::RequestTooLarge.because(format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20));
-    let announced = headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
-    // Many clients read no reply until they have sent everything, so a body that is only somewhat too large is read.
+    let too_large = || {
+        Code::RequestTooLarge.because(format!(
+            "the body is over the limit of {} MiB",
+            MAX_BODY_BYTES >> 20
+        ))
+    };
+    let announced = headers
+        .get(CONTENT_LENGTH)
+        .and_then(|value| value.to_str().ok()?.parse::<usize>().ok());
+    // Many clients read no reply until they have sent everything, so a body that is only somewhat
+    // too large is read.
     if announced.is_some_and(|size| size > 8 * MAX_BODY_BYTES) {
         return Err(too_large());
     }
@@ -47,10 +66,16 @@ pub(crate) async fn json_body(headers: &HeaderMap, body: Body) -> Result<Bytes, 
             }
             Ok(_) => {}
             Err(error) if error.is::<LengthLimitError>() => return Err(too_large()),
-            Err(error) => return Err(Code::InvalidArgument.because(format!("the body broke off: {error}"))),
+            Err(error) => {
+                return Err(Code::InvalidArgument.because(format!("the body broke off: {error}")));
+            }
         }
     }
-    if bytes.len() > MAX_BODY_BYTES { Err(too_large()) } else { Ok(bytes.into()) }
+    if bytes.len() > MAX_BODY_BYTES {
+        Err(too_large())
+    } else {
+        Ok(bytes.into())
+    }
 }
 
 pub(crate) fn json_response(body: impl Into<Body>) -> Response {
@@ -80,12 +105,16 @@ pub(crate) fn refusal(failure: &Failure, body: &serde_json::Value) -> Response {
     let mut response = json_response(body.to_string());
     *response.status_mut() = status_of(failure);
     if failure.code == Code::Unauthenticated {
-        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+        response
+            .headers_mut()
+            .insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
     response
 }
 
 /// Comments keep idle connections open through proxies, and show soon when a client has gone.
 pub(crate) fn event_stream(events: impl Stream<Item = Event> + Send + 'static) -> Response {
-    Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()).into_response()
+    Sse::new(events.map(Ok::<_, Infallible>))
+        .keep_alive(KeepAlive::default())
+        .into_response()
 }

@@ -1,7 +1,7 @@
 //! Exporting the spans of finished runs.
 //!
-//! The commit that ends a run queues this, and it is retried until the collector has taken the spans. So no crash
-//! of any process can leave a span without its parent.
+//! The commit that ends a run queues this, and it is retried until the collector has taken the
+//! spans. So no crash of any process can leave a span without its parent.
 
 use std::time::Duration;
 
@@ -18,7 +18,8 @@ use crate::spans::Spans;
 
 const RUNS_AT_ONCE: u32 = 128;
 
-/// After a batch that was not full, runs gather for this long, since each batch costs the database two commits.
+/// After a batch that was not full, runs gather for this long, since each batch costs the database
+/// two commits.
 const GATHER: Duration = Duration::from_millis(250);
 
 const SPANS_PER_REQUEST: usize = 512;
@@ -31,28 +32,36 @@ const GIVE_UP_AFTER: Millis = 24 * 3600 * 1000;
 
 pub(crate) async fn run(store: Store, tracing: Tracing, closing: CancellationToken) {
     let mut healthy = true;
-    while let Some(batch) = deliveries::next(&store, Destination::Collector, RUNS_AT_ONCE, &closing).await {
+    while let Some(batch) =
+        deliveries::next(&store, Destination::Collector, RUNS_AT_ONCE, &closing).await
+    {
         let was_full = batch.len() == RUNS_AT_ONCE as usize;
         let outcome = export(&store, &tracing, &batch).await;
         if let (true, Err(cause)) = (healthy, &outcome) {
             tracing::warn!("cannot export traces, and will keep trying: {cause}");
         }
         healthy = outcome.is_ok();
-        let (settled, again): (Vec<_>, Vec<_>) =
-            batch.into_iter().partition(|delivery| healthy || time::now() - delivery.created_at > GIVE_UP_AFTER);
+        let (settled, again): (Vec<_>, Vec<_>) = batch
+            .into_iter()
+            .partition(|delivery| healthy || time::now() - delivery.created_at > GIVE_UP_AFTER);
         deliveries::settle(&store, &settled, true).await;
         deliveries::settle(&store, &again, false).await;
         if !healthy && closing.is_cancelled() {
             return;
         }
         if !was_full {
-            closing.run_until_cancelled(tokio::time::sleep(GATHER)).await;
+            closing
+                .run_until_cancelled(tokio::time::sleep(GATHER))
+                .await;
         }
     }
 }
 
 async fn export(store: &Store, tracing: &Tracing, batch: &[Delivery]) -> Result<(), String> {
-    let run_ids = batch.iter().map(|delivery| delivery.run_id.clone()).collect();
+    let run_ids = batch
+        .iter()
+        .map(|delivery| delivery.run_id.clone())
+        .collect();
     let first = rpc!(store, read_first_events, ReadFirstEventsRequest { run_ids })
         .await
         .map_err(|failure| failure.to_string())?;
@@ -65,18 +74,30 @@ async fn export(store: &Store, tracing: &Tracing, batch: &[Delivery]) -> Result<
             read => spans.extend(read.unwrap_or_default()),
         }
     }
-    let per_request = if tracing.content { SPANS_WITH_CONTENT_PER_REQUEST } else { SPANS_PER_REQUEST };
+    let per_request = if tracing.content {
+        SPANS_WITH_CONTENT_PER_REQUEST
+    } else {
+        SPANS_PER_REQUEST
+    };
     while !spans.is_empty() {
         let chunk = spans.split_off(spans.len().saturating_sub(per_request));
         let sent = tokio::time::timeout(deliveries::ATTEMPT_TIMEOUT, tracing.export(chunk)).await;
-        sent.map_err(|_| "the collector did not answer".to_owned())?.map_err(|error| error.to_string())?;
+        sent.map_err(|_| "the collector did not answer".to_owned())?
+            .map_err(|error| error.to_string())?;
     }
     Ok(())
 }
 
-async fn spans_of(store: &Store, mut page: ReadEventsResponse, content: bool) -> Result<Vec<SpanData>, Failure> {
+async fn spans_of(
+    store: &Store,
+    mut page: ReadEventsResponse,
+    content: bool,
+) -> Result<Vec<SpanData>, Failure> {
     let run = page.context.take().unwrap_or_default();
-    let (run_id, tenant) = (run.id.clone(), run.caller.clone().unwrap_or_default().tenant);
+    let (run_id, tenant) = (
+        run.id.clone(),
+        run.caller.clone().unwrap_or_default().tenant,
+    );
     let (mut spans, mut after_event) = (Spans::new(run, content), 0);
     // A deleted run loses its log once another process has exported it.
     let mut asked_again = false;

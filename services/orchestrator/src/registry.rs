@@ -29,13 +29,29 @@ pub(crate) struct Registry<'a> {
 
 impl Shared {
     pub async fn registry(&self, tenant: &str) -> Result<Registry<'_>, Failure> {
-        let stored = rpc!(self.setting.store, load_agents, LoadAgentsRequest { tenant: tenant.to_owned() }).await?;
-        let definitions = stored.agents.into_iter().map(|agent| (agent.name, agent.definition_json)).collect();
-        Ok(Registry::new(self.setting.config(), definitions, stored.version, None))
+        let stored = rpc!(
+            self.setting.store,
+            load_agents,
+            LoadAgentsRequest {
+                tenant: tenant.to_owned()
+            }
+        )
+        .await?;
+        let definitions = stored
+            .agents
+            .into_iter()
+            .map(|agent| (agent.name, agent.definition_json))
+            .collect();
+        Ok(Registry::new(
+            self.setting.config(),
+            definitions,
+            stored.version,
+            None,
+        ))
     }
 
-    /// Puts an agent, or without a definition deletes it. The change is stored only if the agents that it was checked
-    /// against are still the tenant's, and is otherwise checked again.
+    /// Puts an agent, or without a definition deletes it. The change is stored only if the agents
+    /// that it was checked against are still the tenant's, and is otherwise checked again.
     pub async fn register(
         &self,
         tenant: &str,
@@ -45,13 +61,24 @@ impl Shared {
         for attempt in 0..CHANGE_ATTEMPTS {
             let changed = match self.registry(tenant).await?.change(name, definition) {
                 // What overtook the deletion may have been its own first try, whose reply was lost.
-                Err(failure) if failure.code == Code::AgentNotFound && attempt > 0 => return Ok(None),
+                Err(failure) if failure.code == Code::AgentNotFound && attempt > 0 => {
+                    return Ok(None);
+                }
                 changed => changed?,
             };
-            let agent = RegisteredAgent { name: name.to_owned(), definition_json: definition.unwrap_or("").to_owned() };
-            let request =
-                SaveAgentRequest { tenant: tenant.to_owned(), agent: Some(agent), version: Some(changed.version) };
-            if !rpc!(self.setting.store, save_agent, request).await?.overtaken {
+            let agent = RegisteredAgent {
+                name: name.to_owned(),
+                definition_json: definition.unwrap_or("").to_owned(),
+            };
+            let request = SaveAgentRequest {
+                tenant: tenant.to_owned(),
+                agent: Some(agent),
+                version: Some(changed.version),
+            };
+            if !rpc!(self.setting.store, save_agent, request)
+                .await?
+                .overtaken
+            {
                 let agents = changed.describe_all(&StartRights::default());
                 return Ok(agents.into_iter().find(|agent| agent.name == name));
             }
@@ -62,12 +89,30 @@ impl Shared {
 
 impl<'a> Registry<'a> {
     /// `new` names the agent that is being put, if one is.
-    fn new(configured: &'a Config, definitions: BTreeMap<String, String>, version: i64, new: Option<&str>) -> Self {
+    fn new(
+        configured: &'a Config,
+        definitions: BTreeMap<String, String>,
+        version: i64,
+        new: Option<&str>,
+    ) -> Self {
         let mut problems: Vec<Problem> = Vec::new();
         loop {
-            let sound = definitions.iter().filter(|(name, _)| problems.iter().all(|problem| problem.file != **name));
-            match configured.with_new_registered(sound.map(|(name, json)| (name.as_str(), json.as_str())), new) {
-                Ok(config) => return Self { configured, definitions, version, config, problems },
+            let sound = definitions
+                .iter()
+                .filter(|(name, _)| problems.iter().all(|problem| problem.file != **name));
+            match configured.with_new_registered(
+                sound.map(|(name, json)| (name.as_str(), json.as_str())),
+                new,
+            ) {
+                Ok(config) => {
+                    return Self {
+                        configured,
+                        definitions,
+                        version,
+                        config,
+                        problems,
+                    };
+                }
                 Err(found) => problems.extend(found.0),
             }
         }
@@ -78,49 +123,80 @@ impl<'a> Registry<'a> {
         let mut definitions = self.definitions;
         match definition {
             Some(json) if json.len() > MAX_DEFINITION_BYTES => {
-                return Err(
-                    Code::RequestTooLarge.because(format!("a definition may have {MAX_DEFINITION_BYTES} bytes"))
-                );
+                return Err(Code::RequestTooLarge.because(format!(
+                    "a definition may have {MAX_DEFINITION_BYTES} bytes"
+                )));
             }
             Some(json) => drop(definitions.insert(name.to_owned(), json.to_owned())),
             None if definitions.remove(name).is_some() => {}
-            None => return Err(Code::AgentNotFound.because(format!("no agent named `{name}` is registered"))),
+            None => {
+                return Err(
+                    Code::AgentNotFound.because(format!("no agent named `{name}` is registered"))
+                );
+            }
         }
         if definitions.len() > MAX_REGISTERED {
-            return Err(
-                Code::InvalidArgument.because(format!("a tenant may register {MAX_REGISTERED} agents; delete one"))
-            );
+            return Err(Code::InvalidArgument.because(format!(
+                "a tenant may register {MAX_REGISTERED} agents; delete one"
+            )));
         }
         let changed = Self::new(self.configured, definitions, self.version, Some(name));
-        let was_sound = |problem: &Problem| self.problems.iter().all(|old| old.file != problem.file);
+        let was_sound =
+            |problem: &Problem| self.problems.iter().all(|old| old.file != problem.file);
         changed.refuse(|problem| problem.file == name || was_sound(problem))?;
         Ok(changed)
     }
 
     /// The registered agents that a run of `lead` can reach, if these rights allow starting it.
-    pub fn needed_by(&self, lead: &str, rights: &StartRights) -> Result<Vec<RegisteredAgent>, Failure> {
+    pub fn needed_by(
+        &self,
+        lead: &str,
+        rights: &StartRights,
+    ) -> Result<Vec<RegisteredAgent>, Failure> {
         if rights.allow(lead, true) {
             self.refuse(|problem| problem.file == lead)?;
         }
         let entries = self.entries();
         if !self.config.agents.contains_key(lead) || !rights.allow(lead, entries.contains(lead)) {
             let agents = self.describe_all(rights);
-            let known: Vec<_> =
-                agents.iter().filter(|agent| agent.startable).take(50).map(|agent| agent.name.as_str()).collect();
-            let cause =
-                format!("there is no agent `{lead}` that this caller may start; the agents are: {}", known.join(", "));
+            let known: Vec<_> = agents
+                .iter()
+                .filter(|agent| agent.startable)
+                .take(50)
+                .map(|agent| agent.name.as_str())
+                .collect();
+            let cause = format!(
+                "there is no agent `{lead}` that this caller may start; the agents are: {}",
+                known.join(", ")
+            );
             return Err(Code::AgentNotFound.because(cause));
         }
-        let needed = self
-            .config
-            .reachable(lead)
-            .filter_map(|agent| self.definitions.get_key_value(&agent.name).filter(|_| agent.registered));
-        Ok(needed.map(|(name, json)| RegisteredAgent { name: name.clone(), definition_json: json.clone() }).collect())
+        let needed = self.config.reachable(lead).filter_map(|agent| {
+            self.definitions
+                .get_key_value(&agent.name)
+                .filter(|_| agent.registered)
+        });
+        Ok(needed
+            .map(|(name, json)| RegisteredAgent {
+                name: name.clone(),
+                definition_json: json.clone(),
+            })
+            .collect())
     }
 
     fn refuse(&self, matters: impl Fn(&Problem) -> bool) -> Result<(), Failure> {
-        let problems: Vec<_> = self.problems.iter().filter(|problem| matters(problem)).take(20).cloned().collect();
-        if problems.is_empty() { Ok(()) } else { Err(Code::ConfigInvalid.because(Problems(problems).to_string())) }
+        let problems: Vec<_> = self
+            .problems
+            .iter()
+            .filter(|problem| matters(problem))
+            .take(20)
+            .cloned()
+            .collect();
+        if problems.is_empty() {
+            Ok(())
+        } else {
+            Err(Code::ConfigInvalid.because(Problems(problems).to_string()))
+        }
     }
 
     /// An agent whose lead has stopped being valid is still that lead's.
@@ -133,7 +209,12 @@ impl<'a> Registry<'a> {
             // A damaged definition may have listed any of them.
             let listed = retinue_config::agents_listed_in(json);
             for listed in listed.unwrap_or_else(|| self.definitions.keys().cloned().collect()) {
-                if self.config.agents.get(&listed).is_some_and(|agent| agent.registered && agent.entry.is_none()) {
+                if self
+                    .config
+                    .agents
+                    .get(&listed)
+                    .is_some_and(|agent| agent.registered && agent.entry.is_none())
+                {
                     entries.remove(listed.as_str());
                 }
             }
@@ -141,11 +222,19 @@ impl<'a> Registry<'a> {
         entries
     }
 
-    /// The agents that these rights can start, and those that work for them. The latter's definitions are left out.
+    /// The agents that these rights can start, and those that work for them. The latter's
+    /// definitions are left out.
     pub fn describe_reachable(&self, rights: &StartRights) -> Vec<api::Agent> {
         let mut agents = self.describe_all(rights);
-        let leads = agents.iter().filter(|agent| agent.startable).map(|agent| agent.name.as_str());
-        let reachable: HashSet<_> = self.config.reachable_from(leads).map(|agent| agent.name.clone()).collect();
+        let leads = agents
+            .iter()
+            .filter(|agent| agent.startable)
+            .map(|agent| agent.name.as_str());
+        let reachable: HashSet<_> = self
+            .config
+            .reachable_from(leads)
+            .map(|agent| agent.name.clone())
+            .collect();
         agents.retain(|agent| reachable.contains(&agent.name));
         for agent in agents.iter_mut().filter(|agent| !agent.startable) {
             agent.definition_json.clear();
@@ -155,11 +244,23 @@ impl<'a> Registry<'a> {
 
     pub fn describe_all(&self, rights: &StartRights) -> Vec<api::Agent> {
         let entries = self.entries();
-        let registered = self.definitions.keys().filter(|name| !self.configured.agents.contains_key(*name));
-        let mut agents: Vec<_> =
-            self.configured.agents.keys().chain(registered).map(|name| self.describe(name)).collect();
+        let registered = self
+            .definitions
+            .keys()
+            .filter(|name| !self.configured.agents.contains_key(*name));
+        let mut agents: Vec<_> = self
+            .configured
+            .agents
+            .keys()
+            .chain(registered)
+            .map(|name| self.describe(name))
+            .collect();
         for agent in &mut agents {
-            let can_lead = self.config.agents.get(&agent.name).is_some_and(|agent| agent.can_lead());
+            let can_lead = self
+                .config
+                .agents
+                .get(&agent.name)
+                .is_some_and(|agent| agent.can_lead());
             agent.entry = entries.contains(agent.name.as_str());
             agent.startable = can_lead && rights.allow(&agent.name, agent.entry);
         }
@@ -171,11 +272,26 @@ impl<'a> Registry<'a> {
         let local = agent.and_then(|agent| agent.local());
         api::Agent {
             name: name.to_owned(),
-            description: agent.and_then(|agent| agent.description.clone()).unwrap_or_default(),
-            model: local.and_then(|local| local.models.first()).map(|model| model.id.clone()).unwrap_or_default(),
-            tools: local.iter().flat_map(|local| &local.tools).map(|tool| tool.name.clone()).collect(),
-            subagents: local.map(|local| local.subagents.clone()).unwrap_or_default(),
-            handoffs: local.iter().flat_map(|local| &local.handoffs).map(|handoff| handoff.agent.clone()).collect(),
+            description: agent
+                .and_then(|agent| agent.description.clone())
+                .unwrap_or_default(),
+            model: local
+                .and_then(|local| local.models.first())
+                .map(|model| model.id.clone())
+                .unwrap_or_default(),
+            tools: local
+                .iter()
+                .flat_map(|local| &local.tools)
+                .map(|tool| tool.name.clone())
+                .collect(),
+            subagents: local
+                .map(|local| local.subagents.clone())
+                .unwrap_or_default(),
+            handoffs: local
+                .iter()
+                .flat_map(|local| &local.handoffs)
+                .map(|handoff| handoff.agent.clone())
+                .collect(),
             remote: agent.is_some_and(|agent| agent.remote().is_some()),
             definition_json: definition.cloned().unwrap_or_default(),
             ..api::Agent::default()

@@ -1,4 +1,5 @@
-//! A run's `invoke_agent` and `execute_tool` spans, made from its events after OpenTelemetry's GenAI conventions 1.41.
+//! A run's `invoke_agent` and `execute_tool` spans, made from its events after OpenTelemetry's
+//! GenAI conventions 1.41.
 
 use std::{
     collections::HashMap,
@@ -46,17 +47,32 @@ impl Spans {
 
     pub fn take(&mut self, event: Event) {
         self.now = UNIX_EPOCH + Duration::from_millis(event.time.map_or(0, time::millis) as u64);
-        let agent =
-            event.subagent.as_ref().map_or(self.leading, |place| self.trace.agent_span(Some(&place.tool_call_id)));
+        let agent = event.subagent.as_ref().map_or(self.leading, |place| {
+            self.trace.agent_span(Some(&place.tool_call_id))
+        });
         let Some(kind) = event.kind else { return };
         match kind {
             Kind::RunStart(start) => {
-                self.open_agent(agent, self.trace.parent_span, &start.agent, SpanKind::Internal);
+                self.open_agent(
+                    agent,
+                    self.trace.parent_span,
+                    &start.agent,
+                    SpanKind::Internal,
+                );
                 self.set(agent, "retinue.run.id", self.run.id.clone());
             }
             Kind::TaskStart(start) => {
-                let Subagent { name, tool_call_id, task_id, .. } = event.subagent.unwrap_or_default();
-                let kind = if start.remote { SpanKind::Client } else { SpanKind::Internal };
+                let Subagent {
+                    name,
+                    tool_call_id,
+                    task_id,
+                    ..
+                } = event.subagent.unwrap_or_default();
+                let kind = if start.remote {
+                    SpanKind::Client
+                } else {
+                    SpanKind::Internal
+                };
                 self.open_agent(agent, self.trace.tool_span(&tool_call_id), &name, kind);
                 self.set(agent, "retinue.task.id", task_id);
             }
@@ -65,7 +81,12 @@ impl Spans {
                     self.close(self.leading);
                 }
                 self.leading = self.trace.agent_span(Some(&handoff.tool_call_id));
-                self.open_agent(self.leading, self.trace.root_span, &handoff.to, SpanKind::Internal);
+                self.open_agent(
+                    self.leading,
+                    self.trace.root_span,
+                    &handoff.to,
+                    SpanKind::Internal,
+                );
             }
             Kind::StepStart(start) => {
                 let (provider, model) = start.model.split_once('/').unwrap_or_default();
@@ -75,7 +96,13 @@ impl Spans {
             }
             Kind::ToolStart(start) => {
                 let span = self.trace.tool_span(&start.tool_call_id);
-                self.open(span, agent, "execute_tool", &start.tool_name, SpanKind::Internal);
+                self.open(
+                    span,
+                    agent,
+                    "execute_tool",
+                    &start.tool_name,
+                    SpanKind::Internal,
+                );
                 self.set(span, "gen_ai.tool.name", start.tool_name);
                 self.set(span, "gen_ai.tool.call.id", start.tool_call_id);
                 self.set_content(span, "gen_ai.tool.call.arguments", start.arguments_json);
@@ -94,7 +121,9 @@ impl Spans {
             Kind::TaskDone(done) => self.close_agent(agent, done.finish_reason(), done.usage),
             Kind::RunDone(run) => {
                 let reason = run.finish_reason();
-                run.error.into_iter().for_each(|error| self.fail(self.trace.root_span, error));
+                run.error
+                    .into_iter()
+                    .for_each(|error| self.fail(self.trace.root_span, error));
                 self.close_agent(self.trace.root_span, reason, run.usage);
             }
             _ => {}
@@ -109,10 +138,20 @@ impl Spans {
         self.closed
     }
 
-    fn open(&mut self, span: u64, parent: u64, operation: &'static str, subject: &str, kind: SpanKind) {
+    fn open(
+        &mut self,
+        span: u64,
+        parent: u64,
+        operation: &'static str,
+        subject: &str,
+        kind: SpanKind,
+    ) {
         let mut attributes = vec![KeyValue::new("gen_ai.operation.name", operation)];
         if !self.run.session_id.is_empty() {
-            attributes.push(KeyValue::new("gen_ai.conversation.id", self.run.session_id.clone()));
+            attributes.push(KeyValue::new(
+                "gen_ai.conversation.id",
+                self.run.session_id.clone(),
+            ));
         }
         let data = SpanData {
             span_context: telemetry::span_context(&self.trace, span),
@@ -138,7 +177,8 @@ impl Spans {
         self.set(span, "gen_ai.provider.name", "retinue");
     }
 
-    /// In a session the first step may be a handoff target's, and then the run's span is that agent's.
+    /// In a session the first step may be a handoff target's, and then the run's span is that
+    /// agent's.
     fn name_agent(&mut self, span: u64, name: &str) {
         if let Some(data) = self.open.get_mut(&span) {
             data.name = format!("invoke_agent {name}").into();
@@ -147,27 +187,42 @@ impl Spans {
     }
 
     fn close_agent(&mut self, span: u64, reason: FinishReason, usage: Option<Usage>) {
-        self.set(span, "gen_ai.response.finish_reasons", Value::Array(Array::String(vec![reason.word().into()])));
+        self.set(
+            span,
+            "gen_ai.response.finish_reasons",
+            Value::Array(Array::String(vec![reason.word().into()])),
+        );
         let usage = usage.unwrap_or_default();
-        for (key, tokens) in
-            [("gen_ai.usage.input_tokens", usage.input_tokens), ("gen_ai.usage.output_tokens", usage.output_tokens)]
-        {
-            tokens.into_iter().for_each(|tokens| self.set(span, key, tokens as i64));
+        for (key, tokens) in [
+            ("gen_ai.usage.input_tokens", usage.input_tokens),
+            ("gen_ai.usage.output_tokens", usage.output_tokens),
+        ] {
+            tokens
+                .into_iter()
+                .for_each(|tokens| self.set(span, key, tokens as i64));
         }
         self.close(span);
     }
 
     fn close(&mut self, span: u64) {
         if let Some(data) = self.open.remove(&span) {
-            // Events are timed to the millisecond; rounding up keeps a span around its finer-timed children.
-            self.closed.push(SpanData { end_time: self.now.max(data.start_time) + Duration::from_millis(1), ..data });
+            // Events are timed to the millisecond; rounding up keeps a span around its finer-timed
+            // children.
+            self.closed.push(SpanData {
+                end_time: self.now.max(data.start_time) + Duration::from_millis(1),
+                ..data
+            });
         }
     }
 
     /// An error's message can quote a tool's output, so it counts as content.
     fn fail(&mut self, span: u64, error: Error) {
         if let Some(data) = self.open.get_mut(&span) {
-            data.status = Status::error(if self.content { error.message } else { error.code.clone() });
+            data.status = Status::error(if self.content {
+                error.message
+            } else {
+                error.code.clone()
+            });
         }
         self.set(span, "error.type", error.code);
     }
@@ -181,7 +236,8 @@ impl Spans {
 
     fn set(&mut self, span: u64, key: &'static str, value: impl Into<Value>) {
         if let Some(data) = self.open.get_mut(&span) {
-            data.attributes.retain(|attribute| attribute.key.as_str() != key);
+            data.attributes
+                .retain(|attribute| attribute.key.as_str() != key);
             data.attributes.push(KeyValue::new(key, value));
         }
     }

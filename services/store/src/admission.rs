@@ -1,7 +1,9 @@
-//! The limit on a tenant's active runs: those that are queued or running. A paused run costs nothing, and is free.
+//! The limit on a tenant's active runs: those that are queued or running. A paused run costs
+//! nothing, and is free.
 //!
-//! Counting at every start would be slow. So a replica counts once a second, adds its own starts in between, and
-//! counts again before it refuses. Several replicas can together overshoot by what they start in that second.
+//! Counting at every start would be slow. So a replica counts once a second, adds its own starts in
+//! between, and counts again before it refuses. Several replicas can together overshoot by what
+//! they start in that second.
 
 use std::{
     collections::HashMap,
@@ -36,7 +38,10 @@ pub(crate) type Place = Arc<()>;
 impl Admission {
     fn tally(&self, tenant: &str) -> Arc<tokio::sync::Mutex<Tally>> {
         let mut tallies = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        tallies.get(tenant).cloned().unwrap_or_else(|| tallies.entry(tenant.to_owned()).or_default().clone())
+        tallies
+            .get(tenant)
+            .cloned()
+            .unwrap_or_else(|| tallies.entry(tenant.to_owned()).or_default().clone())
     }
 }
 
@@ -55,8 +60,9 @@ impl Shared {
             (tally.counted_at, tally.was_full) = (Some(Instant::now()), tally.at_most >= limit);
         }
         if tally.was_full {
-            let cause =
-                format!("the tenant is at its limit of {limit} active runs (--max-active-runs); try again later");
+            let cause = format!(
+                "the tenant is at its limit of {limit} active runs (--max-active-runs); try again later"
+            );
             return Err(Code::ResourceExhausted.because(cause));
         }
         tally.at_most += 1;

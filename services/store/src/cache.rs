@@ -1,7 +1,7 @@
 //! The ledgers that this store wrote last, so that a busy run is written without being read.
 //!
-//! An entry may be stale, since another store may have written the run since. That is safe: a write from a stale
-//! ledger is refused by its version, and is then made again from a fresh one.
+//! An entry may be stale, since another store may have written the run since. That is safe: a write
+//! from a stale ledger is refused by its version, and is then made again from a fresh one.
 
 use std::{
     collections::HashMap,
@@ -24,7 +24,10 @@ pub(crate) struct Cache {
 
 impl Cache {
     pub fn new() -> Self {
-        Self { entries: HashMap::new(), last_purge: Instant::now() }
+        Self {
+            entries: HashMap::new(),
+            last_purge: Instant::now(),
+        }
     }
 
     pub fn get(&self, run_id: &str) -> Option<&Ledger> {
@@ -36,8 +39,11 @@ impl Cache {
     }
 
     pub fn put(&mut self, run_id: String, ledger: Box<Ledger>) {
-        let life =
-            if ledger.is_final() || ledger.stored().state() == RunState::Paused { SETTLED_RUN } else { IDLE_RUN };
+        let life = if ledger.is_final() || ledger.stored().state() == RunState::Paused {
+            SETTLED_RUN
+        } else {
+            IDLE_RUN
+        };
         self.entries.insert(run_id, (ledger, Instant::now() + life));
     }
 

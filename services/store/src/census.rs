@@ -1,4 +1,5 @@
-//! The store's metrics. Those of the queue and the inbox describe the database, so every replica reports the same.
+//! The store's metrics. Those of the queue and the inbox describe the database, so every replica
+//! reports the same.
 
 use std::{
     collections::BTreeMap,
@@ -25,18 +26,36 @@ struct Load {
 
 pub(crate) fn commit_seconds() -> Histogram<f64> {
     let meter = global::meter("retinue");
-    let histogram = meter.f64_histogram("retinue.commit.duration").with_unit("s");
-    let bounds = vec![0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0];
-    histogram.with_description("Time to write and flush one batch").with_boundaries(bounds).build()
+    let histogram = meter
+        .f64_histogram("retinue.commit.duration")
+        .with_unit("s");
+    let bounds = vec![
+        0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0,
+    ];
+    histogram
+        .with_description("Time to write and flush one batch")
+        .with_boundaries(bounds)
+        .build()
 }
 
 pub(crate) fn count_statement(rows: u64) {
     static COUNTERS: LazyLock<[Counter<u64>; 2]> = LazyLock::new(|| {
         [
-            ("retinue.db.statements", "Queries and batches sent to the database"),
-            ("retinue.db.rows", "Rows that were read, or written in batches"),
+            (
+                "retinue.db.statements",
+                "Queries and batches sent to the database",
+            ),
+            (
+                "retinue.db.rows",
+                "Rows that were read, or written in batches",
+            ),
         ]
-        .map(|(name, description)| global::meter("retinue").u64_counter(name).with_description(description).build())
+        .map(|(name, description)| {
+            global::meter("retinue")
+                .u64_counter(name)
+                .with_description(description)
+                .build()
+        })
     });
     COUNTERS[0].add(1, &[]);
     COUNTERS[1].add(rows, &[]);
@@ -44,21 +63,33 @@ pub(crate) fn count_statement(rows: u64) {
 
 pub(crate) async fn run(store: Arc<Shared>) {
     let meter = global::meter("retinue");
-    let tasks = meter.i64_gauge("retinue.queue.tasks").with_description("Tasks that are runnable or running").build();
+    let tasks = meter
+        .i64_gauge("retinue.queue.tasks")
+        .with_description("Tasks that are runnable or running")
+        .build();
     let age = meter
         .f64_gauge("retinue.queue.age")
         .with_unit("s")
         .with_description("How long the oldest runnable task has waited")
         .build();
-    let pending =
-        meter.i64_gauge("retinue.approvals.pending").with_description("Approvals that wait for a decision").build();
+    let pending = meter
+        .i64_gauge("retinue.approvals.pending")
+        .with_description("Approvals that wait for a decision")
+        .build();
     // A pool that was ever seen stays, so that its figures fall to zero and do not stick.
-    let mut loads = BTreeMap::from([(None, Load::default()), (Some(queue::DEFAULT_POOL.to_owned()), Load::default())]);
+    let mut loads = BTreeMap::from([
+        (None, Load::default()),
+        (Some(queue::DEFAULT_POOL.to_owned()), Load::default()),
+    ]);
     loop {
-        if let (Ok(rows), Ok(approvals)) = (store.db.census().await, store.db.pending_approvals().await) {
+        if let (Ok(rows), Ok(approvals)) =
+            (store.db.census().await, store.db.pending_approvals().await)
+        {
             loads.values_mut().for_each(|load| *load = Load::default());
             for (name, stage, count, waited_ms) in rows {
-                let load = loads.entry(queue::pool_of(&name).map(str::to_owned)).or_default();
+                let load = loads
+                    .entry(queue::pool_of(&name).map(str::to_owned))
+                    .or_default();
                 if stage == i64::from(i32::from(Stage::Runnable)) {
                     (load.runnable, load.longest_wait_ms) =
                         (load.runnable + count, load.longest_wait_ms.max(waited_ms));
@@ -67,7 +98,14 @@ pub(crate) async fn run(store: Arc<Shared>) {
                 }
             }
             for (pool, load) in &loads {
-                let role = KeyValue::new("role", if pool.is_some() { "worker" } else { "orchestrator" });
+                let role = KeyValue::new(
+                    "role",
+                    if pool.is_some() {
+                        "worker"
+                    } else {
+                        "orchestrator"
+                    },
+                );
                 let labels = |state| {
                     [
                         role.clone(),

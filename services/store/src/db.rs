@@ -1,10 +1,10 @@
 //! The thin layer over either database: how to run SQL, and nothing of what it means.
 //!
 //! Queries are written once. Where the dialects differ they use a placeholder:
-//! `{now}` is the database's clock in milliseconds, `{in_list}` tests membership of the JSON array `$1`
-//! and `{in_runs}` that of `$4`,
-//! `{rows}` is the items of `$1` in a column `value`,
-//! `{claims}` is `$1` as rows of `run_id, number, epoch`, and `{skip_locked}` takes the rows that are not locked.
+//! `{now}` is the database's clock in milliseconds, `{in_list}` tests membership of the JSON array
+//! `$1` and `{in_runs}` that of `$4`, `{rows}` is the items of `$1` in a column `value`, `{claims}`
+//! is `$1` as rows of `run_id, number, epoch`, and `{skip_locked}` takes the rows that are not
+//! locked.
 
 mod agents;
 mod approvals;
@@ -69,7 +69,8 @@ pub(crate) enum Error {
 }
 
 impl Error {
-    /// Whether the database refused these very rows, as opposed to being out of reach, full or busy.
+    /// Whether the database refused these very rows, as opposed to being out of reach, full or
+    /// busy.
     pub fn is_refusal(&self) -> bool {
         match self {
             Self::Sql(sqlx::Error::Database(error)) => error.kind() != ErrorKind::Other,
@@ -81,8 +82,12 @@ impl Error {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let failure = match &error {
-            Error::DamagedRun(_) | Error::Unreadable(_) => Code::DataDamaged.because(error.to_string()),
-            _ if error.is_refusal() => Code::Internal.because(format!("the database failed: {error}")),
+            Error::DamagedRun(_) | Error::Unreadable(_) => {
+                Code::DataDamaged.because(error.to_string())
+            }
+            _ if error.is_refusal() => {
+                Code::Internal.because(format!("the database failed: {error}"))
+            }
             _ => Code::Unavailable.because(format!("the database failed: {error}")),
         };
         // An outage fails every query, and one line in a few seconds says as much as all of them.
@@ -110,9 +115,11 @@ impl Database {
     /// Connects and migrates.
     pub async fn open(url: &str, mode: Mode) -> Result<Self, OpenError> {
         let db = Self::connect(url, mode).await?;
-        db.upgrade()
-            .await
-            .map_err(|error| OpenError(format!("cannot upgrade the stored data: {error}; start again to go on")))?;
+        db.upgrade().await.map_err(|error| {
+            OpenError(format!(
+                "cannot upgrade the stored data: {error}; start again to go on"
+            ))
+        })?;
         Ok(db)
     }
 
@@ -120,9 +127,13 @@ impl Database {
         if let Some(path) = url.strip_prefix("sqlite://") {
             sqlite::Sqlite::open(path.as_ref()).await.map(Self::Sqlite)
         } else if url.starts_with("postgres://") || url.starts_with("postgresql://") {
-            postgres::Postgres::open(url, mode).await.map(|postgres| Self::Postgres(Box::new(postgres)))
+            postgres::Postgres::open(url, mode)
+                .await
+                .map(|postgres| Self::Postgres(Box::new(postgres)))
         } else {
-            Err(OpenError("the database URL must be sqlite://PATH or postgres://USER@HOST/NAME".to_owned()))
+            Err(OpenError(
+                "the database URL must be sqlite://PATH or postgres://USER@HOST/NAME".to_owned(),
+            ))
         }
     }
 
@@ -131,12 +142,17 @@ impl Database {
         matches!(self, Self::Postgres(_))
     }
 
-    /// Writes a batch with one flush. Returns the runs that were left out because their version had moved on.
+    /// Writes a batch with one flush. Returns the runs that were left out because their version had
+    /// moved on.
     pub async fn write(&self, batch: Batch) -> Result<Vec<String>, Error> {
         census::count_statement(batch.rows());
         let with_rest = batch.has_approvals_or_deliveries();
         let (tables, bytes) = batch.finish();
-        let params: Vec<_> = tables.iter().map(|table| Param::Text(table)).chain([Param::Bytes(&bytes)]).collect();
+        let params: Vec<_> = tables
+            .iter()
+            .map(|table| Param::Text(table))
+            .chain([Param::Bytes(&bytes)])
+            .collect();
         match self {
             Self::Postgres(postgres) => postgres.write(&params, with_rest).await,
             Self::Sqlite(sqlite) => sqlite.write(&params).await.map(|()| Vec::new()),
@@ -145,12 +161,19 @@ impl Database {
 
     /// PostgreSQL only.
     pub async fn notify(&self, channel: &str, payload: &str) -> Result<(), Error> {
-        self.read::<()>("SELECT pg_notify($1, $2)", &[Param::Text(channel), Param::Text(payload)]).await.map(drop)
+        self.read::<()>(
+            "SELECT pg_notify($1, $2)",
+            &[Param::Text(channel), Param::Text(payload)],
+        )
+        .await
+        .map(drop)
     }
 
     /// Listens for the hints of other stores, if there can be any.
     pub async fn listen(&self, channel: &str) -> Result<Option<PgListener>, Error> {
-        let Self::Postgres(postgres) = self else { return Ok(None) };
+        let Self::Postgres(postgres) = self else {
+            return Ok(None);
+        };
         let mut listener = PgListener::connect_with(&postgres.reads).await?;
         listener.listen(channel).await?;
         Ok(Some(listener))
@@ -164,8 +187,12 @@ impl Database {
         more: impl FnMut(&T) -> bool,
     ) -> Result<Vec<T>, Error> {
         let rows = match self {
-            Self::Postgres(db) => take_rows(query(postgres::dialect(sql), params).fetch(&db.reads), more).await,
-            Self::Sqlite(db) => take_rows(query(sqlite::dialect(sql), params).fetch(&db.reads), more).await,
+            Self::Postgres(db) => {
+                take_rows(query(postgres::dialect(sql), params).fetch(&db.reads), more).await
+            }
+            Self::Sqlite(db) => {
+                take_rows(query(sqlite::dialect(sql), params).fetch(&db.reads), more).await
+            }
         }?;
         census::count_statement(rows.len() as u64);
         Ok(rows)
@@ -179,13 +206,26 @@ impl Database {
     async fn change<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>, Error> {
         census::count_statement(0);
         Ok(match self {
-            Self::Postgres(db) => query(postgres::dialect(sql), params).fetch_all(&db.changes).await?,
-            Self::Sqlite(db) => query(sqlite::dialect(sql), params).fetch_all(&mut *db.writer.lock().await).await?,
+            Self::Postgres(db) => {
+                query(postgres::dialect(sql), params)
+                    .fetch_all(&db.changes)
+                    .await?
+            }
+            Self::Sqlite(db) => {
+                query(sqlite::dialect(sql), params)
+                    .fetch_all(&mut *db.writer.lock().await)
+                    .await?
+            }
         })
     }
 
-    /// Runs statements with the same parameters in one transaction. The future must not be dropped half-way.
-    async fn change_together(&self, statements: &[String], params: &[Param<'_>]) -> Result<(), Error> {
+    /// Runs statements with the same parameters in one transaction. The future must not be dropped
+    /// half-way.
+    async fn change_together(
+        &self,
+        statements: &[String],
+        params: &[Param<'_>],
+    ) -> Result<(), Error> {
         match self {
             Self::Postgres(db) => db.run_together(statements, params).await,
             Self::Sqlite(db) => {
@@ -204,11 +244,13 @@ where
     &'q [u8]: Encode<'q, DB> + Type<DB>,
     i64: Encode<'q, DB> + Type<DB>,
 {
-    params.iter().fold(sqlx::query_as(sql), |query, param| match *param {
-        Param::Text(text) => query.bind(text),
-        Param::Int(number) => query.bind(number),
-        Param::Bytes(bytes) => query.bind(bytes),
-    })
+    params
+        .iter()
+        .fold(sqlx::query_as(sql), |query, param| match *param {
+            Param::Text(text) => query.bind(text),
+            Param::Int(number) => query.bind(number),
+            Param::Bytes(bytes) => query.bind(bytes),
+        })
 }
 
 async fn take_rows<T>(
@@ -225,15 +267,27 @@ async fn take_rows<T>(
     Ok(rows)
 }
 
-/// Fills in placeholders. Only SQL that is written in this crate comes here; values are always bound.
+/// Fills in placeholders. Only SQL that is written in this crate comes here; values are always
+/// bound.
 fn fill(sql: &str, placeholders: &[(&str, &str)]) -> SqlStr {
-    AssertSqlSafe(placeholders.iter().fold(sql.to_owned(), |sql, (name, text)| sql.replace(name, text))).into_sql_str()
+    AssertSqlSafe(
+        placeholders
+            .iter()
+            .fold(sql.to_owned(), |sql, (name, text)| sql.replace(name, text)),
+    )
+    .into_sql_str()
 }
 
 /// Scripts are numbered by their place in the list, so a released one is never changed or moved.
 fn migrator(scripts: &[(&'static str, &'static str)]) -> Migrator {
     let migration = |(version, (name, sql)): (i64, &(&'static str, &'static str))| {
-        Migration::new(version, Cow::Borrowed(*name), MigrationType::Simple, sql.into_sql_str(), false)
+        Migration::new(
+            version,
+            Cow::Borrowed(*name),
+            MigrationType::Simple,
+            sql.into_sql_str(),
+            false,
+        )
     };
     Migrator::with_migrations((1..).zip(scripts).map(migration).collect())
 }

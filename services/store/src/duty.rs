@@ -1,7 +1,8 @@
 //! Which runs a store moves forward.
 //!
-//! A server's store looks after all of them. One that is started for a single command must leave the others alone:
-//! they would go on under that command's configuration, and nobody would be watching.
+//! A server's store looks after all of them. One that is started for a single command must leave
+//! the others alone: they would go on under that command's configuration, and nobody would be
+//! watching.
 
 use std::{collections::BTreeSet, sync::Mutex};
 
@@ -15,7 +16,8 @@ use crate::{Shared, db::Among, job::Request, sweeper};
 pub enum Mode {
     /// It hands out the tasks of every run, and deletes old ones.
     Serving,
-    /// It hands out the tasks of only those runs that it is asked to start, watch, cancel or decide for.
+    /// It hands out the tasks of only those runs that it is asked to start, watch, cancel or decide
+    /// for.
     OneCommand,
     /// Nothing: it is only looked at.
     Passive,
@@ -25,7 +27,8 @@ pub(crate) enum Duty {
     AllRuns,
     Adopted {
         run_ids: Mutex<BTreeSet<String>>,
-        /// Held during an adoption, so that a second one of the same run cannot expire the first one's claims.
+        /// Held during an adoption, so that a second one of the same run cannot expire the first
+        /// one's claims.
         adopting: tokio::sync::Mutex<()>,
     },
 }
@@ -34,9 +37,10 @@ impl Duty {
     pub fn new(mode: Mode) -> Self {
         match mode {
             Mode::Serving => Self::AllRuns,
-            Mode::OneCommand | Mode::Passive => {
-                Self::Adopted { run_ids: Mutex::default(), adopting: tokio::sync::Mutex::default() }
-            }
+            Mode::OneCommand | Mode::Passive => Self::Adopted {
+                run_ids: Mutex::default(),
+                adopting: tokio::sync::Mutex::default(),
+            },
         }
     }
 
@@ -58,7 +62,9 @@ impl Duty {
 impl Shared {
     /// Makes a run one that this store moves forward, if it is not already.
     pub async fn adopt(&self, run_id: &str) -> Result<(), Failure> {
-        let Duty::Adopted { run_ids, adopting } = &self.duty else { return Ok(()) };
+        let Duty::Adopted { run_ids, adopting } = &self.duty else {
+            return Ok(());
+        };
         let _alone = adopting.lock().await;
         if self.options.mode == Mode::Passive || self.duty.covers(run_id) {
             return Ok(());

@@ -26,7 +26,11 @@ impl Followers {
 
     pub fn add(&self, topic: &Topic, follower: &Follower) {
         let mut topics = self.topics();
-        let followers = topics.entry(topic.subject()).or_default().entry(topic.key.clone()).or_default();
+        let followers = topics
+            .entry(topic.subject())
+            .or_default()
+            .entry(topic.key.clone())
+            .or_default();
         if !followers.iter().any(|known| known.is(follower)) {
             followers.push(follower.clone());
         }
@@ -35,7 +39,10 @@ impl Followers {
     pub fn remove(&self, topic: &Topic, follower: &Follower) {
         let mut topics = self.topics();
         let keys = topics.entry(topic.subject()).or_default();
-        if keys.get_mut(&topic.key).is_some_and(|followers| is_empty_without(followers, follower)) {
+        if keys
+            .get_mut(&topic.key)
+            .is_some_and(|followers| is_empty_without(followers, follower))
+        {
             keys.remove(&topic.key);
         }
     }
@@ -50,31 +57,62 @@ impl Followers {
         if !changes.log.is_empty() {
             self.send(Subject::Events, ledger.id(), || {
                 Kind::Events(EventBatch {
-                    events: changes.log.iter().flat_map(|row| ledger.events(&row.record)).collect(),
+                    events: changes
+                        .log
+                        .iter()
+                        .flat_map(|row| ledger.events(&row.record))
+                        .collect(),
                 })
             });
         }
         if changes.settled && has_settled(ledger) {
-            self.send(Subject::Result, ledger.id(), || Kind::Settled(Box::new(ledger.describe())));
+            self.send(Subject::Result, ledger.id(), || {
+                Kind::Settled(Box::new(ledger.describe()))
+            });
         }
-        for approval in changes.approvals.values().filter_map(|stored| stored.approval.as_ref()) {
-            self.send(Subject::Inbox, ledger.tenant(), || Kind::Approval(Box::new(approval.clone())));
+        for approval in changes
+            .approvals
+            .values()
+            .filter_map(|stored| stored.approval.as_ref())
+        {
+            self.send(Subject::Inbox, ledger.tenant(), || {
+                Kind::Approval(Box::new(approval.clone()))
+            });
         }
     }
 
     pub fn relay(&self, delta: Box<LiveDelta>) {
-        let run_id = delta.event.as_ref().map(|event| event.run_id.clone()).unwrap_or_default();
+        let run_id = delta
+            .event
+            .as_ref()
+            .map(|event| event.run_id.clone())
+            .unwrap_or_default();
         self.send(Subject::Events, &run_id, || Kind::Delta(delta));
     }
 
     /// `news` is only made if anybody follows the topic.
     fn send(&self, subject: Subject, key: &str, news: impl FnOnce() -> Kind) {
-        let Some(followers) = self.topics().get(&subject).and_then(|keys| keys.get(key)).cloned() else { return };
+        let Some(followers) = self
+            .topics()
+            .get(&subject)
+            .and_then(|keys| keys.get(key))
+            .cloned()
+        else {
+            return;
+        };
         let kind = news();
         let can_wait = matches!(kind, Kind::Delta(_));
-        let message =
-            FollowResponse { topic: Some(Topic { subject: subject.into(), key: key.to_owned() }), kind: Some(kind) };
-        for (follower, message) in followers.iter().zip(std::iter::repeat_n(message, followers.len())) {
+        let message = FollowResponse {
+            topic: Some(Topic {
+                subject: subject.into(),
+                key: key.to_owned(),
+            }),
+            kind: Some(kind),
+        };
+        for (follower, message) in followers
+            .iter()
+            .zip(std::iter::repeat_n(message, followers.len()))
+        {
             if !(can_wait && follower.is_lagging()) {
                 follower.send(message);
             }
@@ -83,14 +121,18 @@ impl Followers {
 }
 
 impl Follower {
-    /// Covers what this store wrote while the subscription was on its way. `recent` is the run, if it did.
+    /// Covers what this store wrote while the subscription was on its way. `recent` is the run, if
+    /// it did.
     pub fn catch_up(&self, recent: Option<&Ledger>, topic: Topic) {
         let kind = match (topic.subject(), recent) {
             (Subject::Inbox, _) | (Subject::Events, Some(_)) => Kind::Reread(true),
             (Subject::Result, Some(ledger)) if has_settled(ledger) => Kind::Reread(true),
             _ => return,
         };
-        self.send(FollowResponse { topic: Some(topic), kind: Some(kind) });
+        self.send(FollowResponse {
+            topic: Some(topic),
+            kind: Some(kind),
+        });
     }
 }
 

@@ -1,6 +1,7 @@
 //! Nudges between replicas of the store, over `NOTIFY`.
 //!
-//! They are sent outside the write, because a notifying transaction serialises commits. Nothing depends on them.
+//! They are sent outside the write, because a notifying transaction serialises commits. Nothing
+//! depends on them.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -32,12 +33,24 @@ fn signature(store: &Shared) -> String {
 pub(crate) async fn send(store: Arc<Shared>, mut hints: mpsc::Receiver<Hint>) {
     let mut received = Vec::new();
     while hints.recv_many(&mut received, usize::MAX).await > 0 {
-        let lines = received.drain(..).collect::<BTreeSet<_>>().into_iter().map(|hint| match hint {
-            Hint::Run(id) => format!("r{id}"),
-            Hint::Queue(name) => format!("q{name}"),
-        });
+        let lines =
+            received
+                .drain(..)
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .map(|hint| match hint {
+                    Hint::Run(id) => format!("r{id}"),
+                    Hint::Queue(name) => format!("q{name}"),
+                });
         for chunk in lines.collect::<Vec<_>>().chunks(HINTS_PER_NOTIFICATION) {
-            store.db.notify(CHANNEL, &format!("{}\n{}", signature(&store), chunk.join("\n"))).await.ok();
+            store
+                .db
+                .notify(
+                    CHANNEL,
+                    &format!("{}\n{}", signature(&store), chunk.join("\n")),
+                )
+                .await
+                .ok();
         }
         tokio::time::sleep(MIN_INTERVAL).await;
     }

@@ -9,7 +9,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{Ledger, followers::Follower, links::Outbox};
 
-/// Senders wait when this many requests are queued, which pushes back on the streams that they read.
+/// Senders wait when this many requests are queued, which pushes back on the streams that they
+/// read.
 const CAPACITY: usize = 8192;
 
 pub(crate) enum Request {
@@ -84,7 +85,14 @@ impl Job {
     ) -> (Self, Reply<Option<T>>) {
         let (reply, receiver) = oneshot::channel();
         (
-            Self { run_id: run_id.to_owned(), work: Work::Rule(Box::new(Awaited { rule, output: None, reply })) },
+            Self {
+                run_id: run_id.to_owned(),
+                work: Work::Rule(Box::new(Awaited {
+                    rule,
+                    output: None,
+                    reply,
+                })),
+            },
             receiver,
         )
     }
@@ -105,8 +113,14 @@ impl Queue {
 
     pub async fn create(&self, ledger: Ledger) -> Result<bool, Failure> {
         let (reply, receiver) = oneshot::channel();
-        self.submit(Job { run_id: ledger.id().to_owned(), work: Work::Create(Some(Box::new(ledger)), reply) }, receiver)
-            .await
+        self.submit(
+            Job {
+                run_id: ledger.id().to_owned(),
+                work: Work::Create(Some(Box::new(ledger)), reply),
+            },
+            receiver,
+        )
+        .await
     }
 
     /// Applies a rule to a run and waits until that is on disk. `None` if there is no such run.
@@ -121,6 +135,8 @@ impl Queue {
 
     async fn submit<T>(&self, job: Job, reply: Reply<T>) -> Result<T, Failure> {
         self.send(Request::Job(job)).await;
-        reply.await.unwrap_or_else(|_| Err(Code::Unavailable.because("the store is shutting down")))
+        reply
+            .await
+            .unwrap_or_else(|_| Err(Code::Unavailable.because("the store is shutting down")))
     }
 }

@@ -1,4 +1,5 @@
-//! The store: sessions, logs, the task queue, leases and approvals. It is the only service that speaks SQL.
+//! The store: sessions, logs, the task queue, leases and approvals. It is the only service that
+//! speaks SQL.
 
 mod admission;
 mod cache;
@@ -60,10 +61,12 @@ struct Shared {
     options: Options,
     duty: duty::Duty,
     replica: u64,
-    /// Until when the last sweep vouches for the database, so that one which hangs counts like one which fails.
+    /// Until when the last sweep vouches for the database, so that one which hangs counts like one
+    /// which fails.
     healthy_until: AtomicI64,
     writer: job::Queue,
-    /// Follows `closing` once the writer has stopped, so that no claim is made that its holder never hears of.
+    /// Follows `closing` once the writer has stopped, so that no claim is made that its holder
+    /// never hears of.
     closed: CancellationToken,
     admission: admission::Admission,
     followers: followers::Followers,
@@ -96,22 +99,32 @@ impl Store {
             turn_passed: Notify::new(),
             delivery_added: Notify::new(),
         });
-        spawn_core("the store's writer", writer::Writer::new(shared.clone()).run(requests));
+        spawn_core(
+            "the store's writer",
+            writer::Writer::new(shared.clone()).run(requests),
+        );
         match shared.options.mode {
             Mode::Passive => return Ok(Self(shared)),
             Mode::OneCommand => {}
             Mode::Serving => {
                 // After a failure, those claims run out by themselves.
-                sweeper::expire_inherited(&shared, &db::Among::All).await.ok();
+                sweeper::expire_inherited(&shared, &db::Among::All)
+                    .await
+                    .ok();
                 shared.spawn("the store's census", census::run(shared.clone()));
                 shared.spawn("retention", retention::run(shared.clone()));
                 let store = shared.clone();
-                shared.spawn("the scrubbing of deleted text", async move { store.db.keep_scrubbing().await });
+                shared.spawn("the scrubbing of deleted text", async move {
+                    store.db.keep_scrubbing().await
+                });
             }
         }
         shared.spawn("the store's sweeper", sweeper::run(shared.clone()));
         if shared.db.is_shared() {
-            shared.spawn("the sender of hints", hints::send(shared.clone(), outgoing_hints));
+            shared.spawn(
+                "the sender of hints",
+                hints::send(shared.clone(), outgoing_hints),
+            );
             shared.spawn("the receiver of hints", hints::receive(shared.clone()));
         }
         Ok(Self(shared))
@@ -146,6 +159,9 @@ impl Store {
 
 impl Shared {
     fn spawn(&self, name: &'static str, work: impl Future<Output = ()> + Send + 'static) {
-        spawn_core(name, self.options.closing.clone().run_until_cancelled_owned(work));
+        spawn_core(
+            name,
+            self.options.closing.clone().run_until_cancelled_owned(work),
+        );
     }
 }

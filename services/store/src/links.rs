@@ -30,17 +30,26 @@ struct Link {
 }
 
 impl Link {
-    /// A process that has missed two pings may be frozen or cut off, and each task given to it would lose a lease.
+    /// A process that has missed two pings may be frozen or cut off, and each task given to it
+    /// would lose a lease.
     fn free(&self) -> usize {
         let patience = Duration::from_millis(u64::from(self.lease_ms / 2).max(1000));
-        if self.last_ping.elapsed() > patience { 0 } else { self.slots.saturating_sub(self.held.len()) }
+        if self.last_ping.elapsed() > patience {
+            0
+        } else {
+            self.slots.saturating_sub(self.held.len())
+        }
     }
 }
 
 impl Links {
     pub fn attach(&mut self, offer: Offer, outbox: Outbox) {
         self.backlog.extend(offer.queues.iter().cloned());
-        let held = offer.held.into_iter().map(|claim| ((claim.run_id, claim.task), claim.epoch)).collect();
+        let held = offer
+            .held
+            .into_iter()
+            .map(|claim| ((claim.run_id, claim.task), claim.epoch))
+            .collect();
         let (queues, slots) = (offer.queues.into_iter().collect(), offer.slots as usize);
         self.links.insert(
             offer.process,
@@ -57,16 +66,22 @@ impl Links {
     }
 
     pub fn hear(&mut self, outbox: &Outbox) {
-        self.links.values_mut().filter(|link| link.outbox.is(outbox)).for_each(|link| link.last_ping = Instant::now());
+        self.links
+            .values_mut()
+            .filter(|link| link.outbox.is(outbox))
+            .for_each(|link| link.last_ping = Instant::now());
     }
 
-    /// Its claims stand until their leases run out, since the process may only have lost its connection.
+    /// Its claims stand until their leases run out, since the process may only have lost its
+    /// connection.
     pub fn detach(&mut self, outbox: &Outbox) {
         self.links.retain(|_, link| !link.outbox.is(outbox));
     }
 
     pub fn release(&mut self, process: u64, claim: &Claim) {
-        let Some(link) = self.links.get_mut(&process) else { return };
+        let Some(link) = self.links.get_mut(&process) else {
+            return;
+        };
         let key = (claim.run_id.clone(), claim.task);
         if link.held.get(&key) == Some(&claim.epoch) {
             link.held.remove(&key);
@@ -75,15 +90,34 @@ impl Links {
 
     /// Returns whether the process is attached here.
     pub fn send(&self, process: u64, kind: Kind) -> bool {
-        self.links.get(&process).map(|link| link.outbox.send(AttachResponse { id: 0, kind: Some(kind) })).is_some()
+        self.links
+            .get(&process)
+            .map(|link| {
+                link.outbox.send(AttachResponse {
+                    id: 0,
+                    kind: Some(kind),
+                })
+            })
+            .is_some()
     }
 
     /// The claims on a run that attached processes hold.
     pub fn claims_on(&self, run_id: &str) -> Vec<(u64, Claim)> {
         let of_link = |(process, link): (&u64, &Link)| {
-            let held = link.held.range((run_id.to_owned(), 0)..=(run_id.to_owned(), u32::MAX));
-            held.map(|((run_id, task), epoch)| (*process, Claim { run_id: run_id.clone(), task: *task, epoch: *epoch }))
-                .collect::<Vec<_>>()
+            let held = link
+                .held
+                .range((run_id.to_owned(), 0)..=(run_id.to_owned(), u32::MAX));
+            held.map(|((run_id, task), epoch)| {
+                (
+                    *process,
+                    Claim {
+                        run_id: run_id.clone(),
+                        task: *task,
+                        epoch: *epoch,
+                    },
+                )
+            })
+            .collect::<Vec<_>>()
         };
         self.links.iter().flat_map(of_link).collect()
     }
@@ -104,7 +138,11 @@ impl Links {
         let (mut queues, mut room) = (BTreeSet::new(), 0);
         for (process, link) in &self.links {
             let free = (link.free() + leaving.get(process).unwrap_or(&0)).min(link.slots);
-            let mut wanted = self.backlog.iter().filter(|queue| free > 0 && link.queues.contains(*queue)).peekable();
+            let mut wanted = self
+                .backlog
+                .iter()
+                .filter(|queue| free > 0 && link.queues.contains(*queue))
+                .peekable();
             room += wanted.peek().map_or(0, |_| free);
             queues.extend(wanted.cloned());
         }
@@ -112,7 +150,8 @@ impl Links {
         (queues.into_iter().collect(), room)
     }
 
-    /// Claims a run's runnable tasks for processes with free slots. Also returns the queues of those left over.
+    /// Claims a run's runnable tasks for processes with free slots. Also returns the queues of
+    /// those left over.
     pub fn assign(&mut self, ledger: &mut Ledger) -> (Vec<(u64, Assignment)>, Vec<String>) {
         let (mut chosen, mut left_over) = (Vec::new(), Vec::<String>::new());
         let format = ledger.stored().format;
@@ -120,14 +159,17 @@ impl Links {
             if left_over.iter().any(|full| full == queue) {
                 continue;
             }
-            let able = self
-                .links
-                .iter_mut()
-                .filter(|(_, link)| link.free() > 0 && link.format >= format && link.queues.contains(queue));
-            // The last holder may still have the conversation in memory, but after a lost lease it may have stalled.
-            match able.max_by_key(|(process, link)| ((**process == task.holder) != task.lapsed, link.free())) {
+            let able = self.links.iter_mut().filter(|(_, link)| {
+                link.free() > 0 && link.format >= format && link.queues.contains(queue)
+            });
+            // The last holder may still have the conversation in memory, but after a lost lease it
+            // may have stalled.
+            match able.max_by_key(|(process, link)| {
+                ((**process == task.holder) != task.lapsed, link.free())
+            }) {
                 Some((process, link)) => {
-                    link.held.insert((ledger.id().to_owned(), task.number), task.epoch + 1);
+                    link.held
+                        .insert((ledger.id().to_owned(), task.number), task.epoch + 1);
                     chosen.push((task.number, *process, link.lease_ms, link.format));
                 }
                 None => left_over.push(queue.to_owned()),

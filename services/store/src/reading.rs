@@ -20,7 +20,8 @@ pub(crate) enum Grounds {
     Full,
     /// They have decided one of its approvals, and may see what came of that.
     Decided,
-    /// They may decide one that is pending. Somebody else may do so first, so they see only what has happened so far.
+    /// They may decide one that is pending. Somebody else may do so first, so they see only what
+    /// has happened so far.
     MayDecide,
 }
 
@@ -53,7 +54,10 @@ impl Shared {
     }
 
     pub async fn run_row(&self, run_id: &str) -> Result<Ledger, Failure> {
-        self.find_run(RunKey::Id(run_id)).await?.map(bare).ok_or_else(|| run_not_found(run_id))
+        self.find_run(RunKey::Id(run_id))
+            .await?
+            .map(bare)
+            .ok_or_else(|| run_not_found(run_id))
     }
 
     /// The same, or what is kept of a deleted run for its webhooks and trace.
@@ -68,28 +72,52 @@ impl Shared {
     /// A run with its tasks and pending approvals.
     pub async fn ledger(&self, run_id: &str) -> Result<Ledger, Failure> {
         let mut found = self.db.ledgers(&[run_id]).await?.pop();
-        if found.as_ref().is_some_and(|loaded| loaded.rows == RowState::Damaged) {
+        if found
+            .as_ref()
+            .is_some_and(|loaded| loaded.rows == RowState::Damaged)
+        {
             self.mend(run_id).await?;
             found = self.db.ledgers(&[run_id]).await?.pop();
         }
-        found.map(|loaded| loaded.ledger).ok_or_else(|| run_not_found(run_id))
+        found
+            .map(|loaded| loaded.ledger)
+            .ok_or_else(|| run_not_found(run_id))
     }
 
-    /// Fails as if there were no such run, unless the viewer may read it. `None` may read all of the tenant's.
-    pub async fn authorize(&self, run: &Ledger, tenant: &str, viewer: Option<&Viewer>) -> Result<Grounds, Failure> {
+    /// Fails as if there were no such run, unless the viewer may read it. `None` may read all of
+    /// the tenant's.
+    pub async fn authorize(
+        &self,
+        run: &Ledger,
+        tenant: &str,
+        viewer: Option<&Viewer>,
+    ) -> Result<Grounds, Failure> {
         if run.tenant() != tenant {
             return Err(run_not_found(run.id()));
         }
-        let Some(viewer) = viewer.filter(|viewer| viewer.principal != run.context().principal()) else {
+        let Some(viewer) = viewer.filter(|viewer| viewer.principal != run.context().principal())
+        else {
             return Ok(Grounds::Full);
         };
-        let approvals = if viewer.reviewer { self.db.approval_records(run.id()).await? } else { Vec::new() };
-        let mut decisions = approvals.iter().filter_map(|approval| approval.decision.as_ref());
+        let approvals = if viewer.reviewer {
+            self.db.approval_records(run.id()).await?
+        } else {
+            Vec::new()
+        };
+        let mut decisions = approvals
+            .iter()
+            .filter_map(|approval| approval.decision.as_ref());
         if decisions.any(|decision| decision.decided_by == viewer.principal) {
             return Ok(Grounds::Decided);
         }
-        let mut pending = approvals.iter().filter(|approval| approval.state() == ApprovalState::Pending);
-        if pending.any(|approval| approval.check_decider(&viewer.principal, &viewer.roles).is_ok()) {
+        let mut pending = approvals
+            .iter()
+            .filter(|approval| approval.state() == ApprovalState::Pending);
+        if pending.any(|approval| {
+            approval
+                .check_decider(&viewer.principal, &viewer.roles)
+                .is_ok()
+        }) {
             return Ok(Grounds::MayDecide);
         }
         Err(run_not_found(run.id()))

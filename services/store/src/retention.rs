@@ -1,6 +1,7 @@
 //! Deleting what finished long ago.
 //!
-//! A session's later runs need the log of its earlier ones, so a session goes whole, by the age of its last run.
+//! A session's later runs need the log of its earlier ones, so a session goes whole, by the age of
+//! its last run.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,7 +19,13 @@ const BATCH: usize = 100;
 const LONGEST_REST: Duration = Duration::from_secs(600);
 
 pub(crate) async fn run(store: Arc<Shared>) {
-    let Some(shortest) = store.options.retention.into_iter().chain(store.options.decision_retention).min() else {
+    let Some(shortest) = store
+        .options
+        .retention
+        .into_iter()
+        .chain(store.options.decision_retention)
+        .min()
+    else {
         return;
     };
     let cutoff = |retention: Duration| time::now() - retention.as_millis() as Millis;
@@ -50,7 +57,9 @@ async fn delete_runs(store: &Shared, cutoff: Millis) -> Result<(), Failure> {
     let (mut after, before) = (String::new(), ids::runs_before(cutoff));
     loop {
         let began = Instant::now();
-        let page = store.mending(|| store.db.last_finished_runs(&after, &before, BATCH)).await?;
+        let page = store
+            .mending(|| store.db.last_finished_runs(&after, &before, BATCH))
+            .await?;
         let runs: Vec<_> = page.items.into_iter().map(bare).collect();
         let (alone, in_sessions): (Vec<_>, Vec<_>) = runs
             .iter()
@@ -58,10 +67,17 @@ async fn delete_runs(store: &Shared, cutoff: Millis) -> Result<(), Failure> {
             .partition(|run| run.context().session_id.is_empty());
         let deletes = !alone.is_empty() || !in_sessions.is_empty();
         if !alone.is_empty() {
-            store.db.erase_runs(&alone.into_iter().map(Ledger::id).collect::<Vec<_>>()).await?;
+            store
+                .db
+                .erase_runs(&alone.into_iter().map(Ledger::id).collect::<Vec<_>>())
+                .await?;
         }
         for last in in_sessions {
-            match store.db.erase_session(SessionKey::of(last.context()), last.id()).await {
+            match store
+                .db
+                .erase_session(SessionKey::of(last.context()), last.id())
+                .await
+            {
                 // The session has just been given another run.
                 Err(error) if error.is_refusal() => {}
                 erased => erased?,

@@ -1,7 +1,7 @@
 //! What spans several runs: starting one in a session, and deleting a session.
 //!
-//! A session has no row. Its runs have consecutive turn numbers under a unique index, so of two starts that saw
-//! the same last run only one is stored, and the other looks again.
+//! A session has no row. Its runs have consecutive turn numbers under a unique index, so of two
+//! starts that saw the same last run only one is stored, and the other looks again.
 
 use std::time::Duration;
 
@@ -38,7 +38,8 @@ impl Shared {
                 false => None,
             };
             let opened = Ledger::open(&new, previous.as_ref(), time::now());
-            // Looked up after the session, or a repeat that races its original could be refused as busy.
+            // Looked up after the session, or a repeat that races its original could be refused as
+            // busy.
             let same = match context.request_id.as_str() {
                 "" if attempt == 0 && opened.is_ok() && place.is_ok() => None,
                 "" => self.find_run(RunKey::Id(&context.id)).await?,
@@ -52,9 +53,12 @@ impl Shared {
                 }
                 None => {
                     let ledger = match (opened, previous) {
-                        // The run to wait for or decide is the one that has the conversation, not one queued behind it.
+                        // The run to wait for or decide is the one that has the conversation, not
+                        // one queued behind it.
                         (Err(_), Some(last)) if last.waiting => {
-                            return Err(refuse_busy_session(self.current_run(last).await?.stored()));
+                            return Err(refuse_busy_session(
+                                self.current_run(last).await?.stored(),
+                            ));
                         }
                         (opened, _) => opened?,
                     };
@@ -71,24 +75,34 @@ impl Shared {
             }
             return Ok(run);
         }
-        Err(Code::SessionBusy.because("too many runs are being started in this session at once; try again"))
+        Err(Code::SessionBusy
+            .because("too many runs are being started in this session at once; try again"))
     }
 
-    /// The principal whose session a request means. Without `owner`, there must be only one that it could be.
-    pub async fn session_owner(&self, tenant: &str, owner: String, session_id: &str) -> Result<String, Failure> {
+    /// The principal whose session a request means. Without `owner`, there must be only one that it
+    /// could be.
+    pub async fn session_owner(
+        &self,
+        tenant: &str,
+        owner: String,
+        session_id: &str,
+    ) -> Result<String, Failure> {
         if !owner.is_empty() {
             return Ok(owner);
         }
         let mut owners = self.db.owners_of_session(tenant, session_id).await?;
         if owners.len() > 1 {
-            let cause = format!("several principals have a session {session_id}; name one in `principal`");
+            let cause =
+                format!("several principals have a session {session_id}; name one in `principal`");
             return Err(Code::InvalidArgument.because(cause));
         }
         owners.pop().ok_or_else(|| session_not_found(session_id))
     }
 
     pub async fn last_run(&self, session: SessionKey<'_>) -> Result<StoredRun, Failure> {
-        self.find_run(RunKey::LastOfSession(session)).await?.ok_or_else(|| session_not_found(session.id))
+        self.find_run(RunKey::LastOfSession(session))
+            .await?
+            .ok_or_else(|| session_not_found(session.id))
     }
 
     /// The run that has a session's conversation, or had it last.
@@ -97,13 +111,22 @@ impl Shared {
         if !last.stored().waiting {
             return Ok(last);
         }
-        Ok(self.find_run(RunKey::CurrentOfSession(SessionKey::of(last.context()))).await?.map_or(last, bare))
+        Ok(self
+            .find_run(RunKey::CurrentOfSession(SessionKey::of(last.context())))
+            .await?
+            .map_or(last, bare))
     }
 
     /// A session from its last run, with the id of its current one.
-    pub async fn describe_session(&self, last: StoredRun) -> Result<(api::Session, String), Failure> {
+    pub async fn describe_session(
+        &self,
+        last: StoredRun,
+    ) -> Result<(api::Session, String), Failure> {
         let context = last.context.clone().unwrap_or_default();
-        let (runs, updated_at) = (last.turn, Some(time::timestamp(last.finished_at.max(context.created_at))));
+        let (runs, updated_at) = (
+            last.turn,
+            Some(time::timestamp(last.finished_at.max(context.created_at))),
+        );
         let principal = context.owner_of_session().to_owned();
         let current = self.current_run(last).await?;
         let (active_agent, state) = (current.stored().agent_name.clone(), current.stored().state);
@@ -144,13 +167,21 @@ impl Shared {
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        Err(Code::SessionBusy.because("the session's runs are cancelled but have not ended yet; delete it again"))
+        Err(Code::SessionBusy
+            .because("the session's runs are cancelled but have not ended yet; delete it again"))
     }
 
     /// Latest first, so that no queued run gets to start.
-    async fn cancel_session(&self, session: SessionKey<'_>, up_to_turn: u32) -> Result<(), Failure> {
+    async fn cancel_session(
+        &self,
+        session: SessionKey<'_>,
+        up_to_turn: u32,
+    ) -> Result<(), Failure> {
         let unfinished = self.db.unfinished_runs_of(session).await?;
-        for (run_id, _) in unfinished.into_iter().filter(|(_, turn)| *turn <= up_to_turn.into()) {
+        for (run_id, _) in unfinished
+            .into_iter()
+            .filter(|(_, turn)| *turn <= up_to_turn.into())
+        {
             self.writer.apply(&run_id, Ledger::cancel).await?;
             // Only now, so that the run is claimed to be closed and for nothing else.
             self.adopt(&run_id).await?;
@@ -164,15 +195,18 @@ pub(crate) fn bare(run: StoredRun) -> Ledger {
     Ledger::restore(run, [], [])
 }
 
-/// A run that was stored without a digest of its request can be told from another only by its agent and session.
+/// A run that was stored without a digest of its request can be told from another only by its agent
+/// and session.
 fn check_repeat(first: &RunContext, repeat: &RunContext) -> Result<(), Failure> {
     let has_digests = !first.request_digest.is_empty() && !repeat.request_digest.is_empty();
     let has_same_target = first.agent == repeat.agent && first.session_id == repeat.session_id;
     if has_same_target && (!has_digests || first.request_digest == repeat.request_digest) {
         return Ok(());
     }
-    let cause =
-        format!("this `request_id` started run {} with a different request; give each request its own", first.id);
+    let cause = format!(
+        "this `request_id` started run {} with a different request; give each request its own",
+        first.id
+    );
     Err(Code::RequestIdReused.because(cause))
 }
 

@@ -4,7 +4,8 @@ use std::{pin::Pin, sync::Arc};
 
 use futures::{Stream, StreamExt, stream};
 use retinue_proto::mesh::{
-    AttachRequest, AttachResponse, FollowRequest, FollowResponse, LateResult, Verdict, attach_request, attach_response,
+    AttachRequest, AttachResponse, FollowRequest, FollowResponse, LateResult, Verdict,
+    attach_request, attach_response,
 };
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -30,7 +31,10 @@ pub(crate) struct Sender<T> {
 
 impl<T> Clone for Sender<T> {
     fn clone(&self) -> Self {
-        Self { queue: self.queue.clone(), cut_off: self.cut_off.clone() }
+        Self {
+            queue: self.queue.clone(),
+            cut_off: self.cut_off.clone(),
+        }
     }
 }
 
@@ -38,15 +42,19 @@ impl<T: Send + 'static> Sender<T> {
     fn open(store: &Shared) -> (Self, Outgoing<T>) {
         let (queue, receiver) = mpsc::channel(BACKLOG);
         let cut_off = store.closed.child_token();
-        // What is queued still goes out after a cut: it may hold claims, which would otherwise wait out a lease.
-        let stream = stream::unfold((receiver, cut_off.clone()), |(mut receiver, cut_off)| async {
-            let next: Box<T> = tokio::select! {
-                biased;
-                next = receiver.recv() => next?,
-                () = cut_off.cancelled() => return None,
-            };
-            Some((Ok(*next), (receiver, cut_off)))
-        });
+        // What is queued still goes out after a cut: it may hold claims, which would otherwise wait
+        // out a lease.
+        let stream = stream::unfold(
+            (receiver, cut_off.clone()),
+            |(mut receiver, cut_off)| async {
+                let next: Box<T> = tokio::select! {
+                    biased;
+                    next = receiver.recv() => next?,
+                    () = cut_off.cancelled() => return None,
+                };
+                Some((Ok(*next), (receiver, cut_off)))
+            },
+        );
         (Self { queue, cut_off }, Box::pin(stream))
     }
 
@@ -73,7 +81,10 @@ impl<T: Send + 'static> Sender<T> {
     }
 }
 
-pub(crate) fn attach(store: Arc<Shared>, requests: Streaming<AttachRequest>) -> Outgoing<AttachResponse> {
+pub(crate) fn attach(
+    store: Arc<Shared>,
+    requests: Streaming<AttachRequest>,
+) -> Outgoing<AttachResponse> {
     let (outbox, responses) = Outbox::open(&store);
     tokio::spawn(async move {
         let mut requests = std::pin::pin!(outbox.incoming(requests));
@@ -82,7 +93,9 @@ pub(crate) fn attach(store: Arc<Shared>, requests: Streaming<AttachRequest>) -> 
             if let Some(attach_request::Kind::Offer(offer)) = &kind {
                 process = offer.process;
             }
-            if let Some(request) = kind.and_then(|kind| take_request(&store, &outbox, process, id, kind)) {
+            if let Some(request) =
+                kind.and_then(|kind| take_request(&store, &outbox, process, id, kind))
+            {
                 store.writer.send(request).await;
             }
         }
@@ -107,20 +120,37 @@ fn take_request(
         Kind::Ping(_) => return Some(Request::Ping(id, outbox)),
         Kind::Dropped(claim) => return Some(Request::Dropped { process, claim }),
         Kind::Commit(commit) => {
-            let run_id = commit.claim.as_ref().map(|claim| claim.run_id.clone()).unwrap_or_default();
-            let pending = PendingCommit { commit, process, request_id: id, outbox, released: false };
-            return Some(Request::Job(Job { run_id, work: Work::Commit(pending) }));
+            let run_id = commit
+                .claim
+                .as_ref()
+                .map(|claim| claim.run_id.clone())
+                .unwrap_or_default();
+            let pending = PendingCommit {
+                commit,
+                process,
+                request_id: id,
+                outbox,
+                released: false,
+            };
+            return Some(Request::Job(Job {
+                run_id,
+                work: Work::Commit(pending),
+            }));
         }
         Kind::Delta(delta) => store.followers.relay(delta),
         Kind::Start(new) => answer(outbox, id, async move {
-            shared.start(*new).await.map(|run| attach_response::Kind::Started(Box::new(run)))
+            shared
+                .start(*new)
+                .await
+                .map(|run| attach_response::Kind::Started(Box::new(run)))
         }),
         Kind::LateResult(late) => {
             let LateResult { claim, result } = *late;
             let (claim, result) = (claim.unwrap_or_default(), result.unwrap_or_default());
             answer(outbox, id, async move {
-                let accept =
-                    move |ledger: &mut crate::Ledger, now| ledger.accept_late_result(claim.task, result.clone(), now);
+                let accept = move |ledger: &mut crate::Ledger, now| {
+                    ledger.accept_late_result(claim.task, result.clone(), now)
+                };
                 shared
                     .writer
                     .apply(&claim.run_id, accept)
@@ -138,12 +168,20 @@ fn answer(
     work: impl Future<Output = Result<attach_response::Kind, retinue_proto::Failure>> + Send + 'static,
 ) {
     tokio::spawn(async move {
-        let kind = work.await.unwrap_or_else(|failure| attach_response::Kind::Refusal(failure.into()));
-        outbox.send(AttachResponse { id, kind: Some(kind) });
+        let kind = work
+            .await
+            .unwrap_or_else(|failure| attach_response::Kind::Refusal(failure.into()));
+        outbox.send(AttachResponse {
+            id,
+            kind: Some(kind),
+        });
     });
 }
 
-pub(crate) fn follow(store: Arc<Shared>, requests: Streaming<FollowRequest>) -> Outgoing<FollowResponse> {
+pub(crate) fn follow(
+    store: Arc<Shared>,
+    requests: Streaming<FollowRequest>,
+) -> Outgoing<FollowResponse> {
     let (follower, responses) = Follower::open(&store);
     tokio::spawn(async move {
         let mut requests = std::pin::pin!(follower.incoming(requests));
@@ -153,7 +191,10 @@ pub(crate) fn follow(store: Arc<Shared>, requests: Streaming<FollowRequest>) -> 
                 store.followers.remove(&topic, &follower);
             } else {
                 store.followers.add(&topic, &follower);
-                store.writer.send(Request::Probe(topic, follower.clone())).await;
+                store
+                    .writer
+                    .send(Request::Probe(topic, follower.clone()))
+                    .await;
             }
         }
         follower.cut_off.cancel();

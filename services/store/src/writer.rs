@@ -1,7 +1,7 @@
 //! Group commit: all that arrives during one flush is applied together and written by the next.
 //!
-//! There is no timer, so a lone run pays one flush per commit. Claims are made last in each batch, which lets a
-//! new task share the flush that creates it.
+//! There is no timer, so a lone run pays one flush per commit. Claims are made last in each batch,
+//! which lets a new task share the flush that creates it.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -42,7 +42,8 @@ pub(crate) struct Writer {
     store: Arc<Shared>,
     cache: Cache,
     links: Links,
-    /// The next batch, by run. Run ids sort by age, and both claims and row locks follow that order.
+    /// The next batch, by run. Run ids sort by age, and both claims and row locks follow that
+    /// order.
     pending: BTreeMap<String, Vec<Work>>,
     nudges: VecDeque<(Instant, String)>,
     /// Whether to go on at once, because the backlog had more than one batch could take.
@@ -65,12 +66,28 @@ struct Part {
 
 impl Writer {
     pub fn new(store: Arc<Shared>) -> Self {
-        let (cache, links, pending, nudges) = (Cache::new(), Links::default(), BTreeMap::new(), VecDeque::new());
-        Self { store, cache, links, pending, nudges, hungry: false, commit_seconds: census::commit_seconds() }
+        let (cache, links, pending, nudges) = (
+            Cache::new(),
+            Links::default(),
+            BTreeMap::new(),
+            VecDeque::new(),
+        );
+        Self {
+            store,
+            cache,
+            links,
+            pending,
+            nudges,
+            hungry: false,
+            commit_seconds: census::commit_seconds(),
+        }
     }
 
     pub async fn run(mut self, mut requests: mpsc::Receiver<Request>) {
-        let (closing, _closed) = (self.store.options.closing.clone(), self.store.closed.clone().drop_guard());
+        let (closing, _closed) = (
+            self.store.options.closing.clone(),
+            self.store.closed.clone().drop_guard(),
+        );
         let mut received = Vec::new();
         loop {
             let next_nudge = self.nudges.front().map(|(at, _)| *at);
@@ -90,13 +107,21 @@ impl Writer {
 
     fn accept(&mut self, request: Request) {
         match request {
-            Request::Job(Job { run_id, work }) => self.pending.entry(run_id).or_default().push(work),
+            Request::Job(Job { run_id, work }) => {
+                self.pending.entry(run_id).or_default().push(work)
+            }
             Request::Offer(offer, id, outbox) => {
-                outbox.send(AttachResponse { id, kind: Some(Kind::Verdict(Verdict::default())) });
+                outbox.send(AttachResponse {
+                    id,
+                    kind: Some(Kind::Verdict(Verdict::default())),
+                });
                 self.links.attach(offer, outbox);
             }
             Request::Ping(id, outbox) => {
-                outbox.send(AttachResponse { id, kind: Some(Kind::Verdict(Verdict::default())) });
+                outbox.send(AttachResponse {
+                    id,
+                    kind: Some(Kind::Verdict(Verdict::default())),
+                });
                 self.links.hear(&outbox);
             }
             Request::Detach(outbox) => self.links.detach(&outbox),
@@ -130,15 +155,25 @@ impl Writer {
             Ok(parts) => parts,
             Err((parts, error)) => return self.fail(parts, error.into()),
         };
-        for part in parts.extract_if(.., |part| part.rows == RowState::Newer).collect::<Vec<_>>() {
-            let cause = format!("a newer Retinue has written run {}; upgrade this store", part.run_id);
+        for part in parts
+            .extract_if(.., |part| part.rows == RowState::Newer)
+            .collect::<Vec<_>>()
+        {
+            let cause = format!(
+                "a newer Retinue has written run {}; upgrade this store",
+                part.run_id
+            );
             self.fail(vec![part], Code::NewerFormat.because(cause));
         }
         let now = time::now();
         let touched: Vec<_> = parts.iter_mut().map(|part| self.apply(part, now)).collect();
         for (part, touched) in parts.iter_mut().zip(touched) {
-            let Some(ledger) = &mut part.ledger else { continue };
-            ledger.revoked().for_each(|(process, claim)| self.links.release(*process, claim));
+            let Some(ledger) = &mut part.ledger else {
+                continue;
+            };
+            ledger
+                .revoked()
+                .for_each(|(process, claim)| self.links.release(*process, claim));
             if self.store.duty.covers(&part.run_id) {
                 (part.assignments, part.unserved_queues) = self.links.assign(ledger);
             }
@@ -153,7 +188,8 @@ impl Writer {
         let mut leaving = HashMap::new();
         for work in self.pending.values().flatten() {
             if let Work::Commit(pending) = work {
-                *leaving.entry(pending.process).or_default() += usize::from(pending.commit.then.is_some());
+                *leaving.entry(pending.process).or_default() +=
+                    usize::from(pending.commit.then.is_some());
             }
         }
         let (queues, room) = self.links.take_backlog(&leaving);
@@ -162,15 +198,28 @@ impl Writer {
         }
         let limit = room.min(MAX_BATCH) + 1;
         // After a failure, the next sweep brings the backlog up again.
-        let found = self.store.db.oldest_runnable(&queues, limit, &self.store.duty.among()).await.unwrap_or_default();
+        let found = self
+            .store
+            .db
+            .oldest_runnable(&queues, limit, &self.store.duty.among())
+            .await
+            .unwrap_or_default();
         let more = found.len() == limit;
         if more {
             self.links.note_backlog(queues);
         }
-        for Claim { run_id, task, epoch } in found {
-            // A stale ledger with nothing to assign is never written, so no version check would expose it.
+        for Claim {
+            run_id,
+            task,
+            epoch,
+        } in found
+        {
+            // A stale ledger with nothing to assign is never written, so no version check would
+            // expose it.
             let agrees = |ledger: &Ledger| {
-                ledger.task(task).is_some_and(|task| (task.stage(), task.epoch) == (Stage::Runnable, epoch))
+                ledger
+                    .task(task)
+                    .is_some_and(|task| (task.stage(), task.epoch) == (Stage::Runnable, epoch))
             };
             if !self.cache.get(&run_id).is_some_and(agrees) {
                 self.cache.take(&run_id);
@@ -194,7 +243,9 @@ impl Writer {
             }
         };
         let mut parts: Vec<_> = mem::take(&mut self.pending).into_iter().map(part).collect();
-        let missing = parts.iter().filter(|part| part.ledger.is_none() && !part.creates());
+        let missing = parts
+            .iter()
+            .filter(|part| part.ledger.is_none() && !part.creates());
         let missing: Vec<_> = missing.map(|part| part.run_id.as_str()).collect();
         if missing.is_empty() {
             return Ok(parts);
@@ -202,7 +253,9 @@ impl Writer {
         match self.store.db.ledgers(&missing).await {
             Ok(ledgers) => {
                 for Loaded { ledger, rows } in ledgers {
-                    if let Ok(index) = parts.binary_search_by(|part| part.run_id.as_str().cmp(ledger.id())) {
+                    if let Ok(index) =
+                        parts.binary_search_by(|part| part.run_id.as_str().cmp(ledger.id()))
+                    {
                         parts[index].ledger = Some(Box::new(ledger));
                         parts[index].rows = rows;
                     }
@@ -213,7 +266,8 @@ impl Writer {
         }
     }
 
-    /// Returns whether the run must be written. Even a refusal is: only a write proves that the ledger was current.
+    /// Returns whether the run must be written. Even a refusal is: only a write proves that the
+    /// ledger was current.
     fn apply(&mut self, part: &mut Part, now: time::Millis) -> bool {
         let was_final = part.ledger.as_deref().is_some_and(Ledger::is_final);
         for work in &mut part.work {
@@ -222,7 +276,12 @@ impl Writer {
                 (Work::Commit(pending), Some(ledger)) => {
                     let standing = ledger.commit(&pending.commit, now);
                     pending.released = standing == Standing::Released;
-                    if let Some(claim) = pending.commit.claim.as_ref().filter(|_| standing != Standing::Held) {
+                    if let Some(claim) = pending
+                        .commit
+                        .claim
+                        .as_ref()
+                        .filter(|_| standing != Standing::Held)
+                    {
                         self.links.release(pending.process, claim);
                     }
                 }
@@ -242,11 +301,19 @@ impl Writer {
                     batch.add(ledger, changes);
                 }
             }
-            let written = if batch.is_empty() { Ok(Vec::new()) } else { self.write_timed(batch).await };
+            let written = if batch.is_empty() {
+                Ok(Vec::new())
+            } else {
+                self.write_timed(batch).await
+            };
             match written {
                 Ok(overtaken) => {
                     for part in parts {
-                        if overtaken.contains(&part.run_id) { self.retry(part) } else { self.publish(part) }
+                        if overtaken.contains(&part.run_id) {
+                            self.retry(part)
+                        } else {
+                            self.publish(part)
+                        }
                     }
                 }
                 // One run's bad rows must not fail the others.
@@ -264,7 +331,8 @@ impl Writer {
     async fn write_timed(&mut self, batch: Batch) -> Result<Vec<String>, db::Error> {
         let began = Instant::now();
         let written = self.store.db.write(batch).await;
-        self.commit_seconds.record(began.elapsed().as_secs_f64(), &[]);
+        self.commit_seconds
+            .record(began.elapsed().as_secs_f64(), &[]);
         written
     }
 
@@ -280,7 +348,8 @@ impl Writer {
         }
     }
 
-    /// The write may or may not have happened, so the ledgers are dropped. Every request is safe to repeat.
+    /// The write may or may not have happened, so the ledgers are dropped. Every request is safe to
+    /// repeat.
     fn fail(&mut self, parts: Vec<Part>, failure: Failure) {
         self.hungry = false;
         for part in parts {
@@ -297,36 +366,60 @@ impl Writer {
 
     fn undo_assignments(&mut self, part: &Part) {
         for (process, assignment) in &part.assignments {
-            assignment.claim.iter().for_each(|claim| self.links.release(*process, claim));
+            assignment
+                .claim
+                .iter()
+                .for_each(|claim| self.links.release(*process, claim));
         }
     }
 
     /// The part is on disk: now the world may hear of it.
     fn publish(&mut self, part: Part) {
-        let Part { run_id, ledger, work, changes, assignments, unserved_queues, .. } = part;
+        let Part {
+            run_id,
+            ledger,
+            work,
+            changes,
+            assignments,
+            unserved_queues,
+            ..
+        } = part;
         let refreshed = work.is_empty();
-        let created = ledger.as_ref().is_some_and(|ledger| ledger.stored().version == 1) && changes.is_some();
+        let created = ledger
+            .as_ref()
+            .is_some_and(|ledger| ledger.stored().version == 1)
+            && changes.is_some();
         for work in work {
             match work {
                 Work::Create(_, reply) => drop(reply.send(Ok(created))),
-                Work::Commit(pending) => pending.answer(Kind::Verdict(pending.verdict(ledger.as_deref()))),
+                Work::Commit(pending) => {
+                    pending.answer(Kind::Verdict(pending.verdict(ledger.as_deref())))
+                }
                 Work::Rule(rule) => rule.finish(Ok(())),
             }
         }
         let Some(ledger) = ledger else { return };
         let changes = changes.unwrap_or_default();
         self.store.followers.publish(&ledger, &changes);
-        let told = if refreshed { self.links.claims_on(&run_id) } else { Vec::new() };
+        let told = if refreshed {
+            self.links.claims_on(&run_id)
+        } else {
+            Vec::new()
+        };
         for (process, claim) in changes.news.iter().chain(&told) {
             self.tell(&ledger, *process, claim);
         }
         for (process, assignment) in assignments {
-            self.links.send(process, Kind::Assignment(Box::new(assignment)));
+            self.links
+                .send(process, Kind::Assignment(Box::new(assignment)));
         }
-        unserved_queues.into_iter().for_each(|queue| self.hint(Hint::Queue(queue)));
+        unserved_queues
+            .into_iter()
+            .for_each(|queue| self.hint(Hint::Queue(queue)));
         self.wake_background_work(&ledger, &changes);
         if changes.nudge && ledger.has_late_wakers() {
-            self.nudges.push_back((Instant::now() + NUDGE_DELAY, run_id.clone()));
+            self.nudges
+                .push_back((Instant::now() + NUDGE_DELAY, run_id.clone()));
         }
         self.cache.put(run_id, ledger);
     }
@@ -350,10 +443,14 @@ impl Writer {
     }
 
     fn wake_background_work(&self, ledger: &Ledger, changes: &Changes) {
-        if ledger.wake_at().is_some_and(|at| at < time::now() + sweeper::HORIZON_MS) {
+        if ledger
+            .wake_at()
+            .is_some_and(|at| at < time::now() + sweeper::HORIZON_MS)
+        {
             self.store.alarm_set.notify_one();
         }
-        if !ledger.context().session_id.is_empty() && (ledger.is_final() || ledger.stored().waiting) {
+        if !ledger.context().session_id.is_empty() && (ledger.is_final() || ledger.stored().waiting)
+        {
             self.store.turn_passed.notify_one();
         }
         if !changes.deliveries.is_empty() {
@@ -372,15 +469,27 @@ impl PendingCommit {
     /// Taken after the whole batch, so that a cancellation later in it stops the commit's effects.
     fn verdict(&self, ledger: Option<&Ledger>) -> Verdict {
         match (ledger, &self.commit.claim) {
-            (Some(ledger), Some(claim)) if !self.released => ledger.verdict(claim, self.commit.report_children),
+            (Some(ledger), Some(claim)) if !self.released => {
+                ledger.verdict(claim, self.commit.report_children)
+            }
             _ => {
-                let standing = if self.released { Standing::Released } else { Standing::Cancelled };
-                Verdict { standing: standing.into(), ..Verdict::default() }
+                let standing = if self.released {
+                    Standing::Released
+                } else {
+                    Standing::Cancelled
+                };
+                Verdict {
+                    standing: standing.into(),
+                    ..Verdict::default()
+                }
             }
         }
     }
 
     fn answer(&self, kind: Kind) {
-        self.outbox.send(AttachResponse { id: self.request_id, kind: Some(kind) });
+        self.outbox.send(AttachResponse {
+            id: self.request_id,
+            kind: Some(kind),
+        });
     }
 }

@@ -16,11 +16,12 @@ pub struct Worker(Runner);
 impl Worker {
     /// Works for the agents of `pools`, or with `None` for all.
     pub fn start(setting: Setting, pools: Option<&[String]>, slots: u32) -> Self {
-        let agents = setting
-            .config()
-            .agents
-            .values()
-            .map(|agent| (agent.pool.as_deref().unwrap_or(queue::DEFAULT_POOL), agent.name.as_str()));
+        let agents = setting.config().agents.values().map(|agent| {
+            (
+                agent.pool.as_deref().unwrap_or(queue::DEFAULT_POOL),
+                agent.name.as_str(),
+            )
+        });
         let ours = agents
             .chain([(queue::DEFAULT_POOL, queue::REGISTERED)])
             .filter(|(pool, _)| pools.is_none_or(|pools| pools.iter().any(|ours| ours == pool)));
@@ -44,7 +45,15 @@ impl Worker {
 
 #[tonic::async_trait]
 impl WorkerService for Worker {
-    async fn get_load(&self, _: Request<GetLoadRequest>) -> Result<Response<GetLoadResponse>, Status> {
-        Ok(GetLoadResponse { slots: self.0.slots(), busy: self.0.busy(), queues: self.0.queues().to_vec() }.into())
+    async fn get_load(
+        &self,
+        _: Request<GetLoadRequest>,
+    ) -> Result<Response<GetLoadResponse>, Status> {
+        Ok(GetLoadResponse {
+            slots: self.0.slots(),
+            busy: self.0.busy(),
+            queues: self.0.queues().to_vec(),
+        }
+        .into())
     }
 }

@@ -4,10 +4,13 @@ use crate::support::*;
 
 pub struct Damage(fastrand::Rng);
 
-/// Runs a property, which says whether its input was accepted. Both must happen, or the damage is too much or too little.
+/// Runs a property, which says whether its input was accepted. Both must happen, or the damage is
+/// too much or too little.
 pub async fn each_case(mut property: impl AsyncFnMut(&mut Damage) -> bool) {
-    let (seed, cases) =
-        (setting("FUZZ_SEED").unwrap_or_else(|| fastrand::u64(..)), setting("FUZZ_CASES").unwrap_or(400));
+    let (seed, cases) = (
+        setting("FUZZ_SEED").unwrap_or_else(|| fastrand::u64(..)),
+        setting("FUZZ_CASES").unwrap_or(400),
+    );
     eprintln!("FUZZ_SEED={seed}");
     let (mut damage, mut accepted) = (Damage(fastrand::Rng::with_seed(seed)), 0);
     for _ in 0..cases {
@@ -18,7 +21,12 @@ pub async fn each_case(mut property: impl AsyncFnMut(&mut Damage) -> bool) {
 }
 
 fn nodes(value: &Value) -> Vec<&Value> {
-    let children = items(value).iter().chain(value.as_object().into_iter().flat_map(|object| object.values()));
+    let children = items(value).iter().chain(
+        value
+            .as_object()
+            .into_iter()
+            .flat_map(|object| object.values()),
+    );
     children.flat_map(nodes).chain([value]).collect()
 }
 
@@ -61,7 +69,9 @@ impl Damage {
     }
 
     fn sequence<T: Clone>(&mut self, items: &mut Vec<T>) {
-        let Some(last) = items.len().checked_sub(1) else { return };
+        let Some(last) = items.len().checked_sub(1) else {
+            return;
+        };
         let (here, there) = (self.0.usize(..=last), self.0.usize(..=last));
         match self.below(7) {
             0 | 1 => drop(items.remove(here)),
@@ -73,7 +83,14 @@ impl Damage {
 
     fn letters(&mut self, text: &str) -> String {
         let mut letters: Vec<_> = text.chars().collect();
-        match self.0.choice("\0\t\r\n\"'\\%{[&*:-#|\u{feff}é😀".chars().collect::<Vec<_>>()).filter(|_| self.0.bool())
+        match self
+            .0
+            .choice(
+                "\0\t\r\n\"'\\%{[&*:-#|\u{feff}é😀"
+                    .chars()
+                    .collect::<Vec<_>>(),
+            )
+            .filter(|_| self.0.bool())
         {
             Some(awkward) => letters.insert(self.0.usize(..=letters.len()), awkward),
             None => self.sequence(&mut letters),
@@ -83,18 +100,22 @@ impl Damage {
 
     /// Text that is JSON mostly stays JSON, so that the damage gets past the syntax.
     pub fn text(&mut self, text: &str) -> String {
-        (0..=self.below(3)).fold(text.to_owned(), |text, _| match serde_json::from_str::<Value>(&text) {
-            Ok(mut value) if self.below(5) > 0 => {
-                let donor = value.clone();
-                self.json(&mut value, &donor);
-                value.to_string()
+        (0..=self.below(3)).fold(text.to_owned(), |text, _| {
+            match serde_json::from_str::<Value>(&text) {
+                Ok(mut value) if self.below(5) > 0 => {
+                    let donor = value.clone();
+                    self.json(&mut value, &donor);
+                    value.to_string()
+                }
+                _ => self.letters(&text),
             }
-            _ => self.letters(&text),
         })
     }
 
     pub fn stream(&mut self, valid: &Answer) -> Answer {
-        let data = |part: &String| serde_json::from_str(&part["data: ".len()..]).unwrap_or(json!("[DONE]"));
+        let data = |part: &String| {
+            serde_json::from_str(&part["data: ".len()..]).unwrap_or(json!("[DONE]"))
+        };
         let mut events: Vec<Value> = valid.parts.iter().map(data).collect();
         let donor = json!(events);
         for _ in 0..=self.below(4) {

@@ -16,10 +16,22 @@ pub struct Reply {
 impl Reply {
     pub async fn read(response: reqwest::Response) -> Self {
         let status = response.status().as_u16();
-        let body = tokio::time::timeout(PATIENCE, response.text()).await.expect("the response ends").unwrap();
-        let data = body.split("\n\n").filter_map(|frame| frame.strip_prefix("data: "));
-        let events = data.map(|data| serde_json::from_str(data).unwrap()).collect();
-        Self { status, json: serde_json::from_str(&body).unwrap_or_default(), events, body }
+        let body = tokio::time::timeout(PATIENCE, response.text())
+            .await
+            .expect("the response ends")
+            .unwrap();
+        let data = body
+            .split("\n\n")
+            .filter_map(|frame| frame.strip_prefix("data: "));
+        let events = data
+            .map(|data| serde_json::from_str(data).unwrap())
+            .collect();
+        Self {
+            status,
+            json: serde_json::from_str(&body).unwrap_or_default(),
+            events,
+            body,
+        }
     }
 
     /// Reads a response that is still open until `piece` has come, and returns all so far.
@@ -27,15 +39,20 @@ impl Reply {
         let mut seen = String::new();
         while !seen.contains(piece) {
             let chunk = tokio::time::timeout(PATIENCE, response.chunk()).await;
-            let chunk =
-                chunk.ok().and_then(|chunk| chunk.unwrap()).unwrap_or_else(|| panic!("{piece:?} is not in {seen}"));
+            let chunk = chunk
+                .ok()
+                .and_then(|chunk| chunk.unwrap())
+                .unwrap_or_else(|| panic!("{piece:?} is not in {seen}"));
             seen.push_str(&String::from_utf8_lossy(&chunk));
         }
         seen
     }
 
     pub fn of(&self, kind: &str) -> Vec<&Value> {
-        self.events.iter().filter(|event| event["type"] == kind).collect()
+        self.events
+            .iter()
+            .filter(|event| event["type"] == kind)
+            .collect()
     }
 
     #[track_caller]
@@ -65,14 +82,24 @@ impl Reply {
     /// The approvals that a paused response closes with, in call order.
     #[track_caller]
     pub fn pending(&self) -> Vec<Value> {
-        let closing = self.assert_ends("awaiting-approval").events.iter().rev().skip(1);
-        closing.take_while(|event| event["type"] == "approval.requested").cloned().collect()
+        let closing = self
+            .assert_ends("awaiting-approval")
+            .events
+            .iter()
+            .rev()
+            .skip(1);
+        closing
+            .take_while(|event| event["type"] == "approval.requested")
+            .cloned()
+            .collect()
     }
 
     /// A refusal on either kind of route.
     #[track_caller]
     pub fn assert_refused(&self, status: u16, code: &str) -> &Self {
-        let reason = self.json["code"].as_str().or(self.json["details"][0]["reason"].as_str());
+        let reason = self.json["code"]
+            .as_str()
+            .or(self.json["details"][0]["reason"].as_str());
         assert_eq!((self.status, reason), (status, Some(code)), "{}", self.body);
         self
     }

@@ -40,13 +40,18 @@ pub struct Extension {
 
 impl Extension {
     pub fn start(handler: impl Fn(&str, &Value) -> Value + Send + Sync + 'static) -> Self {
-        let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap().with_nodelay(Some(true));
+        let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())
+            .unwrap()
+            .with_nodelay(Some(true));
         let extension = Self {
             url: format!("http://{}", incoming.local_addr().unwrap()),
             handler: Arc::new(handler),
             calls: Arc::default(),
         };
-        tokio::spawn(Server::builder().serve_with_incoming(ExtensionServiceServer::new(extension.clone()), incoming));
+        tokio::spawn(
+            Server::builder()
+                .serve_with_incoming(ExtensionServiceServer::new(extension.clone()), incoming),
+        );
         extension
     }
 
@@ -56,11 +61,18 @@ impl Extension {
 
     /// The requests to one RPC.
     pub fn got(&self, rpc: &str) -> Vec<Value> {
-        self.all().into_iter().filter(|called| called.rpc == rpc).map(|called| called.request).collect()
+        self.all()
+            .into_iter()
+            .filter(|called| called.rpc == rpc)
+            .map(|called| called.request)
+            .collect()
     }
 
     pub async fn until_called(&self, rpc: &str) -> Called {
-        until(rpc, async || self.all().into_iter().find(|called| called.rpc == rpc)).await
+        until(rpc, async || {
+            self.all().into_iter().find(|called| called.rpc == rpc)
+        })
+        .await
     }
 
     async fn answer<R: prost::Name + Default>(
@@ -82,9 +94,15 @@ impl Extension {
             answer if answer == "fail" => Err(Status::internal("out of order")),
             answer if answer == "hang" => std::future::pending().await,
             answer => {
-                let descriptor =
-                    DescriptorPool::decode(PUBLIC_DESCRIPTORS).unwrap().get_message_by_name(&R::full_name()).unwrap();
-                Ok(DynamicMessage::deserialize(descriptor, answer).unwrap().transcode_to::<R>().unwrap().into())
+                let descriptor = DescriptorPool::decode(PUBLIC_DESCRIPTORS)
+                    .unwrap()
+                    .get_message_by_name(&R::full_name())
+                    .unwrap();
+                Ok(DynamicMessage::deserialize(descriptor, answer)
+                    .unwrap()
+                    .transcode_to::<R>()
+                    .unwrap()
+                    .into())
             }
         }
     }

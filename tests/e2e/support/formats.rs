@@ -30,10 +30,15 @@ pub fn check_responses(hit: &Hit) -> Result<(), String> {
     require!(
         hit.path == "/responses"
             && body["store"] == false
-            && body["max_output_tokens"].as_u64().is_none_or(|cap| cap >= 16),
+            && body["max_output_tokens"]
+                .as_u64()
+                .is_none_or(|cap| cap >= 16),
         "bad settings"
     );
-    for tool in items(&body["tools"]).iter().filter(|tool| tool["type"] == "function") {
+    for tool in items(&body["tools"])
+        .iter()
+        .filter(|tool| tool["type"] == "function")
+    {
         require!(
             tool["strict"] == false && ids::is_valid(text(&tool["name"])),
             "a tool that strict mode refuses: {tool}"
@@ -48,27 +53,44 @@ pub fn check_responses(hit: &Hit) -> Result<(), String> {
         let follows_reasoning = { follows_reasoning }.any(|item| item["type"] == "reasoning");
         match item["type"].as_str() {
             Some("reasoning") => {
-                require!(item["encrypted_content"] == "sealed", "reasoning that is not stored or not ours: {item}");
                 require!(
-                    input.get(index + 1).is_some_and(|next| next["id"].is_string()),
+                    item["encrypted_content"] == "sealed",
+                    "reasoning that is not stored or not ours: {item}"
+                );
+                require!(
+                    input
+                        .get(index + 1)
+                        .is_some_and(|next| next["id"].is_string()),
                     "reasoning without its following item"
                 );
             }
             Some("function_call") => {
                 require!(
-                    (1..=64).contains(&text(&item["call_id"]).len()) && open.insert(&item["call_id"]),
+                    (1..=64).contains(&text(&item["call_id"]).len())
+                        && open.insert(&item["call_id"]),
                     "a bad call id: {item}"
                 );
-                require!(item["id"].is_null() || follows_reasoning, "a call without its reasoning: {item}");
+                require!(
+                    item["id"].is_null() || follows_reasoning,
+                    "a call without its reasoning: {item}"
+                );
             }
             Some("function_call_output") => {
-                require!(open.remove(&item["call_id"]), "an output without its call: {item}")
+                require!(
+                    open.remove(&item["call_id"]),
+                    "an output without its call: {item}"
+                )
             }
             Some("message") => {
-                let kinds: &[&str] =
-                    if item["role"] == "user" { &["input_text", "input_image"] } else { &["output_text"] };
+                let kinds: &[&str] = if item["role"] == "user" {
+                    &["input_text", "input_image"]
+                } else {
+                    &["output_text"]
+                };
                 require!(
-                    items(&item["content"]).iter().all(|part| kinds.contains(&text(&part["type"]))),
+                    items(&item["content"])
+                        .iter()
+                        .all(|part| kinds.contains(&text(&part["type"]))),
                     "a part of the wrong kind: {item}"
                 );
             }
@@ -107,17 +129,34 @@ pub fn responses(blocks: &[Block]) -> Answer {
 
 /// A signature covers the system prompt and the tools, as it does on the newest models.
 fn signature(body: &Value) -> String {
-    format!("sig-{:x}", ids::digest(0, [body["system"].to_string().as_str(), &body["tools"].to_string()]))
+    format!(
+        "sig-{:x}",
+        ids::digest(
+            0,
+            [
+                body["system"].to_string().as_str(),
+                &body["tools"].to_string()
+            ]
+        )
+    )
 }
 
 pub fn check_messages(hit: &Hit) -> Result<(), String> {
     let (body, messages) = (&hit.body, items(&hit.body["messages"]));
     require!(
-        hit.path == "/v1/messages" && !hit.header("anthropic-version").is_empty() && body["max_tokens"].is_u64(),
+        hit.path == "/v1/messages"
+            && !hit.header("anthropic-version").is_empty()
+            && body["max_tokens"].is_u64(),
         "bad settings"
     );
-    require!(body["thinking"].is_null() || body["temperature"].is_null(), "temperature with thinking");
-    require!(body.to_string().matches("cache_control").count() <= 4, "too many cache points");
+    require!(
+        body["thinking"].is_null() || body["temperature"].is_null(),
+        "temperature with thinking"
+    );
+    require!(
+        body.to_string().matches("cache_control").count() <= 4,
+        "too many cache points"
+    );
     let (mut open, mut ids) = (Vec::new(), HashSet::new());
     for (index, message) in messages.iter().enumerate() {
         let blocks = items(&message["content"]);
@@ -130,14 +169,22 @@ pub fn check_messages(hit: &Hit) -> Result<(), String> {
             .take_while(|block| block["type"] == "tool_result")
             .map(|block| &block["tool_use_id"])
             .collect();
-        require!(answered == std::mem::take(&mut open), "results must come first and match the calls: {message}");
+        require!(
+            answered == std::mem::take(&mut open),
+            "results must come first and match the calls: {message}"
+        );
         for block in &blocks[answered.len()..] {
             match text(&block["type"]) {
                 "text" => require!(!text(&block["text"]).trim().is_empty(), "blank text"),
-                "thinking" => require!(block["signature"] == signature(body), "an invalid signature: {block}"),
+                "thinking" => require!(
+                    block["signature"] == signature(body),
+                    "an invalid signature: {block}"
+                ),
                 "tool_use" => {
                     require!(
-                        ids::is_valid(text(&block["id"])) && ids.insert(&block["id"]) && block["input"].is_object(),
+                        ids::is_valid(text(&block["id"]))
+                            && ids.insert(&block["id"])
+                            && block["input"].is_object(),
                         "a bad call: {block}"
                     );
                     require!(body["tools"].is_array(), "calls without tools");
@@ -149,7 +196,10 @@ pub fn check_messages(hit: &Hit) -> Result<(), String> {
         }
     }
     let last = messages.last().ok_or("no messages")?;
-    require!(open.is_empty() && (last["role"] == "user" || last.to_string().contains("server_tool_use")), "a prefill");
+    require!(
+        open.is_empty() && (last["role"] == "user" || last.to_string().contains("server_tool_use")),
+        "a prefill"
+    );
     let in_tool_turn = last["content"][0]["type"] == "tool_result";
     require!(
         body["thinking"]["type"] != "enabled"
@@ -195,6 +245,14 @@ pub fn messages(hit: &Hit, blocks: &[Block]) -> Answer {
     };
     let usage = json!({ "input_tokens": 3, "cache_read_input_tokens": 4, "cache_creation_input_tokens": 3, "output_tokens": 1 });
     let end = json!({ "type": "message_delta", "delta": { "stop_reason": stop_reason }, "usage": { "output_tokens": 5, "input_tokens": null } });
-    let start = [json!({ "type": "message_start", "message": { "usage": usage } }), json!({ "type": "ping" })];
-    Answer::events(start.into_iter().chain(content).chain([end, json!({ "type": "message_stop" })]))
+    let start = [
+        json!({ "type": "message_start", "message": { "usage": usage } }),
+        json!({ "type": "ping" }),
+    ];
+    Answer::events(
+        start
+            .into_iter()
+            .chain(content)
+            .chain([end, json!({ "type": "message_stop" })]),
+    )
 }

@@ -49,13 +49,18 @@ impl Line {
 
     /// Closes every connection, and so loses whatever was held back.
     pub fn reset(&self) {
-        self.0.send_modify(|state| *state = (Condition::Open, state.1 + 1));
+        self.0
+            .send_modify(|state| *state = (Condition::Open, state.1 + 1));
     }
 
     /// Returns an address that leads to `target` over this line, wherever that moves.
     pub async fn to(&self, target: &Address) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, line, target) = (listener.local_addr().unwrap().to_string(), self.clone(), target.clone());
+        let (address, line, target) = (
+            listener.local_addr().unwrap().to_string(),
+            self.clone(),
+            target.clone(),
+        );
         tokio::spawn(async move {
             while let Ok((near, _)) = listener.accept().await {
                 let target = target.lock().unwrap().clone();
@@ -89,7 +94,10 @@ impl Line {
         let (mut state, mut buffer) = (self.0.subscribe(), vec![0; 16 << 10]);
         loop {
             let size = from.read(&mut buffer).await?;
-            state.wait_for(|(condition, _)| passes(*condition)).map(drop).await;
+            state
+                .wait_for(|(condition, _)| passes(*condition))
+                .map(drop)
+                .await;
             if size == 0 {
                 return Ok(());
             }

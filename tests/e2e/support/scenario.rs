@@ -53,7 +53,11 @@ impl Scenario {
             folder: TempDir::new().unwrap(),
             postgres: None,
             world: World::start().await,
-            client: reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap(),
+            client: reqwest::Client::builder()
+                .no_proxy()
+                .tls_certs_only([])
+                .build()
+                .unwrap(),
         }
     }
 
@@ -64,11 +68,19 @@ impl Scenario {
     }
 
     /// An agent whose model is `model`, on a provider of the same name.
-    pub fn agent(&mut self, name: &str, mut options: Value, model: impl Fn(&Asked) -> Answer + Send + Sync + 'static) {
-        self.config["providers"][name] = json!({ "api": "openai-chat", "base_url": self.serve_model(name, model) });
+    pub fn agent(
+        &mut self,
+        name: &str,
+        mut options: Value,
+        model: impl Fn(&Asked) -> Answer + Send + Sync + 'static,
+    ) {
+        self.config["providers"][name] =
+            json!({ "api": "openai-chat", "base_url": self.serve_model(name, model) });
         options["model"] = format!("{name}/m").into();
-        (options["description"], options["instructions"]) =
-            (format!("About {name}").into(), format!("You are {name}.").into());
+        (options["description"], options["instructions"]) = (
+            format!("About {name}").into(),
+            format!("You are {name}.").into(),
+        );
         self.config["agents"][name] = options;
     }
 
@@ -116,7 +128,9 @@ impl Scenario {
 
     #[track_caller]
     pub fn last(&self, agent: &str) -> Asked {
-        self.asked(agent).pop().unwrap_or_else(|| panic!("{agent} was never asked"))
+        self.asked(agent)
+            .pop()
+            .unwrap_or_else(|| panic!("{agent} was never asked"))
     }
 
     /// The arguments of each call that a tool got.
@@ -132,7 +146,11 @@ impl Scenario {
     }
 
     pub fn command(&self, words: &[&str]) -> Command {
-        fs::write(self.folder.path().join("retinue.yaml"), format!("{:#}", self.config)).unwrap();
+        fs::write(
+            self.folder.path().join("retinue.yaml"),
+            format!("{:#}", self.config),
+        )
+        .unwrap();
         let mut command = process::command(self.folder.path(), &self.env);
         command.args(words);
         command
@@ -152,12 +170,17 @@ impl Scenario {
         if matches!(role, "" | "store") {
             command.args(["--database", &self.database()]);
         }
-        for peer in
-            self.servers.iter().filter(|peer| matches!(peer.role.as_str(), "store" | "orchestrator" | "approvals"))
+        for peer in self
+            .servers
+            .iter()
+            .filter(|peer| matches!(peer.role.as_str(), "store" | "orchestrator" | "approvals"))
         {
             command.args([format!("--{}", peer.role), peer.url()]);
         }
-        let log = self.folder.path().join(format!("{role}-{:x}.log", fastrand::u32(..)));
+        let log = self
+            .folder
+            .path()
+            .join(format!("{role}-{:x}.log", fastrand::u32(..)));
         self.servers.push(Server::start(command, role, log).await);
     }
 
@@ -182,35 +205,59 @@ impl Scenario {
     /// The public URL.
     pub async fn start(&mut self) -> String {
         if self.servers.is_empty() {
-            for role in if self.mesh { &["store", "approvals", "orchestrator", "worker", "gateway"][..] } else { &[""] }
-            {
+            for role in if self.mesh {
+                &["store", "approvals", "orchestrator", "worker", "gateway"][..]
+            } else {
+                &[""]
+            } {
                 self.add(role).await;
             }
         }
-        self.servers.iter().rfind(|server| matches!(server.role.as_str(), "" | "gateway")).unwrap().url()
+        self.servers
+            .iter()
+            .rfind(|server| matches!(server.role.as_str(), "" | "gateway"))
+            .unwrap()
+            .url()
     }
 
     /// Takes the oldest process of a role out of the scenario. Dropping it sends SIGKILL.
     pub fn take(&mut self, role: &str) -> Server {
-        self.servers.remove(self.servers.iter().position(|server| server.role == role).unwrap())
+        self.servers.remove(
+            self.servers
+                .iter()
+                .position(|server| server.role == role)
+                .unwrap(),
+        )
     }
 
-    /// SIGKILL for every process, the store last so that it is not missed. The next request starts them again.
+    /// SIGKILL for every process, the store last so that it is not missed. The next request starts
+    /// them again.
     pub fn crash(&mut self) {
         while self.servers.pop().is_some() {}
     }
 
-    pub async fn request(&mut self, method: reqwest::Method, path: &str) -> reqwest::RequestBuilder {
+    pub async fn request(
+        &mut self,
+        method: reqwest::Method,
+        path: &str,
+    ) -> reqwest::RequestBuilder {
         let url = self.start().await + path;
-        self.headers
-            .iter()
-            .fold(self.client.request(method, url), |request, (name, value)| request.header(*name, value))
+        self.headers.iter().fold(
+            self.client.request(method, url),
+            |request, (name, value)| request.header(*name, value),
+        )
     }
 
     /// Sends a POST and leaves its response open.
     pub async fn open(&mut self, path: &str, body: Value) -> reqwest::Response {
-        let request = self.request(reqwest::Method::POST, path).await.header("content-type", "application/json");
-        tokio::time::timeout(super::PATIENCE, request.body(body.to_string()).send()).await.expect("a response").unwrap()
+        let request = self
+            .request(reqwest::Method::POST, path)
+            .await
+            .header("content-type", "application/json");
+        tokio::time::timeout(super::PATIENCE, request.body(body.to_string()).send())
+            .await
+            .expect("a response")
+            .unwrap()
     }
 
     pub async fn post(&mut self, path: &str, body: Value) -> Reply {
@@ -218,7 +265,14 @@ impl Scenario {
     }
 
     pub async fn get(&mut self, path: &str) -> Reply {
-        Reply::read(self.request(reqwest::Method::GET, path).await.send().await.unwrap()).await
+        Reply::read(
+            self.request(reqwest::Method::GET, path)
+                .await
+                .send()
+                .await
+                .unwrap(),
+        )
+        .await
     }
 
     pub async fn try_rpc(&mut self, method: &str, body: Value) -> Reply {
@@ -232,7 +286,11 @@ impl Scenario {
     }
 
     pub async fn open_chat(&mut self, input: &str) -> reqwest::Response {
-        self.open("/agents/lead/chat", json!({ "sessionId": self.session, "input": input })).await
+        self.open(
+            "/agents/lead/chat",
+            json!({ "sessionId": self.session, "input": input }),
+        )
+        .await
     }
 
     pub async fn chat(&mut self, input: &str) -> Reply {
@@ -240,8 +298,15 @@ impl Scenario {
     }
 
     pub async fn decide(&mut self, approval: &Value, decision: Value) -> Reply {
-        self.post(&format!("/agents/lead/chat/{}/approvals/{}", self.session, text(&approval["approvalId"])), decision)
-            .await
+        self.post(
+            &format!(
+                "/agents/lead/chat/{}/approvals/{}",
+                self.session,
+                text(&approval["approvalId"])
+            ),
+            decision,
+        )
+        .await
     }
 
     pub async fn approve(&mut self, approval: &Value) -> Reply {
@@ -251,7 +316,10 @@ impl Scenario {
     /// Starts a run of `lead` in the session, and returns its id.
     pub async fn start_run(&mut self, input: &str) -> String {
         let started = self
-            .rpc("RunService/StartRun", json!({ "agent": "lead", "input": input, "sessionId": self.session }))
+            .rpc(
+                "RunService/StartRun",
+                json!({ "agent": "lead", "input": input, "sessionId": self.session }),
+            )
             .await;
         text(&started["run"]["id"]).to_owned()
     }
@@ -262,8 +330,15 @@ impl Scenario {
 
     /// Every stored event of a run, once it is done.
     pub async fn events(&mut self, id: &str) -> Vec<Value> {
-        let events = self.try_rpc("RunService/WatchRun", json!({ "runId": id })).await.events;
-        events.into_iter().map(|mut next| next["event"].take()).filter(|event| !event["number"].is_null()).collect()
+        let events = self
+            .try_rpc("RunService/WatchRun", json!({ "runId": id }))
+            .await
+            .events;
+        events
+            .into_iter()
+            .map(|mut next| next["event"].take())
+            .filter(|event| !event["number"].is_null())
+            .collect()
     }
 
     pub async fn finished(&mut self, id: &str) -> Value {
@@ -282,8 +357,14 @@ impl Scenario {
     pub async fn read_row(&self, sql: &str) -> Vec<u8> {
         let sql = AssertSqlSafe(sql.to_owned());
         match &self.postgres {
-            Some(postgres) => sqlx::query_scalar(sql).fetch_one(&mut postgres.connect().await).await.unwrap(),
-            None => sqlx::query_scalar(sql).fetch_one(&mut self.sqlite().await).await.unwrap(),
+            Some(postgres) => sqlx::query_scalar(sql)
+                .fetch_one(&mut postgres.connect().await)
+                .await
+                .unwrap(),
+            None => sqlx::query_scalar(sql)
+                .fetch_one(&mut self.sqlite().await)
+                .await
+                .unwrap(),
         }
     }
 
@@ -291,10 +372,18 @@ impl Scenario {
     pub async fn write_row(&self, sql: &str, data: &[u8]) {
         let sql = AssertSqlSafe(sql.to_owned());
         let changed = match &self.postgres {
-            Some(postgres) => {
-                sqlx::query(sql).bind(data).execute(&mut postgres.connect().await).await.unwrap().rows_affected()
-            }
-            None => sqlx::query(sql).bind(data).execute(&mut self.sqlite().await).await.unwrap().rows_affected(),
+            Some(postgres) => sqlx::query(sql)
+                .bind(data)
+                .execute(&mut postgres.connect().await)
+                .await
+                .unwrap()
+                .rows_affected(),
+            None => sqlx::query(sql)
+                .bind(data)
+                .execute(&mut self.sqlite().await)
+                .await
+                .unwrap()
+                .rows_affected(),
         };
         assert!(changed > 0);
     }
@@ -307,10 +396,25 @@ impl Scenario {
     pub async fn everything_written(&mut self) -> String {
         let mut bytes = Vec::new();
         if let Some(postgres) = &self.postgres {
-            let tables = ["runs", "tasks", "log", "approvals", "deliveries", "memories", "erased_runs"];
-            let rows = AssertSqlSafe(tables.map(|table| format!("SELECT data FROM {table}")).join(" UNION ALL "));
-            bytes =
-                sqlx::query_scalar::<_, Vec<u8>>(rows).fetch_all(&mut postgres.connect().await).await.unwrap().concat();
+            let tables = [
+                "runs",
+                "tasks",
+                "log",
+                "approvals",
+                "deliveries",
+                "memories",
+                "erased_runs",
+            ];
+            let rows = AssertSqlSafe(
+                tables
+                    .map(|table| format!("SELECT data FROM {table}"))
+                    .join(" UNION ALL "),
+            );
+            bytes = sqlx::query_scalar::<_, Vec<u8>>(rows)
+                .fetch_all(&mut postgres.connect().await)
+                .await
+                .unwrap()
+                .concat();
         }
         for file in fs::read_dir(self.folder.path()).unwrap() {
             bytes.extend(fs::read(file.unwrap().path()).unwrap_or_default());
@@ -322,6 +426,10 @@ impl Scenario {
 impl Drop for Scenario {
     fn drop(&mut self) {
         self.crash();
-        assert!(std::thread::panicking() || self.faults().is_empty(), "invalid model requests: {:?}", self.faults());
+        assert!(
+            std::thread::panicking() || self.faults().is_empty(),
+            "invalid model requests: {:?}",
+            self.faults()
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! Everything outside the product: models, tools, remote agents, webhooks and a trace collector, on one port.
+//! Everything outside the product: models, tools, remote agents, webhooks and a trace collector, on
+//! one port.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -31,7 +32,10 @@ impl Gate {
     }
 
     pub fn then(&self, answer: Answer) -> Answer {
-        Answer { held_by: Some(self.clone()), ..answer }
+        Answer {
+            held_by: Some(self.clone()),
+            ..answer
+        }
     }
 }
 
@@ -52,22 +56,40 @@ pub struct Answer {
 
 impl Answer {
     pub fn plain(body: impl ToString) -> Self {
-        Self { parts: vec![body.to_string()], ..Self::default() }
+        Self {
+            parts: vec![body.to_string()],
+            ..Self::default()
+        }
     }
 
     pub fn refusal(status: u16, body: impl ToString) -> Self {
-        Self { status: Some(status), headers: vec![("retry-after", "0")], ..Self::plain(body) }
+        Self {
+            status: Some(status),
+            headers: vec![("retry-after", "0")],
+            ..Self::plain(body)
+        }
     }
 
     pub fn events(events: impl IntoIterator<Item = Value>) -> Self {
-        let frame =
-            |event: Value| format!("data: {}\n\n", event.as_str().map_or_else(|| event.to_string(), str::to_owned));
+        let frame = |event: Value| {
+            format!(
+                "data: {}\n\n",
+                event
+                    .as_str()
+                    .map_or_else(|| event.to_string(), str::to_owned)
+            )
+        };
         let headers = vec![("content-type", "text/event-stream")];
-        Self { headers, parts: events.into_iter().map(frame).collect(), ..Self::default() }
+        Self {
+            headers,
+            parts: events.into_iter().map(frame).collect(),
+            ..Self::default()
+        }
     }
 
     fn completion(deltas: impl IntoIterator<Item = Value>, finish: &str) -> Self {
-        let usage = json!({ "choices": [], "usage": { "prompt_tokens": 10, "completion_tokens": 5 } });
+        let usage =
+            json!({ "choices": [], "usage": { "prompt_tokens": 10, "completion_tokens": 5 } });
         Self::events(deltas.into_iter().map(|delta| chunk(delta, None)).chain([
             chunk(json!({}), Some(finish)),
             usage,
@@ -84,7 +106,10 @@ pub fn chunk(delta: Value, finish: Option<&str>) -> Value {
 pub fn say(text: impl AsRef<str>) -> Answer {
     let text = text.as_ref();
     let (head, tail) = text.split_at(text.floor_char_boundary(text.len() / 2));
-    Answer::completion([json!({ "content": head }), json!({ "content": tail })], "stop")
+    Answer::completion(
+        [json!({ "content": head }), json!({ "content": tail })],
+        "stop",
+    )
 }
 
 /// A model's reply that asks for calls.
@@ -102,7 +127,8 @@ pub fn task(agent: &str, prompt: &str) -> Value {
 }
 
 pub fn task_with(agent: &str, prompt: &str, mut more: Value) -> Value {
-    (more["agent"], more["prompt"], more["description"]) = (agent.into(), prompt.into(), "a small task".into());
+    (more["agent"], more["prompt"], more["description"]) =
+        (agent.into(), prompt.into(), "a small task".into());
     call("task", more)
 }
 
@@ -124,7 +150,9 @@ pub struct Hit {
 
 impl Hit {
     pub fn header(&self, name: &str) -> &str {
-        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+        self.headers
+            .get(name)
+            .map_or("", |value| value.to_str().unwrap())
     }
 }
 
@@ -144,14 +172,22 @@ pub struct Asked {
 
 impl Asked {
     fn read(hit: &Hit) -> Self {
-        let (system, messages): (Vec<_>, Vec<_>) =
-            items(&hit.body["messages"]).iter().cloned().partition(|message| message["role"] == "system");
+        let (system, messages): (Vec<_>, Vec<_>) = items(&hit.body["messages"])
+            .iter()
+            .cloned()
+            .partition(|message| message["role"] == "system");
         let contents = |messages: &[Value], role: &str| -> Vec<String> {
             let wanted = messages.iter().filter(|message| message["role"] == role);
-            wanted.map(|message| message["content"].as_str().unwrap_or_default().to_owned()).collect()
+            wanted
+                .map(|message| message["content"].as_str().unwrap_or_default().to_owned())
+                .collect()
         };
-        let since =
-            |role: &str| &messages[messages.iter().rposition(|message| message["role"] == role).unwrap_or_default()..];
+        let since = |role: &str| {
+            &messages[messages
+                .iter()
+                .rposition(|message| message["role"] == role)
+                .unwrap_or_default()..]
+        };
         Self {
             system: contents(&system, "system").concat(),
             tools: items(&hit.body["tools"])
@@ -172,7 +208,8 @@ impl Asked {
 
     #[track_caller]
     pub fn result(&self, index: usize) -> Value {
-        serde_json::from_str(&self.results[index]).unwrap_or_else(|_| panic!("not JSON: {}", self.results[index]))
+        serde_json::from_str(&self.results[index])
+            .unwrap_or_else(|_| panic!("not JSON: {}", self.results[index]))
     }
 
     /// What the real API would refuse the request for.
@@ -185,14 +222,19 @@ impl Asked {
                 }
                 continue;
             }
-            if !unanswered.is_empty() || (message["content"].is_null() && message["tool_calls"].is_null()) {
+            if !unanswered.is_empty()
+                || (message["content"].is_null() && message["tool_calls"].is_null())
+            {
                 return Some(format!("out of place or empty: {message}"));
             }
             for call in items(&message["tool_calls"]).iter().rev() {
-                let (id, name) =
-                    (call["id"].as_str().unwrap_or_default(), call["function"]["name"].as_str().unwrap_or_default());
-                let arguments =
-                    serde_json::from_str::<Value>(call["function"]["arguments"].as_str().unwrap_or_default());
+                let (id, name) = (
+                    call["id"].as_str().unwrap_or_default(),
+                    call["function"]["name"].as_str().unwrap_or_default(),
+                );
+                let arguments = serde_json::from_str::<Value>(
+                    call["function"]["arguments"].as_str().unwrap_or_default(),
+                );
                 let named = (1..=64).contains(&name.len()) && retinue_proto::ids::is_valid(name);
                 if !(1..=40).contains(&id.len())
                     || !ids.insert(id)
@@ -232,22 +274,44 @@ impl World {
             routes: Arc::default(),
             faults: Arc::default(),
         };
-        let router =
-            Router::new().fallback(respond).layer(axum::extract::DefaultBodyLimit::disable()).with_state(world.clone());
-        tokio::spawn(axum::serve(listener.tap_io(|socket| socket.set_nodelay(true).unwrap()), router).into_future());
+        let router = Router::new()
+            .fallback(respond)
+            .layer(axum::extract::DefaultBodyLimit::disable())
+            .with_state(world.clone());
+        tokio::spawn(
+            axum::serve(
+                listener.tap_io(|socket| socket.set_nodelay(true).unwrap()),
+                router,
+            )
+            .into_future(),
+        );
         world
     }
 
     /// Returns the URL.
-    pub fn serve(&self, name: &str, handler: impl Fn(&Hit) -> Answer + Send + Sync + 'static) -> String {
-        self.routes.lock().unwrap().handlers.insert(name.to_owned(), Arc::new(handler));
+    pub fn serve(
+        &self,
+        name: &str,
+        handler: impl Fn(&Hit) -> Answer + Send + Sync + 'static,
+    ) -> String {
+        self.routes
+            .lock()
+            .unwrap()
+            .handlers
+            .insert(name.to_owned(), Arc::new(handler));
         format!("{}/{name}", self.url)
     }
 
     /// Returns the provider's base URL.
-    pub fn serve_model(&self, name: &str, model: impl Fn(&Asked) -> Answer + Send + Sync + 'static) -> String {
+    pub fn serve_model(
+        &self,
+        name: &str,
+        model: impl Fn(&Asked) -> Answer + Send + Sync + 'static,
+    ) -> String {
         let check = |hit: &Hit| Asked::read(hit).fault().map_or(Ok(()), Err);
-        self.serve_checked(&format!("model-{name}"), check, move |hit| model(&Asked::read(hit)))
+        self.serve_checked(&format!("model-{name}"), check, move |hit| {
+            model(&Asked::read(hit))
+        })
     }
 
     /// Refuses a request that fails `check`, which also fails the test.
@@ -268,7 +332,13 @@ impl World {
     }
 
     pub fn hits(&self, name: &str) -> Vec<Hit> {
-        self.routes.lock().unwrap().hits.get(name).cloned().unwrap_or_default()
+        self.routes
+            .lock()
+            .unwrap()
+            .hits
+            .get(name)
+            .cloned()
+            .unwrap_or_default()
     }
 
     /// Keeps a long test's memory flat.
@@ -277,7 +347,10 @@ impl World {
     }
 
     pub fn asked(&self, agent: &str) -> Vec<Asked> {
-        self.hits(&format!("model-{agent}")).iter().map(Asked::read).collect()
+        self.hits(&format!("model-{agent}"))
+            .iter()
+            .map(Asked::read)
+            .collect()
     }
 
     pub async fn until_hit(&self, name: &str, times: usize) -> Vec<Hit> {
@@ -296,29 +369,66 @@ impl World {
     }
 }
 
-async fn respond(State(world): State<World>, uri: Uri, headers: HeaderMap, bytes: Bytes) -> Response {
-    let (name, path) = uri.path()[1..].split_once('/').unwrap_or((&uri.path()[1..], ""));
+async fn respond(
+    State(world): State<World>,
+    uri: Uri,
+    headers: HeaderMap,
+    bytes: Bytes,
+) -> Response {
+    let (name, path) = uri.path()[1..]
+        .split_once('/')
+        .unwrap_or((&uri.path()[1..], ""));
     let body = serde_json::from_slice(&bytes).unwrap_or_default();
-    let hit = Hit { path: format!("/{path}"), headers, bytes, body, over: CancellationToken::new() };
+    let hit = Hit {
+        path: format!("/{path}"),
+        headers,
+        bytes,
+        body,
+        over: CancellationToken::new(),
+    };
     let handler = {
         let mut routes = world.routes.lock().unwrap();
-        routes.hits.entry(name.to_owned()).or_default().push(hit.clone());
+        routes
+            .hits
+            .entry(name.to_owned())
+            .or_default()
+            .push(hit.clone());
         routes.handlers[name].clone()
     };
-    let Answer { status, headers, parts, held_by, held_after, endless, pace } = handler(&hit);
+    let Answer {
+        status,
+        headers,
+        parts,
+        held_by,
+        held_after,
+        endless,
+        pace,
+    } = handler(&hit);
     let open = Arc::new(hit.over.drop_guard());
     let count = if endless { usize::MAX } else { parts.len() };
-    let body = stream::iter(parts.into_iter().cycle().take(count).enumerate()).then(move |(index, part)| {
-        let (gate, _open) = (held_by.clone().filter(|_| index == held_after), open.clone());
-        async move {
-            futures::future::OptionFuture::from(gate.map(|gate| gate.0.cancelled_owned())).await;
-            if !pace.is_zero() {
-                tokio::time::sleep(pace).await;
+    let body = stream::iter(parts.into_iter().cycle().take(count).enumerate()).then(
+        move |(index, part)| {
+            let (gate, _open) = (
+                held_by.clone().filter(|_| index == held_after),
+                open.clone(),
+            );
+            async move {
+                futures::future::OptionFuture::from(gate.map(|gate| gate.0.cancelled_owned()))
+                    .await;
+                if !pace.is_zero() {
+                    tokio::time::sleep(pace).await;
+                }
+                Ok::<_, Infallible>(part)
             }
-            Ok::<_, Infallible>(part)
-        }
-    });
-    let response =
-        headers.into_iter().fold(Response::builder(), |response, (name, value)| response.header(name, value));
-    response.status(status.unwrap_or(200)).body(Body::from_stream(body)).unwrap()
+        },
+    );
+    let response = headers
+        .into_iter()
+        .fold(Response::builder(), |response, (name, value)| {
+            response.header(name, value)
+        });
+    response
+        .status(status.unwrap_or(200))
+        .body(Body::from_stream(body))
+        .unwrap()
 }

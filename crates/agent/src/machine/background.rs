@@ -18,7 +18,10 @@ impl Machine {
     pub(super) fn background_receipt(&mut self, task_id: &str) -> Result<String, Halt> {
         let task = self.task(task_id)?.clone();
         let status = self.statuses(&[task])?.swap_remove(0);
-        Ok(json!({ "taskId": task_id, "status": status["status"], "agent": status["agent"] }).to_string())
+        Ok(
+            json!({ "taskId": task_id, "status": status["status"], "agent": status["agent"] })
+                .to_string(),
+        )
     }
 
     pub(super) fn report_status(&mut self, checked: &Checked<'_>) -> Progress {
@@ -26,24 +29,41 @@ impl Machine {
             Some(task_id) => vec![self.task(task_id)?],
             None => self.background_tasks().collect(),
         };
-        let ids: Vec<_> = tasks.iter().map(|task| task.spawned.task_id.clone()).collect();
+        let ids: Vec<_> = tasks
+            .iter()
+            .map(|task| task.spawned.task_id.clone())
+            .collect();
         let tasks = self.screened_tasks(&ids)?;
         checked.answer(json!({ "tasks": self.statuses(&tasks)? }))
     }
 
     pub(super) fn await_tasks(&mut self, checked: &Checked<'_>) -> Progress {
-        let listed = checked.arguments.value["taskIds"].as_array().filter(|ids| !ids.is_empty());
-        let ids: IndexSet<_> =
-            listed.into_iter().flatten().filter_map(Value::as_str).chain(checked.text("taskId")).collect();
+        let listed = checked.arguments.value["taskIds"]
+            .as_array()
+            .filter(|ids| !ids.is_empty());
+        let ids: IndexSet<_> = listed
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_str)
+            .chain(checked.text("taskId"))
+            .collect();
         let ids = Vec::from_iter(ids);
         if ids.is_empty() {
-            return Err(Code::ToolArgumentsInvalid.because("Give taskId or taskIds.").into());
+            return Err(Code::ToolArgumentsInvalid
+                .because("Give taskId or taskIds.")
+                .into());
         }
-        let tasks = ids.iter().map(|id| self.task(id)).collect::<Result<Vec<_>, Refusal>>()?;
+        let tasks = ids
+            .iter()
+            .map(|id| self.task(id))
+            .collect::<Result<Vec<_>, Refusal>>()?;
         let unfinished = tasks.iter().filter(|task| task.ended.is_none());
-        let unfinished: Vec<_> = unfinished.map(|task| task.spawned.call_id.clone()).collect();
+        let unfinished: Vec<_> = unfinished
+            .map(|task| task.spawned.call_id.clone())
+            .collect();
         let timeout = checked.arguments.value["timeoutMs"].as_f64();
-        let deadline = timeout.map(|timeout| checked.call.opened_at.saturating_add(timeout as Millis));
+        let deadline =
+            timeout.map(|timeout| checked.call.opened_at.saturating_add(timeout as Millis));
         if !unfinished.is_empty() && deadline.is_none_or(|deadline| self.now < deadline) {
             self.wait.calls.extend(unfinished);
             self.wait.wake_at = self.wait.wake_at.into_iter().chain(deadline).min();
@@ -53,32 +73,60 @@ impl Machine {
         let tasks = self.screened_tasks(&ids)?;
         let mut statuses = self.statuses(&tasks)?;
         self.add_answers(&tasks, &mut statuses);
-        for status in statuses.iter_mut().filter(|status| status["status"] == "running" || status["status"] == "queued")
+        for status in statuses
+            .iter_mut()
+            .filter(|status| status["status"] == "running" || status["status"] == "queued")
         {
             status["status"] = "timeout".into();
         }
-        let content = if listed.is_some() { json!({ "tasks": statuses }) } else { statuses.swap_remove(0) };
-        Ok(CallResult { capped: true, ..checked.answer(content)? })
+        let content = if listed.is_some() {
+            json!({ "tasks": statuses })
+        } else {
+            statuses.swap_remove(0)
+        };
+        Ok(CallResult {
+            capped: true,
+            ..checked.answer(content)?
+        })
     }
 
     /// Each answer is cut by itself, so that the JSON around them and every footer stay whole.
     fn add_answers(&self, tasks: &[Delegation], statuses: &mut [Value]) {
-        let Some(agent) = self.team.local(&self.log.turn.agent) else { return };
-        let answer = |task: &Delegation| Some(task.answer(task.outcome().filter(|_| task.failure().is_none())?));
+        let Some(agent) = self.team.local(&self.log.turn.agent) else {
+            return;
+        };
+        let answer = |task: &Delegation| {
+            Some(task.answer(task.outcome().filter(|_| task.failure().is_none())?))
+        };
         let answers: Vec<_> = tasks.iter().map(answer).collect();
         // Sizes are as JSON, with its escapes, since that is what the step's cap will count.
-        let sizes = answers.iter().flatten().map(|(text, _)| json!(text).to_string().chars().count());
+        let sizes = answers
+            .iter()
+            .flatten()
+            .map(|(text, _)| json!(text).to_string().chars().count());
         let sizes: Vec<_> = sizes.collect();
         let frame = json!(statuses).to_string().len() + 16 * (tasks.len() + 1);
         // The step's cap never cuts a result below an even share of it.
         let even_share = agent.max_step_result_chars as usize
-            / self.log.turn.step.as_ref().map_or(1, |step| step.calls.len().max(1));
+            / self
+                .log
+                .turn
+                .step
+                .as_ref()
+                .map_or(1, |step| step.calls.len().max(1));
         let share = results::fair_share(sizes.clone(), even_share.saturating_sub(frame));
-        let answered = statuses.iter_mut().zip(answers).filter_map(|(status, answer)| Some((status, answer?)));
+        let answered = statuses
+            .iter_mut()
+            .zip(answers)
+            .filter_map(|(status, answer)| Some((status, answer?)));
         for ((status, (text, footer_bytes)), size) in answered.zip(sizes) {
             let unescaped_share = share.saturating_mul(text.chars().count()) / size;
-            status["result"] =
-                results::cut(&text, footer_bytes, unescaped_share.min(agent.max_result_chars as usize)).into();
+            status["result"] = results::cut(
+                &text,
+                footer_bytes,
+                unescaped_share.min(agent.max_result_chars as usize),
+            )
+            .into();
         }
     }
 
@@ -104,12 +152,19 @@ impl Machine {
 
     /// The tasks that this turn ran in the background.
     pub(super) fn background_tasks(&self) -> impl Iterator<Item = &Delegation> {
-        self.log.turn.background.iter().filter_map(|task_id| self.log.tasks.get(task_id))
+        self.log
+            .turn
+            .background
+            .iter()
+            .filter_map(|task_id| self.log.tasks.get(task_id))
     }
 
     /// All are screened at once, and not each after the one before.
     fn screened_tasks(&mut self, ids: &[impl AsRef<str>]) -> Result<Vec<Delegation>, Halt> {
-        let screened: Vec<_> = ids.iter().map(|id| self.screened_task(id.as_ref())).collect();
+        let screened: Vec<_> = ids
+            .iter()
+            .map(|id| self.screened_task(id.as_ref()))
+            .collect();
         screened.into_iter().collect()
     }
 

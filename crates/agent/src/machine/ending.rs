@@ -11,11 +11,17 @@ use super::{Halt, Machine};
 use crate::{conversation::Phase, results};
 
 pub(super) fn because(reason: FinishReason) -> Conclusion {
-    Conclusion { finish_reason: reason.into(), ..Conclusion::default() }
+    Conclusion {
+        finish_reason: reason.into(),
+        ..Conclusion::default()
+    }
 }
 
 pub(super) fn failed(failure: Failure) -> Conclusion {
-    Conclusion { error: Some(failure.into()), ..because(FinishReason::Error) }
+    Conclusion {
+        error: Some(failure.into()),
+        ..because(FinishReason::Error)
+    }
 }
 
 impl Machine {
@@ -25,7 +31,13 @@ impl Machine {
 
     /// Takes no more steps. The store's order to stop may replace an earlier conclusion.
     pub(super) fn conclude(&mut self, conclusion: Conclusion) {
-        let open: Vec<_> = self.log.turn.step.iter().flat_map(|step| step.calls.keys().cloned()).collect();
+        let open: Vec<_> = self
+            .log
+            .turn
+            .step
+            .iter()
+            .flat_map(|step| step.calls.keys().cloned())
+            .collect();
         for id in open {
             self.abandon_call(&id, conclusion.finish_reason());
         }
@@ -41,13 +53,24 @@ impl Machine {
         self.open_call(id);
         self.withdraw_approval(id);
         self.reservations.cancel(id);
-        let Some(call) = self.log.call(id).cloned() else { return };
+        let Some(call) = self.log.call(id).cloned() else {
+            return;
+        };
         // A result that hooks were to see first is not shown without them.
         let unhooked = self.hooks(Hook::AfterTool).is_empty();
-        let ended = |task_id| unhooked && self.log.tasks.get(task_id).is_some_and(|task| task.ended.is_some());
+        let ended = |task_id| {
+            unhooked
+                && self
+                    .log
+                    .tasks
+                    .get(task_id)
+                    .is_some_and(|task| task.ended.is_some())
+        };
         let own_result = match &call.phase {
             Phase::Ended(_) => return,
-            Phase::Delegated(task_id) if ended(task_id) => self.follow_task(id, &call.name, task_id).ok(),
+            Phase::Delegated(task_id) if ended(task_id) => {
+                self.follow_task(id, &call.name, task_id).ok()
+            }
             _ => None,
         };
         let effect = match call.phase {
@@ -55,28 +78,43 @@ impl Machine {
             Phase::Returned(_) => " It had run, but hooks had not seen its result.",
             _ => "",
         };
-        let cause = format!("The turn ended ({}) before this call did.{effect}", reason.word());
-        self.record(Kind::CallEnded(
-            own_result.unwrap_or_else(|| results::failure(id, &call.name, Code::Cancelled.because(cause).into())),
-        ));
+        let cause = format!(
+            "The turn ended ({}) before this call did.{effect}",
+            reason.word()
+        );
+        self.record(Kind::CallEnded(own_result.unwrap_or_else(|| {
+            results::failure(id, &call.name, Code::Cancelled.because(cause).into())
+        })));
     }
 
     /// Ends the task once its last child has stopped.
     pub(super) fn finish(&mut self) {
-        let Some(conclusion) = self.log.turn.conclusion.clone() else { return };
+        let Some(conclusion) = self.log.turn.conclusion.clone() else {
+            return;
+        };
         if self.release_remote() {
             return;
         }
         let unfinished = self.log.tasks.values().filter(|task| task.ended.is_none());
-        let unfinished: Vec<_> = unfinished.map(|task| task.spawned.call_id.clone()).collect();
+        let unfinished: Vec<_> = unfinished
+            .map(|task| task.spawned.call_id.clone())
+            .collect();
         if unfinished.is_empty() {
             return self.end_task(conclusion);
         }
-        let agents = self.owner().into_iter().chain(self.team.local(&self.log.turn.agent));
+        let agents = self
+            .owner()
+            .into_iter()
+            .chain(self.team.local(&self.log.turn.agent));
         let patient = { agents }.any(|agent| agent.await_background_on_finish)
-            && !matches!(conclusion.finish_reason(), FinishReason::Aborted | FinishReason::Error);
+            && !matches!(
+                conclusion.finish_reason(),
+                FinishReason::Aborted | FinishReason::Error
+            );
         if !patient {
-            unfinished.iter().for_each(|call_id| self.send_cancel(call_id));
+            unfinished
+                .iter()
+                .for_each(|call_id| self.send_cancel(call_id));
         }
         self.wait.calls = unfinished;
     }
@@ -90,7 +128,10 @@ impl Machine {
             error: conclusion.error,
             steps: turn.steps,
             usage: Some(turn.usage.clone()),
-            background_tasks: self.background_tasks().map(|task| task.describe(self.now)).collect(),
+            background_tasks: self
+                .background_tasks()
+                .map(|task| task.describe(self.now))
+                .collect(),
             remote_session: match (&turn.remote, self.log.attached.context_id.as_str()) {
                 (None, _) => String::new(),
                 (_, "") => self.brief.conversation.clone(),

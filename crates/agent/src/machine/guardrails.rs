@@ -35,7 +35,13 @@ pub(super) struct Block {
 
 impl Subject {
     pub fn new(stage: Stage, topic: Topic, value: impl Into<Value>) -> Self {
-        Self { stage, topic: topic.unlogged(), tool_names: Vec::new(), checks_length: true, value: value.into() }
+        Self {
+            stage,
+            topic: topic.unlogged(),
+            tool_names: Vec::new(),
+            checks_length: true,
+            value: value.into(),
+        }
     }
 
     /// For one of several versions of a text. The same version is asked about only once.
@@ -49,17 +55,25 @@ impl Subject {
 
     /// A limit on the length of messages or replies is not meant for a report, a summary or a note.
     pub fn of_any_length(self) -> Self {
-        Self { checks_length: false, ..self }
+        Self {
+            checks_length: false,
+            ..self
+        }
     }
 
     pub fn text(&self) -> String {
-        self.value.as_str().map_or_else(|| self.value.to_string(), str::to_owned)
+        self.value
+            .as_str()
+            .map_or_else(|| self.value.to_string(), str::to_owned)
     }
 }
 
 impl From<Block> for Halt {
     fn from(block: Block) -> Self {
-        Self::End(Conclusion { error: Some(block.failure.into()), ..because(FinishReason::Guardrail) })
+        Self::End(Conclusion {
+            error: Some(block.failure.into()),
+            ..because(FinishReason::Guardrail)
+        })
     }
 }
 
@@ -80,14 +94,24 @@ impl Machine {
     }
 
     /// Each guardrail sees what the one before it left.
-    pub(super) fn screen_by(&mut self, agents: &[Arc<Agent>], subject: &mut Subject) -> Result<Option<Block>, Halt> {
+    pub(super) fn screen_by(
+        &mut self,
+        agents: &[Arc<Agent>],
+        subject: &mut Subject,
+    ) -> Result<Option<Block>, Halt> {
         for agent in agents {
-            let guardrails = agent.local().map_or(&[][..], |agent| &agent.policy.guardrails);
+            let guardrails = agent
+                .local()
+                .map_or(&[][..], |agent| &agent.policy.guardrails);
             for (index, guardrail) in guardrails.iter().enumerate() {
                 if !guardrail.applies(subject.stage, &subject.tool_names) {
                     continue;
                 }
-                let topic = subject.topic.part("guardrail").part(&agent.name).part(index);
+                let topic = subject
+                    .topic
+                    .part("guardrail")
+                    .part(&agent.name)
+                    .part(index);
                 let (reason, is_outage) = match self.apply_guardrail(guardrail, topic, subject)? {
                     Finding::Passed => continue,
                     Finding::Blocked(reason) => (reason, false),
@@ -98,42 +122,82 @@ impl Machine {
                     None => subject.stage.word().to_owned(),
                 };
                 let reason = clip(guardrail.message.as_ref().unwrap_or(&reason), 1000);
-                let failure = Code::GuardrailBlocked.because(format!("a guardrail blocked the {what}: {reason}"));
+                let failure = Code::GuardrailBlocked
+                    .because(format!("a guardrail blocked the {what}: {reason}"));
                 return Ok(Some(Block { failure, is_outage }));
             }
         }
         Ok(None)
     }
 
-    fn apply_guardrail(&mut self, guardrail: &Guardrail, topic: Topic, subject: &mut Subject) -> Result<Finding, Halt> {
-        let tool_name = subject.tool_names.first().map_or(String::new(), String::clone);
+    fn apply_guardrail(
+        &mut self,
+        guardrail: &Guardrail,
+        topic: Topic,
+        subject: &mut Subject,
+    ) -> Result<Finding, Halt> {
+        let tool_name = subject
+            .tool_names
+            .first()
+            .map_or(String::new(), String::clone);
         match &guardrail.check {
             Check::Length { .. } if !subject.checks_length => {}
-            Check::Length { max_chars, truncate } => {
+            Check::Length {
+                max_chars,
+                truncate,
+            } => {
                 for text in texts(&mut subject.value) {
                     match text.char_indices().nth(*max_chars) {
                         Some((end, _)) if *truncate => text.truncate(end),
-                        Some(_) => return Ok(Finding::Blocked(format!("it is longer than {max_chars} characters"))),
+                        Some(_) => {
+                            return Ok(Finding::Blocked(format!(
+                                "it is longer than {max_chars} characters"
+                            )));
+                        }
                         None => {}
                     }
                 }
             }
-            Check::Pattern { regex, replacement: Some(replacement) } => {
-                rewrite_words(&mut subject.value, &mut |text| regex.replace_all(text, replacement).into_owned());
+            Check::Pattern {
+                regex,
+                replacement: Some(replacement),
+            } => {
+                rewrite_words(&mut subject.value, &mut |text| {
+                    regex.replace_all(text, replacement).into_owned()
+                });
             }
-            Check::Pattern { regex, replacement: None } => {
+            Check::Pattern {
+                regex,
+                replacement: None,
+            } => {
                 if any_word(&subject.value, &|text| regex.is_match(text)) {
-                    return Ok(Finding::Blocked("it matches a forbidden pattern".to_owned()));
+                    return Ok(Finding::Blocked(
+                        "it matches a forbidden pattern".to_owned(),
+                    ));
                 }
             }
             Check::BlockWhen(expression) => {
-                let args = if subject.stage == Stage::Tool { subject.value.clone() } else { json!({}) };
-                let variables =
-                    json!({ "text": subject.text(), "tool": tool_name, "args": args, "agent": self.log.turn.agent });
-                match self.evaluate(topic, &Condition::Cel(expression.clone()), variables)?.as_bool() {
+                let args = if subject.stage == Stage::Tool {
+                    subject.value.clone()
+                } else {
+                    json!({})
+                };
+                let variables = json!({ "text": subject.text(), "tool": tool_name, "args": args, "agent": self.log.turn.agent });
+                match self
+                    .evaluate(topic, &Condition::Cel(expression.clone()), variables)?
+                    .as_bool()
+                {
                     Some(false) => {}
-                    Some(true) => return Ok(Finding::Blocked("it meets a forbidden condition".to_owned())),
-                    None => return Ok(Finding::Blocked("its condition cannot be evaluated".to_owned())),
+                    Some(true) => {
+                        return Ok(Finding::Blocked(
+                            "it meets a forbidden condition".to_owned(),
+                        ));
+                    }
+                    None => {
+                        return Ok(Finding::Blocked(
+                            "its condition cannot be evaluated".to_owned(),
+                        ));
+                    }
                 }
             }
             Check::Extension(function) => {
@@ -153,13 +217,20 @@ impl Machine {
                 match self.consult(topic, Some(function), request)? {
                     Some(Answer::Refusal(reason)) => return Ok(Finding::Blocked(reason)),
                     Some(Answer::Failure(error)) => {
-                        return Ok(Finding::Unanswered(format!("`{function}` failed: {}", error.message)));
+                        return Ok(Finding::Unanswered(format!(
+                            "`{function}` failed: {}",
+                            error.message
+                        )));
                     }
-                    Some(Answer::Text(text)) if subject.value.is_string() => subject.value = text.into(),
+                    Some(Answer::Text(text)) if subject.value.is_string() => {
+                        subject.value = text.into()
+                    }
                     Some(Answer::Text(text)) => match serde_json::from_str(&text) {
                         Ok(value) => subject.value = value,
                         Err(_) => {
-                            return Ok(Finding::Blocked(format!("`{function}` gave arguments that are not JSON")));
+                            return Ok(Finding::Blocked(format!(
+                                "`{function}` gave arguments that are not JSON"
+                            )));
                         }
                     },
                     _ => {}
@@ -176,7 +247,8 @@ enum Finding {
     Unanswered(String),
 }
 
-/// Every text in a value. Arguments are checked as parsed, so that no escape in their JSON hides anything.
+/// Every text in a value. Arguments are checked as parsed, so that no escape in their JSON hides
+/// anything.
 fn texts(value: &mut Value) -> Vec<&mut String> {
     match value {
         Value::String(text) => vec![text],
@@ -197,7 +269,9 @@ fn rewrite_words(value: &mut Value, rewrite: &mut impl FnMut(&str) -> String) {
                 *value = rewritten.into();
             }
         }
-        Value::Array(items) => items.iter_mut().for_each(|item| rewrite_words(item, rewrite)),
+        Value::Array(items) => items
+            .iter_mut()
+            .for_each(|item| rewrite_words(item, rewrite)),
         Value::Object(fields) => {
             for (key, mut field) in std::mem::take(fields) {
                 rewrite_words(&mut field, rewrite);
@@ -214,7 +288,9 @@ fn any_word(value: &Value, matches: &impl Fn(&str) -> bool) -> bool {
         Value::String(text) => matches(text),
         Value::Number(number) => matches(&number.to_string()),
         Value::Array(items) => items.iter().any(|item| any_word(item, matches)),
-        Value::Object(fields) => fields.iter().any(|(key, field)| matches(key) || any_word(field, matches)),
+        Value::Object(fields) => fields
+            .iter()
+            .any(|(key, field)| matches(key) || any_word(field, matches)),
         Value::Null | Value::Bool(_) => false,
     }
 }

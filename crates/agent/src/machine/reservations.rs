@@ -1,7 +1,7 @@
 //! Calls that wait for a place, or for their server to start.
 //!
-//! The wait comes before a call is recorded as sent. So a process that loses its task meanwhile leaves no doubt about
-//! the call, and the next one simply makes it.
+//! The wait comes before a call is recorded as sent. So a process that loses its task meanwhile
+//! leaves no doubt about the call, and the next one simply makes it.
 
 use std::collections::{HashMap, HashSet};
 
@@ -37,7 +37,8 @@ impl Reservations {
         self.answered.remove(call_id)
     }
 
-    /// A reservation lasts for one poll, so that one which is no longer needed blocks no other call.
+    /// A reservation lasts for one poll, so that one which is no longer needed blocks no other
+    /// call.
     pub fn expire(&mut self) {
         self.answered.clear();
     }

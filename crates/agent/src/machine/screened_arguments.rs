@@ -25,10 +25,21 @@ pub(super) const NO_ARGUMENTS: &str = "{}";
 
 impl Machine {
     pub(super) fn checks_digest(&self, tool_name: &str) -> String {
-        let mut checks: Vec<_> = self.hooks(Hook::BeforeTool).iter().map(ToString::to_string).collect();
-        checks.extend(self.policies().map(|policy| policy.tool_fingerprint.clone()));
+        let mut checks: Vec<_> = self
+            .hooks(Hook::BeforeTool)
+            .iter()
+            .map(ToString::to_string)
+            .collect();
+        checks.extend(
+            self.policies()
+                .map(|policy| policy.tool_fingerprint.clone()),
+        );
         let readers = self.guardians_of_reader(tool_name, "");
-        checks.extend(readers.iter().filter_map(|agent| Some(agent.local()?.policy.input_fingerprint.clone())));
+        checks.extend(
+            readers
+                .iter()
+                .filter_map(|agent| Some(agent.local()?.policy.input_fingerprint.clone())),
+        );
         fingerprint(checks)
     }
 
@@ -37,9 +48,14 @@ impl Machine {
         self.guards(Stage::Tool) || !self.guardians_of_reader(tool_name, arguments).is_empty()
     }
 
-    /// If another local agent will read a call's arguments: the agents whose input guardrails bind that one.
+    /// If another local agent will read a call's arguments: the agents whose input guardrails bind
+    /// that one.
     fn guardians_of_reader(&self, tool_name: &str, arguments: &str) -> Vec<Arc<Agent>> {
-        let Some(member) = self.team.member(&self.log.turn.agent).filter(|_| self.team.has_input_guardrails) else {
+        let Some(member) = self
+            .team
+            .member(&self.log.turn.agent)
+            .filter(|_| self.team.has_input_guardrails)
+        else {
             return Vec::new();
         };
         let mut guardians = self.overseers();
@@ -53,33 +69,47 @@ impl Machine {
                 Action::Delegate(delegate) => delegate.agent.clone(),
                 _ => return Vec::new(),
             },
-            _ if tool_name == TASK_TOOLS[0] => parsed(arguments)["agent"].as_str().unwrap_or("").to_owned(),
+            _ if tool_name == TASK_TOOLS[0] => {
+                parsed(arguments)["agent"].as_str().unwrap_or("").to_owned()
+            }
             _ => return Vec::new(),
         };
         match self.team.member(&reader).map(|member| &member.agent) {
             Some(agent) if agent.remote().is_some() => return Vec::new(),
-            Some(agent) if guardians.iter().all(|known| known.name != agent.name) => guardians.push(agent.clone()),
+            Some(agent) if guardians.iter().all(|known| known.name != agent.name) => {
+                guardians.push(agent.clone())
+            }
             _ => {}
         }
-        guardians.retain(|agent| agent.local().is_some_and(|local| local.policy.guards(Stage::Input)));
+        guardians.retain(|agent| {
+            agent
+                .local()
+                .is_some_and(|local| local.policy.guards(Stage::Input))
+        });
         guardians
     }
 
     /// Screens the arguments that would run. Returns whether they were rewritten.
-    pub(super) fn screen_arguments(&mut self, checked: &mut Checked<'_>, tool: &Offered) -> Result<bool, Halt> {
+    pub(super) fn screen_arguments(
+        &mut self,
+        checked: &mut Checked<'_>,
+        tool: &Offered,
+    ) -> Result<bool, Halt> {
         if !self.is_guarded(&tool.name, &checked.arguments.json) {
             return Ok(false);
         }
         let topic = checked.topic("arguments");
-        let mut subject =
-            Subject::version(Stage::Tool, &topic, checked.arguments.value.clone()).of_tool(tool.aliases());
+        let mut subject = Subject::version(Stage::Tool, &topic, checked.arguments.value.clone())
+            .of_tool(tool.aliases());
         if let Some(block) = self.screen(&mut subject)? {
             return Err(block.into());
         }
-        // A sub-agent screens its prompt itself, but a transfer's arguments go straight into a system prompt.
+        // A sub-agent screens its prompt itself, but a transfer's arguments go straight into a
+        // system prompt.
         if matches!(tool.role, Role::Transfer(_)) && subject.text() != NO_ARGUMENTS {
             let guardians = self.guardians_of_reader(&tool.name, "");
-            subject = Subject::version(Stage::Input, &topic.part("input"), subject.value).of_any_length();
+            subject =
+                Subject::version(Stage::Input, &topic.part("input"), subject.value).of_any_length();
             if let Some(block) = self.screen_by(&guardians, &mut subject)? {
                 return Err(block.into());
             }
@@ -91,8 +121,8 @@ impl Machine {
         Ok(rewritten)
     }
 
-    /// Logs what may be shown of a call's withheld arguments. `passed` is how it passed its checks, if it did.
-    /// Returns what is shown if some of it is masked.
+    /// Logs what may be shown of a call's withheld arguments. `passed` is how it passed its checks,
+    /// if it did. Returns what is shown if some of it is masked.
     pub(super) fn reveal_arguments(
         &mut self,
         id: &str,
@@ -100,9 +130,15 @@ impl Machine {
         tool: Option<&Offered>,
         passed: Option<PassedCall>,
     ) -> Result<Option<String>, Halt> {
-        let written = self.unscreened.arguments(id).unwrap_or(NO_ARGUMENTS).to_owned();
+        let written = self
+            .unscreened
+            .arguments(id)
+            .unwrap_or(NO_ARGUMENTS)
+            .to_owned();
         let checked = tool.and_then(|tool| Arguments::check(tool, &written).ok());
-        let value = checked.as_ref().map_or_else(|| parsed(&written), |arguments| arguments.value.clone());
+        let value = checked
+            .as_ref()
+            .map_or_else(|| parsed(&written), |arguments| arguments.value.clone());
         let names = tool.map_or_else(|| vec![call.name.clone()], Offered::aliases);
         let topic = Topic::of_arguments(id, call, "arguments");
         let mut masked = self.mask(&topic, names, value.clone())?;
@@ -110,11 +146,16 @@ impl Machine {
             && let Some(edit) = masked
         {
             // The model is told of an edit, which is a person's words.
-            let mut subject = Subject::version(Stage::Input, &topic.part("edit"), edit).of_any_length();
-            masked = self.screen(&mut subject)?.is_none().then_some(subject.value);
+            let mut subject =
+                Subject::version(Stage::Input, &topic.part("edit"), edit).of_any_length();
+            masked = self
+                .screen(&mut subject)?
+                .is_none()
+                .then_some(subject.value);
         }
         let is_masked = masked.as_ref() != Some(&value);
-        // Always written afresh, since the text may have a repeated key whose first value nobody has seen.
+        // Always written afresh, since the text may have a repeated key whose first value nobody
+        // has seen.
         let shown = match checked {
             Some(arguments) if !is_masked => arguments.json,
             _ => text_of(masked),
@@ -123,7 +164,8 @@ impl Machine {
             self.unscreened.drop_provider_json();
         }
         self.unscreened.forget_call(id);
-        if let Some(passed) = passed.filter(|passed| passed.asks || passed.arguments_json != shown) {
+        if let Some(passed) = passed.filter(|passed| passed.asks || passed.arguments_json != shown)
+        {
             self.unscreened.hold_passed(id, passed);
         }
         let checks = self.checks_digest(&call.name);
@@ -136,13 +178,22 @@ impl Machine {
         Ok(is_masked.then_some(shown))
     }
 
-    /// The arguments as a reviewer sees them: without what the sub-agent that reads them would mask.
-    pub(super) fn arguments_for_reviewer(&mut self, checked: &Checked<'_>, tool: &Offered) -> Result<String, Halt> {
+    /// The arguments as a reviewer sees them: without what the sub-agent that reads them would
+    /// mask.
+    pub(super) fn arguments_for_reviewer(
+        &mut self,
+        checked: &Checked<'_>,
+        tool: &Offered,
+    ) -> Result<String, Halt> {
         // A transfer's have been through those guardrails already.
         if matches!(tool.role, Role::Transfer(_)) || !self.team.has_input_guardrails {
             return Ok(checked.arguments.json.clone());
         }
-        let masked = self.mask_for_reader(&checked.topic("arguments"), &tool.name, checked.arguments.value.clone())?;
+        let masked = self.mask_for_reader(
+            &checked.topic("arguments"),
+            &tool.name,
+            checked.arguments.value.clone(),
+        )?;
         Ok(if masked.as_ref() == Some(&checked.arguments.value) {
             checked.arguments.json.clone()
         } else {
@@ -152,7 +203,11 @@ impl Machine {
 
     /// For a call that ends before its withheld arguments have been screened.
     pub(super) fn give_up_screening(&mut self, id: &str) {
-        if self.log.call(id).is_some_and(|call| call.screening == Screening::Withheld) {
+        if self
+            .log
+            .call(id)
+            .is_some_and(|call| call.screening == Screening::Withheld)
+        {
             self.unscreened.drop_provider_json();
             let screened = ArgumentsScreened {
                 call_id: id.to_owned(),
@@ -163,8 +218,14 @@ impl Machine {
         }
     }
 
-    /// Arguments without what guardrails mask, those of the agent that reads them included. `None` if they are blocked.
-    fn mask(&mut self, topic: &Topic, tool_names: Vec<String>, arguments: Value) -> Result<Option<Value>, Halt> {
+    /// Arguments without what guardrails mask, those of the agent that reads them included. `None`
+    /// if they are blocked.
+    fn mask(
+        &mut self,
+        topic: &Topic,
+        tool_names: Vec<String>,
+        arguments: Value,
+    ) -> Result<Option<Value>, Halt> {
         let tool_name = tool_names[0].clone();
         let mut subject = Subject::version(Stage::Tool, topic, arguments).of_tool(tool_names);
         if self.screen(&mut subject)?.is_some() {
@@ -173,19 +234,32 @@ impl Machine {
         self.mask_for_reader(topic, &tool_name, subject.value)
     }
 
-    fn mask_for_reader(&mut self, topic: &Topic, tool_name: &str, mut arguments: Value) -> Result<Option<Value>, Halt> {
+    fn mask_for_reader(
+        &mut self,
+        topic: &Topic,
+        tool_name: &str,
+        mut arguments: Value,
+    ) -> Result<Option<Value>, Halt> {
         let text = arguments.to_string();
         let guardians = self.guardians_of_reader(tool_name, &text);
         if guardians.is_empty() || text == NO_ARGUMENTS {
             return Ok(Some(arguments));
         }
-        let is_transfer = self.team.member(&self.log.turn.agent).is_some_and(|member| member.is_transfer(tool_name));
+        let is_transfer = self
+            .team
+            .member(&self.log.turn.agent)
+            .is_some_and(|member| member.is_transfer(tool_name));
         let has_prompt = match tool_name == TASK_TOOLS[0] {
             true => arguments["prompt"].is_string(),
             false => !is_transfer && is_plain_prompt(&arguments),
         };
-        let read = if has_prompt { &mut arguments["prompt"] } else { &mut arguments };
-        let mut subject = Subject::version(Stage::Input, &topic.part("input"), read.take()).of_any_length();
+        let read = if has_prompt {
+            &mut arguments["prompt"]
+        } else {
+            &mut arguments
+        };
+        let mut subject =
+            Subject::version(Stage::Input, &topic.part("input"), read.take()).of_any_length();
         match self.screen_by(&guardians, &mut subject)? {
             None => *read = subject.value,
             Some(_) if has_prompt => *read = REMOVED.into(),

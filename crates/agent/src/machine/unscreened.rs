@@ -1,7 +1,7 @@
 //! Text that a guardrail may mask, and that therefore stays out of the log.
 //!
-//! It goes to the task's own row with each commit that changes it. So it outlasts a crash, and is gone once the step
-//! has no more use for it.
+//! It goes to the task's own row with each commit that changes it. So it outlasts a crash, and is
+//! gone once the step has no more use for it.
 
 use std::{collections::HashSet, mem};
 
@@ -21,12 +21,19 @@ pub(super) struct Unscreened {
 
 impl Unscreened {
     pub fn new(stored: Option<Box<mesh::Unscreened>>) -> Self {
-        Self { stored, ..Self::default() }
+        Self {
+            stored,
+            ..Self::default()
+        }
     }
 
     /// What the next commit must store, if anything has changed.
     pub fn take_change(&mut self) -> Option<Box<mesh::Unscreened>> {
-        if mem::take(&mut self.changed) { self.stored.clone() } else { None }
+        if mem::take(&mut self.changed) {
+            self.stored.clone()
+        } else {
+            None
+        }
     }
 
     pub fn input(&self) -> Option<&str> {
@@ -38,7 +45,11 @@ impl Unscreened {
     }
 
     pub fn arguments(&self, call_id: &str) -> Option<&str> {
-        self.stored.as_ref()?.arguments.get(call_id).map(String::as_str)
+        self.stored
+            .as_ref()?
+            .arguments
+            .get(call_id)
+            .map(String::as_str)
     }
 
     pub fn decision(&self, call_id: &str) -> Option<&Decision> {
@@ -92,16 +103,25 @@ impl Unscreened {
 
     /// A guardrail has found something in the step, which the model's reasoning may quote too.
     pub fn drop_provider_json(&mut self) {
-        if self.stored.as_ref().is_some_and(|stored| !stored.provider_json.is_empty()) {
+        if self
+            .stored
+            .as_ref()
+            .is_some_and(|stored| !stored.provider_json.is_empty())
+        {
             self.hold_provider_json(String::new());
         }
     }
 
     /// Forgets the answers whose keys start with `prefix`.
     pub fn forget_rulings(&mut self, prefix: &str) {
-        let Some(stored) = &mut self.stored else { return };
-        let keys =
-            stored.rulings.range(prefix.to_owned()..).map(|(key, _)| key).take_while(|key| key.starts_with(prefix));
+        let Some(stored) = &mut self.stored else {
+            return;
+        };
+        let keys = stored
+            .rulings
+            .range(prefix.to_owned()..)
+            .map(|(key, _)| key)
+            .take_while(|key| key.starts_with(prefix));
         for key in keys.cloned().collect::<Vec<_>>() {
             stored.rulings.remove(&key);
             self.changed = true;
@@ -109,21 +129,34 @@ impl Unscreened {
     }
 
     pub fn forget_call(&mut self, call_id: &str) {
-        let Some(stored) = &mut self.stored else { return };
+        let Some(stored) = &mut self.stored else {
+            return;
+        };
         self.changed |= stored.arguments.remove(call_id).is_some();
         self.changed |= stored.decisions.remove(call_id).is_some();
         self.changed |= stored.passed.remove(call_id).is_some();
         self.forget_rulings(&format!("{call_id}."));
     }
 
-    /// Forgets all but the answers that last the turn. Returns what is left of the reply's `provider_json`.
+    /// Forgets all but the answers that last the turn. Returns what is left of the reply's
+    /// `provider_json`.
     pub fn end_step(&mut self) -> String {
-        let Some(stored) = &mut self.stored else { return String::new() };
+        let Some(stored) = &mut self.stored else {
+            return String::new();
+        };
         let ended = mem::take(&mut **stored);
         self.changed |= ended != **stored;
-        stored.rulings = ended.rulings.into_iter().filter(|(_, ruling)| ruling.lasting).collect();
+        stored.rulings = ended
+            .rulings
+            .into_iter()
+            .filter(|(_, ruling)| ruling.lasting)
+            .collect();
         // If the step is cut short, some of it was never screened.
-        if ended.reply_text.is_none() && ended.arguments.is_empty() { ended.provider_json } else { String::new() }
+        if ended.reply_text.is_none() && ended.arguments.is_empty() {
+            ended.provider_json
+        } else {
+            String::new()
+        }
     }
 
     pub fn end_turn(&mut self) {

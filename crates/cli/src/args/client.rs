@@ -24,21 +24,35 @@ pub struct Target {
 }
 
 impl Target {
-    /// The flags that take a later command to the same place. A database's password is left to be given again.
+    /// The flags that take a later command to the same place. A database's password is left to be
+    /// given again.
     pub fn flags(&self) -> String {
         let own = [
-            ("-c", self.source.config.as_ref().map(|path| path.display().to_string())),
+            (
+                "-c",
+                self.source
+                    .config
+                    .as_ref()
+                    .map(|path| path.display().to_string()),
+            ),
             ("--model", self.source.model.clone()),
             (
                 "--database",
-                self.engine.database.clone().map(|url| if url.starts_with("sqlite:") { url } else { "URL".to_owned() }),
+                self.engine.database.clone().map(|url| {
+                    if url.starts_with("sqlite:") {
+                        url
+                    } else {
+                        "URL".to_owned()
+                    }
+                }),
             ),
         ];
-        let flags = self
-            .server
-            .as_ref()
-            .map_or(own.into(), |server| vec![("--server", Some(server.origin().ascii_serialization()))]);
-        let word = |(flag, value): (&str, Option<String>)| Some(format!(" {flag} {}", shlex::try_quote(&value?).ok()?));
+        let flags = self.server.as_ref().map_or(own.into(), |server| {
+            vec![("--server", Some(server.origin().ascii_serialization()))]
+        });
+        let word = |(flag, value): (&str, Option<String>)| {
+            Some(format!(" {flag} {}", shlex::try_quote(&value?).ok()?))
+        };
         flags.into_iter().filter_map(word).collect()
     }
 }
@@ -82,14 +96,20 @@ pub struct Chat {
 #[derive(Args)]
 pub struct Limit {
     /// List at most this many
-    #[arg(long, env = "RETINUE_LIMIT", default_value = "50", value_name = "COUNT")]
+    #[arg(
+        long,
+        env = "RETINUE_LIMIT",
+        default_value = "50",
+        value_name = "COUNT"
+    )]
     pub limit: NonZeroUsize,
 }
 
 // No variable stands in for this flag, which also chooses whose data a deletion takes.
 #[derive(Args)]
 pub struct Whose {
-    /// The principal that it belongs to. Reading another's takes the `inspect` scope, and deleting it `admin`
+    /// The principal that it belongs to. Reading another's takes the `inspect` scope, and deleting
+    /// it `admin`
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     principal: Option<String>,
 }

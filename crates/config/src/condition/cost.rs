@@ -1,6 +1,7 @@
 //! What a CEL expression can cost, as far as its text tells.
 //!
-//! An evaluation can only be interrupted between the turns of a loop. So what one step can build is bounded here.
+//! An evaluation can only be interrupted between the turns of a loop. So what one step can build is
+//! bounded here.
 
 use std::collections::HashMap;
 
@@ -18,10 +19,11 @@ pub(super) const MAX_GROWTH: u64 = 64;
 #[derive(Debug, Default)]
 pub(super) struct Cost {
     largest_value: u64,
-    /// Whether it has a loop or a regular expression, which can take far longer than reading the variables.
+    /// Whether it has a loop or a regular expression, which can take far longer than reading the
+    /// variables.
     pub can_be_slow: bool,
-    /// Whether a regular expression comes from its variables. One match cannot be interrupted, and a pattern that is
-    /// chosen for it can take minutes.
+    /// Whether a regular expression comes from its variables. One match cannot be interrupted, and
+    /// a pattern that is chosen for it can take minutes.
     pub has_computed_pattern: bool,
 }
 
@@ -36,24 +38,44 @@ impl Cost {
         self.largest_value > MAX_GROWTH * VARIABLE
     }
 
-    /// An upper bound on the size of a value. `bound` has the sizes of the names that loops have bound.
+    /// An upper bound on the size of a value. `bound` has the sizes of the names that loops have
+    /// bound.
     fn size<'a>(&mut self, expression: &'a IdedExpr, bound: &HashMap<&'a str, u64>) -> u64 {
         let size = match &expression.expr {
             Expr::Unspecified | Expr::Literal(_) => LITERAL,
             Expr::Ident(name) => bound.get(name.as_str()).copied().unwrap_or(VARIABLE),
             Expr::Select(select) => self.size(&select.operand, bound),
-            Expr::List(list) => total(list.elements.iter().map(|element| self.size(element, bound))),
-            Expr::Map(map) => total(map.entries.iter().map(|entry| self.size_of_entry(&entry.expr, bound))),
-            Expr::Struct(fields) => total(fields.entries.iter().map(|entry| self.size_of_entry(&entry.expr, bound))),
+            Expr::List(list) => total(
+                list.elements
+                    .iter()
+                    .map(|element| self.size(element, bound)),
+            ),
+            Expr::Map(map) => total(
+                map.entries
+                    .iter()
+                    .map(|entry| self.size_of_entry(&entry.expr, bound)),
+            ),
+            Expr::Struct(fields) => total(
+                fields
+                    .entries
+                    .iter()
+                    .map(|entry| self.size_of_entry(&entry.expr, bound)),
+            ),
             Expr::Call(call) => {
                 if call.func_name == "matches" {
                     self.can_be_slow = true;
-                    self.has_computed_pattern |=
-                        call.args.last().is_some_and(|pattern| !matches!(pattern.expr, Expr::Literal(_)));
+                    self.has_computed_pattern |= call
+                        .args
+                        .last()
+                        .is_some_and(|pattern| !matches!(pattern.expr, Expr::Literal(_)));
                 }
                 let operands = call.target.as_deref().into_iter().chain(&call.args);
                 let sizes = operands.map(|operand| self.size(operand, bound));
-                if call.func_name == operators::ADD { total(sizes) } else { sizes.max().unwrap_or(LITERAL) }
+                if call.func_name == operators::ADD {
+                    total(sizes)
+                } else {
+                    sizes.max().unwrap_or(LITERAL)
+                }
             }
             Expr::Comprehension(each) => {
                 self.can_be_slow = true;
@@ -72,7 +94,9 @@ impl Cost {
     fn size_of_entry<'a>(&mut self, entry: &'a EntryExpr, bound: &HashMap<&'a str, u64>) -> u64 {
         match entry {
             EntryExpr::StructField(field) => self.size(&field.value, bound),
-            EntryExpr::MapEntry(entry) => total([self.size(&entry.key, bound), self.size(&entry.value, bound)]),
+            EntryExpr::MapEntry(entry) => {
+                total([self.size(&entry.key, bound), self.size(&entry.value, bound)])
+            }
         }
     }
 }

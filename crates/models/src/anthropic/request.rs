@@ -28,18 +28,26 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
     let (thinking, effort) = match request.reasoning() {
         None => (None, None),
         Some(Reasoning::Effort("none")) => (Some(json!({ "type": "disabled" })), None),
-        Some(Reasoning::Effort(effort)) => {
-            (Some(json!({ "type": "adaptive" })), Some(if *effort == "minimal" { "low" } else { effort }))
-        }
-        Some(Reasoning::Verbatim(settings)) => {
-            (Some(settings.clone()).filter(|settings| settings["type"] != "enabled" || may_think(&turns, &shown)), None)
-        }
+        Some(Reasoning::Effort(effort)) => (
+            Some(json!({ "type": "adaptive" })),
+            Some(if *effort == "minimal" { "low" } else { effort }),
+        ),
+        Some(Reasoning::Verbatim(settings)) => (
+            Some(settings.clone())
+                .filter(|settings| settings["type"] != "enabled" || may_think(&turns, &shown)),
+            None,
+        ),
     };
-    let format =
-        request.output_schema().filter(is_enforceable).map(|schema| json!({ "type": "json_schema", "schema": schema }));
+    let format = request
+        .output_schema()
+        .filter(is_enforceable)
+        .map(|schema| json!({ "type": "json_schema", "schema": schema }));
     let output_config = without_nulls(json!({ "effort": effort, "format": format }));
-    let thinks = thinking.as_ref().is_some_and(|thinking| thinking["type"] != "disabled");
-    // One cache point after the system prompt and tools, which every task of an agent shares, and one at the end.
+    let thinks = thinking
+        .as_ref()
+        .is_some_and(|thinking| thinking["type"] != "disabled");
+    // One cache point after the system prompt and tools, which every task of an agent shares, and
+    // one at the end.
     let cached = json!({ "type": "ephemeral" });
     let system = Some(&prompt.system)
         .filter(|system| !system.trim().is_empty())
@@ -70,13 +78,19 @@ fn messages(turns: &[Turn<'_>], shown: &str) -> Vec<Value> {
     };
     for turn in turns {
         match turn {
-            Turn::User(text, images) => {
-                add("user", images.iter().map(image).chain(text_block(text, Map::new())).collect())
-            }
+            Turn::User(text, images) => add(
+                "user",
+                images
+                    .iter()
+                    .map(image)
+                    .chain(text_block(text, Map::new()))
+                    .collect(),
+            ),
             Turn::Assistant(said) => {
                 add("assistant", content(said, shown));
                 let result = |call: &history::Call<'_>| {
-                    let content = Some(&call.result.content).filter(|content| !content.trim().is_empty());
+                    let content =
+                        Some(&call.result.content).filter(|content| !content.trim().is_empty());
                     without_nulls(json!({ "type": "tool_result", "tool_use_id": call.id, "content": content, "is_error": call.result.is_error })).into()
                 };
                 add("user", said.calls.iter().map(result).collect());
@@ -85,7 +99,11 @@ fn messages(turns: &[Turn<'_>], shown: &str) -> Vec<Value> {
     }
     messages
         .into_iter()
-        .map(|(role, content)| [("role", role.into()), ("content", Value::from(content))].into_iter().collect())
+        .map(|(role, content)| {
+            [("role", role.into()), ("content", Value::from(content))]
+                .into_iter()
+                .collect()
+        })
         .collect()
 }
 
@@ -98,12 +116,18 @@ fn content(said: &Said<'_>, shown: &str) -> Vec<Value> {
         }
         Block::Opaque(block) => Some(block),
     };
-    layout::blocks(said, Some(shown)).into_iter().filter_map(block).collect()
+    layout::blocks(said, Some(shown))
+        .into_iter()
+        .filter_map(block)
+        .collect()
 }
 
 /// Blank text is refused.
 fn text_block(text: &str, mut fields: Map<String, Value>) -> Option<Value> {
-    fields.extend([("type".to_owned(), "text".into()), ("text".to_owned(), text.into())]);
+    fields.extend([
+        ("type".to_owned(), "text".into()),
+        ("text".to_owned(), text.into()),
+    ]);
     (!text.trim().is_empty()).then(|| fields.into())
 }
 
@@ -117,43 +141,70 @@ fn image(image: &Image) -> Value {
     json!({ "type": "image", "source": source })
 }
 
-/// A history with calls can be refused unless some tools are declared, so an agent with none declares and forbids them.
+/// A history with calls can be refused unless some tools are declared, so an agent with none
+/// declares and forbids them.
 fn tools(request: &Request<'_>, turns: &[Turn<'_>]) -> (Vec<Value>, Option<Value>) {
     let own =
         request.prompt.tools.iter().map(
             |tool| json!({ "name": tool.name, "description": tool.description, "input_schema": tool.input.json() }),
         );
-    let tools: Vec<_> =
-        own.chain(request.hosted_tools(json!({ "type": "web_search_20250305", "name": "web_search" }))).collect();
-    let calls = turns.iter().flat_map(|turn| if let Turn::Assistant(said) = turn { &said.calls[..] } else { &[] });
+    let tools: Vec<_> = own
+        .chain(request.hosted_tools(json!({ "type": "web_search_20250305", "name": "web_search" })))
+        .collect();
+    let calls = turns.iter().flat_map(|turn| {
+        if let Turn::Assistant(said) = turn {
+            &said.calls[..]
+        } else {
+            &[]
+        }
+    });
     let called: BTreeSet<_> = calls.map(|call| &call.name).collect();
     if !tools.is_empty() || called.is_empty() {
         return (tools, None);
     }
-    let retired =
-        |name| json!({ "name": name, "description": "No longer available.", "input_schema": { "type": "object" } });
-    (called.into_iter().map(retired).collect(), Some(json!({ "type": "none" })))
+    let retired = |name| json!({ "name": name, "description": "No longer available.", "input_schema": { "type": "object" } });
+    (
+        called.into_iter().map(retired).collect(),
+        Some(json!({ "type": "none" })),
+    )
 }
 
-/// With a thinking budget, a turn in the middle of its calls must be this provider's, and have begun with thinking.
+/// With a thinking budget, a turn in the middle of its calls must be this provider's, and have
+/// begun with thinking.
 fn may_think(turns: &[Turn<'_>], shown: &str) -> bool {
-    let steps = turns.iter().rev().map_while(|turn| if let Turn::Assistant(said) = turn { Some(said) } else { None });
-    let began_thinking =
-        |said| content(said, shown).first().is_some_and(|block| text(&block["type"]).ends_with("thinking"));
+    let steps = turns.iter().rev().map_while(|turn| {
+        if let Turn::Assistant(said) = turn {
+            Some(said)
+        } else {
+            None
+        }
+    });
+    let began_thinking = |said| {
+        content(said, shown)
+            .first()
+            .is_some_and(|block| text(&block["type"]).ends_with("thinking"))
+    };
     steps.clone().all(|said| said.own) && steps.last().is_none_or(began_thinking)
 }
 
-/// Whether a schema keeps to the keywords that the API can enforce. It refuses a request with any other.
+/// Whether a schema keeps to the keywords that the API can enforce. It refuses a request with any
+/// other.
 fn is_enforceable(schema: &Value) -> bool {
-    let Some(keywords) = schema.as_object() else { return false };
+    let Some(keywords) = schema.as_object() else {
+        return false;
+    };
     let closed = schema["type"] != "object" || schema["additionalProperties"] == false;
     closed
-        && keywords.iter().all(|(keyword, value)| match keyword.as_str() {
-            "type" | "required" | "enum" | "const" | "title" | "description" => true,
-            "additionalProperties" => *value == false,
-            "items" => is_enforceable(value),
-            "properties" => value.as_object().is_some_and(|properties| properties.values().all(is_enforceable)),
-            "anyOf" => items(value).iter().all(is_enforceable),
-            _ => false,
-        })
+        && keywords
+            .iter()
+            .all(|(keyword, value)| match keyword.as_str() {
+                "type" | "required" | "enum" | "const" | "title" | "description" => true,
+                "additionalProperties" => *value == false,
+                "items" => is_enforceable(value),
+                "properties" => value
+                    .as_object()
+                    .is_some_and(|properties| properties.values().all(is_enforceable)),
+                "anyOf" => items(value).iter().all(is_enforceable),
+                _ => false,
+            })
 }

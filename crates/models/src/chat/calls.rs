@@ -42,12 +42,14 @@ struct Call {
     name: String,
     arguments: String,
     extra: Map<String, Value>,
-    /// Whether the last fragment repeated the name without arguments, as the head of another call would.
+    /// Whether the last fragment repeated the name without arguments, as the head of another call
+    /// would.
     announced_again: bool,
 }
 
 impl Calls {
-    /// `after_another` says that it is not the first in its chunk, and so is no repeat of the one before it.
+    /// `after_another` says that it is not the first in its chunk, and so is no repeat of the one
+    /// before it.
     pub fn take(&mut self, fragment: Fragment, after_another: bool, fresh: &mut Fresh) {
         let Function { name, arguments } = fragment.function.unwrap_or_default();
         let (id, mut name) = (fragment.id.unwrap_or_default(), name.unwrap_or_default());
@@ -67,7 +69,8 @@ impl Calls {
             .checked_sub(1)
             .filter(|_| fragment.index.is_none() || (name.is_empty() && id.is_empty())));
         if let Some(call) = open.map(|slot| &mut self.calls[slot]) {
-            let differs = |ours: &str, theirs: &str| !ours.is_empty() && !theirs.is_empty() && ours != theirs;
+            let differs =
+                |ours: &str, theirs: &str| !ours.is_empty() && !theirs.is_empty() && ours != theirs;
             let restarts = piece.trim_start().starts_with('{') && is_object(&call.arguments);
             if differs(&call.name, &name)
                 && id.is_empty()
@@ -84,9 +87,11 @@ impl Calls {
             {
                 open = None;
             } else if restarts && !id.is_empty() && piece == call.arguments && !after_another {
-                // Some servers repeat the whole call at the end. Running it twice would be the worse mistake.
+                // Some servers repeat the whole call at the end. Running it twice would be the
+                // worse mistake.
                 piece.clear();
-            } else if restarts && call.arguments == "{}" && name.is_empty() && !call.announced_again {
+            } else if restarts && call.arguments == "{}" && name.is_empty() && !call.announced_again
+            {
                 call.arguments.clear();
             } else if restarts && (!name.is_empty() || call.announced_again) {
                 (open, name) = (None, call.name.clone());
@@ -98,7 +103,8 @@ impl Calls {
             self.calls.push(Call::default());
             self.calls.len() - 1
         });
-        self.by_index.extend(fragment.index.map(|index| (index, slot)));
+        self.by_index
+            .extend(fragment.index.map(|index| (index, slot)));
         let call = &mut self.calls[slot];
         call.announced_again = !name.is_empty() && piece.is_empty() && !call.arguments.is_empty();
         if call.id.is_empty() && !id.is_empty() {
@@ -109,7 +115,11 @@ impl Calls {
             fresh.append(&mut call.name, &name);
         }
         fresh.append(&mut call.arguments, &piece);
-        for (key, value) in fragment.extra.into_iter().filter(|(_, value)| !value.is_null()) {
+        for (key, value) in fragment
+            .extra
+            .into_iter()
+            .filter(|(_, value)| !value.is_null())
+        {
             fresh.count(key.len() + value.to_string().len());
             call.extra.insert(key, value);
         }
@@ -123,7 +133,11 @@ impl Calls {
             RequestedCall {
                 provider_id: call.id,
                 name: call.name,
-                arguments: if call.arguments.trim().is_empty() && !cut_off { "{}".to_owned() } else { call.arguments },
+                arguments: if call.arguments.trim().is_empty() && !cut_off {
+                    "{}".to_owned()
+                } else {
+                    call.arguments
+                },
                 provider_json: json_unless_empty(call.extra),
                 ..RequestedCall::default()
             }

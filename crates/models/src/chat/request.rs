@@ -86,10 +86,15 @@ struct Called<'a> {
 pub(super) fn body<'a>(request: &Request<'a>) -> Body<'a> {
     let prompt = request.prompt;
     let tools = prompt.tools.iter().map(|tool| Function {
-        function: Declared { name: &tool.name, description: &tool.description, parameters: tool.input.json() },
+        function: Declared {
+            name: &tool.name,
+            description: &tool.description,
+            parameters: tool.input.json(),
+        },
     });
-    let mut messages =
-        Vec::from_iter((!prompt.system.is_empty()).then_some(Message::System { content: &prompt.system }));
+    let mut messages = Vec::from_iter((!prompt.system.is_empty()).then_some(Message::System {
+        content: &prompt.system,
+    }));
     for turn in history::turns(request, |_| true) {
         match turn {
             Turn::User(text, []) => messages.push(Message::User { content: text }),
@@ -98,7 +103,10 @@ pub(super) fn body<'a>(request: &Request<'a>) -> Body<'a> {
                     .iter()
                     .map(|image| json!({ "type": "image_url", "image_url": { "url": history::image_url(image) } }));
                 messages.push(Message::UserWithImages {
-                    content: [json!({ "type": "text", "text": text })].into_iter().chain(images).collect(),
+                    content: [json!({ "type": "text", "text": text })]
+                        .into_iter()
+                        .chain(images)
+                        .collect(),
                 });
             }
             Turn::Assistant(said) => add_step(&mut messages, &said, request),
@@ -109,7 +117,9 @@ pub(super) fn body<'a>(request: &Request<'a>) -> Body<'a> {
         messages,
         tools: tools.collect(),
         stream: true,
-        stream_options: StreamOptions { include_usage: true },
+        stream_options: StreamOptions {
+            include_usage: true,
+        },
         options: options(request),
     }
 }
@@ -117,15 +127,21 @@ pub(super) fn body<'a>(request: &Request<'a>) -> Body<'a> {
 fn add_step<'a>(messages: &mut Vec<Message<'a>>, said: &Said<'a>, request: &Request<'_>) {
     let calls = said.calls.iter().map(|call| Call {
         id: call.id,
-        function: Called { name: call.name.clone(), arguments: call.arguments },
+        function: Called {
+            name: call.name.clone(),
+            arguments: call.arguments,
+        },
         attached: history::attached(call.provider_json, said.own),
     });
     let mut tool_calls: Vec<_> = calls.collect();
-    if let Some(first) =
-        tool_calls.first_mut().filter(|_| request.model.provider.name == "gemini" || request.is_at("googleapis.com"))
+    if let Some(first) = tool_calls
+        .first_mut()
+        .filter(|_| request.model.provider.name == "gemini" || request.is_at("googleapis.com"))
     {
-        // Gemini refuses a step without its signature, and documents this value for steps that it did not make.
-        let unsigned = json!({ "google": { "thought_signature": "skip_thought_signature_validator" } });
+        // Gemini refuses a step without its signature, and documents this value for steps that it
+        // did not make.
+        let unsigned =
+            json!({ "google": { "thought_signature": "skip_thought_signature_validator" } });
         first.attached.entry("extra_content").or_insert(unsigned);
     }
     let content = Some(said.reply.text.as_str()).filter(|text| !text.is_empty());
@@ -134,15 +150,24 @@ fn add_step<'a>(messages: &mut Vec<Message<'a>>, said: &Said<'a>, request: &Requ
         tool_calls,
         attached: history::attached(&said.reply.provider_json, said.own),
     });
-    messages
-        .extend(said.calls.iter().map(|call| Message::Tool { tool_call_id: call.id, content: &call.result.content }));
+    messages.extend(said.calls.iter().map(|call| Message::Tool {
+        tool_call_id: call.id,
+        content: &call.result.content,
+    }));
 }
 
 fn options(request: &Request<'_>) -> Map<String, Value> {
-    let (agent, is_openai) = (request.agent(), request.is_at("openai.com") || request.is_at("azure.com"));
-    let is_openrouter = request.model.provider.name == "openrouter" || request.is_at("openrouter.ai");
-    // Elsewhere a response format is a grammar for the whole reply, which leaves no way to call a tool.
-    let schema = request.output_schema().filter(|_| is_openai || request.prompt.tools.is_empty());
+    let (agent, is_openai) = (
+        request.agent(),
+        request.is_at("openai.com") || request.is_at("azure.com"),
+    );
+    let is_openrouter =
+        request.model.provider.name == "openrouter" || request.is_at("openrouter.ai");
+    // Elsewhere a response format is a grammar for the whole reply, which leaves no way to call a
+    // tool.
+    let schema = request
+        .output_schema()
+        .filter(|_| is_openai || request.prompt.tools.is_empty());
     let mut options = without_nulls(json!({
         "temperature": agent.and_then(|agent| agent.temperature),
         // OpenAI's reasoning models refuse the old name, and many other servers know no other.
@@ -152,13 +177,22 @@ fn options(request: &Request<'_>) -> Map<String, Value> {
         "cache_control": (is_openrouter && request.model.name.starts_with("anthropic/")).then(|| json!({ "type": "ephemeral" })),
     }));
     match request.reasoning() {
-        Some(Reasoning::Effort(effort)) => drop(options.insert("reasoning_effort".to_owned(), (*effort).into())),
-        Some(Reasoning::Verbatim(settings)) => drop(options.insert("reasoning".to_owned(), settings.clone())),
+        Some(Reasoning::Effort(effort)) => {
+            drop(options.insert("reasoning_effort".to_owned(), (*effort).into()))
+        }
+        Some(Reasoning::Verbatim(settings)) => {
+            drop(options.insert("reasoning".to_owned(), settings.clone()))
+        }
         None => {}
     }
     // This format has no hosted tools, only fields of the request that switch them on.
     if !request.prompt.hosted_tools.is_empty() {
-        options.extend(request.hosted_tools(json!({ "web_search_options": {} })).into_iter().flat_map(without_nulls));
+        options.extend(
+            request
+                .hosted_tools(json!({ "web_search_options": {} }))
+                .into_iter()
+                .flat_map(without_nulls),
+        );
     }
     options
 }

@@ -19,7 +19,9 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
     let functions = prompt.tools.iter().map(|tool| {
         json!({ "type": "function", "name": tool.name, "description": tool.description, "parameters": tool.input.json(), "strict": false })
     });
-    let tools: Vec<_> = functions.chain(request.hosted_tools(json!({ "type": "web_search" }))).collect();
+    let tools: Vec<_> = functions
+        .chain(request.hosted_tools(json!({ "type": "web_search" })))
+        .collect();
     let reasoning = request.reasoning().map(|reasoning| match reasoning {
         Reasoning::Effort("none") => json!({ "effort": "none" }),
         Reasoning::Effort(effort) => json!({ "effort": effort, "summary": "auto" }),
@@ -41,7 +43,13 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
         "temperature": agent.and_then(|agent| agent.temperature),
         "max_output_tokens": request.prompt.max_output_tokens.map(|cap| cap.max(MIN_OUTPUT_TOKENS)),
     }));
-    body.insert("input".to_owned(), history::turns(request, |id| id.len() <= 64).iter().flat_map(input).collect());
+    body.insert(
+        "input".to_owned(),
+        history::turns(request, |id| id.len() <= 64)
+            .iter()
+            .flat_map(input)
+            .collect(),
+    );
     body
 }
 
@@ -51,7 +59,10 @@ fn input(turn: &Turn<'_>) -> Vec<Value> {
             let images = images.iter().map(
                 |image| json!({ "type": "input_image", "image_url": history::image_url(image), "detail": "auto" }),
             );
-            let content: Vec<_> = [json!({ "type": "input_text", "text": text })].into_iter().chain(images).collect();
+            let content: Vec<_> = [json!({ "type": "input_text", "text": text })]
+                .into_iter()
+                .chain(images)
+                .collect();
             vec![json!({ "type": "message", "role": "user", "content": content })]
         }
         Turn::Assistant(said) => {
@@ -65,8 +76,11 @@ fn input(turn: &Turn<'_>) -> Vec<Value> {
 
 fn output(said: &Said<'_>) -> Vec<Value> {
     let blocks = layout::blocks(said, None);
-    // An item's id ties it to the reasoning before it, so ids go back with that reasoning or not at all.
-    let tied = blocks.iter().any(|block| matches!(block, Block::Opaque(item) if item["type"] == "reasoning"));
+    // An item's id ties it to the reasoning before it, so ids go back with that reasoning or not at
+    // all.
+    let tied = blocks
+        .iter()
+        .any(|block| matches!(block, Block::Opaque(item) if item["type"] == "reasoning"));
     let item = |block| {
         match block {
         Block::Text("", _) => None,

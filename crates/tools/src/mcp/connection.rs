@@ -8,12 +8,13 @@ use retinue_mesh::{Permit, web};
 use rmcp::{
     RoleClient, ServiceError,
     model::{
-        CallToolRequestParams, CallToolResponse, CallToolResult, ClientConfig, Implementation, MetaObject,
-        ProtocolVersion, RequestMetaObject,
+        CallToolRequestParams, CallToolResponse, CallToolResult, ClientConfig, Implementation,
+        MetaObject, ProtocolVersion, RequestMetaObject,
     },
     service::{ClientLifecycleMode, ClientServiceExt, RunningService},
     transport::{
-        IntoTransport, StreamableHttpClientTransport, streamable_http_client::StreamableHttpClientTransportConfig,
+        IntoTransport, StreamableHttpClientTransport,
+        streamable_http_client::StreamableHttpClientTransportConfig,
     },
 };
 use secrecy::ExposeSecret;
@@ -25,7 +26,8 @@ use crate::{Site, doubt, process, secrets::Secrets};
 
 /// A server that pages on past this is going round in circles.
 const MAX_PAGES: usize = 200;
-/// Far above an instance's own cap on calls. A request that queued inside the library would outlast its permit.
+/// Far above an instance's own cap on calls. A request that queued inside the library would outlast
+/// its permit.
 const MAX_CONCURRENT_REQUESTS: usize = 1 << 16;
 const STDERR_TAIL_BYTES: usize = 16 * 1024;
 
@@ -37,7 +39,11 @@ pub(super) struct Connection {
 }
 
 impl Connection {
-    pub async fn open(endpoint: &McpEndpoint, sandboxed: bool, permit: Permit) -> Result<Self, String> {
+    pub async fn open(
+        endpoint: &McpEndpoint,
+        sandboxed: bool,
+        permit: Permit,
+    ) -> Result<Self, String> {
         match endpoint {
             McpEndpoint::Stdio(command) => start(command, sandboxed, permit).await,
             McpEndpoint::Http(target) => reach(target).await,
@@ -53,10 +59,18 @@ impl Connection {
         let listed = listed.map_err(|error| self.explain(&error))?;
         let tools = listed.items.into_iter().map(|tool| Listed {
             name: tool.name.into_owned(),
-            description: self.secrets.redact(tool.description.unwrap_or_default().into_owned()),
+            description: self
+                .secrets
+                .redact(tool.description.unwrap_or_default().into_owned()),
             input: Value::Object(Arc::unwrap_or_clone(tool.input_schema)),
-            read_only: tool.annotations.as_ref().is_some_and(|hints| hints.read_only_hint == Some(true)),
-            idempotent: tool.annotations.as_ref().is_some_and(|hints| hints.idempotent_hint == Some(true)),
+            read_only: tool
+                .annotations
+                .as_ref()
+                .is_some_and(|hints| hints.read_only_hint == Some(true)),
+            idempotent: tool
+                .annotations
+                .as_ref()
+                .is_some_and(|hints| hints.idempotent_hint == Some(true)),
         });
         Ok(tools.collect())
     }
@@ -76,19 +90,31 @@ impl Connection {
         match self.service.call_tool_once(request).await {
             Ok(CallToolResponse::Complete(result)) => {
                 let text = self.secrets.redact(text_of(&result));
-                if result.is_error == Some(true) { Err(text) } else { Ok(text) }
+                if result.is_error == Some(true) {
+                    Err(text)
+                } else {
+                    Ok(text)
+                }
             }
-            Ok(_) => {
-                Err(format!("MCP server `{server}` wants more input or a task of its own, and neither is supported."))
-            }
+            Ok(_) => Err(format!(
+                "MCP server `{server}` wants more input or a task of its own, and neither is supported."
+            )),
             Err(error) => {
-                let doubt = if matches!(error, ServiceError::McpError(_)) { "" } else { doubt(call) };
-                Err(format!("MCP server `{server}` failed: {}.{doubt}", self.explain(&error)))
+                let doubt = if matches!(error, ServiceError::McpError(_)) {
+                    ""
+                } else {
+                    doubt(call)
+                };
+                Err(format!(
+                    "MCP server `{server}` failed: {}.{doubt}",
+                    self.explain(&error)
+                ))
             }
         }
     }
 
-    /// After anything but the server's own refusal the connection is in doubt, and the next call opens another.
+    /// After anything but the server's own refusal the connection is in doubt, and the next call
+    /// opens another.
     fn explain(&self, error: &ServiceError) -> String {
         if !matches!(error, ServiceError::McpError(_)) {
             self.broken.cancel();
@@ -107,25 +133,44 @@ fn meta_of(call: &ToolCall, site: &Site) -> RequestMetaObject {
         ("dev.retinue/run-id", context.run_id),
         ("dev.retinue/session-id", context.session_id),
     ];
-    let pairs = site.trace_context().chain(identity).filter(|(_, value)| !value.is_empty());
-    RequestMetaObject(MetaObject(pairs.map(|(key, value)| (key.to_owned(), value.into())).collect()))
+    let pairs = site
+        .trace_context()
+        .chain(identity)
+        .filter(|(_, value)| !value.is_empty());
+    RequestMetaObject(MetaObject(
+        pairs
+            .map(|(key, value)| (key.to_owned(), value.into()))
+            .collect(),
+    ))
 }
 
 async fn start(command: &Command, sandboxed: bool, permit: Permit) -> Result<Connection, String> {
     // Servers are mostly started by launchers such as npx and uvx, which need these two.
-    let usual = ["PATH", "HOME"].into_iter().filter_map(|name| Some((name, env::var(name).ok()?)));
+    let usual = ["PATH", "HOME"]
+        .into_iter()
+        .filter_map(|name| Some((name, env::var(name).ok()?)));
     let secrets = Secrets::of_command(command);
     let (mut child, group) = process::start(command, sandboxed, usual, permit)?;
-    let pipes = child.stdout.take().zip(child.stdin.take()).ok_or("the server has no pipes")?;
+    let pipes = child
+        .stdout
+        .take()
+        .zip(child.stdin.take())
+        .ok_or("the server has no pipes")?;
     let last_line = tokio::spawn(last_line(child.stderr.take()));
     match handshake(pipes, &secrets).await {
-        Ok(service) => {
-            Ok(Connection { service, secrets, broken: CancellationToken::new(), _process: Some((child, group)) })
-        }
+        Ok(service) => Ok(Connection {
+            service,
+            secrets,
+            broken: CancellationToken::new(),
+            _process: Some((child, group)),
+        }),
         Err(cause) => {
             drop(group);
             match tokio::time::timeout(Duration::from_secs(1), last_line).await {
-                Ok(Ok(Some(said))) => Err(format!("{cause}; it said: {}", clip(&secrets.redact(said), 300))),
+                Ok(Ok(Some(said))) => Err(format!(
+                    "{cause}; it said: {}",
+                    clip(&secrets.redact(said), 300)
+                )),
                 _ => Err(cause),
             }
         }
@@ -141,33 +186,54 @@ async fn last_line(stderr: Option<ChildStderr>) -> Option<String> {
         tail.drain(..tail.len().saturating_sub(STDERR_TAIL_BYTES));
         tail.extend_from_slice(&chunk[..size]);
     }
-    String::from_utf8_lossy(&tail).lines().map(str::trim).rfind(|line| !line.is_empty()).map(str::to_owned)
+    String::from_utf8_lossy(&tail)
+        .lines()
+        .map(str::trim)
+        .rfind(|line| !line.is_empty())
+        .map(str::to_owned)
 }
 
 async fn reach(target: &HttpTarget) -> Result<Connection, String> {
     let token = target.token.as_ref().map(Secret::reveal).transpose()?;
-    let headers = target.headers.iter().filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)));
+    let headers = target
+        .headers
+        .iter()
+        .filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)));
     let mut config = StreamableHttpClientTransportConfig::with_uri(target.url.as_str())
         .custom_headers(headers.collect())
         .max_concurrent_requests(MAX_CONCURRENT_REQUESTS);
     config.auth_header = token.as_ref().map(|token| token.expose_secret().to_owned());
-    let transport = StreamableHttpClientTransport::with_client(web::client_for(&target.url)?.clone(), config);
+    let transport =
+        StreamableHttpClientTransport::with_client(web::client_for(&target.url)?.clone(), config);
     let secrets = Secrets::of_token(token);
     let service = handshake(transport, &secrets).await?;
-    Ok(Connection { service, secrets, broken: CancellationToken::new(), _process: None })
+    Ok(Connection {
+        service,
+        secrets,
+        broken: CancellationToken::new(),
+        _process: None,
+    })
 }
 
 /// Speaks the stateless revision to servers that know it, and `initialize` to older ones.
-async fn handshake<T, E, A>(transport: T, secrets: &Secrets) -> Result<RunningService<RoleClient, ClientConfig>, String>
+async fn handshake<T, E, A>(
+    transport: T,
+    secrets: &Secrets,
+) -> Result<RunningService<RoleClient, ClientConfig>, String>
 where
     T: IntoTransport<RoleClient, E, A>,
     E: std::error::Error + Send + Sync + 'static,
 {
     let mut client = ClientConfig::default();
     client.client_info = Implementation::new("retinue", env!("CARGO_PKG_VERSION"));
-    let lifecycle =
-        ClientLifecycleMode::Auto { preferred_versions: vec![ProtocolVersion::LATEST], legacy_version: None };
-    client.serve_with_lifecycle(transport, lifecycle).await.map_err(|error| describe(&error, secrets))
+    let lifecycle = ClientLifecycleMode::Auto {
+        preferred_versions: vec![ProtocolVersion::LATEST],
+        legacy_version: None,
+    };
+    client
+        .serve_with_lifecycle(transport, lifecycle)
+        .await
+        .map_err(|error| describe(&error, secrets))
 }
 
 fn describe(error: &(dyn std::error::Error + 'static), secrets: &Secrets) -> String {
@@ -176,17 +242,31 @@ fn describe(error: &(dyn std::error::Error + 'static), secrets: &Secrets) -> Str
 
 /// Text and text resources as they are; of anything else, a note that it was there.
 fn text_of(result: &CallToolResult) -> String {
-    let blocks = result.content.iter().filter_map(|block| serde_json::to_value(block).ok());
-    let describe =
-        |block: Value| match (block["text"].as_str().or(block["resource"]["text"].as_str()), block["uri"].as_str()) {
-            (Some(text), _) => text.to_owned(),
-            (None, Some(uri)) => format!("[link: {uri}]"),
-            (None, None) => {
-                format!("[{} content, which cannot be shown here]", block["type"].as_str().unwrap_or("other"))
-            }
-        };
+    let blocks = result
+        .content
+        .iter()
+        .filter_map(|block| serde_json::to_value(block).ok());
+    let describe = |block: Value| match (
+        block["text"]
+            .as_str()
+            .or(block["resource"]["text"].as_str()),
+        block["uri"].as_str(),
+    ) {
+        (Some(text), _) => text.to_owned(),
+        (None, Some(uri)) => format!("[link: {uri}]"),
+        (None, None) => {
+            format!(
+                "[{} content, which cannot be shown here]",
+                block["type"].as_str().unwrap_or("other")
+            )
+        }
+    };
     match blocks.map(describe).collect::<Vec<_>>() {
-        parts if parts.is_empty() => result.structured_content.as_ref().map(Value::to_string).unwrap_or_default(),
+        parts if parts.is_empty() => result
+            .structured_content
+            .as_ref()
+            .map(Value::to_string)
+            .unwrap_or_default(),
         parts => parts.join("\n"),
     }
 }

@@ -31,9 +31,14 @@ pub(super) struct Checkout<K: Eq + Hash, T> {
 }
 
 impl<K: Clone + Eq + Hash + Send + 'static, T: Default + Send + Sync + 'static> Pool<K, T> {
-    /// An instance is dropped once nobody has used it for `idle_timeout`; with `None`, only to make room.
+    /// An instance is dropped once nobody has used it for `idle_timeout`; with `None`, only to make
+    /// room.
     pub fn new(capacity: usize, idle_timeout: Option<Duration>) -> Arc<Self> {
-        let pool = Arc::new(Self { entries: Mutex::default(), capacity, returned: Notify::new() });
+        let pool = Arc::new(Self {
+            entries: Mutex::default(),
+            capacity,
+            returned: Notify::new(),
+        });
         if let Some(idle_timeout) = idle_timeout {
             tokio::spawn(Self::drop_idle(Arc::downgrade(&pool), idle_timeout));
         }
@@ -42,7 +47,9 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Default + Send + Sync + 'static> 
 
     /// The key's instance, if it has one.
     pub fn get(self: &Arc<Self>, key: &K) -> Option<Checkout<K, T>> {
-        lock(&self.entries).get_mut(key).map(|entry| self.check_out(key, entry))
+        lock(&self.entries)
+            .get_mut(key)
+            .map(|entry| self.check_out(key, entry))
     }
 
     /// Whether the key could have an instance without waiting, and without another's being dropped.
@@ -51,7 +58,8 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Default + Send + Sync + 'static> 
         entries.len() < self.capacity || entries.contains_key(key)
     }
 
-    /// The key's instance, or a new one. It waits while the pool is full of instances that are in use.
+    /// The key's instance, or a new one. It waits while the pool is full of instances that are in
+    /// use.
     pub async fn acquire(self: &Arc<Self>, key: &K) -> Checkout<K, T> {
         loop {
             let returned = self.returned.notified();
@@ -69,20 +77,29 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Default + Send + Sync + 'static> 
             let longest_idle = idle.min_by_key(|(_, entry)| entry.last_used)?.0.clone();
             entries.remove(&longest_idle);
         }
-        let new = || Entry { instance: Arc::default(), users: 0, last_used: Instant::now() };
+        let new = || Entry {
+            instance: Arc::default(),
+            users: 0,
+            last_used: Instant::now(),
+        };
         Some(self.check_out(key, entries.entry(key.clone()).or_insert_with(new)))
     }
 
     fn check_out(self: &Arc<Self>, key: &K, entry: &mut Entry<T>) -> Checkout<K, T> {
         entry.users += 1;
-        Checkout { pool: self.clone(), key: key.clone(), instance: entry.instance.clone() }
+        Checkout {
+            pool: self.clone(),
+            key: key.clone(),
+            instance: entry.instance.clone(),
+        }
     }
 
     async fn drop_idle(pool: Weak<Self>, idle_timeout: Duration) {
         loop {
             tokio::time::sleep((idle_timeout / 4).max(Duration::from_millis(50))).await;
             let Some(pool) = pool.upgrade() else { return };
-            lock(&pool.entries).retain(|_, entry| entry.users > 0 || entry.last_used.elapsed() < idle_timeout);
+            lock(&pool.entries)
+                .retain(|_, entry| entry.users > 0 || entry.last_used.elapsed() < idle_timeout);
         }
     }
 }

@@ -1,12 +1,13 @@
-//! A2A 1.0. A message is sent without waiting, so that the remote task's id is stored before its work is followed.
+//! A2A 1.0. A message is sent without waiting, so that the remote task's id is stored before its
+//! work is followed.
 
 mod binding;
 
 use std::time::Duration;
 
 use a2a::{
-    Message, Part, PartContent, Role, SendMessageConfiguration, SendMessageRequest, SendMessageResponse, Task,
-    TaskState, TaskStatus,
+    Message, Part, PartContent, Role, SendMessageConfiguration, SendMessageRequest,
+    SendMessageResponse, Task, TaskState, TaskStatus,
 };
 use binding::Binding;
 use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
@@ -22,7 +23,8 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Link, answered, ended, failed, read_ask, verdict};
 use crate::MAX_OUTPUT_BYTES;
 
-/// Looking at a task is safe to repeat, so a remote may be away for this long, as it is during a restart.
+/// Looking at a task is safe to repeat, so a remote may be away for this long, as it is during a
+/// restart.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(30);
 const FIRST_POLL: Duration = Duration::from_millis(20);
 const LONGEST_POLL: Duration = Duration::from_secs(2);
@@ -30,50 +32,95 @@ const MAX_ID_BYTES: usize = 512;
 
 pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<RemoteReply, Failure> {
     let task_id = &call.attached.task_id;
-    let accepted = || RemoteReply { attached: Some(call.attached.clone()), ..ended(Ok(RemoteEnd::Accepted)) };
+    let accepted = || RemoteReply {
+        attached: Some(call.attached.clone()),
+        ..ended(Ok(RemoteEnd::Accepted))
+    };
     match &call.request {
-        RemoteRequest::Follow { answered } => Ok(ended(conclude(link, &follow(link, task_id, answered).await?))),
-        // This takes no permit, since it is also how a process that has lost the task undoes what it started.
-        RemoteRequest::Abandon { .. } => Binding::find(link).await?.cancel(task_id).await.map(|()| accepted()),
+        RemoteRequest::Follow { answered } => Ok(ended(conclude(
+            link,
+            &follow(link, task_id, answered).await?,
+        ))),
+        // This takes no permit, since it is also how a process that has lost the task undoes what
+        // it started.
+        RemoteRequest::Abandon { .. } => Binding::find(link)
+            .await?
+            .cancel(task_id)
+            .await
+            .map(|()| accepted()),
         RemoteRequest::Message(input) => send(link, call, vec![Part::text(input)]).await,
-        RemoteRequest::Decision { remote_id, kind, decision } => {
-            // Somebody may have settled it there, and then the decision must not land on the next pause.
+        RemoteRequest::Decision {
+            remote_id,
+            kind,
+            decision,
+        } => {
+            // Somebody may have settled it there, and then the decision must not land on the next
+            // pause.
             match follow(link, task_id, "").await?.status {
-                status if pause_id(&status) == *remote_id => send(link, call, reply_to(&status, *kind, decision)).await,
+                status if pause_id(&status) == *remote_id => {
+                    send(link, call, reply_to(&status, *kind, decision)).await
+                }
                 _ => Ok(accepted()),
             }
         }
     }
 }
 
-async fn send(link: &Link<'_>, call: &RemoteCall, parts: Vec<Part>) -> Result<RemoteReply, Failure> {
-    let [context_id, task_id] =
-        [&call.attached.context_id, &call.attached.task_id].map(|id| Some(id.clone()).filter(|id| !id.is_empty()));
-    let message = Message { message_id: call.id.clone(), context_id, task_id, ..Message::new(Role::User, parts) };
+async fn send(
+    link: &Link<'_>,
+    call: &RemoteCall,
+    parts: Vec<Part>,
+) -> Result<RemoteReply, Failure> {
+    let [context_id, task_id] = [&call.attached.context_id, &call.attached.task_id]
+        .map(|id| Some(id.clone()).filter(|id| !id.is_empty()));
+    let message = Message {
+        message_id: call.id.clone(),
+        context_id,
+        task_id,
+        ..Message::new(Role::User, parts)
+    };
     let configuration = SendMessageConfiguration {
         return_immediately: Some(true),
         history_length: Some(0),
         accepted_output_modes: None,
         task_push_notification_config: None,
     };
-    let request = SendMessageRequest { message, configuration: Some(configuration), metadata: None, tenant: None };
+    let request = SendMessageRequest {
+        message,
+        configuration: Some(configuration),
+        metadata: None,
+        tenant: None,
+    };
     let remote = Binding::find(link).await?;
     let permit = link.site.lease.permit().await;
     let (context_id, task_id, end) = match remote.send(request, permit).await? {
-        SendMessageResponse::Message(said) => {
-            (said.context_id.unwrap_or_default(), String::new(), answer(link, said.parts.iter()))
-        }
+        SendMessageResponse::Message(said) => (
+            said.context_id.unwrap_or_default(),
+            String::new(),
+            answer(link, said.parts.iter()),
+        ),
         SendMessageResponse::Task(task) => {
-            let end = if task.status.state.is_terminal() { conclude(link, &task) } else { Ok(RemoteEnd::Accepted) };
+            let end = if task.status.state.is_terminal() {
+                conclude(link, &task)
+            } else {
+                Ok(RemoteEnd::Accepted)
+            };
             (task.context_id, task.id, end)
         }
     };
     // An id becomes a segment of a URL, where dots alone would climb out of the path.
-    let is_unusable = matches!(end, Ok(RemoteEnd::Accepted)) && task_id.trim_matches('.').is_empty();
+    let is_unusable =
+        matches!(end, Ok(RemoteEnd::Accepted)) && task_id.trim_matches('.').is_empty();
     if is_unusable || task_id.len().max(context_id.len()) > MAX_ID_BYTES {
         return Err(failed("its task has no usable id"));
     }
-    Ok(RemoteReply { attached: Some(RemoteAttached { context_id, task_id }), ..ended(end) })
+    Ok(RemoteReply {
+        attached: Some(RemoteAttached {
+            context_id,
+            task_id,
+        }),
+        ..ended(end)
+    })
 }
 
 /// Returns the task once it has ended, or is at a pause other than `answered`.
@@ -82,8 +129,9 @@ async fn send(link: &Link<'_>, call: &RemoteCall, parts: Vec<Part>) -> Result<Re
 async fn follow(link: &Link<'_>, task_id: &str, answered: &str) -> Result<Task, Failure> {
     let (idle_timeout, began) = (link.remote.idle_timeout, Instant::now());
     let (mut remote, mut last_seen, mut pause) = (None, began, FIRST_POLL);
-    let is_news =
-        |status: &TaskStatus| status.state.is_terminal() || (is_paused(status) && pause_id(status) != answered);
+    let is_news = |status: &TaskStatus| {
+        status.state.is_terminal() || (is_paused(status) && pause_id(status) != answered)
+    };
     loop {
         let look = async {
             let remote = match &remote {
@@ -91,17 +139,26 @@ async fn follow(link: &Link<'_>, task_id: &str, answered: &str) -> Result<Task, 
                 None => remote.insert(Binding::find(link).await?),
             };
             // A failure to subscribe only means polling; a task that has ended refuses it too.
-            timeout(idle_timeout.min(OUTAGE_PATIENCE), remote.wait(task_id, is_news)).await.ok();
+            timeout(
+                idle_timeout.min(OUTAGE_PATIENCE),
+                remote.wait(task_id, is_news),
+            )
+            .await
+            .ok();
             remote.get(task_id).await
         };
         match look.await {
             Ok(task) if is_news(&task.status) => return Ok(task),
             Ok(task) if is_paused(&task.status) && began.elapsed() > idle_timeout => {
-                return Err(failed(format!("it did not act on the decision within {idle_timeout:?}")));
+                return Err(failed(format!(
+                    "it did not act on the decision within {idle_timeout:?}"
+                )));
             }
             Ok(_) => last_seen = Instant::now(),
             Err(failure) if failure.code == Code::RemoteUnauthorized => return Err(failure),
-            Err(failure) if last_seen.elapsed() > 2 * idle_timeout.min(OUTAGE_PATIENCE) => return Err(failure),
+            Err(failure) if last_seen.elapsed() > 2 * idle_timeout.min(OUTAGE_PATIENCE) => {
+                return Err(failure);
+            }
             Err(_) => {}
         }
         sleep(pause).await;
@@ -110,17 +167,35 @@ async fn follow(link: &Link<'_>, task_id: &str, answered: &str) -> Result<Task, 
 }
 
 fn is_paused(status: &TaskStatus) -> bool {
-    matches!(status.state, TaskState::InputRequired | TaskState::AuthRequired)
+    matches!(
+        status.state,
+        TaskState::InputRequired | TaskState::AuthRequired
+    )
 }
 
 /// Tells one pause of a task from the next.
 fn pause_id(status: &TaskStatus) -> String {
-    let said = status.message.as_ref().map(|message| &message.message_id).filter(|id| !id.is_empty());
+    let said = status
+        .message
+        .as_ref()
+        .map(|message| &message.message_id)
+        .filter(|id| !id.is_empty());
     let mark = said.map_or_else(
-        || format!("{:?} {:?}", status.timestamp, parts_of(status).filter_map(Part::as_text).collect::<Vec<_>>()),
+        || {
+            format!(
+                "{:?} {:?}",
+                status.timestamp,
+                parts_of(status)
+                    .filter_map(Part::as_text)
+                    .collect::<Vec<_>>()
+            )
+        },
         String::clone,
     );
-    format!("{:016x}", ids::digest(0, [format!("{:?}", status.state).as_str(), &mark]))
+    format!(
+        "{:016x}",
+        ids::digest(0, [format!("{:?}", status.state).as_str(), &mark])
+    )
 }
 
 fn parts_of(status: &TaskStatus) -> impl Iterator<Item = &Part> + Clone {
@@ -128,7 +203,11 @@ fn parts_of(status: &TaskStatus) -> impl Iterator<Item = &Part> + Clone {
 }
 
 fn data_of(part: &Part) -> Option<Value> {
-    if let PartContent::Data(data) = &part.content { Some(exact::restore(data, &part.metadata)) } else { None }
+    if let PartContent::Data(data) = &part.content {
+        Some(exact::restore(data, &part.metadata))
+    } else {
+        None
+    }
 }
 
 /// A2A has no form for an approval, so Retinue sends its own as data.
@@ -142,11 +221,20 @@ fn text_of<'a>(link: &Link<'_>, parts: impl Iterator<Item = &'a Part>) -> String
         PartContent::Text(text) => text.clone(),
         PartContent::Data(data) => format!("\n{}\n", exact::restore(data, &part.metadata)),
         PartContent::Url(url) => format!("\n[file: {url}]\n"),
-        PartContent::Raw(bytes) if part.media_type.as_ref().is_some_and(|kind| kind.starts_with("text/")) => {
+        PartContent::Raw(bytes)
+            if part
+                .media_type
+                .as_ref()
+                .is_some_and(|kind| kind.starts_with("text/")) =>
+        {
             format!("\n{}\n", String::from_utf8_lossy(bytes))
         }
         PartContent::Raw(bytes) => {
-            format!("\n[file {} of {} bytes]\n", part.filename.as_deref().unwrap_or("without a name"), bytes.len())
+            format!(
+                "\n[file {} of {} bytes]\n",
+                part.filename.as_deref().unwrap_or("without a name"),
+                bytes.len()
+            )
         }
     };
     // The token may have come in pieces, or encoded.
@@ -154,8 +242,14 @@ fn text_of<'a>(link: &Link<'_>, parts: impl Iterator<Item = &'a Part>) -> String
 }
 
 /// An answer that is one piece of data is an object.
-fn answer<'a>(link: &Link<'_>, parts: impl Iterator<Item = &'a Part> + Clone) -> Result<RemoteEnd, Failure> {
-    let object = parts.clone().find_map(data_of).filter(|_| parts.clone().count() == 1);
+fn answer<'a>(
+    link: &Link<'_>,
+    parts: impl Iterator<Item = &'a Part> + Clone,
+) -> Result<RemoteEnd, Failure> {
+    let object = parts
+        .clone()
+        .find_map(data_of)
+        .filter(|_| parts.clone().count() == 1);
     answered(FinishReason::Stop, text_of(link, parts), object.as_ref())
 }
 
@@ -173,12 +267,22 @@ fn conclude(link: &Link<'_>, task: &Task) -> Result<RemoteEnd, Failure> {
                     .into_iter()
                     .flat_map(|said| &said.parts),
             ),
-            artifacts => {
-                answer(link, artifacts.iter().flat_map(|artifact| [&gap].into_iter().chain(&artifact.parts)).skip(1))
-            }
+            artifacts => answer(
+                link,
+                artifacts
+                    .iter()
+                    .flat_map(|artifact| [&gap].into_iter().chain(&artifact.parts))
+                    .skip(1),
+            ),
         },
-        TaskState::InputRequired | TaskState::AuthRequired => ask(link, &task.status).map(RemoteEnd::Paused),
-        ref state => Err(failed(format!("the remote task ended as {}: {}", json!(state), text_of(link, said)))),
+        TaskState::InputRequired | TaskState::AuthRequired => {
+            ask(link, &task.status).map(RemoteEnd::Paused)
+        }
+        ref state => Err(failed(format!(
+            "the remote task ended as {}: {}",
+            json!(state),
+            text_of(link, said)
+        ))),
     }
 }
 
@@ -186,11 +290,17 @@ fn conclude(link: &Link<'_>, task: &Task) -> Result<RemoteEnd, Failure> {
 fn ask(link: &Link<'_>, status: &TaskStatus) -> Result<RemoteAsk, Failure> {
     let text = text_of(link, parts_of(status));
     if text.len() > MAX_OUTPUT_BYTES {
-        return Err(failed(format!("its question is over the limit of {MAX_OUTPUT_BYTES} bytes")));
+        return Err(failed(format!(
+            "its question is over the limit of {MAX_OUTPUT_BYTES} bytes"
+        )));
     }
     let in_words = || {
         let (kind, tool_name, key) = match status.state {
-            TaskState::InputRequired => (ApprovalKind::Question, retinue_config::QUESTION_TOOL, "question"),
+            TaskState::InputRequired => (
+                ApprovalKind::Question,
+                retinue_config::QUESTION_TOOL,
+                "question",
+            ),
             _ => (ApprovalKind::Tool, "authorize", "request"),
         };
         RemoteAsk {
@@ -207,7 +317,10 @@ fn ask(link: &Link<'_>, status: &TaskStatus) -> Result<RemoteAsk, Failure> {
             roles: Vec::new(),
         }
     };
-    Ok(RemoteAsk { remote_id: pause_id(status), ..our_ask(status).unwrap_or_else(in_words) })
+    Ok(RemoteAsk {
+        remote_id: pause_id(status),
+        ..our_ask(status).unwrap_or_else(in_words)
+    })
 }
 
 fn reply_to(status: &TaskStatus, kind: ApprovalKind, decision: &Decision) -> Vec<Part> {
@@ -216,8 +329,12 @@ fn reply_to(status: &TaskStatus, kind: ApprovalKind, decision: &Decision) -> Vec
         data["approvalId"] = asked.remote_id.into();
         return vec![Part::data(data)];
     }
-    let word = if decision.approved { "Approved." } else { "Rejected." };
-    vec![Part::text(
-        decision.result.clone().unwrap_or_else(|| format!("{word} {}", decision.note).trim_end().to_owned()),
-    )]
+    let word = if decision.approved {
+        "Approved."
+    } else {
+        "Rejected."
+    };
+    vec![Part::text(decision.result.clone().unwrap_or_else(|| {
+        format!("{word} {}", decision.note).trim_end().to_owned()
+    }))]
 }

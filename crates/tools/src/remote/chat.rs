@@ -14,38 +14,79 @@ use super::{Link, answered, failed, read_ask, verdict};
 pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<RemoteReply, Failure> {
     let session = &call.session;
     let events = match &call.request {
-        RemoteRequest::Message(input) => post(link, &["chat"], json!({ "sessionId": session, "input": input })).await,
-        RemoteRequest::Decision { remote_id, kind, decision } => {
-            decide(link, session, remote_id, verdict(*kind, decision)).await
+        RemoteRequest::Message(input) => {
+            post(
+                link,
+                &["chat"],
+                json!({ "sessionId": session, "input": input }),
+            )
+            .await
         }
-        RemoteRequest::Abandon { remote_id } => return abandon(link, session, remote_id.clone()).await,
+        RemoteRequest::Decision {
+            remote_id,
+            kind,
+            decision,
+        } => decide(link, session, remote_id, verdict(*kind, decision)).await,
+        RemoteRequest::Abandon { remote_id } => {
+            return abandon(link, session, remote_id.clone()).await;
+        }
         RemoteRequest::Follow { .. } => Err(failed("its protocol changed during the task")),
     };
     read(link, events?, false).await
 }
 
-/// Rejects approvals for as long as the remote only pauses for the next, and hangs up once it would work again.
-async fn abandon(link: &Link<'_>, session: &str, mut remote_id: String) -> Result<RemoteReply, Failure> {
+/// Rejects approvals for as long as the remote only pauses for the next, and hangs up once it would
+/// work again.
+async fn abandon(
+    link: &Link<'_>,
+    session: &str,
+    mut remote_id: String,
+) -> Result<RemoteReply, Failure> {
     loop {
         let rejection = json!({ "approved": false, "note": "The caller has cancelled this task." });
-        match read(link, decide(link, session, &remote_id, rejection).await?, true).await? {
-            RemoteReply { end: Ok(RemoteEnd::Paused(next)), .. } => remote_id = next.remote_id,
+        match read(
+            link,
+            decide(link, session, &remote_id, rejection).await?,
+            true,
+        )
+        .await?
+        {
+            RemoteReply {
+                end: Ok(RemoteEnd::Paused(next)),
+                ..
+            } => remote_id = next.remote_id,
             reply => return Ok(reply),
         }
     }
 }
 
-async fn decide(link: &Link<'_>, session: &str, remote_id: &str, body: Value) -> Result<web::Events, Failure> {
+async fn decide(
+    link: &Link<'_>,
+    session: &str,
+    remote_id: &str,
+    body: Value,
+) -> Result<web::Events, Failure> {
     post(link, &["chat", session, "approvals", remote_id], body).await
 }
 
 async fn post(link: &Link<'_>, path: &[&str], body: Value) -> Result<web::Events, Failure> {
-    let request = link.request(web::join(&link.remote.target.url, path.iter().copied()), Some(&body))?;
+    let request = link.request(
+        web::join(&link.remote.target.url, path.iter().copied()),
+        Some(&body),
+    )?;
     let _permit = link.site.lease.permit().await;
-    Ok(web::events(link.send(request.header("accept", "text/event-stream")).await?, link.remote.idle_timeout))
+    Ok(web::events(
+        link.send(request.header("accept", "text/event-stream"))
+            .await?,
+        link.remote.idle_timeout,
+    ))
 }
 
-async fn read(link: &Link<'_>, mut events: web::Events, until_it_works: bool) -> Result<RemoteReply, Failure> {
+async fn read(
+    link: &Link<'_>,
+    mut events: web::Events,
+    until_it_works: bool,
+) -> Result<RemoteReply, Failure> {
     let (mut ask, mut error) = (None, None);
     while let Some(event) = events.next().await {
         let event = event.map_err(failed)?;
@@ -72,29 +113,49 @@ async fn read(link: &Link<'_>, mut events: web::Events, until_it_works: bool) ->
             _ => {}
         }
     }
-    Err(failed(error.unwrap_or_else(|| "the stream ended before the remote run did".to_owned())))
+    Err(failed(error.unwrap_or_else(|| {
+        "the stream ended before the remote run did".to_owned()
+    })))
 }
 
-fn read_end(done: &Value, ask: Option<RemoteAsk>, error: Option<String>) -> Result<RemoteEnd, Failure> {
+fn read_end(
+    done: &Value,
+    ask: Option<RemoteAsk>,
+    error: Option<String>,
+) -> Result<RemoteEnd, Failure> {
     let reason = match done["finishReason"].as_str().unwrap_or("unknown") {
         "stop" => FinishReason::Stop,
         "length" => FinishReason::Length,
         "awaiting-approval" => {
-            return ask.map(RemoteEnd::Paused).ok_or_else(|| failed("the remote run paused without a usable approval"));
+            return ask
+                .map(RemoteEnd::Paused)
+                .ok_or_else(|| failed("the remote run paused without a usable approval"));
         }
         reason => {
-            let detail = error.map(|message| format!(": {message}")).unwrap_or_default();
-            return Err(failed(format!("the remote run ended with finish reason '{}'{detail}", clip(reason, 40))));
+            let detail = error
+                .map(|message| format!(": {message}"))
+                .unwrap_or_default();
+            return Err(failed(format!(
+                "the remote run ended with finish reason '{}'{detail}",
+                clip(reason, 40)
+            )));
         }
     };
-    answered(reason, done["text"].as_str().unwrap_or_default().to_owned(), done.get("object"))
+    answered(
+        reason,
+        done["text"].as_str().unwrap_or_default().to_owned(),
+        done.get("object"),
+    )
 }
 
 fn read_usage(usage: &Value) -> Option<Usage> {
     usage.is_object().then(|| Usage {
         input_tokens: usage["inputTokens"].as_u64(),
         output_tokens: usage["outputTokens"].as_u64(),
-        model_calls: usage["modelCalls"].as_u64().and_then(|calls| calls.try_into().ok()).unwrap_or_default(),
+        model_calls: usage["modelCalls"]
+            .as_u64()
+            .and_then(|calls| calls.try_into().ok())
+            .unwrap_or_default(),
         ..Usage::default()
     })
 }

@@ -1,6 +1,9 @@
 //! An agent's card.
 
-use a2a::{AgentCapabilities, AgentCard, AgentInterface, AgentSkill, HttpAuthSecurityScheme, SecurityScheme};
+use a2a::{
+    AgentCapabilities, AgentCard, AgentInterface, AgentSkill, HttpAuthSecurityScheme,
+    SecurityScheme,
+};
 use axum::response::Response;
 use http::{header::HOST, request::Parts};
 use retinue_mesh::{Api, call};
@@ -9,7 +12,14 @@ use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 
 use crate::web;
 
-const INPUTS: [&str; 6] = ["text/plain", "application/json", "image/png", "image/jpeg", "image/gif", "image/webp"];
+const INPUTS: [&str; 6] = [
+    "text/plain",
+    "application/json",
+    "image/png",
+    "image/jpeg",
+    "image/gif",
+    "image/webp",
+];
 
 pub(super) async fn respond(
     api: &Api,
@@ -18,15 +28,25 @@ pub(super) async fn respond(
     needs_credential: bool,
 ) -> Result<Response, Failure> {
     let unknown = Code::AgentNotFound.because(format!("there is no agent `{name}`"));
-    let agent = call(api.agents().get_agent(GetAgentRequest { name })).await?.agent;
+    let agent = call(api.agents().get_agent(GetAgentRequest { name }))
+        .await?
+        .agent;
     let agent = agent.filter(|agent| agent.startable).ok_or(unknown)?;
     let (origin, name) = (origin(request), agent.name);
-    let description = if agent.description.is_empty() { format!("The agent {name}") } else { agent.description };
+    let description = if agent.description.is_empty() {
+        format!("The agent {name}")
+    } else {
+        agent.description
+    };
     let over_http = |binding| AgentInterface::new(format!("{origin}/agents/{name}/a2a"), binding);
     // gRPC clients take a host and port, with no scheme.
-    let address = url::Url::parse(&origin)
-        .ok()
-        .and_then(|url| Some(format!("{}:{}", url.host_str()?, url.port_or_known_default()?)));
+    let address = url::Url::parse(&origin).ok().and_then(|url| {
+        Some(format!(
+            "{}:{}",
+            url.host_str()?,
+            url.port_or_known_default()?
+        ))
+    });
     let grpc = address.map(|address| AgentInterface {
         tenant: Some(name.clone()),
         ..AgentInterface::new(address, a2a::TRANSPORT_PROTOCOL_GRPC)
@@ -38,11 +58,14 @@ pub(super) async fn respond(
     });
     let card = AgentCard {
         version: env!("CARGO_PKG_VERSION").to_owned(),
-        supported_interfaces: [a2a::TRANSPORT_PROTOCOL_JSONRPC, a2a::TRANSPORT_PROTOCOL_HTTP_JSON]
-            .map(over_http)
-            .into_iter()
-            .chain(grpc)
-            .collect(),
+        supported_interfaces: [
+            a2a::TRANSPORT_PROTOCOL_JSONRPC,
+            a2a::TRANSPORT_PROTOCOL_HTTP_JSON,
+        ]
+        .map(over_http)
+        .into_iter()
+        .chain(grpc)
+        .collect(),
         capabilities: AgentCapabilities {
             streaming: Some(true),
             push_notifications: Some(false),
@@ -61,7 +84,8 @@ pub(super) async fn respond(
             security_requirements: None,
         }],
         security_schemes: needs_credential.then(|| [("bearer".to_owned(), bearer)].into()),
-        security_requirements: needs_credential.then(|| vec![[("bearer".to_owned(), Vec::new())].into()]),
+        security_requirements: needs_credential
+            .then(|| vec![[("bearer".to_owned(), Vec::new())].into()]),
         provider: None,
         documentation_url: None,
         icon_url: None,
@@ -69,15 +93,29 @@ pub(super) async fn respond(
         name,
         description,
     };
-    Ok(web::json_response(serde_json::to_string(&card).map_err(|error| Code::Internal.because(error.to_string()))?))
+    Ok(web::json_response(serde_json::to_string(&card).map_err(
+        |error| Code::Internal.because(error.to_string()),
+    )?))
 }
 
 /// The address at which this caller reached the gateway. It is only ever told to that caller.
 fn origin(request: &Parts) -> String {
-    let header = |name: &str| request.headers.get(name).and_then(|value| value.to_str().ok());
-    let host =
-        request.uri.authority().map(|authority| authority.as_str()).or(header(HOST.as_str())).unwrap_or_default();
-    let is_secure = request.extensions.get::<TlsConnectInfo<TcpConnectInfo>>().is_some()
+    let header = |name: &str| {
+        request
+            .headers
+            .get(name)
+            .and_then(|value| value.to_str().ok())
+    };
+    let host = request
+        .uri
+        .authority()
+        .map(|authority| authority.as_str())
+        .or(header(HOST.as_str()))
+        .unwrap_or_default();
+    let is_secure = request
+        .extensions
+        .get::<TlsConnectInfo<TcpConnectInfo>>()
+        .is_some()
         || header("x-forwarded-proto") == Some("https");
     format!("{}://{host}", if is_secure { "https" } else { "http" })
 }

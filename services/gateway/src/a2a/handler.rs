@@ -10,8 +10,8 @@ use retinue_mesh::{Api, call, lock};
 use retinue_proto::{
     Code, Failure,
     api::{
-        Approval, BusyPolicy, CancelRunRequest, DecideApprovalRequest, GetRunRequest, ListAgentsRequest, Run, RunState,
-        StartRunRequest,
+        Approval, BusyPolicy, CancelRunRequest, DecideApprovalRequest, GetRunRequest,
+        ListAgentsRequest, Run, RunState, StartRunRequest,
     },
     ids,
 };
@@ -31,10 +31,15 @@ pub(super) struct Handler {
 
 impl Handler {
     pub fn new(api: Api, agent: Option<String>) -> Self {
-        Self { api, agent, refusal: Mutex::default() }
+        Self {
+            api,
+            agent,
+            refusal: Mutex::default(),
+        }
     }
 
-    /// A failure that A2A has no code for. It leaves with its own HTTP or gRPC status, and not as an internal error.
+    /// A failure that A2A has no code for. It leaves with its own HTTP or gRPC status, and not as
+    /// an internal error.
     pub fn take_refusal(&self) -> Option<Failure> {
         lock(&self.refusal).take()
     }
@@ -47,12 +52,19 @@ impl Handler {
         }
     }
 
-    fn named_agent(&self, params: &ServiceParams, tenant: Option<String>) -> Answer<Option<String>> {
+    fn named_agent(
+        &self,
+        params: &ServiceParams,
+        tenant: Option<String>,
+    ) -> Answer<Option<String>> {
         match params.get("a2a-version").and_then(|values| values.first()) {
             Some(version) if !version.is_empty() && version.split('.').next() != Some("1") => {
                 Err(A2AError::version_not_supported(version))
             }
-            _ => Ok(self.agent.clone().or(tenant.filter(|name| !name.is_empty()))),
+            _ => Ok(self
+                .agent
+                .clone()
+                .or(tenant.filter(|name| !name.is_empty()))),
         }
     }
 
@@ -68,69 +80,115 @@ impl Handler {
         }
     }
 
-    async fn read(&self, agent: Option<String>, id: &str, history_length: Option<i32>) -> Answer<Run> {
-        let request = GetRunRequest { run_id: id.to_owned(), include_messages: history(history_length)? > 0 };
+    async fn read(
+        &self,
+        agent: Option<String>,
+        id: &str,
+        history_length: Option<i32>,
+    ) -> Answer<Run> {
+        let request = GetRunRequest {
+            run_id: id.to_owned(),
+            include_messages: history(history_length)? > 0,
+        };
         if !ids::is_valid(id) {
             return Err(A2AError::task_not_found("of that id"));
         }
-        let run = call(self.api.runs().get_run(request)).await.map_err(|failure| self.translate(failure))?.run;
-        run.filter(|run| agent.is_none_or(|agent| agent == run.agent)).ok_or_else(|| A2AError::task_not_found(id))
+        let run = call(self.api.runs().get_run(request))
+            .await
+            .map_err(|failure| self.translate(failure))?
+            .run;
+        run.filter(|run| agent.is_none_or(|agent| agent == run.agent))
+            .ok_or_else(|| A2AError::task_not_found(id))
     }
 
     /// Starts a run or goes on with one, and returns it as it then stands.
     async fn take(
         &self,
         params: &ServiceParams,
-        SendMessageRequest { message, tenant, .. }: SendMessageRequest,
+        SendMessageRequest {
+            message, tenant, ..
+        }: SendMessageRequest,
     ) -> Answer<Run> {
         let agent = self.named_agent(params, tenant)?;
         if message.message_id.is_empty() || message.role != Role::User {
-            return Err(A2AError::invalid_params("a message needs a `messageId`, and the role ROLE_USER"));
+            return Err(A2AError::invalid_params(
+                "a message needs a `messageId`, and the role ROLE_USER",
+            ));
         }
         let Some(task_id) = message.task_id.as_deref().filter(|id| !id.is_empty()) else {
             let agent = match agent {
                 Some(agent) => agent,
                 None => self.only_agent().await?,
             };
-            return self.start(params, input::start(agent, message)?).await.map_err(|failure| self.translate(failure));
+            return self
+                .start(params, input::start(agent, message)?)
+                .await
+                .map_err(|failure| self.translate(failure));
         };
         let run = self.read(agent, task_id, None).await?;
-        if message.context_id.as_ref().is_some_and(|id| !id.is_empty() && *id != tasks::context_id(&run)) {
-            return Err(A2AError::invalid_params("the task belongs to another context"));
+        if message
+            .context_id
+            .as_ref()
+            .is_some_and(|id| !id.is_empty() && *id != tasks::context_id(&run))
+        {
+            return Err(A2AError::invalid_params(
+                "the task belongs to another context",
+            ));
         }
         let waiting = "the task is not waiting for anything; for a new task in its context, leave `taskId` out";
-        let first = run.pending_approvals.first().ok_or_else(|| A2AError::unsupported_operation(waiting))?;
-        let Some(decision) = input::decision(message, first)? else { return Ok(run) };
+        let first = run
+            .pending_approvals
+            .first()
+            .ok_or_else(|| A2AError::unsupported_operation(waiting))?;
+        let Some(decision) = input::decision(message, first)? else {
+            return Ok(run);
+        };
         if ids::run_of_approval(&decision.approval_id).as_ref() != Some(&run.id) {
             return Err(A2AError::invalid_params("the task has no such approval"));
         }
-        self.decide(&run.id, decision).await.map_err(|failure| self.translate(failure))?;
+        self.decide(&run.id, decision)
+            .await
+            .map_err(|failure| self.translate(failure))?;
         self.read(None, &run.id, None).await
     }
 
     async fn decide(&self, run_id: &str, decision: DecideApprovalRequest) -> Result<(), Failure> {
         let is_repeat = |earlier: &Approval| {
-            earlier
-                .decision
-                .as_ref()
-                .is_some_and(|first| first.note == decision.note && (first.withheld || first.result == decision.answer))
+            earlier.decision.as_ref().is_some_and(|first| {
+                first.note == decision.note && (first.withheld || first.result == decision.answer)
+            })
         };
-        if decision.note.starts_with(input::BY_MESSAGE) && self.api.approvals_of(run_id).await?.iter().any(is_repeat) {
+        if decision.note.starts_with(input::BY_MESSAGE)
+            && self.api.approvals_of(run_id).await?.iter().any(is_repeat)
+        {
             return Ok(());
         }
-        call(self.api.approvals().decide_approval(decision)).await.map(drop)
+        call(self.api.approvals().decide_approval(decision))
+            .await
+            .map(drop)
     }
 
     /// A context's tasks take turns. One is not queued behind a pause, which may never end.
     async fn start(&self, params: &ServiceParams, start: StartRunRequest) -> Result<Run, Failure> {
         let attempt = async |if_busy: BusyPolicy| {
-            let mut request = tonic::Request::new(StartRunRequest { if_busy: if_busy.into(), ..start.clone() });
+            let mut request = tonic::Request::new(StartRunRequest {
+                if_busy: if_busy.into(),
+                ..start.clone()
+            });
             for name in ["traceparent", "tracestate"] {
-                if let Some(value) = params.get(name).and_then(|values| values.first()?.parse().ok()) {
+                if let Some(value) = params
+                    .get(name)
+                    .and_then(|values| values.first()?.parse().ok())
+                {
                     request.metadata_mut().insert(name, value);
                 }
             }
-            Ok::<_, Failure>(call(self.api.runs().start_run(request)).await?.run.unwrap_or_default())
+            Ok::<_, Failure>(
+                call(self.api.runs().start_run(request))
+                    .await?
+                    .run
+                    .unwrap_or_default(),
+            )
         };
         match attempt(BusyPolicy::Unspecified).await {
             Err(failure) if failure.code == Code::SessionBusy => attempt(BusyPolicy::Queue).await,
@@ -157,31 +215,46 @@ impl Handler {
                 }
             }
         };
-        responses.map_err(|failure: Failure| A2AError::internal(failure.to_string())).boxed()
+        responses
+            .map_err(|failure: Failure| A2AError::internal(failure.to_string()))
+            .boxed()
     }
 }
 
 fn history(length: Option<i32>) -> Answer<usize> {
-    usize::try_from(length.unwrap_or(0)).map_err(|_| A2AError::invalid_params("`historyLength` cannot be negative"))
+    usize::try_from(length.unwrap_or(0))
+        .map_err(|_| A2AError::invalid_params("`historyLength` cannot be negative"))
 }
 
 fn configuration(request: &SendMessageRequest) -> Answer<(bool, Option<i32>)> {
-    let Some(given) = &request.configuration else { return Ok((false, None)) };
+    let Some(given) = &request.configuration else {
+        return Ok((false, None));
+    };
     history(given.history_length)?;
     match given.task_push_notification_config {
         Some(_) => Err(A2AError::push_notification_not_supported()),
-        None => Ok((given.return_immediately.unwrap_or(false), given.history_length)),
+        None => Ok((
+            given.return_immediately.unwrap_or(false),
+            given.history_length,
+        )),
     }
 }
 
 #[tonic::async_trait]
 impl RequestHandler for Handler {
-    async fn send_message(&self, params: &ServiceParams, request: SendMessageRequest) -> Answer<SendMessageResponse> {
+    async fn send_message(
+        &self,
+        params: &ServiceParams,
+        request: SendMessageRequest,
+    ) -> Answer<SendMessageResponse> {
         let (at_once, history_length) = configuration(&request)?;
         let mut run = self.take(params, request).await?;
         let mut updates = pin!(progress::after(self.api.clone(), &run));
         while !at_once && !progress::is_settled(&run) {
-            let update = updates.next().await.unwrap_or_else(|| Err(crate::shutting_down()));
+            let update = updates
+                .next()
+                .await
+                .unwrap_or_else(|| Err(crate::shutting_down()));
             if let Progress::Settled(settled) = update.map_err(|failure| self.translate(failure))? {
                 run = *settled;
             }
@@ -189,10 +262,17 @@ impl RequestHandler for Handler {
         if history(history_length)? > 0 {
             run = self.read(None, &run.id, history_length).await?;
         }
-        Ok(SendMessageResponse::Task(tasks::task(&run, history(history_length)?)))
+        Ok(SendMessageResponse::Task(tasks::task(
+            &run,
+            history(history_length)?,
+        )))
     }
 
-    async fn send_streaming_message(&self, params: &ServiceParams, request: SendMessageRequest) -> Answer<Updates> {
+    async fn send_streaming_message(
+        &self,
+        params: &ServiceParams,
+        request: SendMessageRequest,
+    ) -> Answer<Updates> {
         configuration(&request)?;
         let run = self.take(params, request).await?;
         let follows = !progress::is_settled(&run) || tasks::state(&run) == TaskState::AuthRequired;
@@ -200,29 +280,68 @@ impl RequestHandler for Handler {
     }
 
     async fn get_task(&self, params: &ServiceParams, request: GetTaskRequest) -> Answer<Task> {
-        let run = self.read(self.named_agent(params, request.tenant)?, &request.id, request.history_length).await?;
+        let run = self
+            .read(
+                self.named_agent(params, request.tenant)?,
+                &request.id,
+                request.history_length,
+            )
+            .await?;
         Ok(tasks::task(&run, history(request.history_length)?))
     }
 
-    async fn list_tasks(&self, params: &ServiceParams, request: ListTasksRequest) -> Answer<ListTasksResponse> {
+    async fn list_tasks(
+        &self,
+        params: &ServiceParams,
+        request: ListTasksRequest,
+    ) -> Answer<ListTasksResponse> {
         history(request.history_length)?;
-        let agent = self.named_agent(params, request.tenant.clone())?.unwrap_or_default();
-        listing::list(&self.api, agent, request).await.map_err(|failure| self.translate(failure))
+        let agent = self
+            .named_agent(params, request.tenant.clone())?
+            .unwrap_or_default();
+        listing::list(&self.api, agent, request)
+            .await
+            .map_err(|failure| self.translate(failure))
     }
 
-    async fn cancel_task(&self, params: &ServiceParams, request: CancelTaskRequest) -> Answer<Task> {
-        let run_id = self.read(self.named_agent(params, request.tenant)?, &request.id, None).await?.id;
+    async fn cancel_task(
+        &self,
+        params: &ServiceParams,
+        request: CancelTaskRequest,
+    ) -> Answer<Task> {
+        let run_id = self
+            .read(self.named_agent(params, request.tenant)?, &request.id, None)
+            .await?
+            .id;
         let cancelled = call(self.api.runs().cancel_run(CancelRunRequest { run_id })).await;
-        let task = tasks::task(&cancelled.map_err(|failure| self.translate(failure))?.run.unwrap_or_default(), 0);
-        let ended_otherwise = task.status.state.is_terminal() && task.status.state != TaskState::Canceled;
-        if ended_otherwise { Err(A2AError::task_not_cancelable(&task.id)) } else { Ok(task) }
+        let task = tasks::task(
+            &cancelled
+                .map_err(|failure| self.translate(failure))?
+                .run
+                .unwrap_or_default(),
+            0,
+        );
+        let ended_otherwise =
+            task.status.state.is_terminal() && task.status.state != TaskState::Canceled;
+        if ended_otherwise {
+            Err(A2AError::task_not_cancelable(&task.id))
+        } else {
+            Ok(task)
+        }
     }
 
-    async fn subscribe_to_task(&self, params: &ServiceParams, request: SubscribeToTaskRequest) -> Answer<Updates> {
-        match self.read(self.named_agent(params, request.tenant)?, &request.id, None).await? {
-            run if run.state() == RunState::Done => {
-                Err(A2AError::unsupported_operation("the task has ended; GetTask has its result"))
-            }
+    async fn subscribe_to_task(
+        &self,
+        params: &ServiceParams,
+        request: SubscribeToTaskRequest,
+    ) -> Answer<Updates> {
+        match self
+            .read(self.named_agent(params, request.tenant)?, &request.id, None)
+            .await?
+        {
+            run if run.state() == RunState::Done => Err(A2AError::unsupported_operation(
+                "the task has ended; GetTask has its result",
+            )),
             run => Ok(self.stream(run, true)),
         }
     }
@@ -251,11 +370,19 @@ impl RequestHandler for Handler {
         Err(A2AError::push_notification_not_supported())
     }
 
-    async fn delete_push_config(&self, _: &ServiceParams, _: DeleteTaskPushNotificationConfigRequest) -> Answer<()> {
+    async fn delete_push_config(
+        &self,
+        _: &ServiceParams,
+        _: DeleteTaskPushNotificationConfigRequest,
+    ) -> Answer<()> {
         Err(A2AError::push_notification_not_supported())
     }
 
-    async fn get_extended_agent_card(&self, _: &ServiceParams, _: GetExtendedAgentCardRequest) -> Answer<AgentCard> {
+    async fn get_extended_agent_card(
+        &self,
+        _: &ServiceParams,
+        _: GetExtendedAgentCardRequest,
+    ) -> Answer<AgentCard> {
         Err(A2AError::unsupported_operation("there is no extended card"))
     }
 }

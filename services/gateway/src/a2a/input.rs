@@ -20,47 +20,90 @@ pub(super) fn start(agent: String, message: Message) -> Result<StartRunRequest, 
         let is_text = media_type.starts_with("text/") || media_type == "application/json";
         match part.content {
             PartContent::Text(text) if media_type.is_empty() || is_text => texts.push(text),
-            PartContent::Data(data) => texts.push(exact::restore(&data, &part.metadata).to_string()),
-            PartContent::Raw(bytes) if is_text => {
-                texts.push(String::from_utf8(bytes).map_err(|_| A2AError::invalid_params("a text file must be UTF-8"))?)
+            PartContent::Data(data) => {
+                texts.push(exact::restore(&data, &part.metadata).to_string())
             }
-            PartContent::Raw(bytes) if is_image => images.push(Image { media_type, source: Some(Source::Data(bytes)) }),
-            PartContent::Url(url) if is_image => images.push(Image { media_type, source: Some(Source::Url(url)) }),
+            PartContent::Raw(bytes) if is_text => texts.push(
+                String::from_utf8(bytes)
+                    .map_err(|_| A2AError::invalid_params("a text file must be UTF-8"))?,
+            ),
+            PartContent::Raw(bytes) if is_image => images.push(Image {
+                media_type,
+                source: Some(Source::Data(bytes)),
+            }),
+            PartContent::Url(url) if is_image => images.push(Image {
+                media_type,
+                source: Some(Source::Url(url)),
+            }),
             _ => return Err(A2AError::content_type_not_supported()),
         }
     }
-    let mut start = StartRunRequest { agent, input: texts.join("\n\n"), images, ..Default::default() };
+    let mut start = StartRunRequest {
+        agent,
+        input: texts.join("\n\n"),
+        images,
+        ..Default::default()
+    };
     let context = message.context_id.filter(|id| !id.is_empty());
-    // Callers choose message ids freely, so only the same content under the same id counts as a repeat.
-    let pictures =
-        start.images.iter().map(|image| retinue_config::fingerprint([image.encode_to_vec()])).collect::<Vec<_>>();
-    let parts = [start.agent.as_str(), &message.message_id, context.as_deref().unwrap_or(""), &start.input];
+    // Callers choose message ids freely, so only the same content under the same id counts as a
+    // repeat.
+    let pictures = start
+        .images
+        .iter()
+        .map(|image| retinue_config::fingerprint([image.encode_to_vec()]))
+        .collect::<Vec<_>>();
+    let parts = [
+        start.agent.as_str(),
+        &message.message_id,
+        context.as_deref().unwrap_or(""),
+        &start.input,
+    ];
     let parts = parts.into_iter().chain(pictures.iter().map(String::as_str));
-    let digest = format!("{:016x}{:016x}", ids::digest(0, parts.clone()), ids::digest(1, parts));
+    let digest = format!(
+        "{:016x}{:016x}",
+        ids::digest(0, parts.clone()),
+        ids::digest(1, parts)
+    );
     start.request_id = format!("a2a:{digest}");
     start.session_id = context.unwrap_or(format!("a2a_{digest}"));
     Ok(start)
 }
 
-/// `None` if the message decides nothing. Text can answer a question, but only data can approve a call.
-pub(super) fn decision(message: Message, first_pending: &Approval) -> Result<Option<DecideApprovalRequest>, A2AError> {
+/// `None` if the message decides nothing. Text can answer a question, but only data can approve a
+/// call.
+pub(super) fn decision(
+    message: Message,
+    first_pending: &Approval,
+) -> Result<Option<DecideApprovalRequest>, A2AError> {
     let data = message.parts.iter().find_map(|part| match &part.content {
-        PartContent::Data(data) if ["approved", "answer", "result"].iter().any(|key| data.get(key).is_some()) => {
+        PartContent::Data(data)
+            if ["approved", "answer", "result"]
+                .iter()
+                .any(|key| data.get(key).is_some()) =>
+        {
             Some(exact::restore(data, &part.metadata))
         }
         _ => None,
     });
     if let Some(data) = data {
-        let verdict: Verdict = serde_json::from_value(data.clone())
-            .map_err(|error| A2AError::invalid_params(format!("the decision is not valid: {error}")))?;
+        let verdict: Verdict = serde_json::from_value(data.clone()).map_err(|error| {
+            A2AError::invalid_params(format!("the decision is not valid: {error}"))
+        })?;
         // With a default, a message that is sent again would approve whatever was asked next.
         let id = data["approvalId"]
             .as_str()
             .ok_or_else(|| A2AError::invalid_params("the decision must name its `approvalId`"))?;
         return Ok(Some(verdict.on(id)));
     }
-    let note = format!("{BY_MESSAGE}{}", retinue_agent::clip(&message.message_id, 200));
-    let answer = first_pending.kind().needs_answer().then(|| start(String::new(), message)).transpose()?;
+    let note = format!(
+        "{BY_MESSAGE}{}",
+        retinue_agent::clip(&message.message_id, 200)
+    );
+    let answer = first_pending
+        .kind()
+        .needs_answer()
+        .then(|| start(String::new(), message))
+        .transpose()?;
     Ok(answer.map(|answer| DecideApprovalRequest {
         approval_id: first_pending.id.clone(),
         answer: Some(answer.input),

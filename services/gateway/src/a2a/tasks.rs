@@ -1,8 +1,8 @@
 //! Runs and their events as A2A's tasks and updates.
 
 use a2a::{
-    Artifact, Message, Part, Role, StreamResponse, Task, TaskArtifactUpdateEvent, TaskState, TaskStatus,
-    TaskStatusUpdateEvent,
+    Artifact, Message, Part, Role, StreamResponse, Task, TaskArtifactUpdateEvent, TaskState,
+    TaskStatus, TaskStatusUpdateEvent,
 };
 use retinue_proto::{
     api::{self, Event, FinishReason, Run, RunState, event::Kind},
@@ -14,14 +14,24 @@ use crate::{chat, progress};
 
 /// A run that was started some other way may have no session.
 pub(super) fn context_id(run: &Run) -> String {
-    if run.session_id.is_empty() { &run.id } else { &run.session_id }.clone()
+    if run.session_id.is_empty() {
+        &run.id
+    } else {
+        &run.session_id
+    }
+    .clone()
 }
 
 /// A paused run's state is that of its first approval, which the run must therefore list.
 pub(super) fn state(run: &Run) -> TaskState {
     match (run.state(), run.finish_reason()) {
         (RunState::Queued, _) => TaskState::Submitted,
-        (RunState::Paused, _) if run.pending_approvals.first().is_some_and(|first| first.kind().needs_answer()) => {
+        (RunState::Paused, _)
+            if run
+                .pending_approvals
+                .first()
+                .is_some_and(|first| first.kind().needs_answer()) =>
+        {
             TaskState::InputRequired
         }
         (RunState::Paused, _) => TaskState::AuthRequired,
@@ -48,11 +58,20 @@ fn message(run: &Run, message_id: String, role: Role, parts: Vec<Part>) -> Messa
 }
 
 fn data(value: serde_json::Value) -> Part {
-    Part { metadata: exact::keep(&value), ..Part::data(value) }
+    Part {
+        metadata: exact::keep(&value),
+        ..Part::data(value)
+    }
 }
 
 fn status_at(at: Option<Timestamp>, state: TaskState, message: Option<Message>) -> TaskStatus {
-    TaskStatus { state, message, timestamp: at.and_then(|at| std::time::SystemTime::try_from(at).ok()).map(Into::into) }
+    TaskStatus {
+        state,
+        message,
+        timestamp: at
+            .and_then(|at| std::time::SystemTime::try_from(at).ok())
+            .map(Into::into),
+    }
 }
 
 fn status(run: &Run) -> TaskStatus {
@@ -60,14 +79,30 @@ fn status(run: &Run) -> TaskStatus {
     let said = match (&state, run.pending_approvals.first()) {
         (TaskState::InputRequired | TaskState::AuthRequired, Some(first)) => {
             let decision = serde_json::json!({ "approvalId": first.id, "approved": true });
-            let advice =
-                format!("\nA reviewer can decide in Retinue, or you can send this task the data part {decision}.");
-            let text = Part::text(first.describe() + if state == TaskState::AuthRequired { &advice } else { "" });
-            Some(message(run, first.id.clone(), Role::Agent, vec![text, data(chat::approval_requested(first))]))
+            let advice = format!(
+                "\nA reviewer can decide in Retinue, or you can send this task the data part {decision}."
+            );
+            let text = Part::text(
+                first.describe()
+                    + if state == TaskState::AuthRequired {
+                        &advice
+                    } else {
+                        ""
+                    },
+            );
+            Some(message(
+                run,
+                first.id.clone(),
+                Role::Agent,
+                vec![text, data(chat::approval_requested(first))],
+            ))
         }
-        (TaskState::Failed | TaskState::Rejected, _) => {
-            Some(message(run, format!("{}_end", run.id), Role::Agent, vec![Part::text(run.describe_failure())]))
-        }
+        (TaskState::Failed | TaskState::Rejected, _) => Some(message(
+            run,
+            format!("{}_end", run.id),
+            Role::Agent,
+            vec![Part::text(run.describe_failure())],
+        )),
         _ => None,
     };
     status_at(Some(time::timestamp(updated_at(run))), state, said)
@@ -85,13 +120,23 @@ fn answer_of(part: Part) -> Artifact {
 }
 
 fn answer(run: &Run) -> Option<Artifact> {
-    let object = || run.object_json.as_deref().and_then(|json| serde_json::from_str(json).ok());
-    (state(run) == TaskState::Completed).then(|| answer_of(object().map_or_else(|| Part::text(&run.text), data)))
+    let object = || {
+        run.object_json
+            .as_deref()
+            .and_then(|json| serde_json::from_str(json).ok())
+    };
+    (state(run) == TaskState::Completed)
+        .then(|| answer_of(object().map_or_else(|| Part::text(&run.text), data)))
 }
 
-/// The history is the last `history_length` texts of the run's own turn, if the run holds its messages.
+/// The history is the last `history_length` texts of the run's own turn, if the run holds its
+/// messages.
 pub(super) fn task(run: &Run, history_length: usize) -> Task {
-    let turn = run.messages.iter().rposition(|message| message.role() == api::Role::User).unwrap_or_default();
+    let turn = run
+        .messages
+        .iter()
+        .rposition(|message| message.role() == api::Role::User)
+        .unwrap_or_default();
     let texts = run
         .messages
         .iter()
@@ -100,8 +145,17 @@ pub(super) fn task(run: &Run, history_length: usize) -> Task {
         .filter(|(_, said)| said.role() != api::Role::Tool && !said.content.is_empty());
     let mut history: Vec<_> = texts
         .map(|(place, said)| {
-            let role = if said.role() == api::Role::User { Role::User } else { Role::Agent };
-            message(run, format!("{}_m{place}", run.id), role, vec![Part::text(&said.content)])
+            let role = if said.role() == api::Role::User {
+                Role::User
+            } else {
+                Role::Agent
+            };
+            message(
+                run,
+                format!("{}_m{place}", run.id),
+                role,
+                vec![Part::text(&said.content)],
+            )
         })
         .collect();
     history.drain(..history.len().saturating_sub(history_length));
@@ -124,8 +178,18 @@ fn status_update(run: &Run, status: TaskStatus) -> StreamResponse {
     })
 }
 
-fn artifact_update(run: &Run, artifact: Artifact, append: bool, last_chunk: bool) -> StreamResponse {
-    let (task_id, context_id, append, last_chunk) = (run.id.clone(), context_id(run), Some(append), Some(last_chunk));
+fn artifact_update(
+    run: &Run,
+    artifact: Artifact,
+    append: bool,
+    last_chunk: bool,
+) -> StreamResponse {
+    let (task_id, context_id, append, last_chunk) = (
+        run.id.clone(),
+        context_id(run),
+        Some(append),
+        Some(last_chunk),
+    );
     StreamResponse::ArtifactUpdate(TaskArtifactUpdateEvent {
         task_id,
         context_id,
@@ -138,16 +202,29 @@ fn artifact_update(run: &Run, artifact: Artifact, append: bool, last_chunk: bool
 
 /// The lead's text streams into the answer, and each new attempt or step starts it afresh.
 pub(super) fn update(run: &Run, event: &Event) -> Option<StreamResponse> {
-    let working = |said| Some(status_update(run, status_at(event.time, TaskState::Working, said)));
+    let working = |said| {
+        Some(status_update(
+            run,
+            status_at(event.time, TaskState::Working, said),
+        ))
+    };
     match event.kind.as_ref()? {
-        Kind::TextDelta(delta) if event.subagent.is_none() => {
-            Some(artifact_update(run, answer_of(Part::text(&delta.text)), delta.offset > 0, false))
-        }
+        Kind::TextDelta(delta) if event.subagent.is_none() => Some(artifact_update(
+            run,
+            answer_of(Part::text(&delta.text)),
+            delta.offset > 0,
+            false,
+        )),
         Kind::RunResumed(_) => working(None),
         Kind::StepStart(start) if start.step == 1 && event.subagent.is_none() => working(None),
         _ => {
             let parts = vec![Part::text(progress::line(event, &run.agent)?)];
-            working(Some(message(run, format!("{}_e{}", run.id, event.number), Role::Agent, parts)))
+            working(Some(message(
+                run,
+                format!("{}_e{}", run.id, event.number),
+                Role::Agent,
+                parts,
+            )))
         }
     }
 }

@@ -2,7 +2,10 @@
 
 use retinue_proto::{
     Failure,
-    api::{Approval, ApprovalKind, Error, Event, FinishReason, Message, Role, Run, Subagent, Task, Usage, event::Kind},
+    api::{
+        Approval, ApprovalKind, Error, Event, FinishReason, Message, Role, Run, Subagent, Task,
+        Usage, event::Kind,
+    },
 };
 use serde_json::{Value, json};
 
@@ -10,19 +13,27 @@ use serde_json::{Value, json};
 pub(super) fn event(event: &Event) -> Option<Value> {
     let call = |kind, id, name| json!({ "type": kind, "toolCallId": id, "toolName": name });
     let body = match event.kind.as_ref()? {
-        Kind::StepStart(start) => json!({ "type": "step.start", "step": start.step, "agentName": start.agent }),
+        Kind::StepStart(start) => {
+            json!({ "type": "step.start", "step": start.step, "agentName": start.agent })
+        }
         Kind::TextDelta(delta) => json!({ "type": "text.delta", "text": delta.text }),
         Kind::ReasoningDelta(delta) => json!({ "type": "reasoning.delta", "text": delta.text }),
         Kind::TextDone(done) => json!({ "type": "text.done", "text": done.text }),
-        Kind::ToolStart(start) => {
-            with(call("tool.start", &start.tool_call_id, &start.tool_name), "args", Some(parsed(&start.arguments_json)))
-        }
-        Kind::ToolDone(done) => {
-            with(call("tool.done", &done.tool_call_id, &done.tool_name), "result", Some(done.result.as_str()))
-        }
-        Kind::ToolError(failed) => {
-            with(call("tool.error", &failed.tool_call_id, &failed.tool_name), "error", failed.error.as_ref().map(error))
-        }
+        Kind::ToolStart(start) => with(
+            call("tool.start", &start.tool_call_id, &start.tool_name),
+            "args",
+            Some(parsed(&start.arguments_json)),
+        ),
+        Kind::ToolDone(done) => with(
+            call("tool.done", &done.tool_call_id, &done.tool_name),
+            "result",
+            Some(done.result.as_str()),
+        ),
+        Kind::ToolError(failed) => with(
+            call("tool.error", &failed.tool_call_id, &failed.tool_name),
+            "error",
+            failed.error.as_ref().map(error),
+        ),
         Kind::ApprovalRequested(approval) => approval_requested(approval),
         Kind::ApprovalDecided(approval) => {
             let decision = approval.decision.clone().unwrap_or_default();
@@ -45,7 +56,9 @@ pub(super) fn event(event: &Event) -> Option<Value> {
             json!({ "type": "context.compacted", "prunedResults": compacted.pruned_results, "summary": compacted.summary })
         }
         Kind::Error(cause) => json!({ "type": "error", "error": error(cause) }),
-        Kind::RunStart(_) | Kind::RunDone(_) | Kind::TaskStart(_) | Kind::TaskDone(_) => return None,
+        Kind::RunStart(_) | Kind::RunDone(_) | Kind::TaskStart(_) | Kind::TaskDone(_) => {
+            return None;
+        }
     };
     Some(with(
         with(body, "subagent", event.subagent.as_ref().map(subagent)),
@@ -54,16 +67,28 @@ pub(super) fn event(event: &Event) -> Option<Value> {
     ))
 }
 
-/// The last frames of a response. Clients decide the last approval that they read, so the first comes last.
+/// The last frames of a response. Clients decide the last approval that they read, so the first
+/// comes last.
 pub(super) fn ending(end: Result<Run, Failure>) -> Vec<Value> {
     let run = match end {
         Ok(run) => run,
         Err(failure) => {
-            let failed = Run { finish_reason: FinishReason::Error.into(), ..Run::default() };
-            return vec![json!({ "type": "error", "error": error(&failure.into()) }), run_done(&failed)];
+            let failed = Run {
+                finish_reason: FinishReason::Error.into(),
+                ..Run::default()
+            };
+            return vec![
+                json!({ "type": "error", "error": error(&failure.into()) }),
+                run_done(&failed),
+            ];
         }
     };
-    run.pending_approvals.iter().rev().map(approval_requested).chain([run_done(&run)]).collect()
+    run.pending_approvals
+        .iter()
+        .rev()
+        .map(approval_requested)
+        .chain([run_done(&run)])
+        .collect()
 }
 
 fn run_done(run: &Run) -> Value {
@@ -77,8 +102,16 @@ fn run_done(run: &Run) -> Value {
         "usage": usage,
     });
     let tasks = Some(&run.background_tasks).filter(|tasks| !tasks.is_empty());
-    let body = with(body, "backgroundTasks", tasks.map(|tasks| tasks.iter().map(task).collect::<Value>()));
-    with(with(body, "object", run.object_json.as_deref().map(parsed)), "error", run.error.as_ref().map(error))
+    let body = with(
+        body,
+        "backgroundTasks",
+        tasks.map(|tasks| tasks.iter().map(task).collect::<Value>()),
+    );
+    with(
+        with(body, "object", run.object_json.as_deref().map(parsed)),
+        "error",
+        run.error.as_ref().map(error),
+    )
 }
 
 pub(crate) fn approval_requested(approval: &Approval) -> Value {
@@ -90,13 +123,26 @@ pub(crate) fn approval_requested(approval: &Approval) -> Value {
         "args": parsed(&approval.arguments_json),
         "requestedBy": approval.requested_by,
     });
-    let body = with(body, "roles", Some(approval.roles.clone()).filter(|roles| !roles.is_empty()));
+    let body = with(
+        body,
+        "roles",
+        Some(approval.roles.clone()).filter(|roles| !roles.is_empty()),
+    );
     let question = approval.question.as_ref().map(|question| {
         let body = json!({ "text": question.text, "allowFreeText": question.allow_free_text });
-        with(body, "options", Some(question.options.clone()).filter(|options| !options.is_empty()))
+        with(
+            body,
+            "options",
+            Some(question.options.clone()).filter(|options| !options.is_empty()),
+        )
     });
-    let body =
-        with(body, "kind", Some(approval.kind()).filter(|kind| *kind != ApprovalKind::Tool).map(ApprovalKind::word));
+    let body = with(
+        body,
+        "kind",
+        Some(approval.kind())
+            .filter(|kind| *kind != ApprovalKind::Tool)
+            .map(ApprovalKind::word),
+    );
     with(
         with(body, "question", question),
         "subagentPath",
@@ -110,16 +156,30 @@ pub(super) fn message(message: &Message) -> Value {
         Role::Tool => "tool",
         _ => "user",
     };
-    let calls = message
-        .tool_calls
-        .iter()
-        .map(|call| json!({ "id": call.id, "name": call.name, "args": parsed(&call.arguments_json) }));
-    let handoff = message.metadata.as_ref().and_then(|metadata| metadata.handoff.as_ref());
+    let calls = message.tool_calls.iter().map(
+        |call| json!({ "id": call.id, "name": call.name, "args": parsed(&call.arguments_json) }),
+    );
+    let handoff = message
+        .metadata
+        .as_ref()
+        .and_then(|metadata| metadata.handoff.as_ref());
     let body = json!({ "role": role, "content": message.content });
-    let body = with(body, "toolCalls", (!message.tool_calls.is_empty()).then(|| calls.collect::<Value>()));
-    let body = with(body, "toolCallId", Some(message.tool_call_id.as_str()).filter(|id| !id.is_empty()));
+    let body = with(
+        body,
+        "toolCalls",
+        (!message.tool_calls.is_empty()).then(|| calls.collect::<Value>()),
+    );
+    let body = with(
+        body,
+        "toolCallId",
+        Some(message.tool_call_id.as_str()).filter(|id| !id.is_empty()),
+    );
     let body = with(body, "isError", message.is_error.then_some(true));
-    with(body, "metadata", handoff.map(|handoff| json!({ "handoff": { "from": handoff.from, "to": handoff.to } })))
+    with(
+        body,
+        "metadata",
+        handoff.map(|handoff| json!({ "handoff": { "from": handoff.from, "to": handoff.to } })),
+    )
 }
 
 /// Figures that are not known are `null`.
@@ -133,8 +193,15 @@ fn usage(figures: &Usage) -> Value {
         "modelCalls": figures.model_calls,
         "costUsd": figures.cost_usd,
     });
-    let by_model = figures.by_model.iter().map(|(model, figures)| (model.clone(), usage(figures)));
-    let body = with(body, "byModel", (!figures.by_model.is_empty()).then(|| by_model.collect::<Value>()));
+    let by_model = figures
+        .by_model
+        .iter()
+        .map(|(model, figures)| (model.clone(), usage(figures)));
+    let body = with(
+        body,
+        "byModel",
+        (!figures.by_model.is_empty()).then(|| by_model.collect::<Value>()),
+    );
     with(body, "delegated", figures.delegated.as_deref().map(usage))
 }
 
@@ -151,7 +218,11 @@ fn subagent(place: &Subagent) -> Value {
 
 fn task(task: &Task) -> Value {
     let body = json!({ "taskId": task.task_id, "agent": task.agent, "status": task.status().word(), "elapsedMs": task.elapsed_ms });
-    with(body, "error", task.error.as_ref().map(|error| error.message.as_str()))
+    with(
+        body,
+        "error",
+        task.error.as_ref().map(|error| error.message.as_str()),
+    )
 }
 
 fn error(error: &Error) -> Value {

@@ -15,7 +15,8 @@ use serde_json::{Value, json};
 use super::frames;
 use crate::{Gateway, identity::Identity, watch::Events, web};
 
-/// Cancels the caller's own run when its response is dropped before the end, unless the gateway itself is going away.
+/// Cancels the caller's own run when its response is dropped before the end, unless the gateway
+/// itself is going away.
 pub(super) struct Ownership {
     gateway: Gateway,
     identity: Arc<Identity>,
@@ -25,18 +26,29 @@ pub(super) struct Ownership {
 
 impl Ownership {
     pub fn new(gateway: &Gateway, identity: Arc<Identity>, run_id: &str) -> Self {
-        Self { gateway: gateway.clone(), identity, run_id: run_id.to_owned(), released: false }
+        Self {
+            gateway: gateway.clone(),
+            identity,
+            run_id: run_id.to_owned(),
+            released: false,
+        }
     }
 
     fn release(&mut self) {
         self.released = true;
     }
 
-    /// The run, if it is paused now. An outage of the store is waited out, as the stream of events does.
+    /// The run, if it is paused now. An outage of the store is waited out, as the stream of events
+    /// does.
     async fn paused_run(&self) -> Result<Option<Run>, Failure> {
         loop {
-            match self.gateway.read_run(&self.identity.reader(), &self.run_id, false).await {
-                Err(failure) if failure.is_transient() && !self.gateway.0.closing.is_cancelled() => {}
+            match self
+                .gateway
+                .read_run(&self.identity.reader(), &self.run_id, false)
+                .await
+            {
+                Err(failure)
+                    if failure.is_transient() && !self.gateway.0.closing.is_cancelled() => {}
                 outcome => return Ok(Some(outcome?).filter(|run| run.state() == RunState::Paused)),
             }
         }
@@ -49,7 +61,11 @@ impl Drop for Ownership {
             let gateway = self.gateway.clone();
             let identity = self.identity.clone();
             let run_id = self.run_id.clone();
-            tokio::spawn(async move { gateway.abort(identity.tenant(), identity.principal(), &run_id).await });
+            tokio::spawn(async move {
+                gateway
+                    .abort(identity.tenant(), identity.principal(), &run_id)
+                    .await
+            });
         }
     }
 }
@@ -61,7 +77,8 @@ struct Framer {
 
 impl Framer {
     fn frame(&mut self, mut body: Value) -> sse::Event {
-        (body["v"], body["runId"], body["seq"]) = (1.into(), self.run_id.as_str().into(), self.sent.into());
+        (body["v"], body["runId"], body["seq"]) =
+            (1.into(), self.run_id.as_str().into(), self.sent.into());
         if body.get("timestamp").is_none() {
             body["timestamp"] = time::timestamp(time::now()).to_string().into();
         }
@@ -71,7 +88,11 @@ impl Framer {
 }
 
 /// `after_decision` says that the run may still be paused, for another approval.
-pub(super) fn respond(mut ownership: Ownership, mut events: Events, after_decision: bool) -> Response {
+pub(super) fn respond(
+    mut ownership: Ownership,
+    mut events: Events,
+    after_decision: bool,
+) -> Response {
     web::event_stream(stream! {
         let mut framer = Framer { run_id: ownership.run_id.clone(), sent: 0 };
         yield framer.frame(json!({ "type": "run.start" }));

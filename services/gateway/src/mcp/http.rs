@@ -25,11 +25,12 @@ use crate::{identity::Identity, web};
 
 pub(crate) const PATH: &str = "/mcp";
 
-/// Before 2026-07-28, a client cancels by a request of its own. The session that it names is only a label, which
-/// makes that request's run findable from any gateway.
+/// Before 2026-07-28, a client cancels by a request of its own. The session that it names is only a
+/// label, which makes that request's run findable from any gateway.
 const SESSION: &str = "mcp-session-id";
 
-/// The calls that wait at this gateway, by their labels. One that started no run can be found only here.
+/// The calls that wait at this gateway, by their labels. One that started no run can be found only
+/// here.
 static WAITING: Mutex<BTreeMap<String, CancellationToken>> = Mutex::new(BTreeMap::new());
 
 pub(super) struct Waiting<'a>(&'a str);
@@ -52,18 +53,36 @@ impl Drop for Waiting<'_> {
 pub(crate) async fn handle(api: Api, request: Request) -> Result<Response, Failure> {
     let identity = Identity::of(request.extensions(), &[Scope::Run])?;
     let (parts, body) = request.into_parts();
-    let body =
-        if parts.method == Method::POST { web::json_body(&parts.headers, body).await? } else { Default::default() };
+    let body = if parts.method == Method::POST {
+        web::json_body(&parts.headers, body).await?
+    } else {
+        Default::default()
+    };
     let message: Value = serde_json::from_slice(&body).unwrap_or_default();
-    let session = parts.headers.get(SESSION).and_then(|value| value.to_str().ok());
+    let session = parts
+        .headers
+        .get(SESSION)
+        .and_then(|value| value.to_str().ok());
     let request_id = |id: &Value| session.map(|session| format!("{session}:{id}"));
-    let label = |request_id: &String| format!("{} {} {request_id}", identity.tenant(), identity.principal());
+    let label = |request_id: &String| {
+        format!(
+            "{} {} {request_id}",
+            identity.tenant(),
+            identity.principal()
+        )
+    };
 
     if message["method"] == "notifications/cancelled"
         && let Some(request_id) = request_id(&message["params"]["requestId"])
     {
-        lock(&WAITING).get(&label(&request_id)).inspect(|call| call.cancel());
-        let own = ListRunsRequest { request_id, principal: identity.principal(), ..Default::default() };
+        lock(&WAITING)
+            .get(&label(&request_id))
+            .inspect(|call| call.cancel());
+        let own = ListRunsRequest {
+            request_id,
+            principal: identity.principal(),
+            ..Default::default()
+        };
         for run in call(api.runs().list_runs(own)).await?.runs {
             call(api.runs().cancel_run(CancelRunRequest { run_id: run.id })).await?;
         }
@@ -79,11 +98,18 @@ pub(crate) async fn handle(api: Api, request: Request) -> Result<Response, Failu
         .with_legacy_session_mode(false)
         .disable_allowed_hosts()
         .with_max_request_body_bytes(usize::MAX);
-    let service =
-        StreamableHttpService::new(move || Ok(server.clone()), Arc::new(NeverSessionManager::default()), config);
-    let mut response = service.handle(Request::from_parts(parts, Body::from(body))).await.map(Body::new);
-    if let Some(label) =
-        HeaderValue::try_from(ids::new_session("mcp")).ok().filter(|_| message["method"] == "initialize")
+    let service = StreamableHttpService::new(
+        move || Ok(server.clone()),
+        Arc::new(NeverSessionManager::default()),
+        config,
+    );
+    let mut response = service
+        .handle(Request::from_parts(parts, Body::from(body)))
+        .await
+        .map(Body::new);
+    if let Some(label) = HeaderValue::try_from(ids::new_session("mcp"))
+        .ok()
+        .filter(|_| message["method"] == "initialize")
     {
         response.headers_mut().insert(SESSION, label);
     }

@@ -14,45 +14,90 @@ use super::{
 
 /// What the `record` column holds.
 pub(super) fn record_of(stored: &StoredApproval) -> StoredApproval {
-    StoredApproval { approval: stored.approval.as_ref().map(Approval::without_content), ..StoredApproval::default() }
+    StoredApproval {
+        approval: stored.approval.as_ref().map(Approval::without_content),
+        ..StoredApproval::default()
+    }
 }
 
 impl Database {
     pub async fn approval(&self, tenant: &str, id: &str) -> Result<Option<StoredApproval>, Error> {
         let sql = "SELECT id, data FROM approvals WHERE tenant || '' = $1 AND id = $2";
         let decode = |(id, data): KeyedRow| {
-            StoredApproval::from_row(&data).ok_or_else(|| Error::Unreadable(format!("approval {id}")))
+            StoredApproval::from_row(&data)
+                .ok_or_else(|| Error::Unreadable(format!("approval {id}")))
         };
-        self.read(sql, &[Text(tenant), Text(id)]).await?.pop().map(decode).transpose()
+        self.read(sql, &[Text(tenant), Text(id)])
+            .await?
+            .pop()
+            .map(decode)
+            .transpose()
     }
 
     /// In the order of their runs.
-    pub async fn approvals(&self, tenant: &str, filter: &ListApprovalsRequest) -> Result<Page<Approval>, Error> {
+    pub async fn approvals(
+        &self,
+        tenant: &str,
+        filter: &ListApprovalsRequest,
+    ) -> Result<Page<Approval>, Error> {
         let size = page::size(filter.page_size);
-        let ordered = if filter.newest_first { newest_first } else { oldest_first };
-        let from = if filter.newest_first && filter.page_token.is_empty() { "~" } else { &filter.page_token };
+        let ordered = if filter.newest_first {
+            newest_first
+        } else {
+            oldest_first
+        };
+        let from = if filter.newest_first && filter.page_token.is_empty() {
+            "~"
+        } else {
+            &filter.page_token
+        };
         let mut params = Params(vec![Text(tenant), Text(from), Int(size as i64 + 1)]);
-        let pending = if filter.include_settled { "" } else { "pending AND" };
-        let rest = match (params.bind_given(&filter.run_id), params.bind_given(&filter.requested_by)) {
+        let pending = if filter.include_settled {
+            ""
+        } else {
+            "pending AND"
+        };
+        let rest = match (
+            params.bind_given(&filter.run_id),
+            params.bind_given(&filter.requested_by),
+        ) {
             (None, None) => ordered("tenant", "$1"),
-            (None, Some(requester)) => format!("tenant = $1 AND {}", ordered("requester", &requester)),
+            (None, Some(requester)) => {
+                format!("tenant = $1 AND {}", ordered("requester", &requester))
+            }
             (Some(run), None) => format!("tenant || '' = $1 AND {}", ordered("run_id", &run)),
             (Some(run), Some(requester)) => {
-                format!("tenant || '' = $1 AND requester || '' = {requester} AND {}", ordered("run_id", &run))
+                format!(
+                    "tenant || '' = $1 AND requester || '' = {requester} AND {}",
+                    ordered("run_id", &run)
+                )
             }
         };
         let sql = format!("SELECT id, data FROM approvals WHERE {pending} {rest} LIMIT $3");
         let rows = self.page(&sql, &params.0, size).await?;
-        Ok(Page { items: readable(rows.items), next: rows.next })
+        Ok(Page {
+            items: readable(rows.items),
+            next: rows.next,
+        })
     }
 
     /// All of a run's approvals, without their content.
     pub async fn approval_records(&self, run_id: &str) -> Result<Vec<Approval>, Error> {
-        Ok(readable(self.read("SELECT id, record FROM approvals WHERE run_id = $1", &[Text(run_id)]).await?))
+        Ok(readable(
+            self.read(
+                "SELECT id, record FROM approvals WHERE run_id = $1",
+                &[Text(run_id)],
+            )
+            .await?,
+        ))
     }
 
     pub async fn pending_approvals(&self) -> Result<i64, Error> {
-        Ok(self.read("SELECT count(*) FROM approvals WHERE pending", &[]).await?.pop().map_or(0, |(count,)| count))
+        Ok(self
+            .read("SELECT count(*) FROM approvals WHERE pending", &[])
+            .await?
+            .pop()
+            .map_or(0, |(count,)| count))
     }
 }
 

@@ -10,8 +10,8 @@ use serde::Serialize;
 use super::{CLAIM_DEADLINE_MS, approvals::record_of};
 use crate::ledger::{Changes, Ledger, queue_of};
 
-/// Each table is a JSON array of rows, and all rows' messages share one buffer. Both databases can unpack that
-/// in a fixed statement, whatever the size of the batch.
+/// Each table is a JSON array of rows, and all rows' messages share one buffer. Both databases can
+/// unpack that in a fixed statement, whatever the size of the batch.
 #[derive(Default)]
 pub(crate) struct Batch {
     runs: Table,
@@ -35,7 +35,8 @@ impl Table {
     }
 
     fn finish(mut self) -> String {
-        self.0.extend_from_slice(if self.0.is_empty() { b"[]" } else { b"]" });
+        self.0
+            .extend_from_slice(if self.0.is_empty() { b"[]" } else { b"]" });
         String::from_utf8(self.0).expect("JSON is UTF-8")
     }
 }
@@ -46,7 +47,12 @@ impl Batch {
     }
 
     pub(super) fn rows(&self) -> u64 {
-        self.runs.1 + self.tasks.1 + self.removed_tasks.1 + self.log.1 + self.approvals.1 + self.deliveries.1
+        self.runs.1
+            + self.tasks.1
+            + self.removed_tasks.1
+            + self.log.1
+            + self.approvals.1
+            + self.deliveries.1
     }
 
     pub(super) fn has_approvals_or_deliveries(&self) -> bool {
@@ -54,10 +60,17 @@ impl Batch {
     }
 
     pub fn add(&mut self, ledger: &Ledger, changes: &Changes) {
-        let (id, tenant, run, context) = (ledger.id(), ledger.tenant(), ledger.stored(), ledger.context());
-        let [session, previous, request] = [&context.session_id, &run.previous_id, &context.request_id].map(non_empty);
+        let (id, tenant, run, context) = (
+            ledger.id(),
+            ledger.tenant(),
+            ledger.stored(),
+            ledger.context(),
+        );
+        let [session, previous, request] =
+            [&context.session_id, &run.previous_id, &context.request_id].map(non_empty);
         let (at, size) = self.store(run);
-        let (version, state, waiting, wake_at) = (run.version, run.state, run.waiting, ledger.wake_at());
+        let (version, state, waiting, wake_at) =
+            (run.version, run.state, run.waiting, ledger.wake_at());
         self.runs.push((
             id,
             version,
@@ -81,7 +94,11 @@ impl Batch {
                 self.removed_tasks.push((id, number));
                 continue;
             };
-            let patience = if task.stage() == Stage::Claimed { i64::from(task.lease_ms) } else { CLAIM_DEADLINE_MS };
+            let patience = if task.stage() == Stage::Claimed {
+                i64::from(task.lease_ms)
+            } else {
+                CLAIM_DEADLINE_MS
+            };
             let (at, size) = self.store(task);
             self.tasks.push((
                 id,
@@ -96,10 +113,20 @@ impl Batch {
         }
         for row in &changes.log {
             let (at, size) = self.store(&row.record);
-            self.log.push((id, &row.conversation, row.position, row.last_event, at, size));
+            self.log.push((
+                id,
+                &row.conversation,
+                row.position,
+                row.last_event,
+                at,
+                size,
+            ));
         }
         for (approval_id, stored) in &changes.approvals {
-            let pending = stored.approval.as_ref().is_some_and(|approval| approval.state() == ApprovalState::Pending);
+            let pending = stored
+                .approval
+                .as_ref()
+                .is_some_and(|approval| approval.state() == ApprovalState::Pending);
             let (record_at, record_size) = self.store(&record_of(stored));
             let (at, size) = self.store(stored);
             self.approvals.push((
@@ -115,21 +142,35 @@ impl Batch {
             ));
         }
         for delivery in &changes.deliveries {
-            let destination = if delivery.webhook.is_empty() { Destination::Collector } else { Destination::Webhook };
+            let destination = if delivery.webhook.is_empty() {
+                Destination::Collector
+            } else {
+                Destination::Webhook
+            };
             let (at, size) = self.store(delivery);
-            self.deliveries.push((id, &delivery.id, i32::from(destination), at, size));
+            self.deliveries
+                .push((id, &delivery.id, i32::from(destination), at, size));
         }
     }
 
     /// Returns where the message starts, counting from 1 as SQL does, and its length.
     fn store(&mut self, message: &impl Message) -> (usize, usize) {
         let start = self.messages.len();
-        message.encode(&mut self.messages).expect("a vector grows as needed");
+        message
+            .encode(&mut self.messages)
+            .expect("a vector grows as needed");
         (start + 1, self.messages.len() - start)
     }
 
     pub(super) fn finish(self) -> ([String; 6], Vec<u8>) {
-        let tables = [self.runs, self.tasks, self.removed_tasks, self.log, self.approvals, self.deliveries];
+        let tables = [
+            self.runs,
+            self.tasks,
+            self.removed_tasks,
+            self.log,
+            self.approvals,
+            self.deliveries,
+        ];
         (tables.map(Table::finish), self.messages)
     }
 }

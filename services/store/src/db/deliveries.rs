@@ -25,7 +25,11 @@ impl Database {
              RETURNING id, data",
             among.and("run_id")
         );
-        let params = among.with(&[Int(i32::from(to).into()), Int(limit.into()), Int(lease_ms.into())]);
+        let params = among.with(&[
+            Int(i32::from(to).into()),
+            Int(limit.into()),
+            Int(lease_ms.into()),
+        ]);
         let mut deliveries = Vec::new();
         for (id, data) in self.change::<KeyedRow>(&sql, &params).await? {
             match Delivery::decode(&*data) {
@@ -40,11 +44,18 @@ impl Database {
     }
 
     pub async fn delete_deliveries(&self, ids: &[String]) -> Result<(), Error> {
-        self.change::<()>("DELETE FROM deliveries WHERE id {in_list}", &[Text(&json!(ids).to_string())]).await.map(drop)
+        self.change::<()>(
+            "DELETE FROM deliveries WHERE id {in_list}",
+            &[Text(&json!(ids).to_string())],
+        )
+        .await
+        .map(drop)
     }
 
     pub async fn put_off_deliveries(&self, ids: &[String], wait_ms: u32) -> Result<(), Error> {
         let sql = "UPDATE deliveries SET due_at = {now} + $2 WHERE id {in_list}";
-        self.change::<()>(sql, &[Text(&json!(ids).to_string()), Int(wait_ms.into())]).await.map(drop)
+        self.change::<()>(sql, &[Text(&json!(ids).to_string()), Int(wait_ms.into())])
+            .await
+            .map(drop)
     }
 }

@@ -1,8 +1,9 @@
 //! Deleting runs and sessions.
 //!
-//! Two things outlast a run. Its approvals stay as records without content. And while a webhook or its trace has yet
-//! to go out, its row waits in `erased_runs`, where only they can find it; for a trace its log waits too.
-//! Once only a trace without content is left, both are cut down to their outline.
+//! Two things outlast a run. Its approvals stay as records without content. And while a webhook or
+//! its trace has yet to go out, its row waits in `erased_runs`, where only they can find it; for a
+//! trace its log waits too. Once only a trace without content is left, both are cut down to their
+//! outline.
 
 use prost::Message;
 use retinue_proto::{
@@ -18,10 +19,12 @@ use super::{
     rows::{CHUNK, KeyedRow, Page, Stored},
 };
 
-/// Deliveries have no index by run. The ids of those that tell of a run's end are the run's, `_`, and a webhook's
-/// name or, for its trace, nothing.
+/// Deliveries have no index by run. The ids of those that tell of a run's end are the run's, `_`,
+/// and a webhook's name or, for its trace, nothing.
 fn has_unsent_delivery(run_id: &str) -> String {
-    format!("EXISTS (SELECT 1 FROM deliveries WHERE deliveries.id > {run_id} AND deliveries.id < {run_id} || '~')")
+    format!(
+        "EXISTS (SELECT 1 FROM deliveries WHERE deliveries.id > {run_id} AND deliveries.id < {run_id} || '~')"
+    )
 }
 
 fn has_unsent_webhook(run_id: &str) -> String {
@@ -43,30 +46,47 @@ fn erase(condition: &str) -> Vec<String> {
             "INSERT INTO erased_runs (id, data) SELECT id, data {runs} AND {} ON CONFLICT DO NOTHING",
             has_unsent_delivery("runs.id")
         ),
-        format!("DELETE FROM log WHERE run_id IN (SELECT id {runs} AND NOT {})", has_unsent_trace("runs.id")),
+        format!(
+            "DELETE FROM log WHERE run_id IN (SELECT id {runs} AND NOT {})",
+            has_unsent_trace("runs.id")
+        ),
         format!("UPDATE approvals SET data = record WHERE run_id IN (SELECT id {runs})"),
         format!("DELETE {runs}"),
     ]
 }
 
 impl Database {
-    /// Refused if a later run has joined the session meanwhile. Does nothing if its last run is gone, since a
-    /// session of that name is then a new one.
-    pub async fn erase_session(&self, session: SessionKey<'_>, last_run_id: &str) -> Result<(), Error> {
+    /// Refused if a later run has joined the session meanwhile. Does nothing if its last run is
+    /// gone, since a session of that name is then a new one.
+    pub async fn erase_session(
+        &self,
+        session: SessionKey<'_>,
+        last_run_id: &str,
+    ) -> Result<(), Error> {
         let last_turn = "(SELECT session_turn FROM runs WHERE id = $4)";
         let mut statements = vec![format!(
             "DELETE FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $5 AND {last_turn} > 0"
         )];
-        let runs = format!("tenant = $1 AND session_owner = $2 AND session_id = $3 AND session_turn <= {last_turn}");
+        let runs = format!(
+            "tenant = $1 AND session_owner = $2 AND session_id = $3 AND session_turn <= {last_turn}"
+        );
         statements.extend(erase(&runs));
         let shelf = Shelf::owner_of_session(session.id);
-        let params = [session.tenant, session.owner, session.id, last_run_id, &shelf].map(Text);
+        let params = [
+            session.tenant,
+            session.owner,
+            session.id,
+            last_run_id,
+            &shelf,
+        ]
+        .map(Text);
         self.change_together(&statements, &params).await
     }
 
     /// Only for finished runs that have no session.
     pub async fn erase_runs(&self, run_ids: &[&str]) -> Result<(), Error> {
-        self.change_together(&erase("id {in_list}"), &[Text(&json!(run_ids).to_string())]).await
+        self.change_together(&erase("id {in_list}"), &[Text(&json!(run_ids).to_string())])
+            .await
     }
 
     /// Deletes what was kept of erased runs and no delivery needs. Returns whether there was any.
@@ -97,7 +117,10 @@ impl Database {
                         let sql = "UPDATE erased_runs SET reduced = true WHERE id = $1";
                         self.change::<()>(sql, &[Text(&run_id)]).await?;
                     }
-                    run => self.reduce_to_outline(&run_id, run.unwrap_or_default()).await?,
+                    run => {
+                        self.reduce_to_outline(&run_id, run.unwrap_or_default())
+                            .await?
+                    }
                 }
             }
         }
@@ -105,15 +128,25 @@ impl Database {
 
     /// One record takes the place of the run's log.
     async fn reduce_to_outline(&self, run_id: &str, run: StoredRun) -> Result<(), Error> {
-        let mut outline = Record { first_event: 1, ..Record::default() };
+        let mut outline = Record {
+            first_event: 1,
+            ..Record::default()
+        };
         loop {
-            let records = match self.records_of_run(run_id, outline.notices.len() as u32).await {
+            let records = match self
+                .records_of_run(run_id, outline.notices.len() as u32)
+                .await
+            {
                 Err(Error::Unreadable(_)) => break,
                 records => records?,
             };
             let known = outline.notices.len();
             let events = records.iter().flat_map(|record| record.events(run_id));
-            outline.notices.extend(events.filter(|event| event.number as usize > known).map(Event::outline));
+            outline.notices.extend(
+                events
+                    .filter(|event| event.number as usize > known)
+                    .map(Event::outline),
+            );
             if outline.notices.len() == known {
                 break;
             }
@@ -125,8 +158,14 @@ impl Database {
              SELECT id, 0, id, $3, $4 FROM erased_runs WHERE id = $1",
         ];
         let run = run.outline().encode_to_vec();
-        let params = [Text(run_id), Bytes(&run), Int(outline.notices.len() as i64), Bytes(&outline.encode_to_vec())];
-        self.change_together(&statements.map(str::to_owned), &params).await
+        let params = [
+            Text(run_id),
+            Bytes(&run),
+            Int(outline.notices.len() as i64),
+            Bytes(&outline.encode_to_vec()),
+        ];
+        self.change_together(&statements.map(str::to_owned), &params)
+            .await
     }
 
     async fn delete_delivered_runs(&self) -> Result<bool, Error> {
@@ -148,18 +187,30 @@ impl Database {
             }
             found_any = true;
             let run_ids: Vec<_> = rows.into_iter().map(|(id,)| id).collect();
-            self.change_together(&statements, &[Text(&json!(run_ids).to_string())]).await?;
+            self.change_together(&statements, &[Text(&json!(run_ids).to_string())])
+                .await?;
         }
     }
 
-    /// Finished runs with ids in a range, oldest first, leaving out those that a later run of their session follows.
-    pub async fn last_finished_runs(&self, after: &str, before: &str, size: usize) -> Result<Page<StoredRun>, Error> {
+    /// Finished runs with ids in a range, oldest first, leaving out those that a later run of their
+    /// session follows.
+    pub async fn last_finished_runs(
+        &self,
+        after: &str,
+        before: &str,
+        size: usize,
+    ) -> Result<Page<StoredRun>, Error> {
         let sql = "
             SELECT id, data FROM runs
             WHERE id > $1 AND id < $2 AND state = 4 AND NOT waiting
               AND NOT EXISTS (SELECT 1 FROM runs later WHERE later.previous_id = runs.id)
             ORDER BY id LIMIT $3";
-        self.page_of_runs(sql, &[Text(after), Text(before), Int(size as i64 + 1)], size).await
+        self.page_of_runs(
+            sql,
+            &[Text(after), Text(before), Int(size as i64 + 1)],
+            size,
+        )
+        .await
     }
 
     /// Gives up on the webhooks and traces of deleted runs whose ids come before `before`.
@@ -169,17 +220,24 @@ impl Database {
         self.purge_erased_runs().await.map(drop)
     }
 
-    /// Deletes some of the records of deleted runs' approvals whose ids come before `before`. Returns how many.
+    /// Deletes some of the records of deleted runs' approvals whose ids come before `before`.
+    /// Returns how many.
     pub async fn erase_decisions(&self, before: &str) -> Result<usize, Error> {
         let sql = "
             DELETE FROM approvals WHERE id IN (
                 SELECT id FROM approvals WHERE id < $1 AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.id = run_id)
                 ORDER BY id LIMIT $2)
             RETURNING id";
-        Ok(self.change::<(String,)>(sql, &[Text(before), Int(CHUNK)]).await?.len())
+        Ok(self
+            .change::<(String,)>(sql, &[Text(before), Int(CHUNK)])
+            .await?
+            .len())
     }
 }
 
 fn has_content(run: &StoredRun) -> bool {
-    run.context.as_ref().and_then(|context| context.trace.as_ref()).is_some_and(|trace| trace.has_content)
+    run.context
+        .as_ref()
+        .and_then(|context| context.trace.as_ref())
+        .is_some_and(|trace| trace.has_content)
 }

@@ -26,7 +26,8 @@ pub(crate) enum RowState {
     Sound,
     /// One could not be read. The ledger has failed the run, and that has yet to be written.
     Damaged,
-    /// A newer Retinue wrote one. This one may read the run, but writing it would drop the fields that it lacks.
+    /// A newer Retinue wrote one. This one may read the run, but writing it would drop the fields
+    /// that it lacks.
     Newer,
 }
 
@@ -63,7 +64,8 @@ impl Parts {
         let message = T::from_row(data);
         let state = match &message {
             None => RowState::Damaged,
-            // Every version encodes a field in the same way, so only unknown ones can account for a difference.
+            // Every version encodes a field in the same way, so only unknown ones can account for a
+            // difference.
             Some(message) if message.encoded_len() != data.len() => RowState::Newer,
             Some(_) => RowState::Sound,
         };
@@ -71,20 +73,31 @@ impl Parts {
         message
     }
 
-    /// A task or approval that cannot be read gets a stand-in, through which the ledger replaces its row.
+    /// A task or approval that cannot be read gets a stand-in, through which the ledger replaces
+    /// its row.
     fn add(&mut self, table: &str, key: String, number: i64, data: &[u8]) {
         match table {
             "run" => self.run = Some(self.decode(data)),
             "task" => {
                 let task = self.decode(data);
-                self.tasks.push(task.unwrap_or(StoredTask { number: number as u32, ..StoredTask::default() }));
+                self.tasks.push(task.unwrap_or(StoredTask {
+                    number: number as u32,
+                    ..StoredTask::default()
+                }));
             }
             _ => {
                 let stand_in = || {
                     let run_id = ids::run_of_approval(&key).unwrap_or_default();
-                    let approval =
-                        Approval { id: key, run_id, state: ApprovalState::Pending.into(), ..Approval::default() };
-                    StoredApproval { approval: Some(approval), ..StoredApproval::default() }
+                    let approval = Approval {
+                        id: key,
+                        run_id,
+                        state: ApprovalState::Pending.into(),
+                        ..Approval::default()
+                    };
+                    StoredApproval {
+                        approval: Some(approval),
+                        ..StoredApproval::default()
+                    }
                 };
                 let approval = self.decode(data).unwrap_or_else(stand_in);
                 self.approvals.push(approval);
@@ -104,7 +117,9 @@ impl Database {
             self.read(sql, &[Text(&json!(run_ids).to_string())]).await?;
         let mut runs: HashMap<String, Parts> = HashMap::new();
         for (table, run_id, key, number, data) in rows {
-            runs.entry(run_id).or_default().add(&table, key, number, &data);
+            runs.entry(run_id)
+                .or_default()
+                .add(&table, key, number, &data);
         }
         let mut loaded = Vec::new();
         for (run_id, parts) in runs {
@@ -113,7 +128,11 @@ impl Database {
                 found => found.flatten(),
             };
             let Some(run) = run else { continue };
-            let rows = if run.format > FORMAT { RowState::Newer } else { parts.state };
+            let rows = if run.format > FORMAT {
+                RowState::Newer
+            } else {
+                parts.state
+            };
             let mut ledger = Ledger::restore(run, parts.tasks, parts.approvals);
             if rows == RowState::Damaged {
                 tracing::error!(run_id, "failing a run whose stored data is damaged");
@@ -127,7 +146,8 @@ impl Database {
         Ok(loaded)
     }
 
-    /// As much of a run as its other columns and the log tell, which is enough for its session to go on.
+    /// As much of a run as its other columns and the log tell, which is enough for its session to
+    /// go on.
     async fn salvage_run(&self, run_id: &str) -> Result<Option<StoredRun>, Error> {
         let sql = "
                         SELECT tenant, coalesce(owner, '') AS owner, coalesce(session_owner, '') AS session_owner, agent,
@@ -138,18 +158,27 @@ impl Database {
                              WHERE earliest.tenant = runs.tenant AND earliest.session_owner = runs.session_owner
                                AND earliest.session_id = runs.session_id AND earliest.session_turn = 1), id) AS first_id
             FROM runs WHERE id = $1";
-        let Some(columns) = self.read::<RunColumns>(sql, &[Text(run_id)]).await?.pop() else { return Ok(None) };
+        let Some(columns) = self.read::<RunColumns>(sql, &[Text(run_id)]).await?.pop() else {
+            return Ok(None);
+        };
 
         let conversation = ids::conversation(&columns.first_id, 0, 0);
         let sql = "
             SELECT coalesce(max(position) + 1, 0) FROM log CROSS JOIN runs
             WHERE conversation = $1 AND runs.id = log.run_id
               AND runs.session_turn <= (SELECT session_turn FROM runs WHERE id = $2)";
-        let length =
-            self.read(sql, &[Text(&conversation), Text(run_id)]).await?.pop().map_or(0, |(length,): (i64,)| length);
+        let length = self
+            .read(sql, &[Text(&conversation), Text(run_id)])
+            .await?
+            .pop()
+            .map_or(0, |(length,): (i64,)| length);
         let context = RunContext {
             id: run_id.to_owned(),
-            caller: Some(Caller { tenant: columns.tenant, principal: columns.owner, roles: Vec::new() }),
+            caller: Some(Caller {
+                tenant: columns.tenant,
+                principal: columns.owner,
+                roles: Vec::new(),
+            }),
             session_owner: columns.session_owner,
             agent: columns.agent.clone(),
             session_id: columns.session_id,
@@ -160,8 +189,13 @@ impl Database {
         Ok(Some(StoredRun {
             context: Some(context),
             version: columns.version,
-            state: RunState::try_from(columns.state as i32).unwrap_or(RunState::Done).into(),
-            lead: (!columns.waiting).then_some(Prefix { conversation, length: length as u32 }),
+            state: RunState::try_from(columns.state as i32)
+                .unwrap_or(RunState::Done)
+                .into(),
+            lead: (!columns.waiting).then_some(Prefix {
+                conversation,
+                length: length as u32,
+            }),
             turn: columns.session_turn as u32,
             previous_id: columns.previous_id,
             waiting: columns.waiting,

@@ -12,34 +12,62 @@ use super::{
 };
 
 impl Database {
-    pub async fn records_of_run(&self, run_id: &str, after_event: u32) -> Result<Vec<Record>, Error> {
+    pub async fn records_of_run(
+        &self,
+        run_id: &str,
+        after_event: u32,
+    ) -> Result<Vec<Record>, Error> {
         let sql = "SELECT run_id, data FROM log WHERE run_id = $1 AND last_event > $2 ORDER BY last_event LIMIT $3";
-        self.records(sql, &[Text(run_id), Int(after_event.into()), Int(CHUNK)]).await
+        self.records(sql, &[Text(run_id), Int(after_event.into()), Int(CHUNK)])
+            .await
     }
 
     pub async fn records_of(&self, prefix: &Prefix, skip: u32) -> Result<Vec<Record>, Error> {
         let sql = "
             SELECT run_id, data FROM log WHERE conversation = $1 AND position >= $2 AND position < $3
             ORDER BY position LIMIT $4";
-        self.records(sql, &[Text(&prefix.conversation), Int(skip.into()), Int(prefix.length.into()), Int(CHUNK)]).await
+        self.records(
+            sql,
+            &[
+                Text(&prefix.conversation),
+                Int(skip.into()),
+                Int(prefix.length.into()),
+                Int(CHUNK),
+            ],
+        )
+        .await
     }
 
-    /// The records with events of as many runs as fit a page. The last run may be cut short, and records that cannot
-    /// be read are left out.
-    pub async fn records_of_runs(&self, run_ids: &[&str]) -> Result<HashMap<String, Vec<Record>>, Error> {
+    /// The records with events of as many runs as fit a page. The last run may be cut short, and
+    /// records that cannot be read are left out.
+    pub async fn records_of_runs(
+        &self,
+        run_ids: &[&str],
+    ) -> Result<HashMap<String, Vec<Record>>, Error> {
         let sql = "SELECT run_id, data FROM log WHERE run_id {in_list} AND last_event > 0 ORDER BY run_id, last_event";
-        let rows = self.page(sql, &[Text(&json!(run_ids).to_string())], usize::MAX).await?;
+        let rows = self
+            .page(sql, &[Text(&json!(run_ids).to_string())], usize::MAX)
+            .await?;
         let mut records = HashMap::<_, Vec<_>>::new();
         for (run_id, data) in rows.items {
-            records.entry(run_id).or_default().extend(Record::from_row(&data));
+            records
+                .entry(run_id)
+                .or_default()
+                .extend(Record::from_row(&data));
         }
         Ok(records)
     }
 
     async fn records(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Record>, Error> {
         let decode = |(run_id, data): KeyedRow| {
-            Record::from_row(&data).ok_or_else(|| Error::Unreadable(format!("a log entry of run {run_id}")))
+            Record::from_row(&data)
+                .ok_or_else(|| Error::Unreadable(format!("a log entry of run {run_id}")))
         };
-        self.page(sql, params, usize::MAX).await?.items.into_iter().map(decode).collect()
+        self.page(sql, params, usize::MAX)
+            .await?
+            .items
+            .into_iter()
+            .map(decode)
+            .collect()
     }
 }

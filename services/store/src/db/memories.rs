@@ -38,7 +38,10 @@ impl<'a> Filter<'a> {
             sql += &format!(" AND owner LIKE {prefix} || '%'");
         }
         if let Some(session_id) = params.bind_given(self.session_id) {
-            sql += &format!(" AND owner = {} || {session_id}", params.bind(Shelf::owner_prefix(MemoryScope::Session)));
+            sql += &format!(
+                " AND owner = {} || {session_id}",
+                params.bind(Shelf::owner_prefix(MemoryScope::Session))
+            );
         }
         sql
     }
@@ -62,26 +65,56 @@ impl Database {
     }
 
     /// The newest `limit` items that contain each word of `query`.
-    pub async fn recall(&self, shelf: &Shelf, query: &str, limit: usize) -> Result<Vec<Memory>, Error> {
+    pub async fn recall(
+        &self,
+        shelf: &Shelf,
+        query: &str,
+        limit: usize,
+    ) -> Result<Vec<Memory>, Error> {
         let sql = "
             SELECT data FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $3 AND slot = $4
             ORDER BY created_at DESC, id DESC LIMIT $5";
         let query = query.to_lowercase();
-        let scanned = if query.trim().is_empty() { limit as i64 } else { SEARCHED_MEMORIES };
-        let params = [Text(&shelf.tenant), Text(&shelf.principal), Text(&shelf.owner), Text(&shelf.slot), Int(scanned)];
+        let scanned = if query.trim().is_empty() {
+            limit as i64
+        } else {
+            SEARCHED_MEMORIES
+        };
+        let params = [
+            Text(&shelf.tenant),
+            Text(&shelf.principal),
+            Text(&shelf.owner),
+            Text(&shelf.slot),
+            Int(scanned),
+        ];
         let rows: Vec<(Vec<u8>,)> = self.read(sql, &params).await?;
         let matches = |memory: &Memory| {
             let text = memory.text.to_lowercase();
             query.split_whitespace().all(|word| text.contains(word))
         };
-        Ok(rows.iter().filter_map(|(data,)| Memory::decode(&**data).ok()).filter(matches).take(limit).collect())
+        Ok(rows
+            .iter()
+            .filter_map(|(data,)| Memory::decode(&**data).ok())
+            .filter(matches)
+            .take(limit)
+            .collect())
     }
 
-    /// By principal and then by id. A page's key holds both. A damaged item is listed without its text.
-    pub async fn memories(&self, tenant: &str, request: &ListMemoriesRequest) -> Result<Page<api::Memory>, Error> {
+    /// By principal and then by id. A page's key holds both. A damaged item is listed without its
+    /// text.
+    pub async fn memories(
+        &self,
+        tenant: &str,
+        request: &ListMemoriesRequest,
+    ) -> Result<Page<api::Memory>, Error> {
         let size = page::size(request.page_size);
         let (after_id, after_principal) = request.page_token.split_once(' ').unwrap_or(("", ""));
-        let mut params = Params(vec![Text(tenant), Text(after_principal), Text(after_id), Int(size as i64 + 1)]);
+        let mut params = Params(vec![
+            Text(tenant),
+            Text(after_principal),
+            Text(after_id),
+            Int(size as i64 + 1),
+        ]);
         let filter = Filter {
             principal: &request.principal,
             slot: &request.slot,
@@ -93,27 +126,48 @@ impl Database {
              WHERE {} AND (principal, id) > ($2, $3) ORDER BY principal, id LIMIT $4",
             filter.conditions(&mut params)
         );
-        let describe =
-            |(id, principal, owner, slot, created_at, data): (String, String, String, String, i64, Vec<u8>)| {
-                let shelf = Shelf { owner, ..Shelf::default() };
-                api::Memory {
-                    id,
-                    slot,
-                    scope: shelf.scope().into(),
-                    principal,
-                    session_id: shelf.session_id().unwrap_or("").to_owned(),
-                    text: Memory::decode(&*data).map_or(String::new(), |memory| memory.text),
-                    created_at: Some(time::timestamp(created_at)),
-                }
+        let describe = |(id, principal, owner, slot, created_at, data): (
+            String,
+            String,
+            String,
+            String,
+            i64,
+            Vec<u8>,
+        )| {
+            let shelf = Shelf {
+                owner,
+                ..Shelf::default()
             };
-        let mut items: Vec<_> = self.read(&sql, &params.0).await?.into_iter().map(describe).collect();
+            api::Memory {
+                id,
+                slot,
+                scope: shelf.scope().into(),
+                principal,
+                session_id: shelf.session_id().unwrap_or("").to_owned(),
+                text: Memory::decode(&*data).map_or(String::new(), |memory| memory.text),
+                created_at: Some(time::timestamp(created_at)),
+            }
+        };
+        let mut items: Vec<_> = self
+            .read(&sql, &params.0)
+            .await?
+            .into_iter()
+            .map(describe)
+            .collect();
         let more = page::cut(&mut items, size);
-        let next = items.last().filter(|_| more).map(|last| format!("{} {}", last.id, last.principal));
+        let next = items
+            .last()
+            .filter(|_| more)
+            .map(|last| format!("{} {}", last.id, last.principal));
         Ok(Page { items, next })
     }
 
     /// Returns how many there were.
-    pub async fn erase_memories(&self, tenant: &str, request: &DeleteMemoriesRequest) -> Result<usize, Error> {
+    pub async fn erase_memories(
+        &self,
+        tenant: &str,
+        request: &DeleteMemoriesRequest,
+    ) -> Result<usize, Error> {
         let mut params = Params(vec![Text(tenant)]);
         let filter = Filter {
             principal: &request.principal,
@@ -121,11 +175,17 @@ impl Database {
             scope: request.scope(),
             session_id: &request.session_id,
         };
-        let mut sql = format!("DELETE FROM memories WHERE {}", filter.conditions(&mut params));
+        let mut sql = format!(
+            "DELETE FROM memories WHERE {}",
+            filter.conditions(&mut params)
+        );
         if let Some(id) = params.bind_given(&request.id) {
             sql += &format!(" AND id = {id}");
         }
-        let deleted = self.change::<(i64,)>(&(sql + " RETURNING created_at"), &params.0).await?.len();
+        let deleted = self
+            .change::<(i64,)>(&(sql + " RETURNING created_at"), &params.0)
+            .await?
+            .len();
         if deleted > 0 {
             self.scrub().await;
         }

@@ -13,22 +13,32 @@ use super::{Error, OpenError, Param, fill, migration_failed, migrator, query};
 use crate::Mode;
 
 const MIGRATIONS: [(&str, &str); 2] = [
-    ("schema", include_str!("../../migrations/postgres/0001_schema.sql")),
-    ("owners", include_str!("../../migrations/postgres/0002_owners.sql")),
+    (
+        "schema",
+        include_str!("../../migrations/postgres/0001_schema.sql"),
+    ),
+    (
+        "owners",
+        include_str!("../../migrations/postgres/0002_owners.sql"),
+    ),
 ];
 
 /// Without and with approvals and deliveries.
 static WRITE: LazyLock<[SqlStr; 2]> = LazyLock::new(|| {
-    let write = |rest| dialect(&include_str!("../../sql/write_postgres.sql").replace("{rest}", rest));
-    [write(""), write(include_str!("../../sql/write_postgres_rest.sql"))]
+    let write =
+        |rest| dialect(&include_str!("../../sql/write_postgres.sql").replace("{rest}", rest));
+    [
+        write(""),
+        write(include_str!("../../sql/write_postgres_rest.sql")),
+    ]
 });
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Every query here is a lookup by index. Plans are made once, possibly while the tables are still empty, so the
-/// planner is kept from choosing anything that is only good for small ones. A standby is refused, so that no
-/// connection made during a failover stays on it.
+/// Every query here is a lookup by index. Plans are made once, possibly while the tables are still
+/// empty, so the planner is kept from choosing anything that is only good for small ones. A standby
+/// is refused, so that no connection made during a failover stays on it.
 const SESSION_SETTINGS: &str = "
     DO $$ BEGIN IF current_setting('transaction_read_only')::boolean THEN RAISE 'it is read-only'; END IF; END $$;
     SET plan_cache_mode = force_generic_plan; SET jit = off;
@@ -38,7 +48,8 @@ const SESSION_SETTINGS: &str = "
 
 pub(crate) struct Postgres {
     options: PgConnectOptions,
-    /// Batches keep a connection of their own, because a pool checks each one that is returned to it.
+    /// Batches keep a connection of their own, because a pool checks each one that is returned to
+    /// it.
     writer: Mutex<Option<PgConnection>>,
     pub(super) reads: PgPool,
     /// For renewals and other small writes, which must not wait behind batches or reads.
@@ -51,10 +62,22 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
     fill(
         sql,
         &[
-            ("{now}", "(SELECT (date_part('epoch', statement_timestamp()) * 1000)::bigint)"),
-            ("{in_list}", "= ANY (ARRAY(SELECT jsonb_array_elements_text($1::jsonb)))"),
-            ("{in_runs}", "= ANY (ARRAY(SELECT jsonb_array_elements_text($4::jsonb)))"),
-            ("{rows}", "(SELECT r AS value FROM jsonb_array_elements($1::jsonb) r)"),
+            (
+                "{now}",
+                "(SELECT (date_part('epoch', statement_timestamp()) * 1000)::bigint)",
+            ),
+            (
+                "{in_list}",
+                "= ANY (ARRAY(SELECT jsonb_array_elements_text($1::jsonb)))",
+            ),
+            (
+                "{in_runs}",
+                "= ANY (ARRAY(SELECT jsonb_array_elements_text($4::jsonb)))",
+            ),
+            (
+                "{rows}",
+                "(SELECT r AS value FROM jsonb_array_elements($1::jsonb) r)",
+            ),
             ("{claims}", claims),
             ("{skip_locked}", "FOR UPDATE SKIP LOCKED"),
         ],
@@ -64,20 +87,37 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
 impl Postgres {
     pub async fn open(url: &str, mode: Mode) -> Result<Self, OpenError> {
         let options: PgConnectOptions = url.parse().map_err(|_| {
-            OpenError("the database URL is not valid; write postgres://USER:PASSWORD@HOST:PORT/NAME".to_owned())
+            OpenError(
+                "the database URL is not valid; write postgres://USER:PASSWORD@HOST:PORT/NAME"
+                    .to_owned(),
+            )
         })?;
-        let options = options.application_name("retinue").disable_statement_logging();
-        let place = format!("PostgreSQL at {}:{}", options.get_host(), options.get_port());
+        let options = options
+            .application_name("retinue")
+            .disable_statement_logging();
+        let place = format!(
+            "PostgreSQL at {}:{}",
+            options.get_host(),
+            options.get_port()
+        );
         let mut writer = connect(&options).await.map_err(|error| {
             OpenError(format!("cannot connect to {place}: {error}; check that it is running, and the --database URL"))
         })?;
         if mode != Mode::Serving {
-            // Under the migrator's lock, so that a new database is never seen half set up. Closing releases it.
-            writer.lock().await.map_err(|error| migration_failed(&place, &error))?;
+            // Under the migrator's lock, so that a new database is never seen half set up. Closing
+            // releases it.
+            writer
+                .lock()
+                .await
+                .map_err(|error| migration_failed(&place, &error))?;
             refuse_older_schema(&mut writer, &place).await?;
-            writer.unlock().await.map_err(|error| migration_failed(&place, &error))?;
+            writer
+                .unlock()
+                .await
+                .map_err(|error| migration_failed(&place, &error))?;
         }
-        // The migrator takes an advisory lock, so replicas that start together apply each script once.
+        // The migrator takes an advisory lock, so replicas that start together apply each script
+        // once.
         migrator(&MIGRATIONS)
             .run_direct(None, &mut writer, false)
             .await
@@ -87,51 +127,90 @@ impl Postgres {
                 .max_connections(size)
                 .acquire_timeout(CONNECT_TIMEOUT)
                 .test_before_acquire(false)
-                .after_connect(|connection, _| Box::pin(async { connection.execute(SESSION_SETTINGS).await.map(drop) }))
+                .after_connect(|connection, _| {
+                    Box::pin(async { connection.execute(SESSION_SETTINGS).await.map(drop) })
+                })
                 .connect_lazy_with(options.clone())
         };
-        Ok(Self { reads: pool(8), changes: pool(3), writer: Mutex::new(Some(writer)), options })
+        Ok(Self {
+            reads: pool(8),
+            changes: pool(3),
+            writer: Mutex::new(Some(writer)),
+            options,
+        })
     }
 
-    pub(super) async fn write(&self, params: &[Param<'_>], with_rest: bool) -> Result<Vec<String>, Error> {
+    pub(super) async fn write(
+        &self,
+        params: &[Param<'_>],
+        with_rest: bool,
+    ) -> Result<Vec<String>, Error> {
         let mut slot = self.writer.lock().await;
         let mut connection = match slot.take() {
             Some(connection) => connection,
             None => connect(&self.options).await?,
         };
-        let written = query::<_, (String,)>(WRITE[usize::from(with_rest)].clone(), params).fetch_all(&mut connection);
-        let outcome = timeout(WRITE_TIMEOUT, written).await.map_err(|_| Error::Silent)?.map_err(Error::from);
+        let written = query::<_, (String,)>(WRITE[usize::from(with_rest)].clone(), params)
+            .fetch_all(&mut connection);
+        let outcome = timeout(WRITE_TIMEOUT, written)
+            .await
+            .map_err(|_| Error::Silent)?
+            .map_err(Error::from);
         if outcome.as_ref().err().is_none_or(Error::is_refusal) {
             *slot = Some(connection);
         }
         Ok(outcome?.into_iter().map(|(run_id,)| run_id).collect())
     }
 
-    pub(super) async fn run_together(&self, statements: &[String], params: &[Param<'_>]) -> Result<(), Error> {
+    pub(super) async fn run_together(
+        &self,
+        statements: &[String],
+        params: &[Param<'_>],
+    ) -> Result<(), Error> {
         let mut transaction = self.reads.begin().await?;
         for statement in statements {
-            query::<_, ()>(dialect(statement), params).fetch_all(&mut *transaction).await?;
+            query::<_, ()>(dialect(statement), params)
+                .fetch_all(&mut *transaction)
+                .await?;
         }
         Ok(transaction.commit().await?)
     }
 }
 
 async fn connect(options: &PgConnectOptions) -> Result<PgConnection, Error> {
-    let mut connection =
-        timeout(CONNECT_TIMEOUT, PgConnection::connect_with(options)).await.map_err(|_| Error::Silent)??;
+    let mut connection = timeout(CONNECT_TIMEOUT, PgConnection::connect_with(options))
+        .await
+        .map_err(|_| Error::Silent)??;
     connection.execute(SESSION_SETTINGS).await?;
     Ok(connection)
 }
 
-/// Migrating would shut out the servers that still use the database, and only their operator can replace them.
+/// Migrating would shut out the servers that still use the database, and only their operator can
+/// replace them.
 async fn refuse_older_schema(connection: &mut PgConnection, place: &str) -> Result<(), OpenError> {
-    let cannot_read = |error: sqlx::Error| OpenError(format!("cannot read the schema's version in {place}: {error}"));
-    let has_schema = sqlx::query_scalar::<_, bool>("SELECT to_regclass('_sqlx_migrations') IS NOT NULL");
-    if !has_schema.fetch_one(&mut *connection).await.map_err(cannot_read)? {
+    let cannot_read = |error: sqlx::Error| {
+        OpenError(format!(
+            "cannot read the schema's version in {place}: {error}"
+        ))
+    };
+    let has_schema =
+        sqlx::query_scalar::<_, bool>("SELECT to_regclass('_sqlx_migrations') IS NOT NULL");
+    if !has_schema
+        .fetch_one(&mut *connection)
+        .await
+        .map_err(cannot_read)?
+    {
         return Ok(());
     }
-    let is_older = sqlx::query_scalar::<_, bool>("SELECT coalesce(max(version) < $1, false) FROM _sqlx_migrations");
-    if is_older.bind(MIGRATIONS.len() as i64).fetch_one(connection).await.map_err(cannot_read)? {
+    let is_older = sqlx::query_scalar::<_, bool>(
+        "SELECT coalesce(max(version) < $1, false) FROM _sqlx_migrations",
+    );
+    if is_older
+        .bind(MIGRATIONS.len() as i64)
+        .fetch_one(connection)
+        .await
+        .map_err(cannot_read)?
+    {
         return Err(OpenError(format!(
             "{place} has the data of an older Retinue; upgrade its servers first, or give --server URL"
         )));

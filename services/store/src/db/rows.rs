@@ -23,7 +23,9 @@ pub(super) trait Stored: Message + Default {
 
 impl Stored for StoredRun {
     fn is_whole(&self) -> bool {
-        self.context.as_ref().is_some_and(|context| !context.id.is_empty())
+        self.context
+            .as_ref()
+            .is_some_and(|context| !context.id.is_empty())
     }
 }
 
@@ -40,7 +42,8 @@ impl Stored for StoredApproval {
 }
 
 impl Stored for Record {
-    /// An entry of a kind that this version does not know decodes as none, and skipping it would change the past.
+    /// An entry of a kind that this version does not know decodes as none, and skipping it would
+    /// change the past.
     fn is_whole(&self) -> bool {
         self.first_event > 0 && self.entries.iter().all(|entry| entry.kind.is_some())
     }
@@ -61,7 +64,12 @@ pub(super) type KeyedRow = (String, Vec<u8>);
 
 impl Database {
     /// Reads rows until the page is full. The query must allow one row more than `size`.
-    pub(super) async fn page(&self, sql: &str, params: &[Param<'_>], size: usize) -> Result<Page<KeyedRow>, Error> {
+    pub(super) async fn page(
+        &self,
+        sql: &str,
+        params: &[Param<'_>],
+        size: usize,
+    ) -> Result<Page<KeyedRow>, Error> {
         let mut bytes = 0;
         let has_room = |(_, data): &KeyedRow| {
             bytes += data.len();
@@ -82,8 +90,15 @@ impl Database {
         size: usize,
     ) -> Result<Page<StoredRun>, Error> {
         let rows = self.page(sql, params, size).await?;
-        let items = rows.items.iter().map(|(id, data)| decode_run(id, data)).collect::<Result<_, _>>()?;
-        Ok(Page { items, next: rows.next })
+        let items = rows
+            .items
+            .iter()
+            .map(|(id, data)| decode_run(id, data))
+            .collect::<Result<_, _>>()?;
+        Ok(Page {
+            items,
+            next: rows.next,
+        })
     }
 }
 
@@ -103,10 +118,12 @@ impl<'a> Params<'a> {
     }
 }
 
-/// The rows with `column = value` and an id before `$2`. With a plain `=`, PostgreSQL may take the order from the
-/// primary key, and then reads the whole table to find a rare value.
+/// The rows with `column = value` and an id before `$2`. With a plain `=`, PostgreSQL may take the
+/// order from the primary key, and then reads the whole table to find a rare value.
 pub(super) fn newest_first(column: &str, value: &str) -> String {
-    format!("{column} >= {value} AND ({column}, id) < ({value}, $2) ORDER BY {column} DESC, id DESC")
+    format!(
+        "{column} >= {value} AND ({column}, id) < ({value}, $2) ORDER BY {column} DESC, id DESC"
+    )
 }
 
 /// As [`newest_first`], for the ids after `$2`.

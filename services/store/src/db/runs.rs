@@ -22,7 +22,11 @@ pub(crate) struct SessionKey<'a> {
 
 impl<'a> SessionKey<'a> {
     pub fn of(run: &'a RunContext) -> Self {
-        Self { tenant: run.tenant(), owner: run.owner_of_session(), id: &run.session_id }
+        Self {
+            tenant: run.tenant(),
+            owner: run.owner_of_session(),
+            id: &run.session_id,
+        }
     }
 }
 
@@ -56,17 +60,31 @@ impl Database {
                 vec![run.tenant(), &run.request_id, run.principal()],
             ),
             RunKey::LastOfSession(key) => (latest(""), vec![key.tenant, key.owner, key.id]),
-            RunKey::CurrentOfSession(key) => (latest("AND NOT waiting"), vec![key.tenant, key.owner, key.id]),
+            RunKey::CurrentOfSession(key) => (
+                latest("AND NOT waiting"),
+                vec![key.tenant, key.owner, key.id],
+            ),
         };
         let params: Vec<_> = params.into_iter().map(Text).collect();
-        let row: Option<KeyedRow> = self.read(&format!("SELECT id, data FROM {source}"), &params).await?.pop();
+        let row: Option<KeyedRow> = self
+            .read(&format!("SELECT id, data FROM {source}"), &params)
+            .await?
+            .pop();
         row.map(|(id, data)| decode_run(&id, &data)).transpose()
     }
 
     /// Newest first.
-    pub async fn runs(&self, tenant: &str, filter: &ListRunsRequest) -> Result<Page<StoredRun>, Error> {
+    pub async fn runs(
+        &self,
+        tenant: &str,
+        filter: &ListRunsRequest,
+    ) -> Result<Page<StoredRun>, Error> {
         let size = page::size(filter.page_size);
-        let before = if filter.page_token.is_empty() { "~" } else { &filter.page_token };
+        let before = if filter.page_token.is_empty() {
+            "~"
+        } else {
+            &filter.page_token
+        };
         let mut params = Params(vec![Text(tenant), Text(before), Int(size as i64 + 1)]);
         let agent = params.bind_given(&filter.agent);
         let owner = params.bind_given(&filter.principal);
@@ -74,13 +92,16 @@ impl Database {
         let request = params.bind_given(&filter.request_id);
         let state = (filter.state() != RunState::Unspecified).then(|| filter.state.to_string());
 
-        // Neither planner knows which filter is the narrowest, so each is left only one index that gives the order.
-        // `|| ''` and `+ 0` keep a column's own index out of the choice.
+        // Neither planner knows which filter is the narrowest, so each is left only one index that
+        // gives the order. `|| ''` and `+ 0` keep a column's own index out of the choice.
         let mut sql = String::new();
         let mut index_of_owner = None;
-        for (column, value) in
-            [("agent || ''", &agent), ("owner || ''", &owner), ("state + 0", &state), ("session_id || ''", &session)]
-        {
+        for (column, value) in [
+            ("agent || ''", &agent),
+            ("owner || ''", &owner),
+            ("state + 0", &state),
+            ("session_id || ''", &session),
+        ] {
             if let Some(value) = value {
                 sql += &format!("{column} = {value} AND ");
             }
@@ -93,12 +114,18 @@ impl Database {
         sql += &if let Some(request) = request {
             format!("tenant = $1 AND request_id = {request} AND {sorted}")
         } else if let Some(session) = session {
-            let owners =
-                format!("SELECT owner FROM runs WHERE {whose} AND session_id = {session} AND session_turn = 1");
-            format!("tenant = $1 AND session_owner IN ({owners}) AND session_id = {session} AND {sorted}")
+            let owners = format!(
+                "SELECT owner FROM runs WHERE {whose} AND session_id = {session} AND session_turn = 1"
+            );
+            format!(
+                "tenant = $1 AND session_owner IN ({owners}) AND session_id = {session} AND {sorted}"
+            )
         } else if let Some(state) = state.filter(|_| filter.state() != RunState::Done) {
             index_of_owner = owner.and(Some("runs_unfinished_by_owner"));
-            format!("{whose} AND state <> 4 AND {}", newest_first("state", &state))
+            format!(
+                "{whose} AND state <> 4 AND {}",
+                newest_first("state", &state)
+            )
         } else if let Some(agent) = agent {
             index_of_owner = owner.and(Some("runs_by_owner_agent"));
             format!("{whose} AND {}", newest_first("agent", &agent))
@@ -107,18 +134,32 @@ impl Database {
         } else {
             newest_first("tenant", "$1")
         };
-        // SQLite would take the tenant's index, which is narrower, and read past the runs of everybody else.
+        // SQLite would take the tenant's index, which is narrower, and read past the runs of
+        // everybody else.
         let table = match (self, index_of_owner) {
             (Self::Sqlite(_), Some(index)) => format!("runs INDEXED BY {index}"),
             _ => "runs".to_owned(),
         };
-        self.page_of_runs(&format!("SELECT id, data FROM {table} WHERE {sql} LIMIT $3"), &params.0, size).await
+        self.page_of_runs(
+            &format!("SELECT id, data FROM {table} WHERE {sql} LIMIT $3"),
+            &params.0,
+            size,
+        )
+        .await
     }
 
-    /// The latest run of each session, in the order of session ids and then of owners. A page's key holds both.
-    pub async fn sessions(&self, tenant: &str, filter: &ListSessionsRequest) -> Result<Page<StoredRun>, Error> {
+    /// The latest run of each session, in the order of session ids and then of owners. A page's key
+    /// holds both.
+    pub async fn sessions(
+        &self,
+        tenant: &str,
+        filter: &ListSessionsRequest,
+    ) -> Result<Page<StoredRun>, Error> {
         let size = page::size(filter.page_size);
-        let (after_id, after_owner) = filter.page_token.split_once(' ').unwrap_or((&filter.page_token, "~"));
+        let (after_id, after_owner) = filter
+            .page_token
+            .split_once(' ')
+            .unwrap_or((&filter.page_token, "~"));
         let mut params = Params(vec![Text(tenant), Text(after_id), Int(size as i64 + 1)]);
         let rest = match params.bind_given(&filter.principal) {
             Some(owner) => format!("owner = {owner} AND session_id > $2"),
@@ -137,31 +178,47 @@ impl Database {
         );
         let mut page = self.page_of_runs(&sql, &params.0, size).await?;
         let last = page.items.last().and_then(|run| run.context.as_ref());
-        page.next = page.next.and(last).map(|last| format!("{} {}", last.session_id, last.owner_of_session()));
+        page.next = page
+            .next
+            .and(last)
+            .map(|last| format!("{} {}", last.session_id, last.owner_of_session()));
         Ok(page)
     }
 
     /// Up to two of the principals who have a session of this id.
-    pub async fn owners_of_session(&self, tenant: &str, session_id: &str) -> Result<Vec<String>, Error> {
-        let sql =
-            "SELECT owner FROM runs WHERE tenant = $1 AND session_id = $2 AND session_turn = 1 ORDER BY owner LIMIT 2";
+    pub async fn owners_of_session(
+        &self,
+        tenant: &str,
+        session_id: &str,
+    ) -> Result<Vec<String>, Error> {
+        let sql = "SELECT owner FROM runs WHERE tenant = $1 AND session_id = $2 AND session_turn = 1 ORDER BY owner LIMIT 2";
         let rows: Vec<(String,)> = self.read(sql, &[Text(tenant), Text(session_id)]).await?;
         Ok(rows.into_iter().map(|(owner,)| owner).collect())
     }
 
     /// Their ids and turns, latest first.
-    pub async fn unfinished_runs_of(&self, session: SessionKey<'_>) -> Result<Vec<(String, i64)>, Error> {
+    pub async fn unfinished_runs_of(
+        &self,
+        session: SessionKey<'_>,
+    ) -> Result<Vec<(String, i64)>, Error> {
         let sql = "
             SELECT id, session_turn FROM runs
             WHERE tenant = $1 AND session_owner = $2 AND session_id = $3 AND state + 0 <> 4
             ORDER BY session_turn DESC";
-        self.read(sql, &[Text(session.tenant), Text(session.owner), Text(session.id)]).await
+        self.read(
+            sql,
+            &[Text(session.tenant), Text(session.owner), Text(session.id)],
+        )
+        .await
     }
 
     /// How many of a tenant's runs are queued or running, counting no further than `limit`.
     pub async fn active_runs(&self, tenant: &str, limit: usize) -> Result<usize, Error> {
-        let sql =
-            "SELECT count(*) FROM (SELECT 1 FROM runs WHERE tenant = $1 AND state <> 4 AND state < 3 LIMIT $2) active";
-        Ok(self.read(sql, &[Text(tenant), Int(limit as i64)]).await?.pop().map_or(0, |(count,): (i64,)| count as usize))
+        let sql = "SELECT count(*) FROM (SELECT 1 FROM runs WHERE tenant = $1 AND state <> 4 AND state < 3 LIMIT $2) active";
+        Ok(self
+            .read(sql, &[Text(tenant), Int(limit as i64)])
+            .await?
+            .pop()
+            .map_or(0, |(count,): (i64,)| count as usize))
     }
 }

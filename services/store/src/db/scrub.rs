@@ -1,8 +1,9 @@
 //! Getting deleted text out of a SQLite file.
 //!
-//! `secure_delete` overwrites a row as it goes, but two kinds of copy escape that. The write-ahead log has earlier
-//! versions of pages, so it is emptied after each deletion. And when SQLite moves rows between pages, it now and then
-//! leaves a copy in the unused part of one. Only rebuilding the file removes those, which holds up every write.
+//! `secure_delete` overwrites a row as it goes, but two kinds of copy escape that. The write-ahead
+//! log has earlier versions of pages, so it is emptied after each deletion. And when SQLite moves
+//! rows between pages, it now and then leaves a copy in the unused part of one. Only rebuilding the
+//! file removes those, which holds up every write.
 
 use std::time::Duration;
 
@@ -45,7 +46,11 @@ impl Database {
         );
         loop {
             sleep(CHECK_PERIOD).await;
-            if self.read::<(bool,)>(&is_due, &[]).await.is_ok_and(|rows| rows == [(true,)]) {
+            if self
+                .read::<(bool,)>(&is_due, &[])
+                .await
+                .is_ok_and(|rows| rows == [(true,)])
+            {
                 let began = Instant::now();
                 warn_if_failed(rebuild(&mut *sqlite.writer.lock().await).await);
                 sleep(REST_FACTOR * began.elapsed()).await;
@@ -58,14 +63,22 @@ impl Database {
         let Self::Sqlite(sqlite) = self else { return };
         let writer = &mut *sqlite.writer.lock().await;
         let has_deletions = is(writer, FileState::HasDeletions).await.unwrap_or(false);
-        warn_if_failed(if has_deletions { rebuild(writer).await } else { empty_log(writer).await });
+        warn_if_failed(if has_deletions {
+            rebuild(writer).await
+        } else {
+            empty_log(writer).await
+        });
     }
 }
 
 /// Call it when the file is opened. `had_data` is false for one that was just created.
 pub(super) async fn scrub_if_unmarked(writer: &mut SqliteConnection, had_data: bool) {
     if is(writer, FileState::Unmarked).await.unwrap_or(false) {
-        warn_if_failed(if had_data { rebuild(writer).await } else { mark(writer, FileState::Clean).await });
+        warn_if_failed(if had_data {
+            rebuild(writer).await
+        } else {
+            mark(writer, FileState::Clean).await
+        });
     }
 }
 
@@ -80,15 +93,27 @@ async fn rebuild(writer: &mut SqliteConnection) -> sqlx::Result<()> {
 }
 
 async fn empty_log(writer: &mut SqliteConnection) -> sqlx::Result<()> {
-    writer.execute("PRAGMA wal_checkpoint(TRUNCATE)").await.map(drop)
+    writer
+        .execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        .await
+        .map(drop)
 }
 
 async fn is(writer: &mut SqliteConnection, state: FileState) -> sqlx::Result<bool> {
-    Ok(sqlx::query_scalar::<_, i64>("PRAGMA user_version").fetch_one(writer).await? == state as i64)
+    Ok(sqlx::query_scalar::<_, i64>("PRAGMA user_version")
+        .fetch_one(writer)
+        .await?
+        == state as i64)
 }
 
 async fn mark(writer: &mut SqliteConnection, state: FileState) -> sqlx::Result<()> {
-    writer.execute(AssertSqlSafe(format!("PRAGMA user_version = {}", state as i64))).await.map(drop)
+    writer
+        .execute(AssertSqlSafe(format!(
+            "PRAGMA user_version = {}",
+            state as i64
+        )))
+        .await
+        .map(drop)
 }
 
 fn warn_if_failed(outcome: sqlx::Result<()>) {

@@ -12,14 +12,24 @@ use sqlx::{
 };
 use tokio::sync::Mutex;
 
-use super::{Error, OpenError, Param, fill, migration_failed, migrator, query, scrub::scrub_if_unmarked, sqlite_files};
+use super::{
+    Error, OpenError, Param, fill, migration_failed, migrator, query, scrub::scrub_if_unmarked,
+    sqlite_files,
+};
 
 const MIGRATIONS: [(&str, &str); 2] = [
-    ("schema", include_str!("../../migrations/sqlite/0001_schema.sql")),
-    ("owners", include_str!("../../migrations/sqlite/0002_owners.sql")),
+    (
+        "schema",
+        include_str!("../../migrations/sqlite/0001_schema.sql"),
+    ),
+    (
+        "owners",
+        include_str!("../../migrations/sqlite/0002_owners.sql"),
+    ),
 ];
 
-static WRITE: LazyLock<SqlStr> = LazyLock::new(|| dialect(include_str!("../../sql/write_sqlite.sql")));
+static WRITE: LazyLock<SqlStr> =
+    LazyLock::new(|| dialect(include_str!("../../sql/write_sqlite.sql")));
 
 pub(crate) struct Sqlite {
     pub(super) writer: Mutex<SqliteConnection>,
@@ -34,7 +44,10 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
         &[
             ("{now}", "CAST(unixepoch('subsec') * 1000 AS integer)"),
             ("{in_list}", "IN (SELECT value FROM json_each($1))"),
-            ("{claims}", "(SELECT value->>0 AS run_id, value->>1 AS number, value->>2 AS epoch FROM json_each($1))"),
+            (
+                "{claims}",
+                "(SELECT value->>0 AS run_id, value->>1 AS number, value->>2 AS epoch FROM json_each($1))",
+            ),
             ("{in_runs}", "IN (SELECT value FROM json_each($4))"),
             ("{rows}", "(SELECT value FROM json_each($1))"),
             ("{skip_locked}", ""),
@@ -46,10 +59,14 @@ impl Sqlite {
     pub async fn open(path: &Path) -> Result<Self, OpenError> {
         let place = format!("the SQLite file {}", path.display());
         let cannot_open = |error: &dyn std::error::Error| {
-            OpenError(format!("cannot open {place}: {error}; give --database a path that can be written"))
+            OpenError(format!(
+                "cannot open {place}: {error}; give --database a path that can be written"
+            ))
         };
         if path.file_name().is_none_or(|name| name == ":memory:") {
-            return Err(OpenError("the database URL must name a file, as in sqlite://.retinue/retinue.db".to_owned()));
+            return Err(OpenError(
+                "the database URL must name a file, as in sqlite://.retinue/retinue.db".to_owned(),
+            ));
         }
         let had_data = path.metadata().is_ok_and(|file| file.len() > 0);
         let lock = sqlite_files::prepare(path).map_err(|error| cannot_open(&error))?;
@@ -70,22 +87,37 @@ impl Sqlite {
             .pragma("temp_store", "memory")
             .pragma("secure_delete", "on")
             .disable_statement_logging();
-        let mut writer = options.connect().await.map_err(|error| cannot_open(&error))?;
+        let mut writer = options
+            .connect()
+            .await
+            .map_err(|error| cannot_open(&error))?;
         migrator(&MIGRATIONS)
             .run_direct(None, &mut writer, false)
             .await
             .map_err(|error| migration_failed(&place, &error))?;
         scrub_if_unmarked(&mut writer, had_data).await;
-        let reads = SqlitePoolOptions::new().max_connections(4).test_before_acquire(false).connect_lazy_with(options);
-        Ok(Self { writer: Mutex::new(writer), reads, _lock: lock })
+        let reads = SqlitePoolOptions::new()
+            .max_connections(4)
+            .test_before_acquire(false)
+            .connect_lazy_with(options);
+        Ok(Self {
+            writer: Mutex::new(writer),
+            reads,
+            _lock: lock,
+        })
     }
 
     pub(super) async fn write(&self, params: &[Param<'_>]) -> Result<(), Error> {
         self.run_script(WRITE.clone(), params).await
     }
 
-    /// Runs a script that begins and commits a transaction. It must not be cancelled: that would leave it open.
-    pub(super) async fn run_script(&self, script: SqlStr, params: &[Param<'_>]) -> Result<(), Error> {
+    /// Runs a script that begins and commits a transaction. It must not be cancelled: that would
+    /// leave it open.
+    pub(super) async fn run_script(
+        &self,
+        script: SqlStr,
+        params: &[Param<'_>],
+    ) -> Result<(), Error> {
         let mut writer = self.writer.lock().await;
         let outcome = query::<_, ()>(script, params).fetch_all(&mut *writer).await;
         if outcome.is_err() {

@@ -12,12 +12,18 @@ const OWN_FOLDER: &str = ".retinue";
 const PRIVATE_FOLDER: u32 = 0o700;
 const PRIVATE_FILE: u32 = 0o600;
 
-/// Creates whatever is missing, and returns the file to lock. A folder that the user made is left as it is.
+/// Creates whatever is missing, and returns the file to lock. A folder that the user made is left
+/// as it is.
 pub(super) fn prepare(database: &Path) -> io::Result<File> {
-    if let Some(folder) = database.parent().filter(|folder| !folder.as_os_str().is_empty())
+    if let Some(folder) = database
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
         && (!folder.exists() || folder.ends_with(OWN_FOLDER))
     {
-        DirBuilder::new().recursive(true).mode(PRIVATE_FOLDER).create(folder)?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(PRIVATE_FOLDER)
+            .create(folder)?;
         restrict(folder, PRIVATE_FOLDER);
         let ignore = folder.join(".gitignore");
         if !ignore.exists() {
@@ -37,7 +43,12 @@ pub(super) fn prepare(database: &Path) -> io::Result<File> {
 }
 
 fn create(path: &Path) -> io::Result<File> {
-    File::options().write(true).create(true).truncate(false).mode(PRIVATE_FILE).open(path)
+    File::options()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(PRIVATE_FILE)
+        .open(path)
 }
 
 /// A mounted volume may belong to another user, or have no modes, and can still be used.

@@ -1,6 +1,7 @@
 //! Gives rows of format 1 their owners, which only their `data` names and SQL cannot read.
 //!
-//! Each step takes the rows that are still NULL. So it can be cut short, and several stores can do it at once.
+//! Each step takes the rows that are still NULL. So it can be cut short, and several stores can do
+//! it at once.
 
 use prost::Message;
 use retinue_proto::mesh::{StoredApproval, StoredRun};
@@ -21,7 +22,9 @@ impl Database {
         let mut upgraded = 0;
         while let count @ 1.. = self.upgrade_runs().await? {
             if upgraded == 0 {
-                tracing::info!("upgrading the stored runs; no request is served until that is done");
+                tracing::info!(
+                    "upgrading the stored runs; no request is served until that is done"
+                );
             }
             upgraded += count;
         }
@@ -41,36 +44,53 @@ impl Database {
         for (id, data, first_of_session) in &rows {
             let run = StoredRun::from_row(data);
             let first = first_of_session.as_deref().and_then(StoredRun::from_row);
-            let owner = run.as_ref().or(first.as_ref()).map_or("", principal_of).to_owned();
-            let session_owner = first.as_ref().map_or(owner.as_str(), principal_of).to_owned();
+            let owner = run
+                .as_ref()
+                .or(first.as_ref())
+                .map_or("", principal_of)
+                .to_owned();
+            let session_owner = first
+                .as_ref()
+                .map_or(owner.as_str(), principal_of)
+                .to_owned();
             if let Some(run) = run.filter(|_| session_owner != owner) {
                 self.name_session_owner(id, run, &session_owner).await?;
             }
             owners.push((id, owner, session_owner));
         }
         if !owners.is_empty() {
-            // `|| ''` has the rows found by their ids, and not through the index of all that are left.
+            // `|| ''` has the rows found by their ids, and not through the index of all that are
+            // left.
             let sql = "
                 UPDATE runs SET owner = value->>1, session_owner = CASE WHEN session_id IS NOT NULL THEN value->>2 END
                 FROM {rows} given WHERE id = value->>0 AND owner || '' IS NULL";
-            self.change::<()>(sql, &[Text(&json!(owners).to_string())]).await?;
+            self.change::<()>(sql, &[Text(&json!(owners).to_string())])
+                .await?;
         }
         Ok(rows.len())
     }
 
-    async fn name_session_owner(&self, id: &str, mut run: StoredRun, owner: &str) -> Result<(), Error> {
+    async fn name_session_owner(
+        &self,
+        id: &str,
+        mut run: StoredRun,
+        owner: &str,
+    ) -> Result<(), Error> {
         if let Some(context) = &mut run.context {
             owner.clone_into(&mut context.session_owner);
         }
         let sql = "UPDATE runs SET data = $2 WHERE id = $1 AND owner IS NULL";
-        self.change::<()>(sql, &[Text(id), Bytes(&run.encode_to_vec())]).await.map(drop)
+        self.change::<()>(sql, &[Text(id), Bytes(&run.encode_to_vec())])
+            .await
+            .map(drop)
     }
 
     async fn upgrade_approvals(&self) -> Result<usize, Error> {
         let sql = "
             SELECT id, data, (SELECT data FROM runs WHERE runs.id = run_id)
             FROM approvals WHERE requester IS NULL ORDER BY id LIMIT $1";
-        let rows: Vec<(String, Vec<u8>, Option<Vec<u8>>)> = self.read(sql, &[Int(APPROVALS_AT_ONCE)]).await?;
+        let rows: Vec<(String, Vec<u8>, Option<Vec<u8>>)> =
+            self.read(sql, &[Int(APPROVALS_AT_ONCE)]).await?;
         let mut changes = Vec::new();
         let mut messages = Vec::new();
         for (id, data, run) in &rows {
@@ -86,7 +106,14 @@ impl Database {
                 None => (data.clone(), Vec::new()),
             };
             let start = messages.len() + 1;
-            changes.push((id, requester, start, data.len(), start + data.len(), record.len()));
+            changes.push((
+                id,
+                requester,
+                start,
+                data.len(),
+                start + data.len(),
+                record.len(),
+            ));
             messages.extend(data);
             messages.extend(record);
         }
@@ -97,13 +124,21 @@ impl Database {
                     data = substr($2, CAST(value->>2 AS integer), CAST(value->>3 AS integer)),
                     record = substr($2, CAST(value->>4 AS integer), CAST(value->>5 AS integer))
                 FROM {rows} given WHERE id = value->>0 AND requester || '' IS NULL";
-            self.change::<()>(sql, &[Text(&json!(changes).to_string()), Bytes(&messages)]).await?;
+            self.change::<()>(sql, &[Text(&json!(changes).to_string()), Bytes(&messages)])
+                .await?;
         }
         Ok(rows.len())
     }
 
     async fn upgrade_memories(&self) -> Result<(), Error> {
-        if self.read::<(String,)>("SELECT id FROM memories WHERE principal IS NULL LIMIT 1", &[]).await?.is_empty() {
+        if self
+            .read::<(String,)>(
+                "SELECT id FROM memories WHERE principal IS NULL LIMIT 1",
+                &[],
+            )
+            .await?
+            .is_empty()
+        {
             return Ok(());
         }
         let sql = "
@@ -121,5 +156,7 @@ impl Database {
 }
 
 fn principal_of(run: &StoredRun) -> &str {
-    run.context.as_ref().map_or("", |context| context.principal())
+    run.context
+        .as_ref()
+        .map_or("", |context| context.principal())
 }

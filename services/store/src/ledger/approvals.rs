@@ -26,7 +26,9 @@ impl Ledger {
     }
 
     pub(super) fn ask(&mut self, task: u32, ask: &Ask, now: Millis) {
-        let Some(asked) = ask.approval.clone() else { return };
+        let Some(asked) = ask.approval.clone() else {
+            return;
+        };
         let ruling = asked.decision.clone();
         let approval = Approval {
             run_id: self.id().to_owned(),
@@ -46,7 +48,11 @@ impl Ledger {
         };
         self.approvals.insert(approval.id.clone(), stored.clone());
         self.changes.approvals.insert(approval.id.clone(), stored);
-        self.notice(event::Kind::ApprovalRequested(Box::new(approval.clone())), self.place_of(task), now);
+        self.notice(
+            event::Kind::ApprovalRequested(Box::new(approval.clone())),
+            self.place_of(task),
+            now,
+        );
         if let Some(decision) = ruling {
             self.pass_on(&approval.id, verdict_state(&decision), decision, None, now);
             return;
@@ -57,7 +63,10 @@ impl Ledger {
     }
 
     pub(super) fn withdraw(&mut self, id: &str, now: Millis) {
-        let decision = Decision { decided_by: "retinue:withdrawal".to_owned(), ..Decision::default() };
+        let decision = Decision {
+            decided_by: "retinue:withdrawal".to_owned(),
+            ..Decision::default()
+        };
         self.close(id, ApprovalState::Withdrawn, decision, now);
     }
 
@@ -69,8 +78,21 @@ impl Ledger {
 
     pub(super) fn expire_approvals(&mut self, now: Millis) {
         for id in self.pending_where(|stored| expiry(stored).is_some_and(|at| at <= now)) {
-            let (note, decided_by) = ("Nobody decided in time.".to_owned(), "retinue:expiry".to_owned());
-            self.pass_on(&id, ApprovalState::Expired, Decision { note, decided_by, ..Decision::default() }, None, now);
+            let (note, decided_by) = (
+                "Nobody decided in time.".to_owned(),
+                "retinue:expiry".to_owned(),
+            );
+            self.pass_on(
+                &id,
+                ApprovalState::Expired,
+                Decision {
+                    note,
+                    decided_by,
+                    ..Decision::default()
+                },
+                None,
+                now,
+            );
         }
     }
 
@@ -85,10 +107,15 @@ impl Ledger {
     }
 
     fn pending_where(&self, wanted: impl Fn(&StoredApproval) -> bool) -> Vec<String> {
-        self.approvals.iter().filter(|(_, stored)| wanted(stored)).map(|(id, _)| id.clone()).collect()
+        self.approvals
+            .iter()
+            .filter(|(_, stored)| wanted(stored))
+            .map(|(id, _)| id.clone())
+            .collect()
     }
 
-    /// Closes an approval and signals its decision to the task that asked, which alone gets the `unscreened` one.
+    /// Closes an approval and signals its decision to the task that asked, which alone gets the
+    /// `unscreened` one.
     fn pass_on(
         &mut self,
         id: &str,
@@ -97,21 +124,49 @@ impl Ledger {
         unscreened: Option<Decision>,
         now: Millis,
     ) -> Option<StoredApproval> {
-        self.approvals.get_mut(id)?.decision_checksum = unscreened.as_ref().map_or(0, Decision::checksum);
+        self.approvals.get_mut(id)?.decision_checksum =
+            unscreened.as_ref().map_or(0, Decision::checksum);
         let stored = self.close(id, state, decision, now)?;
-        let Approval { tool_call_id, decision, .. } = stored.approval.clone()?;
-        let settled = ApprovalSettled { call_id: tool_call_id, approval_id: id.to_owned(), decision };
+        let Approval {
+            tool_call_id,
+            decision,
+            ..
+        } = stored.approval.clone()?;
+        let settled = ApprovalSettled {
+            call_id: tool_call_id,
+            approval_id: id.to_owned(),
+            decision,
+        };
         let signal = self.new_signal(signal::Kind::ApprovalSettled(settled));
-        self.signal(stored.task, Signal { unscreened: unscreened.map(Box::new), ..signal });
+        self.signal(
+            stored.task,
+            Signal {
+                unscreened: unscreened.map(Box::new),
+                ..signal
+            },
+        );
         Some(stored)
     }
 
-    fn close(&mut self, id: &str, state: ApprovalState, decision: Decision, now: Millis) -> Option<StoredApproval> {
+    fn close(
+        &mut self,
+        id: &str,
+        state: ApprovalState,
+        decision: Decision,
+        now: Millis,
+    ) -> Option<StoredApproval> {
         let mut stored = self.approvals.remove(id)?;
         let approval = stored.approval.as_mut()?;
         approval.set_state(state);
-        approval.decision = Some(Decision { decided_at: Some(time::timestamp(now)), ..decision });
-        self.notice(event::Kind::ApprovalDecided(Box::new(approval.clone())), self.place_of(stored.task), now);
+        approval.decision = Some(Decision {
+            decided_at: Some(time::timestamp(now)),
+            ..decision
+        });
+        self.notice(
+            event::Kind::ApprovalDecided(Box::new(approval.clone())),
+            self.place_of(stored.task),
+            now,
+        );
         stored.settled_event = self.run.last_event;
         self.changes.approvals.insert(id.to_owned(), stored.clone());
         Some(stored)
@@ -123,7 +178,11 @@ impl Ledger {
 }
 
 fn verdict_state(decision: &Decision) -> ApprovalState {
-    if decision.approved { ApprovalState::Approved } else { ApprovalState::Rejected }
+    if decision.approved {
+        ApprovalState::Approved
+    } else {
+        ApprovalState::Rejected
+    }
 }
 
 fn expiry(stored: &StoredApproval) -> Option<Millis> {

@@ -15,12 +15,18 @@ pub const MAX_LOST_LEASES: u32 = 5;
 impl Ledger {
     /// The tasks that wait for a process, oldest first, with their queues.
     pub fn runnable(&self) -> impl Iterator<Item = (&StoredTask, &str)> {
-        self.runnable.iter().filter_map(|number| self.task(*number)).map(|task| (task, queue_of(task)))
+        self.runnable
+            .iter()
+            .filter_map(|number| self.task(*number))
+            .map(|task| (task, queue_of(task)))
     }
 
     pub fn claim(&mut self, number: u32, process: u64, lease_ms: u32) -> Option<Assignment> {
-        let task = self.edit(number).filter(|task| task.stage() == Stage::Runnable)?;
-        (task.epoch, task.last_commit, task.holder, task.lease_ms) = (task.epoch + 1, 0, process, lease_ms);
+        let task = self
+            .edit(number)
+            .filter(|task| task.stage() == Stage::Runnable)?;
+        (task.epoch, task.last_commit, task.holder, task.lease_ms) =
+            (task.epoch + 1, 0, process, lease_ms);
         task.lapsed = false;
         self.set_stage(number, Stage::Claimed);
         let task = self.tasks.get(&number)?;
@@ -38,7 +44,9 @@ impl Ledger {
 
     pub fn standing(&self, claim: &Claim) -> Standing {
         match self.tasks.get(&claim.task) {
-            Some(task) if task.epoch == claim.epoch && task.stage() == Stage::Claimed => Standing::Held,
+            Some(task) if task.epoch == claim.epoch && task.stage() == Stage::Claimed => {
+                Standing::Held
+            }
             Some(task) if task.epoch == claim.epoch => Standing::Released,
             Some(task) if task.stop.is_none() => Standing::Lost,
             _ => Standing::Cancelled,
@@ -47,32 +55,46 @@ impl Ledger {
 
     /// The claims that the rules have ended since the last write, with each holder's process id.
     pub fn revoked(&self) -> impl Iterator<Item = &(u64, Claim)> {
-        self.changes.news.iter().filter(|(_, claim)| self.standing(claim) != Standing::Held)
+        self.changes
+            .news
+            .iter()
+            .filter(|(_, claim)| self.standing(claim) != Standing::Held)
     }
 
     /// What the holder of a claim needs to know now.
     pub fn verdict(&self, claim: &Claim, report_children: bool) -> Verdict {
         let standing = self.standing(claim);
-        let held = self.tasks.get(&claim.task).filter(|_| standing == Standing::Held);
+        let held = self
+            .tasks
+            .get(&claim.task)
+            .filter(|_| standing == Standing::Held);
         Verdict {
             claim: Some(claim.clone()),
             standing: standing.into(),
             signals: held.map(|task| self.signals(task)).unwrap_or_default(),
-            children: held.filter(|_| report_children).map(|task| self.report(task.number)).unwrap_or_default(),
+            children: held
+                .filter(|_| report_children)
+                .map(|task| self.report(task.number))
+                .unwrap_or_default(),
             last_event: self.run.last_event,
         }
     }
 
-    /// A claim's lease ran out after `last_commit`. `charged` is false if the fault may have been the store's own.
+    /// A claim's lease ran out after `last_commit`. `charged` is false if the fault may have been
+    /// the store's own.
     pub fn expire(&mut self, claim: &Claim, last_commit: u32, charged: bool, now: Millis) {
         // A commit that came since was answered with a new lease, and its holder acts on that.
-        let renewed = self.task(claim.task).is_some_and(|task| task.last_commit > last_commit);
+        let renewed = self
+            .task(claim.task)
+            .is_some_and(|task| task.last_commit > last_commit);
         if renewed || self.standing(claim) != Standing::Held {
             return;
         }
         self.revoke(claim.task);
         self.set_stage(claim.task, Stage::Runnable);
-        let Some(task) = self.edit(claim.task) else { return };
+        let Some(task) = self.edit(claim.task) else {
+            return;
+        };
         let was_only_waiting = std::mem::take(&mut task.only_waiting);
         if charged && !was_only_waiting {
             task.lost_leases += 1;
@@ -92,14 +114,22 @@ impl Ledger {
 
     /// No process has offered to run a task's agent for too long.
     pub fn give_up_waiting(&mut self, claim: &Claim, now: Millis) {
-        let unclaimed = |task: &&StoredTask| task.stage() == Stage::Runnable && task.epoch == claim.epoch;
-        let Some(task) = self.task(claim.task).filter(unclaimed) else { return };
+        let unclaimed =
+            |task: &&StoredTask| task.stage() == Stage::Runnable && task.epoch == claim.epoch;
+        let Some(task) = self.task(claim.task).filter(unclaimed) else {
+            return;
+        };
         if queue_of(task) == queue::CLOSING {
             return self.set_stage(claim.task, Stage::Runnable);
         }
-        let role = if task.parent.is_some() { "worker" } else { "orchestrator" };
+        let role = if task.parent.is_some() {
+            "worker"
+        } else {
+            "orchestrator"
+        };
         let agent = task.brief.as_ref().map_or("", |brief| &brief.agent);
-        let cause = format!("no {role} knows agent `{agent}`; start one whose configuration defines it");
+        let cause =
+            format!("no {role} knows agent `{agent}`; start one whose configuration defines it");
         self.stop(claim.task, failed(Code::TaskUnclaimed.because(cause)));
         self.settle(now);
     }
@@ -120,7 +150,10 @@ impl Ledger {
     }
 
     pub(super) fn signal(&mut self, number: u32, signal: Signal) {
-        let Some(task) = self.edit(number).filter(|task| task.stage() != Stage::Ended && task.stop.is_none()) else {
+        let Some(task) = self
+            .edit(number)
+            .filter(|task| task.stage() != Stage::Ended && task.stop.is_none())
+        else {
             return;
         };
         task.inbox.push(signal);
@@ -132,11 +165,19 @@ impl Ledger {
 
     pub(super) fn new_signal(&mut self, kind: signal::Kind) -> Signal {
         self.run.last_signal += 1;
-        Signal { number: self.run.last_signal, kind: Some(kind), unscreened: None }
+        Signal {
+            number: self.run.last_signal,
+            kind: Some(kind),
+            unscreened: None,
+        }
     }
 
     pub(super) fn tell_holder(&mut self, number: u32) {
-        if let Some(task) = self.tasks.get(&number).filter(|task| task.stage() == Stage::Claimed) {
+        if let Some(task) = self
+            .tasks
+            .get(&number)
+            .filter(|task| task.stage() == Stage::Claimed)
+        {
             let news = (task.holder, self.claim_on(task));
             if self.changes.news.last() != Some(&news) {
                 self.changes.news.push(news);
@@ -145,7 +186,9 @@ impl Ledger {
     }
 
     pub(super) fn unread<'a>(&'a self, task: &'a StoredTask) -> impl Iterator<Item = &'a Signal> {
-        self.children(task.number).filter_map(|child| child.end.as_ref()).chain(&task.inbox)
+        self.children(task.number)
+            .filter_map(|child| child.end.as_ref())
+            .chain(&task.inbox)
     }
 
     fn signals(&self, task: &StoredTask) -> Vec<Signal> {
@@ -155,6 +198,10 @@ impl Ledger {
     }
 
     fn claim_on(&self, task: &StoredTask) -> Claim {
-        Claim { run_id: self.id().to_owned(), task: task.number, epoch: task.epoch }
+        Claim {
+            run_id: self.id().to_owned(),
+            task: task.number,
+            epoch: task.epoch,
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Stopping a subtree.
 //!
-//! Its holders are fenced out at once. Each task is then claimed one last time, children before parents and by
-//! any process, only so that the agent loop gives every open call its result.
+//! Its holders are fenced out at once. Each task is then claimed one last time, children before
+//! parents and by any process, only so that the agent loop gives every open call its result.
 
 use std::collections::HashSet;
 
@@ -16,11 +16,18 @@ use retinue_proto::{
 use super::{LEAD, Ledger};
 
 pub(super) fn aborted() -> Conclusion {
-    Conclusion { finish_reason: FinishReason::Aborted.into(), ..Conclusion::default() }
+    Conclusion {
+        finish_reason: FinishReason::Aborted.into(),
+        ..Conclusion::default()
+    }
 }
 
 pub(super) fn failed(failure: Failure) -> Conclusion {
-    Conclusion { finish_reason: FinishReason::Error.into(), error: Some(failure.into()), object_json: None }
+    Conclusion {
+        finish_reason: FinishReason::Error.into(),
+        error: Some(failure.into()),
+        object_json: None,
+    }
 }
 
 impl Ledger {
@@ -32,7 +39,8 @@ impl Ledger {
         self.settle(now);
     }
 
-    /// Fails the run at once and without the agent loop, because some of what is stored cannot be read.
+    /// Fails the run at once and without the agent loop, because some of what is stored cannot be
+    /// read.
     pub fn abandon(&mut self, failure: Failure, now: Millis) {
         let askers = self.approvals.values().map(|stored| stored.task).collect();
         self.withdraw_all(&askers, now);
@@ -51,17 +59,37 @@ impl Ledger {
 
     /// Stops `root` for `reason` and cancels all below it. The first reason stands.
     pub(super) fn stop(&mut self, root: u32, reason: Conclusion) {
-        if self.tasks.get(&root).is_none_or(|task| task.stop.is_some() || task.stage() == Stage::Ended) {
+        if self
+            .tasks
+            .get(&root)
+            .is_none_or(|task| task.stop.is_some() || task.stage() == Stage::Ended)
+        {
             return;
         }
         let mut subtree = vec![root];
         let mut reason = Some(reason);
         while let Some(number) = subtree.pop() {
-            let live: Vec<_> = self.live_children(number).map(|child| (child.number, child.stop.is_some())).collect();
-            subtree.extend(live.iter().filter(|(_, stopping)| !stopping).map(|(child, _)| child));
+            let live: Vec<_> = self
+                .live_children(number)
+                .map(|child| (child.number, child.stop.is_some()))
+                .collect();
+            subtree.extend(
+                live.iter()
+                    .filter(|(_, stopping)| !stopping)
+                    .map(|(child, _)| child),
+            );
             self.revoke(number);
-            self.set_stage(number, if live.is_empty() { Stage::Runnable } else { Stage::Parked });
-            let Some(task) = self.edit(number) else { continue };
+            self.set_stage(
+                number,
+                if live.is_empty() {
+                    Stage::Runnable
+                } else {
+                    Stage::Parked
+                },
+            );
+            let Some(task) = self.edit(number) else {
+                continue;
+            };
             (task.stop, task.lost_leases) = (Some(reason.take().unwrap_or_else(aborted)), 0);
             (task.awaited, task.eager, task.wake_at) = Default::default();
             task.brief.get_or_insert_default().queue = queue::CLOSING.to_owned();
@@ -71,8 +99,9 @@ impl Ledger {
     /// Nobody may decide a call that will never run.
     pub(super) fn withdraw_from_stopping_tasks(&mut self, now: Millis) {
         let askers = self.approvals.values().map(|stored| stored.task);
-        let stopping: HashSet<_> =
-            askers.filter(|task| self.tasks.get(task).is_none_or(|task| task.stop.is_some())).collect();
+        let stopping: HashSet<_> = askers
+            .filter(|task| self.tasks.get(task).is_none_or(|task| task.stop.is_some()))
+            .collect();
         self.withdraw_all(&stopping, now);
     }
 
@@ -83,5 +112,9 @@ impl Ledger {
 }
 
 fn outcome_of(stop: Conclusion) -> Outcome {
-    Outcome { finish_reason: stop.finish_reason, error: stop.error, ..Outcome::default() }
+    Outcome {
+        finish_reason: stop.finish_reason,
+        error: stop.error,
+        ..Outcome::default()
+    }
 }
