@@ -9,7 +9,7 @@ ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
 FROM ${BUILDER_IMAGE} AS builder
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked --package retinue-cli --bin retinue \
+RUN cargo build --profile dist --locked --package retinue-cli --bin retinue \
     && mkdir /empty
 
 FROM ${RUNTIME_IMAGE}
@@ -21,7 +21,7 @@ COPY --from=builder /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 COPY --from=builder /src/LICENSE /usr/share/doc/retinue/
 # Writable, for SQLite. A volume that is mounted here inherits the owner.
 COPY --from=builder --chown=65532:65532 /empty /var/lib/retinue
-COPY --from=builder /src/target/release/retinue /usr/local/bin/
+COPY --from=builder /src/target/dist/retinue /usr/local/bin/
 WORKDIR /var/lib/retinue
 # Numeric, so that Kubernetes can tell that it is not root.
 USER 65532:65532

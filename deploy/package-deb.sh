@@ -3,14 +3,14 @@
 #
 #   deploy/package-deb.sh [BINARY] [FOLDER]
 #
-# The defaults are target/release/retinue and target/debian. DEBFULLNAME and DEBEMAIL name the maintainer.
+# The defaults are target/dist/retinue and target/debian. DEBFULLNAME and DEBEMAIL name the maintainer.
 set -euo pipefail
 umask 022
 
 repository=$(cd "$(dirname "$0")/.." && pwd)
-binary=${1:-$repository/target/release/retinue} folder=${2:-$repository/target/debian}
+binary=${1:-$repository/target/dist/retinue} folder=${2:-$repository/target/debian}
 fail() { echo "$1" >&2; exit 1; }
-[[ -f $binary ]] || fail "$binary is not a file; run \`cargo build --release --locked\`, or name the binary"
+[[ -f $binary ]] || fail "$binary is not a file; run \`cargo build --profile dist --locked\`, or name the binary"
 command -v dpkg-shlibdeps >/dev/null || fail "dpkg-shlibdeps is missing; install dpkg-dev"
 
 work=$(mktemp -d)

@@ -28,7 +28,7 @@ struct Args {
     /// SQLite]
     #[arg(long, value_name = "URL")]
     postgres: Option<Url>,
-    #[arg(long, default_value = "target/release/retinue")]
+    #[arg(long, default_value = "target/dist/retinue")]
     binary: PathBuf,
     /// How long each measurement of throughput takes
     #[arg(long, default_value_t = 3.0)]
