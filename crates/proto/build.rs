@@ -23,7 +23,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let mut config = tonic_prost_build::Config::new();
     config.enable_type_names();
+    let with_grpc = env::var_os("CARGO_FEATURE_GRPC").is_some();
     tonic_prost_build::configure()
+        .build_client(with_grpc)
+        .build_server(with_grpc)
         .btree_map(".")
         // Large variants are boxed, since every queue and future that holds their enum would be as
         // large.

@@ -1,13 +1,6 @@
-//! Error codes, and the one place where they meet gRPC status.
-
-use std::collections::HashMap;
-
-use tonic::Status;
-use tonic_types::{ErrorDetails, StatusExt};
+//! Error codes, and the error that carries one.
 
 use crate::api;
-
-const DOMAIN: &str = "retinue";
 
 macro_rules! codes {
     ($($variant:ident $name:literal $grpc:ident,)*) => {
@@ -26,6 +19,8 @@ macro_rules! codes {
                 }
             }
 
+            /// The status of an RPC that fails with it.
+            #[cfg(feature = "grpc")]
             pub fn grpc(self) -> tonic::Code {
                 match self {
                     $(Self::$variant => tonic::Code::$grpc,)*
@@ -117,28 +112,6 @@ impl Failure {
     }
 }
 
-impl From<Failure> for Status {
-    fn from(failure: Failure) -> Self {
-        let details = ErrorDetails::with_error_info(failure.code.name(), DOMAIN, HashMap::new());
-        Self::with_error_details(failure.code.grpc(), failure.message, details)
-    }
-}
-
-impl From<Status> for Failure {
-    fn from(status: Status) -> Self {
-        let ours = status
-            .get_details_error_info()
-            .and_then(|info| Code::from_name(&info.reason));
-        // A status without our details comes from the transport.
-        let code = ours.unwrap_or(match status.code() {
-            tonic::Code::OutOfRange => Code::RequestTooLarge,
-            tonic::Code::Unimplemented => Code::RouteNotFound,
-            _ => Code::Unavailable,
-        });
-        code.because(status.message())
-    }
-}
-
 impl From<Failure> for api::Error {
     fn from(failure: Failure) -> Self {
         Self {
@@ -159,14 +132,6 @@ impl From<api::Error> for Failure {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn every_code_survives_grpc() {
-        for code in Code::ALL {
-            let failure = code.because("the cause");
-            assert_eq!(Failure::from(Status::from(failure.clone())), failure);
-        }
-    }
 
     #[test]
     fn the_errors_page_lists_every_code() {

@@ -14,18 +14,20 @@ mod outline;
 pub mod page;
 pub mod queue;
 mod shelf;
+#[cfg(feature = "grpc")]
+mod status;
 pub mod time;
 mod usage;
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod generated {
     pub mod v1 {
-        tonic::include_proto!("retinue.v1");
+        include!(concat!(env!("OUT_DIR"), "/retinue.v1.rs"));
     }
 
     pub mod mesh {
         pub mod v1 {
-            tonic::include_proto!("retinue.mesh.v1");
+            include!(concat!(env!("OUT_DIR"), "/retinue.mesh.v1.rs"));
         }
     }
 }
