@@ -1,0 +1,407 @@
+//! The log.
+
+use retinue_proto::{
+    api,
+    mesh::{self, entry::Kind},
+};
+
+use super::{CarriesContent, Malformed, Stored, all, each, non_empty, or_empty, required};
+use crate::{
+    ApprovalAsked, ApprovalId, ArgumentsScreened, CallId, CallOpened, Compacted, ConversationId,
+    Drifted, Entry, EntryKind, HandedOff, Handoff, LogRange, Prefix, Record, RemoteHandle, RunId,
+    Shortening, StepEnded, Subagent, TaskId, TaskSpawned, TurnBegan, TurnEnded, Usage,
+};
+
+/// The length that asks the store for all that it has of a conversation.
+const WHOLE: u32 = u32::MAX;
+
+impl Stored for Record {
+    type Row = mesh::Record;
+}
+
+impl From<Record> for mesh::Record {
+    fn from(record: Record) -> Self {
+        Self {
+            first_event: record.first_event,
+            subagent: record.subagent.map(Into::into),
+            entries: all(record.entries),
+            notices: record.notices,
+        }
+    }
+}
+
+impl TryFrom<mesh::Record> for Record {
+    type Error = Malformed;
+
+    fn try_from(record: mesh::Record) -> Result<Self, Malformed> {
+        if record.first_event == 0 {
+            return Err(Malformed("the number of its first event"));
+        }
+        Ok(Self {
+            first_event: record.first_event,
+            subagent: record.subagent.map(Subagent::from),
+            entries: each(record.entries)?,
+            notices: record.notices,
+        })
+    }
+}
+
+impl From<Entry> for mesh::Entry {
+    fn from(entry: Entry) -> Self {
+        let kind = match entry.kind {
+            EntryKind::TurnBegan(began) => Kind::TurnBegan(began.into()),
+            EntryKind::Drifted(Drifted { agent, fingerprint }) => {
+                Kind::Drifted(mesh::Drifted { agent, fingerprint })
+            }
+            EntryKind::InputScreened(screened) => Kind::InputScreened(screened),
+            EntryKind::HistoryScreened(screened) => Kind::HistoryScreened(screened),
+            EntryKind::Ruled(ruling) => Kind::Ruled(ruling.into()),
+            EntryKind::StepBegan(start) => Kind::StepBegan(start),
+            EntryKind::Retried(retry) => Kind::Retried(retry),
+            EntryKind::Overflowed(overflowed) => Kind::Overflowed(overflowed),
+            EntryKind::Compacted(compacted) => Kind::Compacted(compacted.into()),
+            EntryKind::Replied(reply) => Kind::Replied(reply.into()),
+            EntryKind::OutputScreened(text) => Kind::OutputScreened(api::TextDone { text }),
+            EntryKind::ArgumentsScreened(screened) => Kind::ArgumentsScreened(screened.into()),
+            EntryKind::CallOpened(opened) => Kind::CallOpened(opened.into()),
+            EntryKind::ApprovalAsked(asked) => Kind::ApprovalAsked(asked.into()),
+            EntryKind::ApprovalSettled(settled) => Kind::ApprovalSettled(settled.into()),
+            EntryKind::CallSent(call) => Kind::CallSent(mesh::CallSent {
+                call_id: call.into(),
+            }),
+            EntryKind::RemoteAttached(handle) => Kind::RemoteAttached(handle.into()),
+            EntryKind::TaskSpawned(spawned) => Kind::TaskSpawned(spawned.into()),
+            EntryKind::TaskEnded(ended) => Kind::TaskEnded(ended.into()),
+            EntryKind::CallReturned(result) => Kind::CallReturned(result.into()),
+            EntryKind::CallEnded(result) => Kind::CallEnded(result.into()),
+            EntryKind::StepEnded(ended) => Kind::StepEnded(ended.into()),
+            EntryKind::HandedOff(handed) => Kind::HandedOff(handed.into()),
+            EntryKind::RepairAsked(text) => Kind::RepairAsked(mesh::RepairAsked { text }),
+            EntryKind::Concluded(conclusion) => Kind::Concluded(conclusion.into()),
+            EntryKind::TurnEnded(ended) => Kind::TurnEnded(ended.event()),
+        };
+        Self {
+            at: entry.at,
+            kind: Some(kind),
+        }
+    }
+}
+
+impl TryFrom<mesh::Entry> for Entry {
+    type Error = Malformed;
+
+    fn try_from(entry: mesh::Entry) -> Result<Self, Malformed> {
+        // A kind that this version does not know decodes as none. Skipping it would change the
+        // past.
+        let kind = match required(entry.kind, "a kind of log entry that this version knows")? {
+            Kind::TurnBegan(began) => EntryKind::TurnBegan(began.into()),
+            Kind::Drifted(mesh::Drifted { agent, fingerprint }) => {
+                EntryKind::Drifted(Drifted { agent, fingerprint })
+            }
+            Kind::InputScreened(screened) => EntryKind::InputScreened(screened),
+            Kind::HistoryScreened(screened) => EntryKind::HistoryScreened(screened),
+            Kind::Ruled(ruling) => EntryKind::Ruled(ruling.into()),
+            Kind::StepBegan(start) => EntryKind::StepBegan(start),
+            Kind::Retried(retry) => EntryKind::Retried(retry),
+            Kind::Overflowed(overflowed) => EntryKind::Overflowed(overflowed),
+            Kind::Compacted(compacted) => EntryKind::Compacted(compacted.try_into()?),
+            Kind::Replied(reply) => EntryKind::Replied(reply.into()),
+            Kind::OutputScreened(passed) => EntryKind::OutputScreened(passed.text),
+            Kind::ArgumentsScreened(screened) => EntryKind::ArgumentsScreened(screened.into()),
+            Kind::CallOpened(start) => EntryKind::CallOpened(start.into()),
+            Kind::ApprovalAsked(asked) => EntryKind::ApprovalAsked(asked.into()),
+            Kind::ApprovalSettled(settled) => EntryKind::ApprovalSettled(settled.try_into()?),
+            Kind::CallSent(sent) => EntryKind::CallSent(CallId::new(sent.call_id)),
+            Kind::RemoteAttached(attached) => EntryKind::RemoteAttached(attached.into()),
+            Kind::TaskSpawned(spawned) => EntryKind::TaskSpawned(spawned.into()),
+            Kind::TaskEnded(ended) => EntryKind::TaskEnded(ended.try_into()?),
+            Kind::CallReturned(result) => EntryKind::CallReturned(result.into()),
+            Kind::CallEnded(result) => EntryKind::CallEnded(result.into()),
+            Kind::StepEnded(ended) => EntryKind::StepEnded(ended.try_into()?),
+            Kind::HandedOff(handed) => EntryKind::HandedOff(handed.try_into()?),
+            Kind::RepairAsked(repair) => EntryKind::RepairAsked(repair.text),
+            Kind::Concluded(conclusion) => EntryKind::Concluded(conclusion.try_into()?),
+            Kind::TurnEnded(done) => EntryKind::TurnEnded(TurnEnded {
+                finish_reason: done.finish_reason(),
+                usage: done.usage.map(Usage::from),
+            }),
+        };
+        Ok(Self { at: entry.at, kind })
+    }
+}
+
+impl From<Prefix> for mesh::Prefix {
+    fn from(prefix: Prefix) -> Self {
+        Self {
+            conversation: prefix.conversation.into(),
+            length: prefix.length,
+        }
+    }
+}
+
+impl From<mesh::Prefix> for Prefix {
+    fn from(prefix: mesh::Prefix) -> Self {
+        Self {
+            conversation: ConversationId::new(prefix.conversation),
+            length: prefix.length,
+        }
+    }
+}
+
+impl From<LogRange> for mesh::Prefix {
+    fn from(range: LogRange) -> Self {
+        Self {
+            conversation: range.conversation().to_string(),
+            length: range.length().unwrap_or(WHOLE),
+        }
+    }
+}
+
+impl From<TurnBegan> for mesh::TurnBegan {
+    fn from(began: TurnBegan) -> Self {
+        Self {
+            run_id: began.run_id.into(),
+            agent: began.agent,
+            fingerprint: began.fingerprint,
+            withheld: began.withheld,
+            base: began.base.map(Into::into),
+            task: began.task,
+            ..Self::carrying(began.message)
+        }
+    }
+}
+
+impl From<mesh::TurnBegan> for TurnBegan {
+    fn from(mut began: mesh::TurnBegan) -> Self {
+        Self {
+            message: began.take_content(),
+            run_id: RunId::new(began.run_id),
+            agent: began.agent,
+            fingerprint: began.fingerprint,
+            withheld: began.withheld,
+            base: began.base.map(Prefix::from),
+            task: began.task,
+        }
+    }
+}
+
+impl From<Compacted> for mesh::Compacted {
+    fn from(compacted: Compacted) -> Self {
+        let mut message = Self {
+            event: Some(compacted.event()),
+            items: compacted.items,
+            ..Self::default()
+        };
+        match compacted.method {
+            Shortening::Pruned { keep_chars, .. } => message.keep_chars = keep_chars,
+            Shortening::Summarised { usage, .. } => message.usage = usage.map(Into::into),
+        }
+        message
+    }
+}
+
+impl TryFrom<mesh::Compacted> for Compacted {
+    type Error = Malformed;
+
+    fn try_from(compacted: mesh::Compacted) -> Result<Self, Malformed> {
+        let event: api::ContextCompacted = required(compacted.event, "a compaction's event")?;
+        let method = match non_empty(event.summary) {
+            Some(summary) => Shortening::Summarised {
+                summary,
+                usage: compacted.usage.map(Usage::from),
+            },
+            None => Shortening::Pruned {
+                keep_chars: compacted.keep_chars,
+                results: event.pruned_results,
+            },
+        };
+        Ok(Self {
+            items: compacted.items,
+            tokens_before: event.tokens_before,
+            method,
+        })
+    }
+}
+
+impl From<ArgumentsScreened> for mesh::ArgumentsScreened {
+    fn from(screened: ArgumentsScreened) -> Self {
+        Self {
+            call_id: screened.call_id.into(),
+            arguments_json: screened.arguments_json,
+            checks: screened.checks,
+        }
+    }
+}
+
+impl From<mesh::ArgumentsScreened> for ArgumentsScreened {
+    fn from(screened: mesh::ArgumentsScreened) -> Self {
+        Self {
+            call_id: CallId::new(screened.call_id),
+            arguments_json: screened.arguments_json,
+            checks: screened.checks,
+        }
+    }
+}
+
+impl From<CallOpened> for api::ToolStart {
+    fn from(opened: CallOpened) -> Self {
+        Self {
+            tool_call_id: opened.call_id.into(),
+            tool_name: opened.tool_name,
+            arguments_json: or_empty(opened.arguments_json),
+        }
+    }
+}
+
+impl From<api::ToolStart> for CallOpened {
+    fn from(start: api::ToolStart) -> Self {
+        Self {
+            call_id: CallId::new(start.tool_call_id),
+            tool_name: start.tool_name,
+            arguments_json: non_empty(start.arguments_json),
+        }
+    }
+}
+
+impl From<ApprovalAsked> for mesh::ApprovalAsked {
+    fn from(asked: ApprovalAsked) -> Self {
+        Self {
+            call_id: asked.call_id.into(),
+            approval_id: asked.approval_id.into(),
+            kind: asked.kind.into(),
+            fingerprint: asked.fingerprint,
+            arguments_json: asked.arguments_json,
+            remote_id: or_empty(asked.remote_id),
+        }
+    }
+}
+
+impl From<mesh::ApprovalAsked> for ApprovalAsked {
+    fn from(asked: mesh::ApprovalAsked) -> Self {
+        Self {
+            kind: asked.kind(),
+            call_id: CallId::new(asked.call_id),
+            approval_id: ApprovalId::new(asked.approval_id),
+            fingerprint: asked.fingerprint,
+            arguments_json: asked.arguments_json,
+            remote_id: non_empty(asked.remote_id),
+        }
+    }
+}
+
+impl From<RemoteHandle> for mesh::RemoteAttached {
+    fn from(handle: RemoteHandle) -> Self {
+        Self {
+            context_id: or_empty(handle.context_id),
+            task_id: or_empty(handle.task_id),
+        }
+    }
+}
+
+impl From<mesh::RemoteAttached> for RemoteHandle {
+    fn from(attached: mesh::RemoteAttached) -> Self {
+        Self {
+            context_id: non_empty(attached.context_id),
+            task_id: non_empty(attached.task_id),
+        }
+    }
+}
+
+impl From<TaskSpawned> for mesh::TaskSpawned {
+    fn from(spawned: TaskSpawned) -> Self {
+        Self {
+            call_id: spawned.call_id.into(),
+            task_id: spawned.task_id.into(),
+            agent: spawned.agent,
+            description: spawned.description,
+            background: spawned.background,
+            conversation: spawned.conversation.into(),
+        }
+    }
+}
+
+impl From<mesh::TaskSpawned> for TaskSpawned {
+    fn from(spawned: mesh::TaskSpawned) -> Self {
+        Self {
+            call_id: CallId::new(spawned.call_id),
+            task_id: TaskId::new(spawned.task_id),
+            agent: spawned.agent,
+            description: spawned.description,
+            background: spawned.background,
+            conversation: ConversationId::new(spawned.conversation),
+        }
+    }
+}
+
+impl From<StepEnded> for mesh::StepEnded {
+    fn from(ended: StepEnded) -> Self {
+        Self {
+            done: Some(ended.event()),
+            cuts: ended
+                .cuts
+                .into_iter()
+                .map(|(call, chars)| (call.into(), chars))
+                .collect(),
+            provider_json: or_empty(ended.provider_json),
+        }
+    }
+}
+
+impl TryFrom<mesh::StepEnded> for StepEnded {
+    type Error = Malformed;
+
+    fn try_from(ended: mesh::StepEnded) -> Result<Self, Malformed> {
+        let done: api::StepDone = required(ended.done, "a step's event")?;
+        Ok(Self {
+            step: done.step,
+            finish_reason: done.finish_reason(),
+            usage: done.usage.map(Usage::from),
+            cuts: ended
+                .cuts
+                .into_iter()
+                .map(|(call, chars)| (CallId::new(call), chars))
+                .collect(),
+            provider_json: non_empty(ended.provider_json),
+        })
+    }
+}
+
+impl From<Handoff> for api::Handoff {
+    fn from(handoff: Handoff) -> Self {
+        Self {
+            from: handoff.from,
+            to: handoff.to,
+            tool_call_id: handoff.call_id.into(),
+        }
+    }
+}
+
+impl From<HandedOff> for mesh::HandedOff {
+    fn from(handed: HandedOff) -> Self {
+        Self {
+            handoff: Some(handed.handoff.into()),
+            fingerprint: handed.fingerprint,
+            arguments_json: or_empty(handed.arguments_json),
+            filter: handed.filter.into(),
+        }
+    }
+}
+
+impl TryFrom<mesh::HandedOff> for HandedOff {
+    type Error = Malformed;
+
+    fn try_from(handed: mesh::HandedOff) -> Result<Self, Malformed> {
+        let filter = handed.filter();
+        let event: api::Handoff = required(handed.handoff, "a handoff's event")?;
+        Ok(Self {
+            handoff: Handoff {
+                from: event.from,
+                to: event.to,
+                call_id: CallId::new(event.tool_call_id),
+            },
+            fingerprint: handed.fingerprint,
+            arguments_json: non_empty(handed.arguments_json),
+            filter,
+        })
+    }
+}
