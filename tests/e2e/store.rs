@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use retinue_mesh::{Channel, in_memory};
+use retinue_model::{Queue, RunId};
 use retinue_proto::{
     api::{FinishReason, ListRunsRequest, StepStart, Subagent},
-    ids,
     mesh::{
         attach_request::Kind as Up, attach_response::Kind as Down, commit::Then,
         store_service_client::StoreServiceClient, *,
     },
 };
-use retinue_store::{Ledger, Options, Store};
+use retinue_store::{Options, Store};
 use sqlx::Executor;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -73,7 +73,7 @@ impl Process {
             down,
             assigned: Vec::new(),
         };
-        let queues = vec![retinue_proto::queue::lead("a"), "children".to_owned()];
+        let queues = vec![Queue::leads("a").into(), "children".to_owned()];
         process
             .request(Up::Offer(Offer {
                 format: 0,
@@ -127,7 +127,7 @@ impl Process {
         });
         let run_webhooks = run_webhooks.iter().map(|name| (*name).to_owned()).collect();
         let context = RunContext {
-            id: ids::new_run(),
+            id: RunId::generate().into(),
             caller,
             agent: "a".to_owned(),
             run_webhooks,
@@ -136,6 +136,7 @@ impl Process {
         let Down::Started(run) = self
             .request(Up::Start(Box::new(NewRun {
                 context: Some(context),
+                opening: Some(Opening::default()),
                 ..NewRun::default()
             })))
             .await
@@ -187,13 +188,14 @@ fn spawning(count: u32) -> Commit {
         });
         let brief = Brief {
             queue: "children".to_owned(),
-            conversation: ids::new_run(),
+            conversation: RunId::generate().into(),
             subagent,
             ..Brief::default()
         };
         Spawn {
             brief: Some(brief),
-            ..Spawn::default()
+            opening: Some(Opening::default()),
+            length: 0,
         }
     };
     Commit {
@@ -509,65 +511,4 @@ async fn one_process_on_postgres_outlives_its_connections() {
     gate.open();
     assert_contains(Reply::read(response).await.done(), r#""text":"done""#);
     assert_eq!(s.asked("lead").len(), 1);
-}
-
-#[test]
-fn a_task_that_nobody_can_claim_is_stopped_with_the_reason() {
-    let context = RunContext {
-        agent: "ghost".to_owned(),
-        ..RunContext::default()
-    };
-    let mut ledger = Ledger::open(
-        &NewRun {
-            context: Some(context),
-            ..NewRun::default()
-        },
-        None,
-        0,
-    )
-    .unwrap();
-    ledger.give_up_waiting(&Claim::default(), 1);
-    assert_eq!(
-        ledger
-            .runnable()
-            .map(|(_, queue)| queue)
-            .collect::<Vec<_>>(),
-        [retinue_proto::queue::CLOSING]
-    );
-    let error = ledger
-        .claim(0, 1, LONG_LEASE)
-        .unwrap()
-        .stop
-        .unwrap()
-        .error
-        .unwrap();
-    assert_eq!(error.code, "TASK_UNCLAIMED");
-    assert_contains(error.message, "no orchestrator knows agent `ghost`");
-}
-
-#[test]
-fn a_commit_that_overtakes_an_expiry_keeps_the_claim() {
-    let context = Some(RunContext::default());
-    let mut ledger = Ledger::open(
-        &NewRun {
-            context,
-            ..NewRun::default()
-        },
-        None,
-        0,
-    )
-    .unwrap();
-    let claim = ledger.claim(0, 1, LONG_LEASE).unwrap().claim.unwrap();
-    ledger.commit(
-        &Commit {
-            claim: Some(claim.clone()),
-            sequence: 1,
-            ..Commit::default()
-        },
-        1,
-    );
-    ledger.expire(&claim, 0, true, 2);
-    assert_eq!(ledger.standing(&claim), Standing::Held);
-    ledger.expire(&claim, 1, true, 3);
-    assert_eq!(ledger.standing(&claim), Standing::Lost);
 }

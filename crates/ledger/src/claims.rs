@@ -5,7 +5,7 @@ use retinue_model::{
     Millis, Signal, Task, TaskNumber, TaskState,
 };
 
-use crate::{Blame, BrokenInvariant, Grant, Holder, Ledger, Result};
+use crate::{Applied, Blame, BrokenInvariant, Grant, Holder, Ledger, Result};
 
 /// A task is given up after losing this many leases in a row without getting anything done.
 pub const MAX_LOST_LEASES: u32 = 5;
@@ -85,14 +85,14 @@ impl Ledger {
         last_commit: u32,
         blame: Blame,
         now: Millis,
-    ) -> Result<()> {
-        let Some(lease) = self.lease_of(claim).cloned() else {
-            return Ok(());
-        };
+    ) -> Result<Applied> {
         // A commit that came since was answered with a new lease, and its holder acts on that.
-        if lease.last_commit > last_commit {
-            return Ok(());
-        }
+        let lease = self
+            .lease_of(claim)
+            .filter(|lease| lease.last_commit <= last_commit);
+        let Some(lease) = lease.cloned() else {
+            return Ok(Applied::Done);
+        };
         self.revoke(claim.task)?;
         self.tasks.set_state(claim.task, TaskState::Runnable)?;
         let task = self.tasks.edit(claim.task)?;
@@ -100,18 +100,22 @@ impl Ledger {
         if blame == Blame::Task && lease.activity == Activity::Working {
             task.lost_leases += 1;
         }
-        if task.lost_leases < MAX_LOST_LEASES {
-            return Ok(());
+        if task.lost_leases >= MAX_LOST_LEASES {
+            self.give_up_on(claim.task, now)?;
         }
+        Ok(Applied::Expired(claim.clone()))
+    }
+
+    fn give_up_on(&mut self, number: TaskNumber, now: Millis) -> Result<()> {
         // If even closing it kills its process, it ends without the agent loop.
-        if let Some(stop) = task.stop.clone() {
-            return self.end_task(claim.task, stop.into(), now);
+        if let Some(stop) = self.tasks.get(number)?.stop.clone() {
+            return self.end_task(number, stop.into(), now);
         }
         let failure = Code::TaskAbandoned.because(format!(
             "{MAX_LOST_LEASES} processes in a row died while running this task; \
              check their logs and memory"
         ));
-        self.stop(claim.task, Conclusion::failed(failure))
+        self.stop(number, Conclusion::failed(failure))
     }
 
     pub(crate) fn give_up_waiting(&mut self, claim: &Claim) -> Result<()> {
@@ -236,6 +240,21 @@ mod tests {
 
         lose_leases(&mut run, MAX_LOST_LEASES, Blame::Task);
         assert_eq!(run.conclusion().error.unwrap().code, Code::TaskAbandoned);
+    }
+
+    #[test]
+    fn a_task_that_nobody_offers_to_run_fails_and_says_why() {
+        let mut run = TestRun::start();
+        let unclaimed = run.ledger.claim_on(run.task(LEAD));
+        run.apply(Command::GiveUpWaiting(unclaimed));
+
+        assert!(run.task(LEAD).spec.queue.is_closing());
+        let error = run.task(LEAD).stop.clone().unwrap().error.unwrap();
+        assert_eq!(error.code, Code::TaskUnclaimed);
+        assert!(
+            error.message.contains("no orchestrator knows agent `lead`"),
+            "{error}"
+        );
     }
 
     #[test]

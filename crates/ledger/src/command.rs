@@ -84,6 +84,8 @@ pub enum Applied {
     Claimed(Vec<Assignment>),
     /// Of [`Command::Commit`]: how the claim stands afterwards.
     Committed(ClaimStatus),
+    /// Of [`Command::ExpireLease`], if the claim was taken away.
+    Expired(Claim),
     /// Of [`Command::Decide`]: the approval, unless it was not pending.
     Decided(Option<Box<Approval>>),
 }

@@ -92,7 +92,7 @@ impl Ledger {
                 last_commit,
                 blame,
             } => {
-                self.expire_lease(claim, *last_commit, *blame, now)?;
+                return self.expire_lease(claim, *last_commit, *blame, now);
             }
             Command::GiveUpWaiting(claim) => self.give_up_waiting(claim)?,
             Command::Tick => self.tick(now)?,

@@ -2,6 +2,7 @@
 //! telemetry.
 
 mod api;
+mod clock;
 mod core_task;
 pub mod deliveries;
 mod feed;
@@ -12,6 +13,7 @@ mod lease;
 mod listener;
 pub mod metrics;
 mod peer;
+mod retry;
 pub mod telemetry;
 mod tls;
 pub mod web;
@@ -19,6 +21,7 @@ pub mod web;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use api::{Api, Listed, call, pages};
+pub use clock::{Clock, sleep_until_some};
 pub use core_task::{core, spawn_core};
 pub use feed::{Feed, Subscription};
 pub use lease::{Lease, LeaseKeeper, Permit};
@@ -27,6 +30,7 @@ pub use peer::{
     Approvals, Channel, Orchestrator, Peer, Store, Trust, connect, connect_outside, in_memory,
     never_connected,
 };
+pub use retry::Backoff;
 pub use tls::Tls;
 
 /// Locks a mutex whose data no panic can leave half-changed.

@@ -14,9 +14,11 @@ mod task;
 
 pub use approval::{describe_approval, encode_approval};
 pub use content::CarriesContent;
-pub use memory::{owner_column, owner_prefix, scope_of_owner, session_of_owner};
+pub use memory::{
+    SESSION_OWNER_PREFIX, owner_column, owner_prefix, scope_of_owner, session_of_owner,
+};
 use prost::Message;
-pub use run::describe_run;
+pub use run::{describe_events, describe_run};
 
 use crate::{Code, Failure};
 

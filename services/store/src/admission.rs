@@ -7,11 +7,12 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
     time::{Duration, Instant},
 };
 
-use retinue_proto::{Code, Failure};
+use retinue_mesh::lock;
+use retinue_model::{Code, Failure, Tenant};
 
 use crate::Shared;
 
@@ -21,7 +22,7 @@ const COUNT_HOLDS_FOR: Duration = Duration::from_secs(1);
 const REFUSAL_HOLDS_FOR: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-pub(crate) struct Admission(Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tally>>>>);
+pub(crate) struct Admission(Mutex<HashMap<Tenant, Arc<tokio::sync::Mutex<Tally>>>>);
 
 #[derive(Default)]
 struct Tally {
@@ -36,8 +37,8 @@ struct Tally {
 pub(crate) type Place = Arc<()>;
 
 impl Admission {
-    fn tally(&self, tenant: &str) -> Arc<tokio::sync::Mutex<Tally>> {
-        let mut tallies = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+    fn tally(&self, tenant: &Tenant) -> Arc<tokio::sync::Mutex<Tally>> {
+        let mut tallies = lock(&self.0);
         tallies
             .get(tenant)
             .cloned()
@@ -46,7 +47,7 @@ impl Admission {
 }
 
 impl Shared {
-    pub async fn admit(&self, tenant: &str) -> Result<Place, Failure> {
+    pub async fn admit(&self, tenant: &Tenant) -> Result<Place, Failure> {
         let (limit, tally) = (self.options.max_active_runs, self.admission.tally(tenant));
         let mut tally = tally.lock().await;
         let holds_for = match (tally.was_full, tally.at_most < limit) {

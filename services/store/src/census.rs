@@ -11,7 +11,7 @@ use opentelemetry::{
     KeyValue, global,
     metrics::{Counter, Histogram},
 };
-use retinue_proto::{mesh::Stage, queue};
+use retinue_model::DEFAULT_POOL;
 
 use crate::Shared;
 
@@ -79,43 +79,42 @@ pub(crate) async fn run(store: Arc<Shared>) {
     // A pool that was ever seen stays, so that its figures fall to zero and do not stick.
     let mut loads = BTreeMap::from([
         (None, Load::default()),
-        (Some(queue::DEFAULT_POOL.to_owned()), Load::default()),
+        (Some(DEFAULT_POOL.to_owned()), Load::default()),
     ]);
     loop {
-        if let (Ok(rows), Ok(approvals)) =
-            (store.db.census().await, store.db.pending_approvals().await)
-        {
-            loads.values_mut().for_each(|load| *load = Load::default());
-            for (name, stage, count, waited_ms) in rows {
+        if let (Ok(rows), Ok(approvals)) = (
+            store.db.queue_loads().await,
+            store.db.pending_approvals().await,
+        ) {
+            for load in loads.values_mut() {
+                *load = Load::default();
+            }
+            for row in rows {
                 let load = loads
-                    .entry(queue::pool_of(&name).map(str::to_owned))
+                    .entry(row.queue.pool().map(str::to_owned))
                     .or_default();
-                if stage == i64::from(i32::from(Stage::Runnable)) {
-                    (load.runnable, load.longest_wait_ms) =
-                        (load.runnable + count, load.longest_wait_ms.max(waited_ms));
+                if row.is_running {
+                    load.running += row.tasks;
                 } else {
-                    load.running += count;
+                    load.runnable += row.tasks;
+                    load.longest_wait_ms = load.longest_wait_ms.max(row.longest_wait_ms);
                 }
             }
             for (pool, load) in &loads {
-                let role = KeyValue::new(
-                    "role",
-                    if pool.is_some() {
-                        "worker"
-                    } else {
-                        "orchestrator"
-                    },
-                );
-                let labels = |state| {
-                    [
-                        role.clone(),
-                        KeyValue::new("pool", pool.clone().unwrap_or_default()),
-                        KeyValue::new("state", state),
-                    ]
+                let [role, pool] = match pool {
+                    Some(pool) => [
+                        KeyValue::new("role", "worker"),
+                        KeyValue::new("pool", pool.clone()),
+                    ],
+                    None => [
+                        KeyValue::new("role", "orchestrator"),
+                        KeyValue::new("pool", ""),
+                    ],
                 };
+                let labels = |state| [role.clone(), pool.clone(), KeyValue::new("state", state)];
                 tasks.record(load.runnable, &labels("runnable"));
                 tasks.record(load.running, &labels("running"));
-                age.record(load.longest_wait_ms as f64 / 1000.0, &labels("")[..2]);
+                age.record(load.longest_wait_ms as f64 / 1000.0, &[role, pool]);
             }
             pending.record(approvals, &[]);
         }

@@ -1,14 +1,18 @@
 //! The thin layer over either database: how to run SQL, and nothing of what it means.
 //!
-//! Queries are written once. Where the dialects differ they use a placeholder:
-//! `{now}` is the database's clock in milliseconds, `{in_list}` tests membership of the JSON array
-//! `$1` and `{in_runs}` that of `$4`, `{rows}` is the items of `$1` in a column `value`, `{claims}`
-//! is `$1` as rows of `run_id, number, epoch`, and `{skip_locked}` takes the rows that are not
-//! locked.
+//! Queries are written once. They name states as `{runnable}`, `{claimed}`, `{paused}` and
+//! `{done}`, and use a placeholder where the dialects differ:
+//!
+//! - `{now}` is the database's clock in milliseconds.
+//! - `{in_list}` tests membership of the JSON array `$1`, and `{in_runs}` that of `$4`.
+//! - `{rows}` is the items of `$1`, in a column `value`.
+//! - `{claims}` is `$1` as rows of `run_id, number, epoch`.
+//! - `{skip_locked}` takes only the rows that are not locked.
 
 mod agents;
 mod approvals;
 mod batch;
+mod columns;
 mod deliveries;
 mod erasure;
 mod ledgers;
@@ -23,27 +27,31 @@ mod sqlite;
 mod sqlite_files;
 mod upgrade;
 
-use std::{
-    borrow::Cow,
-    sync::atomic::{AtomicI64, Ordering},
-};
+use std::{borrow::Cow, sync::LazyLock};
 
-pub(crate) use batch::Batch;
 use futures::{Stream, TryStreamExt};
-pub(crate) use ledgers::{Loaded, RowState};
-pub(crate) use queue::{Among, CLAIM_DEADLINE_MS};
-use retinue_proto::{Code, Failure, time};
+use retinue_proto::{api::RunState, mesh::Stage};
 pub(crate) use runs::{RunKey, SessionKey};
 use sqlx::{
     AssertSqlSafe, Encode, FromRow, SqlSafeStr, SqlStr, Type,
-    error::ErrorKind,
     migrate::{Migration, MigrationType, Migrator},
-    postgres::{PgListener, PgRow},
+    postgres::PgRow,
     query::QueryAs,
     sqlite::SqliteRow,
 };
 
-use crate::{Mode, census};
+use crate::{Mode, census, engine::StorageError as Error};
+
+/// States go into the SQL as literals, since a partial index is not used for a bound value.
+static STATES: LazyLock<[(&str, String); 4]> = LazyLock::new(|| {
+    let states = [
+        ("{runnable}", Stage::Runnable as i32),
+        ("{claimed}", Stage::Claimed as i32),
+        ("{paused}", RunState::Paused as i32),
+        ("{done}", RunState::Done as i32),
+    ];
+    states.map(|(name, number)| (name, number.to_string()))
+});
 
 pub(crate) enum Database {
     Postgres(Box<postgres::Postgres>),
@@ -54,51 +62,6 @@ pub(crate) enum Database {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct OpenError(String);
-
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Error {
-    #[error(transparent)]
-    Sql(#[from] sqlx::Error),
-    /// The run's own row. Loading its ledger gives one to write in its place.
-    #[error("the stored row of run {0} is damaged")]
-    DamagedRun(String),
-    #[error("{0} cannot be read: it is damaged, or a newer Retinue wrote it")]
-    Unreadable(String),
-    #[error("no answer in time")]
-    Silent,
-}
-
-impl Error {
-    /// Whether the database refused these very rows, as opposed to being out of reach, full or
-    /// busy.
-    pub fn is_refusal(&self) -> bool {
-        match self {
-            Self::Sql(sqlx::Error::Database(error)) => error.kind() != ErrorKind::Other,
-            _ => false,
-        }
-    }
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        let failure = match &error {
-            Error::DamagedRun(_) | Error::Unreadable(_) => {
-                Code::DataDamaged.because(error.to_string())
-            }
-            _ if error.is_refusal() => {
-                Code::Internal.because(format!("the database failed: {error}"))
-            }
-            _ => Code::Unavailable.because(format!("the database failed: {error}")),
-        };
-        // An outage fails every query, and one line in a few seconds says as much as all of them.
-        static LAST_LOGGED: AtomicI64 = AtomicI64::new(0);
-        let period = time::now() / 5000;
-        if LAST_LOGGED.swap(period, Ordering::Relaxed) != period {
-            tracing::warn!("{}", failure.message);
-        }
-        failure
-    }
-}
 
 #[derive(Clone, Copy)]
 enum Param<'a> {
@@ -137,48 +100,6 @@ impl Database {
         }
     }
 
-    /// Whether other stores may be using the same database.
-    pub fn is_shared(&self) -> bool {
-        matches!(self, Self::Postgres(_))
-    }
-
-    /// Writes a batch with one flush. Returns the runs that were left out because their version had
-    /// moved on.
-    pub async fn write(&self, batch: Batch) -> Result<Vec<String>, Error> {
-        census::count_statement(batch.rows());
-        let with_rest = batch.has_approvals_or_deliveries();
-        let (tables, bytes) = batch.finish();
-        let params: Vec<_> = tables
-            .iter()
-            .map(|table| Param::Text(table))
-            .chain([Param::Bytes(&bytes)])
-            .collect();
-        match self {
-            Self::Postgres(postgres) => postgres.write(&params, with_rest).await,
-            Self::Sqlite(sqlite) => sqlite.write(&params).await.map(|()| Vec::new()),
-        }
-    }
-
-    /// PostgreSQL only.
-    pub async fn notify(&self, channel: &str, payload: &str) -> Result<(), Error> {
-        self.read::<()>(
-            "SELECT pg_notify($1, $2)",
-            &[Param::Text(channel), Param::Text(payload)],
-        )
-        .await
-        .map(drop)
-    }
-
-    /// Listens for the hints of other stores, if there can be any.
-    pub async fn listen(&self, channel: &str) -> Result<Option<PgListener>, Error> {
-        let Self::Postgres(postgres) = self else {
-            return Ok(None);
-        };
-        let mut listener = PgListener::connect_with(&postgres.reads).await?;
-        listener.listen(channel).await?;
-        Ok(Some(listener))
-    }
-
     /// Reads rows for as long as `more` asks for the next.
     async fn read_while<T: Row>(
         &self,
@@ -200,6 +121,15 @@ impl Database {
 
     async fn read<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>, Error> {
         self.read_while(sql, params, |_| true).await
+    }
+
+    /// For a query that gives one number, or no row for 0.
+    async fn read_number(&self, sql: &str, params: &[Param<'_>]) -> Result<i64, Error> {
+        Ok(self
+            .read(sql, params)
+            .await?
+            .pop()
+            .map_or(0, |(number,)| number))
     }
 
     /// Runs one statement that changes rows outside any batch.
@@ -270,12 +200,14 @@ async fn take_rows<T>(
 /// Fills in placeholders. Only SQL that is written in this crate comes here; values are always
 /// bound.
 fn fill(sql: &str, placeholders: &[(&str, &str)]) -> SqlStr {
-    AssertSqlSafe(
-        placeholders
-            .iter()
-            .fold(sql.to_owned(), |sql, (name, text)| sql.replace(name, text)),
-    )
-    .into_sql_str()
+    let states = STATES.iter().map(|(name, number)| (*name, number.as_str()));
+    let mut sql = sql.to_owned();
+    for (name, text) in placeholders.iter().copied().chain(states) {
+        if sql.contains(name) {
+            sql = sql.replace(name, text);
+        }
+    }
+    AssertSqlSafe(sql).into_sql_str()
 }
 
 /// Scripts are numbered by their place in the list, so a released one is never changed or moved.

@@ -5,18 +5,26 @@
 
 use std::{sync::Arc, time::Duration};
 
-use retinue_proto::{
-    Failure, ids,
-    time::{self, Millis},
-};
+use retinue_model::{ApprovalId, Failure, Millis, RunId};
+use retinue_proto::time;
 use tokio::time::{Instant, sleep};
 
-use crate::{Ledger, Shared, db::SessionKey, sessions::bare};
+use crate::{Shared, db::SessionKey};
 
 /// Small, because on SQLite every commit waits while one batch is deleted.
 const BATCH: usize = 100;
 
 const LONGEST_REST: Duration = Duration::from_secs(600);
+
+const PURGE_PERIOD: Duration = Duration::from_secs(30);
+
+/// Finds what a crash or a race kept the end of a deleted run's last delivery from removing.
+pub(crate) async fn purge(store: Arc<Shared>) {
+    loop {
+        sleep(PURGE_PERIOD).await;
+        store.db.purge_erased_runs().await.ok();
+    }
+}
 
 pub(crate) async fn run(store: Arc<Shared>) {
     let Some(shortest) = store
@@ -43,7 +51,7 @@ pub(crate) async fn run(store: Arc<Shared>) {
 }
 
 async fn delete_decisions(store: &Shared, cutoff: Millis) -> Result<(), Failure> {
-    let before = ids::approvals_before(cutoff);
+    let before = String::from(ApprovalId::boundary(cutoff));
     loop {
         let began = Instant::now();
         if store.db.erase_decisions(&before).await? == 0 {
@@ -54,36 +62,36 @@ async fn delete_decisions(store: &Shared, cutoff: Millis) -> Result<(), Failure>
 }
 
 async fn delete_runs(store: &Shared, cutoff: Millis) -> Result<(), Failure> {
-    let (mut after, before) = (String::new(), ids::runs_before(cutoff));
+    let before = String::from(RunId::boundary(cutoff));
+    let mut after = String::new();
     loop {
         let began = Instant::now();
         let page = store
-            .mending(|| store.db.last_finished_runs(&after, &before, BATCH))
+            .engine
+            .repairing(|| store.db.last_finished_runs(&after, &before, BATCH))
             .await?;
-        let runs: Vec<_> = page.items.into_iter().map(bare).collect();
-        let (alone, in_sessions): (Vec<_>, Vec<_>) = runs
-            .iter()
-            .filter(|run| run.stored().finished_at < cutoff)
-            .partition(|run| run.context().session_id.is_empty());
-        let deletes = !alone.is_empty() || !in_sessions.is_empty();
-        if !alone.is_empty() {
-            store
-                .db
-                .erase_runs(&alone.into_iter().map(Ledger::id).collect::<Vec<_>>())
-                .await?;
-        }
-        for last in in_sessions {
-            match store
-                .db
-                .erase_session(SessionKey::of(last.context()), last.id())
-                .await
-            {
+        let mut runs = page.items;
+        runs.retain(|run| run.finished_at().is_some_and(|at| at < cutoff));
+        let mut without_session = Vec::new();
+        for last in &runs {
+            let Some(session) = SessionKey::of(&last.context) else {
+                without_session.push(last.id().as_str());
+                continue;
+            };
+            match store.db.erase_session(session, last.id()).await {
                 // The session has just been given another run.
                 Err(error) if error.is_refusal() => {}
                 erased => erased?,
             }
         }
-        if deletes {
+        if !without_session.is_empty() {
+            store.db.erase_runs(&without_session).await?;
+        }
+        if !runs.is_empty() {
+            tracing::debug!(
+                count = runs.len(),
+                "deleted runs and sessions that are past retention"
+            );
             store.db.scrub().await;
         }
         match page.next {

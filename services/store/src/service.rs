@@ -2,19 +2,24 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::{Stream, StreamExt};
+use retinue_ledger::{Applied, Command, Ledger};
+use retinue_model::{
+    self as model, ApprovalId, Code, Failure, MemorySlot, Principal, Run, RunId, SessionId,
+    TaskNumber, Tenant, wire,
+};
 use retinue_proto::{
-    Code, Failure, LOCAL_PRINCIPAL,
-    api::{self, RunState},
+    LOCAL_PRINCIPAL, api,
     mesh::{store_service_server::StoreService, *},
 };
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
-    Ledger, Shared, Store,
-    db::{self, RunKey, SessionKey},
+    Shared, Store,
+    db::{RunKey, SessionKey},
+    engine::{Outgoing, Storage, StorageError, Written},
     reading::{Grounds, run_not_found},
-    sessions::bare,
-    streams::{self, Outgoing},
+    sessions::describe_session,
 };
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -22,29 +27,44 @@ type Answer<T> = Result<Response<T>, Status>;
 /// Deliveries that other stores add, or that are due again, are found this often.
 const DELIVERY_WAIT: Duration = Duration::from_secs(1);
 
-impl From<db::Error> for Status {
-    fn from(error: db::Error) -> Self {
+impl From<StorageError> for Status {
+    fn from(error: StorageError) -> Self {
         Failure::from(error).into()
     }
 }
 
 #[tonic::async_trait]
 impl StoreService for Store {
-    type AttachStream = Outgoing<AttachResponse>;
-    type FollowStream = Outgoing<FollowResponse>;
+    type AttachStream = Outgoing<Result<AttachResponse, Status>>;
+    type FollowStream = Outgoing<Result<FollowResponse, Status>>;
 
     async fn attach(
         &self,
         request: Request<Streaming<AttachRequest>>,
     ) -> Answer<Self::AttachStream> {
-        Ok(streams::attach(self.0.clone(), request.into_inner()).into())
+        let store = self.0.clone();
+        let start = move |new| {
+            let store = store.clone();
+            async move { store.start(new).await }
+        };
+        let responses = self
+            .0
+            .engine
+            .clone()
+            .attach(until_broken(request.into_inner()), start);
+        Ok(responses.map(Ok).boxed().into())
     }
 
     async fn follow(
         &self,
         request: Request<Streaming<FollowRequest>>,
     ) -> Answer<Self::FollowStream> {
-        Ok(streams::follow(self.0.clone(), request.into_inner()).into())
+        let responses = self
+            .0
+            .engine
+            .clone()
+            .follow(until_broken(request.into_inner()));
+        Ok(responses.map(Ok).boxed().into())
     }
 
     async fn renew_leases(
@@ -52,27 +72,9 @@ impl StoreService for Store {
         request: Request<RenewLeasesRequest>,
     ) -> Answer<RenewLeasesResponse> {
         let RenewLeasesRequest { claims, lease_ms } = request.into_inner();
-        let verdict = |(claim, cancelled)| {
-            let standing = if cancelled {
-                Standing::Cancelled
-            } else {
-                Standing::Lost
-            };
-            Verdict {
-                claim: Some(claim),
-                standing: standing.into(),
-                ..Verdict::default()
-            }
-        };
+        let ended = self.0.db.renew(&wire::all(claims), lease_ms).await?;
         Ok(RenewLeasesResponse {
-            ended: self
-                .0
-                .db
-                .renew(&claims, lease_ms)
-                .await?
-                .into_iter()
-                .map(verdict)
-                .collect(),
+            ended: wire::all(ended),
         }
         .into())
     }
@@ -84,36 +86,43 @@ impl StoreService for Store {
             viewer,
             include_erased,
         } = request.into_inner();
+        let run_id = RunId::new(run_id);
         let ledger = match self.0.ledger(&run_id).await {
             Err(failure) if failure.code == Code::RunNotFound && include_erased => {
-                self.0.any_run_row(&run_id).await?
+                Ledger::restore(self.0.run_even_if_erased(&run_id).await?, [], [])
             }
             found => found?,
         };
-        self.0.authorize(&ledger, &tenant, viewer.as_ref()).await?;
-        Ok(LoadRunResponse {
+        self.0
+            .authorize(ledger.run(), &Tenant::new(tenant), viewer.as_ref())
+            .await?;
+        let owner = ledger.context().conversation_owner();
+        let response = LoadRunResponse {
             run: Some(ledger.describe()),
-            lead: ledger.stored().lead.clone(),
-            children: ledger.report(0),
-            only_this_turn: viewer
-                .is_some_and(|viewer| viewer.principal != ledger.context().owner_of_session()),
-        }
-        .into())
+            lead: ledger.run().conversation.clone().map(Into::into),
+            children: wire::all(ledger.report_children(TaskNumber::LEAD)),
+            only_this_turn: viewer.is_some_and(|viewer| viewer.principal != owner.as_str()),
+        };
+        Ok(response.into())
     }
 
     async fn find_runs(&self, request: Request<FindRunsRequest>) -> Answer<FindRunsResponse> {
         let FindRunsRequest { tenant, filter } = request.into_inner();
-        let filter = filter.unwrap_or_default();
-        let found = self.0.mending(|| self.0.db.runs(&tenant, &filter)).await?;
+        let filter = required(filter)?;
+        let found = self
+            .0
+            .engine
+            .repairing(|| self.0.db.runs(&tenant, &filter))
+            .await?;
         let summary = |run| api::Run {
             text: String::new(),
             object_json: None,
-            ..bare(run).describe()
+            ..wire::describe_run(run)
         };
-        let runs = found.items.into_iter().map(summary).collect();
+        let runs = found.items.iter().map(summary).collect();
         let page = api::ListRunsResponse {
             runs,
-            next_page_token: found.next.unwrap_or_default(),
+            next_page_token: wire::or_empty(found.next),
         };
         Ok(FindRunsResponse { page: Some(page) }.into())
     }
@@ -124,25 +133,22 @@ impl StoreService for Store {
             run_id,
             owner,
         } = request.into_inner();
-        let viewer = (!owner.is_empty()).then(|| Viewer {
-            principal: owner,
+        let run_id = RunId::new(run_id);
+        let viewer = wire::non_empty(owner).map(|principal| Viewer {
+            principal,
             ..Viewer::default()
         });
+        let run = self.0.run(&run_id).await?;
         self.0
-            .authorize(&self.0.run_row(&run_id).await?, &tenant, viewer.as_ref())
+            .authorize(&run, &Tenant::new(tenant), viewer.as_ref())
             .await?;
-        let cancel = |ledger: &mut Ledger, now| {
-            ledger.cancel(now);
-            ledger.describe()
-        };
-        let run = self
-            .0
-            .writer
-            .apply(&run_id, cancel)
-            .await?
-            .ok_or_else(|| run_not_found(&run_id))?;
-        self.0.adopt(&run_id).await?;
-        Ok(StopRunResponse { run: Some(run) }.into())
+        let written = self.0.engine.apply(&run_id, Command::Cancel).await?;
+        let written = written.ok_or_else(|| run_not_found(&run_id))?;
+        self.0.engine.adopt(&run_id).await?;
+        Ok(StopRunResponse {
+            run: Some(wire::describe_run(&written.run)),
+        }
+        .into())
     }
 
     async fn read_events(&self, request: Request<ReadEventsRequest>) -> Answer<ReadEventsResponse> {
@@ -153,19 +159,26 @@ impl StoreService for Store {
             viewer,
             include_erased,
         } = request.into_inner();
+        let run_id = RunId::new(run_id);
         let run = if include_erased {
-            self.0.any_run_row(&run_id).await?
+            self.0.run_even_if_erased(&run_id).await?
         } else {
-            self.0.run_row(&run_id).await?
+            self.0.run(&run_id).await?
         };
-        let grounds = self.0.authorize(&run, &tenant, viewer.as_ref()).await?;
-        // Watching resumes a command's own run. Anybody else's was started under a server's
+        let grounds = self
+            .0
+            .authorize(&run, &Tenant::new(tenant), viewer.as_ref())
+            .await?;
+        // Watching resumes a command's own run. Any other was started under a server's
         // configuration.
-        if run.context().principal() == LOCAL_PRINCIPAL {
-            self.0.adopt(&run_id).await?;
+        if run.context.caller.principal.as_str() == LOCAL_PRINCIPAL {
+            self.0.engine.adopt(&run_id).await?;
         }
-        let records = if after_event < run.stored().last_event {
-            self.0.db.records_of_run(&run_id, after_event).await?
+        let records = if after_event < run.last_event {
+            self.0
+                .db
+                .records_of_run(run_id.as_str(), after_event)
+                .await?
         } else {
             Vec::new()
         };
@@ -179,31 +192,34 @@ impl StoreService for Store {
         request: Request<ReadFirstEventsRequest>,
     ) -> Answer<ReadFirstEventsResponse> {
         let run_ids: Vec<_> = request
-            .get_ref()
+            .into_inner()
             .run_ids
-            .iter()
-            .map(String::as_str)
-            .collect();
-        let mut runs: Vec<_> = self
-            .0
-            .db
-            .ledgers(&run_ids)
-            .await?
             .into_iter()
-            .map(|loaded| loaded.ledger)
+            .map(RunId::new)
+            .collect();
+        let loaded = self.0.db.load(&Vec::from_iter(&run_ids)).await?;
+        let mut runs: Vec<_> = loaded
+            .iter()
+            .map(|loaded| loaded.ledger.run().clone())
             .collect();
         for run_id in &run_ids {
-            if runs.iter().all(|run| run.id() != *run_id) {
+            if runs.iter().all(|run| run.id() != run_id) {
                 match self.0.db.run(RunKey::Erased(run_id)).await {
-                    Err(db::Error::DamagedRun(_)) => {}
-                    erased => runs.extend(erased?.map(bare)),
+                    Err(StorageError::DamagedRun(_)) => {}
+                    erased => runs.extend(erased?),
                 }
             }
         }
+        let run_ids: Vec<_> = run_ids.iter().map(RunId::as_str).collect();
         let records = self.0.db.records_of_runs(&run_ids).await?;
+        let records_of = |run: &Run| {
+            records
+                .get(run.id().as_str())
+                .map_or(&[][..], Vec::as_slice)
+        };
         let pages = runs
             .iter()
-            .map(|run| page_of_events(run, records.get(run.id()).map_or(&[], Vec::as_slice), 0));
+            .map(|run| page_of_events(run, records_of(run), 0));
         Ok(ReadFirstEventsResponse {
             pages: pages.collect(),
         }
@@ -212,12 +228,13 @@ impl StoreService for Store {
 
     async fn read_log(&self, request: Request<ReadLogRequest>) -> Answer<ReadLogResponse> {
         let ReadLogRequest { prefix, skip } = request.into_inner();
+        let records = self
+            .0
+            .db
+            .records_of(&required(prefix)?.into(), skip)
+            .await?;
         Ok(ReadLogResponse {
-            records: self
-                .0
-                .db
-                .records_of(&prefix.unwrap_or_default(), skip)
-                .await?,
+            records: wire::all(records),
         }
         .into())
     }
@@ -245,14 +262,10 @@ impl StoreService for Store {
         request: Request<FindApprovalsRequest>,
     ) -> Answer<FindApprovalsResponse> {
         let FindApprovalsRequest { tenant, filter } = request.into_inner();
-        let found = self
-            .0
-            .db
-            .approvals(&tenant, &filter.unwrap_or_default())
-            .await?;
+        let found = self.0.db.approvals(&tenant, &required(filter)?).await?;
         let page = api::ListApprovalsResponse {
             approvals: found.items,
-            next_page_token: found.next.unwrap_or_default(),
+            next_page_token: wire::or_empty(found.next),
         };
         Ok(FindApprovalsResponse { page: Some(page) }.into())
     }
@@ -266,10 +279,19 @@ impl StoreService for Store {
             approval_id,
             decision,
         } = request.into_inner();
-        let decide =
-            move |ledger: &mut Ledger, now| ledger.decide(&approval_id, decision.clone()?, now);
-        let stored = self.0.writer.apply(&run_id, decide).await?.flatten();
-        self.0.adopt(&run_id).await?;
+        let run_id = RunId::new(run_id);
+        let command = Command::Decide {
+            approval: ApprovalId::new(approval_id),
+            decision: Box::new(required(decision)?.into()),
+        };
+        let stored = match self.0.engine.apply(&run_id, command).await? {
+            Some(Written {
+                applied: Applied::Decided(Some(approval)),
+                run,
+            }) => Some(wire::encode_approval(&approval, &run.context)),
+            _ => None,
+        };
+        self.0.engine.adopt(&run_id).await?;
         Ok(RecordDecisionResponse { stored }.into())
     }
 
@@ -282,19 +304,17 @@ impl StoreService for Store {
             session_id,
             owner,
         } = request.into_inner();
-        let owner = self.0.session_owner(&tenant, owner, &session_id).await?;
-        let last = self
+        let tenant = Tenant::new(tenant);
+        let session = self
             .0
-            .last_run(SessionKey {
-                tenant: &tenant,
-                owner: &owner,
-                id: &session_id,
-            })
+            .resolve_session(&tenant, principal(owner), SessionId::new(session_id))
             .await?;
-        let (session, current_run_id) = self.0.describe_session(last).await?;
+        let last = self.0.last_run(SessionKey::new(&tenant, &session)).await?;
+        let current = self.0.current_run(last.clone()).await?;
+        let session = Some(describe_session(&last, &current));
         Ok(LoadSessionResponse {
-            session: Some(session),
-            current_run_id,
+            session,
+            current_run_id: current.id().to_string(),
         }
         .into())
     }
@@ -304,18 +324,20 @@ impl StoreService for Store {
         request: Request<FindSessionsRequest>,
     ) -> Answer<FindSessionsResponse> {
         let FindSessionsRequest { tenant, filter } = request.into_inner();
-        let filter = filter.unwrap_or_default();
+        let filter = required(filter)?;
         let found = self
             .0
-            .mending(|| self.0.db.sessions(&tenant, &filter))
+            .engine
+            .repairing(|| self.0.db.sessions(&tenant, &filter))
             .await?;
         let mut sessions = Vec::new();
         for last in found.items {
-            sessions.push(self.0.describe_session(last).await?.0);
+            let current = self.0.current_run(last.clone()).await?;
+            sessions.push(describe_session(&last, &current));
         }
         let page = api::ListSessionsResponse {
             sessions,
-            next_page_token: found.next.unwrap_or_default(),
+            next_page_token: wire::or_empty(found.next),
         };
         Ok(FindSessionsResponse { page: Some(page) }.into())
     }
@@ -329,14 +351,14 @@ impl StoreService for Store {
             session_id,
             owner,
         } = request.into_inner();
-        let owner = self.0.session_owner(&tenant, owner, &session_id).await?;
+        let tenant = Tenant::new(tenant);
+        let session = self
+            .0
+            .resolve_session(&tenant, principal(owner), SessionId::new(session_id))
+            .await?;
         self.uninterrupted(|store| async move {
             store
-                .erase_session(SessionKey {
-                    tenant: &tenant,
-                    owner: &owner,
-                    id: &session_id,
-                })
+                .erase_session(SessionKey::new(&tenant, &session))
                 .await
         })
         .await?;
@@ -353,7 +375,7 @@ impl StoreService for Store {
             agent,
             version,
         } = request.into_inner();
-        let agent = agent.unwrap_or_default();
+        let agent = required(agent)?;
         let saved = self.uninterrupted(|store| async move {
             Ok(store.db.save_agent(&tenant, &agent, version).await?)
         });
@@ -367,11 +389,7 @@ impl StoreService for Store {
         let RememberRequest { shelf, id, memory } = request.into_inner();
         self.0
             .db
-            .remember(
-                &self.complete(shelf).await?,
-                &id,
-                &memory.unwrap_or_default(),
-            )
+            .remember(&self.memory_slot(shelf).await?, &id, &required(memory)?)
             .await?;
         Ok(RememberResponse {}.into())
     }
@@ -385,7 +403,7 @@ impl StoreService for Store {
         let memories = self
             .0
             .db
-            .recall(&self.complete(shelf).await?, &query, limit as usize)
+            .recall(&self.memory_slot(shelf).await?, &query, limit as usize)
             .await?;
         Ok(RecallResponse { memories }.into())
     }
@@ -395,14 +413,10 @@ impl StoreService for Store {
         request: Request<FindMemoriesRequest>,
     ) -> Answer<FindMemoriesResponse> {
         let FindMemoriesRequest { tenant, filter } = request.into_inner();
-        let found = self
-            .0
-            .db
-            .memories(&tenant, &filter.unwrap_or_default())
-            .await?;
+        let found = self.0.db.memories(&tenant, &required(filter)?).await?;
         let page = api::ListMemoriesResponse {
             memories: found.items,
-            next_page_token: found.next.unwrap_or_default(),
+            next_page_token: wire::or_empty(found.next),
         };
         Ok(FindMemoriesResponse { page: Some(page) }.into())
     }
@@ -412,7 +426,7 @@ impl StoreService for Store {
         request: Request<EraseMemoriesRequest>,
     ) -> Answer<EraseMemoriesResponse> {
         let EraseMemoriesRequest { tenant, filter } = request.into_inner();
-        let filter = filter.ok_or_else(|| Code::InvalidArgument.because("a filter is required"))?;
+        let filter = required(filter)?;
         Ok(EraseMemoriesResponse {
             deleted: self.0.db.erase_memories(&tenant, &filter).await? as u32,
         }
@@ -424,7 +438,7 @@ impl StoreService for Store {
         request: Request<ClaimDeliveriesRequest>,
     ) -> Answer<ClaimDeliveriesResponse> {
         let request = request.into_inner();
-        let among = self.0.duty.among();
+        let among = self.0.engine.among();
         let deliveries = self
             .0
             .db
@@ -435,7 +449,10 @@ impl StoreService for Store {
                 &among,
             )
             .await?;
-        Ok(ClaimDeliveriesResponse { deliveries }.into())
+        Ok(ClaimDeliveriesResponse {
+            deliveries: wire::all(deliveries),
+        }
+        .into())
     }
 
     async fn await_deliveries(
@@ -446,7 +463,7 @@ impl StoreService for Store {
             .0
             .options
             .closing
-            .run_until_cancelled(self.0.delivery_added.notified());
+            .run_until_cancelled(self.0.engine.delivery_added());
         tokio::time::timeout(DELIVERY_WAIT, added).await.ok();
         Ok(AwaitDeliveriesResponse {}.into())
     }
@@ -484,42 +501,44 @@ impl Store {
             .map_err(|error| Code::Internal.because(error.to_string()))?
     }
 
-    /// During a rolling upgrade, processes of format 1 name a shelf without its principal.
-    async fn complete(&self, shelf: Option<Shelf>) -> Result<Shelf, Failure> {
-        let mut shelf =
-            shelf.ok_or_else(|| Code::InvalidArgument.because("a shelf is required"))?;
-        if let Some(session_id) = shelf.session_id() {
-            shelf.principal = self
+    /// During a rolling upgrade, processes of format 1 name a session's slot without its principal.
+    async fn memory_slot(&self, slot: Option<Shelf>) -> Result<MemorySlot, Failure> {
+        let mut slot = required(slot)?;
+        if let Some(id) = wire::session_of_owner(&slot.owner) {
+            let tenant = Tenant::new(slot.tenant.as_str());
+            let session = self
                 .0
-                .session_owner(&shelf.tenant, shelf.principal.clone(), session_id)
+                .resolve_session(&tenant, principal(slot.principal), id)
                 .await?;
-        } else if let Some(principal) = shelf
-            .owner
-            .strip_prefix(Shelf::owner_prefix(api::MemoryScope::Principal))
-        {
-            shelf.principal = principal.to_owned();
+            slot.principal = session.owner.into();
         }
-        Ok(shelf)
+        Ok(slot.try_into()?)
     }
 }
 
-fn page_of_events(run: &Ledger, records: &[Record], after_event: u32) -> ReadEventsResponse {
-    let (last_event, done) = (
-        run.stored().last_event,
-        run.stored().state() == RunState::Done,
-    );
-    // Later events are left out: if one were the run's end, the row that was read would lack its
-    // result.
-    let wanted = |event: &api::Event| event.number > after_event && event.number <= last_event;
+fn page_of_events(run: &Run, records: &[model::Record], after_event: u32) -> ReadEventsResponse {
+    // Later events are left out: if one were the run's end, the row would lack its result.
+    let is_wanted =
+        |event: &api::Event| event.number > after_event && event.number <= run.last_event;
     let events = records
         .iter()
-        .flat_map(|record| run.events(record))
-        .filter(wanted)
-        .collect();
+        .flat_map(|record| wire::describe_events(run, record));
     ReadEventsResponse {
-        events,
-        last_event,
-        done,
-        context: Some(run.context().clone()),
+        events: events.filter(is_wanted).collect(),
+        last_event: run.last_event,
+        done: run.is_done(),
+        context: Some(model::RunContext::clone(&run.context).into()),
     }
+}
+
+fn until_broken<T>(requests: Streaming<T>) -> impl Stream<Item = T> {
+    requests.scan((), |(), request| std::future::ready(request.ok()))
+}
+
+fn required<T>(field: Option<T>) -> Result<T, Failure> {
+    field.ok_or_else(|| Code::InvalidArgument.because("the request lacks a field that is required"))
+}
+
+fn principal(field: String) -> Option<Principal> {
+    wire::non_empty(field).map(Principal::new)
 }

@@ -5,170 +5,171 @@
 
 use std::time::Duration;
 
-use retinue_proto::{
-    Code, Failure,
-    api::{self, BusyPolicy},
-    mesh::{NewRun, RunContext, StoredRun},
-    time,
+use backon::BackoffBuilder;
+use retinue_ledger::{Command, Ledger, refuse_busy_session};
+use retinue_mesh::Backoff;
+use retinue_model::{
+    BusyPolicy, Code, Failure, NewRun, Principal, Run, RunContext, Session, SessionId, Tenant,
 };
+use retinue_proto::{api, time};
 
 use crate::{
-    Ledger, Shared,
+    Shared,
+    admission::Place,
     db::{RunKey, SessionKey},
-    ledger::{leaves_session_free, refuse_busy_session},
 };
 
-/// Each failed attempt means that another start succeeded.
+/// Each failed attempt means that another start succeeded, so there is nothing to wait for.
 const START_ATTEMPTS: u32 = 100;
 
 /// Stopping a run takes one claim for each level of its tree.
 const ERASE_PATIENCE: Duration = Duration::from_secs(10);
 
+/// A run that a start has created or found.
+struct Started {
+    run: api::Run,
+    turn: u32,
+}
+
 impl Shared {
     pub async fn start(&self, new: NewRun) -> Result<api::Run, Failure> {
-        let context = new.context.clone().unwrap_or_default();
-        let session = SessionKey::of(&context);
-        let in_session = !context.session_id.is_empty();
         // A start that is refused may yet be the repeat of one that was accepted.
-        let place = self.admit(context.tenant()).await;
-        self.adopt(&context.id).await?;
+        let place = self.admit(&new.context.caller.tenant).await;
+        self.engine.adopt(&new.context.id).await?;
         for attempt in 0..START_ATTEMPTS {
-            let previous = match in_session {
-                true => self.find_run(RunKey::LastOfSession(session)).await?,
-                false => None,
+            let Some(started) = self.try_start(&new, &place, attempt).await? else {
+                continue;
             };
-            let opened = Ledger::open(&new, previous.as_ref(), time::now());
-            // Looked up after the session, or a repeat that races its original could be refused as
-            // busy.
-            let same = match context.request_id.as_str() {
-                "" if attempt == 0 && opened.is_ok() && place.is_ok() => None,
-                "" => self.find_run(RunKey::Id(&context.id)).await?,
-                _ => self.find_run(RunKey::Request(&context)).await?,
-            };
-            let (run, turn) = match same.map(bare) {
-                Some(same) => {
-                    check_repeat(same.context(), &context)?;
-                    self.adopt(same.id()).await?;
-                    (self.ledger(same.id()).await?.describe(), same.stored().turn)
-                }
-                None => {
-                    let ledger = match (opened, previous) {
-                        // The run to wait for or decide is the one that has the conversation, not
-                        // one queued behind it.
-                        (Err(_), Some(last)) if last.waiting => {
-                            return Err(refuse_busy_session(
-                                self.current_run(last).await?.stored(),
-                            ));
-                        }
-                        (opened, _) => opened?,
-                    };
-                    place.as_ref().map_err(Failure::clone)?;
-                    let created = (ledger.describe(), ledger.stored().turn);
-                    if !self.writer.create(ledger).await? {
-                        continue;
-                    }
-                    created
-                }
-            };
-            if new.if_busy() == BusyPolicy::Interrupt && run.state() == api::RunState::Queued {
-                self.cancel_session(session, turn - 1).await?;
+            if let Some(session) = SessionKey::of(&new.context)
+                && new.if_busy == BusyPolicy::Interrupt
+                && started.run.state() == api::RunState::Queued
+            {
+                self.cancel_session(session, started.turn - 1).await?;
             }
-            return Ok(run);
+            return Ok(started.run);
         }
-        Err(Code::SessionBusy
-            .because("too many runs are being started in this session at once; try again"))
+        let cause = "too many runs are being started in this session at once; try again";
+        Err(Code::SessionBusy.because(cause))
     }
 
-    /// The principal whose session a request means. Without `owner`, there must be only one that it
-    /// could be.
-    pub async fn session_owner(
+    /// `None` if another start came first.
+    async fn try_start(
         &self,
-        tenant: &str,
-        owner: String,
-        session_id: &str,
-    ) -> Result<String, Failure> {
-        if !owner.is_empty() {
-            return Ok(owner);
+        new: &NewRun,
+        place: &Result<Place, Failure>,
+        attempt: u32,
+    ) -> Result<Option<Started>, Failure> {
+        let context = &new.context;
+        let previous = match SessionKey::of(context) {
+            Some(session) => self.find_run(RunKey::LastOfSession(session)).await?,
+            None => None,
+        };
+        let opened = Ledger::open(new, previous.as_ref(), time::now());
+
+        // Looked up after the session, or a repeat that races its original could be refused as
+        // busy.
+        let original = match &context.request {
+            Some(request) => {
+                self.find_run(RunKey::Request(&context.caller, &request.id))
+                    .await?
+            }
+            // The write itself finds a run of the same id, so the usual start needs no read.
+            None if attempt == 0 && opened.is_ok() && place.is_ok() => None,
+            None => self.find_run(RunKey::Id(&context.id)).await?,
+        };
+        if let Some(original) = original {
+            check_repeat(&original.context, context)?;
+            self.engine.adopt(original.id()).await?;
+            let run = self.ledger(original.id()).await?.describe();
+            return Ok(Some(Started {
+                run,
+                turn: original.turn,
+            }));
         }
-        let mut owners = self.db.owners_of_session(tenant, session_id).await?;
+
+        let ledger = match (opened, previous) {
+            // The run to wait for is the one that has the conversation, not one queued behind it.
+            (Err(_), Some(last)) => {
+                return Err(refuse_busy_session(&self.current_run(last).await?));
+            }
+            (opened, _) => opened?,
+        };
+        place.as_ref().map_err(Failure::clone)?;
+        let started = Started {
+            run: ledger.describe(),
+            turn: ledger.run().turn,
+        };
+        Ok(self.engine.create(ledger).await?.then_some(started))
+    }
+
+    /// The session that a request means. Without `owner`, there must be only one that it could be.
+    pub async fn resolve_session(
+        &self,
+        tenant: &Tenant,
+        owner: Option<Principal>,
+        id: SessionId,
+    ) -> Result<Session, Failure> {
+        if let Some(owner) = owner {
+            return Ok(Session { owner, id });
+        }
+        let mut owners = self
+            .db
+            .owners_of_session(tenant.as_str(), id.as_str())
+            .await?;
         if owners.len() > 1 {
-            let cause =
-                format!("several principals have a session {session_id}; name one in `principal`");
+            let cause = format!("several principals have a session {id}; name one in `principal`");
             return Err(Code::InvalidArgument.because(cause));
         }
-        owners.pop().ok_or_else(|| session_not_found(session_id))
+        let owner = owners.pop().ok_or_else(|| session_not_found(id.as_str()))?;
+        Ok(Session {
+            owner: Principal::new(owner),
+            id,
+        })
     }
 
-    pub async fn last_run(&self, session: SessionKey<'_>) -> Result<StoredRun, Failure> {
-        self.find_run(RunKey::LastOfSession(session))
-            .await?
-            .ok_or_else(|| session_not_found(session.id))
+    pub async fn last_run(&self, session: SessionKey<'_>) -> Result<Run, Failure> {
+        let last = self.find_run(RunKey::LastOfSession(session)).await?;
+        last.ok_or_else(|| session_not_found(session.id))
     }
 
     /// The run that has a session's conversation, or had it last.
-    pub async fn current_run(&self, last: StoredRun) -> Result<Ledger, Failure> {
-        let last = bare(last);
-        if !last.stored().waiting {
-            return Ok(last);
-        }
-        Ok(self
-            .find_run(RunKey::CurrentOfSession(SessionKey::of(last.context())))
-            .await?
-            .map_or(last, bare))
-    }
-
-    /// A session from its last run, with the id of its current one.
-    pub async fn describe_session(
-        &self,
-        last: StoredRun,
-    ) -> Result<(api::Session, String), Failure> {
-        let context = last.context.clone().unwrap_or_default();
-        let (runs, updated_at) = (
-            last.turn,
-            Some(time::timestamp(last.finished_at.max(context.created_at))),
-        );
-        let principal = context.owner_of_session().to_owned();
-        let current = self.current_run(last).await?;
-        let (active_agent, state) = (current.stored().agent_name.clone(), current.stored().state);
-        Ok((
-            api::Session {
-                id: context.session_id,
-                active_agent,
-                runs,
-                last_run_id: context.id,
-                state,
-                updated_at,
-                principal,
-            },
-            current.id().to_owned(),
-        ))
+    pub async fn current_run(&self, last: Run) -> Result<Run, Failure> {
+        let current = match SessionKey::of(&last.context) {
+            Some(session) if last.awaits_turn() => {
+                self.find_run(RunKey::CurrentOfSession(session)).await?
+            }
+            _ => None,
+        };
+        Ok(current.unwrap_or(last))
     }
 
     pub async fn erase_session(&self, session: SessionKey<'_>) -> Result<(), Failure> {
-        let give_up = tokio::time::Instant::now() + ERASE_PATIENCE;
         let mut cancelled_turn = 0;
-        while tokio::time::Instant::now() < give_up {
+        for delay in Backoff::QUICK.within(ERASE_PATIENCE).build() {
             let last = self.last_run(session).await?;
-            if leaves_session_free(&last) {
-                let last_id = last.context.as_ref().map_or("", |context| &context.id);
-                match self.db.erase_session(session, last_id).await {
+            if last.is_final() {
+                match self.db.erase_session(session, last.id()).await {
+                    // The session has just been given another run.
                     Err(error) if error.is_refusal() => {}
                     Err(error) => return Err(error.into()),
-                    Ok(()) => {
-                        if !self.db.purge_erased_runs().await? {
-                            self.db.scrub().await;
-                        }
-                        return Ok(());
-                    }
+                    Ok(()) => return self.remove_remains().await,
                 }
             } else if last.turn > cancelled_turn {
                 self.cancel_session(session, last.turn).await?;
                 cancelled_turn = last.turn;
             }
-            tokio::time::sleep(Duration::from_millis(10)).await;
+            tokio::time::sleep(delay).await;
         }
-        Err(Code::SessionBusy
-            .because("the session's runs are cancelled but have not ended yet; delete it again"))
+        let cause = "the session's runs are cancelled but have not ended yet; delete it again";
+        Err(Code::SessionBusy.because(cause))
+    }
+
+    async fn remove_remains(&self) -> Result<(), Failure> {
+        let has_scrubbed = self.db.purge_erased_runs().await?;
+        if !has_scrubbed {
+            self.db.scrub().await;
+        }
+        Ok(())
     }
 
     /// Latest first, so that no queued run gets to start.
@@ -177,37 +178,45 @@ impl Shared {
         session: SessionKey<'_>,
         up_to_turn: u32,
     ) -> Result<(), Failure> {
-        let unfinished = self.db.unfinished_runs_of(session).await?;
-        for (run_id, _) in unfinished
-            .into_iter()
-            .filter(|(_, turn)| *turn <= up_to_turn.into())
-        {
-            self.writer.apply(&run_id, Ledger::cancel).await?;
+        for run_id in self.db.unfinished_runs_of(session, up_to_turn).await? {
+            self.engine.apply(&run_id, Command::Cancel).await?;
             // Only now, so that the run is claimed to be closed and for nothing else.
-            self.adopt(&run_id).await?;
+            self.engine.adopt(&run_id).await?;
         }
         Ok(())
     }
 }
 
-/// A run's own row, without its tasks and approvals.
-pub(crate) fn bare(run: StoredRun) -> Ledger {
-    Ledger::restore(run, [], [])
+/// A session, from its last run and the one that has its conversation.
+pub(crate) fn describe_session(last: &Run, current: &Run) -> api::Session {
+    let updated_at = last.finished_at().unwrap_or(0).max(last.context.created_at);
+    api::Session {
+        id: last.context.session_label().to_owned(),
+        active_agent: current.active_agent.clone(),
+        runs: last.turn,
+        last_run_id: last.id().to_string(),
+        state: api::RunState::from(&current.state).into(),
+        updated_at: Some(time::timestamp(updated_at)),
+        principal: last.context.conversation_owner().to_string(),
+    }
 }
 
 /// A run that was stored without a digest of its request can be told from another only by its agent
 /// and session.
 fn check_repeat(first: &RunContext, repeat: &RunContext) -> Result<(), Failure> {
-    let has_digests = !first.request_digest.is_empty() && !repeat.request_digest.is_empty();
-    let has_same_target = first.agent == repeat.agent && first.session_id == repeat.session_id;
-    if has_same_target && (!has_digests || first.request_digest == repeat.request_digest) {
+    let digest = |context: &RunContext| context.request.as_ref()?.digest.clone();
+    let has_other_digest = digest(first)
+        .zip(digest(repeat))
+        .is_some_and(|(old, new)| old != new);
+    let has_same_target =
+        first.agent == repeat.agent && first.session_label() == repeat.session_label();
+    if has_same_target && !has_other_digest {
         return Ok(());
     }
-    let cause = format!(
+    Err(Code::RequestIdReused.because(format!(
         "this `request_id` started run {} with a different request; give each request its own",
         first.id
-    );
-    Err(Code::RequestIdReused.because(cause))
+    )))
 }
 
 fn session_not_found(session_id: &str) -> Failure {

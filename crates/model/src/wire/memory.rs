@@ -5,14 +5,15 @@ use retinue_proto::{api::MemoryScope, mesh};
 use super::{Malformed, non_empty, or_empty};
 use crate::{MemorySlot, Principal, SessionId, SlotOwner, Tenant};
 
-const SESSION: &str = "session:";
+/// What the written owner of a session's slots starts with.
+pub const SESSION_OWNER_PREFIX: &str = "session:";
 const PRINCIPAL: &str = "principal:";
 const TENANT: &str = "tenant";
 
 /// How a slot's owner is written, in messages and in the `owner` column.
 pub fn owner_column(owner: &SlotOwner) -> String {
     match owner {
-        SlotOwner::Session(_, session) => format!("{SESSION}{session}"),
+        SlotOwner::Session(_, session) => format!("{SESSION_OWNER_PREFIX}{session}"),
         SlotOwner::Principal(principal) => format!("{PRINCIPAL}{principal}"),
         SlotOwner::Tenant => TENANT.to_owned(),
     }
@@ -22,7 +23,7 @@ pub fn owner_column(owner: &SlotOwner) -> String {
 pub fn owner_prefix(scope: MemoryScope) -> Option<&'static str> {
     match scope {
         MemoryScope::Unspecified => None,
-        MemoryScope::Session => Some(SESSION),
+        MemoryScope::Session => Some(SESSION_OWNER_PREFIX),
         MemoryScope::Principal => Some(PRINCIPAL),
         MemoryScope::Tenant => Some(TENANT),
     }
@@ -30,7 +31,7 @@ pub fn owner_prefix(scope: MemoryScope) -> Option<&'static str> {
 
 /// The scope of a written owner.
 pub fn scope_of_owner(owner: &str) -> MemoryScope {
-    if owner.starts_with(SESSION) {
+    if owner.starts_with(SESSION_OWNER_PREFIX) {
         MemoryScope::Session
     } else if owner.starts_with(PRINCIPAL) {
         MemoryScope::Principal
@@ -41,7 +42,7 @@ pub fn scope_of_owner(owner: &str) -> MemoryScope {
 
 /// The session of a written owner, for that scope.
 pub fn session_of_owner(owner: &str) -> Option<SessionId> {
-    owner.strip_prefix(SESSION).map(SessionId::new)
+    owner.strip_prefix(SESSION_OWNER_PREFIX).map(SessionId::new)
 }
 
 impl From<MemorySlot> for mesh::Shelf {

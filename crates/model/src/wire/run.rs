@@ -6,9 +6,9 @@ use retinue_proto::{api, mesh, time};
 
 use super::{Malformed, Stored, format_of, non_empty, optional, or_empty, required};
 use crate::{
-    Caller, Delivery, DeliveryKind, FinishReason, Limits, NewRun, Prefix, Principal, RequestKey,
-    Run, RunContext, RunId, RunState, RunUsage, Session, SessionId, Spent, TaskNumber, Tenant,
-    Trace,
+    Caller, Delivery, DeliveryKind, FinishReason, Limits, NewRun, Prefix, Principal, Record,
+    RequestKey, Run, RunContext, RunId, RunState, RunUsage, Session, SessionId, Spent, TaskNumber,
+    Tenant, Trace,
 };
 
 /// A run as clients see it, without its pending approvals and messages.
@@ -46,6 +46,19 @@ pub fn describe_run(run: &Run) -> api::Run {
         }
     }
     described
+}
+
+/// The events of one of a run's records, complete with its result if they include its end.
+pub fn describe_events(run: &Run, record: &Record) -> Vec<api::Event> {
+    let mut events = record.events(run.id());
+    if let Some(api::Event {
+        kind: Some(api::event::Kind::RunDone(result)),
+        ..
+    }) = events.last_mut()
+    {
+        **result = describe_run(run);
+    }
+    events
 }
 
 impl Stored for Run {

@@ -1,5 +1,6 @@
 //! Finding approvals.
 
+use prost::Message;
 use retinue_proto::{
     api::{Approval, ListApprovalsRequest},
     mesh::StoredApproval,
@@ -9,7 +10,7 @@ use retinue_proto::{
 use super::{
     Database, Error,
     Param::{Int, Text},
-    rows::{KeyedRow, Page, Params, Stored, newest_first, oldest_first},
+    rows::{KeyedRow, Page, Params, newest_first, oldest_first},
 };
 
 /// What the `record` column holds.
@@ -20,17 +21,23 @@ pub(super) fn record_of(stored: &StoredApproval) -> StoredApproval {
     }
 }
 
+/// Lists pass approvals on as they are stored, and those of deleted runs are only records.
+pub(super) fn decode(data: &[u8]) -> Option<StoredApproval> {
+    StoredApproval::decode(data)
+        .ok()
+        .filter(|stored| stored.approval.is_some())
+}
+
 impl Database {
     pub async fn approval(&self, tenant: &str, id: &str) -> Result<Option<StoredApproval>, Error> {
         let sql = "SELECT id, data FROM approvals WHERE tenant || '' = $1 AND id = $2";
-        let decode = |(id, data): KeyedRow| {
-            StoredApproval::from_row(&data)
-                .ok_or_else(|| Error::Unreadable(format!("approval {id}")))
+        let checked = |(id, data): KeyedRow| {
+            decode(&data).ok_or_else(|| Error::Unreadable(format!("approval {id}")))
         };
         self.read(sql, &[Text(tenant), Text(id)])
             .await?
             .pop()
-            .map(decode)
+            .map(checked)
             .transpose()
     }
 
@@ -93,18 +100,15 @@ impl Database {
     }
 
     pub async fn pending_approvals(&self) -> Result<i64, Error> {
-        Ok(self
-            .read("SELECT count(*) FROM approvals WHERE pending", &[])
-            .await?
-            .pop()
-            .map_or(0, |(count,)| count))
+        self.read_number("SELECT count(*) FROM approvals WHERE pending", &[])
+            .await
     }
 }
 
 fn readable(rows: Vec<KeyedRow>) -> Vec<Approval> {
     let mut approvals = Vec::new();
     for (id, data) in rows {
-        match StoredApproval::from_row(&data) {
+        match decode(&data) {
             Some(stored) => approvals.extend(stored.approval),
             None => tracing::error!("leaving out approval {id}, whose stored row is damaged"),
         }

@@ -1,180 +1,259 @@
 //! The rows that one flush writes, laid out for `sql/write_*.sql`.
+//!
+//! Each table's rows travel as one JSON array of arrays, and all their messages share one buffer.
+//! Both databases can unpack that in a fixed statement, whatever the size of the batch.
+
+use std::marker::PhantomData;
 
 use prost::Message;
-use retinue_proto::{
-    api::ApprovalState,
-    mesh::{Destination, Stage},
+use retinue_ledger::{Changes, Deadline, Ledger};
+use retinue_model::{Approval, Delivery, Millis, Run, RunId, Task, wire};
+use retinue_proto::{api, mesh};
+
+use super::{
+    approvals::record_of,
+    columns::{Blob, Column, JsonRow, json_rows},
 };
-use serde::Serialize;
+use crate::engine::time_allowed_ms;
 
-use super::{CLAIM_DEADLINE_MS, approvals::record_of};
-use crate::ledger::{Changes, Ledger, queue_of};
+json_rows! {
+    RunRow {
+        id: &'a str,
+        version: i64,
+        state: i32,
+        waiting: bool,
+        wake_at: Option<Millis>,
+        tenant: &'a str,
+        agent: &'a str,
+        session_id: Option<&'a str>,
+        session_turn: u32,
+        previous_id: Option<&'a str>,
+        request_id: Option<&'a str>,
+        owner: &'a str,
+        session_owner: Option<&'a str>,
+        data: Blob,
+    }
+    TaskRow {
+        run_id: &'a str,
+        number: u32,
+        stage: i32,
+        epoch: u32,
+        queue: &'a str,
+        time_allowed: Option<Millis>,
+        data: Blob,
+    }
+    RemovedTaskRow {
+        run_id: &'a str,
+        number: u32,
+    }
+    RecordRow {
+        run_id: &'a str,
+        conversation: &'a str,
+        position: u32,
+        last_event: u32,
+        data: Blob,
+    }
+    ApprovalRow {
+        run_id: &'a str,
+        id: &'a str,
+        tenant: &'a str,
+        pending: bool,
+        requester: &'a str,
+        record: Blob,
+        data: Blob,
+    }
+    DeliveryRow {
+        run_id: &'a str,
+        id: &'a str,
+        destination: i32,
+        data: Blob,
+    }
+}
 
-/// Each table is a JSON array of rows, and all rows' messages share one buffer. Both databases can
-/// unpack that in a fixed statement, whatever the size of the batch.
+/// The placeholder by which the SQL names each table of a batch, in the order of their parameters.
+pub(super) const TABLES: [(&str, &[Column]); 6] = [
+    ("{runs}", RunRow::COLUMNS),
+    ("{tasks}", TaskRow::COLUMNS),
+    ("{removed_tasks}", RemovedTaskRow::COLUMNS),
+    ("{records}", RecordRow::COLUMNS),
+    ("{approvals}", ApprovalRow::COLUMNS),
+    ("{deliveries}", DeliveryRow::COLUMNS),
+];
+
 #[derive(Default)]
-pub(crate) struct Batch {
-    runs: Table,
-    tasks: Table,
-    removed_tasks: Table,
-    log: Table,
-    approvals: Table,
-    deliveries: Table,
+pub(super) struct Batch<'a> {
+    runs: Table<RunRow<'a>>,
+    tasks: Table<TaskRow<'a>>,
+    removed_tasks: Table<RemovedTaskRow<'a>>,
+    records: Table<RecordRow<'a>>,
+    approvals: Table<ApprovalRow<'a>>,
+    deliveries: Table<DeliveryRow<'a>>,
     messages: Vec<u8>,
 }
 
-/// JSON so far, and how many rows that is.
-#[derive(Default)]
-struct Table(Vec<u8>, u64);
+/// The parameters of a batch's statement.
+pub(super) struct Encoded {
+    pub tables: [String; 6],
+    pub messages: Vec<u8>,
+}
 
-impl Table {
-    fn push(&mut self, row: impl Serialize) {
-        self.1 += 1;
-        self.0.push(if self.0.is_empty() { b'[' } else { b',' });
-        serde_json::to_writer(&mut self.0, &row).expect("text and numbers always serialize");
+struct Table<R> {
+    json: Vec<u8>,
+    rows: u64,
+    row_type: PhantomData<R>,
+}
+
+impl<R> Default for Table<R> {
+    fn default() -> Self {
+        Self {
+            json: vec![b'['],
+            rows: 0,
+            row_type: PhantomData,
+        }
+    }
+}
+
+impl<R: JsonRow> Table<R> {
+    fn push(&mut self, row: &R) {
+        if self.rows > 0 {
+            self.json.push(b',');
+        }
+        self.rows += 1;
+        row.write(&mut self.json);
     }
 
     fn finish(mut self) -> String {
-        self.0
-            .extend_from_slice(if self.0.is_empty() { b"[]" } else { b"]" });
-        String::from_utf8(self.0).expect("JSON is UTF-8")
+        self.json.push(b']');
+        String::from_utf8(self.json).expect("JSON is UTF-8")
     }
 }
 
-impl Batch {
-    pub fn is_empty(&self) -> bool {
-        self.runs.0.is_empty()
+impl<'a> Batch<'a> {
+    pub fn rows(&self) -> u64 {
+        let tasks = self.tasks.rows + self.removed_tasks.rows;
+        self.runs.rows + tasks + self.records.rows + self.approvals.rows + self.deliveries.rows
     }
 
-    pub(super) fn rows(&self) -> u64 {
-        self.runs.1
-            + self.tasks.1
-            + self.removed_tasks.1
-            + self.log.1
-            + self.approvals.1
-            + self.deliveries.1
+    pub fn has_approvals_or_deliveries(&self) -> bool {
+        self.approvals.rows + self.deliveries.rows > 0
     }
 
-    pub(super) fn has_approvals_or_deliveries(&self) -> bool {
-        self.approvals.1 + self.deliveries.1 > 0
-    }
-
-    pub fn add(&mut self, ledger: &Ledger, changes: &Changes) {
-        let (id, tenant, run, context) = (
-            ledger.id(),
-            ledger.tenant(),
-            ledger.stored(),
-            ledger.context(),
-        );
-        let [session, previous, request] =
-            [&context.session_id, &run.previous_id, &context.request_id].map(non_empty);
-        let (at, size) = self.store(run);
-        let (version, state, waiting, wake_at) =
-            (run.version, run.state, run.waiting, ledger.wake_at());
-        self.runs.push((
-            id,
-            version,
-            state,
-            waiting,
-            wake_at,
-            tenant,
-            &context.agent,
-            session,
-            run.turn,
-            previous,
-            request,
-            context.principal(),
-            session.map(|_| context.owner_of_session()),
-            at,
-            size,
-        ));
-
-        for (number, fresh_deadline) in &changes.tasks {
-            let Some(task) = ledger.task(*number) else {
-                self.removed_tasks.push((id, number));
-                continue;
-            };
-            let patience = if task.stage() == Stage::Claimed {
-                i64::from(task.lease_ms)
-            } else {
-                CLAIM_DEADLINE_MS
-            };
-            let (at, size) = self.store(task);
-            self.tasks.push((
-                id,
-                number,
-                task.stage,
-                task.epoch,
-                queue_of(task),
-                fresh_deadline.then_some(patience),
-                at,
-                size,
-            ));
+    pub fn add(&mut self, ledger: &'a Ledger, changes: &'a Changes) {
+        let run = ledger.run();
+        let run_id = run.id().as_str();
+        self.add_run(run, ledger.wake_at());
+        for (number, deadline) in &changes.tasks {
+            match ledger.task(*number) {
+                Some(task) => self.add_task(run_id, task, *deadline),
+                None => self.removed_tasks.push(&RemovedTaskRow {
+                    run_id,
+                    number: number.0,
+                }),
+            }
         }
         for row in &changes.log {
-            let (at, size) = self.store(&row.record);
-            self.log.push((
-                id,
-                &row.conversation,
-                row.position,
-                row.last_event,
-                at,
-                size,
-            ));
+            let data = self.store(&mesh::Record::from(row.record.clone()));
+            self.records.push(&RecordRow {
+                run_id,
+                conversation: row.conversation.as_str(),
+                position: row.position,
+                last_event: row.last_event.unwrap_or(0),
+                data,
+            });
         }
-        for (approval_id, stored) in &changes.approvals {
-            let pending = stored
-                .approval
-                .as_ref()
-                .is_some_and(|approval| approval.state() == ApprovalState::Pending);
-            let (record_at, record_size) = self.store(&record_of(stored));
-            let (at, size) = self.store(stored);
-            self.approvals.push((
-                id,
-                approval_id,
-                tenant,
-                pending,
-                context.principal(),
-                record_at,
-                record_size,
-                at,
-                size,
-            ));
+        for approval in changes.approvals.values() {
+            self.add_approval(run, approval);
         }
         for delivery in &changes.deliveries {
-            let destination = if delivery.webhook.is_empty() {
-                Destination::Collector
-            } else {
-                Destination::Webhook
-            };
-            let (at, size) = self.store(delivery);
-            self.deliveries
-                .push((id, &delivery.id, i32::from(destination), at, size));
+            self.add_delivery(delivery);
         }
     }
 
-    /// Returns where the message starts, counting from 1 as SQL does, and its length.
-    fn store(&mut self, message: &impl Message) -> (usize, usize) {
-        let start = self.messages.len();
+    fn add_run(&mut self, run: &'a Run, wake_at: Option<Millis>) {
+        let context = &run.context;
+        let data = self.store(&mesh::StoredRun::from(run));
+        self.runs.push(&RunRow {
+            id: context.id.as_str(),
+            version: run.version,
+            state: api::RunState::from(&run.state).into(),
+            waiting: run.awaits_turn(),
+            wake_at,
+            tenant: context.caller.tenant.as_str(),
+            agent: &context.agent,
+            session_id: context.session.as_ref().map(|session| session.id.as_str()),
+            session_turn: run.turn,
+            previous_id: run.previous.as_ref().map(RunId::as_str),
+            request_id: context.request.as_ref().map(|request| request.id.as_str()),
+            owner: context.caller.principal.as_str(),
+            session_owner: context
+                .session
+                .as_ref()
+                .map(|session| session.owner.as_str()),
+            data,
+        });
+    }
+
+    fn add_task(&mut self, run_id: &'a str, task: &'a Task, deadline: Deadline) {
+        let data = self.store(&mesh::StoredTask::from(task.clone()));
+        self.tasks.push(&TaskRow {
+            run_id,
+            number: task.number.0,
+            stage: mesh::Stage::from(&task.state).into(),
+            epoch: task.epoch.0,
+            queue: task.spec.queue.as_str(),
+            time_allowed: (deadline == Deadline::Restart).then(|| time_allowed_ms(task)),
+            data,
+        });
+    }
+
+    fn add_approval(&mut self, run: &'a Run, approval: &'a Approval) {
+        let stored = wire::encode_approval(approval, &run.context);
+        let record = self.store(&record_of(&stored));
+        let data = self.store(&stored);
+        self.approvals.push(&ApprovalRow {
+            run_id: run.id().as_str(),
+            id: approval.request.id.as_str(),
+            tenant: run.context.caller.tenant.as_str(),
+            pending: approval.settlement.is_none(),
+            requester: run.context.caller.principal.as_str(),
+            record,
+            data,
+        });
+    }
+
+    fn add_delivery(&mut self, delivery: &'a Delivery) {
+        let data = self.store(&mesh::Delivery::from(delivery.clone()));
+        self.deliveries.push(&DeliveryRow {
+            run_id: delivery.run_id.as_str(),
+            id: &delivery.id,
+            destination: mesh::Destination::from(&delivery.kind).into(),
+            data,
+        });
+    }
+
+    fn store(&mut self, message: &impl Message) -> Blob {
+        let offset = self.messages.len();
         message
             .encode(&mut self.messages)
             .expect("a vector grows as needed");
-        (start + 1, self.messages.len() - start)
+        Blob {
+            offset,
+            length: self.messages.len() - offset,
+        }
     }
 
-    pub(super) fn finish(self) -> ([String; 6], Vec<u8>) {
+    pub fn finish(self) -> Encoded {
         let tables = [
-            self.runs,
-            self.tasks,
-            self.removed_tasks,
-            self.log,
-            self.approvals,
-            self.deliveries,
+            self.runs.finish(),
+            self.tasks.finish(),
+            self.removed_tasks.finish(),
+            self.records.finish(),
+            self.approvals.finish(),
+            self.deliveries.finish(),
         ];
-        (tables.map(Table::finish), self.messages)
+        Encoded {
+            tables,
+            messages: self.messages,
+        }
     }
-}
-
-fn non_empty(text: &String) -> Option<&String> {
-    Some(text).filter(|text| !text.is_empty())
 }

@@ -1,14 +1,15 @@
 //! Webhooks and traces that have yet to go out.
 
-use prost::Message;
-use retinue_proto::mesh::{Delivery, Destination};
+use retinue_model::{Delivery, wire::Stored};
+use retinue_proto::mesh::Destination;
 use serde_json::json;
 
 use super::{
-    Among, Database, Error,
+    Database, Error,
     Param::{Int, Text},
-    rows::KeyedRow,
+    rows::{AmongRuns, KeyedRow},
 };
+use crate::engine::Among;
 
 impl Database {
     pub async fn claim_deliveries(
@@ -18,13 +19,13 @@ impl Database {
         lease_ms: u32,
         among: &Among,
     ) -> Result<Vec<Delivery>, Error> {
-        let sql = format!(
-            "UPDATE deliveries SET due_at = {{now}} + $3 WHERE id IN (
-                 SELECT id FROM deliveries WHERE destination = $1 AND due_at <= {{now}} {}
-                 ORDER BY due_at LIMIT $2 {{skip_locked}})
-             RETURNING id, data",
-            among.and("run_id")
-        );
+        let among = AmongRuns::from(among);
+        let sql = "
+            UPDATE deliveries SET due_at = {now} + $3 WHERE id IN (
+                SELECT id FROM deliveries WHERE destination = $1 AND due_at <= {now} {among}
+                ORDER BY due_at LIMIT $2 {skip_locked})
+            RETURNING id, data";
+        let sql = among.fill(sql, "run_id");
         let params = among.with(&[
             Int(i32::from(to).into()),
             Int(limit.into()),
@@ -32,7 +33,7 @@ impl Database {
         ]);
         let mut deliveries = Vec::new();
         for (id, data) in self.change::<KeyedRow>(&sql, &params).await? {
-            match Delivery::decode(&*data) {
+            match Delivery::from_row(&data) {
                 Ok(delivery) if delivery.id == id => deliveries.push(delivery),
                 _ => {
                     tracing::error!("dropping delivery {id}, whose stored row is damaged");

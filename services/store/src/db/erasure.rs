@@ -6,9 +6,13 @@
 //! outline.
 
 use prost::Message;
+use retinue_model::{
+    Run, RunId,
+    wire::{self, Stored},
+};
 use retinue_proto::{
     api::Event,
-    mesh::{Record, Shelf, StoredRun},
+    mesh::{Record, StoredRun},
 };
 use serde_json::json;
 
@@ -16,21 +20,25 @@ use super::{
     Database, Error,
     Param::{Bytes, Int, Text},
     SessionKey,
-    rows::{CHUNK, KeyedRow, Page, Stored},
+    rows::{CHUNK, KeyedRow, Page},
 };
 
 /// Deliveries have no index by run. The ids of those that tell of a run's end are the run's, `_`,
 /// and a webhook's name or, for its trace, nothing.
 fn has_unsent_delivery(run_id: &str) -> String {
+    format!("EXISTS ({})", deliveries_of(run_id))
+}
+
+fn deliveries_of(run_id: &str) -> String {
     format!(
-        "EXISTS (SELECT 1 FROM deliveries WHERE deliveries.id > {run_id} AND deliveries.id < {run_id} || '~')"
+        "SELECT 1 FROM deliveries WHERE deliveries.id > {run_id} AND deliveries.id < {run_id} || '~'"
     )
 }
 
 fn has_unsent_webhook(run_id: &str) -> String {
     format!(
-        "EXISTS (SELECT 1 FROM deliveries
-                 WHERE deliveries.id > {run_id} AND deliveries.id < {run_id} || '~' AND deliveries.id <> {run_id} || '_')"
+        "EXISTS ({} AND deliveries.id <> {run_id} || '_')",
+        deliveries_of(run_id)
     )
 }
 
@@ -61,7 +69,7 @@ impl Database {
     pub async fn erase_session(
         &self,
         session: SessionKey<'_>,
-        last_run_id: &str,
+        last_run_id: &RunId,
     ) -> Result<(), Error> {
         let last_turn = "(SELECT session_turn FROM runs WHERE id = $4)";
         let mut statements = vec![format!(
@@ -71,13 +79,13 @@ impl Database {
             "tenant = $1 AND session_owner = $2 AND session_id = $3 AND session_turn <= {last_turn}"
         );
         statements.extend(erase(&runs));
-        let shelf = Shelf::owner_of_session(session.id);
+        let slot_owner = format!("{}{}", wire::SESSION_OWNER_PREFIX, session.id);
         let params = [
             session.tenant,
             session.owner,
             session.id,
-            last_run_id,
-            &shelf,
+            last_run_id.as_str(),
+            &slot_owner,
         ]
         .map(Text);
         self.change_together(&statements, &params).await
@@ -112,13 +120,17 @@ impl Database {
             }
             found_any = true;
             for (run_id, data) in rows {
-                match StoredRun::from_row(&data) {
-                    Some(run) if has_content(&run) => {
+                match Run::from_row(&data) {
+                    Ok(run) if has_content(&run) => {
                         let sql = "UPDATE erased_runs SET reduced = true WHERE id = $1";
                         self.change::<()>(sql, &[Text(&run_id)]).await?;
                     }
-                    run => {
-                        self.reduce_to_outline(&run_id, run.unwrap_or_default())
+                    Ok(run) => {
+                        self.reduce_to_outline(&run_id, StoredRun::from(&run))
+                            .await?
+                    }
+                    Err(_) => {
+                        self.reduce_to_outline(&run_id, StoredRun::default())
                             .await?
                     }
                 }
@@ -141,7 +153,9 @@ impl Database {
                 records => records?,
             };
             let known = outline.notices.len();
-            let events = records.iter().flat_map(|record| record.events(run_id));
+            let events = records
+                .iter()
+                .flat_map(|record| record.events(&RunId::new(run_id)));
             outline.notices.extend(
                 events
                     .filter(|event| event.number as usize > known)
@@ -199,10 +213,10 @@ impl Database {
         after: &str,
         before: &str,
         size: usize,
-    ) -> Result<Page<StoredRun>, Error> {
+    ) -> Result<Page<Run>, Error> {
         let sql = "
             SELECT id, data FROM runs
-            WHERE id > $1 AND id < $2 AND state = 4 AND NOT waiting
+            WHERE id > $1 AND id < $2 AND state = {done} AND NOT waiting
               AND NOT EXISTS (SELECT 1 FROM runs later WHERE later.previous_id = runs.id)
             ORDER BY id LIMIT $3";
         self.page_of_runs(
@@ -235,9 +249,9 @@ impl Database {
     }
 }
 
-fn has_content(run: &StoredRun) -> bool {
+fn has_content(run: &Run) -> bool {
     run.context
+        .trace
         .as_ref()
-        .and_then(|context| context.trace.as_ref())
         .is_some_and(|trace| trace.has_content)
 }

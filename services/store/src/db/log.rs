@@ -2,13 +2,13 @@
 
 use std::collections::HashMap;
 
-use retinue_proto::mesh::{Prefix, Record};
+use retinue_model::{Prefix, Record, wire::Stored};
 use serde_json::json;
 
 use super::{
     Database, Error,
     Param::{self, Int, Text},
-    rows::{CHUNK, KeyedRow, Stored},
+    rows::{CHUNK, KeyedRow},
 };
 
 impl Database {
@@ -29,7 +29,7 @@ impl Database {
         self.records(
             sql,
             &[
-                Text(&prefix.conversation),
+                Text(prefix.conversation.as_str()),
                 Int(skip.into()),
                 Int(prefix.length.into()),
                 Int(CHUNK),
@@ -61,7 +61,7 @@ impl Database {
     async fn records(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<Record>, Error> {
         let decode = |(run_id, data): KeyedRow| {
             Record::from_row(&data)
-                .ok_or_else(|| Error::Unreadable(format!("a log entry of run {run_id}")))
+                .map_err(|_| Error::Unreadable(format!("a log entry of run {run_id}")))
         };
         self.page(sql, params, usize::MAX)
             .await?

@@ -1,9 +1,10 @@
 //! The items of memory slots.
 
 use prost::Message;
+use retinue_model::{MemorySlot, Principal, wire};
 use retinue_proto::{
     api::{self, DeleteMemoriesRequest, ListMemoriesRequest, MemoryScope},
-    mesh::{Memory, Shelf},
+    mesh::Memory,
     page, time,
 };
 
@@ -34,31 +35,66 @@ impl<'a> Filter<'a> {
         if let Some(slot) = params.bind_given(self.slot) {
             sql += &format!(" AND slot = {slot}");
         }
-        if let Some(prefix) = params.bind_given(Shelf::owner_prefix(self.scope)) {
+        if let Some(prefix) = wire::owner_prefix(self.scope).map(|prefix| params.bind(prefix)) {
             sql += &format!(" AND owner LIKE {prefix} || '%'");
         }
         if let Some(session_id) = params.bind_given(self.session_id) {
             sql += &format!(
                 " AND owner = {} || {session_id}",
-                params.bind(Shelf::owner_prefix(MemoryScope::Session))
+                params.bind(wire::SESSION_OWNER_PREFIX)
             );
         }
         sql
     }
 }
 
+#[derive(sqlx::FromRow)]
+struct MemoryRow {
+    id: String,
+    principal: String,
+    owner: String,
+    slot: String,
+    created_at: i64,
+    data: Vec<u8>,
+}
+
+impl MemoryRow {
+    fn describe(self) -> api::Memory {
+        api::Memory {
+            id: self.id,
+            slot: self.slot,
+            scope: wire::scope_of_owner(&self.owner).into(),
+            principal: self.principal,
+            session_id: wire::or_empty(wire::session_of_owner(&self.owner)),
+            text: Memory::decode(&*self.data).map_or(String::new(), |memory| memory.text),
+            created_at: Some(time::timestamp(self.created_at)),
+        }
+    }
+}
+
+/// The tenant's own notes have an empty one.
+fn principal_column(slot: &MemorySlot) -> &str {
+    slot.owner.principal().map_or("", Principal::as_str)
+}
+
 impl Database {
-    pub async fn remember(&self, shelf: &Shelf, id: &str, memory: &Memory) -> Result<(), Error> {
+    pub async fn remember(
+        &self,
+        slot: &MemorySlot,
+        id: &str,
+        memory: &Memory,
+    ) -> Result<(), Error> {
         let sql = "
             INSERT INTO memories (id, tenant, principal, owner, slot, created_at, data)
             VALUES ($1, $2, $3, $4, $5, {now}, $6) ON CONFLICT DO NOTHING";
         let data = memory.encode_to_vec();
+        let owner = wire::owner_column(&slot.owner);
         let params = [
             Text(id),
-            Text(&shelf.tenant),
-            Text(&shelf.principal),
-            Text(&shelf.owner),
-            Text(&shelf.slot),
+            Text(slot.tenant.as_str()),
+            Text(principal_column(slot)),
+            Text(&owner),
+            Text(&slot.name),
             Bytes(&data),
         ];
         self.change::<()>(sql, &params).await.map(drop)
@@ -67,7 +103,7 @@ impl Database {
     /// The newest `limit` items that contain each word of `query`.
     pub async fn recall(
         &self,
-        shelf: &Shelf,
+        slot: &MemorySlot,
         query: &str,
         limit: usize,
     ) -> Result<Vec<Memory>, Error> {
@@ -80,11 +116,12 @@ impl Database {
         } else {
             SEARCHED_MEMORIES
         };
+        let owner = wire::owner_column(&slot.owner);
         let params = [
-            Text(&shelf.tenant),
-            Text(&shelf.principal),
-            Text(&shelf.owner),
-            Text(&shelf.slot),
+            Text(slot.tenant.as_str()),
+            Text(principal_column(slot)),
+            Text(&owner),
+            Text(&slot.name),
             Int(scanned),
         ];
         let rows: Vec<(Vec<u8>,)> = self.read(sql, &params).await?;
@@ -126,33 +163,11 @@ impl Database {
              WHERE {} AND (principal, id) > ($2, $3) ORDER BY principal, id LIMIT $4",
             filter.conditions(&mut params)
         );
-        let describe = |(id, principal, owner, slot, created_at, data): (
-            String,
-            String,
-            String,
-            String,
-            i64,
-            Vec<u8>,
-        )| {
-            let shelf = Shelf {
-                owner,
-                ..Shelf::default()
-            };
-            api::Memory {
-                id,
-                slot,
-                scope: shelf.scope().into(),
-                principal,
-                session_id: shelf.session_id().unwrap_or("").to_owned(),
-                text: Memory::decode(&*data).map_or(String::new(), |memory| memory.text),
-                created_at: Some(time::timestamp(created_at)),
-            }
-        };
         let mut items: Vec<_> = self
             .read(&sql, &params.0)
             .await?
             .into_iter()
-            .map(describe)
+            .map(MemoryRow::describe)
             .collect();
         let more = page::cut(&mut items, size);
         let next = items

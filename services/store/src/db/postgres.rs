@@ -2,6 +2,7 @@
 
 use std::{sync::LazyLock, time::Duration};
 
+use retinue_model::RunId;
 use sqlx::{
     ConnectOptions, Connection, Executor, PgConnection, PgPool, SqlStr,
     migrate::Migrate,
@@ -9,7 +10,11 @@ use sqlx::{
 };
 use tokio::{sync::Mutex, time::timeout};
 
-use super::{Error, OpenError, Param, fill, migration_failed, migrator, query};
+use super::{
+    Error, OpenError, Param,
+    columns::{Kind, Unpacking},
+    fill, migration_failed, migrator, query,
+};
 use crate::Mode;
 
 const MIGRATIONS: [(&str, &str); 2] = [
@@ -23,15 +28,22 @@ const MIGRATIONS: [(&str, &str); 2] = [
     ),
 ];
 
-/// Without and with approvals and deliveries.
-static WRITE: LazyLock<[SqlStr; 2]> = LazyLock::new(|| {
-    let write =
-        |rest| dialect(&include_str!("../../sql/write_postgres.sql").replace("{rest}", rest));
-    [
-        write(""),
-        write(include_str!("../../sql/write_postgres_rest.sql")),
-    ]
-});
+const UNPACKING: Unpacking = Unpacking {
+    rows: |parameter| format!("jsonb_array_elements(${parameter}::jsonb)"),
+    item: |kind, index| match kind {
+        Kind::Text => format!("value->>{index}"),
+        Kind::Integer => format!("(value->>{index})::bigint"),
+        Kind::Boolean => format!("(value->{index})::boolean"),
+        Kind::Blob => format!(
+            "substr($7, (value->{index})::int, (value->{})::int)",
+            index + 1
+        ),
+    },
+};
+
+static WRITE_RUNS_AND_TASKS: LazyLock<SqlStr> = LazyLock::new(|| write_statement(""));
+static WRITE_ALL_TABLES: LazyLock<SqlStr> =
+    LazyLock::new(|| write_statement(include_str!("../../sql/write_postgres_rest.sql")));
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -82,6 +94,11 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
             ("{skip_locked}", "FOR UPDATE SKIP LOCKED"),
         ],
     )
+}
+
+fn write_statement(rest: &str) -> SqlStr {
+    let sql = include_str!("../../sql/write_postgres.sql").replace("{rest}", rest);
+    dialect(&UNPACKING.name_tables(&sql))
 }
 
 impl Postgres {
@@ -140,18 +157,24 @@ impl Postgres {
         })
     }
 
-    pub(super) async fn write(
+    pub(super) async fn write_runs_and_tasks(
         &self,
         params: &[Param<'_>],
-        with_rest: bool,
-    ) -> Result<Vec<String>, Error> {
+    ) -> Result<Vec<RunId>, Error> {
+        self.write(WRITE_RUNS_AND_TASKS.clone(), params).await
+    }
+
+    pub(super) async fn write_all_tables(&self, params: &[Param<'_>]) -> Result<Vec<RunId>, Error> {
+        self.write(WRITE_ALL_TABLES.clone(), params).await
+    }
+
+    async fn write(&self, statement: SqlStr, params: &[Param<'_>]) -> Result<Vec<RunId>, Error> {
         let mut slot = self.writer.lock().await;
         let mut connection = match slot.take() {
             Some(connection) => connection,
             None => connect(&self.options).await?,
         };
-        let written = query::<_, (String,)>(WRITE[usize::from(with_rest)].clone(), params)
-            .fetch_all(&mut connection);
+        let written = query::<_, (String,)>(statement, params).fetch_all(&mut connection);
         let outcome = timeout(WRITE_TIMEOUT, written)
             .await
             .map_err(|_| Error::Silent)?
@@ -159,7 +182,10 @@ impl Postgres {
         if outcome.as_ref().err().is_none_or(Error::is_refusal) {
             *slot = Some(connection);
         }
-        Ok(outcome?.into_iter().map(|(run_id,)| run_id).collect())
+        Ok(outcome?
+            .into_iter()
+            .map(|(run_id,)| RunId::new(run_id))
+            .collect())
     }
 
     pub(super) async fn run_together(

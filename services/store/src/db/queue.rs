@@ -1,205 +1,285 @@
-//! The task queue, its leases, and the runs that have something due.
+//! The engine's [`Storage`] in SQL: batches, the task queue, its leases, and what is due.
 
-use retinue_proto::{
-    mesh::{Claim, StoredRun, StoredTask},
-    queue,
-    time::Millis,
+use futures::{StreamExt, stream::BoxStream};
+use retinue_ledger::{Changes, Ledger};
+use retinue_model::{
+    Claim, ClaimNews, ClaimStatus, Epoch, Millis, Queue, RunId, Task, TaskNumber, wire::Stored,
 };
+use retinue_proto::mesh::Stage;
 use serde_json::json;
+use sqlx::{FromRow, postgres::PgListener};
 
 use super::{
     Database, Error,
-    Param::{self, Int, Text},
-    rows::{CHUNK, Stored, decode_run},
+    Param::{Bytes, Int, Text},
+    batch::Batch,
+    rows::{AmongRuns, CHUNK, decode_run, json_list},
+};
+use crate::{
+    census,
+    engine::{Alarm, Among, CLAIM_DEADLINE_MS, DueTurn, Leases, Loaded, OpenClaim, Storage},
 };
 
-/// How long a task waits for any process that knows its agent. Long enough for a rollout or a
-/// scale-up from zero.
-pub(crate) const CLAIM_DEADLINE_MS: i64 = 10 * 60 * 1000;
+const HINT_CHANNEL: &str = "retinue";
 
-/// The runs that a query looks at.
-pub(crate) enum Among {
-    All,
-    /// Their ids, as a JSON array.
-    Only(String),
+/// How many tasks of one queue are at one stage.
+pub(crate) struct QueueLoad {
+    pub queue: Queue,
+    pub is_running: bool,
+    pub tasks: i64,
+    pub longest_wait_ms: Millis,
 }
 
-impl Among {
-    pub fn only<'a>(run_ids: impl IntoIterator<Item = &'a String>) -> Self {
-        Self::Only(json!(Vec::from_iter(run_ids)).to_string())
-    }
+#[derive(FromRow)]
+struct ClaimRow {
+    run_id: String,
+    number: i64,
+    epoch: i64,
+}
 
-    /// A further condition on the column that holds a run's id.
-    pub(super) fn and(&self, column: &str) -> String {
-        match self {
-            Self::All => String::new(),
-            Self::Only(_) => format!("AND {column} {{in_runs}}"),
+impl From<ClaimRow> for Claim {
+    fn from(row: ClaimRow) -> Self {
+        Self {
+            run_id: RunId::new(row.run_id),
+            task: TaskNumber(row.number as u32),
+            epoch: Epoch(row.epoch as u32),
         }
-    }
-
-    /// A query's own parameters, of which it may have three, and the one that [`Among::and`] needs.
-    pub(super) fn with<'a>(&'a self, own: &[Param<'a>]) -> Vec<Param<'a>> {
-        let mut params = own.to_vec();
-        if let Self::Only(run_ids) = self {
-            params.resize(3, Int(0));
-            params.push(Text(run_ids));
-        }
-        params
     }
 }
 
 impl Database {
-    /// For each queue and stage that is runnable or claimed: how many tasks, and the longest wait
-    /// in milliseconds.
-    pub async fn census(&self) -> Result<Vec<(String, i64, i64, i64)>, Error> {
-        let of = |stage| {
-            format!(
-                "SELECT queue, stage, count(*), {{now}} - min(since) FROM tasks WHERE stage = {stage} GROUP BY queue, stage"
-            )
+    /// Of the tasks that are runnable or claimed.
+    pub async fn queue_loads(&self) -> Result<Vec<QueueLoad>, Error> {
+        #[derive(FromRow)]
+        struct Row {
+            queue: String,
+            stage: i64,
+            tasks: i64,
+            longest_wait_ms: i64,
+        }
+        // Each stage has an index of its own.
+        let sql = "
+            SELECT queue, stage, count(*) AS tasks, {now} - min(since) AS longest_wait_ms
+            FROM tasks WHERE stage = {runnable} GROUP BY queue, stage
+            UNION ALL
+            SELECT queue, stage, count(*), {now} - min(since)
+            FROM tasks WHERE stage = {claimed} GROUP BY queue, stage";
+        let load = |row: Row| QueueLoad {
+            queue: Queue::new(row.queue),
+            is_running: row.stage == Stage::Claimed as i64,
+            tasks: row.tasks,
+            longest_wait_ms: row.longest_wait_ms,
         };
-        self.read(&format!("{} UNION ALL {}", of(1), of(2)), &[])
-            .await
+        Ok(self.read(sql, &[]).await?.into_iter().map(load).collect())
+    }
+}
+
+#[tonic::async_trait]
+impl Storage for Database {
+    fn is_shared(&self) -> bool {
+        matches!(self, Self::Postgres(_))
     }
 
-    pub async fn oldest_runnable(
+    async fn write(&self, runs: &[(&Ledger, &Changes)]) -> Result<Vec<RunId>, Error> {
+        let mut batch = Batch::default();
+        for (ledger, changes) in runs {
+            batch.add(ledger, changes);
+        }
+        census::count_statement(batch.rows());
+        let needs_rest = batch.has_approvals_or_deliveries();
+        let encoded = batch.finish();
+        let mut params: Vec<_> = encoded.tables.iter().map(|table| Text(table)).collect();
+        params.push(Bytes(&encoded.messages));
+        match self {
+            Self::Postgres(db) if needs_rest => db.write_all_tables(&params).await,
+            Self::Postgres(db) => db.write_runs_and_tasks(&params).await,
+            Self::Sqlite(db) => db.write(&params).await.map(|()| Vec::new()),
+        }
+    }
+
+    async fn load(&self, run_ids: &[&RunId]) -> Result<Vec<Loaded>, Error> {
+        self.ledgers(run_ids).await
+    }
+
+    async fn oldest_runnable(
         &self,
-        queues: &[String],
+        queues: &[Queue],
         limit: usize,
         among: &Among,
     ) -> Result<Vec<Claim>, Error> {
-        let sql = format!(
-            "SELECT run_id, number, epoch FROM tasks WHERE stage = 1 AND queue {{in_list}} {} ORDER BY run_id LIMIT $2",
-            among.and("run_id")
+        let among = AmongRuns::from(among);
+        let sql = among.fill(
+            "SELECT run_id, number, epoch FROM tasks
+             WHERE stage = {runnable} AND queue {in_list} {among} ORDER BY run_id LIMIT $2",
+            "run_id",
         );
-        let queues = json!(queues).to_string();
-        let rows = self
-            .read(&sql, &among.with(&[Text(&queues), Int(limit as i64)]))
-            .await?;
-        Ok(rows.into_iter().map(claim).collect())
+        let queues = json_list(queues.iter().map(Queue::as_str));
+        let params = among.with(&[Text(&queues), Int(limit as i64)]);
+        let rows: Vec<ClaimRow> = self.read(&sql, &params).await?;
+        Ok(rows.into_iter().map(Claim::from).collect())
     }
 
-    /// Extends leases, and returns the claims that are over with whether each was cancelled.
-    pub async fn renew(
-        &self,
-        claims: &[Claim],
-        lease_ms: u32,
-    ) -> Result<Vec<(Claim, bool)>, Error> {
-        let claims = json!(
-            claims
-                .iter()
-                .map(|claim| (&claim.run_id, claim.task, claim.epoch))
-                .collect::<Vec<_>>()
-        )
-        .to_string();
+    async fn renew(&self, claims: &[Claim], lease_ms: u32) -> Result<Vec<ClaimNews>, Error> {
+        #[derive(FromRow)]
+        struct Row {
+            #[sqlx(flatten)]
+            claim: ClaimRow,
+            queue: Option<String>,
+        }
+        let as_row = |claim: &Claim| json!([claim.run_id.as_str(), claim.task.0, claim.epoch.0]);
+        let claims = json!(claims.iter().map(as_row).collect::<Vec<_>>()).to_string();
         // A locked row is being committed, and a commit renews its lease too.
         let renew = "
             UPDATE tasks SET deadline = {now} + $2 WHERE (run_id, number) IN (
                 SELECT run_id, number FROM tasks
-                WHERE (run_id, number, epoch) IN (SELECT * FROM {claims} held) AND stage + 0 = 2 {skip_locked})";
+                WHERE (run_id, number, epoch) IN (SELECT * FROM {claims} held)
+                  AND stage + 0 = {claimed} {skip_locked})";
         self.change::<()>(renew, &[Text(&claims), Int(lease_ms.into())])
             .await?;
         let ended = "
-            SELECT held.run_id, held.number, held.epoch, coalesce(tasks.queue, $2)
-            FROM {claims} held LEFT JOIN tasks ON tasks.run_id = held.run_id AND tasks.number = held.number
+            SELECT held.run_id, held.number, held.epoch, tasks.queue
+            FROM {claims} held
+            LEFT JOIN tasks ON tasks.run_id = held.run_id AND tasks.number = held.number
             WHERE tasks.epoch IS DISTINCT FROM held.epoch";
-        let rows: Vec<(String, i64, i64, String)> = self
-            .change(ended, &[Text(&claims), Text(queue::CLOSING)])
+        let news = |row: Row| {
+            let goes_on = row
+                .queue
+                .is_some_and(|queue| !Queue::new(queue).is_closing());
+            let status = if goes_on {
+                ClaimStatus::Lost
+            } else {
+                ClaimStatus::Cancelled
+            };
+            ClaimNews {
+                claim: row.claim.into(),
+                update: status.into(),
+            }
+        };
+        Ok(self
+            .change(ended, &[Text(&claims)])
+            .await?
+            .into_iter()
+            .map(news)
+            .collect())
+    }
+
+    async fn probe(&self) -> Result<(), Error> {
+        self.read::<(i64,)>(
+            "SELECT number FROM tasks WHERE stage = {claimed} LIMIT 1",
+            &[],
+        )
+        .await?;
+        Ok(())
+    }
+
+    async fn open_claims(&self, leases: Leases, among: &Among) -> Result<Vec<OpenClaim>, Error> {
+        #[derive(FromRow)]
+        struct Row {
+            #[sqlx(flatten)]
+            claim: ClaimRow,
+            data: Vec<u8>,
+        }
+        let among = AmongRuns::from(among);
+        let sql = "SELECT run_id, number, epoch, data FROM tasks WHERE stage = {claimed} {among}";
+        let mut sql = among.fill(sql, "run_id");
+        if leases == Leases::Expired {
+            sql += " AND deadline < {now}";
+        }
+        let open_claim = |row: Row| {
+            // A damaged row fails its run as soon as the command for this claim loads it.
+            let task = Task::from_row(&row.data).ok();
+            let lease = task.as_ref().and_then(Task::lease);
+            let last_commit = lease.map_or(0, |lease| lease.last_commit);
+            OpenClaim {
+                claim: row.claim.into(),
+                last_commit,
+            }
+        };
+        Ok(self
+            .read(&sql, &among.with(&[]))
+            .await?
+            .into_iter()
+            .map(open_claim)
+            .collect())
+    }
+
+    async fn unclaimable(&self, served: &[Queue]) -> Result<Vec<Claim>, Error> {
+        let extend = "
+            UPDATE tasks SET deadline = {now} + $2 WHERE (run_id, number) IN (
+                SELECT run_id, number FROM tasks
+                WHERE stage = {runnable} AND queue {in_list} AND deadline < {now} + $2 / 2
+                {skip_locked})";
+        let served = json_list(served.iter().map(Queue::as_str));
+        self.change::<()>(extend, &[Text(&served), Int(CLAIM_DEADLINE_MS)])
             .await?;
+        let overdue = "
+            SELECT run_id, number, epoch FROM tasks
+            WHERE stage = {runnable} AND deadline < {now} LIMIT $1";
+        let rows: Vec<ClaimRow> = self.read(overdue, &[Int(CHUNK)]).await?;
+        Ok(rows.into_iter().map(Claim::from).collect())
+    }
+
+    async fn alarms(&self, until: Millis, among: &Among) -> Result<Vec<Alarm>, Error> {
+        let among = AmongRuns::from(among);
+        let sql =
+            "SELECT id, wake_at FROM runs WHERE wake_at <= $1 {among} ORDER BY wake_at LIMIT $2";
+        let params = among.with(&[Int(until), Int(CHUNK)]);
+        let rows: Vec<(String, Millis)> = self.read(&among.fill(sql, "id"), &params).await?;
         Ok(rows
             .into_iter()
-            .map(|(run_id, task, epoch, queue)| {
-                (claim((run_id, task, epoch)), queue == queue::CLOSING)
+            .map(|(id, at)| Alarm {
+                run_id: RunId::new(id),
+                at,
             })
             .collect())
     }
 
-    /// Fails if the claims cannot be read.
-    pub async fn probe(&self) -> Result<(), Error> {
-        self.read::<(i64,)>("SELECT number FROM tasks WHERE stage = 2 LIMIT 1", &[])
-            .await
-            .map(drop)
-    }
-
-    /// Claims whose leases have run out, or with `all` every claim, each with the number of its
-    /// last commit.
-    pub async fn expired_claims(
-        &self,
-        all: bool,
-        among: &Among,
-    ) -> Result<Vec<(Claim, u32)>, Error> {
-        let sql = format!(
-            "SELECT run_id, number, epoch, data FROM tasks WHERE stage = 2 AND ($1 = 1 OR deadline < {{now}}) {}",
-            among.and("run_id")
-        );
-        let expired = |(run_id, task, epoch, data): (String, i64, i64, Vec<u8>)| {
-            // A damaged row is dealt with when its run is loaded.
-            let last_commit = StoredTask::from_row(&data).map_or(u32::MAX, |task| task.last_commit);
-            (claim((run_id, task, epoch)), last_commit)
+    async fn due_turns(&self, among: &Among) -> Result<Vec<DueTurn>, Error> {
+        #[derive(FromRow)]
+        struct Row {
+            id: String,
+            previous_id: String,
+            previous_data: Vec<u8>,
+        }
+        let among = AmongRuns::from(among);
+        let sql = "
+            SELECT queued.id, previous.id AS previous_id, previous.data AS previous_data
+            FROM runs queued CROSS JOIN runs previous
+            WHERE queued.waiting AND previous.id = queued.previous_id
+              AND previous.state = {done} AND NOT previous.waiting {among}
+            ORDER BY queued.id LIMIT $1";
+        let rows = self
+            .read(&among.fill(sql, "queued.id"), &among.with(&[Int(CHUNK)]))
+            .await?;
+        let due_turn = |row: Row| {
+            let previous = decode_run(&row.previous_id, &row.previous_data)?;
+            Ok(DueTurn {
+                run_id: RunId::new(row.id),
+                previous,
+            })
         };
-        Ok(self
-            .read(&sql, &among.with(&[Int(all.into())]))
-            .await?
-            .into_iter()
-            .map(expired)
-            .collect())
+        rows.into_iter().map(due_turn).collect()
     }
 
-    /// Runnable tasks that no store has seen a capable process for. Those in `served` queues only
-    /// wait for a slot.
-    pub async fn unclaimable(&self, served: &[String]) -> Result<Vec<Claim>, Error> {
-        let extend = "
-            UPDATE tasks SET deadline = {now} + $2 WHERE (run_id, number) IN (
-                SELECT run_id, number FROM tasks
-                WHERE stage = 1 AND queue {in_list} AND deadline < {now} + $2 / 2 {skip_locked})";
-        self.change::<()>(
-            extend,
-            &[Text(&json!(served).to_string()), Int(CLAIM_DEADLINE_MS)],
+    async fn notify(&self, payload: &str) -> Result<(), Error> {
+        self.read::<()>(
+            "SELECT pg_notify($1, $2)",
+            &[Text(HINT_CHANNEL), Text(payload)],
         )
         .await?;
-        let overdue =
-            "SELECT run_id, number, epoch FROM tasks WHERE stage = 1 AND deadline < {now} LIMIT $1";
-        Ok(self
-            .read(overdue, &[Int(CHUNK)])
-            .await?
-            .into_iter()
-            .map(claim)
-            .collect())
+        Ok(())
     }
 
-    /// Runs that have something to do by `until`, soonest first.
-    pub async fn alarms(
-        &self,
-        until: Millis,
-        among: &Among,
-    ) -> Result<Vec<(String, Millis)>, Error> {
-        let sql = format!(
-            "SELECT id, wake_at FROM runs WHERE wake_at <= $1 {} ORDER BY wake_at LIMIT $2",
-            among.and("id")
-        );
-        self.read(&sql, &among.with(&[Int(until), Int(CHUNK)]))
-            .await
-    }
-
-    /// Each queued run whose turn has come, with the run before it.
-    pub async fn due_turns(&self, among: &Among) -> Result<Vec<(String, StoredRun)>, Error> {
-        let sql = format!(
-            "SELECT queued.id, previous.id, previous.data FROM runs queued CROSS JOIN runs previous
-             WHERE queued.waiting AND previous.id = queued.previous_id AND previous.state = 4 AND NOT previous.waiting {}
-             ORDER BY queued.id LIMIT $1",
-            among.and("queued.id")
-        );
-        let rows: Vec<(String, String, Vec<u8>)> =
-            self.read(&sql, &among.with(&[Int(CHUNK)])).await?;
-        rows.into_iter()
-            .map(|(id, previous_id, data)| Ok((id, decode_run(&previous_id, &data)?)))
-            .collect()
-    }
-}
-
-fn claim((run_id, task, epoch): (String, i64, i64)) -> Claim {
-    Claim {
-        run_id,
-        task: task as u32,
-        epoch: epoch as u32,
+    async fn listen(&self) -> Result<BoxStream<'static, String>, Error> {
+        let Self::Postgres(postgres) = self else {
+            return Ok(futures::stream::pending().boxed());
+        };
+        let mut listener = PgListener::connect_with(&postgres.reads).await?;
+        listener.listen(HINT_CHANNEL).await?;
+        let payloads = futures::stream::unfold(listener, async |mut listener| {
+            let notification = listener.recv().await.ok()?;
+            Some((notification.payload().to_owned(), listener))
+        });
+        Ok(payloads.boxed())
     }
 }

@@ -1,56 +1,54 @@
 //! Turning rows into messages and pages. A row that cannot be read must not take others with it.
 
-use prost::Message;
-use retinue_proto::{
-    mesh::{Record, StoredApproval, StoredRun, StoredTask},
-    page,
-};
+use retinue_model::{Run, RunId, wire::Stored};
+use retinue_proto::page;
+use serde_json::Value;
 
 use super::{Database, Error, Param};
+use crate::engine::Among;
 
 /// The most rows that one sweep or one page of the log takes.
 pub(super) const CHUNK: i64 = 512;
 
-/// A message that is kept in a `data` column.
-pub(super) trait Stored: Message + Default {
-    /// Whether it has the parts that every such row has. Some damage still decodes.
-    fn is_whole(&self) -> bool;
+pub(super) fn decode_run(run_id: &str, data: &[u8]) -> Result<Run, Error> {
+    Run::from_row(data).map_err(|_| Error::DamagedRun(RunId::new(run_id)))
+}
 
-    fn from_row(data: &[u8]) -> Option<Self> {
-        Self::decode(data).ok().filter(Self::is_whole)
+/// The parameter that `{in_list}` takes.
+pub(super) fn json_list<'a>(items: impl IntoIterator<Item = &'a str>) -> String {
+    Value::from_iter(items).to_string()
+}
+
+/// Limits a query to the runs of an [`Among`].
+pub(super) struct AmongRuns(Option<String>);
+
+impl From<&Among> for AmongRuns {
+    fn from(among: &Among) -> Self {
+        match among {
+            Among::All => Self(None),
+            Among::Only(run_ids) => Self(Some(json_list(run_ids.iter().map(RunId::as_str)))),
+        }
     }
 }
 
-impl Stored for StoredRun {
-    fn is_whole(&self) -> bool {
-        self.context
-            .as_ref()
-            .is_some_and(|context| !context.id.is_empty())
+impl AmongRuns {
+    /// Replaces `{among}` with a condition on the column that holds a run's id.
+    pub fn fill(&self, sql: &str, column: &str) -> String {
+        match self.0 {
+            None => sql.replace("{among}", ""),
+            Some(_) => sql.replace("{among}", &format!("AND {column} {{in_runs}}")),
+        }
     }
-}
 
-impl Stored for StoredTask {
-    fn is_whole(&self) -> bool {
-        self.brief.is_some()
+    /// A query's own parameters, of which it may have three, and the one that the condition needs.
+    pub fn with<'a>(&'a self, own: &[Param<'a>]) -> Vec<Param<'a>> {
+        let mut params = own.to_vec();
+        if let Some(run_ids) = &self.0 {
+            params.resize(3, Param::Int(0));
+            params.push(Param::Text(run_ids));
+        }
+        params
     }
-}
-
-impl Stored for StoredApproval {
-    fn is_whole(&self) -> bool {
-        self.approval.is_some()
-    }
-}
-
-impl Stored for Record {
-    /// An entry of a kind that this version does not know decodes as none, and skipping it would
-    /// change the past.
-    fn is_whole(&self) -> bool {
-        self.first_event > 0 && self.entries.iter().all(|entry| entry.kind.is_some())
-    }
-}
-
-pub(super) fn decode_run(run_id: &str, data: &[u8]) -> Result<StoredRun, Error> {
-    StoredRun::from_row(data).ok_or_else(|| Error::DamagedRun(run_id.to_owned()))
 }
 
 /// Items in order, with the key of the last if more may follow.
@@ -88,7 +86,7 @@ impl Database {
         sql: &str,
         params: &[Param<'_>],
         size: usize,
-    ) -> Result<Page<StoredRun>, Error> {
+    ) -> Result<Page<Run>, Error> {
         let rows = self.page(sql, params, size).await?;
         let items = rows
             .items

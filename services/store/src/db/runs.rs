@@ -1,8 +1,8 @@
 //! Finding runs and sessions.
 
+use retinue_model::{Caller, Run, RunContext, RunId, Session, Tenant};
 use retinue_proto::{
     api::{ListRunsRequest, ListSessionsRequest, RunState},
-    mesh::{RunContext, StoredRun},
     page,
 };
 
@@ -21,23 +21,27 @@ pub(crate) struct SessionKey<'a> {
 }
 
 impl<'a> SessionKey<'a> {
-    pub fn of(run: &'a RunContext) -> Self {
+    pub fn new(tenant: &'a Tenant, session: &'a Session) -> Self {
         Self {
-            tenant: run.tenant(),
-            owner: run.owner_of_session(),
-            id: &run.session_id,
+            tenant: tenant.as_str(),
+            owner: session.owner.as_str(),
+            id: session.id.as_str(),
         }
+    }
+
+    pub fn of(run: &'a RunContext) -> Option<Self> {
+        Some(Self::new(&run.caller.tenant, run.session.as_ref()?))
     }
 }
 
 /// Ways to find one run.
 #[derive(Clone, Copy)]
 pub(crate) enum RunKey<'a> {
-    Id(&'a str),
+    Id(&'a RunId),
     /// A deleted run whose webhooks or trace have yet to go out.
-    Erased(&'a str),
-    /// The run that has the request id of this one.
-    Request(&'a RunContext),
+    Erased(&'a RunId),
+    /// The run that a caller started with this request id.
+    Request(&'a Caller, &'a str),
     /// A session's latest run, which may be queued.
     LastOfSession(SessionKey<'a>),
     /// A session's latest run that is not queued.
@@ -45,7 +49,7 @@ pub(crate) enum RunKey<'a> {
 }
 
 impl Database {
-    pub async fn run(&self, key: RunKey<'_>) -> Result<Option<StoredRun>, Error> {
+    pub async fn run(&self, key: RunKey<'_>) -> Result<Option<Run>, Error> {
         let latest = |condition: &str| {
             format!(
                 "runs WHERE tenant = $1 AND session_owner = $2 AND session_id = $3 {condition}
@@ -53,11 +57,15 @@ impl Database {
             )
         };
         let (source, params) = match key {
-            RunKey::Id(id) => ("runs WHERE id = $1".to_owned(), vec![id]),
-            RunKey::Erased(id) => ("erased_runs WHERE id = $1".to_owned(), vec![id]),
-            RunKey::Request(run) => (
+            RunKey::Id(id) => ("runs WHERE id = $1".to_owned(), vec![id.as_str()]),
+            RunKey::Erased(id) => ("erased_runs WHERE id = $1".to_owned(), vec![id.as_str()]),
+            RunKey::Request(caller, request_id) => (
                 "runs WHERE tenant = $1 AND request_id = $2 AND owner || '' = $3".to_owned(),
-                vec![run.tenant(), &run.request_id, run.principal()],
+                vec![
+                    caller.tenant.as_str(),
+                    request_id,
+                    caller.principal.as_str(),
+                ],
             ),
             RunKey::LastOfSession(key) => (latest(""), vec![key.tenant, key.owner, key.id]),
             RunKey::CurrentOfSession(key) => (
@@ -74,11 +82,7 @@ impl Database {
     }
 
     /// Newest first.
-    pub async fn runs(
-        &self,
-        tenant: &str,
-        filter: &ListRunsRequest,
-    ) -> Result<Page<StoredRun>, Error> {
+    pub async fn runs(&self, tenant: &str, filter: &ListRunsRequest) -> Result<Page<Run>, Error> {
         let size = page::size(filter.page_size);
         let before = if filter.page_token.is_empty() {
             "~"
@@ -123,7 +127,7 @@ impl Database {
         } else if let Some(state) = state.filter(|_| filter.state() != RunState::Done) {
             index_of_owner = owner.and(Some("runs_unfinished_by_owner"));
             format!(
-                "{whose} AND state <> 4 AND {}",
+                "{whose} AND state <> {{done}} AND {}",
                 newest_first("state", &state)
             )
         } else if let Some(agent) = agent {
@@ -154,7 +158,7 @@ impl Database {
         &self,
         tenant: &str,
         filter: &ListSessionsRequest,
-    ) -> Result<Page<StoredRun>, Error> {
+    ) -> Result<Page<Run>, Error> {
         let size = page::size(filter.page_size);
         let (after_id, after_owner) = filter
             .page_token
@@ -177,11 +181,14 @@ impl Database {
              ORDER BY listed.session_id, listed.owner"
         );
         let mut page = self.page_of_runs(&sql, &params.0, size).await?;
-        let last = page.items.last().and_then(|run| run.context.as_ref());
+        let last = page
+            .items
+            .last()
+            .and_then(|run| SessionKey::of(&run.context));
         page.next = page
             .next
             .and(last)
-            .map(|last| format!("{} {}", last.session_id, last.owner_of_session()));
+            .map(|last| format!("{} {}", last.id, last.owner));
         Ok(page)
     }
 
@@ -196,29 +203,36 @@ impl Database {
         Ok(rows.into_iter().map(|(owner,)| owner).collect())
     }
 
-    /// Their ids and turns, latest first.
+    /// Latest first.
     pub async fn unfinished_runs_of(
         &self,
         session: SessionKey<'_>,
-    ) -> Result<Vec<(String, i64)>, Error> {
+        up_to_turn: u32,
+    ) -> Result<Vec<RunId>, Error> {
         let sql = "
-            SELECT id, session_turn FROM runs
-            WHERE tenant = $1 AND session_owner = $2 AND session_id = $3 AND state + 0 <> 4
+            SELECT id FROM runs
+            WHERE tenant = $1 AND session_owner = $2 AND session_id = $3 AND session_turn <= $4
+              AND state + 0 <> {done}
             ORDER BY session_turn DESC";
-        self.read(
-            sql,
-            &[Text(session.tenant), Text(session.owner), Text(session.id)],
-        )
-        .await
+        let params = [
+            Text(session.tenant),
+            Text(session.owner),
+            Text(session.id),
+            Int(up_to_turn.into()),
+        ];
+        let rows: Vec<(String,)> = self.read(sql, &params).await?;
+        Ok(rows.into_iter().map(|(id,)| RunId::new(id)).collect())
     }
 
     /// How many of a tenant's runs are queued or running, counting no further than `limit`.
-    pub async fn active_runs(&self, tenant: &str, limit: usize) -> Result<usize, Error> {
-        let sql = "SELECT count(*) FROM (SELECT 1 FROM runs WHERE tenant = $1 AND state <> 4 AND state < 3 LIMIT $2) active";
+    pub async fn active_runs(&self, tenant: &Tenant, limit: usize) -> Result<usize, Error> {
+        // The first condition lets it use the index of unfinished runs.
+        let sql = "
+            SELECT count(*) FROM (
+                SELECT 1 FROM runs WHERE tenant = $1 AND state <> {done} AND state < {paused}
+                LIMIT $2) active";
         Ok(self
-            .read(sql, &[Text(tenant), Int(limit as i64)])
-            .await?
-            .pop()
-            .map_or(0, |(count,): (i64,)| count as usize))
+            .read_number(sql, &[Text(tenant.as_str()), Int(limit as i64)])
+            .await? as usize)
     }
 }

@@ -13,7 +13,10 @@ use sqlx::{
 use tokio::sync::Mutex;
 
 use super::{
-    Error, OpenError, Param, fill, migration_failed, migrator, query, scrub::scrub_if_unmarked,
+    Error, OpenError, Param,
+    columns::{Kind, Unpacking},
+    fill, migration_failed, migrator, query,
+    scrub::scrub_if_unmarked,
     sqlite_files,
 };
 
@@ -28,8 +31,16 @@ const MIGRATIONS: [(&str, &str); 2] = [
     ),
 ];
 
+const UNPACKING: Unpacking = Unpacking {
+    rows: |parameter| format!("jsonb_each(${parameter})"),
+    item: |kind, index| match kind {
+        Kind::Text | Kind::Integer | Kind::Boolean => format!("value->>{index}"),
+        Kind::Blob => format!("substr($7, value->>{index}, value->>{})", index + 1),
+    },
+};
+
 static WRITE: LazyLock<SqlStr> =
-    LazyLock::new(|| dialect(include_str!("../../sql/write_sqlite.sql")));
+    LazyLock::new(|| dialect(&UNPACKING.name_tables(include_str!("../../sql/write_sqlite.sql"))));
 
 pub(crate) struct Sqlite {
     pub(super) writer: Mutex<SqliteConnection>,

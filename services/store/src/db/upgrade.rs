@@ -4,14 +4,14 @@
 //! it at once.
 
 use prost::Message;
-use retinue_proto::mesh::{StoredApproval, StoredRun};
+use retinue_proto::mesh::StoredRun;
 use serde_json::json;
 
 use super::{
     Database, Error,
     Param::{Bytes, Int, Text},
-    approvals::record_of,
-    rows::{CHUNK, Stored},
+    approvals::{self, record_of},
+    rows::CHUNK,
 };
 
 /// Fewer than runs, because each is written again whole, with its arguments.
@@ -42,8 +42,8 @@ impl Database {
         let rows: Vec<(String, Vec<u8>, Option<Vec<u8>>)> = self.read(sql, &[Int(CHUNK)]).await?;
         let mut owners = Vec::new();
         for (id, data, first_of_session) in &rows {
-            let run = StoredRun::from_row(data);
-            let first = first_of_session.as_deref().and_then(StoredRun::from_row);
+            let run = decode_run(data);
+            let first = first_of_session.as_deref().and_then(decode_run);
             let owner = run
                 .as_ref()
                 .or(first.as_ref())
@@ -94,9 +94,9 @@ impl Database {
         let mut changes = Vec::new();
         let mut messages = Vec::new();
         for (id, data, run) in &rows {
-            let run = run.as_deref().and_then(StoredRun::from_row);
+            let run = run.as_deref().and_then(decode_run);
             let requester = run.as_ref().map_or("", principal_of).to_owned();
-            let (data, record) = match StoredApproval::from_row(data) {
+            let (data, record) = match approvals::decode(data) {
                 Some(mut stored) => {
                     if let Some(approval) = &mut stored.approval {
                         approval.requested_by.clone_from(&requester);
@@ -155,8 +155,17 @@ impl Database {
     }
 }
 
+/// Rows are upgraded as messages, so that nothing but their owner changes.
+fn decode_run(data: &[u8]) -> Option<StoredRun> {
+    StoredRun::decode(data)
+        .ok()
+        .filter(|run| run.context.is_some())
+}
+
 fn principal_of(run: &StoredRun) -> &str {
-    run.context
+    let caller = run
+        .context
         .as_ref()
-        .map_or("", |context| context.principal())
+        .and_then(|context| context.caller.as_ref());
+    caller.map_or("", |caller| &caller.principal)
 }

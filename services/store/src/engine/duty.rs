@@ -7,9 +7,9 @@
 use std::{collections::BTreeSet, sync::Mutex};
 
 use retinue_mesh::lock;
-use retinue_proto::Failure;
+use retinue_model::{Failure, RunId};
 
-use crate::{Shared, db::Among, job::Request, sweeper};
+use super::{Among, Engine, requests::Request, sweeper};
 
 /// What a store does without being asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,10 +23,10 @@ pub enum Mode {
     Passive,
 }
 
-pub(crate) enum Duty {
+pub(super) enum Duty {
     AllRuns,
     Adopted {
-        run_ids: Mutex<BTreeSet<String>>,
+        run_ids: Mutex<BTreeSet<RunId>>,
         /// Held during an adoption, so that a second one of the same run cannot expire the first
         /// one's claims.
         adopting: tokio::sync::Mutex<()>,
@@ -44,24 +44,25 @@ impl Duty {
         }
     }
 
-    pub fn covers(&self, run_id: &str) -> bool {
+    pub fn covers(&self, run_id: &RunId) -> bool {
         match self {
             Self::AllRuns => true,
             Self::Adopted { run_ids, .. } => lock(run_ids).contains(run_id),
         }
     }
-
-    pub fn among(&self) -> Among {
-        match self {
-            Self::AllRuns => Among::All,
-            Self::Adopted { run_ids, .. } => Among::only(lock(run_ids).iter()),
-        }
-    }
 }
 
-impl Shared {
+impl Engine {
+    /// The runs that this store moves forward.
+    pub(crate) fn among(&self) -> Among {
+        match &self.duty {
+            Duty::AllRuns => Among::All,
+            Duty::Adopted { run_ids, .. } => Among::Only(lock(run_ids).iter().cloned().collect()),
+        }
+    }
+
     /// Makes a run one that this store moves forward, if it is not already.
-    pub async fn adopt(&self, run_id: &str) -> Result<(), Failure> {
+    pub(crate) async fn adopt(&self, run_id: &RunId) -> Result<(), Failure> {
         let Duty::Adopted { run_ids, adopting } = &self.duty else {
             return Ok(());
         };
@@ -69,10 +70,9 @@ impl Shared {
         if self.options.mode == Mode::Passive || self.duty.covers(run_id) {
             return Ok(());
         }
-        let run_id = run_id.to_owned();
-        sweeper::expire_inherited(self, &Among::only([&run_id])).await?;
-        lock(run_ids).insert(run_id);
-        self.writer.send(Request::Backlog(None)).await;
+        sweeper::expire_inherited(self, &Among::Only(vec![run_id.clone()])).await?;
+        lock(run_ids).insert(run_id.clone());
+        self.send(Request::CheckAllQueues).await;
         self.alarm_set.notify_one();
         self.turn_passed.notify_one();
         Ok(())

@@ -2,26 +2,28 @@
 
 use std::{
     collections::HashMap,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
-use retinue_proto::{
-    api::RunState,
-    mesh::{EventBatch, FollowResponse, LiveDelta, Subject, Topic, follow_response::Kind},
+use retinue_ledger::{Changes, Ledger};
+use retinue_mesh::lock;
+use retinue_model::{RunState, wire};
+use retinue_proto::mesh::{
+    EventBatch, FollowResponse, LiveDelta, Subject, Topic, follow_response::Kind,
 };
 
-use crate::{Ledger, ledger::Changes, streams::Sender};
+use super::streams::Sender;
 
-pub(crate) type Follower = Sender<FollowResponse>;
+pub(super) type Follower = Sender<FollowResponse>;
 
 type Topics = HashMap<Subject, HashMap<String, Vec<Follower>>>;
 
 #[derive(Default)]
-pub(crate) struct Followers(Mutex<Topics>);
+pub(super) struct Followers(Mutex<Topics>);
 
 impl Followers {
     fn topics(&self) -> MutexGuard<'_, Topics> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn add(&self, topic: &Topic, follower: &Follower) {
@@ -54,40 +56,34 @@ impl Followers {
     }
 
     pub fn publish(&self, ledger: &Ledger, changes: &Changes) {
+        let run = ledger.run();
         if !changes.log.is_empty() {
-            self.send(Subject::Events, ledger.id(), || {
+            self.send(Subject::Events, run.id().as_str(), || {
+                let events = changes
+                    .log
+                    .iter()
+                    .flat_map(|row| wire::describe_events(run, &row.record));
                 Kind::Events(EventBatch {
-                    events: changes
-                        .log
-                        .iter()
-                        .flat_map(|row| ledger.events(&row.record))
-                        .collect(),
+                    events: events.collect(),
                 })
             });
         }
-        if changes.settled && has_settled(ledger) {
-            self.send(Subject::Result, ledger.id(), || {
+        if changes.came_to_rest && is_at_rest(ledger) {
+            self.send(Subject::Result, run.id().as_str(), || {
                 Kind::Settled(Box::new(ledger.describe()))
             });
         }
-        for approval in changes
-            .approvals
-            .values()
-            .filter_map(|stored| stored.approval.as_ref())
-        {
-            self.send(Subject::Inbox, ledger.tenant(), || {
-                Kind::Approval(Box::new(approval.clone()))
+        for approval in changes.approvals.values() {
+            self.send(Subject::Inbox, run.context.caller.tenant.as_str(), || {
+                Kind::Approval(Box::new(wire::describe_approval(approval, &run.context)))
             });
         }
     }
 
     pub fn relay(&self, delta: Box<LiveDelta>) {
-        let run_id = delta
-            .event
-            .as_ref()
-            .map(|event| event.run_id.clone())
-            .unwrap_or_default();
-        self.send(Subject::Events, &run_id, || Kind::Delta(delta));
+        if let Some(run_id) = delta.event.as_ref().map(|event| event.run_id.clone()) {
+            self.send(Subject::Events, &run_id, || Kind::Delta(delta));
+        }
     }
 
     /// `news` is only made if anybody follows the topic.
@@ -126,7 +122,7 @@ impl Follower {
     pub fn catch_up(&self, recent: Option<&Ledger>, topic: Topic) {
         let kind = match (topic.subject(), recent) {
             (Subject::Inbox, _) | (Subject::Events, Some(_)) => Kind::Reread(true),
-            (Subject::Result, Some(ledger)) if has_settled(ledger) => Kind::Reread(true),
+            (Subject::Result, Some(ledger)) if is_at_rest(ledger) => Kind::Reread(true),
             _ => return,
         };
         self.send(FollowResponse {
@@ -136,8 +132,8 @@ impl Follower {
     }
 }
 
-fn has_settled(ledger: &Ledger) -> bool {
-    matches!(ledger.stored().state(), RunState::Paused | RunState::Done)
+fn is_at_rest(ledger: &Ledger) -> bool {
+    matches!(ledger.run().state, RunState::Paused | RunState::Done { .. })
 }
 
 fn is_empty_without(followers: &mut Vec<Follower>, leaving: &Follower) -> bool {

@@ -1,0 +1,142 @@
+//! Rows that travel as JSON arrays, and the subqueries that give SQL their columns by name.
+//!
+//! Arrays are much quicker to parse than objects. One declaration gives both the order in which a
+//! row is written and the subquery that reads it, so the two cannot differ.
+
+use serde::Serialize;
+
+use super::batch;
+
+#[derive(Clone, Copy)]
+pub(super) struct Column {
+    pub name: &'static str,
+    pub kind: Kind,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Text,
+    Integer,
+    Boolean,
+    Blob,
+}
+
+/// Bytes in the buffer that is the statement's last parameter.
+pub(super) struct Blob {
+    pub offset: usize,
+    pub length: usize,
+}
+
+pub(super) trait Cell {
+    const KIND: Kind;
+
+    fn write(&self, json: &mut Vec<u8>);
+}
+
+pub(super) trait JsonRow {
+    const COLUMNS: &[Column];
+
+    fn write(&self, json: &mut Vec<u8>);
+}
+
+macro_rules! json_rows {
+    ($($row:ident { $($name:ident: $type:ty,)* })*) => {$(
+        struct $row<'a> {
+            $($name: $type,)*
+        }
+
+        impl<'a> JsonRow for $row<'a> {
+            const COLUMNS: &'static [Column] = &[$(
+                Column { name: stringify!($name), kind: <$type as super::columns::Cell>::KIND },
+            )*];
+
+            fn write(&self, json: &mut Vec<u8>) {
+                json.push(b'[');
+                $(
+                    super::columns::Cell::write(&self.$name, json);
+                    json.push(b',');
+                )*
+                json.pop();
+                json.push(b']');
+            }
+        }
+    )*};
+}
+pub(super) use json_rows;
+
+macro_rules! plain_cells {
+    ($($type:ty => $kind:ident,)*) => {$(
+        impl Cell for $type {
+            const KIND: Kind = Kind::$kind;
+
+            fn write(&self, json: &mut Vec<u8>) {
+                write_value(self, json);
+            }
+        }
+    )*};
+}
+
+plain_cells! {
+    &str => Text,
+    Option<&str> => Text,
+    i32 => Integer,
+    u32 => Integer,
+    i64 => Integer,
+    Option<i64> => Integer,
+    bool => Boolean,
+}
+
+impl Cell for Blob {
+    const KIND: Kind = Kind::Blob;
+
+    /// Two items, as `substr` takes them. It counts from 1.
+    fn write(&self, json: &mut Vec<u8>) {
+        write_value(&(self.offset + 1), json);
+        json.push(b',');
+        write_value(&self.length, json);
+    }
+}
+
+fn write_value(value: &impl Serialize, json: &mut Vec<u8>) {
+    serde_json::to_writer(json, value).expect("text and numbers always serialize");
+}
+
+/// How one database takes a JSON array of arrays apart.
+pub(super) struct Unpacking {
+    /// The rows in the parameter with this number, each in a column `value`.
+    pub rows: fn(usize) -> String,
+    /// The item at this index of `value`, or for a blob those from there on.
+    pub item: fn(Kind, usize) -> String,
+}
+
+impl Unpacking {
+    /// Puts a subquery in the place of each table of a batch.
+    pub fn name_tables(&self, sql: &str) -> String {
+        let mut sql = sql.to_owned();
+        for ((placeholder, columns), parameter) in batch::TABLES.into_iter().zip(1..) {
+            sql = sql.replace(placeholder, &self.subquery(columns, parameter));
+        }
+        sql
+    }
+
+    fn subquery(&self, columns: &[Column], parameter: usize) -> String {
+        let mut selected = Vec::new();
+        let mut index = 0;
+        for column in columns {
+            selected.push(format!(
+                "{} AS {}",
+                (self.item)(column.kind, index),
+                column.name
+            ));
+            index += match column.kind {
+                Kind::Blob => 2,
+                Kind::Text | Kind::Integer | Kind::Boolean => 1,
+            };
+        }
+        format!(
+            "(SELECT {} FROM {})",
+            selected.join(", "),
+            (self.rows)(parameter)
+        )
+    }
+}

@@ -1,0 +1,157 @@
+//! One run's part of a batch, from the work that has arrived for it to the rows that must be
+//! written.
+
+use retinue_ledger::{Applied, BrokenInvariant, Changes, Command, Ledger};
+use retinue_model::{Assignment, Claim, ClaimStatus, Millis, ProcessId, Queue, RunId};
+
+use super::{RowState, links::Links, requests::Work};
+
+pub(super) struct RunBatch {
+    pub id: RunId,
+    /// `None` if there is no such run.
+    pub ledger: Option<Box<Ledger>>,
+    pub rows: RowState,
+    pub work: Vec<Work>,
+    pub assigned: Vec<(ProcessId, Assignment)>,
+    /// The queues of runnable tasks that no process here has room for.
+    pub unserved: Vec<Queue>,
+    /// Set by [`RunBatch::seal`] if there is something to write.
+    pub changes: Option<Changes>,
+    is_changed: bool,
+    incidents: Vec<Incident>,
+}
+
+/// What an operator should hear of, once it is certain because it has been written.
+enum Incident {
+    LeaseExpired(Claim),
+    Inconsistent(BrokenInvariant),
+}
+
+impl RunBatch {
+    pub fn new(id: RunId, ledger: Option<Box<Ledger>>, work: Vec<Work>) -> Self {
+        Self {
+            id,
+            ledger,
+            rows: RowState::Sound,
+            work,
+            assigned: Vec::new(),
+            unserved: Vec::new(),
+            changes: None,
+            is_changed: false,
+            incidents: Vec::new(),
+        }
+    }
+
+    pub fn creates(&self) -> bool {
+        matches!(self.work.first(), Some(Work::Create { .. }))
+    }
+
+    /// Applies the work in order, and frees the slots of the claims that it ends.
+    pub fn apply_work(&mut self, links: &mut Links, now: Millis) {
+        // Even a refusal is written, since only a write proves that the ledger was current.
+        let was_final = self
+            .ledger
+            .as_ref()
+            .is_some_and(|ledger| ledger.run().is_final());
+        self.is_changed = self.rows == RowState::Damaged || (!was_final && !self.work.is_empty());
+
+        for work in &mut self.work {
+            match (&mut *work, &mut self.ledger) {
+                (Work::Create { ledger: new, .. }, ledger @ None) => *ledger = new.take(),
+                (
+                    Work::Apply {
+                        command, applied, ..
+                    },
+                    Some(ledger),
+                ) => {
+                    *applied = apply(ledger, command, now, &mut self.incidents);
+                }
+                (Work::Create { .. }, Some(_)) | (Work::Apply { .. }, None) => {}
+            }
+            if let (Some((process, commit)), Some(ledger)) = (work.as_commit(), &self.ledger)
+                && ledger.status(&commit.claim) != ClaimStatus::Held
+            {
+                links.free_slot(process, &commit.claim);
+            }
+        }
+        for holder in self.ledger.iter().flat_map(|ledger| ledger.revoked()) {
+            links.free_slot(holder.process, &holder.claim);
+        }
+    }
+
+    /// Claims the runnable tasks for processes with free slots.
+    pub fn assign_tasks(&mut self, links: &mut Links, now: Millis) {
+        let Some(ledger) = &mut self.ledger else {
+            return;
+        };
+        let allotment = links.allot(ledger);
+        self.unserved = allotment.unserved;
+        if allotment.grants.is_empty() {
+            return;
+        }
+        self.is_changed = true;
+        let processes: Vec<_> = allotment.grants.iter().map(|grant| grant.process).collect();
+        let claimed = apply(
+            ledger,
+            &Command::Claim(allotment.grants),
+            now,
+            &mut self.incidents,
+        );
+        if let Some(Applied::Claimed(assignments)) = claimed {
+            self.assigned = processes.into_iter().zip(assignments).collect();
+        }
+    }
+
+    /// Nothing more is applied in this batch.
+    pub fn seal(&mut self) {
+        if self.is_changed {
+            self.changes = self.ledger.as_mut().map(|ledger| ledger.take_changes());
+        }
+    }
+
+    pub fn to_write(&self) -> Option<(&Ledger, &Changes)> {
+        Some((self.ledger.as_deref()?, self.changes.as_ref()?))
+    }
+
+    pub fn undo_assignments(&self, links: &mut Links) {
+        for (process, assignment) in &self.assigned {
+            links.free_slot(*process, &assignment.claim);
+        }
+    }
+
+    pub fn log_incidents(&self) {
+        let run_id = self.id.as_str();
+        for incident in &self.incidents {
+            match incident {
+                Incident::LeaseExpired(claim) => tracing::warn!(
+                    run_id,
+                    task = claim.task.0,
+                    "a lease has run out; its process has died, stalled or been cut off"
+                ),
+                Incident::Inconsistent(broken) => {
+                    tracing::error!(run_id, "failing a run, since {broken}; please report this");
+                }
+            }
+        }
+    }
+}
+
+fn apply(
+    ledger: &mut Ledger,
+    command: &Command,
+    now: Millis,
+    incidents: &mut Vec<Incident>,
+) -> Option<Applied> {
+    match ledger.apply(command, now) {
+        Ok(applied) => {
+            if let Applied::Expired(claim) = &applied {
+                incidents.push(Incident::LeaseExpired(claim.clone()));
+            }
+            Some(applied)
+        }
+        Err(broken) => {
+            incidents.push(Incident::Inconsistent(broken));
+            None
+        }
+    }
+}
