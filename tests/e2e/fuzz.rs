@@ -10,12 +10,16 @@ use std::{
 };
 
 use damage::{Damage, each_case};
-use retinue_agent::{Item, Prompt, RemoteCall, RemoteEnd, RemoteRequest, Shown};
+use futures::future::BoxFuture;
+use retinue_agent::{Completion, Item, Prompt, RemoteCall, RemoteEnd, RemoteRequest, ShownResult};
 use retinue_config::Config;
-use retinue_mesh::LeaseKeeper;
-use retinue_mesh::web;
-use retinue_models::{Models, Progress, Sink};
-use retinue_tools::Site;
+use retinue_mesh::{LeaseKeeper, web};
+use retinue_model::{
+    CallId, Caller, ConversationId, Principal, Reply, RequestedCall, RunContext, RunId, TaskNumber,
+    Tenant,
+};
+use retinue_models::{Listener, Models, Update};
+use retinue_tools::CallContext;
 
 use crate::support::{formats::Block, *};
 
@@ -41,10 +45,10 @@ async fn fuzz_format(api: &str, valid: Answer) {
     let mut prompt = Prompt {
         agent: config.agents["a"].clone(),
         system: String::new(),
-        items: vec![Item::User("go".to_owned(), Vec::new()).into()],
+        items: vec![Item::User("go".into()).into()],
         tools: Vec::new(),
         hosted_tools: Vec::new(),
-        conversation: String::new(),
+        conversation: ConversationId::new("c"),
         generation: 0,
         streamed: true,
         may_be_masked: false,
@@ -56,55 +60,68 @@ async fn fuzz_format(api: &str, valid: Answer) {
     let keeper = endless_lease();
     each_case(async |damage| {
         *next.lock().unwrap() = damage.stream(&valid);
-        let (sender, mut progress) = tokio::sync::mpsc::channel::<Progress>(10_000);
-        let outcome = models.reply(&prompt, &keeper.lease(), &Sink(&sender)).await;
+        let listener = StreamedText::default();
+        let outcome = models.complete(&prompt, &keeper.lease(), &listener).await;
         assert!(
             world.hits("any")[0].body.is_object(),
             "the last reply, sent back, is not JSON"
         );
         world.forget_hits();
-        let Ok(mut reply) = outcome else { return false };
-        let pieces = std::iter::from_fn(|| progress.try_recv().ok());
-        let streamed: String = pieces
-            .filter_map(|piece| {
-                if let Progress::Text(text) = piece {
-                    Some(text)
-                } else {
-                    None
-                }
-            })
-            .collect();
+        let Ok(reply) = outcome else { return false };
+        let streamed = listener.0.into_inner().unwrap();
         assert!(
             reply.text.starts_with(&streamed),
             "{streamed:?} was streamed for {:?}",
             reply.text
         );
         // The next request carries this reply back.
-        reply
-            .calls
-            .iter_mut()
-            .zip(0..)
-            .for_each(|(call, number)| call.id = format!("call_{number}"));
-        let results = reply
-            .calls
-            .iter()
-            .map(|_| Shown {
-                content: "ok".to_owned(),
-                ..Shown::default()
-            })
-            .collect();
-        prompt.items.splice(
-            1..,
-            [Item::Step {
-                author: String::new(),
-                reply,
-                results,
-            }
-            .into()],
-        );
+        prompt.items.splice(1.., [step_of(reply).into()]);
         true
     })
     .await;
+}
+
+#[derive(Default)]
+struct StreamedText(Mutex<String>);
+
+impl Listener for StreamedText {
+    fn tell(&self, update: Update) -> BoxFuture<'_, ()> {
+        if let Update::Text(text) = update {
+            self.0.lock().unwrap().push_str(&text);
+        }
+        Box::pin(async {})
+    }
+}
+
+fn step_of(completion: Completion) -> Item {
+    let mut reply = Reply {
+        model: completion.model,
+        text: completion.text,
+        provider_json: completion.provider_json,
+        unfinished: completion.unfinished,
+        ..Reply::default()
+    };
+    let mut results = Vec::new();
+    for (number, call) in completion.calls.into_iter().enumerate() {
+        reply.calls.push(RequestedCall {
+            id: CallId::new(format!("call_{number}")),
+            provider_id: call.provider_id,
+            name: call.name,
+            arguments: call.arguments,
+            provider_json: call.provider_json,
+            withheld: false,
+        });
+        results.push(ShownResult {
+            content: "ok".into(),
+            is_error: false,
+            has_persons_words: false,
+        });
+    }
+    Item::Step {
+        author: None,
+        reply,
+        results,
+    }
 }
 
 fn blocks() -> [Block; 4] {
@@ -157,24 +174,29 @@ async fn a_remote_agents_stream() {
     ]);
     let call = RemoteCall {
         agent: config.agents["a"].clone(),
-        session: "s".to_owned(),
-        attached: Default::default(),
+        conversation: ConversationId::new("s"),
+        handle: Default::default(),
         id: String::new(),
         request: RemoteRequest::Message("go".to_owned()),
     };
     let keeper = endless_lease();
-    let site = Site {
-        run: Arc::default(),
-        agent: String::new(),
+    let caller = Caller {
+        tenant: Tenant::new("t"),
+        principal: Principal::new("p"),
+        roles: Vec::new(),
+    };
+    let context = CallContext {
+        run: Arc::new(RunContext::new(RunId::generate(), caller, "a".to_owned())),
+        agent: "a".to_owned(),
         subagent: None,
-        task: 1,
-        span: 0,
+        task: TaskNumber(1),
+        span: None,
         lease: keeper.lease(),
     };
     each_case(async |damage| {
         *next.lock().unwrap() = damage.stream(&valid);
         world.forget_hits();
-        let end = retinue_tools::remote::call(&call, &site).await.end;
+        let end = retinue_tools::remote::call(&call, &context).await.end;
         if let Ok(RemoteEnd::Paused(ask)) = &end {
             assert!(
                 !ask.remote_id.is_empty()

@@ -37,7 +37,7 @@ const LONG_LEASE: u32 = 600_000;
 async fn open(s: &Scenario) -> Client {
     let options = Options {
         lease: Duration::from_millis(200),
-        embedded: false,
+        runners: retinue_store::Runners::Elsewhere,
         mode: retinue_store::Mode::Serving,
         decision_retention: None,
         retention: None,

@@ -1,69 +1,203 @@
-//! Questions that the loop asks of extensions and of the memory.
+//! How the loop asks things of extensions and of the memory.
+//!
+//! Each consultation has a key, and its answer is stored under it. So it is answered once, however
+//! often the loop passes it, and only one that was in flight at a crash is asked again.
 
-use retinue_config::{Expression, Function, MemoryScope};
-use retinue_proto::{
-    api::{self, *},
-    mesh::{RecallRequest, Ruling, RunContext, Shelf, ruling::Answer},
+use std::{
+    fmt::Display,
+    task::{Poll, ready},
 };
-use serde_json::Value;
 
-#[derive(Debug)]
-pub struct Consult {
-    pub key: String,
-    pub(crate) lasting: bool,
-    /// The tool call that it is about, if any.
-    pub call_id: Option<String>,
-    /// Who is asked; `None` is Retinue itself.
-    pub function: Option<Function>,
-    /// Its `context` and `name` are for the sender to fill in.
-    pub question: Question,
+use retinue_config::{Condition, Function, fingerprint};
+use retinue_model::{Answer, CallId, EntryKind, Lifetime, Ruling};
+use retinue_proto::api::EvaluateConditionRequest;
+use serde_json::{Value, json};
+
+use crate::{
+    Consult, ConsultRequest, ExtensionRequest, context::Context, conversation::Call,
+    outbox::AnswerPlace,
+};
+
+/// Names a consultation, and says how long its answer holds and where it is stored.
+#[derive(Clone, Debug)]
+pub(crate) struct Key {
+    text: String,
+    lifetime: Lifetime,
+    call_id: Option<CallId>,
+    place: AnswerPlace,
 }
 
-#[derive(Debug)]
-pub enum Question {
-    BeforeModel(BeforeModelRequest),
-    AfterModel(AfterModelRequest),
-    BeforeTool(BeforeToolRequest),
-    AfterTool(AfterToolRequest),
-    OnHandoff(OnHandoffRequest),
-    OnRunEnd(OnRunEndRequest),
-    FilterInput(FilterInputRequest),
-    CheckGuardrail(CheckGuardrailRequest),
-    EvaluateCondition(EvaluateConditionRequest),
-    ListCatalog(ListCatalogRequest),
-    ResolveAgent(ResolveAgentRequest),
-    /// Answered with text, an item to a line.
-    Recall(RecallRequest),
-    /// A condition that may be slow, with its variables. Answered with its value as JSON, if it has
-    /// one.
-    Evaluate(Expression, Value),
-}
-
-impl Consult {
-    pub fn ruling(&self, answer: Option<Answer>) -> Ruling {
-        Ruling {
-            key: self.key.clone(),
-            lasting: self.lasting,
-            answer,
+impl Key {
+    pub fn of_turn(name: impl Display) -> Self {
+        let text = name.to_string();
+        Self {
+            text,
+            lifetime: Lifetime::Turn,
+            call_id: None,
+            place: AnswerPlace::Log,
         }
+    }
+
+    pub fn of_step(step: u32) -> Self {
+        Self {
+            lifetime: Lifetime::Step,
+            ..Self::of_turn(format_args!("step{step}"))
+        }
+    }
+
+    pub fn of_call(call: &CallId, about: &str) -> Self {
+        Self {
+            text: format!("{call}.{about}"),
+            lifetime: Lifetime::Step,
+            call_id: Some(call.clone()),
+            place: AnswerPlace::Log,
+        }
+    }
+
+    /// About a call's arguments, so it is asked again after a reviewer has edited them.
+    pub fn of_arguments(call: &Call, about: &str) -> Self {
+        Self::of_call(&call.id, about).part(call.edits.len())
+    }
+
+    /// One of several on the same matter.
+    pub fn part(&self, name: impl Display) -> Self {
+        Self {
+            text: format!("{}.{name}", self.text),
+            call_id: self.call_id.clone(),
+            ..*self
+        }
+    }
+
+    /// The request or its answer may hold what a guardrail masks, so the answer is not logged.
+    pub fn withheld(self) -> Self {
+        Self {
+            place: AnswerPlace::Withheld,
+            ..self
+        }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
     }
 }
 
-/// Where a run keeps a slot's items. A run without a session has no place for a session's.
-pub fn shelf(run: &RunContext, slot: &str, scope: MemoryScope) -> Option<Shelf> {
-    let (owner, principal) = match scope {
-        MemoryScope::Session if run.session_id.is_empty() => return None,
-        MemoryScope::Session => (
-            Shelf::owner_of_session(&run.session_id),
-            run.owner_of_session(),
-        ),
-        MemoryScope::Principal => (Shelf::owner_of_principal(run.principal()), run.principal()),
-        MemoryScope::Tenant => (Shelf::owner_prefix(api::MemoryScope::Tenant).to_owned(), ""),
-    };
-    Some(Shelf {
-        tenant: run.tenant().to_owned(),
-        owner,
-        slot: slot.to_owned(),
-        principal: principal.to_owned(),
+/// The stored answer, or else the request goes out.
+pub(crate) fn consult(
+    cx: &mut Context,
+    key: Key,
+    request: impl FnOnce(&Context) -> ConsultRequest,
+) -> Poll<Answer> {
+    let logged = cx.log().turn.rulings.get(&key.text);
+    if let Some(ruling) = logged.or_else(|| cx.withheld.ruling(&key.text)) {
+        return Poll::Ready(ruling.answer.clone());
+    }
+    if !cx.outbox.is_draining() && !cx.outbox.has_consult(&key.text) {
+        let request = request(cx);
+        let Key {
+            text,
+            lifetime,
+            call_id,
+            place,
+        } = key;
+        cx.outbox.consult(
+            Consult {
+                key: text,
+                lifetime,
+                call_id,
+                request,
+            },
+            place,
+        );
+    }
+    Poll::Pending
+}
+
+pub(crate) fn ask_extension(
+    cx: &mut Context,
+    key: Key,
+    function: &Function,
+    request: impl FnOnce(&Context) -> ExtensionRequest,
+) -> Poll<Answer> {
+    consult(cx, key, |cx| {
+        ConsultRequest::Extension(function.clone(), Box::new(request(cx)))
     })
+}
+
+pub(crate) fn take_ruling(cx: &mut Context, ruling: Ruling) {
+    match cx.outbox.finish_consult(&ruling.key) {
+        Some(AnswerPlace::Log) => cx.record_now(EntryKind::Ruled(ruling)),
+        Some(AnswerPlace::Withheld) => cx.withheld.hold_ruling(ruling),
+        None => {}
+    }
+}
+
+/// A condition's value, or null if it cannot be evaluated. The caller then takes the safe side.
+pub(crate) fn evaluate(
+    cx: &mut Context,
+    key: Key,
+    condition: &Condition,
+    mut variables: Value,
+) -> Poll<Value> {
+    let caller = &cx.scope.run.caller;
+    variables["principal"] = json!({
+        "name": caller.principal.as_str(),
+        "tenant": caller.tenant.as_str(),
+        "roles": caller.roles,
+    });
+    variables["metadata"] = json!(cx.scope.run.metadata);
+
+    let answer = match condition {
+        Condition::Cel(expression) if expression.is_quick(&variables) => {
+            return Poll::Ready(
+                expression
+                    .evaluate(&variables, || false)
+                    .unwrap_or(Value::Null),
+            );
+        }
+        Condition::Cel(expression) => {
+            // The key covers all that the value depends on, so a changed one is evaluated afresh.
+            let key = key
+                .part(expression.fingerprint())
+                .part(fingerprint([variables.to_string()]));
+            consult(cx, key.withheld(), |_| {
+                ConsultRequest::Evaluate(expression.clone(), variables)
+            })
+        }
+        Condition::Extension(function) => ask_extension(cx, key, function, |_| {
+            ExtensionRequest::EvaluateCondition(EvaluateConditionRequest {
+                variables_json: variables.to_string(),
+                ..Default::default()
+            })
+        }),
+    };
+    Poll::Ready(match ready!(answer) {
+        Answer::Text(json) => serde_json::from_str(&json).unwrap_or(Value::Null),
+        _ => Value::Null,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::*;
+
+    fn ask(cx: &mut Context, key: &Key) -> Poll<Answer> {
+        consult(cx, key.clone(), |cx| {
+            let slot =
+                crate::memory_slot(&cx.scope.run, "notes", retinue_config::MemoryScope::Tenant);
+            ConsultRequest::Recall(slot.unwrap(), 1)
+        })
+    }
+
+    #[test]
+    fn a_request_goes_out_once_and_a_withheld_answer_stays_out_of_the_log() {
+        let mut cx = context(json!({}));
+        let key = Key::of_turn("notes").withheld();
+        assert!(ask(&mut cx, &key).is_pending() && ask(&mut cx, &key).is_pending());
+
+        let answer = Answer::Text("secret".to_owned());
+        answer_the_one_consult(&mut cx, answer.clone());
+        assert_eq!(ask(&mut cx, &key), Poll::Ready(answer));
+        assert!(cx.log().turn.rulings.is_empty());
+    }
 }

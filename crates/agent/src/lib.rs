@@ -3,24 +3,50 @@
 //! A [`Conversation`] is the fold of a log. A [`Machine`] takes one and the news of the world, and
 //! answers with a [`Plan`]: entries to commit, then effects to perform. Leads, sub-agents and
 //! handoff targets all run it.
+//!
+//! Calls go one way. The machine calls a turn, a turn calls features, and a feature calls those
+//! below it and the context, through which it reads the log and writes to the outbox.
 
+#![warn(missing_docs)]
+
+mod approvals;
 mod arguments;
+mod builtins;
+mod calls;
+mod catalog;
+mod checks;
+mod compaction;
 mod consult;
+mod context;
 mod conversation;
-mod coverage;
+mod delegate;
 mod effect;
+mod guardrails;
+mod handoffs;
+mod hooks;
 mod machine;
+mod memory;
+mod model_call;
+mod outbox;
+mod output;
+mod own_tools;
+mod permissions;
+mod policy;
+mod progress;
 mod results;
+mod screening;
+mod steps;
+mod tasks;
 mod team;
-mod view;
+#[cfg(test)]
+mod testing;
+mod toolbox;
+mod turn;
+mod withheld;
 
-pub use consult::{Consult, Question, shelf};
-pub use conversation::{Conversation, Delegation};
-pub use effect::{
-    Effect, Input, Plan, Prompt, RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest,
-    ToolCall,
-};
-pub use machine::{MAX_CALLS_PER_STEP, Machine};
-pub use results::clip;
+pub use conversation::{Conversation, Delegation, Item, ShownResult};
+pub use effect::*;
+pub use machine::Machine;
+pub use memory::memory_slot;
+pub use model_call::MAX_CALLS_PER_STEP;
 pub use team::{Offered, Team};
-pub use view::{Item, Shown};

@@ -1,418 +1,223 @@
-//! One task's turn, from its claim until it parks or ends.
-//!
-//! The machine looks at where the conversation stands and does whatever is missing. It knows which
-//! calls are in flight only by its own memory, so recovery needs no code of its own: after a replay
-//! nothing is in flight, and each call is taken up from the phase that the log gives it.
+//! One task's turn, from its claim until it parks or ends. The machine only dispatches.
 
-mod approvals;
-mod background;
-mod calls;
-mod compaction;
-mod delegation;
-mod ending;
-mod equipment;
-mod guardrails;
-mod halt;
-mod handoffs;
-mod hooks;
-mod output;
-mod permissions;
-mod policy;
-mod remote;
-mod reservations;
-mod screened_arguments;
-mod screened_input;
-mod screened_output;
-mod steps;
-mod unscreened;
+use std::{sync::Arc, task::Poll};
 
-use std::{
-    collections::{HashMap, HashSet},
-    mem,
-    sync::Arc,
+use retinue_model::{
+    Assignment, CallId, Conclusion, EntryKind, Millis, Prefix, Signal, SignalKind, TaskSpec,
 };
 
-use halt::Halt;
-use reservations::Reservations;
-use retinue_config::{DriftPolicy, LocalAgent, Stage};
-use retinue_proto::{
-    Code,
-    api::TaskStart,
-    mesh::{
-        Assignment, Brief, CallResult, ChildReport, Commit, Conclusion, Drifted, Entry, Opening,
-        Release, RunContext, Signal, TaskSpawned, TurnBegan, Wait, commit::Then, entry::Kind,
-        signal,
-    },
-    time::Millis,
+use crate::{
+    Conversation, Flush, Input, Plan, Team, approvals, consult,
+    context::{Context, Scope},
+    tasks::Tasks,
+    turn::{ending::Ending, local::LocalTurn, opening, remote::RemoteTurn},
 };
-use serde_json::{Value, json};
-pub use steps::MAX_CALLS_PER_STEP;
-use unscreened::Unscreened;
 
-use crate::{Conversation, Effect, Input, Plan, RemoteAsk, Team, team::Member};
-
+/// The agent loop for one claim on one task.
 #[derive(Debug)]
 pub struct Machine {
-    team: Arc<Team>,
-    run: RunContext,
-    task: u32,
-    brief: Brief,
-    log: Conversation,
-    /// How many records the conversation has, counting every commit handed out.
-    length: u32,
-    now: Millis,
+    cx: Context,
+    tasks: Tasks,
+    turn: Turn,
+}
 
-    /// The next commit, so far.
-    draft: Commit,
-    /// Whether the draft holds anything that would be lost, or that an effect depends on.
-    must_commit: bool,
-    effects: Vec<Effect>,
-    /// What the current poll found to wait for.
-    wait: Wait,
-
-    read_signal: u32,
-    asking_model: bool,
-    /// Whether the open step's model call was begun under this claim.
-    step_is_ours: bool,
-    /// Set while the model call is for a summary: how many items it covers.
-    summarising: Option<usize>,
-    summary: Option<compaction::Summary>,
-    /// Tool calls by id, and questions to extensions by key.
-    calls_in_flight: HashSet<String>,
-    reservations: Reservations,
-    unscreened: Unscreened,
-    equipment: equipment::Equipment,
-    /// What a remote has paused for, until it is raised here.
-    remote_ask: Option<RemoteAsk>,
-    cancels_sent: HashSet<String>,
-    /// The store's account of the children, by call. It is fresh for one poll.
-    report: Option<HashMap<String, ChildReport>>,
-    report_asked: bool,
-    /// The store's order to close the conversation.
-    stop: Option<Conclusion>,
-    draining: bool,
+#[derive(Debug)]
+enum Turn {
+    Local(LocalTurn),
+    Remote(RemoteTurn),
+    Ending(Ending),
 }
 
 impl Machine {
     /// Takes up a task. `log` is its conversation, replayed to the assignment's length.
     pub fn new(team: Arc<Team>, assignment: Assignment, log: Conversation, now: Millis) -> Self {
-        let mut machine = Self {
+        let Assignment {
+            claim,
+            run,
+            spec,
+            length,
+            opening,
+            signals,
+            mut stop,
+            unscreened,
+        } = assignment;
+        let scope = Scope {
             team,
-            run: assignment.run.unwrap_or_default(),
-            task: assignment.claim.map_or(0, |claim| claim.task),
-            brief: assignment.brief.unwrap_or_default(),
-            log,
-            length: assignment.length,
-            now,
-            draft: Commit::default(),
-            must_commit: false,
-            effects: Vec::new(),
-            wait: Wait::default(),
-            read_signal: 0,
-            asking_model: false,
-            step_is_ours: false,
-            summarising: None,
-            summary: None,
-            remote_ask: None,
-            equipment: equipment::Equipment::default(),
-            calls_in_flight: HashSet::new(),
-            reservations: Reservations::default(),
-            unscreened: Unscreened::new(assignment.unscreened),
-            cancels_sent: HashSet::new(),
-            report: None,
-            report_asked: false,
-            stop: assignment.stop,
-            draining: false,
+            run,
+            task: claim.task,
+            spec,
         };
-        match assignment.opening {
-            Some(opening) => machine.begin_turn(opening),
-            None => machine.check_drift(),
+        let mut cx = Context::new(scope, claim, log, length, unscreened, now);
+        match opening {
+            Some(opening) => opening::begin(&mut cx, opening),
+            None if stop.is_none() => stop = opening::check_drift(&mut cx),
+            None => {}
         }
-        if machine.stop.is_some() && machine.end_is_announced() {
-            machine.stop = None;
+        let turn = Turn::of(&cx);
+        if matches!(&turn, Turn::Ending(ending) if ending.is_announced(&cx)) {
+            stop = None;
         }
-        machine.read_signals(assignment.signals);
+        let mut machine = Self {
+            cx,
+            tasks: Tasks::default(),
+            turn,
+        };
+        machine.read_signals(signals);
+        machine.conclude(stop);
         machine
     }
 
+    /// Takes news. Poll afterwards.
     pub fn handle(&mut self, input: Input, now: Millis) {
-        self.now = now;
-        match input {
-            Input::Model(outcome) => self.take_reply(outcome),
-            Input::Retry(retry) => self.record_now(Kind::Retried(retry)),
-            Input::Reserved { call_id, outcome } => self.reservations.answer(&call_id, outcome),
-            Input::Tool(result) => self.take_result(result),
-            Input::Remote(reply) => self.take_remote_reply(reply),
-            Input::Ruled(ruling) => self.take_ruling(ruling),
-            Input::Discovered(found) => self.take_discovered(found),
-            Input::Accepted(verdict) => {
-                if mem::take(&mut self.report_asked) {
-                    self.report = Some(
-                        verdict
-                            .children
-                            .into_iter()
-                            .map(|child| (child.call_id.clone(), child))
-                            .collect(),
-                    );
-                }
-                self.read_signals(verdict.signals);
+        let cx = &mut self.cx;
+        cx.now = now;
+        match (input, &mut self.turn) {
+            (Input::Accepted(update), _) => {
+                self.tasks.take_reports(update.children);
+                self.read_signals(update.signals);
             }
-            Input::Signalled(verdict) => self.read_signals(verdict.signals),
-            Input::Drain => {
-                (self.draining, self.asking_model) = (true, false);
-                self.reservations = Reservations::default();
-                self.stop_discovery();
-                self.stop_following();
+            (Input::Signalled(signals), _) => self.read_signals(signals),
+            (Input::Ruled(ruling), _) => consult::take_ruling(cx, ruling),
+            (Input::Drain, _) => cx.outbox.drain(),
+
+            (Input::Retry(retry), Turn::Local(_)) => cx.record_now(EntryKind::Retried(retry)),
+            (Input::Model(outcome), Turn::Local(turn)) => {
+                let failure = turn.take_completion(cx, outcome).err();
+                self.conclude(failure.map(Conclusion::failed));
             }
+            (Input::Discovered(found), Turn::Local(turn)) => turn.take_discovered(cx, found),
+            (Input::Reserved(id, outcome), Turn::Local(turn)) => {
+                turn.take_reservation(cx, id, outcome)
+            }
+            (Input::Tool(result), Turn::Local(turn)) => turn.take_result(cx, result),
+
+            (Input::Remote(reply), Turn::Remote(turn)) => {
+                let conclusion = turn.take_reply(cx, reply);
+                self.conclude(conclusion);
+            }
+            (Input::Remote(_), Turn::Ending(_)) => {
+                cx.outbox.finish_remote_request();
+            }
+            // Of an effect that was under way when the turn ended.
+            (_, Turn::Ending(_)) => {}
+            (input, turn) => debug_assert!(false, "{turn:?} has no effect that gives {input:?}"),
         }
     }
 
     /// Goes as far as it can. Poll again after every input, including a commit's acceptance.
-    ///
-    /// Entries that a replay would write again, such as the start of a step, wait for the next
-    /// commit so that a model call need not wait for a flush. `flush` commits them now, for
-    /// watchers.
-    pub fn poll(&mut self, now: Millis, flush: bool) -> Plan {
-        self.now = now;
-        self.wait = Wait::default();
+    pub fn poll(&mut self, now: Millis, flush: Flush) -> Plan {
+        self.cx.now = now;
         self.advance();
-        self.report = None;
-        self.reservations.expire();
-
-        let wake_at = self.wait.wake_at;
-        let busy = self.asking_model
-            || !self.calls_in_flight.is_empty()
-            || self.reservations.any_waiting()
-            || self.draft.report_children;
-        if self.draft.then.is_none() && !busy {
-            let wait = mem::take(&mut self.wait);
-            self.draft.then = Some(if self.draining {
-                Then::Release(Release {})
-            } else {
-                Then::Park(wait)
-            });
+        self.tasks.end_poll();
+        let mut plan = self.cx.outbox.take_plan(flush);
+        if let Some(commit) = &mut plan.commit {
+            commit.agent = self.cx.agent_name().to_owned();
+            commit.steps = self.cx.log().turn.steps;
+            commit.unscreened = self.cx.withheld.take_change();
         }
-        let due =
-            self.must_commit || self.draft.then.is_some() || (flush && self.has_unsaved_entries());
-        Plan {
-            commit: due.then(|| self.take_commit()),
-            effects: mem::take(&mut self.effects),
-            wake_at,
-        }
+        plan
     }
 
+    /// Whether entries wait for a commit, which [`Flush::Now`] would bring about.
     pub fn has_unsaved_entries(&self) -> bool {
-        !self.draft.entries.is_empty()
+        self.cx.outbox.has_entries()
     }
 
     /// The call that put the current agent to work: a delegation or a transfer. `None` for the
     /// lead.
-    pub fn started_by(&self) -> Option<&str> {
-        self.brief
-            .subagent
-            .as_ref()
-            .map(|place| &place.tool_call_id)
-            .or(self.log.turn.last_transfer.as_ref())
-            .map(String::as_str)
+    pub fn started_by(&self) -> Option<&CallId> {
+        self.cx.started_by()
     }
 
     /// The agent that has the conversation.
     pub fn agent(&self) -> &str {
-        &self.log.turn.agent
+        self.cx.agent_name()
     }
 
-    pub fn brief(&self) -> &Brief {
-        &self.brief
+    /// What the task is.
+    pub fn spec(&self) -> &TaskSpec {
+        &self.cx.scope.spec
     }
 
-    /// The conversation and its length, as of the last commit if that was accepted and nothing came
-    /// since.
-    pub fn into_conversation(self) -> (Conversation, u32) {
-        (self.log, self.length)
+    /// The conversation, and the records that it is the fold of. That holds if the last commit was
+    /// accepted and nothing has come since.
+    pub fn into_conversation(self) -> (Conversation, Prefix) {
+        let conversation = self.spec().conversation.clone();
+        let prefix = Prefix {
+            conversation,
+            length: self.cx.outbox.length(),
+        };
+        (self.cx.into_log(), prefix)
     }
 
     fn advance(&mut self) {
-        if let Some(stop) = self.stop.take() {
-            self.conclude(stop);
-        }
-        while self.log.turn.conclusion.is_none() {
-            match self.advance_turn() {
-                Ok(()) => {}
-                Err(Halt::Wait) => return,
-                Err(Halt::End(conclusion)) => self.conclude(conclusion),
-                Err(Halt::Refuse(refusal)) => self.fail(refusal.failure),
+        loop {
+            let cx = &mut self.cx;
+            let progress = match &mut self.turn {
+                Turn::Local(turn) => turn.advance(cx, &mut self.tasks),
+                Turn::Remote(turn) => turn.advance(cx),
+                Turn::Ending(ending) => match ending.advance(cx, &mut self.tasks) {
+                    Poll::Ready(Ok(outcome)) => return cx.outbox.end_task(outcome),
+                    progress => progress.map_ok(drop),
+                },
+            };
+            match progress {
+                Poll::Pending => return,
+                Poll::Ready(outcome) => {
+                    self.conclude(outcome.err().map(|halt| halt.into_conclusion()))
+                }
             }
         }
-        self.finish();
     }
 
-    /// Moves the turn on by a step, or says why it cannot.
-    fn advance_turn(&mut self) -> Result<(), Halt> {
-        // Going on without an overseer's definition would be going on without its policy.
-        let unknown = self
-            .brief
-            .overseers
-            .iter()
-            .chain([&self.brief.agent, &self.log.turn.agent])
-            .find(|name| self.team.member(name).is_none());
-        let member = self
-            .team
-            .member(&self.log.turn.agent)
-            .filter(|_| unknown.is_none())
-            .cloned()
-            .ok_or_else(|| {
-                Code::AgentNotFound.because(format!(
-                    "agent `{}` is not defined in this process",
-                    unknown.map_or("", String::as_str)
-                ))
-            })?;
-        match member.agent.local() {
-            Some(agent) if self.log.turn.remote.is_none() => self.advance_step(&member, agent),
-            _ => self.advance_remote(&member),
-        }
-    }
-
-    fn begin_turn(&mut self, opening: Opening) {
-        let agent = self.starting_agent();
-        let member = self.team.member(&agent);
-        let task = self.brief.subagent.as_ref().map(|_| TaskStart {
-            background: self.brief.background_slots > 0,
-            remote: member.is_some_and(|member| member.agent.remote().is_some()),
-        });
-        let fingerprint = member
-            .map(|member| member.agent.fingerprint.clone())
-            .unwrap_or_default();
-        // Until it is screened the message stays out of the log, or a cancelled turn would smuggle
-        // it into the next.
-        let screens = |name: &String| {
-            self.team
-                .local(name)
-                .is_none_or(|agent| agent.policy.guards(Stage::Input))
-        };
-        let withheld = !task.is_some_and(|task| task.remote)
-            && self
-                .brief
-                .overseers
-                .iter()
-                .chain([&self.brief.agent, &agent])
-                .any(screens);
-        let Opening {
-            mut input,
-            base,
-            images,
-        } = opening;
-        if withheld {
-            self.unscreened.hold_input(Some(mem::take(&mut input)));
-        }
-        self.record(Kind::TurnBegan(TurnBegan {
-            run_id: self.run.id.clone(),
-            agent,
-            fingerprint,
-            input,
-            base,
-            task,
-            images,
-            withheld,
-        }));
-    }
-
-    fn check_drift(&mut self) {
-        let turn = &self.log.turn;
-        let Some(Member { agent, .. }) = self.team.member(&turn.agent).map(AsRef::as_ref) else {
-            return;
-        };
-        if agent.fingerprint == turn.fingerprint || turn.conclusion.is_some() || self.stop.is_some()
-        {
-            return;
-        }
-        let drifted = Drifted {
-            agent: agent.name.clone(),
-            fingerprint: agent.fingerprint.clone(),
-        };
-        match agent
-            .local()
-            .map(|local| local.on_drift)
-            .unwrap_or_default()
-        {
-            DriftPolicy::Ignore => {}
-            DriftPolicy::Warn => self.record(Kind::Drifted(drifted)),
-            DriftPolicy::Error => {
-                let cause = format!(
-                    "the definition of `{}` changed during its turn; start a new run",
-                    drifted.agent
-                );
-                self.stop = Some(ending::failed(Code::AgentDrift.because(cause)));
-            }
+    /// Does nothing without a conclusion.
+    fn conclude(&mut self, conclusion: Option<Conclusion>) {
+        if let Some(conclusion) = conclusion {
+            self.turn = Turn::Ending(Ending::begin(&mut self.cx, &mut self.tasks, conclusion));
         }
     }
 
     fn read_signals(&mut self, signals: Vec<Signal>) {
-        for signal in signals {
-            if signal.number <= self.read_signal {
+        for Signal { number, kind } in signals {
+            let cx = &mut self.cx;
+            if !cx.outbox.acknowledge(number) {
                 continue;
             }
-            self.read_signal = signal.number;
-            match signal.kind {
-                Some(signal::Kind::TaskEnded(ended)) => self.record(Kind::TaskEnded(ended)),
-                Some(signal::Kind::ApprovalSettled(settled)) => {
-                    self.take_decision(settled, signal.unscreened)
+            match (kind, &mut self.turn) {
+                (SignalKind::TaskEnded(ended), _) => cx.record(EntryKind::TaskEnded(ended)),
+                (
+                    SignalKind::ApprovalSettled {
+                        settled,
+                        unscreened,
+                    },
+                    _,
+                ) => {
+                    approvals::take_decision(cx, settled, unscreened);
                 }
-                Some(signal::Kind::LateResult(result)) => self.take_late_result(result),
-                None => {}
+                (SignalKind::LateResult(result), Turn::Local(turn)) => {
+                    turn.take_late_result(cx, result)
+                }
+                (SignalKind::LateResult(result), Turn::Remote(turn)) => {
+                    let conclusion = turn.take_late_result(cx, result);
+                    self.conclude(conclusion);
+                }
+                (SignalKind::LateResult(_), Turn::Ending(_)) => {}
             }
         }
     }
+}
 
-    fn record(&mut self, kind: Kind) {
-        if let Kind::CallEnded(CallResult { call_id, .. })
-        | Kind::TaskSpawned(TaskSpawned { call_id, .. }) = &kind
-        {
-            self.unscreened.forget_call(call_id);
+impl Turn {
+    fn of(cx: &Context) -> Self {
+        let latest = &cx.log().turn;
+        match (
+            &latest.conclusion,
+            &latest.remote,
+            cx.scope.spec.started_by(),
+        ) {
+            (Some(conclusion), _, _) => Self::Ending(Ending::resume(conclusion.clone())),
+            (None, Some(_), Some(call_id)) => Self::Remote(RemoteTurn::new(call_id.clone())),
+            (None, _, _) => Self::Local(LocalTurn::new()),
         }
-        let entry = Entry {
-            at: self.now,
-            kind: Some(kind),
-        };
-        self.log.apply(entry.clone());
-        self.draft.entries.push(entry);
-    }
-
-    /// Records something that must be stored before anything else is done.
-    fn record_now(&mut self, kind: Kind) {
-        self.must_commit = true;
-        self.record(kind);
-    }
-
-    fn take_commit(&mut self) -> Commit {
-        self.must_commit = false;
-        self.report_asked = self.draft.report_children;
-        self.length += u32::from(self.has_unsaved_entries());
-        let (agent, steps) = (self.log.turn.agent.clone(), self.log.turn.steps);
-        Commit {
-            read_signal: self.read_signal,
-            agent,
-            steps,
-            unscreened: self.unscreened.take_change(),
-            only_waiting: self.reservations.any_waiting() && self.calls_in_flight.is_empty(),
-            ..mem::take(&mut self.draft)
-        }
-    }
-
-    /// The agent that the task began with. Its limits and output schema outlast any handoff.
-    fn owner(&self) -> Option<&LocalAgent> {
-        self.team.local(&self.brief.agent)
-    }
-
-    fn depth(&self) -> u32 {
-        self.brief.subagent.as_ref().map_or(0, |place| place.depth)
-    }
-
-    /// The variables that every condition can read, with `own` added.
-    fn variables(&self, mut own: Value) -> Value {
-        let caller = self.run.caller.clone().unwrap_or_default();
-        own["principal"] =
-            json!({ "name": caller.principal, "tenant": caller.tenant, "roles": caller.roles });
-        own["metadata"] = json!(self.run.metadata);
-        own
     }
 }

@@ -1,20 +1,20 @@
 //! The tools that each agent can be offered, built once from a configuration.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, LazyLock},
-};
+use std::{collections::HashMap, sync::Arc};
 
 use indexmap::IndexMap;
-use retinue_config::{
-    Action, Agent, Config, Handoff, LocalAgent, QUESTION_TOOL, SKILL_TOOL, Schema, Stage,
-    TASK_TOOLS, Tool,
-};
+use retinue_config::{Action, Agent, Config, Handoff, LocalAgent, Schema, Stage, Tool};
 use retinue_proto::{api::CatalogEntry, ids};
-use serde_json::{Value, json};
 
+use crate::{
+    builtins::{self, Abilities, Availability, Builtin, ResultSource},
+    context::Scope,
+};
+
+/// A configuration's agents, ready to run.
 #[derive(Debug)]
 pub struct Team {
+    /// The configuration.
     pub config: Config,
     members: HashMap<String, Arc<Member>>,
     /// Whether any agent has one. Most teams have none, and their calls are spared the search.
@@ -26,44 +26,44 @@ pub struct Team {
 pub(crate) struct Member {
     pub agent: Arc<Agent>,
     pub tools: IndexMap<String, Arc<Offered>>,
-    /// The part of its system prompt that lists its sub-agents.
-    pub subagents_block: String,
-    pub skills_block: String,
-    pub memory_block: String,
+    /// The sections of its system prompt that show its memory slots.
+    pub notes: Vec<String>,
 }
 
 /// A tool as a model sees it.
 #[derive(Debug)]
 pub struct Offered {
+    /// The name that the model calls it by.
     pub name: String,
+    /// What it is for.
     pub description: String,
+    /// The schema of its arguments.
     pub input: Schema,
-    pub(crate) role: Role,
+    /// A section that it adds to the system prompt.
+    pub(crate) instructions: Option<String>,
+    pub(crate) kind: ToolKind,
 }
 
 #[derive(Debug)]
-pub(crate) enum Role {
+pub(crate) enum ToolKind {
     Own(Arc<Tool>),
-    Task,
-    Status,
-    Await,
-    Cancel,
-    Question,
-    Skill,
+    Builtin(&'static Builtin),
     Transfer(Box<Handoff>),
 }
 
 impl Team {
+    /// Works out what each agent is offered.
     pub fn new(config: Config) -> Self {
-        let member = |(name, agent): (&String, &Arc<Agent>)| {
-            (name.clone(), Arc::new(Member::new(agent, &config)))
-        };
+        let mut members = HashMap::new();
+        for (name, agent) in &config.agents {
+            members.insert(name.clone(), Arc::new(Member::new(agent, &config)));
+        }
         let mut locals = config.agents.values().filter_map(|agent| agent.local());
         let has_input_guardrails = locals.any(|agent| agent.policy.guards(Stage::Input));
         Self {
-            members: config.agents.iter().map(member).collect(),
-            has_input_guardrails,
             config,
+            members,
+            has_input_guardrails,
         }
     }
 
@@ -74,263 +74,169 @@ impl Team {
     pub(crate) fn local(&self, name: &str) -> Option<&LocalAgent> {
         self.member(name)?.agent.local()
     }
+
+    pub(crate) fn is_remote(&self, name: &str) -> bool {
+        self.member(name)
+            .is_some_and(|member| member.agent.remote().is_some())
+    }
+
+    /// Empty for an agent that this process does not know, which never takes a step here.
+    pub(crate) fn fingerprint(&self, name: &str) -> String {
+        self.member(name)
+            .map_or_else(String::new, |member| member.agent.fingerprint.clone())
+    }
 }
 
 impl Member {
     fn new(agent: &Arc<Agent>, config: &Config) -> Self {
-        let (subagents_block, skills_block, memory_block) = Default::default();
         let mut member = Self {
             agent: agent.clone(),
             tools: IndexMap::new(),
-            subagents_block,
-            skills_block,
-            memory_block,
+            notes: Vec::new(),
         };
         let Some(local) = agent.local() else {
             return member;
         };
-        let description = |name: &String| {
-            config
+        let description_of = |name: &String| {
+            let description = config
                 .agents
                 .get(name)
-                .and_then(|agent| agent.description.clone())
-                .unwrap_or_default()
+                .and_then(|agent| agent.description.as_deref());
+            description.unwrap_or("").to_owned()
         };
-
         for tool in &local.tools {
-            let fallback = if let Action::Delegate(delegate) = &tool.action {
-                description(&delegate.agent)
-            } else {
-                String::new()
-            };
-            member.add(own_tool(tool.name.clone(), tool, fallback));
+            let mut offered = Offered::own(tool.name.clone(), tool);
+            if let Action::Delegate(delegate) = &tool.action
+                && offered.description.is_empty()
+            {
+                offered.description = description_of(&delegate.agent);
+            }
+            member.add(offered);
         }
         let entry = |name: &String| CatalogEntry {
             name: name.clone(),
-            description: description(name),
+            description: description_of(name),
         };
-        member.add_subagents(&local.subagents.iter().map(entry).collect::<Vec<_>>());
-        if local.ask_question {
-            member.add(QUESTION.clone());
-        }
-        if !local.skills.is_empty() {
-            let names: Vec<_> = local.skills.iter().map(|skill| &skill.name).collect();
-            let properties = json!({ "name": { "type": "string", "enum": names } });
-            member.add(builtin(
-                SKILL_TOOL,
-                Role::Skill,
-                "Returns the instructions of a skill.",
-                properties,
-                &["name"],
-            ));
-            let lines = listing(
-                local
-                    .skills
-                    .iter()
-                    .map(|skill| (&skill.name, &skill.description)),
-            );
-            member.skills_block = format!(
-                "## Available skills\n{lines}\nWhen one fits the work, read it with `{SKILL_TOOL}` first."
-            );
-        }
+        member.add_builtins(&local.subagents.iter().map(entry).collect::<Vec<_>>());
         for handoff in &local.handoffs {
-            member.add(Arc::new(Offered {
+            let description = handoff.description.clone();
+            member.add(Offered {
                 name: handoff.tool_name.clone(),
-                description: handoff
-                    .description
-                    .clone()
-                    .unwrap_or_else(|| description(&handoff.agent)),
+                description: description.unwrap_or_else(|| description_of(&handoff.agent)),
                 input: handoff.input.clone(),
-                role: Role::Transfer(Box::new(handoff.clone())),
-            }));
+                instructions: None,
+                kind: ToolKind::Transfer(Box::new(handoff.clone())),
+            });
         }
         member
     }
 
-    pub fn is_transfer(&self, tool_name: &str) -> bool {
-        self.tools
-            .get(tool_name)
-            .is_some_and(|tool| matches!(tool.role, Role::Transfer(_)))
-    }
-
-    fn add(&mut self, tool: Arc<Offered>) {
-        self.tools.insert(tool.name.clone(), tool);
-    }
-
-    pub fn add_subagents(&mut self, subagents: &[CatalogEntry]) {
-        if subagents.is_empty() {
-            return;
+    /// Adds each built-in tool that an agent with these sub-agents has, or replaces it.
+    pub fn add_builtins(&mut self, subagents: &[CatalogEntry]) {
+        let agent = self.agent.clone();
+        let Some(agent) = agent.local() else { return };
+        for offered in builtins::offered_to(&Abilities { agent, subagents }) {
+            self.add(offered);
         }
-        self.add(task_tool(
-            &subagents
-                .iter()
-                .map(|entry| &entry.name)
-                .collect::<Vec<_>>(),
-        ));
-        BACKGROUND_TOOLS
-            .iter()
-            .for_each(|tool| self.add(tool.clone()));
-        let lines = listing(
-            subagents
-                .iter()
-                .map(|entry| (&entry.name, &entry.description)),
-        );
-        self.subagents_block = format!("## Available sub-agents\n{lines}\n{DELEGATION_RULES}");
     }
 
     /// Adds a tool whose name nobody has checked, under the first name that providers accept and
     /// that is free.
     pub fn add_found(&mut self, tool: &Arc<Tool>) {
-        let source = if let Action::Served(source, _) = &tool.action {
-            source.name.as_str()
-        } else {
-            ""
+        let source = match &tool.action {
+            Action::Served(source, _) => source.name.as_str(),
+            _ => "",
         };
-        let hashed = format!(
-            "{:08x}_{}",
-            ids::digest(0, [source, &tool.name]) as u32,
-            tool.name
-        );
-        let candidates = [tool.name.clone(), format!("{source}_{}", tool.name), hashed]
-            .map(|name| ids::tool_name(&name).into_owned());
-        if let Some(name) = candidates
-            .into_iter()
-            .find(|name| !self.tools.contains_key(name))
-        {
-            self.add(own_tool(name, tool, String::new()));
+        let digest = ids::digest(0, [source, &tool.name]) as u32;
+        let candidates = [
+            tool.name.clone(),
+            format!("{source}_{}", tool.name),
+            format!("{digest:08x}_{}", tool.name),
+        ];
+        let mut names = candidates
+            .iter()
+            .map(|name| ids::tool_name(name).into_owned());
+        if let Some(name) = names.find(|name| !self.tools.contains_key(name)) {
+            self.add(Offered::own(name, tool));
         }
+    }
+
+    fn add(&mut self, tool: Offered) {
+        self.tools.insert(tool.name.clone(), Arc::new(tool));
+    }
+
+    pub fn is_transfer(&self, tool_name: &str) -> bool {
+        self.tools
+            .get(tool_name)
+            .is_some_and(|tool| tool.is_transfer())
+    }
+
+    /// The definition behind a name, unless that is a built-in tool or a transfer.
+    pub fn own_tool(&self, name: &str) -> Option<&Arc<Tool>> {
+        self.tools.get(name)?.definition()
     }
 }
 
 impl Offered {
-    /// Every name that a rule may know the tool by, so that none misses it because it was renamed
-    /// for the model.
+    fn own(name: String, tool: &Arc<Tool>) -> Self {
+        Self {
+            name,
+            description: tool.description.clone(),
+            input: tool.input.clone(),
+            instructions: None,
+            kind: ToolKind::Own(tool.clone()),
+        }
+    }
+
+    /// Every name that a rule may know it by, so that none misses a tool that was renamed.
     pub(crate) fn aliases(&self) -> Vec<String> {
         let mut names = vec![self.name.clone()];
-        if let Role::Own(tool) = &self.role
-            && let Action::Served(source, own_name) = &tool.action
-        {
-            names.extend([own_name.clone(), format!("{}/{own_name}", source.name)]);
+        if let Some(Action::Served(source, own_name)) = self.definition().map(|tool| &tool.action) {
+            names.push(own_name.clone());
+            names.push(format!("{}/{own_name}", source.name));
         }
         names
     }
 
     pub(crate) fn definition(&self) -> Option<&Arc<Tool>> {
-        if let Role::Own(tool) = &self.role {
-            Some(tool)
-        } else {
-            None
+        match &self.kind {
+            ToolKind::Own(tool) => Some(tool),
+            ToolKind::Builtin(_) | ToolKind::Transfer(_) => None,
+        }
+    }
+
+    /// Empty for a tool that no configuration can change.
+    pub(crate) fn fingerprint(&self) -> &str {
+        self.definition().map_or("", |tool| &tool.fingerprint)
+    }
+
+    pub(crate) fn is_transfer(&self) -> bool {
+        matches!(self.kind, ToolKind::Transfer(_))
+    }
+
+    /// Whether a task at this place in its tree may call it.
+    pub(crate) fn is_available(&self, scope: &Scope) -> bool {
+        match &self.kind {
+            ToolKind::Own(_) => true,
+            ToolKind::Builtin(builtin) => match builtin.availability {
+                Availability::Always => true,
+                Availability::AboveMaxDepth => scope.may_delegate(),
+            },
+            ToolKind::Transfer(_) => scope.is_lead(),
+        }
+    }
+
+    /// Whether its result is what a person or another agent said.
+    pub(crate) fn relays_words(&self) -> bool {
+        match &self.kind {
+            ToolKind::Own(tool) => {
+                matches!(
+                    tool.action,
+                    Action::Delegate(_) | Action::Caller | Action::Recall(..)
+                )
+            }
+            ToolKind::Builtin(builtin) => builtin.result_source == ResultSource::Relayed,
+            ToolKind::Transfer(_) => false,
         }
     }
 }
-
-fn listing<'a>(entries: impl Iterator<Item = (&'a String, &'a String)>) -> String {
-    entries
-        .map(|(name, description)| format!("- {name}: {}\n", description.trim().replace('\n', " ")))
-        .collect()
-}
-
-const DELEGATION_RULES: &str = "Give a sub-agent work with the `task` tool. It sees only the prompt you give it, \
-    so put in everything that it needs. Tasks that you start in one reply run in parallel. A finished task can be \
-    resumed or forked by its taskId. Await background tasks with `agent_await` before you answer, or their results \
-    are lost.";
-
-fn own_tool(name: String, tool: &Arc<Tool>, fallback_description: String) -> Arc<Offered> {
-    let description = if tool.description.is_empty() {
-        fallback_description
-    } else {
-        tool.description.clone()
-    };
-    Arc::new(Offered {
-        name,
-        description,
-        input: tool.input.clone(),
-        role: Role::Own(tool.clone()),
-    })
-}
-
-fn builtin(
-    name: &str,
-    role: Role,
-    description: &str,
-    properties: Value,
-    required: &[&str],
-) -> Arc<Offered> {
-    let input = Schema::builtin(
-        &json!({ "type": "object", "properties": properties, "required": required }),
-    );
-    Arc::new(Offered {
-        name: name.to_owned(),
-        description: description.to_owned(),
-        input,
-        role,
-    })
-}
-
-fn task_tool(subagents: &[&String]) -> Arc<Offered> {
-    let properties = json!({
-        "agent": { "type": "string", "enum": subagents },
-        "prompt": { "type": "string", "description": "Everything that the sub-agent needs to know" },
-        "description": { "type": "string", "description": "A label of 3 to 5 words" },
-        "background": { "type": "boolean", "description": "Return at once and let it work meanwhile" },
-        "taskId": { "type": "string", "description": "An earlier task to resume or fork" },
-        "mode": { "type": "string", "enum": ["new", "resume", "fork"] },
-    });
-    let description = "Gives a task to a sub-agent and returns its answer. With a taskId, continues that task's \
-        conversation; with mode `fork`, continues a copy of it.";
-    builtin(
-        TASK_TOOLS[0],
-        Role::Task,
-        description,
-        properties,
-        &["agent", "prompt"],
-    )
-}
-
-static BACKGROUND_TOOLS: LazyLock<[Arc<Offered>; 3]> = LazyLock::new(|| {
-    let [_, status, wait, cancel] = TASK_TOOLS;
-    let one_task = json!({ "taskId": { "type": "string" } });
-    let awaited = json!({
-        "taskId": { "type": "string" },
-        "taskIds": { "type": "array", "items": { "type": "string" } },
-        "timeoutMs": { "type": "integer", "minimum": 0, "description": "Stop waiting after this long; the tasks go on" },
-    });
-    [
-        builtin(
-            status,
-            Role::Status,
-            "Reports on one task, or on all background tasks.",
-            one_task.clone(),
-            &[],
-        ),
-        builtin(
-            wait,
-            Role::Await,
-            "Waits for background tasks to end and returns their results.",
-            awaited,
-            &[],
-        ),
-        builtin(
-            cancel,
-            Role::Cancel,
-            "Cancels a background task.",
-            one_task,
-            &["taskId"],
-        ),
-    ]
-});
-
-static QUESTION: LazyLock<Arc<Offered>> = LazyLock::new(|| {
-    let properties = json!({
-        "question": { "type": "string" },
-        "options": { "type": "array", "items": { "type": "string" }, "description": "Answers to choose from" },
-        "allowFreeText": { "type": "boolean", "description": "False if the answer must be one of the options" },
-    });
-    builtin(
-        QUESTION_TOOL,
-        Role::Question,
-        "Asks the user a question and waits for the answer.",
-        properties,
-        &["question"],
-    )
-});

@@ -3,6 +3,7 @@
 use std::{io, process::ExitCode};
 
 use retinue_mesh::{Api, call};
+use retinue_model::ApprovalId;
 use retinue_proto::{
     Code, Failure,
     api::{Approval, DecideApprovalRequest, ListApprovalsRequest, WatchApprovalsRequest},
@@ -49,7 +50,12 @@ pub async fn run(
                     let unknown =
                         || Code::ApprovalNotFound.because(format!("there is no approval {id}"));
                     let of_run = api
-                        .approvals_of(&ids::run_of_approval(&id).ok_or_else(unknown)?)
+                        .approvals_of(
+                            &ApprovalId::new(&id)
+                                .run()
+                                .map(String::from)
+                                .ok_or_else(unknown)?,
+                        )
                         .await?;
                     show(
                         of_run
@@ -61,8 +67,10 @@ pub async fn run(
                 }
                 ApprovalsAction::Watch => return watch(&api, json).await,
                 ApprovalsAction::Decide(decision) => {
-                    if let Some(run_id) =
-                        ids::run_of_approval(&decision.id).filter(|_| target.server.is_none())
+                    if let Some(run_id) = ApprovalId::new(&decision.id)
+                        .run()
+                        .map(String::from)
+                        .filter(|_| target.server.is_none())
                     {
                         ensure_runnable(&api, &target, &run_id).await?;
                     }

@@ -8,10 +8,11 @@ use retinue_approvals::Approvals;
 use retinue_config::{Config, Secret};
 use retinue_gateway::{Authenticator, Gateway};
 use retinue_mesh::{Listener, Peer, Tls, guard, metrics::Metrics, telemetry};
+use retinue_model::DEFAULT_POOL;
 use retinue_orchestrator::Orchestrator;
-use retinue_proto::{MESH_DESCRIPTORS, queue::DEFAULT_POOL};
-use retinue_runner::Setting;
-use retinue_store::Mode;
+use retinue_proto::MESH_DESCRIPTORS;
+use retinue_runner::Resources;
+use retinue_store::{Mode, Runners};
 use retinue_worker::Worker;
 use secrecy::SecretString;
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -146,70 +147,40 @@ async fn start_role(
         urls => Ok(urls.to_vec()),
     };
     let store = || Ok::<_, anyhow::Error>(Peer::remote(urls("store", &args.store)?, trust.clone()));
-    let setting = |config| {
-        Ok::<_, anyhow::Error>(Setting::new(
-            config,
-            store()?,
-            tracing,
-            args.engine.lease,
-            args.engine.max_commands as usize,
-        ))
+    let resources = |config, store| {
+        let max_commands = args.engine.max_commands as usize;
+        Resources::new(config, store, tracing, args.engine.lease, max_commands)
     };
-    let (token, closing) = (token.as_ref(), running.closing.clone());
-    Ok(match role {
+    let token = token.as_ref();
+    let closing = running.closing.clone();
+    match role {
         Role::Gateway => {
             let orchestrator =
                 Peer::remote(urls("orchestrator", &args.orchestrator)?, trust.clone());
             let approvals = Peer::remote(urls("approvals", &args.approvals)?, trust.clone());
             let authenticator = authenticator(&config, listener)?;
-            running
-                .gateway
-                .insert(Gateway::new(store()?, orchestrator, approvals, closing))
-                .clone()
-                .into_router(authenticator)
-                .await
+            let gateway = Gateway::new(store()?, orchestrator, approvals, closing);
+            running.gateway = Some(gateway.clone());
+            Ok(gateway.into_router(authenticator).await)
         }
         Role::Orchestrator => {
-            let orchestrator = running
-                .orchestrator
-                .insert(Orchestrator::start(setting(config)?, args.engine.slots));
-            internal(orchestrator.clone().into_service(), token).await
+            let store = store()?;
+            let resources = resources(config, store.clone());
+            let orchestrator = Orchestrator::start(resources, store, args.engine.slots);
+            running.orchestrator = Some(orchestrator.clone());
+            Ok(internal(orchestrator.into_service(), token).await)
         }
         Role::Worker => {
-            let is_known = |pool: &&String| {
-                *pool == DEFAULT_POOL
-                    || config
-                        .agents
-                        .values()
-                        .any(|agent| agent.pool.as_ref() == Some(*pool))
-            };
-            if let Some(pool) = args.pool.iter().find(|pool| !is_known(pool)) {
-                bail!("no agent has `pool: {pool}`; correct --pool, or add that to an agent");
-            }
-            internal(
-                running
-                    .worker
-                    .insert(Worker::start(
-                        setting(config)?,
-                        Some(&args.pool),
-                        args.engine.slots,
-                    ))
-                    .clone()
-                    .into_service(),
-                token,
-            )
-            .await
+            check_pools(&args.pool, &config)?;
+            let resources = resources(config, store()?);
+            let worker = Worker::start(resources, Some(&args.pool), args.engine.slots);
+            running.worker = Some(worker.clone());
+            Ok(internal(worker.into_service(), token).await)
         }
         Role::Approvals => {
-            internal(
-                running
-                    .approvals
-                    .insert(Approvals::start(&config, store()?, closing))
-                    .clone()
-                    .into_service(),
-                token,
-            )
-            .await
+            let approvals = Approvals::start(&config, store()?, closing);
+            running.approvals = Some(approvals.clone());
+            Ok(internal(approvals.into_service(), token).await)
         }
         Role::Store => {
             // Each replica would keep a database of its own, and lose it with its container.
@@ -217,16 +188,26 @@ async fn start_role(
                 args.engine.database.is_some(),
                 "--role store needs --database URL; all its replicas must share one database"
             );
-            internal(
-                running
-                    .open_store(&args.engine, Mode::Serving, false)
-                    .await?
-                    .into_service(),
-                token,
-            )
-            .await
+            let store = running
+                .open_store(&args.engine, Mode::Serving, Runners::Elsewhere)
+                .await?;
+            Ok(internal(store.into_service(), token).await)
         }
-    })
+    }
+}
+
+fn check_pools(pools: &[String], config: &Config) -> anyhow::Result<()> {
+    for pool in pools {
+        let is_used = config
+            .agents
+            .values()
+            .any(|agent| agent.pool.as_ref() == Some(pool));
+        ensure!(
+            is_used || pool == DEFAULT_POOL,
+            "no agent has `pool: {pool}`; correct --pool, or add that to an agent"
+        );
+    }
+    Ok(())
 }
 
 async fn internal<S>(service: S, token: Option<&SecretString>) -> Router

@@ -7,8 +7,8 @@ use retinue_config::Config;
 use retinue_gateway::Gateway;
 use retinue_mesh::{Peer, Trust, in_memory, telemetry::Tracing};
 use retinue_orchestrator::Orchestrator;
-use retinue_runner::Setting;
-use retinue_store::{Mode, Store};
+use retinue_runner::Resources;
+use retinue_store::{Mode, Runners, Store};
 use retinue_worker::Worker;
 use tokio_util::sync::CancellationToken;
 
@@ -32,28 +32,28 @@ pub struct Running {
 }
 
 impl Running {
-    /// `embedded` says that the agents run in this process too.
+    /// Opens the store with the options of the command line.
     pub async fn open_store(
         &mut self,
         engine: &Engine,
         mode: Mode,
-        embedded: bool,
+        runners: Runners,
     ) -> anyhow::Result<Store> {
         let options = retinue_store::Options {
             lease: engine.lease,
-            embedded,
+            runners,
             mode,
             retention: engine.retain,
             decision_retention: engine.retain_decisions,
             max_active_runs: engine.max_active_runs as usize,
             closing: self.store_closing.clone(),
         };
-        Ok(self
-            .store
-            .insert(Store::open(engine.database(), options).await?)
-            .clone())
+        let store = Store::open(engine.database(), options).await?;
+        self.store = Some(store.clone());
+        Ok(store)
     }
 
+    /// Starts all five services.
     pub async fn embed(
         &mut self,
         config: Config,
@@ -61,43 +61,44 @@ impl Running {
         mode: Mode,
         tracing: Option<Tracing>,
     ) -> anyhow::Result<Gateway> {
-        let store = Peer::local(in_memory(
-            self.open_store(engine, mode, true).await?.into_service(),
-        ));
+        let store = self
+            .open_store(engine, mode, Runners::InThisProcess)
+            .await?;
+        let store = Peer::local(in_memory(store.into_service()));
         let approvals = Approvals::start(&config, store.clone(), self.closing.clone());
-        let setting = Setting::new(
+        let resources = Resources::new(
             config,
             store.clone(),
             tracing,
             engine.lease,
             engine.max_commands as usize,
         );
-        let orchestrator = Orchestrator::start(setting.clone(), engine.slots);
-        (self.orchestrator, self.worker) = (
-            Some(orchestrator.clone()),
-            Some(Worker::start(setting, None, engine.slots)),
-        );
+        let orchestrator = Orchestrator::start(resources.clone(), store.clone(), engine.slots);
+        self.orchestrator = Some(orchestrator.clone());
+        self.worker = Some(Worker::start(resources, None, engine.slots));
+
         let orchestrator = Peer::local(in_memory(orchestrator.into_service()));
+        let approvals = Peer::local(in_memory(approvals.into_service()));
         Ok(Gateway::new(
             store,
             orchestrator,
-            Peer::local(in_memory(approvals.into_service())),
+            approvals,
             self.closing.clone(),
         ))
     }
 
     /// The same API with nothing behind it that runs an agent or sends a webhook.
     pub async fn embed_for_reading(&mut self, engine: &Engine) -> anyhow::Result<Gateway> {
-        let store = Peer::local(in_memory(
-            self.open_store(engine, Mode::Passive, false)
-                .await?
-                .into_service(),
-        ));
+        let store = self
+            .open_store(engine, Mode::Passive, Runners::Elsewhere)
+            .await?;
+        let store = Peer::local(in_memory(store.into_service()));
         let approvals = Approvals::without_webhooks(store.clone(), self.closing.clone());
         let approvals = Peer::local(in_memory(approvals.into_service()));
+        let orchestrator = Peer::remote(Vec::new(), Trust::default());
         Ok(Gateway::new(
             store,
-            Peer::remote(Vec::new(), Trust::default()),
+            orchestrator,
             approvals,
             self.closing.clone(),
         ))

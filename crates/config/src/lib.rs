@@ -2,6 +2,7 @@
 
 mod agent;
 mod auth;
+pub mod builtin_tools;
 mod command;
 mod condition;
 mod document;
@@ -54,15 +55,6 @@ pub use source::{
 };
 pub use tool::{Action, Delegate, Gate, HttpTarget, Tool};
 pub use webhook::Webhook;
-
-/// The tool that an agent with `skills` is given.
-pub const SKILL_TOOL: &str = "load_skill";
-
-/// The tools that an agent with `subagents` is given.
-pub const TASK_TOOLS: [&str; 4] = ["task", "agent_status", "agent_await", "agent_cancel"];
-
-/// The tool that an agent with `ask_question` is given.
-pub const QUESTION_TOOL: &str = "ask_question";
 
 /// A whole configuration, in which every name resolves.
 #[derive(Clone, Debug, Default)]

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use indexmap::IndexSet;
 
-use crate::{Agent, Config, LocalAgent, QUESTION_TOOL, SKILL_TOOL, TASK_TOOLS, reader::Item};
+use crate::{Agent, Config, LocalAgent, builtin_tools, reader::Item};
 
 /// The names that the file defines, including those whose definitions have mistakes.
 pub(crate) struct Names<'a> {
@@ -142,19 +142,12 @@ fn check_handoffs(config: &Config, own_name: &str, agent: &LocalAgent, place: &I
 }
 
 fn check_tool_names(agent: &LocalAgent, item: &Item<'_>) {
-    let given = |name: &str| match name {
-        _ if TASK_TOOLS.contains(&name) && agent.can_delegate() => Some("subagents"),
-        QUESTION_TOOL if agent.ask_question => Some("ask_question"),
-        SKILL_TOOL if !agent.skills.is_empty() => Some("skills"),
-        _ if agent
-            .memory
-            .iter()
-            .flat_map(|slot| &slot.tools)
-            .any(|tool| tool.name == name) =>
-        {
-            Some("memory")
+    let given = |name: &str| {
+        let mut of_memory = agent.memory.iter().flat_map(|slot| &slot.tools);
+        if of_memory.any(|tool| tool.name == name) {
+            return Some("memory");
         }
-        _ => None,
+        builtin_tools::key_that_brings(name, agent)
     };
     let mut targets = HashSet::new();
     let transfers = agent

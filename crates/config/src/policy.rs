@@ -208,7 +208,7 @@ fn check_spelling(item: &Item<'_>, names: &Names<'_>) {
         .split_once('/')
         .map_or((name, false), |(source, _)| (source, true));
     if first.contains(['*', '?'])
-        || crate::TASK_TOOLS.contains(&name)
+        || crate::builtin_tools::exists(name)
         || names.tools.contains(&name)
     {
         return;

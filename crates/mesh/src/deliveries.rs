@@ -2,19 +2,22 @@
 
 use std::time::Duration;
 
+use backon::BackoffBuilder;
+use retinue_model::{Delivery, Millis};
 use retinue_proto::{
-    mesh::{
-        AwaitDeliveriesRequest, ClaimDeliveriesRequest, Delivery, Destination,
-        SettleDeliveriesRequest,
-    },
+    mesh::{AwaitDeliveriesRequest, ClaimDeliveriesRequest, Destination, SettleDeliveriesRequest},
     time,
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Store, rpc};
+use crate::{Backoff, Store, rpc};
 
 /// An attempt must end within this, or the delivery may be handed out again meanwhile.
 pub const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
+
+const LEASE: Duration = ATTEMPT_TIMEOUT.saturating_add(Duration::from_secs(2));
+const SHORTEST_DELAY_MS: Millis = 500;
+const LONGEST_DELAY_MS: Millis = 15 * 60 * 1000;
 
 /// Waits for deliveries that are due. Once `closing`, it takes only those that are there, and then
 /// gives `None`.
@@ -24,59 +27,80 @@ pub async fn next(
     limit: u32,
     closing: &CancellationToken,
 ) -> Option<Vec<Delivery>> {
-    let lease_ms = (ATTEMPT_TIMEOUT + Duration::from_secs(2)).as_millis() as u32;
     loop {
-        let last_look = closing.is_cancelled();
-        let claimed = rpc!(
-            store,
-            claim_deliveries,
-            ClaimDeliveriesRequest {
-                destination: to.into(),
-                limit,
-                lease_ms
-            }
-        )
-        .await;
-        match claimed
-            .map(|claimed| claimed.deliveries)
-            .unwrap_or_default()
-        {
-            deliveries if !deliveries.is_empty() => return Some(deliveries),
-            _ if last_look => return None,
-            _ => {}
+        let is_last_look = closing.is_cancelled();
+        let deliveries = claim(store, to, limit).await;
+        if !deliveries.is_empty() {
+            return Some(deliveries);
         }
-        if let Some(Err(_)) = closing
-            .run_until_cancelled(rpc!(store, await_deliveries, AwaitDeliveriesRequest {}))
-            .await
-        {
-            closing
-                .run_until_cancelled(tokio::time::sleep(Duration::from_secs(1)))
-                .await;
+        if is_last_look {
+            return None;
         }
+        closing.run_until_cancelled(until_one_is_added(store)).await;
     }
 }
 
-/// Deletes deliveries that succeeded, or puts failed ones off. If this fails, they come round
-/// again.
-pub async fn settle(store: &Store, deliveries: &[Delivery], succeeded: bool) {
-    let Some(newest) = deliveries.iter().map(|delivery| delivery.created_at).max() else {
-        return;
-    };
-    // Waiting for half its age again gives an exponential backoff without counting attempts.
-    let retry_after_ms =
-        (!succeeded).then(|| ((time::now() - newest) / 2).clamp(500, 15 * 60 * 1000) as u32);
-    let ids = deliveries
-        .iter()
-        .map(|delivery| delivery.id.clone())
-        .collect();
-    rpc!(
-        store,
-        settle_deliveries,
-        SettleDeliveriesRequest {
-            ids,
-            retry_after_ms
+async fn until_one_is_added(store: &Store) {
+    for delay in Backoff::SLOW.build() {
+        if rpc!(store, await_deliveries, AwaitDeliveriesRequest {})
+            .await
+            .is_ok()
+        {
+            return;
         }
-    )
-    .await
-    .ok();
+        tokio::time::sleep(delay).await;
+    }
+}
+
+/// There are none if the store is out of reach. One that cannot be read is left to a newer process.
+async fn claim(store: &Store, to: Destination, limit: u32) -> Vec<Delivery> {
+    let lease_ms = LEASE.as_millis() as u32;
+    let request = ClaimDeliveriesRequest {
+        destination: to.into(),
+        limit,
+        lease_ms,
+    };
+    let Ok(claimed) = rpc!(store, claim_deliveries, request).await else {
+        return Vec::new();
+    };
+    claimed
+        .deliveries
+        .into_iter()
+        .filter_map(|delivery| delivery.try_into().ok())
+        .collect()
+}
+
+/// Deletes deliveries that have been sent or given up. If this fails, they come round again.
+pub async fn finish(store: &Store, deliveries: &[Delivery]) {
+    settle(store, deliveries, None).await;
+}
+
+/// Puts off deliveries that failed. The delay is half their age, which gives an exponential backoff
+/// that outlives any process without counting attempts.
+pub async fn postpone(store: &Store, deliveries: &[Delivery]) {
+    let youngest = deliveries
+        .iter()
+        .map(|delivery| time::now() - delivery.created_at)
+        .min();
+    let delay_ms = youngest.map(|age| (age / 2).clamp(SHORTEST_DELAY_MS, LONGEST_DELAY_MS) as u32);
+    settle(store, deliveries, delay_ms).await;
+}
+
+async fn settle(store: &Store, deliveries: &[Delivery], retry_after_ms: Option<u32>) {
+    if !deliveries.is_empty() {
+        let ids = deliveries
+            .iter()
+            .map(|delivery| delivery.id.clone())
+            .collect();
+        rpc!(
+            store,
+            settle_deliveries,
+            SettleDeliveriesRequest {
+                ids,
+                retry_after_ms
+            }
+        )
+        .await
+        .ok();
+    }
 }

@@ -14,23 +14,49 @@ use opentelemetry_sdk::{
     error::{OTelSdkError, OTelSdkResult},
     trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter},
 };
-use retinue_proto::mesh::Trace;
+use retinue_model::{RunContext, Trace};
 use tokio::runtime::Handle;
 use tracing::Level;
 use tracing_subscriber::{Layer, filter, layer::SubscriberExt, util::SubscriberInitExt};
 
-/// Exists only when an endpoint is configured.
+/// The target of the spans that [`span!`](crate::span) makes. No other span is exported.
+pub const SPAN_TARGET: &str = "run_trace";
+
+/// A `tracing` span for a run's trace, with the arguments of [`tracing::info_span`].
+///
+/// It is disabled unless traces are exported and the code runs [`under`] a sampled span of a run.
+/// So no work ever begins a trace of its own.
+#[macro_export]
+macro_rules! span {
+    ($($arguments:tt)*) => {
+        tracing::info_span!(target: $crate::telemetry::SPAN_TARGET, $($arguments)*)
+    };
+}
+
+/// The exporter of traces. It exists only when an endpoint is configured.
 #[derive(Clone, Debug)]
 pub struct Tracing {
     provider: SdkTracerProvider,
+    /// For spans that began in another process, and so need a start time of their own.
     pub tracer: SdkTracer,
     exporter: Exporter,
-    /// Whether prompts, arguments and results are recorded.
-    pub content: bool,
+    /// What spans record.
+    pub detail: Detail,
 }
 
+/// What spans record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Detail {
+    /// Names, times and usage.
+    Outline,
+    /// Also prompts, arguments and results.
+    Content,
+}
+
+/// How a process logs.
 #[derive(Clone, Copy)]
 pub struct Logs {
+    /// The least severe level that is written.
     pub level: Level,
     /// One JSON object to a line, in place of text.
     pub json: bool,
@@ -57,13 +83,29 @@ pub fn init(role: &str, Logs { level, json }: Logs) -> Result<Option<Tracing>, S
         filter::Targets::new()
             .with_target("retinue", level)
             .with_target("rmcp", filter::LevelFilter::OFF)
+            .with_target(SPAN_TARGET, filter::LevelFilter::OFF)
             .with_default(Level::ERROR),
     );
+    let spans = tracing.as_ref().map(|tracing| {
+        tracing_opentelemetry::layer()
+            .with_tracer(tracing.tracer.clone())
+            .with_location(false)
+            .with_target(false)
+            .with_threads(false)
+            .with_tracked_inactivity(false)
+            .with_filter(filter::dynamic_filter_fn(|_, _| is_in_sampled_trace()))
+            .with_filter(filter::Targets::new().with_target(SPAN_TARGET, Level::INFO))
+    });
     tracing_subscriber::registry()
         .with(logs)
+        .with(spans)
         .try_init()
         .map_err(|error| error.to_string())?;
     Ok(tracing)
+}
+
+fn is_in_sampled_trace() -> bool {
+    Context::map_current(|context| context.span().span_context().is_sampled())
 }
 
 fn setting(name: &str) -> Option<String> {
@@ -108,7 +150,7 @@ pub fn scope() -> InstrumentationScope {
 pub fn span_context(trace: &Trace, span: u64) -> SpanContext {
     let flags = TraceFlags::default().with_sampled(trace.sampled);
     SpanContext::new(
-        trace.id().into(),
+        trace.id.into(),
         span.into(),
         flags,
         true,
@@ -117,8 +159,11 @@ pub fn span_context(trace: &Trace, span: u64) -> SpanContext {
 }
 
 /// The context for work under a span of a run's trace.
-pub fn under(trace: &Trace, span: u64) -> Context {
-    Context::new().with_remote_span_context(span_context(trace, span))
+pub fn under(run: &RunContext, span: u64) -> Context {
+    match &run.trace {
+        Some(trace) => Context::new().with_remote_span_context(span_context(trace, span)),
+        None => Context::new(),
+    }
 }
 
 impl Tracing {
@@ -138,13 +183,16 @@ impl Tracing {
             .with_resource(resource)
             .with_batch_exporter(exporter.clone())
             .build();
-        let content = setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT")
-            .is_some_and(|value| matches!(value.as_str(), "true" | "span_only" | "span_and_event"));
+        let detail = match setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").as_deref()
+        {
+            Some("true" | "span_only" | "span_and_event") => Detail::Content,
+            _ => Detail::Outline,
+        };
         Ok(Self {
             tracer: provider.tracer_with_scope(scope()),
             provider,
             exporter,
-            content,
+            detail,
         })
     }
 

@@ -54,6 +54,16 @@ impl Usage {
         cost_usd: Some(0.0),
     };
 
+    /// The usage of calls that reported nothing.
+    pub const UNKNOWN: Self = Self {
+        input_tokens: None,
+        output_tokens: None,
+        cached_tokens: None,
+        reasoning_tokens: None,
+        model_calls: 0,
+        cost_usd: None,
+    };
+
     /// Adds another's figures. One that either side does not know stays unknown.
     pub fn add(&mut self, other: &Self) {
         self.input_tokens = sum(self.input_tokens, other.input_tokens);

@@ -3,10 +3,8 @@
 mod request;
 
 use reqwest::{RequestBuilder, header::HeaderValue};
-use retinue_proto::{
-    api::{FinishReason, Usage},
-    mesh::{Reply, RequestedCall},
-};
+use retinue_agent::{Completion, ProposedCall};
+use retinue_model::{FinishReason, Usage};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value, json};
 
@@ -86,7 +84,7 @@ impl Format for Messages {
         self.reply.finish_reason.is_some()
     }
 
-    fn into_reply(mut self, request: &Request<'_>) -> Reply {
+    fn into_completion(mut self, request: &Request<'_>) -> Completion {
         let counts = Value::Object(self.counts);
         let (read, written) = (
             count(&counts["cache_read_input_tokens"]),
@@ -101,11 +99,11 @@ impl Format for Messages {
             output_tokens: count(&counts["output_tokens"]),
             cached_tokens: read,
             reasoning_tokens: count(&counts["output_tokens_details"]["thinking_tokens"]),
-            ..Usage::default()
+            ..Usage::UNKNOWN
         });
-        Reply {
+        Completion {
             cache_write_tokens: written.unwrap_or_default(),
-            ..self.reply.into_reply(request)
+            ..self.reply.into_completion(request)
         }
     }
 }
@@ -189,11 +187,11 @@ impl Messages {
                     text(&block["name"]).to_owned(),
                 );
                 self.reply.add_call(
-                    RequestedCall {
+                    ProposedCall {
                         provider_id,
                         name,
                         arguments: input,
-                        ..RequestedCall::default()
+                        ..ProposedCall::default()
                     },
                     Map::new(),
                     fresh,

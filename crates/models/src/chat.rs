@@ -6,11 +6,9 @@ mod request;
 use std::borrow::Cow;
 
 use reqwest::RequestBuilder;
-use retinue_agent::clip;
-use retinue_proto::{
-    api::{FinishReason, Usage},
-    mesh::Reply,
-};
+use retinue_agent::Completion;
+use retinue_model::clip;
+use retinue_model::{FinishReason, Usage};
 use secrecy::SecretString;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -114,13 +112,13 @@ impl Format for Chat {
         self.complete
     }
 
-    fn into_reply(self, _: &Request<'_>) -> Reply {
+    fn into_completion(self, _: &Request<'_>) -> Completion {
         self.finish()
     }
 }
 
 impl Chat {
-    fn finish(self) -> Reply {
+    fn finish(self) -> Completion {
         let mut attached = Map::new();
         if !self.reasoning_details.is_empty() {
             attached.insert(
@@ -131,13 +129,13 @@ impl Chat {
             attached.insert(self.reasoning_field.to_owned(), self.reasoning.into());
         }
         let finish_reason = self.finish_reason.unwrap_or(FinishReason::Stop);
-        Reply {
+        Completion {
             text: self.text,
             calls: self.calls.finish(finish_reason),
-            finish_reason: finish_reason.into(),
+            finish_reason,
             usage: self.usage,
             provider_json: json_unless_empty(attached),
-            ..Reply::default()
+            ..Completion::default()
         }
     }
 
@@ -147,7 +145,7 @@ impl Chat {
             output_tokens: count(&reported["completion_tokens"]),
             cached_tokens: count(&reported["prompt_tokens_details"]["cached_tokens"]),
             reasoning_tokens: count(&reported["completion_tokens_details"]["reasoning_tokens"]),
-            ..Usage::default()
+            ..Usage::UNKNOWN
         };
         // No real request is empty: zeros are how some servers say that they do not count.
         if usage.input_tokens.max(usage.output_tokens) > Some(0) {

@@ -3,12 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use reqwest::{StatusCode, header::HeaderMap};
-use retinue_agent::clip;
-use retinue_proto::Code;
-use serde_json::Value;
+use retinue_model::{Code, clip};
 
-const FIRST_BACKOFF: Duration = Duration::from_millis(500);
-const MAX_BACKOFF: Duration = Duration::from_secs(8);
+use serde_json::Value;
 
 /// A provider that asks for a longer wait is treated as down, which lets a fallback take over.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
@@ -103,16 +100,10 @@ impl Fault {
         .unless_overflow(body)
     }
 
-    /// `None` if trying again is pointless. Jitter keeps a fan-out from coming back all at once.
-    pub fn delay_before_retry(&self, retries: u32) -> Option<Duration> {
-        let backoff = || {
-            FIRST_BACKOFF
-                .saturating_mul(1 << retries.min(16))
-                .min(MAX_BACKOFF)
-                .mul_f64(1.0 - fastrand::f64() / 4.0)
-        };
-        Some(self.retry_after.unwrap_or_else(backoff))
-            .filter(|delay| self.transient && *delay <= MAX_RETRY_AFTER)
+    /// `backoff` unless the provider named a time; `None` if trying again is pointless.
+    pub fn delay_before_retry(&self, backoff: Duration) -> Option<Duration> {
+        let delay = self.retry_after.unwrap_or(backoff);
+        (self.transient && delay <= MAX_RETRY_AFTER).then_some(delay)
     }
 }
 
@@ -139,12 +130,15 @@ fn message_in(error: &Value) -> String {
 mod tests {
     use super::*;
 
+    const BACKOFF: Duration = Duration::from_millis(123);
+
     fn delay(status: u16, headers: &[(&'static str, &str)], body: &str) -> Option<Duration> {
         let headers = headers
             .iter()
             .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
             .collect();
-        Fault::refusal(StatusCode::from_u16(status).unwrap(), &headers, body).delay_before_retry(0)
+        Fault::refusal(StatusCode::from_u16(status).unwrap(), &headers, body)
+            .delay_before_retry(BACKOFF)
     }
 
     #[test]
@@ -177,8 +171,6 @@ mod tests {
             Some(Duration::ZERO)
         );
         assert_eq!(delay(429, &[("retry-after", "3600")], ""), None);
-        assert!(
-            delay(429, &[("retry-after", "-1")], "").is_some_and(|delay| delay <= FIRST_BACKOFF)
-        );
+        assert_eq!(delay(429, &[("retry-after", "-1")], ""), Some(BACKOFF));
     }
 }

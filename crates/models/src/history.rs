@@ -3,12 +3,9 @@
 use std::{borrow::Cow, collections::HashSet};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use retinue_agent::{Item, Shown};
-use retinue_proto::{
-    api::{Image, image::Source},
-    ids,
-    mesh::{Reply, RequestedCall},
-};
+use retinue_agent::{Item, ShownResult};
+use retinue_model::{Image, Part, Reply, RequestedCall};
+use retinue_proto::ids;
 use serde_json::{Map, Value, value::RawValue};
 
 use crate::wire::Request;
@@ -18,7 +15,8 @@ use crate::wire::Request;
 const GO_ON: &str = "Continue.";
 
 pub(crate) enum Turn<'a> {
-    User(&'a str, &'a [Image]),
+    /// Its text, and its other parts.
+    User(&'a str, &'a [Part]),
     Assistant(Said<'a>),
 }
 
@@ -38,20 +36,21 @@ pub(crate) struct Call<'a> {
     /// wrong.
     pub arguments: &'a str,
     pub provider_json: &'a str,
-    pub result: &'a Shown,
+    pub result: &'a ShownResult,
 }
 
 /// The conversation in turns that start and end with the user's side. Each depends only on what
 /// came before it, so a request's prefix never changes. `usable` says which of the provider's own
 /// ids it accepts back.
 pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<Turn<'a>> {
-    let (mut turns, mut taken) = (Vec::new(), HashSet::new());
+    let mut turns = Vec::new();
+    let mut taken = HashSet::new();
     let mut needs_user = true;
     for item in &request.prompt.items {
         let (reply, results) = match &**item {
-            Item::User(text, images) if text.trim().is_empty() && images.is_empty() => continue,
-            Item::User(text, images) => {
-                turns.push(Turn::User(text, images));
+            Item::User(message) if message.is_blank() => continue,
+            Item::User(message) => {
+                turns.push(Turn::User(message.text(), message.attachments()));
                 needs_user = false;
                 continue;
             }
@@ -73,13 +72,17 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
         if needs_user {
             turns.push(Turn::User(GO_ON, &[]));
         }
-        let call = |(call, result): (&'a RequestedCall, &'a Shown)| {
+        let call = |(call, result): (&'a RequestedCall, &'a ShownResult)| {
             let kept = own
                 && !call.provider_id.is_empty()
                 && usable(&call.provider_id)
                 && taken.insert(&call.provider_id);
             Call {
-                id: if kept { &call.provider_id } else { &call.id },
+                id: if kept {
+                    &call.provider_id
+                } else {
+                    call.id.as_str()
+                },
                 name: ids::tool_name(&call.name),
                 arguments: if is_object(&call.arguments) {
                     &call.arguments
@@ -124,13 +127,10 @@ pub(crate) fn is_object(text: &str) -> bool {
 
 /// An image's own URL, or a `data:` one.
 pub(crate) fn image_url(image: &Image) -> String {
-    match &image.source {
-        Some(Source::Data(data)) => format!(
-            "data:{};base64,{}",
-            image.media_type,
-            BASE64_STANDARD.encode(data)
-        ),
-        Some(Source::Url(url)) => url.clone(),
-        None => String::new(),
+    match image {
+        Image::Inline { media_type, data } => {
+            format!("data:{media_type};base64,{}", BASE64_STANDARD.encode(data))
+        }
+        Image::Url(url) => url.clone(),
     }
 }

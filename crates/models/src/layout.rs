@@ -3,11 +3,9 @@
 //! Text and calls are stored once, in the reply. The layout beside them keeps their order and the
 //! other blocks.
 
-use retinue_proto::{
-    api::{FinishReason, Usage},
-    ids,
-    mesh::{Reply, RequestedCall},
-};
+use retinue_agent::{Completion, ProposedCall};
+use retinue_model::{FinishReason, Usage};
+use retinue_proto::ids;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -47,7 +45,7 @@ pub(crate) struct Assembly {
     pub text: String,
     /// How much of the text belongs to blocks that have ended.
     placed_bytes: usize,
-    calls: Vec<RequestedCall>,
+    calls: Vec<ProposedCall>,
     parts: Vec<Part>,
     pub usage: Option<Usage>,
     pub finish_reason: Option<FinishReason>,
@@ -68,7 +66,7 @@ impl Assembly {
         self.add(Part::Text { bytes, fields }, fresh);
     }
 
-    pub fn add_call(&mut self, call: RequestedCall, fields: Fields, fresh: &mut Fresh) {
+    pub fn add_call(&mut self, call: ProposedCall, fields: Fields, fresh: &mut Fresh) {
         fresh.count(call.provider_id.len() + call.name.len() + call.arguments.len());
         self.calls.push(call);
         self.add(Part::Call { fields }, fresh);
@@ -83,7 +81,7 @@ impl Assembly {
         self.parts.push(part);
     }
 
-    pub fn into_reply(mut self, request: &Request<'_>) -> Reply {
+    pub fn into_completion(mut self, request: &Request<'_>) -> Completion {
         let finish_reason = self.finish_reason.unwrap_or(FinishReason::Stop);
         // No arguments mean none are needed, unless the reply was cut off before they began.
         let whole = self
@@ -100,14 +98,14 @@ impl Assembly {
             shown: shown(request),
             parts: self.parts,
         };
-        Reply {
+        Completion {
             text: self.text,
             calls: self.calls,
-            finish_reason: finish_reason.into(),
+            finish_reason,
             usage: self.usage,
             provider_json: serde_json::to_string(&layout).unwrap_or_default(),
             unfinished: self.unfinished,
-            ..Reply::default()
+            ..Completion::default()
         }
     }
 }

@@ -10,39 +10,42 @@ mod responses;
 mod script;
 mod wire;
 
-use std::{collections::HashMap, time::Duration};
+use std::collections::HashMap;
 
+use backon::BackoffBuilder;
 use fault::Fault;
-use retinue_agent::Prompt;
-use retinue_config::{Api, Config, Format, Model};
-use retinue_mesh::Lease;
-use retinue_proto::{Code, Failure, api::ProviderRetry, mesh::Reply};
-use tokio::sync::{Semaphore, mpsc};
+use futures::future::BoxFuture;
+use retinue_agent::{Completion, Prompt};
+use retinue_config::{Api, Config, Format, HttpApi, Model};
+use retinue_mesh::{Backoff, Lease};
+use retinue_model::{Code, Failure, ProviderRetry};
+use tokio::sync::Semaphore;
 
 /// What happens during a model call, before its reply.
 #[derive(Debug)]
-pub enum Progress {
+pub enum Update {
+    /// More of the reply's text.
     Text(String),
+    /// More of the model's reasoning.
     Reasoning(String),
     /// The attempt failed and what it streamed is void.
     Retry(ProviderRetry),
 }
 
-/// Where progress goes. A full channel slows the call down.
-pub struct Sink<'a, T>(pub &'a mpsc::Sender<T>);
-
-impl<T: From<Progress>> Sink<'_, T> {
-    async fn send(&self, progress: Progress) {
-        self.0.send(progress.into()).await.ok();
-    }
+/// Who is told of a call's updates.
+pub trait Listener: Sync {
+    /// Takes one. The call waits for this, so a slow listener slows it down.
+    fn tell(&self, update: Update) -> BoxFuture<'_, ()>;
 }
 
+/// The providers of one process.
 pub struct Models {
     /// Places for calls in flight, for the providers that cap them.
     caps: HashMap<String, Semaphore>,
 }
 
 impl Models {
+    /// Nothing is connected until it is first needed.
     pub fn new(config: &Config) -> Self {
         let caps = config
             .providers
@@ -60,26 +63,27 @@ impl Models {
     }
 
     /// Asks the agent's model, then each of its fallbacks, until one gives a whole reply.
-    pub async fn reply<T: From<Progress>>(
+    pub async fn complete(
         &self,
         prompt: &Prompt,
         lease: &Lease,
-        sink: &Sink<'_, T>,
-    ) -> Result<Reply, Failure> {
+        listener: &dyn Listener,
+    ) -> Result<Completion, Failure> {
         let models = prompt.agent.local().map_or(&[][..], |agent| &agent.models);
         let mut failure = Code::ProviderFailed.because("the agent has no model");
         for (index, model) in models.iter().enumerate() {
             if index > 0 {
-                sink.send(Progress::Retry(ProviderRetry {
-                    reason: failure.message,
-                    delay_ms: 0,
-                    model: model.id.clone(),
-                }))
-                .await;
+                listener
+                    .tell(Update::Retry(ProviderRetry {
+                        reason: failure.message,
+                        delay_ms: 0,
+                        model: model.id.clone(),
+                    }))
+                    .await;
             }
-            match self.persist(model, prompt, lease, sink).await {
+            match self.with_retries(model, prompt, lease, listener).await {
                 Ok(reply) => {
-                    return Ok(Reply {
+                    return Ok(Completion {
                         model: model.id.clone(),
                         ..reply
                     });
@@ -96,55 +100,59 @@ impl Models {
         Err(failure)
     }
 
-    async fn persist<T: From<Progress>>(
+    async fn with_retries(
         &self,
         model: &Model,
         prompt: &Prompt,
         lease: &Lease,
-        sink: &Sink<'_, T>,
-    ) -> Result<Reply, Fault> {
+        listener: &dyn Listener,
+    ) -> Result<Completion, Fault> {
         let api = match &model.provider.api {
-            Api::Script(script) => return script::play(script, prompt, sink).await,
+            Api::Script(script) => return script::play(script, prompt, listener).await,
             Api::Http(api) => api,
         };
-        let mut retries = 0;
+        let mut delays = Backoff::SLOW.at_most(api.max_retries as usize).build();
         loop {
-            let place = match self.caps.get(&model.provider.name) {
-                Some(cap) => cap.acquire().await.ok(),
-                None => None,
-            };
-            let permit = lease.permit().await;
-            let request = wire::Request { api, model, prompt };
-            let attempt = match api.format {
-                Format::OpenAiChat => wire::ask::<chat::Chat, T>(&request, permit, sink).await,
-                Format::OpenAiResponses => {
-                    wire::ask::<responses::Responses, T>(&request, permit, sink).await
-                }
-                Format::Anthropic => {
-                    wire::ask::<anthropic::Messages, T>(&request, permit, sink).await
-                }
-            };
-            let fault = match attempt {
-                Ok(reply) => return Ok(reply),
+            let fault = match self.attempt(api, model, prompt, lease, listener).await {
+                Ok(completion) => return Ok(completion),
                 Err(fault) => fault,
             };
-            drop(place);
-            let Some(delay) = fault
-                .delay_before_retry(retries)
-                .filter(|_| retries < api.max_retries)
+            let Some(delay) = delays
+                .next()
+                .and_then(|backoff| fault.delay_before_retry(backoff))
             else {
                 return Err(fault);
             };
-            retries += 1;
             let retry = ProviderRetry {
                 reason: fault.cause,
                 delay_ms: delay.as_millis() as u32,
                 model: model.id.clone(),
             };
-            sink.send(Progress::Retry(retry)).await;
-            if delay > Duration::ZERO {
-                tokio::time::sleep(delay).await;
+            listener.tell(Update::Retry(retry)).await;
+            tokio::time::sleep(delay).await;
+        }
+    }
+
+    async fn attempt(
+        &self,
+        api: &HttpApi,
+        model: &Model,
+        prompt: &Prompt,
+        lease: &Lease,
+        listener: &dyn Listener,
+    ) -> Result<Completion, Fault> {
+        let _place = match self.caps.get(&model.provider.name) {
+            Some(cap) => cap.acquire().await.ok(),
+            None => None,
+        };
+        let permit = lease.permit().await;
+        let request = wire::Request { api, model, prompt };
+        match api.format {
+            Format::OpenAiChat => wire::ask::<chat::Chat>(&request, permit, listener).await,
+            Format::OpenAiResponses => {
+                wire::ask::<responses::Responses>(&request, permit, listener).await
             }
+            Format::Anthropic => wire::ask::<anthropic::Messages>(&request, permit, listener).await,
         }
     }
 }

@@ -3,10 +3,8 @@
 mod request;
 
 use reqwest::RequestBuilder;
-use retinue_proto::{
-    api::{FinishReason, Usage},
-    mesh::{Reply, RequestedCall},
-};
+use retinue_agent::{Completion, ProposedCall};
+use retinue_model::{FinishReason, Usage};
 use secrecy::SecretString;
 use serde_json::{Map, Value};
 
@@ -55,8 +53,8 @@ impl Format for Responses {
         self.0.finish_reason.is_some()
     }
 
-    fn into_reply(self, request: &Request<'_>) -> Reply {
-        self.0.into_reply(request)
+    fn into_completion(self, request: &Request<'_>) -> Completion {
+        self.0.into_completion(request)
     }
 }
 
@@ -93,11 +91,11 @@ impl Responses {
                     text(&item["arguments"]).to_owned()
                 };
                 self.0.add_call(
-                    RequestedCall {
+                    ProposedCall {
                         provider_id,
                         name,
                         arguments,
-                        ..RequestedCall::default()
+                        ..ProposedCall::default()
                     },
                     keep(&["id"]),
                     fresh,
@@ -126,7 +124,7 @@ impl Responses {
             output_tokens: count(&usage["output_tokens"]),
             cached_tokens: count(&usage["input_tokens_details"]["cached_tokens"]),
             reasoning_tokens: count(&usage["output_tokens_details"]["reasoning_tokens"]),
-            ..Usage::default()
+            ..Usage::UNKNOWN
         });
         self.0.finish_reason = Some(match text(&response["incomplete_details"]["reason"]) {
             "content_filter" => FinishReason::ContentFilter,

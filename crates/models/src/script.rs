@@ -1,26 +1,34 @@
 //! The `script` provider, which plays replies from a file.
 
+use retinue_agent::{Completion, ProposedCall};
 use retinue_agent::{Item, Prompt};
 use retinue_config::Script;
-use retinue_proto::{
-    Code,
-    api::{FinishReason, Usage},
-    mesh::{Reply, RequestedCall},
-};
+use retinue_model::{Code, FinishReason, Usage};
 
-use crate::{Fault, Progress, Sink};
+use crate::{Fault, Listener, Update};
 
-pub(crate) async fn play<T: From<Progress>>(
+pub(crate) async fn play(
     script: &Script,
     prompt: &Prompt,
-    sink: &Sink<'_, T>,
-) -> Result<Reply, Fault> {
-    let (mut input, mut results) = ("", Vec::new());
+    listener: &dyn Listener,
+) -> Result<Completion, Fault> {
+    let mut input = "";
+    let mut results = Vec::new();
     for item in &prompt.items {
         match &**item {
-            Item::User(text, _) | Item::Note(text) => (input, results) = (text, Vec::new()),
+            Item::User(message) => {
+                input = message.text();
+                results.clear();
+            }
+            Item::Note(text) => {
+                input = text;
+                results.clear();
+            }
             Item::Step { results: shown, .. } => {
-                results = shown.iter().map(|result| result.content.trim()).collect()
+                results = shown
+                    .iter()
+                    .map(|result| result.content.text().trim())
+                    .collect()
             }
         }
     }
@@ -52,24 +60,21 @@ pub(crate) async fn play<T: From<Progress>>(
         let pause = scripted.delay / (pieces.len() as u32 + 1);
         for piece in pieces {
             tokio::time::sleep(pause).await;
-            sink.send(Progress::Text(piece)).await;
+            listener.tell(Update::Text(piece)).await;
         }
         tokio::time::sleep(pause).await;
     }
-    let calls = scripted
-        .calls
-        .iter()
-        .map(|(name, arguments)| RequestedCall {
-            name: name.clone(),
-            arguments: arguments.to_string(),
-            ..RequestedCall::default()
-        });
-    let usage = Some(Usage::zero());
-    Ok(Reply {
+    let calls = scripted.calls.iter().map(|(name, arguments)| ProposedCall {
+        name: name.clone(),
+        arguments: arguments.to_string(),
+        ..ProposedCall::default()
+    });
+    let usage = Some(Usage::ZERO);
+    Ok(Completion {
         text,
         calls: calls.collect(),
-        finish_reason: FinishReason::Stop.into(),
+        finish_reason: FinishReason::Stop,
         usage,
-        ..Reply::default()
+        ..Completion::default()
     })
 }

@@ -2,16 +2,16 @@
 
 use futures::{FutureExt, StreamExt};
 use reqwest::{RequestBuilder, Response, header::CONTENT_TYPE};
-use retinue_agent::Prompt;
+use retinue_agent::{Completion, Prompt};
 use retinue_config::{HttpApi, Model, Secret};
 use retinue_mesh::{Permit, web};
-use retinue_proto::{Code, mesh::Reply};
+use retinue_model::Code;
 use secrecy::SecretString;
 use serde::Serialize;
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::{Fault, Progress, Sink};
+use crate::{Fault, Listener, Update};
 
 /// Several times the longest reply that any model can give. It keeps an event within what gRPC
 /// clients accept.
@@ -55,7 +55,7 @@ pub(crate) trait Format: Default {
     /// Whether the reply is whole even if nothing more comes.
     fn is_complete(&self) -> bool;
 
-    fn into_reply(self, request: &Request<'_>) -> Reply;
+    fn into_completion(self, request: &Request<'_>) -> Completion;
 }
 
 /// What has arrived since progress was last reported, and how much in all.
@@ -97,23 +97,25 @@ impl Fresh {
         }
     }
 
-    async fn report<T: From<Progress>>(&mut self, sink: &Sink<'_, T>) {
+    async fn report(&mut self, listener: &dyn Listener) {
         if !self.reasoning.is_empty() {
-            sink.send(Progress::Reasoning(std::mem::take(&mut self.reasoning)))
+            listener
+                .tell(Update::Reasoning(std::mem::take(&mut self.reasoning)))
                 .await;
         }
         if !self.text.is_empty() {
-            sink.send(Progress::Text(std::mem::take(&mut self.text)))
+            listener
+                .tell(Update::Text(std::mem::take(&mut self.text)))
                 .await;
         }
     }
 }
 
-pub(crate) async fn ask<F: Format, T: From<Progress>>(
+pub(crate) async fn ask<F: Format>(
     call: &Request<'_>,
     _: Permit,
-    sink: &Sink<'_, T>,
-) -> Result<Reply, Fault> {
+    listener: &dyn Listener,
+) -> Result<Completion, Fault> {
     let api = call.api;
     let missing = |cause| {
         Fault::permanent(
@@ -142,16 +144,16 @@ pub(crate) async fn ask<F: Format, T: From<Progress>>(
         ));
     }
     // Boxed, because a call spends most of its time waiting for the response.
-    Ok(Box::pin(read::<F, T>(response, api, key.as_ref(), sink))
+    Ok(Box::pin(read::<F>(response, api, key.as_ref(), listener))
         .await?
-        .into_reply(call))
+        .into_completion(call))
 }
 
-async fn read<F: Format, T: From<Progress>>(
+async fn read<F: Format>(
     response: Response,
     api: &HttpApi,
     key: Option<&SecretString>,
-    sink: &Sink<'_, T>,
+    listener: &dyn Listener,
 ) -> Result<F, Fault> {
     // An error is read again without the key, before its message is shortened and could keep a part
     // of it.
@@ -184,12 +186,12 @@ async fn read<F: Format, T: From<Progress>>(
         // Comments keep a connection open, but say nothing of whether the model is at work.
         let (mut heard, give_up) = (Instant::now(), Instant::now() + MAX_STREAM_TIME);
         loop {
-            // Progress is reported whenever the provider pauses, so a burst of events becomes one
+            // Text is reported whenever the provider pauses, so a burst of events becomes one
             // delta.
             let next = match events.next().now_or_never() {
                 Some(next) => next,
                 None => {
-                    fresh.report(sink).await;
+                    fresh.report(listener).await;
                     let next =
                         timeout_at((heard + api.idle_timeout).min(give_up), events.next()).await;
                     next.unwrap_or_else(|_| {
@@ -224,7 +226,7 @@ async fn read<F: Format, T: From<Progress>>(
     // The rest of the text follows at once as the stored reply, but reasoning is only ever
     // streamed.
     fresh.text.clear();
-    fresh.report(sink).await;
+    fresh.report(listener).await;
     Ok(format)
 }
 

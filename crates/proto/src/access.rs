@@ -1,9 +1,9 @@
-//! Who owns a run, who may start an agent, and who may decide an approval.
+//! Who may start an agent, and who may decide an approval.
 
 use crate::{
     Code, Failure,
     api::{Approval, Decision},
-    mesh::{Caller, RunContext, StartRights},
+    mesh::{Caller, StartRights},
 };
 
 /// The role of a local operator, which stands for every other.
@@ -11,26 +11,6 @@ pub const ALL_ROLES: &str = "*";
 
 /// Whoever uses a command without a server, or a server without authentication.
 pub const LOCAL_PRINCIPAL: &str = "local";
-
-impl RunContext {
-    pub fn tenant(&self) -> &str {
-        self.caller.as_ref().map_or("", |caller| &caller.tenant)
-    }
-
-    /// The principal that started it, and that it belongs to.
-    pub fn principal(&self) -> &str {
-        self.caller.as_ref().map_or("", |caller| &caller.principal)
-    }
-
-    /// The principal that its session belongs to.
-    pub fn owner_of_session(&self) -> &str {
-        if self.session_owner.is_empty() {
-            self.principal()
-        } else {
-            &self.session_owner
-        }
-    }
-}
 
 impl StartRights {
     pub fn allow(&self, agent: &str, is_entry: bool) -> bool {
@@ -85,11 +65,6 @@ impl Approval {
             expires_at: self.expires_at,
             ..self.without_content()
         }
-    }
-
-    /// Whether only a person may decide it, and no rule.
-    pub fn needs_a_person(&self) -> bool {
-        !self.roles.is_empty() || self.excludes_requester
     }
 
     /// What is kept once its run is deleted. Fields are named one by one, so that a new one is not

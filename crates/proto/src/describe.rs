@@ -48,21 +48,20 @@ impl Kind {
 }
 
 impl Usage {
+    /// Input plus output, if both are known.
+    pub fn total_tokens(&self) -> Option<u64> {
+        Some(self.input_tokens?.saturating_add(self.output_tokens?))
+    }
+
     pub fn describe(&self) -> String {
-        let tokens = self
-            .total_tokens()
-            .filter(|tokens| *tokens > 0)
-            .map(|tokens| format!(", {tokens} tokens"));
-        let cost = self
-            .cost_usd
-            .filter(|cost| *cost > 0.0)
-            .map(|cost| format!(", ${cost:.4}"));
-        format!(
-            "{} step(s) in all{}{}",
-            self.model_calls,
-            tokens.unwrap_or_default(),
-            cost.unwrap_or_default()
-        )
+        let mut text = format!("{} step(s) in all", self.model_calls);
+        if let Some(tokens) = self.total_tokens().filter(|tokens| *tokens > 0) {
+            text += &format!(", {tokens} tokens");
+        }
+        if let Some(cost) = self.cost_usd.filter(|cost| *cost > 0.0) {
+            text += &format!(", ${cost:.4}");
+        }
+        text
     }
 }
 

@@ -1,66 +1,12 @@
-//! The shapes of ids. All but a run's derive from that run's, so a replay gives the same ones.
+//! Checking and deriving names.
 
 use std::borrow::Cow;
 
 use uuid::Uuid;
 
-use crate::{mesh::Trace, time::Millis};
-
-/// A new run id. Ids sort by time, which keeps indexes compact and lets claims favour older runs.
-pub fn new_run() -> String {
-    format!("run_{}", Uuid::now_v7().simple())
-}
-
 /// A session id for a caller that named none.
 pub fn new_session(origin: &str) -> String {
     format!("{origin}_{}", Uuid::now_v7().simple())
-}
-
-/// Sorts after the id of every run that began before `at`, and before the rest.
-pub fn runs_before(at: Millis) -> String {
-    format!("run_{:012x}", at.max(0))
-}
-
-/// The same for the approvals of those runs.
-pub fn approvals_before(at: Millis) -> String {
-    format!("apr_{}", run_digits(&runs_before(at)))
-}
-
-fn run_digits(run_id: &str) -> &str {
-    run_id.strip_prefix("run_").unwrap_or(run_id)
-}
-
-/// The id of a task's `number`th call. It fits the 40 characters that providers allow.
-pub fn call(run_id: &str, task: u32, number: u32) -> String {
-    let digits = run_digits(run_id);
-    format!(
-        "call_{}_{task}_{number}",
-        digits.get(16..).unwrap_or(digits)
-    )
-}
-
-/// The id of a task's `number`th approval.
-pub fn approval(run_id: &str, task: u32, number: u32) -> String {
-    format!("apr_{}_{task}_{number}", run_digits(run_id))
-}
-
-/// The run that an approval's id belongs to.
-pub fn run_of_approval(approval_id: &str) -> Option<String> {
-    Some(format!(
-        "run_{}",
-        approval_id.strip_prefix("apr_")?.split_once('_')?.0
-    ))
-}
-
-/// The id of the conversation that a task's `number`th call creates; also unique across
-/// deployments.
-pub fn conversation(run_id: &str, task: u32, number: u32) -> String {
-    format!("{run_id}_{task}_{number}")
-}
-
-/// What tools receive as `Idempotency-Key`.
-pub fn idempotency_key(run_id: &str, call_id: &str) -> String {
-    format!("{run_id}.{call_id}")
 }
 
 /// Whether text can be a session id, or any other id that a caller names.
@@ -97,37 +43,5 @@ pub fn tool_name(name: &str) -> Cow<'_, str> {
                 }
             })
             .collect(),
-    }
-}
-
-impl Trace {
-    /// The `execute_tool` span of a call.
-    pub fn tool_span(&self, call_id: &str) -> u64 {
-        digest(self.root_span, [call_id]).max(1)
-    }
-
-    /// The `invoke_agent` span of the agent that a delegation or transfer started, or of the lead.
-    pub fn agent_span(&self, started_by: Option<&str>) -> u64 {
-        started_by.map_or(self.root_span, |call_id| (!self.tool_span(call_id)).max(1))
-    }
-
-    pub fn id(&self) -> u128 {
-        self.trace_id
-            .as_slice()
-            .try_into()
-            .map_or(0, u128::from_be_bytes)
-    }
-
-    pub fn hex_id(&self) -> String {
-        format!("{:032x}", self.id())
-    }
-
-    /// The W3C `traceparent` header for work under `span`.
-    pub fn traceparent(&self, span: u64) -> String {
-        format!(
-            "00-{:032x}-{span:016x}-{:02x}",
-            self.id(),
-            u8::from(self.sampled)
-        )
     }
 }

@@ -1,9 +1,7 @@
 //! The generated contracts, and the few rules that every reader of them must share.
 
 mod access;
-mod decision;
 mod describe;
-mod events;
 pub mod exact;
 mod failure;
 pub mod ids;
@@ -12,12 +10,9 @@ pub mod json;
 mod names;
 mod outline;
 pub mod page;
-pub mod queue;
-mod shelf;
 #[cfg(feature = "grpc")]
 mod status;
 pub mod time;
-mod usage;
 
 #[allow(clippy::large_enum_variant, reason = "generated")]
 mod generated {

@@ -1,108 +1,221 @@
-//! Performing one effect, and reporting to its driver.
+//! The effects that one task has under way, and what they report.
 
-use std::{pin::Pin, sync::Arc};
+use std::{collections::HashMap, sync::Arc};
 
+use futures::future::BoxFuture;
+use opentelemetry::context::FutureExt as _;
 use retinue_agent::{Effect, Input};
-use retinue_mesh::Lease;
-use retinue_models::{Progress, Sink};
-use retinue_proto::Failure;
-use retinue_tools::{Reservation, Site};
-use tokio::sync::mpsc;
+use retinue_mesh::telemetry;
+use retinue_model::{CallId, Code, Failure};
+use retinue_models::{Listener, Update};
+use retinue_tools::{CallContext, Reservation};
+use tokio::{
+    sync::mpsc,
+    task::{AbortHandle, JoinSet},
+};
+use tracing::Instrument;
 
-use crate::{Shared, chat_span};
+use crate::{Shared, chat_span::ChatSpan};
 
-pub(crate) enum Report {
-    Progress(Progress),
-    Reserved {
-        call_id: String,
-        outcome: Box<Result<Reservation, Failure>>,
-    },
+/// A model that streams faster than its task can commit waits once this many reports are unread.
+const MAX_UNREAD_REPORTS: usize = 32;
+
+pub(crate) struct Calls {
+    /// Dropping the set stops every call in it.
+    running: JoinSet<()>,
+    /// The calls that another process could simply make again.
+    droppable: Vec<AbortHandle>,
+    /// What tool calls have waited for since the last poll.
+    reservations: HashMap<CallId, Reservation>,
+    reporter: Reporter,
+    reports: mpsc::Receiver<Report>,
+}
+
+/// The calls that are left to finish after their claim is lost.
+pub(crate) struct Stragglers {
+    _running: JoinSet<()>,
+    reports: mpsc::Receiver<Report>,
+}
+
+/// What a call tells its task.
+pub(crate) enum News {
+    /// Part of a model's reply.
+    Update(Update),
+    /// The call is over.
     Done(Box<Input>),
 }
 
-impl From<Progress> for Report {
-    fn from(progress: Progress) -> Self {
-        Self::Progress(progress)
+enum Report {
+    News(News),
+    Reserved(CallId, Box<Result<Reservation, Failure>>),
+}
+
+#[derive(Clone)]
+struct Reporter(mpsc::Sender<Report>);
+
+impl Calls {
+    pub fn new() -> Self {
+        let (sender, reports) = mpsc::channel(MAX_UNREAD_REPORTS);
+        Self {
+            running: JoinSet::new(),
+            droppable: Vec::new(),
+            reservations: HashMap::new(),
+            reporter: Reporter(sender),
+            reports,
+        }
+    }
+
+    pub fn start(&mut self, runner: &Shared, effect: Effect, context: CallContext) {
+        let is_droppable = effect.is_droppable();
+        let parent = match (&runner.resources.tracing, context.span) {
+            (Some(_), Some(span)) => telemetry::under(&context.run, span),
+            _ => opentelemetry::Context::new(),
+        };
+        let lease = context.lease.clone();
+        let reporter = self.reporter.clone();
+        let call = self.perform(runner, effect, context);
+        let call = async move {
+            // A call that is refused a permit reports nothing.
+            if let Some(report) = lease.run(call).await {
+                reporter.send(report).await;
+            }
+        };
+        let call = self.running.spawn(call.with_context(parent));
+        if is_droppable {
+            self.droppable.push(call);
+        }
+    }
+
+    /// Each kind of call is a future of its own, so that none takes the memory of the largest.
+    fn perform(
+        &mut self,
+        runner: &Shared,
+        effect: Effect,
+        context: CallContext,
+    ) -> BoxFuture<'static, Report> {
+        let world = Arc::clone(&runner.resources.world);
+        match effect {
+            Effect::AskModel(prompt) => {
+                let reporter = self.reporter.clone();
+                let tracing = runner.resources.tracing.as_ref();
+                let detail = tracing.map_or(telemetry::Detail::Outline, |tracing| tracing.detail);
+                Box::pin(async move {
+                    let span = ChatSpan::open(&context.run, &prompt, detail);
+                    let call = world.ask_model(&prompt, &context, &reporter);
+                    let outcome = call.instrument(span.span().clone()).await;
+                    span.close(&prompt, &outcome);
+                    Input::Model(outcome).into()
+                })
+            }
+            Effect::Reserve(call) => Box::pin(async move {
+                let outcome = world.reserve(&call, &context).await;
+                Report::Reserved(call.id, Box::new(outcome))
+            }),
+            Effect::CallTool(call) => {
+                let reservation = self
+                    .reservations
+                    .remove(&call.id)
+                    .unwrap_or(Reservation::NONE);
+                Box::pin(async move {
+                    Input::Tool(world.call_tool(&call, reservation, &context).await).into()
+                })
+            }
+            Effect::CallRemote(call) => {
+                Box::pin(
+                    async move { Input::Remote(world.call_remote(&call, &context).await).into() },
+                )
+            }
+            Effect::Consult(consult) => {
+                Box::pin(
+                    async move { Input::Ruled(world.consult(&consult, &context).await).into() },
+                )
+            }
+            Effect::Discover(discovery) => Box::pin(async move {
+                Input::Discovered(world.discover(&discovery, &context).await).into()
+            }),
+        }
+    }
+
+    /// Gives up the reservations that the poll did not use.
+    pub fn end_poll(&mut self) {
+        self.reservations.clear();
+        self.droppable.retain(|call| !call.is_finished());
+    }
+
+    /// Waits for a call to report. Fails if one has panicked.
+    pub async fn next(&mut self) -> Result<News, Failure> {
+        loop {
+            tokio::select! {
+                biased;
+                Some(report) = self.reports.recv() => return Ok(self.unpack(report)),
+                Some(ended) = self.running.join_next() => {
+                    if ended.is_err_and(|error| error.is_panic()) {
+                        return Err(Code::Internal.because("a call panicked"));
+                    }
+                }
+            }
+        }
+    }
+
+    /// A report that has come already.
+    pub fn try_next(&mut self) -> Option<News> {
+        let report = self.reports.try_recv().ok()?;
+        Some(self.unpack(report))
+    }
+
+    fn unpack(&mut self, report: Report) -> News {
+        match report {
+            Report::News(news) => news,
+            Report::Reserved(call_id, outcome) => {
+                let outcome = outcome.map(|reservation| {
+                    self.reservations.insert(call_id.clone(), reservation);
+                });
+                News::Done(Box::new(Input::Reserved(call_id, outcome)))
+            }
+        }
+    }
+
+    pub fn stop_droppable(&mut self) {
+        for call in self.droppable.drain(..) {
+            call.abort();
+        }
+    }
+
+    pub fn into_stragglers(mut self) -> Stragglers {
+        self.stop_droppable();
+        Stragglers {
+            _running: self.running,
+            reports: self.reports,
+        }
+    }
+}
+
+impl Stragglers {
+    /// How the next call ended, or `None` once all have.
+    pub async fn next(&mut self) -> Option<Box<Input>> {
+        loop {
+            if let Report::News(News::Done(input)) = self.reports.recv().await? {
+                return Some(input);
+            }
+        }
+    }
+}
+
+impl Reporter {
+    /// Fails only if the task has gone, and its calls are then being stopped.
+    async fn send(&self, report: Report) {
+        self.0.send(report).await.ok();
+    }
+}
+
+impl Listener for Reporter {
+    fn tell(&self, update: Update) -> BoxFuture<'_, ()> {
+        Box::pin(self.send(Report::News(News::Update(update))))
     }
 }
 
 impl From<Input> for Report {
     fn from(input: Input) -> Self {
-        Self::Done(Box::new(input))
+        Self::News(News::Done(Box::new(input)))
     }
-}
-
-/// Each kind of call is a future of its own, so that none takes the memory of the largest.
-type Call = Pin<Box<dyn Future<Output = ()> + Send>>;
-
-/// `reservation` is what a tool call has waited for.
-pub(crate) fn perform(
-    runner: Arc<Shared>,
-    effect: Effect,
-    reservation: Option<Reservation>,
-    site: Site,
-    reporter: mpsc::Sender<Report>,
-) -> Call {
-    let lease = site.lease.clone();
-    match effect {
-        Effect::AskModel(prompt) => {
-            let span = chat_span::open(
-                runner.setting.tracing.as_ref(),
-                &site.run,
-                site.span,
-                &prompt,
-            );
-            let progress = reporter.clone();
-            let own_lease = site.lease;
-            under(lease, reporter, async move {
-                let reply = runner
-                    .setting
-                    .models
-                    .reply(&prompt, &own_lease, &Sink(&progress))
-                    .await;
-                chat_span::close(span, runner.setting.tracing.as_ref(), &prompt, &reply);
-                Input::Model(reply).into()
-            })
-        }
-        Effect::Reserve(call) => under(lease, reporter, async move {
-            let outcome = Box::new(runner.setting.tools.reserve(&call, &site).await);
-            Report::Reserved {
-                call_id: call.id,
-                outcome,
-            }
-        }),
-        Effect::CallTool(call) => under(lease, reporter, async move {
-            Input::Tool(runner.setting.tools.call(&call, reservation, site).await).into()
-        }),
-        Effect::CallRemote(call) => under(lease, reporter, async move {
-            Input::Remote(retinue_tools::remote::call(&call, &site).await).into()
-        }),
-        Effect::Consult(consult) => under(lease, reporter, async move {
-            Input::Ruled(runner.setting.tools.consult(&consult, site).await).into()
-        }),
-        Effect::Discover { sources, sandboxed } => under(lease, reporter, async move {
-            Input::Discovered(
-                runner
-                    .setting
-                    .tools
-                    .discover(&sources, sandboxed, &site)
-                    .await,
-            )
-            .into()
-        }),
-    }
-}
-
-/// A call that is refused a permit reports nothing.
-fn under(
-    lease: Lease,
-    reporter: mpsc::Sender<Report>,
-    call: impl Future<Output = Report> + Send + 'static,
-) -> Call {
-    let call = Box::pin(call);
-    Box::pin(async move {
-        if let Some(report) = lease.run(call).await {
-            reporter.send(report).await.ok();
-        }
-    })
 }

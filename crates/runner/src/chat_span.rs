@@ -1,146 +1,137 @@
 //! The `chat` span of a model call, after OpenTelemetry's GenAI conventions 1.41.
 //!
-//! It is a leaf and lives in one process, so it is exported from here. The spans above it come from
-//! the log.
+//! It lives in one process, so it is exported from there. The spans above it come from the log.
 
-use opentelemetry::{
-    Array, KeyValue, Value,
-    trace::{Span as _, SpanBuilder, SpanKind, Status},
-};
-use opentelemetry_sdk::trace::Span;
-use retinue_agent::{Item, Prompt};
-use retinue_mesh::telemetry::{self, Tracing};
-use retinue_proto::{
-    Failure,
-    mesh::{Reply, RunContext},
-};
+use opentelemetry::{Array, Value, trace::Status};
+use retinue_agent::{Completion, Item, Prompt};
+use retinue_mesh::{span, telemetry::Detail};
+use retinue_model::{Failure, RunContext, Usage};
 use serde_json::json;
+use tracing::Span;
+use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-/// Boxed, so that a call which is not traced carries no room for one.
-pub(crate) fn open(
-    tracing: Option<&Tracing>,
-    run: &RunContext,
-    parent: u64,
-    prompt: &Prompt,
-) -> Option<Box<Span>> {
-    let (tracing, trace) = (tracing?, run.trace.as_ref().filter(|trace| trace.sampled)?);
-    let model = prompt.agent.local()?.models.first()?;
-    let mut attributes = Vec::with_capacity(12);
-    attributes.extend([
-        KeyValue::new("gen_ai.operation.name", "chat"),
-        KeyValue::new("gen_ai.provider.name", model.provider.name.clone()),
-        KeyValue::new("gen_ai.request.model", model.name.clone()),
-        KeyValue::new("gen_ai.request.stream", true),
-    ]);
-    if !run.session_id.is_empty() {
-        attributes.push(KeyValue::new(
-            "gen_ai.conversation.id",
-            run.session_id.clone(),
-        ));
-    }
-    if tracing.content {
-        let input = json!(
-            prompt
+pub(crate) struct ChatSpan {
+    span: Span,
+    detail: Detail,
+}
+
+impl ChatSpan {
+    pub fn open(run: &RunContext, prompt: &Prompt, detail: Detail) -> Self {
+        let Some(model) = prompt.agent.local().and_then(|agent| agent.models.first()) else {
+            return Self {
+                span: Span::none(),
+                detail,
+            };
+        };
+        let span = span!(
+            "chat",
+            otel.name = format!("chat {}", model.name),
+            otel.kind = "client",
+            gen_ai.operation.name = "chat",
+            gen_ai.provider.name = model.provider.name,
+            gen_ai.request.model = model.name,
+            gen_ai.request.stream = true,
+            gen_ai.conversation.id = run.session.as_ref().map(|session| session.id.as_str()),
+        );
+        if detail == Detail::Content && !span.is_disabled() {
+            let instructions = json!([text_part(&prompt.system)]);
+            span.set_attribute("gen_ai.system_instructions", instructions.to_string());
+            let input: Vec<_> = prompt
                 .items
                 .iter()
                 .flat_map(|item| messages(item))
-                .collect::<Vec<_>>()
-        );
-        attributes.push(KeyValue::new(
-            "gen_ai.system_instructions",
-            json!([text_part(&prompt.system)]).to_string(),
-        ));
-        attributes.push(KeyValue::new("gen_ai.input.messages", input.to_string()));
+                .collect();
+            span.set_attribute("gen_ai.input.messages", json!(input).to_string());
+        }
+        Self { span, detail }
     }
-    let span = SpanBuilder::from_name(format!("chat {}", model.name))
-        .with_kind(SpanKind::Client)
-        .with_attributes(attributes);
-    Some(Box::new(span.start_with_context(
-        &tracing.tracer,
-        &telemetry::under(trace, parent),
-    )))
+
+    pub fn span(&self) -> &Span {
+        &self.span
+    }
+
+    pub fn close(self, prompt: &Prompt, outcome: &Result<Completion, Failure>) {
+        if self.span.is_disabled() {
+            return;
+        }
+        match outcome {
+            Ok(completion) => self.describe(prompt, completion),
+            Err(failure) => {
+                self.span.set_attribute("error.type", failure.code.name());
+                self.span.set_status(Status::error(failure.code.name()));
+            }
+        }
+    }
+
+    fn describe(&self, prompt: &Prompt, completion: &Completion) {
+        let span = &self.span;
+        let reason = if completion.calls.is_empty() {
+            completion.finish_reason.word()
+        } else {
+            "tool_calls"
+        };
+        let reasons = Value::Array(Array::String(vec![reason.into()]));
+        span.set_attribute("gen_ai.response.finish_reasons", reasons);
+        if let Some((_, name)) = completion.model.split_once('/') {
+            span.set_attribute("gen_ai.response.model", name.to_owned());
+        }
+
+        let usage = completion.usage.unwrap_or(Usage::UNKNOWN);
+        for (key, tokens) in [
+            ("gen_ai.usage.input_tokens", usage.input_tokens),
+            ("gen_ai.usage.output_tokens", usage.output_tokens),
+            ("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens),
+        ] {
+            if let Some(tokens) = tokens {
+                span.set_attribute(key, tokens as i64);
+            }
+        }
+
+        if self.detail == Detail::Content && !prompt.may_be_masked {
+            let calls = completion.calls.iter();
+            let calls = calls.map(|call| call_part(&call.provider_id, &call.name, &call.arguments));
+            let mut message = assistant(&completion.text, calls);
+            message["finish_reason"] = reason.into();
+            span.set_attribute("gen_ai.output.messages", json!([message]).to_string());
+        }
+    }
 }
 
-pub(crate) fn close(
-    span: Option<Box<Span>>,
-    tracing: Option<&Tracing>,
-    prompt: &Prompt,
-    outcome: &Result<Reply, Failure>,
-) {
-    let (Some(mut span), Some(tracing)) = (span, tracing) else {
-        return;
-    };
-    let mut set = |key: &'static str, value: Value| span.set_attribute(KeyValue::new(key, value));
-    let reply = match outcome {
-        Ok(reply) => reply,
-        Err(failure) => {
-            set("error.type", failure.code.name().into());
-            return span.set_status(Status::error(failure.code.name()));
+fn messages(item: &Item) -> Vec<serde_json::Value> {
+    let user = |text| vec![json!({ "role": "user", "parts": [text_part(text)] })];
+    match item {
+        Item::User(content) => user(content.text()),
+        Item::Note(text) => user(text),
+        Item::Step { reply, results, .. } => {
+            let calls = reply.calls.iter();
+            let calls = calls.map(|call| call_part(call.id.as_str(), &call.name, &call.arguments));
+            let mut messages = vec![assistant(&reply.text, calls)];
+            for (call, result) in reply.calls.iter().zip(results) {
+                let part = json!({
+                    "type": "tool_call_response",
+                    "id": call.id.as_str(),
+                    "response": result.content.text(),
+                });
+                messages.push(json!({ "role": "tool", "parts": [part] }));
+            }
+            messages
         }
-    };
-    let reason = if reply.calls.is_empty() {
-        reply.finish_reason().word()
-    } else {
-        "tool_calls"
-    };
-    set(
-        "gen_ai.response.finish_reasons",
-        Value::Array(Array::String(vec![reason.into()])),
-    );
-    set(
-        "gen_ai.response.model",
-        reply
-            .model
-            .split_once('/')
-            .map_or("", |(_, name)| name)
-            .to_owned()
-            .into(),
-    );
-    let usage = reply.usage.clone().unwrap_or_default();
-    for (key, tokens) in [
-        ("gen_ai.usage.input_tokens", usage.input_tokens),
-        ("gen_ai.usage.output_tokens", usage.output_tokens),
-        ("gen_ai.usage.cache_read.input_tokens", usage.cached_tokens),
-    ] {
-        tokens
-            .into_iter()
-            .for_each(|tokens| set(key, (tokens as i64).into()));
     }
-    if tracing.content && !prompt.may_be_masked {
-        let mut message = assistant(reply);
-        message["finish_reason"] = reason.into();
-        set(
-            "gen_ai.output.messages",
-            json!([message]).to_string().into(),
-        );
+}
+
+fn assistant(text: &str, calls: impl Iterator<Item = serde_json::Value>) -> serde_json::Value {
+    let mut parts = Vec::new();
+    if !text.is_empty() {
+        parts.push(text_part(text));
     }
+    parts.extend(calls);
+    json!({ "role": "assistant", "parts": parts })
 }
 
 fn text_part(text: &str) -> serde_json::Value {
     json!({ "type": "text", "content": text })
 }
 
-fn assistant(reply: &Reply) -> serde_json::Value {
-    let text = Some(&reply.text)
-        .filter(|text| !text.is_empty())
-        .map(|text| text_part(text));
-    let calls = reply
-        .calls
-        .iter()
-        .map(|call| json!({ "type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments }));
-    json!({ "role": "assistant", "parts": text.into_iter().chain(calls).collect::<Vec<_>>() })
-}
-
-fn messages(item: &Item) -> Vec<serde_json::Value> {
-    match item {
-        Item::User(text, _) | Item::Note(text) => {
-            vec![json!({ "role": "user", "parts": [text_part(text)] })]
-        }
-        Item::Step { reply, results, .. } => {
-            let results = reply.calls.iter().zip(results).map(|(call, result)| {
-                json!({ "role": "tool", "parts": [{ "type": "tool_call_response", "id": call.id, "response": result.content }] })
-            });
-            std::iter::once(assistant(reply)).chain(results).collect()
-        }
-    }
+fn call_part(id: &str, name: &str, arguments: &str) -> serde_json::Value {
+    json!({ "type": "tool_call", "id": id, "name": name, "arguments": arguments })
 }

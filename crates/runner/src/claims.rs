@@ -1,12 +1,14 @@
 //! The claims that this process holds, and the renewal of their leases.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     sync::{Arc, Mutex},
 };
 
-use retinue_mesh::{lock, rpc};
-use retinue_proto::mesh::{Claim, RenewLeasesRequest, Standing, Verdict};
+use retinue_mesh::lock;
+use retinue_model::{
+    Assignment, Claim, ClaimNews, ClaimStatus, ClaimUpdate, Epoch, RunId, TaskNumber,
+};
 use tokio::{
     sync::{oneshot, watch},
     time::{Instant, MissedTickBehavior, timeout},
@@ -18,21 +20,21 @@ use crate::Shared;
 pub(crate) const RENEWALS: u32 = 4;
 
 #[derive(Default)]
-pub(crate) struct Claims(Mutex<HashMap<(String, u32), Holder>>);
+pub(crate) struct Claims(Mutex<BTreeMap<(RunId, TaskNumber), Holder>>);
 
 struct Holder {
-    epoch: u32,
-    news: watch::Sender<Verdict>,
+    epoch: Epoch,
+    news: watch::Sender<ClaimUpdate>,
     finished: oneshot::Receiver<()>,
 }
 
-/// A driver's end of its claim. Dropping it gives the claim up.
+/// A driver's end of its claim. Dropping it stops the renewals.
 pub(crate) struct Holding {
     runner: Arc<Shared>,
     pub claim: Claim,
-    /// Only the latest verdict matters: it lists every unread signal, and an end is never
+    /// Only the latest update matters: it lists every unread signal, and an end is never
     /// overwritten.
-    pub news: watch::Receiver<Verdict>,
+    pub news: watch::Receiver<ClaimUpdate>,
     /// Ends when this process's driver of the task's previous claim has let go.
     pub predecessor: Option<oneshot::Receiver<()>>,
     /// The lease began after this.
@@ -41,30 +43,23 @@ pub(crate) struct Holding {
 }
 
 impl Holding {
-    /// `closing` says that the task is only claimed to be closed, so an earlier claim's calls must
-    /// stop.
-    pub fn new(runner: Arc<Shared>, claim: Claim, closing: bool) -> Self {
-        let (sender, news) = watch::channel(Verdict {
-            standing: Standing::Held.into(),
-            ..Verdict::default()
-        });
+    pub fn new(runner: Arc<Shared>, assignment: &Assignment) -> Self {
+        let claim = assignment.claim.clone();
+        let (sender, news) = watch::channel(ClaimStatus::Held.into());
         let (_finished, finished) = oneshot::channel();
         let holder = Holder {
             epoch: claim.epoch,
             news: sender,
             finished,
         };
-        let previous = lock(&runner.claims.0).insert((claim.run_id.clone(), claim.task), holder);
+        let previous = lock(&runner.claims.0).insert(key(&claim), holder);
         let predecessor = previous.map(|previous| {
-            let standing = if closing {
-                Standing::Cancelled
-            } else {
-                Standing::Lost
+            // A task that is claimed only to be closed must not leave its earlier calls running.
+            let status = match assignment.stop {
+                Some(_) => ClaimStatus::Cancelled,
+                None => ClaimStatus::Lost,
             };
-            previous.tell(Verdict {
-                standing: standing.into(),
-                ..Verdict::default()
-            });
+            previous.tell(status.into());
             previous.finished
         });
         Self {
@@ -81,7 +76,7 @@ impl Holding {
 impl Drop for Holding {
     fn drop(&mut self) {
         let mut claims = lock(&self.runner.claims.0);
-        let key = (self.claim.run_id.clone(), self.claim.task);
+        let key = key(&self.claim);
         if claims
             .get(&key)
             .is_some_and(|holder| holder.epoch == self.claim.epoch)
@@ -92,72 +87,64 @@ impl Drop for Holding {
 }
 
 impl Holder {
-    fn tell(&self, verdict: Verdict) {
-        if self.news.borrow().standing() == Standing::Held {
-            self.news.send_replace(verdict);
+    fn tell(&self, update: ClaimUpdate) {
+        if self.news.borrow().status == ClaimStatus::Held {
+            self.news.send_replace(update);
         }
     }
 }
 
 impl Claims {
     pub fn held(&self) -> Vec<Claim> {
-        let claim = |((run_id, task), holder): (&(String, u32), &Holder)| Claim {
+        let claims = lock(&self.0);
+        let held = claims.iter().map(|((run_id, task), holder)| Claim {
             run_id: run_id.clone(),
             task: *task,
             epoch: holder.epoch,
-        };
-        lock(&self.0).iter().map(claim).collect()
+        });
+        held.collect()
     }
 
     /// Hands the store's news to the driver that it concerns.
-    pub fn pass_on(&self, mut verdict: Verdict) {
-        let Some(Claim {
-            run_id,
-            task,
-            epoch,
-        }) = verdict.claim.take()
-        else {
-            return;
-        };
-        if let Some(holder) = lock(&self.0)
-            .get(&(run_id, task))
-            .filter(|holder| holder.epoch == epoch)
+    pub fn pass_on(&self, ClaimNews { claim, update }: ClaimNews) {
+        if let Some(holder) = lock(&self.0).get(&(claim.run_id, claim.task))
+            && holder.epoch == claim.epoch
         {
-            holder.tell(verdict);
+            holder.tell(update);
         }
     }
 }
 
+fn key(claim: &Claim) -> (RunId, TaskNumber) {
+    (claim.run_id.clone(), claim.task)
+}
+
 /// Renews by listing what is held, so a claim whose assignment never arrived runs out by itself.
 pub(crate) async fn renew(runner: Arc<Shared>) {
-    let period = runner.setting.lease / RENEWALS;
-    let mut ticks = tokio::time::interval(period);
+    let mut ticks = tokio::time::interval(runner.resources.lease / RENEWALS);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        runner.memory.purge();
+        runner.cache.purge();
         let claims = runner.claims.held();
-        if claims.is_empty() {
-            continue;
+        if !claims.is_empty() {
+            // Not awaited here: a replica that has stalled must not hold up the next renewal,
+            // which goes to another.
+            tokio::spawn(renew_once(runner.clone(), claims));
         }
-        let runner = runner.clone();
-        // Not awaited here: a replica that has stalled must not hold up the next renewal, which
-        // goes to another.
-        tokio::spawn(async move {
-            let renewal = rpc!(
-                runner.setting.store,
-                renew_leases,
-                RenewLeasesRequest {
-                    claims,
-                    lease_ms: runner.lease_ms()
-                }
-            );
-            if let Ok(Ok(reply)) = timeout(runner.setting.lease, renewal).await {
-                reply
-                    .ended
-                    .into_iter()
-                    .for_each(|verdict| runner.claims.pass_on(verdict));
+    }
+}
+
+async fn renew_once(runner: Arc<Shared>, claims: Vec<Claim>) {
+    let tasks = claims.len();
+    let renewal = runner.resources.store.renew(claims, runner.lease_ms());
+    match timeout(runner.resources.lease, renewal).await {
+        Ok(Ok(ended)) => {
+            for news in ended {
+                runner.claims.pass_on(news);
             }
-        });
+        }
+        Ok(Err(failure)) => tracing::warn!(tasks, "cannot renew leases: {}", failure.message),
+        Err(_) => tracing::warn!(tasks, "cannot renew leases: the store did not answer"),
     }
 }

@@ -1,469 +1,255 @@
 //! One claim on one task: decide, commit, then act, until the task parks, ends or is taken away.
 
-use std::{collections::HashMap, mem, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use retinue_agent::{Conversation, Effect, Input, Machine, RemoteEnd, RemoteReply};
-use retinue_mesh::{LeaseKeeper, history};
-use retinue_models::Progress;
-use retinue_proto::{
-    Code, Failure,
-    api::{Delta, Event, FinishReason, event},
-    mesh::{
-        Assignment, CallResult, Claim, Commit, Conclusion, LateResult, LiveDelta, Outcome, Prefix,
-        RunContext, Standing, Trace, Verdict, attach_request, attach_response, commit::Then,
-    },
-    time::{self, Millis},
+use retinue_agent::{Effect, Flush, Input, Machine, RemoteEnd, RemoteReply};
+use retinue_mesh::{LeaseKeeper, sleep_until_some, span, telemetry};
+use retinue_model::{
+    CallId, CallResult, Claim, ClaimStatus, ClaimUpdate, Commit, Failure, Millis, Next, RunContext,
+    TaskNumber,
 };
-use retinue_tools::{Reservation, Site};
-use tokio::{
-    sync::mpsc,
-    task::{AbortHandle, JoinSet},
-    time::{Instant, sleep_until},
-};
+use retinue_models::Update;
+use retinue_proto::{api::Event, mesh::LiveDelta, time};
+use retinue_tools::CallContext;
+use tokio::time::Instant;
+use tracing::{Instrument, Span};
 
 use crate::{
     Shared,
-    calls::{self, Report},
+    calls::{Calls, News},
     claims::Holding,
+    deltas::Deltas,
+    task::trace_id,
 };
 
 /// How long entries that nothing depends on may wait for the next commit, and so how late a watcher
 /// can hear of a step whose model is slow to say anything.
 const LINGER: Duration = Duration::from_millis(150);
-
 /// A commit is copied several times on its way to disk, so it stops taking results at this size.
 const COMMIT_BYTES: usize = 1 << 20;
+/// A far-off time is approached in steps, since the runtime's timers do not reach all that a model
+/// may ask.
+const LONGEST_SLEEP_MS: Millis = 3_600_000;
 
-/// Thousands of tasks wait for their models at once. So what a task needs only in passing is boxed,
-/// and is not part of the future that it waits in.
-pub(crate) fn spawn(runner: &Arc<Shared>, assignment: Box<Assignment>) {
-    let claim = assignment.claim.clone().unwrap_or_default();
-    // Registered before the next message is read, which may be news of this claim.
-    let holding = Holding::new(runner.clone(), claim.clone(), assignment.stop.is_some());
-    let (runner, connection) = (runner.clone(), runner.link.connection());
-    runner.drivers.clone().spawn(async move {
-        let (run_id, trace_id) = (claim.run_id.clone(), assignment.run.as_ref().map(trace_id));
-        tracing::debug!(run_id, trace_id, task = claim.task, "claimed a task");
-        let slot = Slot {
-            runner: runner.clone(),
-            claim,
-            connection,
-            freed: false,
-        };
-        if let Err(failure) = drive(runner, holding, slot, assignment).await {
-            // Its lease runs out, which counts as an attempt, so a fault that persists ends the
-            // task.
-            tracing::error!(run_id, trace_id, "giving up a task: {failure}");
-        }
-    });
-}
-
-/// Tells the store that a slot is free, unless the commit that freed it did.
-struct Slot {
-    runner: Arc<Shared>,
-    claim: Claim,
-    connection: u64,
-    freed: bool,
-}
-
-impl Drop for Slot {
-    fn drop(&mut self) {
-        if !self.freed || self.connection != self.runner.link.connection() {
-            self.runner
-                .link
-                .send(attach_request::Kind::Dropped(mem::take(&mut self.claim)));
-        }
-    }
-}
-
-async fn drive(
-    runner: Arc<Shared>,
-    mut holding: Holding,
-    mut slot: Slot,
-    assignment: Box<Assignment>,
-) -> Result<(), Failure> {
-    if let Some(predecessor) = holding.predecessor.take() {
-        predecessor.await.ok();
-    }
-    let stop = assignment.stop.clone().map(Box::new);
-    let mut driver = match Box::pin(prepare(&runner, &holding, assignment)).await {
-        Err(failure) if failure.code == Code::DataDamaged => {
-            return Box::pin(fail_unread(&runner, &holding.claim, stop, failure)).await;
-        }
-        prepared => prepared?,
-    };
-    match driver.work(&mut holding).await? {
-        Standing::Released => {
-            slot.freed = true;
-            if driver.will_return {
-                let id = driver.machine.brief().conversation.clone();
-                let (conversation, length) = driver.machine.into_conversation();
-                runner.memory.keep(id, conversation, length);
-            }
-            drop(holding);
-        }
-        standing => {
-            let claim = holding.claim.clone();
-            drop((holding, slot));
-            if standing == Standing::Lost {
-                tracing::warn!(
-                    run_id = claim.run_id,
-                    trace_id = trace_id(&driver.run),
-                    "lost a task whose lease ran out"
-                );
-                Box::pin(driver.hand_in_late_results(claim)).await;
-            }
-        }
-    }
-    Ok(())
-}
-
-/// A task whose log cannot be read fails its run. It is then claimed to be closed, and ends with
-/// nothing written.
-async fn fail_unread(
-    runner: &Shared,
-    claim: &Claim,
-    stop: Option<Box<Conclusion>>,
-    failure: Failure,
-) -> Result<(), Failure> {
-    tracing::error!(run_id = claim.run_id, "failing a run: {failure}");
-    let mut commit = Commit {
-        claim: Some(claim.clone()),
-        sequence: 1,
-        ..Commit::default()
-    };
-    match stop {
-        Some(stop) => {
-            let outcome = Outcome {
-                finish_reason: stop.finish_reason,
-                error: stop.error,
-                ..Outcome::default()
-            };
-            commit.then = Some(Then::End(outcome));
-        }
-        None => commit.fail_run = Some(failure.into()),
-    }
-    runner
-        .link
-        .insist(|| attach_request::Kind::Commit(Box::new(commit.clone())))
-        .await
-        .map(drop)
-}
-
-async fn prepare(
-    runner: &Arc<Shared>,
-    holding: &Holding,
-    mut assignment: Box<Assignment>,
-) -> Result<Box<Driver>, Failure> {
-    let run = Arc::new(assignment.run.clone().unwrap_or_default());
-    let supplied = assignment
-        .brief
-        .as_ref()
-        .map_or(&[][..], |brief| &brief.supplied);
-    let registered = run
-        .registered
-        .iter()
-        .filter(|agent| supplied.iter().all(|other| other.name != agent.name));
-    let team = runner
-        .memory
-        .team(
-            &runner.setting.team,
-            &registered.chain(supplied).cloned().collect::<Vec<_>>(),
-        )
-        .unwrap_or_else(|problems| {
-            let error = Some(Code::ConfigInvalid.because(problems.to_string()).into());
-            assignment.stop.get_or_insert(Conclusion {
-                finish_reason: FinishReason::Error.into(),
-                error,
-                object_json: None,
-            });
-            runner.setting.team.clone()
-        });
-    let conversation = load(runner, &assignment).await?;
-    let task = assignment.claim.as_ref().map_or(0, |claim| claim.task);
-    let (reporter, reports) = mpsc::channel(32);
-    Ok(Box::new(Driver {
-        machine: Machine::new(team, *assignment, conversation, time::now()),
-        runner: runner.clone(),
-        run,
-        task,
-        calls: JoinSet::new(),
-        droppable_calls: Vec::new(),
-        reservations: HashMap::new(),
-        lease: LeaseKeeper::new(holding.vouched_at.map(|at| runner.permits_end(at))),
-        reporter,
-        reports,
-        stream: Stream::default(),
-        unsaved_results: Vec::new(),
-        commits: 0,
-        last_event: 0,
-        will_return: false,
-    }))
-}
-
-async fn load(runner: &Shared, assignment: &Assignment) -> Result<Conversation, Failure> {
-    let id = assignment
-        .brief
-        .as_ref()
-        .map_or("", |brief| &brief.conversation);
-    let base = assignment
-        .opening
-        .as_ref()
-        .and_then(|opening| opening.base.as_ref());
-    let prefix = match (assignment.length, base) {
-        (0, None) => return Ok(Conversation::default()),
-        (0, Some(base)) => base.clone(),
-        (length, _) => match runner.memory.take(id, length) {
-            Some(conversation) => return Ok(conversation),
-            None => Prefix {
-                conversation: id.to_owned(),
-                length,
-            },
-        },
-    };
-    loop {
-        let mut conversation = Conversation::default();
-        match history::read(&runner.setting.store, prefix.clone(), |record| {
-            conversation.replay(record)
-        })
-        .await
-        {
-            Ok(()) => return Ok(conversation),
-            Err(failure) if failure.is_transient() => {}
-            Err(failure) => return Err(failure),
-        }
-    }
-}
-
-struct Driver {
+pub(crate) struct Driver {
     runner: Arc<Shared>,
     run: Arc<RunContext>,
-    task: u32,
+    claim: Claim,
     machine: Machine,
-    /// Dropping the set stops every call in it.
-    calls: JoinSet<()>,
-    /// The calls that another process could simply make again.
-    droppable_calls: Vec<AbortHandle>,
-    /// What tool calls have waited for since the last poll, by call id.
-    reservations: HashMap<String, Reservation>,
     lease: LeaseKeeper,
-    reporter: mpsc::Sender<Report>,
-    reports: mpsc::Receiver<Report>,
-    stream: Stream,
+    calls: Calls,
+    deltas: Deltas,
     /// Tool results that no accepted commit holds yet.
     unsaved_results: Vec<CallResult>,
+    /// When entries that nothing depends on have waited long enough.
+    flush_at: Option<Instant>,
     commits: u32,
     last_event: u32,
     /// Whether the conversation is likely to be taken up again soon.
     will_return: bool,
 }
 
-/// The text of the current attempt at a step.
-#[derive(Default)]
-struct Stream {
-    step: u32,
-    /// Whether watchers get none of it, because a guardrail comes first or it is only a summary.
-    muted: bool,
-    text_bytes: u32,
-    reasoning_bytes: u32,
-    /// A delta that waits for its step's start to be stored.
-    held: Option<event::Kind>,
-}
-
 impl Driver {
+    pub fn new(
+        runner: Arc<Shared>,
+        run: Arc<RunContext>,
+        holding: &Holding,
+        machine: Machine,
+    ) -> Self {
+        Self {
+            lease: LeaseKeeper::new(holding.vouched_at.map(|at| runner.permits_end(at))),
+            runner,
+            run,
+            claim: holding.claim.clone(),
+            machine,
+            calls: Calls::new(),
+            deltas: Deltas::default(),
+            unsaved_results: Vec::new(),
+            flush_at: None,
+            commits: 0,
+            last_event: 0,
+            will_return: false,
+        }
+    }
+
     /// Returns how the claim ended.
-    async fn work(&mut self, holding: &mut Holding) -> Result<Standing, Failure> {
+    pub async fn work(&mut self, holding: &mut Holding) -> Result<ClaimStatus, Failure> {
         let draining = self.runner.draining.clone();
-        let (mut flush_at, mut drained) = (None, false);
+        let mut has_drained = false;
         loop {
-            if draining.is_cancelled() && !mem::replace(&mut drained, true) {
-                self.stop_waiting();
-                self.machine.handle(Input::Drain, time::now());
+            if draining.is_cancelled() && !has_drained {
+                has_drained = true;
+                self.calls.stop_droppable();
+                self.handle(Input::Drain);
             }
-            let flush =
-                self.stream.held.is_some() || flush_at.is_some_and(|at| at <= Instant::now());
-            let plan = self.machine.poll(time::now(), flush);
-            let committed = plan.commit.is_some();
+
+            let plan = self.machine.poll(self.now(), self.flush());
             if let Some(commit) = plan.commit {
-                let verdict = Box::pin(self.commit(holding, commit)).await?;
-                if verdict.standing() != Standing::Held {
-                    return Ok(verdict.standing());
+                let update = Box::pin(self.commit(commit)).await?;
+                if update.status != ClaimStatus::Held {
+                    return Ok(update.status);
                 }
-                (self.last_event, flush_at) = (verdict.last_event, None);
-                self.unsaved_results.clear();
-                self.machine.handle(Input::Accepted(verdict), time::now());
-            }
-            self.send_delta();
-            for effect in plan.effects {
-                self.perform(effect);
-            }
-            self.reservations.clear();
-            self.droppable_calls.retain(|call| !call.is_finished());
-            if committed {
+                self.accept(update);
+                self.act(plan.effects);
                 continue;
             }
+            self.act(plan.effects);
 
             if self.machine.has_unsaved_entries() {
-                flush_at.get_or_insert_with(|| Instant::now() + LINGER);
+                self.flush_at.get_or_insert_with(|| Instant::now() + LINGER);
             }
-            let wake_at = plan.wake_at.map(instant).into_iter().chain(flush_at).min();
+            let wake_at = plan.wake_at.map(|at| self.instant(at));
+            let wake_at = wake_at.into_iter().chain(self.flush_at).min();
             tokio::select! {
                 biased;
                 changed = holding.news.changed() => {
-                    let verdict = holding.news.borrow_and_update().clone();
-                    if verdict.standing() != Standing::Held || changed.is_err() {
-                        return Ok(verdict.standing());
+                    let update = holding.news.borrow_and_update().clone();
+                    if update.status != ClaimStatus::Held || changed.is_err() {
+                        return Ok(update.status);
                     }
-                    self.machine.handle(Input::Signalled(verdict), time::now());
+                    self.handle(Input::Signalled(update.signals));
                 }
-                () = self.lease.renewal_wanted() => match self.confirm(holding).await? {
-                    Standing::Held => {}
-                    standing => return Ok(standing),
+                () = self.lease.renewal_wanted() => match self.confirm_lease().await? {
+                    ClaimStatus::Held => {}
+                    status => return Ok(status),
                 },
-                Some(report) = self.reports.recv() => self.take_reports(report),
-                Some(ended) = self.calls.join_next() => {
-                    if ended.is_err_and(|error| error.is_panic()) {
-                        return Err(Code::Internal.because("a call panicked"));
-                    }
-                }
-                () = draining.cancelled(), if !drained => {}
-                () = async { sleep_until(wake_at.unwrap_or_else(Instant::now)).await }, if wake_at.is_some() => {}
+                news = self.calls.next() => self.take_news(news?),
+                () = draining.cancelled(), if !has_drained => {}
+                () = sleep_until_some(wake_at) => {}
             }
         }
     }
 
-    async fn commit(&mut self, holding: &Holding, commit: Commit) -> Result<Verdict, Failure> {
-        let claim = &holding.claim;
-        let sent_at = Instant::now();
+    fn flush(&self) -> Flush {
+        if self.deltas.is_holding() || self.flush_at.is_some_and(|at| at <= Instant::now()) {
+            Flush::Now
+        } else {
+            Flush::Later
+        }
+    }
+
+    async fn commit(&mut self, mut commit: Commit) -> Result<ClaimUpdate, Failure> {
         self.commits += 1;
-        self.will_return = match commit.then {
-            Some(Then::End(_)) => claim.task == 0 && !self.run.session_id.is_empty(),
+        commit.sequence = self.commits;
+        self.will_return = match commit.next {
+            Next::End(_) => self.claim.task == TaskNumber::LEAD && self.run.session.is_some(),
             _ => true,
         };
-        let commit = Commit {
-            claim: Some(claim.clone()),
-            sequence: self.commits,
-            ..commit
+        let spending = commit.spending.clone();
+        let error_code = match &commit.next {
+            Next::End(outcome) => outcome.conclusion.error.as_ref().map(|error| error.code),
+            _ => None,
         };
-        let reply = self
-            .runner
-            .link
-            .insist(|| attach_request::Kind::Commit(Box::new(commit.clone())))
-            .await?;
-        let attach_response::Kind::Verdict(verdict) = reply else {
-            return Err(Code::Internal.because("the store gave the wrong kind of reply"));
-        };
-        if verdict.standing() == Standing::Held {
+
+        let span = self.commit_span(&commit);
+        let sent_at = Instant::now();
+        let update = self.runner.link.commit(commit).instrument(span).await?;
+        if update.status == ClaimStatus::Held {
             self.lease.extend(self.runner.permits_end(sent_at));
         }
-        self.runner.spending.record(&commit.spending);
-        if let Some(Then::End(Outcome {
-            error: Some(error), ..
-        })) = &commit.then
-        {
+
+        self.runner.usage.record(&spending);
+        if let Some(code) = error_code {
             // Only the code: a message can quote what a user or a tool said.
             tracing::info!(
-                run_id = self.run.id,
+                run_id = self.run.id.as_str(),
                 trace_id = trace_id(&self.run),
-                agent = commit.agent,
-                code = error.code,
+                agent = self.machine.agent(),
+                code = code.name(),
                 "a turn failed"
             );
         }
-        Ok(verdict)
+        Ok(update)
+    }
+
+    fn commit_span(&self, commit: &Commit) -> Span {
+        let (Some(_), Some(parent)) = (&self.runner.resources.tracing, self.span(None)) else {
+            return Span::none();
+        };
+        let _parent = telemetry::under(&self.run, parent).attach();
+        span!(
+            "commit",
+            retinue.commit.entries = commit.entries.len() as i64
+        )
+    }
+
+    fn accept(&mut self, update: ClaimUpdate) {
+        self.last_event = update.last_event;
+        self.flush_at = None;
+        self.unsaved_results.clear();
+        self.handle(Input::Accepted(update));
     }
 
     /// After a stall on either side, an assignment or a "held" may no longer be true, and that goes
     /// for the answer to this question too. An empty commit renews the lease, so one that is
     /// answered promptly leaves time to act.
-    async fn confirm(&mut self, holding: &Holding) -> Result<Standing, Failure> {
+    async fn confirm_lease(&mut self) -> Result<ClaimStatus, Failure> {
         while !self.lease.is_confirmed() {
-            let standing = Box::pin(self.commit(holding, Commit::default()))
+            let status = Box::pin(self.commit(Commit::empty(self.claim.clone())))
                 .await?
-                .standing();
-            if standing != Standing::Held {
-                return Ok(standing);
+                .status;
+            if status != ClaimStatus::Held {
+                return Ok(status);
             }
         }
-        Ok(Standing::Held)
+        Ok(ClaimStatus::Held)
     }
 
-    fn perform(&mut self, effect: Effect) {
-        let site = Site {
-            run: self.run.clone(),
-            agent: self.machine.agent().to_owned(),
-            subagent: self.machine.brief().subagent.clone(),
-            task: self.task,
-            span: self
-                .run
-                .trace
-                .as_ref()
-                .map_or(0, |trace| trace.agent_span(self.machine.started_by())),
-            lease: self.lease.lease(),
-        };
-        if let Effect::AskModel(prompt) = &effect {
-            self.stream = Stream {
-                step: prompt.step,
-                muted: !prompt.streamed,
-                ..Stream::default()
+    fn act(&mut self, effects: Vec<Effect>) {
+        self.send_delta();
+        for effect in effects {
+            let span = match &effect {
+                Effect::CallTool(call) => self.span(Some(&call.id)),
+                Effect::Consult(consult) => self.span(consult.call_id.as_ref()),
+                _ => self.span(None),
             };
+            if let Effect::AskModel(prompt) = &effect {
+                self.deltas = Deltas::of(prompt);
+            }
+            let context = CallContext {
+                run: self.run.clone(),
+                agent: self.machine.agent().to_owned(),
+                subagent: self.machine.spec().subagent.clone(),
+                task: self.claim.task,
+                span,
+                lease: self.lease.lease(),
+            };
+            self.calls.start(&self.runner, effect, context);
         }
-        let droppable = effect.is_droppable();
-        let reservation = match &effect {
-            Effect::CallTool(call) => self.reservations.remove(&call.id),
-            _ => None,
-        };
-        let call = calls::perform(
-            self.runner.clone(),
-            effect,
-            reservation,
-            site,
-            self.reporter.clone(),
-        );
-        let call = self.calls.spawn(call);
-        if droppable {
-            self.droppable_calls.push(call);
-        }
+        self.calls.end_poll();
     }
 
-    /// Takes all that is ready, so that results which arrive together share a commit.
-    fn take_reports(&mut self, first: Report) {
+    /// The span of a tool call, or else that of the agent.
+    fn span(&self, call: Option<&CallId>) -> Option<u64> {
+        let trace = self.run.trace.as_ref()?;
+        Some(match call {
+            Some(call) => trace.tool_span(call),
+            None => trace.agent_span(self.machine.started_by()),
+        })
+    }
+
+    /// Takes all that is ready, so that results which arrive together share a commit. A delta ends
+    /// that, since it must be sent before the next one is held.
+    fn take_news(&mut self, first: News) {
         let mut next = Some(first);
-        while let Some(report) = next {
-            let input = match report {
-                Report::Progress(Progress::Text(text)) => {
-                    return self.stream.held = Some(event::Kind::TextDelta(delta(
-                        text,
-                        self.stream.step,
-                        &mut self.stream.text_bytes,
-                    )));
-                }
-                Report::Progress(Progress::Reasoning(text)) => {
-                    let delta = delta(text, self.stream.step, &mut self.stream.reasoning_bytes);
-                    return self.stream.held = Some(event::Kind::ReasoningDelta(delta));
-                }
-                Report::Reserved { call_id, outcome } => {
-                    let outcome = outcome.map(|reservation| {
-                        self.reservations.insert(call_id.clone(), reservation);
-                    });
-                    Input::Reserved { call_id, outcome }
-                }
-                Report::Progress(Progress::Retry(retry)) => {
-                    (self.stream.text_bytes, self.stream.reasoning_bytes) = (0, 0);
+        while let Some(news) = next {
+            let input = match news {
+                News::Update(Update::Text(text)) => return self.deltas.add_text(text),
+                News::Update(Update::Reasoning(text)) => return self.deltas.add_reasoning(text),
+                News::Update(Update::Retry(retry)) => {
+                    self.deltas.restart();
                     Input::Retry(retry)
                 }
-                Report::Done(input) => *input,
+                News::Done(input) => *input,
             };
             self.unsaved_results
                 .extend(result_in(&input, self.machine.started_by()));
-            self.machine.handle(input, time::now());
-            let unsaved_bytes: usize = self
-                .unsaved_results
-                .iter()
-                .map(|result| result.content.len())
-                .sum();
+            self.handle(input);
+
+            let results = self.unsaved_results.iter();
+            let unsaved_bytes: usize = results.map(|result| result.content.bytes()).sum();
             next = if unsaved_bytes < COMMIT_BYTES {
-                self.reports.try_recv().ok()
+                self.calls.try_next()
             } else {
                 None
             };
@@ -471,63 +257,79 @@ impl Driver {
     }
 
     fn send_delta(&mut self) {
-        let Some(kind) = self.stream.held.take().filter(|_| !self.stream.muted) else {
+        let Some(kind) = self.deltas.release() else {
             return;
         };
         let event = Event {
-            run_id: self.run.id.clone(),
+            run_id: self.run.id.to_string(),
             number: 0,
-            time: Some(time::timestamp(time::now())),
-            subagent: self.machine.brief().subagent.clone(),
+            time: Some(time::timestamp(self.now())),
+            subagent: self.machine.spec().subagent.clone().map(Into::into),
             kind: Some(kind),
         };
-        self.runner
-            .link
-            .send(attach_request::Kind::Delta(Box::new(LiveDelta {
-                event: Some(event),
-                after_event: self.last_event,
-            })));
+        self.runner.link.relay(LiveDelta {
+            event: Some(event),
+            after_event: self.last_event,
+        });
     }
 
-    fn stop_waiting(&mut self) {
-        for call in self.droppable_calls.drain(..) {
-            call.abort();
+    /// Call it only after a commit that released the claim.
+    pub fn keep_conversation(self: Box<Self>) {
+        if self.will_return {
+            let (conversation, prefix) = self.machine.into_conversation();
+            self.runner.cache.keep(prefix, conversation);
         }
     }
 
     /// An outage is not a crash: tools that were started finish, and their results count if the
     /// calls are still open.
-    async fn hand_in_late_results(mut self: Box<Self>, claim: Claim) {
-        self.stop_waiting();
-        drop(self.lease);
-        drop(self.reservations);
-        drop(self.reporter);
+    pub async fn hand_in_late_results(self: Box<Self>) {
+        let Self {
+            runner,
+            run,
+            claim,
+            machine,
+            lease,
+            calls,
+            mut unsaved_results,
+            ..
+        } = *self;
+        tracing::warn!(
+            run_id = run.id.as_str(),
+            trace_id = trace_id(&run),
+            task = claim.task.0,
+            "lost a task whose lease ran out"
+        );
+        drop(lease);
+        let mut stragglers = calls.into_stragglers();
         loop {
-            for result in mem::take(&mut self.unsaved_results) {
-                let late = LateResult {
-                    claim: Some(claim.clone()),
-                    result: Some(result),
-                };
-                self.runner
-                    .link
-                    .insist(|| attach_request::Kind::LateResult(Box::new(late.clone())))
-                    .await
-                    .ok();
+            for result in unsaved_results.drain(..) {
+                runner.link.hand_in(claim.clone(), result).await.ok();
             }
-            match self.reports.recv().await {
-                Some(Report::Done(input)) => self
-                    .unsaved_results
-                    .extend(result_in(&input, self.machine.started_by())),
-                Some(Report::Progress(_) | Report::Reserved { .. }) => {}
-                None => return,
-            }
+            let Some(input) = stragglers.next().await else {
+                return;
+            };
+            unsaved_results.extend(result_in(&input, machine.started_by()));
         }
+    }
+
+    fn handle(&mut self, input: Input) {
+        self.machine.handle(input, self.now());
+    }
+
+    fn now(&self) -> Millis {
+        self.runner.resources.clock.now()
+    }
+
+    fn instant(&self, at: Millis) -> Instant {
+        let wait_ms = at.saturating_sub(self.now()).clamp(1, LONGEST_SLEEP_MS);
+        Instant::now() + Duration::from_millis(wait_ms as u64)
     }
 }
 
 /// What is worth handing in even after the claim is lost, because it cannot simply be asked for
 /// again.
-fn result_in(input: &Input, started_by: Option<&str>) -> Option<CallResult> {
+fn result_in(input: &Input, started_by: Option<&CallId>) -> Option<CallResult> {
     match input {
         Input::Tool(result) => Some(result.clone()),
         Input::Remote(RemoteReply {
@@ -535,28 +337,10 @@ fn result_in(input: &Input, started_by: Option<&str>) -> Option<CallResult> {
                 text, object_json, ..
             }),
             ..
-        }) => Some(CallResult {
-            call_id: started_by?.to_owned(),
-            content: object_json.as_ref().unwrap_or(text).clone(),
-            ..CallResult::default()
-        }),
+        }) => {
+            let answer = object_json.as_ref().unwrap_or(text);
+            Some(CallResult::success(started_by?, "", answer.as_str()))
+        }
         _ => None,
     }
-}
-
-fn trace_id(run: &RunContext) -> String {
-    run.trace.as_ref().map(Trace::hex_id).unwrap_or_default()
-}
-
-fn delta(text: String, step: u32, sent_bytes: &mut u32) -> Delta {
-    let offset = *sent_bytes;
-    *sent_bytes += text.len() as u32;
-    Delta { text, offset, step }
-}
-
-/// A far-off time is approached an hour at a go, since the runtime's timers do not reach all that a
-/// model may ask.
-fn instant(at: Millis) -> Instant {
-    Instant::now()
-        + Duration::from_millis(at.saturating_sub(time::now()).clamp(1, 3_600_000) as u64)
 }

@@ -2,45 +2,58 @@
 //! performs its effects.
 //!
 //! Orchestrators and workers are both a [`Runner`]; they differ in the queues that they pull from.
+//! A runner reaches the store only through [`StoreLink`] and all else only through [`World`], so a
+//! simulation can run it.
 
+#![warn(missing_docs)]
+
+mod cache;
 mod calls;
 mod chat_span;
 mod claims;
+mod deltas;
 mod driver;
 mod link;
-mod memory;
+mod loading;
 mod metrics;
+mod store_link;
+mod task;
+mod world;
 
 use std::{sync::Arc, time::Duration};
 
 use retinue_agent::Team;
 use retinue_config::Config;
-use retinue_mesh::{Store, spawn_core, telemetry::Tracing};
-use retinue_models::Models;
-use retinue_proto::{
-    Code, FORMAT, Failure, api,
-    mesh::{NewRun, Offer, attach_request, attach_response},
-    queue,
-};
-use retinue_tools::Tools;
-use tokio::time::Instant;
+use retinue_mesh::{Clock, Store, spawn_core, telemetry::Tracing};
+use retinue_model::{Code, Failure, NewRun, Offer, ProcessId, Queue};
+use retinue_proto::{FORMAT, api};
+pub use store_link::{Attachment, Requests, StoreLink};
+use tokio::time::{Instant, timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+pub use world::World;
 
 /// How long a start waits for the store before its caller is told.
 const START_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What all the runners of a process share.
 #[derive(Clone)]
-pub struct Setting {
-    team: Arc<Team>,
-    models: Arc<Models>,
-    tools: Arc<Tools>,
-    pub store: Store,
+pub struct Resources {
+    /// The configured agents.
+    pub team: Arc<Team>,
+    /// Where tasks come from and commits go.
+    pub store: Arc<dyn StoreLink>,
+    /// What effects act on.
+    pub world: Arc<dyn World>,
+    /// `None` if traces are not exported.
     pub tracing: Option<Tracing>,
-    lease: Duration,
+    /// How long a claim lasts without a renewal.
+    pub lease: Duration,
+    /// The time that goes in the log.
+    pub clock: Clock,
 }
 
-impl Setting {
+impl Resources {
+    /// The real store, providers and tools. At most `max_commands` programs run at once.
     pub fn new(
         config: Config,
         store: Store,
@@ -48,53 +61,52 @@ impl Setting {
         lease: Duration,
         max_commands: usize,
     ) -> Self {
-        let tools = Arc::new(Tools::new(&config, store.clone(), max_commands));
         Self {
-            models: Arc::new(Models::new(&config)),
-            tools,
+            world: Arc::new(world::RealWorld::new(&config, store.clone(), max_commands)),
             team: Arc::new(Team::new(config)),
-            store,
+            store: Arc::new(store),
             tracing,
             lease,
+            clock: Clock::System,
         }
     }
 
+    /// The configuration that the process started with.
     pub fn config(&self) -> &Config {
         &self.team.config
     }
 }
 
+/// Pulls tasks from some queues, and drives as many at once as it has slots.
 #[derive(Clone)]
 pub struct Runner(Arc<Shared>);
 
 struct Shared {
-    setting: Setting,
-    spending: metrics::Spending,
-    process: u64,
-    queues: Vec<String>,
+    resources: Resources,
+    usage: metrics::UsageMeter,
+    process: ProcessId,
+    queues: Vec<Queue>,
     slots: u32,
     link: link::Link,
     claims: claims::Claims,
-    memory: memory::Memory,
+    cache: cache::Cache,
     drivers: TaskTracker,
     draining: CancellationToken,
 }
 
 impl Runner {
     /// Starts pulling tasks from `queues`.
-    pub fn start(setting: Setting, queues: impl IntoIterator<Item = String>, slots: u32) -> Self {
+    pub fn start(resources: Resources, mut queues: Vec<Queue>, slots: u32) -> Self {
+        queues.push(Queue::closing());
         let shared = Arc::new(Shared {
-            queues: queues
-                .into_iter()
-                .chain([queue::CLOSING.to_owned()])
-                .collect(),
-            setting,
-            spending: metrics::Spending::new(),
-            process: fastrand::u64(1..),
+            queues,
+            resources,
+            usage: metrics::UsageMeter::new(),
+            process: ProcessId(fastrand::u64(1..)),
             slots,
             link: link::Link::default(),
             claims: claims::Claims::default(),
-            memory: memory::Memory::default(),
+            cache: cache::Cache::default(),
             drivers: TaskTracker::new(),
             draining: CancellationToken::new(),
         });
@@ -105,30 +117,18 @@ impl Runner {
 
     /// Stores a new run over this runner's own stream, where it joins the commits on their way.
     pub async fn start_run(&self, run: NewRun) -> Result<api::Run, Failure> {
-        let unavailable = |_| Code::Unavailable.because("the store service is out of reach");
-        tokio::time::timeout(START_PATIENCE, self.0.link.connected())
-            .await
-            .map_err(unavailable)?;
-        match self
-            .0
-            .link
-            .request(attach_request::Kind::Start(Box::new(run)))
-            .await?
-        {
-            attach_response::Kind::Started(run) => Ok(*run),
-            _ => Err(Code::Internal.because("the store gave the wrong kind of reply")),
+        let link = &self.0.link;
+        if timeout(START_PATIENCE, link.connected()).await.is_err() {
+            return Err(Code::Unavailable.because("the store service is out of reach"));
         }
+        link.start_run(run).await
     }
 
     /// Stops claiming, lets the tools under way finish, and hands every task back.
     pub async fn drain(&self) {
         self.0.draining.cancel();
         // The reply comes after every assignment that was made before the store knew.
-        self.0
-            .link
-            .request(attach_request::Kind::Offer(self.0.offer()))
-            .await
-            .ok();
+        self.0.link.offer(self.0.offer()).await.ok();
         self.0.drivers.close();
         self.0.drivers.wait().await;
     }
@@ -144,14 +144,17 @@ impl Runner {
         self
     }
 
-    pub fn queues(&self) -> &[String] {
+    /// The queues that it pulls from.
+    pub fn queues(&self) -> &[Queue] {
         &self.0.queues
     }
 
+    /// How many tasks it holds at most.
     pub fn slots(&self) -> u32 {
         self.0.slots
     }
 
+    /// How many tasks it holds now.
     pub fn busy(&self) -> u32 {
         self.0.claims.held().len() as u32
     }
@@ -176,11 +179,11 @@ impl Shared {
     /// Calls start only in the first half of a lease, which leaves them time to be sent before it
     /// can run out.
     fn permits_end(&self, lease_began_after: Instant) -> Instant {
-        lease_began_after + self.setting.lease / 2
+        lease_began_after + self.resources.lease / 2
     }
 
     fn lease_ms(&self) -> u32 {
-        self.setting
+        self.resources
             .lease
             .as_millis()
             .try_into()

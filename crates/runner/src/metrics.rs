@@ -4,7 +4,8 @@ use opentelemetry::{
     KeyValue, global,
     metrics::{Counter, Histogram},
 };
-use retinue_proto::mesh;
+
+use retinue_model::Spending;
 
 use crate::Runner;
 
@@ -37,12 +38,12 @@ pub(crate) fn observe_slots(runner: &Runner, service: &'static str) {
     }
 }
 
-pub(crate) struct Spending {
+pub(crate) struct UsageMeter {
     tokens: Histogram<u64>,
     cost: Counter<f64>,
 }
 
-impl Spending {
+impl UsageMeter {
     pub fn new() -> Self {
         let meter = global::meter("retinue");
         let tokens = meter
@@ -61,31 +62,24 @@ impl Spending {
         }
     }
 
-    pub fn record(&self, spending: &[mesh::Spending]) {
-        for (model, usage) in spending
-            .iter()
-            .filter_map(|spent| Some((&spent.model, spent.usage.as_ref()?)))
-        {
-            let (provider, name) = model.split_once('/').unwrap_or_default();
-            let labels = |kind: &'static str| {
-                [
-                    KeyValue::new("gen_ai.provider.name", provider.to_owned()),
-                    KeyValue::new("gen_ai.request.model", name.to_owned()),
-                    KeyValue::new("gen_ai.token.type", kind),
-                ]
-            };
+    pub fn record(&self, spending: &[Spending]) {
+        for Spending { model, usage, .. } in spending {
+            let (provider, name) = model.split_once('/').unwrap_or(("", ""));
+            let provider = KeyValue::new("gen_ai.provider.name", provider.to_owned());
+            let name = KeyValue::new("gen_ai.request.model", name.to_owned());
             for (kind, tokens) in [
                 ("input", usage.input_tokens),
                 ("output", usage.output_tokens),
             ] {
-                tokens
-                    .into_iter()
-                    .for_each(|tokens| self.tokens.record(tokens, &labels(kind)));
+                if let Some(tokens) = tokens {
+                    let kind = KeyValue::new("gen_ai.token.type", kind);
+                    self.tokens
+                        .record(tokens, &[provider.clone(), name.clone(), kind]);
+                }
             }
-            usage
-                .cost_usd
-                .into_iter()
-                .for_each(|cost| self.cost.add(cost, &labels("")[..2]));
+            if let Some(cost) = usage.cost_usd {
+                self.cost.add(cost, &[provider, name]);
+            }
         }
     }
 }

@@ -6,11 +6,11 @@ use std::{io, time::Duration};
 use retinue_agent::ToolCall;
 use retinue_config::Command;
 use retinue_mesh::Permit;
-use retinue_proto::Failure;
+use retinue_model::{Failure, wire};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio_util::sync::CancellationToken;
 
-use crate::{MAX_OUTPUT_BYTES, Site, failed, noting_cut, process, secrets::Secrets};
+use crate::{CallContext, MAX_OUTPUT_BYTES, failed, noting_cut, process, secrets::Secrets};
 
 const MAX_STDERR_BYTES: usize = 16 * 1024;
 
@@ -20,12 +20,12 @@ const DRAIN: Duration = Duration::from_secs(1);
 pub(crate) async fn run(
     command: &Command,
     call: &ToolCall,
-    site: &Site,
+    context: &CallContext,
     permit: Permit,
 ) -> Result<String, Failure> {
     let of_call = [
-        ("RETINUE_IDEMPOTENCY_KEY", site.idempotency_key(&call.id)),
-        ("TRACEPARENT", site.traceparent()),
+        ("RETINUE_IDEMPOTENCY_KEY", context.idempotency_key(&call.id)),
+        ("TRACEPARENT", wire::or_empty(context.traceparent())),
     ];
     let named = of_call
         .into_iter()

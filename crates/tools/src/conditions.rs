@@ -10,7 +10,7 @@ use std::{
 
 use retinue_config::Expression;
 use retinue_mesh::lock;
-use retinue_proto::mesh::RunContext;
+use retinue_model::{Caller, Principal, Tenant};
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -22,13 +22,13 @@ const TIME_LIMIT: Duration = Duration::from_millis(250);
 /// So that one principal's long match does not hold the only thread.
 const MIN_THREADS: usize = 4;
 
-type Queue = tokio::sync::Mutex<()>;
+type Turns = tokio::sync::Mutex<()>;
 
 pub(crate) struct Evaluator {
     threads: Arc<Semaphore>,
     /// By tenant and principal. Each evaluates one at a time, so that nobody's backlog keeps the
     /// others waiting.
-    queues: Mutex<HashMap<(String, String), Weak<Queue>>>,
+    queues: Mutex<HashMap<(Tenant, Principal), Weak<Turns>>>,
 }
 
 impl Evaluator {
@@ -47,9 +47,9 @@ impl Evaluator {
         &self,
         expression: Expression,
         variables: Value,
-        run: &RunContext,
+        caller: &Caller,
     ) -> Option<Value> {
-        let queue = self.queue_of(run);
+        let queue = self.queue_of(caller);
         let _turn = queue.lock().await;
         let thread = self.threads.clone().acquire_owned().await;
         let evaluate = move || {
@@ -60,9 +60,9 @@ impl Evaluator {
         tokio::task::spawn_blocking(evaluate).await.ok().flatten()
     }
 
-    fn queue_of(&self, run: &RunContext) -> Arc<Queue> {
+    fn queue_of(&self, caller: &Caller) -> Arc<Turns> {
         let mut queues = lock(&self.queues);
-        let key = (run.tenant().to_owned(), run.principal().to_owned());
+        let key = (caller.tenant.clone(), caller.principal.clone());
         if let Some(queue) = queues.get(&key).and_then(Weak::upgrade) {
             return queue;
         }

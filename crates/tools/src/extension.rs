@@ -6,16 +6,13 @@ use std::{
     time::Duration,
 };
 
-use retinue_agent::{Consult, Question, ToolCall, clip};
+use retinue_agent::{ExtensionRequest, ToolCall};
 use retinue_config::{Address, Listed, Secret, Source, Transport};
 use retinue_mesh::{Channel, web};
-use retinue_proto::{
-    Code, Failure,
-    api::{
-        CallToolRequest, ListToolsRequest, before_tool_response, check_guardrail_response,
-        extension_service_client::ExtensionServiceClient,
-    },
-    mesh::ruling::Answer,
+use retinue_model::{Answer, Code, Failure, clip};
+use retinue_proto::api::{
+    CallToolRequest, ListToolsRequest, before_tool_response, check_guardrail_response,
+    extension_service_client::ExtensionServiceClient,
 };
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
@@ -26,8 +23,9 @@ use tokio::{
 use tonic::{Request, Response, Status};
 
 use crate::{
-    Site, doubt, failed,
+    CallContext, doubt, failed,
     listing::{Listing, ListingCache},
+    within_limit,
 };
 
 type Client = ExtensionServiceClient<Channel>;
@@ -53,18 +51,18 @@ impl Extension {
         }
     }
 
-    pub async fn tools(&self, site: &Site) -> Listing {
+    pub async fn tools(&self, context: &CallContext) -> Listing {
         self.listing
             .lock()
             .await
-            .get(&self.source, self.list_tools(site))
+            .get(&self.source, self.list_tools(context))
             .await
     }
 
-    async fn list_tools(&self, site: &Site) -> Result<Vec<Listed>, String> {
+    async fn list_tools(&self, context: &CallContext) -> Result<Vec<Listed>, String> {
         let ask = |mut client: Client, request| async move { client.list_tools(request).await };
         let listed = self
-            .send(ListToolsRequest {}, site, self.source.timeout(), ask)
+            .send(ListToolsRequest {}, context, self.source.timeout(), ask)
             .await
             .map_err(|status| describe(&status))?;
         let tools = listed.tools.into_iter().map(|tool| Listed {
@@ -85,16 +83,15 @@ impl Extension {
         &self,
         name: &str,
         call: &ToolCall,
-        site: &Site,
+        context: &CallContext,
     ) -> Result<String, Failure> {
-        let context = Some(site.context(site.idempotency_key(&call.id)));
         let request = CallToolRequest {
-            context,
+            context: Some(context.describe(context.idempotency_key(&call.id))),
             name: name.to_owned(),
             arguments_json: call.arguments.clone(),
         };
         let ask = |mut client: Client, request| async move { client.call_tool(request).await };
-        match self.send(request, site, call.tool.timeout, ask).await {
+        match self.send(request, context, call.tool.timeout, ask).await {
             Ok(response) if response.is_error => Err(failed(response.result)),
             Ok(response) => Ok(response.result),
             Err(status) => {
@@ -117,77 +114,91 @@ impl Extension {
         }
     }
 
+    /// `name` is the function, and `key` names the consultation within its task's turn.
     pub async fn consult(
         &self,
         name: &str,
-        consult: &Consult,
-        site: &Site,
-    ) -> Result<Option<Answer>, Failure> {
-        let context = site.context(site.idempotency_key(&format!("{}.{}", site.task, consult.key)));
+        key: &str,
+        request: &ExtensionRequest,
+        context: &CallContext,
+    ) -> Result<Answer, Failure> {
+        let described =
+            context.describe(context.idempotency_key(format!("{}.{key}", context.task)));
+        // The generated requests share these two fields, but no trait.
         macro_rules! ask {
             ($method:ident, $request:expr) => {{
                 let mut request = $request.clone();
-                (request.context, request.name) = (Some(context), name.to_owned());
+                request.context = Some(described);
+                request.name = name.to_owned();
                 let ask =
                     |mut client: Client, request| async move { client.$method(request).await };
-                let answered = self.send(request, site, self.source.timeout(), ask).await;
+                let limit = self.source.timeout();
+                let answered = self.send(request, context, limit, ask).await;
                 answered.map_err(|status| Code::ExtensionFailed.because(describe(&status)))
             }};
         }
-        Ok(match &consult.question {
-            Question::BeforeModel(request) => ask!(before_model, request).map(|_| None)?,
-            Question::AfterModel(request) => ask!(after_model, request).map(|_| None)?,
-            Question::OnHandoff(request) => ask!(on_handoff, request).map(|_| None)?,
-            Question::OnRunEnd(request) => ask!(on_run_end, request).map(|_| None)?,
-            Question::BeforeTool(request) => {
-                ask!(before_tool, request)?
-                    .action
-                    .map(|action| match action {
-                        before_tool_response::Action::Deny(reason) => Answer::Refusal(reason),
-                        before_tool_response::Action::ArgumentsJson(arguments) => {
-                            Answer::Text(arguments)
-                        }
-                        before_tool_response::Action::Result(result) => {
-                            Answer::Result(crate::within_limit(result))
-                        }
-                    })
+        match request {
+            ExtensionRequest::BeforeModel(request) => {
+                ask!(before_model, request).map(|_| Answer::Proceed)
             }
-            Question::AfterTool(request) => ask!(after_tool, request)?
-                .result
-                .map(crate::within_limit)
-                .map(Answer::Text),
-            Question::FilterInput(request) => Some(Answer::Filtered(ask!(filter_input, request)?)),
-            Question::CheckGuardrail(request) => {
-                ask!(check_guardrail, request)?
-                    .action
-                    .map(|action| match action {
-                        check_guardrail_response::Action::Block(reason) => Answer::Refusal(reason),
-                        check_guardrail_response::Action::Rewrite(text) => Answer::Text(text),
-                    })
+            ExtensionRequest::AfterModel(request) => {
+                ask!(after_model, request).map(|_| Answer::Proceed)
             }
-            Question::EvaluateCondition(request) => {
+            ExtensionRequest::OnHandoff(request) => {
+                ask!(on_handoff, request).map(|_| Answer::Proceed)
+            }
+            ExtensionRequest::OnRunEnd(request) => {
+                ask!(on_run_end, request).map(|_| Answer::Proceed)
+            }
+            ExtensionRequest::BeforeTool(request) => Ok(match ask!(before_tool, request)?.action {
+                None => Answer::Proceed,
+                Some(before_tool_response::Action::Deny(reason)) => Answer::Refused(reason),
+                Some(before_tool_response::Action::ArgumentsJson(json)) => Answer::Text(json),
+                Some(before_tool_response::Action::Result(result)) => {
+                    Answer::Result(within_limit(result))
+                }
+            }),
+            ExtensionRequest::AfterTool(request) => Ok(match ask!(after_tool, request)?.result {
+                None => Answer::Proceed,
+                Some(result) => Answer::Text(within_limit(result)),
+            }),
+            ExtensionRequest::FilterInput(request) => {
+                Ok(Answer::Filtered(ask!(filter_input, request)?.messages))
+            }
+            ExtensionRequest::CheckGuardrail(request) => {
+                Ok(match ask!(check_guardrail, request)?.action {
+                    None => Answer::Proceed,
+                    Some(check_guardrail_response::Action::Block(reason)) => {
+                        Answer::Refused(reason)
+                    }
+                    Some(check_guardrail_response::Action::Rewrite(text)) => Answer::Text(text),
+                })
+            }
+            ExtensionRequest::EvaluateCondition(request) => {
                 let evaluated = ask!(evaluate_condition, request).inspect_err(|failure| {
-                    let whose = &self.source.name;
+                    let extension = &self.source.name;
                     tracing::warn!(
-                        "the condition `{whose}/{name}` failed, so it takes the safe side: {}",
+                        "the condition `{extension}/{name}` failed, so it takes the safe side: {}",
                         failure.message
                     );
                 });
-                Some(Answer::Text(evaluated?.value_json))
+                Ok(Answer::Text(evaluated?.value_json))
             }
-            Question::ListCatalog(request) => Some(Answer::Listed(ask!(list_catalog, request)?)),
-            Question::ResolveAgent(request) => ask!(resolve_agent, request)?
-                .definition_json
-                .map(Answer::Text),
-            Question::Recall(_) | Question::Evaluate(..) => None,
-        })
+            ExtensionRequest::ListCatalog(request) => {
+                Ok(Answer::Listed(ask!(list_catalog, request)?.agents))
+            }
+            ExtensionRequest::ResolveAgent(request) => {
+                let definition = ask!(resolve_agent, request)?.definition_json;
+                Ok(definition.map_or(Answer::Proceed, Answer::Text))
+            }
+        }
     }
 
     /// Tries again only while nothing has been sent, so that no call is made twice.
     async fn send<M: Clone, R, F>(
         &self,
         message: M,
-        site: &Site,
+        context: &CallContext,
         limit: Duration,
         ask: impl Fn(Client, Request<M>) -> F,
     ) -> Result<R, Status>
@@ -198,14 +209,14 @@ impl Extension {
         let give_up = Instant::now() + RESTART_PATIENCE.min(limit / 2);
         let late = || Status::deadline_exceeded(format!("no answer within {limit:?}"));
         loop {
-            let _permit = site.lease.permit().await;
+            let _permit = context.lease.permit().await;
             let deadline = Instant::now() + limit;
             let mut request = Request::new(message.clone());
             request.set_timeout(limit);
             let bearer = token
                 .as_ref()
                 .map(|token| ("authorization", format!("Bearer {}", token.expose_secret())));
-            for (name, value) in site.trace_context().chain(bearer) {
+            for (name, value) in context.trace_headers().into_iter().chain(bearer) {
                 request.metadata_mut().insert(
                     name,
                     value.parse().map_err(|_| {

@@ -3,14 +3,14 @@
 use retinue_agent::ToolCall;
 use retinue_config::{HttpTarget, Secret};
 use retinue_mesh::{Permit, web};
-use retinue_proto::Failure;
+use retinue_model::Failure;
 
-use crate::{MAX_OUTPUT_BYTES, Site, doubt, failed, noting_cut};
+use crate::{CallContext, MAX_OUTPUT_BYTES, doubt, failed, noting_cut};
 
 pub(crate) async fn call(
     target: &HttpTarget,
     call: &ToolCall,
-    site: &Site,
+    context: &CallContext,
     _: Permit,
 ) -> Result<String, Failure> {
     let token = target
@@ -19,22 +19,15 @@ pub(crate) async fn call(
         .map(Secret::reveal)
         .transpose()
         .map_err(failed)?;
-    let caller = site.run.caller.clone().unwrap_or_default();
-    let identity = [
-        ("idempotency-key", site.idempotency_key(&call.id)),
-        ("retinue-tenant", caller.tenant),
-        ("retinue-principal", caller.principal),
-        ("retinue-run-id", site.run.id.clone()),
-        ("retinue-session-id", site.run.session_id.clone()),
-    ];
-    let request = site.with_trace(
-        web::post(target.url.clone(), &target.headers, token.as_ref()).map_err(failed)?,
-    );
-    let identity = identity.into_iter().filter(|(_, value)| !value.is_empty());
-    let request = identity.fold(request, |request, (name, value)| {
-        request.header(name, value)
-    });
-
+    let mut request =
+        web::post(target.url.clone(), &target.headers, token.as_ref()).map_err(failed)?;
+    request = request.header("idempotency-key", context.idempotency_key(&call.id));
+    for (name, value) in context.trace_headers() {
+        request = request.header(name, value);
+    }
+    for (name, value) in context.identity() {
+        request = request.header(format!("retinue-{name}"), value);
+    }
     let response = request
         .body(call.arguments.clone())
         .send()

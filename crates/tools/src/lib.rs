@@ -1,6 +1,7 @@
 //! Calls that leave the process on an agent's behalf: tools, extensions, MCP servers and remote
 //! agents.
 
+mod call_context;
 mod command;
 mod conditions;
 mod extension;
@@ -11,19 +12,15 @@ mod memory;
 mod process;
 pub mod remote;
 mod secrets;
-mod site;
 
 use std::{collections::HashMap, sync::Arc};
 
+pub use call_context::CallContext;
 use extension::Extension;
-use retinue_agent::{Consult, Question, ToolCall};
-use retinue_config::{Action, Config, Source, Tool, Transport};
-use retinue_mesh::Store;
-use retinue_proto::{
-    Code, Failure,
-    mesh::{CallResult, Ruling, ruling::Answer},
-};
-pub use site::Site;
+use retinue_agent::{Consult, ConsultRequest, Discovery, ToolCall};
+use retinue_config::{Action, Config, Tool, Transport};
+use retinue_mesh::{Permit, Store};
+use retinue_model::{Answer, CallResult, Code, Content, Failure, Ruling};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The most of a tool's output that is kept. It keeps an event within what gRPC clients accept.
@@ -33,7 +30,7 @@ const MAX_OUTPUT_BYTES: usize = 3_500_000;
 pub struct Tools {
     extensions: HashMap<String, Extension>,
     servers: HashMap<String, mcp::Server>,
-    store: Store,
+    memory: memory::Memory,
     commands: Arc<Semaphore>,
     conditions: conditions::Evaluator,
 }
@@ -41,7 +38,13 @@ pub struct Tools {
 /// What a call has waited for. Dropping it makes room for another.
 pub struct Reservation(Reserved);
 
+impl Reservation {
+    /// For a call that had nothing to wait for.
+    pub const NONE: Self = Self(Reserved::Nothing);
+}
+
 enum Reserved {
+    Nothing,
     Command { _place: OwnedSemaphorePermit },
     Mcp(mcp::Reservation),
 }
@@ -68,18 +71,22 @@ impl Tools {
         Self {
             extensions,
             servers,
-            store,
+            memory: memory::Memory::new(store),
             commands: Arc::new(Semaphore::new(max_commands)),
             conditions: conditions::Evaluator::new(),
         }
     }
 
     /// Waits for what a call needs before it can be sent.
-    pub async fn reserve(&self, call: &ToolCall, site: &Site) -> Result<Reservation, Failure> {
+    pub async fn reserve(
+        &self,
+        call: &ToolCall,
+        context: &CallContext,
+    ) -> Result<Reservation, Failure> {
         let reserved = match &call.tool.action {
             Action::Served(source, _) => Reserved::Mcp(
                 find(&self.servers, &source.name)?
-                    .reserve(call, site)
+                    .reserve(call, context)
                     .await?,
             ),
             _ => {
@@ -96,97 +103,101 @@ impl Tools {
     pub async fn call(
         &self,
         call: &ToolCall,
-        reservation: Option<Reservation>,
-        site: Site,
+        reservation: Reservation,
+        context: &CallContext,
     ) -> CallResult {
-        let site = site.of_call(Some(&call.id));
-        let permit = site.lease.permit().await;
-        let output = async {
-            match (
-                &call.tool.action,
-                reservation.as_ref().map(|reservation| &reservation.0),
-            ) {
-                (Action::Http(target), _) => http::call(target, call, &site, permit).await,
-                (Action::Command(command), Some(Reserved::Command { .. })) => {
-                    command::run(command, call, &site, permit).await
-                }
-                (Action::Served(source, name), Some(Reserved::Mcp(server))) => server
-                    .call(&source.name, name, call, &site, permit)
-                    .await
-                    .map(within_limit),
-                (Action::Served(source, name), _) => find(&self.extensions, &source.name)?
-                    .call_tool(name, call, &site)
-                    .await
-                    .map(within_limit),
-                (Action::Remember(slot, scope), _) => {
-                    memory::remember(&self.store, slot, *scope, call, &site, permit).await
-                }
-                (Action::Recall(slot, scope), _) => {
-                    memory::search(&self.store, slot, *scope, call, &site).await
-                }
-                (Action::Command(_) | Action::Caller | Action::Delegate(_), _) => {
-                    Err(Code::Internal.because("this call cannot be made from here"))
-                }
-            }
-        };
-        let output = tokio::time::timeout(call.tool.timeout, output)
-            .await
-            .unwrap_or_else(|_| {
-                Err(Code::ToolTimeout.because(format!(
-                    "No result within {:?}.{}",
-                    call.tool.timeout,
-                    doubt(call)
-                )))
-            });
+        let permit = context.lease.permit().await;
+        let limit = call.tool.timeout;
+        let output = self.output(call, &reservation.0, context, permit);
+        let output =
+            match tokio::time::timeout(limit, output).await {
+                Ok(output) => output.map(Content::from),
+                Err(_) => Err(Code::ToolTimeout
+                    .because(format!("No result within {limit:?}.{}", doubt(call)))),
+            };
         call.result(output)
+    }
+
+    async fn output(
+        &self,
+        call: &ToolCall,
+        reserved: &Reserved,
+        context: &CallContext,
+        permit: Permit,
+    ) -> Result<String, Failure> {
+        match (&call.tool.action, reserved) {
+            (Action::Http(target), _) => http::call(target, call, context, permit).await,
+            (Action::Command(command), Reserved::Command { .. }) => {
+                command::run(command, call, context, permit).await
+            }
+            (Action::Served(source, name), Reserved::Mcp(server)) => {
+                let output = server
+                    .call(&source.name, name, call, context, permit)
+                    .await?;
+                Ok(within_limit(output))
+            }
+            (Action::Served(source, name), _) => {
+                let extension = find(&self.extensions, &source.name)?;
+                Ok(within_limit(
+                    extension.call_tool(name, call, context).await?,
+                ))
+            }
+            (Action::Remember(slot, scope), _) => {
+                self.memory
+                    .remember(slot, *scope, call, context, permit)
+                    .await
+            }
+            (Action::Recall(slot, scope), _) => {
+                self.memory.search(slot, *scope, call, context).await
+            }
+            (Action::Command(_) | Action::Caller | Action::Delegate(_), _) => {
+                Err(Code::Internal.because("this call cannot be made from here"))
+            }
+        }
     }
 
     /// Asks a question. A failure to get an answer is stored as the ruling, and the agent loop
     /// fails closed on it.
-    pub async fn consult(&self, consult: &Consult, site: Site) -> Ruling {
-        let site = site.of_call(consult.call_id.as_deref());
-        let answer = async {
-            match (&consult.question, &consult.function) {
-                (Question::Recall(request), _) => Ok(Some(Answer::Text(
-                    memory::recall(&self.store, request.clone()).await?,
-                ))),
-                (Question::Evaluate(expression, variables), _) => {
-                    let value = self
-                        .conditions
-                        .evaluate(expression.clone(), variables.clone(), &site.run)
-                        .await;
-                    Ok(value.map(|value| Answer::Text(value.to_string())))
-                }
-                (_, Some(function)) => {
-                    find(&self.extensions, &function.extension)?
-                        .consult(&function.name, consult, &site)
-                        .await
-                }
-                (_, None) => Err(Code::Internal.because("a question for nobody")),
-            }
-        };
-        consult.ruling(
-            answer
-                .await
-                .unwrap_or_else(|failure| Some(Answer::Failure(failure.into()))),
-        )
+    pub async fn consult(&self, consult: &Consult, context: &CallContext) -> Ruling {
+        let answer = self.answer(consult, context).await;
+        consult.ruling(answer.unwrap_or_else(Answer::Failed))
     }
 
-    /// Every tool of the sources. `sandboxed` says that a server which is started for this must be
-    /// in a sandbox.
+    async fn answer(&self, consult: &Consult, context: &CallContext) -> Result<Answer, Failure> {
+        match &consult.request {
+            ConsultRequest::Recall(slot, limit) => {
+                Ok(Answer::Text(self.memory.newest(slot, *limit).await?))
+            }
+            ConsultRequest::Evaluate(expression, variables) => {
+                let value = self
+                    .conditions
+                    .evaluate(expression.clone(), variables.clone(), &context.run.caller)
+                    .await;
+                Ok(value.map_or(Answer::Proceed, |value| Answer::Text(value.to_string())))
+            }
+            ConsultRequest::Extension(function, request) => {
+                let extension = find(&self.extensions, &function.extension)?;
+                extension
+                    .consult(&function.name, &consult.key, request, context)
+                    .await
+            }
+        }
+    }
+
+    /// Every tool of the sources.
     pub async fn discover(
         &self,
-        sources: &[Arc<Source>],
-        sandboxed: bool,
-        site: &Site,
+        discovery: &Discovery,
+        context: &CallContext,
     ) -> Result<Vec<Arc<Tool>>, Failure> {
-        let lists = sources.iter().map(|source| async {
+        let lists = discovery.sources.iter().map(|source| async {
             match source.transport {
-                Transport::Extension(..) => find(&self.extensions, &source.name)?.tools(site).await,
+                Transport::Extension(..) => {
+                    find(&self.extensions, &source.name)?.tools(context).await
+                }
                 Transport::Mcp(_) => {
-                    find(&self.servers, &source.name)?
-                        .tools(site, sandboxed)
-                        .await
+                    let server = find(&self.servers, &source.name)?;
+                    server.tools(context, discovery.sandboxed).await
                 }
             }
         });

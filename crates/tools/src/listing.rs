@@ -6,7 +6,7 @@ use std::{
 };
 
 use retinue_config::{Listed, Source, Tool};
-use retinue_proto::{Code, Failure};
+use retinue_model::{Code, Failure};
 use tokio::time::timeout;
 
 /// How long a list is used before the source is asked again, and how long a failure to get one is.

@@ -14,14 +14,14 @@ use pool::{Checkout, Pool};
 use retinue_agent::ToolCall;
 use retinue_config::{Isolation, Listed, McpEndpoint, McpServer, Source};
 use retinue_mesh::Permit;
-use retinue_proto::Failure;
+use retinue_model::{Failure, Principal, RunId, SessionId, Tenant};
 use tokio::{
     sync::{Mutex, OwnedSemaphorePermit, Semaphore},
     time::timeout,
 };
 
 use crate::{
-    Site, failed,
+    CallContext, failed,
     listing::{Listing, ListingCache},
 };
 
@@ -36,14 +36,20 @@ pub(crate) struct Server {
     common_listing: Mutex<ListingCache>,
 }
 
-/// The callers who share an instance. A part is empty where they may differ in it.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct InstanceKey {
-    tenant: String,
-    principal: String,
-    session_id: String,
-    run_id: String,
+    users: Users,
     sandboxed: bool,
+}
+
+/// The callers who share an instance.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Users {
+    All,
+    Principal(Tenant, Principal),
+    Session(Tenant, Principal, SessionId),
+    /// A run without a session is one of its own.
+    Run(RunId),
 }
 
 struct Instance {
@@ -74,15 +80,15 @@ impl Server {
         }
     }
 
-    pub async fn tools(&self, site: &Site, sandboxed: bool) -> Listing {
-        let key = self.key(site, sandboxed);
+    pub async fn tools(&self, context: &CallContext, sandboxed: bool) -> Listing {
+        let key = self.key(context, sandboxed);
         let called_instance = || {
             self.instances
                 .get(&key)
                 .filter(|instance| instance.was_called())
         };
         if let Some(instance) = called_instance() {
-            return self.own_tools(&instance, &key, site).await;
+            return self.own_tools(&instance, &key, context).await;
         }
         let mut common = self.common_listing.lock().await;
         // A fresher list is not worth a wait, or another caller's state.
@@ -96,7 +102,7 @@ impl Server {
         let mut asked = None;
         let list = async {
             let instance = asked.insert(self.instances.acquire(&key).await);
-            self.list(instance, &key, site).await
+            self.list(instance, &key, context).await
         };
         let listing = refreshed.get(&self.source, list).await;
         // Another run of the same caller may have called it meanwhile.
@@ -106,32 +112,45 @@ impl Server {
         listing
     }
 
-    async fn own_tools(&self, instance: &Instance, key: &InstanceKey, site: &Site) -> Listing {
+    async fn own_tools(
+        &self,
+        instance: &Instance,
+        key: &InstanceKey,
+        context: &CallContext,
+    ) -> Listing {
         let mut own = instance.own_listing.lock().await;
         if own.is_empty()
             && let Ok(common) = self.common_listing.try_lock()
         {
             *own = common.clone();
         }
-        own.get(&self.source, self.list(instance, key, site)).await
+        own.get(&self.source, self.list(instance, key, context))
+            .await
     }
 
     async fn list(
         &self,
         instance: &Instance,
         key: &InstanceKey,
-        site: &Site,
+        context: &CallContext,
     ) -> Result<Vec<Listed>, String> {
-        self.connect(instance, key, site).await?.list_tools().await
+        self.connect(instance, key, context)
+            .await?
+            .list_tools()
+            .await
     }
 
     /// Waits for the caller's instance to be running and to have a place. Only its start has a time
     /// limit.
-    pub async fn reserve(&self, call: &ToolCall, site: &Site) -> Result<Reservation, Failure> {
-        let key = self.key(site, call.sandboxed);
+    pub async fn reserve(
+        &self,
+        call: &ToolCall,
+        context: &CallContext,
+    ) -> Result<Reservation, Failure> {
+        let key = self.key(context, call.sandboxed);
         let instance = self.instances.acquire(&key).await;
         let place = instance.places.clone().acquire_owned().await.ok();
-        let connected = timeout(call.tool.timeout, self.connect(&instance, &key, site)).await;
+        let connected = timeout(call.tool.timeout, self.connect(&instance, &key, context)).await;
         let connection = connected
             .unwrap_or_else(|_| Err(format!("it did not start within {:?}", call.tool.timeout)))
             .map_err(|cause| {
@@ -152,41 +171,35 @@ impl Server {
         &self,
         instance: &Instance,
         key: &InstanceKey,
-        site: &Site,
+        context: &CallContext,
     ) -> Result<Arc<Connection>, String> {
         let mut current = instance.connection.lock().await;
         current.take_if(|connection| !connection.is_usable());
         if let Some(connection) = &*current {
             return Ok(connection.clone());
         }
-        let permit = site.lease.permit().await;
+        let permit = context.lease.permit().await;
         let connection = Connection::open(&self.settings.endpoint, key.sandboxed, permit).await?;
         Ok(current.insert(Arc::new(connection)).clone())
     }
 
-    fn key(&self, site: &Site, sandboxed: bool) -> InstanceKey {
+    fn key(&self, context: &CallContext, sandboxed: bool) -> InstanceKey {
         let sandboxed = match &self.settings.endpoint {
             McpEndpoint::Stdio(command) => sandboxed || command.sandbox,
             McpEndpoint::Http(_) => false,
         };
-        let mut key = InstanceKey {
-            sandboxed,
-            ..InstanceKey::default()
-        };
-        if self.settings.isolation == Isolation::Shared {
-            return key;
-        }
-        if let Some(caller) = &site.run.caller {
-            key.tenant.clone_from(&caller.tenant);
-            key.principal.clone_from(&caller.principal);
-        }
-        if self.settings.isolation == Isolation::Session {
-            key.session_id.clone_from(&site.run.session_id);
-            if key.session_id.is_empty() {
-                key.run_id.clone_from(&site.run.id);
+        let run = &context.run;
+        let tenant = run.caller.tenant.clone();
+        let principal = run.caller.principal.clone();
+        let users = match (self.settings.isolation, &run.session) {
+            (Isolation::Shared, _) => Users::All,
+            (Isolation::Principal, _) => Users::Principal(tenant, principal),
+            (Isolation::Session, Some(session)) => {
+                Users::Session(tenant, principal, session.id.clone())
             }
-        }
-        key
+            (Isolation::Session, None) => Users::Run(run.id.clone()),
+        };
+        InstanceKey { users, sandboxed }
     }
 }
 
@@ -214,12 +227,12 @@ impl Reservation {
         server: &str,
         name: &str,
         call: &ToolCall,
-        site: &Site,
+        context: &CallContext,
         permit: Permit,
     ) -> Result<String, Failure> {
         self.instance.was_called.store(true, Ordering::SeqCst);
         self.connection
-            .call_tool(server, name, call, site, permit)
+            .call_tool(server, name, call, context, permit)
             .await
             .map_err(failed)
     }

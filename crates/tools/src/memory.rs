@@ -1,79 +1,88 @@
 //! The tools of a memory slot.
 
-use retinue_agent::{ToolCall, shelf};
+use retinue_agent::{ToolCall, memory_slot};
 use retinue_config::MemoryScope;
 use retinue_mesh::{Permit, Store, rpc};
-use retinue_proto::{
-    Failure,
-    mesh::{Memory, RecallRequest, RememberRequest},
-};
+use retinue_model::{Failure, MemorySlot};
+use retinue_proto::mesh::{self, RecallRequest, RememberRequest};
 use serde_json::Value;
 
-use crate::Site;
+use crate::{CallContext, failed};
 
 const SEARCH_RESULTS: u32 = 50;
 
-fn argument(call: &ToolCall, key: &str) -> String {
-    serde_json::from_str::<Value>(&call.arguments).unwrap_or_default()[key]
-        .as_str()
-        .unwrap_or_default()
-        .to_owned()
+pub(crate) struct Memory {
+    store: Store,
 }
 
-pub(crate) async fn remember(
-    store: &Store,
-    slot: &str,
-    scope: MemoryScope,
-    call: &ToolCall,
-    site: &Site,
-    _: Permit,
-) -> Result<String, Failure> {
-    let memory = Some(Memory {
-        text: argument(call, "text"),
-    });
-    rpc!(
-        store,
-        remember,
-        RememberRequest {
-            shelf: shelf(&site.run, slot, scope),
-            id: site.idempotency_key(&call.id),
-            memory
+impl Memory {
+    pub fn new(store: Store) -> Self {
+        Self { store }
+    }
+
+    pub async fn remember(
+        &self,
+        slot: &str,
+        scope: MemoryScope,
+        call: &ToolCall,
+        context: &CallContext,
+        _: Permit,
+    ) -> Result<String, Failure> {
+        let request = RememberRequest {
+            shelf: Some(slot_of(slot, scope, context)?.into()),
+            id: context.idempotency_key(&call.id),
+            memory: Some(mesh::Memory {
+                text: argument(call, "text"),
+            }),
+        };
+        rpc!(self.store, remember, request).await?;
+        Ok("Remembered.".to_owned())
+    }
+
+    pub async fn search(
+        &self,
+        slot: &str,
+        scope: MemoryScope,
+        call: &ToolCall,
+        context: &CallContext,
+    ) -> Result<String, Failure> {
+        let slot = slot_of(slot, scope, context)?;
+        let notes = self
+            .recall(slot, argument(call, "query"), SEARCH_RESULTS)
+            .await?;
+        if notes.is_empty() {
+            return Ok("Nothing matches.".to_owned());
         }
-    )
-    .await?;
-    Ok("Remembered.".to_owned())
+        Ok(notes)
+    }
+
+    pub async fn newest(&self, slot: &MemorySlot, limit: u32) -> Result<String, Failure> {
+        self.recall(slot.clone(), String::new(), limit).await
+    }
+
+    /// A note to a line, so that none can pass for another part of a prompt.
+    async fn recall(&self, slot: MemorySlot, query: String, limit: u32) -> Result<String, Failure> {
+        let request = RecallRequest {
+            shelf: Some(slot.into()),
+            query,
+            limit,
+        };
+        let notes = rpc!(self.store, recall, request).await?.memories;
+        let line = |note: &mesh::Memory| {
+            let words: Vec<_> = note.text.split_whitespace().collect();
+            format!("- {}", words.join(" "))
+        };
+        Ok(notes.iter().map(line).collect::<Vec<_>>().join("\n"))
+    }
 }
 
-pub(crate) async fn search(
-    store: &Store,
-    slot: &str,
-    scope: MemoryScope,
-    call: &ToolCall,
-    site: &Site,
-) -> Result<String, Failure> {
-    let request = RecallRequest {
-        shelf: shelf(&site.run, slot, scope),
-        query: argument(call, "query"),
-        limit: SEARCH_RESULTS,
-    };
-    Ok(Some(recall(store, request).await?)
-        .filter(|items| !items.is_empty())
-        .unwrap_or_else(|| "Nothing matches.".to_owned()))
+fn slot_of(name: &str, scope: MemoryScope, context: &CallContext) -> Result<MemorySlot, Failure> {
+    memory_slot(&context.run, name, scope)
+        .ok_or_else(|| failed("This memory belongs to a session, and this run has none."))
 }
 
-/// An item to a line, so that none can pass for another part of a prompt.
-pub(crate) async fn recall(store: &Store, request: RecallRequest) -> Result<String, Failure> {
-    let line = |memory: &Memory| {
-        format!(
-            "- {}",
-            memory.text.split_whitespace().collect::<Vec<_>>().join(" ")
-        )
-    };
-    Ok(rpc!(store, recall, request)
-        .await?
-        .memories
-        .iter()
-        .map(line)
-        .collect::<Vec<_>>()
-        .join("\n"))
+/// Empty if the model left it out.
+fn argument(call: &ToolCall, key: &str) -> String {
+    let arguments = serde_json::from_str(&call.arguments).unwrap_or(Value::Null);
+    arguments[key].as_str().unwrap_or("").to_owned()
 }

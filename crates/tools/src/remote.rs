@@ -6,57 +6,53 @@ mod chat;
 use std::time::Duration;
 
 use reqwest::{RequestBuilder, Response, StatusCode};
-use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest, clip};
+use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
 use retinue_config::{Protocol, RemoteAgent, Secret};
 use retinue_mesh::web;
-use retinue_proto::{
-    Code, Failure,
-    api::{ApprovalKind, Decision, FinishReason, Question},
-};
+use retinue_model::{ApprovalKind, Code, Decision, Failure, FinishReason, Question, clip, wire};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 use tokio::{sync::oneshot, time::timeout};
 
-use crate::{MAX_OUTPUT_BYTES, Site};
+use crate::{CallContext, MAX_OUTPUT_BYTES};
 
 /// A cancellation waits this long for the remote to hear of it.
 const ABANDON_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Makes one request, and waits for the remote run to end or pause. Dropping the future aborts the
 /// request.
-pub async fn call(call: &RemoteCall, site: &Site) -> RemoteReply {
+pub async fn call(call: &RemoteCall, context: &CallContext) -> RemoteReply {
     let starts_a_task = matches!(call.request, RemoteRequest::Message(_))
         && call
             .agent
             .remote()
             .is_some_and(|remote| remote.protocol == Protocol::A2a);
     if !starts_a_task {
-        return exchange(call, site).await;
+        return exchange(call, context).await;
     }
     // Hanging up would not stop the task, and only the reply tells which one to cancel.
-    let (call, site, (sender, reply)) = (call.clone(), site.clone(), oneshot::channel());
+    let call = call.clone();
+    let context = context.clone();
+    let (sender, reply) = oneshot::channel();
     tokio::spawn(async move {
-        let Some(reply) = site.lease.run(exchange(&call, &site)).await else {
+        let Some(reply) = context.lease.run(exchange(&call, &context)).await else {
             return;
         };
         if let Err(RemoteReply {
-            attached: Some(attached),
+            handle: Some(handle),
             end: Ok(RemoteEnd::Accepted),
             ..
         }) = sender.send(reply)
         {
             let request = RemoteRequest::Abandon {
-                remote_id: attached.task_id.clone(),
+                remote_id: wire::or_empty(handle.task_id.clone()),
             };
-            exchange(
-                &RemoteCall {
-                    attached,
-                    request,
-                    ..call
-                },
-                &site,
-            )
-            .await;
+            let cancel = RemoteCall {
+                handle,
+                request,
+                ..call
+            };
+            exchange(&cancel, &context).await;
         }
     });
     reply
@@ -64,7 +60,7 @@ pub async fn call(call: &RemoteCall, site: &Site) -> RemoteReply {
         .unwrap_or_else(|_| ended(Err(failed("the request broke off"))))
 }
 
-async fn exchange(call: &RemoteCall, site: &Site) -> RemoteReply {
+async fn exchange(call: &RemoteCall, context: &CallContext) -> RemoteReply {
     let Some(remote) = call.agent.remote() else {
         return ended(Err(failed("the agent is not remote")));
     };
@@ -72,7 +68,7 @@ async fn exchange(call: &RemoteCall, site: &Site) -> RemoteReply {
         let token = remote.target.token.as_ref().map(Secret::reveal).transpose();
         let link = Link {
             remote,
-            site,
+            context,
             token: token.map_err(|cause| Code::RemoteUnauthorized.because(cause))?,
         };
         match remote.protocol {
@@ -95,7 +91,7 @@ fn ended(end: Result<RemoteEnd, Failure>) -> RemoteReply {
     RemoteReply {
         end,
         usage: None,
-        attached: None,
+        handle: None,
     }
 }
 
@@ -109,7 +105,7 @@ fn unauthorized() -> Failure {
 
 struct Link<'a> {
     remote: &'a RemoteAgent,
-    site: &'a Site,
+    context: &'a CallContext,
     token: Option<SecretString>,
 }
 
@@ -123,8 +119,9 @@ impl Link<'_> {
             )
         });
         let trace = self
-            .site
-            .trace_context()
+            .context
+            .trace_headers()
+            .into_iter()
             .map(|(name, value)| (name.to_owned(), value));
         let header = |(name, value): (String, String)| {
             let mut value = reqwest::header::HeaderValue::try_from(value).ok()?;

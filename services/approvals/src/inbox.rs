@@ -5,9 +5,10 @@ use std::{collections::HashSet, time::Duration};
 use async_stream::try_stream;
 use futures::Stream;
 use retinue_mesh::{Feed, Store, rpc};
+use retinue_model::wire;
 use retinue_proto::{
     Code, Failure,
-    api::{Approval, ApprovalState, ListApprovalsRequest},
+    api::{Approval, ApprovalState, ListApprovalsRequest, ListApprovalsResponse},
     mesh::{FindApprovalsRequest, Subject, follow_response::Kind},
 };
 
@@ -32,7 +33,8 @@ pub(crate) fn watch(
             let mut filter = ListApprovalsRequest { page_size: 1000, requested_by: requested_by.clone(), ..Default::default() };
             loop {
                 let request = FindApprovalsRequest { tenant: tenant.clone(), filter: Some(filter.clone()) };
-                let page = rpc!(store, find_approvals, request).await?.page.unwrap_or_default();
+                let found = rpc!(store, find_approvals, request).await?;
+                let page: ListApprovalsResponse = wire::required(found.page, "the page")?;
                 for approval in page.approvals {
                     vanished.remove(&approval.id);
                     if announced.insert(approval.id.clone()) {
@@ -73,6 +75,6 @@ async fn settled(store: &Store, tenant: &str, id: String) -> Result<Approval, Fa
             state: ApprovalState::Withdrawn.into(),
             ..Approval::default()
         }),
-        loaded => Ok(loaded?.approval.unwrap_or_default()),
+        loaded => Ok(wire::required(loaded?.approval, "the approval")?),
     }
 }

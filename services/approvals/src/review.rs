@@ -2,6 +2,7 @@
 
 use retinue_config::Schema;
 use retinue_mesh::{Store, rpc};
+use retinue_model::wire;
 use retinue_proto::{
     Code, Failure,
     api::{
@@ -17,10 +18,8 @@ pub(crate) async fn load(store: &Store, tenant: &str, id: &str) -> Result<Stored
         tenant: tenant.to_owned(),
         approval_id: id.to_owned(),
     };
-    Ok(rpc!(store, load_approval, request)
-        .await?
-        .stored
-        .unwrap_or_default())
+    let loaded = rpc!(store, load_approval, request).await?;
+    Ok(wire::required(loaded.stored, "the approval")?)
 }
 
 pub(crate) async fn decide(
@@ -32,16 +31,16 @@ pub(crate) async fn decide(
         .caller
         .or(request.requester)
         .ok_or_else(|| invalid("a caller is required"))?;
-    let wanted = request.decision.unwrap_or_default();
+    let wanted = request
+        .decision
+        .ok_or_else(|| invalid("a decision is required"))?;
     let id = wanted.approval_id.clone();
     let only_pending = !request.pending_in_session.is_empty();
     let not_pending =
         || Code::ApprovalNotFound.because(format!("this session has no pending approval {id}"));
 
-    let approval = load(store, &caller.tenant, &id)
-        .await?
-        .approval
-        .unwrap_or_default();
+    let stored = load(store, &caller.tenant, &id).await?;
+    let approval: Approval = wire::required(stored.approval, "the approval")?;
     if !is_reviewer && approval.requested_by != caller.principal {
         return Err(Code::ApprovalNotFound.because(format!("there is no approval {id}")));
     }
@@ -74,7 +73,7 @@ pub(crate) async fn decide(
         None if only_pending => return Err(not_pending()),
         None => load(store, &caller.tenant, &id).await?,
     };
-    let approval = stored.approval.unwrap_or_default();
+    let approval = wire::required(stored.approval, "the approval")?;
     match contradiction(&approval, stored.decision_checksum, &decision) {
         Some(failure) => Err(failure),
         None => Ok(DecideApprovalResponse {
@@ -173,19 +172,31 @@ fn check_arguments(approval: &Approval, edited: &str) -> Result<String, Failure>
 
 /// The first decision wins, and a later one stands only if it says the same.
 fn contradiction(approval: &Approval, checksum: u32, wanted: &Decision) -> Option<Failure> {
-    let first = approval.decision.clone().unwrap_or_default();
-    let agrees = if first.withheld {
-        first.approved == wanted.approved && checksum == wanted.checksum()
-    } else {
-        (first.approved, &first.arguments_json, &first.result)
-            == (wanted.approved, &wanted.arguments_json, &wanted.result)
-    };
-    let what = match approval.state() {
-        ApprovalState::Approved | ApprovalState::Rejected if agrees => return None,
-        ApprovalState::Approved => format!("was already approved by {}", first.decided_by),
-        ApprovalState::Rejected => format!("was already rejected by {}", first.decided_by),
-        ApprovalState::Expired => "has expired".to_owned(),
+    let what = match (approval.state(), &approval.decision) {
+        (ApprovalState::Approved | ApprovalState::Rejected, Some(first)) => {
+            if agrees(first, checksum, wanted) {
+                return None;
+            }
+            let verb = if first.approved {
+                "approved"
+            } else {
+                "rejected"
+            };
+            format!("was already {verb} by {}", first.decided_by)
+        }
+        (ApprovalState::Expired, _) => "has expired".to_owned(),
         _ => "was withdrawn".to_owned(),
     };
     Some(Code::ApprovalAlreadyDecided.because(format!("approval {} {what}", approval.id)))
+}
+
+/// `checksum` stands for the parts of the first decision that are withheld.
+fn agrees(first: &Decision, checksum: u32, later: &Decision) -> bool {
+    if first.approved != later.approved {
+        return false;
+    }
+    if first.withheld {
+        return checksum == retinue_model::Decision::from(later.clone()).checksum();
+    }
+    first.arguments_json == later.arguments_json && first.result == later.result
 }

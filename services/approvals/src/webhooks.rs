@@ -7,10 +7,11 @@ use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use retinue_config::Webhook;
 use retinue_mesh::{Store, deliveries, rpc, web};
+use retinue_model::{Code, Delivery, DeliveryKind, Failure, Millis, wire};
 use retinue_proto::{
-    Code, json,
-    mesh::{Delivery, Destination, LoadRunRequest},
-    time::{self, Millis},
+    api, json,
+    mesh::{Destination, LoadRunRequest},
+    time,
 };
 use secrecy::ExposeSecret;
 use serde_json::json;
@@ -37,55 +38,50 @@ pub(crate) async fn run(
         deliveries::next(&store, Destination::Webhook, PER_CLAIM, &closing).await
     {
         for delivery in batch {
-            let (webhooks, store) = (webhooks.clone(), store.clone());
-            attempts.spawn(async move {
-                let outcome = match webhooks.get(&delivery.webhook) {
-                    Some(webhook) => send(webhook, &store, &delivery).await,
-                    None if time::now() - delivery.created_at > UNKNOWN_FOR => Ok(()),
-                    None => Err("it is not in this process's configuration".to_owned()),
-                };
-                if let Err(cause) = &outcome {
-                    tracing::warn!(
-                        "webhook `{}` will be tried again: {cause}",
-                        delivery.webhook
-                    );
-                }
-                deliveries::settle(&store, &[delivery], outcome.is_ok()).await;
-            });
+            attempts.spawn(attempt(webhooks.clone(), store.clone(), delivery));
         }
-        while attempts.try_join_next().is_some()
-            || (attempts.len() > IN_FLIGHT && attempts.join_next().await.is_some())
-        {}
+        while attempts.try_join_next().is_some() {}
+        while attempts.len() > IN_FLIGHT {
+            attempts.join_next().await;
+        }
     }
     attempts.join_all().await;
 }
 
+async fn attempt(webhooks: Arc<HashMap<String, Webhook>>, store: Store, delivery: Delivery) {
+    let Some(name) = delivery.webhook() else {
+        return;
+    };
+    let outcome = match webhooks.get(name) {
+        Some(webhook) => send(webhook, &store, &delivery).await,
+        None if time::now() - delivery.created_at > UNKNOWN_FOR => Ok(()),
+        None => Err("it is not in this process's configuration".to_owned()),
+    };
+    match outcome {
+        Ok(()) => deliveries::finish(&store, &[delivery]).await,
+        Err(cause) => {
+            tracing::warn!("webhook `{name}` will be tried again: {cause}");
+            deliveries::postpone(&store, &[delivery]).await;
+        }
+    }
+}
+
 async fn send(webhook: &Webhook, store: &Store, delivery: &Delivery) -> Result<(), String> {
-    let (kind, data) = match &delivery.approval {
-        Some(approval) => (Webhook::APPROVAL_REQUESTED, json::to_value(approval)),
-        None => match rpc!(
-            store,
-            load_run,
-            LoadRunRequest {
-                tenant: delivery.tenant.clone(),
-                run_id: delivery.run_id.clone(),
-                viewer: None,
-                include_erased: true
+    let (kind, data) = match &delivery.kind {
+        DeliveryKind::Approval { approval, .. } => {
+            (Webhook::APPROVAL_REQUESTED, json::to_value(&**approval))
+        }
+        DeliveryKind::RunEnd { .. } | DeliveryKind::Trace => {
+            match load_run(store, delivery).await {
+                Ok(run) => (Webhook::RUN_DONE, json::to_value(&run)),
+                Err(failure) if failure.code == Code::RunNotFound => return Ok(()),
+                Err(failure) => return Err(failure.message),
             }
-        )
-        .await
-        {
-            Ok(loaded) => (
-                Webhook::RUN_DONE,
-                json::to_value(&loaded.run.unwrap_or_default()),
-            ),
-            Err(failure) if failure.code == Code::RunNotFound => return Ok(()),
-            Err(failure) => return Err(failure.message),
-        },
+        }
     };
     let happened = time::timestamp(delivery.created_at).to_string();
     let body =
-        json!({ "type": kind, "timestamp": happened, "tenant": delivery.tenant, "data": data })
+        json!({ "type": kind, "timestamp": happened, "tenant": delivery.tenant.as_str(), "data": data })
             .to_string();
     let sent_at = (time::now() / 1000).to_string();
     let signature = sign(
@@ -108,6 +104,17 @@ async fn send(webhook: &Webhook, store: &Store, delivery: &Delivery) -> Result<(
     } else {
         Err(format!("HTTP {}", status.as_u16()))
     }
+}
+
+async fn load_run(store: &Store, delivery: &Delivery) -> Result<api::Run, Failure> {
+    let request = LoadRunRequest {
+        tenant: delivery.tenant.to_string(),
+        run_id: delivery.run_id.to_string(),
+        viewer: None,
+        include_erased: true,
+    };
+    let loaded = rpc!(store, load_run, request).await?;
+    Ok(wire::required(loaded.run, "the run")?)
 }
 
 /// A `whsec_` secret is base64, as that specification's libraries expect. Any other is used as it

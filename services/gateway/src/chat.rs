@@ -102,7 +102,7 @@ async fn parse<T: DeserializeOwned>(parts: &Parts, body: axum::body::Body) -> Re
     let invalid = |error: serde_json::Error| {
         checks::invalid(format!(
             "the body is not valid: {}",
-            retinue_agent::clip(&error.to_string(), 300)
+            retinue_model::clip(&error.to_string(), 300)
         ))
     };
     serde_json::from_slice(&web::json_body(&parts.headers, body).await?).map_err(invalid)

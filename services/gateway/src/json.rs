@@ -84,7 +84,7 @@ fn parse(descriptor: MessageDescriptor, body: &[u8]) -> Result<Bytes, Failure> {
                 .fields()
                 .map(|field| field.json_name().to_owned())
                 .collect();
-            let error = retinue_agent::clip(&error.to_string(), 300).into_owned();
+            let error = retinue_model::clip(&error.to_string(), 300).into_owned();
             invalid(format!(
                 "not a valid {}: {error}; its fields are: {}",
                 descriptor.name(),

@@ -6,10 +6,10 @@ use futures::{StreamExt, TryStreamExt};
 use http::HeaderMap;
 use retinue_config::Scope;
 use retinue_mesh::{Subscription, rpc};
+use retinue_model::{RunId, wire};
 use retinue_proto::{
     Failure,
     api::{run_service_server::RunService, *},
-    ids,
     mesh::{self, LaunchRequest, LoadRunResponse, Subject, follow_response::Kind},
 };
 use tonic::{Request, Status};
@@ -68,7 +68,7 @@ pub(crate) fn admit(
         header("tracestate").to_owned(),
     );
     Ok(LaunchRequest {
-        run_id: ids::new_run(),
+        run_id: RunId::generate().into(),
         caller: Some(identity.caller.clone()),
         rights: Some(identity.start_rights()),
         start: Some(start),
@@ -134,29 +134,24 @@ impl Gateway {
         rpc!(self.0.store, load_run, request).await
     }
 
-    pub(crate) async fn read_run(
-        &self,
-        reader: &Reader,
-        run_id: &str,
-        with_messages: bool,
-    ) -> Result<Run, Failure> {
+    pub(crate) async fn read_run(&self, reader: &Reader, run_id: &str) -> Result<Run, Failure> {
         // Boxed, because callers wait a long time and seldom read.
-        let LoadRunResponse {
-            run,
-            lead,
-            only_this_turn,
-            ..
-        } = Box::pin(self.load_run(reader, run_id)).await?;
-        let mut run = run.unwrap_or_default();
-        if with_messages {
-            let conversation = Box::pin(self.conversation(lead)).await?;
-            run.messages = if only_this_turn {
-                conversation.messages_of_turn()
-            } else {
-                conversation.messages()
-            };
-        }
-        Ok(run)
+        let loaded = Box::pin(self.load_run(reader, run_id)).await?;
+        Ok(wire::required(loaded.run, "the run")?)
+    }
+
+    async fn read_run_with_messages(&self, reader: &Reader, run_id: &str) -> Result<Run, Failure> {
+        let loaded = Box::pin(self.load_run(reader, run_id)).await?;
+        let conversation = Box::pin(self.conversation_of(&loaded)).await?;
+        let messages = if loaded.only_this_turn {
+            conversation.messages_of_turn()
+        } else {
+            conversation.messages()
+        };
+        Ok(Run {
+            messages,
+            ..wire::required(loaded.run, "the run")?
+        })
     }
 
     /// The run must belong to `owner`, unless that is empty.
@@ -195,7 +190,7 @@ impl Gateway {
                 .ok_or_else(shutting_down)?
             {
                 Kind::Settled(settled) => run = *settled,
-                _ => match self.read_run(reader, &run.id, false).await {
+                _ => match self.read_run(reader, &run.id).await {
                     Ok(current) => run = current,
                     Err(failure) if failure.is_transient() => {}
                     Err(failure) => return Err(failure),
@@ -222,13 +217,16 @@ impl RunService for Gateway {
         let run = if is_new {
             run
         } else {
-            self.read_run(&reader, &run.id, false).await?
+            self.read_run(&reader, &run.id).await?
         };
         let mut run = self
             .wait_for(&[RunState::Paused, RunState::Done], &reader, run, news)
             .await?;
         if with_messages {
-            run.messages = self.read_run(&reader, &run.id, true).await?.messages;
+            run.messages = self
+                .read_run_with_messages(&reader, &run.id)
+                .await?
+                .messages;
         }
         Ok(RunResponse { run: Some(run) }.into())
     }
@@ -284,13 +282,13 @@ impl RunService for Gateway {
             run_id,
             include_messages,
         } = request.into_inner();
-        Ok(GetRunResponse {
-            run: Some(
-                self.read_run(&reader, &checks::id("run_id", run_id)?, include_messages)
-                    .await?,
-            ),
-        }
-        .into())
+        let run_id = checks::id("run_id", run_id)?;
+        let run = if include_messages {
+            self.read_run_with_messages(&reader, &run_id).await?
+        } else {
+            self.read_run(&reader, &run_id).await?
+        };
+        Ok(GetRunResponse { run: Some(run) }.into())
     }
 
     async fn list_runs(&self, request: Request<ListRunsRequest>) -> Answer<ListRunsResponse> {

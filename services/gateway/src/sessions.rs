@@ -3,10 +3,11 @@
 use retinue_agent::{Conversation, Delegation};
 use retinue_config::Scope;
 use retinue_mesh::{history, rpc};
+use retinue_model::LogRange;
 use retinue_proto::{
     Code, Failure,
     api::{session_service_server::SessionService, *},
-    mesh::{self, LoadRunResponse, LoadSessionResponse, Prefix},
+    mesh::{self, LoadRunResponse, LoadSessionResponse},
     page, time,
 };
 use tonic::Request;
@@ -21,14 +22,26 @@ const READING: &[Scope] = &[Scope::Run, Scope::Inspect];
 impl Gateway {
     pub(crate) async fn conversation(
         &self,
-        prefix: Option<Prefix>,
+        range: Option<LogRange>,
     ) -> Result<Conversation, Failure> {
         let mut conversation = Conversation::default();
-        history::read(&self.0.store, prefix.unwrap_or_default(), |record| {
-            conversation.replay(record)
-        })
-        .await?;
+        if let Some(range) = range {
+            history::read(&self.0.store, range, |record| conversation.replay(record)).await?;
+        }
         Ok(conversation)
+    }
+
+    /// The lead's conversation, as far as a run has written it.
+    pub(crate) async fn conversation_of(
+        &self,
+        run: &LoadRunResponse,
+    ) -> Result<Conversation, Failure> {
+        self.conversation(
+            run.lead
+                .clone()
+                .map(|prefix| LogRange::Prefix(prefix.into())),
+        )
+        .await
     }
 
     /// A caller who may read anybody's session, and names no principal, gets their own if they have
@@ -73,7 +86,7 @@ impl Gateway {
             viewer: None,
         };
         let current = self.load_run(&reader, &session.current_run_id).await?;
-        Ok((self.conversation(current.lead.clone()).await?, current))
+        Ok((self.conversation_of(&current).await?, current))
     }
 }
 
@@ -138,8 +151,7 @@ impl SessionService for Gateway {
             conversation = self
                 .conversation(Some(
                     conversation
-                        .tasks()
-                        .get(&task_id)
+                        .task(&task_id)
                         .ok_or_else(unknown)?
                         .conversation(),
                 ))
@@ -171,12 +183,15 @@ impl SessionService for Gateway {
         let describe = |task: &Delegation| {
             let logged = task.describe(time::now());
             Task {
-                status: live.get(task.call_id()).copied().unwrap_or(logged.status),
+                status: live
+                    .get(task.call_id().as_str())
+                    .copied()
+                    .unwrap_or(logged.status),
                 ..logged
             }
         };
         let (tasks, next_page_token) = one_page(
-            conversation.tasks().values().map(describe).collect(),
+            conversation.tasks().map(describe).collect(),
             page_size,
             &page_token,
         )?;

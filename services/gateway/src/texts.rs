@@ -38,13 +38,15 @@ impl Texts {
         };
         match event.kind.as_ref()? {
             Kind::StepStart(start) => {
-                drop(self.0.insert(author(event).to_owned(), begin(start.step)))
+                self.0.insert(author(event).to_owned(), begin(start.step));
             }
             Kind::ProviderRetry(_) => {
                 let attempt = self.0.entry(author(event).to_owned()).or_default();
                 *attempt = begin(attempt.step);
             }
-            Kind::ToolStart(_) | Kind::StepDone(_) => drop(self.0.remove(author(event))),
+            Kind::ToolStart(_) | Kind::StepDone(_) => {
+                self.0.remove(author(event));
+            }
             Kind::TextDone(done) => {
                 let Attempt {
                     step, sent_bytes, ..

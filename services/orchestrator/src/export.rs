@@ -6,11 +6,14 @@
 use std::time::Duration;
 
 use opentelemetry_sdk::trace::SpanData;
-use retinue_mesh::{Store, deliveries, rpc, telemetry::Tracing};
+use retinue_mesh::{
+    Store, deliveries, rpc,
+    telemetry::{Detail, Tracing},
+};
+use retinue_model::{Code, Delivery, Failure, Millis, RunContext, wire};
 use retinue_proto::{
-    Code, Failure,
-    mesh::{Delivery, Destination, ReadEventsRequest, ReadEventsResponse, ReadFirstEventsRequest},
-    time::{self, Millis},
+    mesh::{Destination, ReadEventsRequest, ReadEventsResponse, ReadFirstEventsRequest},
+    time,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -37,15 +40,17 @@ pub(crate) async fn run(store: Store, tracing: Tracing, closing: CancellationTok
     {
         let was_full = batch.len() == RUNS_AT_ONCE as usize;
         let outcome = export(&store, &tracing, &batch).await;
-        if let (true, Err(cause)) = (healthy, &outcome) {
+        if let Err(cause) = &outcome
+            && healthy
+        {
             tracing::warn!("cannot export traces, and will keep trying: {cause}");
         }
         healthy = outcome.is_ok();
         let (settled, again): (Vec<_>, Vec<_>) = batch
             .into_iter()
             .partition(|delivery| healthy || time::now() - delivery.created_at > GIVE_UP_AFTER);
-        deliveries::settle(&store, &settled, true).await;
-        deliveries::settle(&store, &again, false).await;
+        deliveries::finish(&store, &settled).await;
+        deliveries::postpone(&store, &again).await;
         if !healthy && closing.is_cancelled() {
             return;
         }
@@ -60,24 +65,22 @@ pub(crate) async fn run(store: Store, tracing: Tracing, closing: CancellationTok
 async fn export(store: &Store, tracing: &Tracing, batch: &[Delivery]) -> Result<(), String> {
     let run_ids = batch
         .iter()
-        .map(|delivery| delivery.run_id.clone())
+        .map(|delivery| delivery.run_id.to_string())
         .collect();
     let first = rpc!(store, read_first_events, ReadFirstEventsRequest { run_ids })
         .await
         .map_err(|failure| failure.to_string())?;
     let mut spans = Vec::new();
     for page in first.pages {
-        match spans_of(store, page, tracing.content).await {
-            Err(failure) if !matches!(failure.code, Code::RunNotFound | Code::DataDamaged) => {
-                return Err(failure.to_string());
-            }
-            read => spans.extend(read.unwrap_or_default()),
+        match spans_of(store, page, tracing.detail).await {
+            Ok(of_run) => spans.extend(of_run),
+            Err(failure) if matches!(failure.code, Code::RunNotFound | Code::DataDamaged) => {}
+            Err(failure) => return Err(failure.to_string()),
         }
     }
-    let per_request = if tracing.content {
-        SPANS_WITH_CONTENT_PER_REQUEST
-    } else {
-        SPANS_PER_REQUEST
+    let per_request = match tracing.detail {
+        Detail::Outline => SPANS_PER_REQUEST,
+        Detail::Content => SPANS_WITH_CONTENT_PER_REQUEST,
     };
     while !spans.is_empty() {
         let chunk = spans.split_off(spans.len().saturating_sub(per_request));
@@ -91,35 +94,32 @@ async fn export(store: &Store, tracing: &Tracing, batch: &[Delivery]) -> Result<
 async fn spans_of(
     store: &Store,
     mut page: ReadEventsResponse,
-    content: bool,
+    detail: Detail,
 ) -> Result<Vec<SpanData>, Failure> {
-    let run = page.context.take().unwrap_or_default();
-    let (run_id, tenant) = (
-        run.id.clone(),
-        run.caller.clone().unwrap_or_default().tenant,
-    );
-    let (mut spans, mut after_event) = (Spans::new(run, content), 0);
-    // A deleted run loses its log once another process has exported it.
-    let mut asked_again = false;
+    let run: RunContext = wire::required(page.context.take(), "the run")?;
+    let Some(mut spans) = Spans::of(&run, detail) else {
+        return Ok(Vec::new());
+    };
+    let mut after_event = 0;
+    let mut has_asked_again = false;
     loop {
-        let is_stuck = page.events.is_empty() && asked_again;
-        after_event = page.events.last().map_or(after_event, |event| event.number);
-        page.events.into_iter().for_each(|event| spans.take(event));
+        // A deleted run loses its log once another process has exported it.
+        let is_stuck = page.events.is_empty() && has_asked_again;
+        for event in page.events {
+            after_event = event.number;
+            spans.take(event);
+        }
         if after_event >= page.last_event || is_stuck {
             return Ok(spans.finish());
         }
-        asked_again = true;
-        page = rpc!(
-            store,
-            read_events,
-            ReadEventsRequest {
-                tenant: tenant.clone(),
-                run_id: run_id.clone(),
-                after_event,
-                viewer: None,
-                include_erased: true
-            }
-        )
-        .await?;
+        has_asked_again = true;
+        let request = ReadEventsRequest {
+            tenant: run.caller.tenant.to_string(),
+            run_id: run.id.to_string(),
+            after_event,
+            viewer: None,
+            include_erased: true,
+        };
+        page = rpc!(store, read_events, request).await?;
     }
 }

@@ -12,12 +12,16 @@ use opentelemetry_sdk::{
     trace::{SamplingDecision, ShouldSample},
 };
 use prost::Message;
-use retinue_config::{Config, Webhook};
-use retinue_mesh::telemetry::Tracing;
+use retinue_config::Config;
+use retinue_mesh::telemetry::{Detail, Tracing};
+use retinue_model::{
+    Caller, Code, Failure, Limits, NewRun, Opening, RequestKey, RunContext, RunId, Session,
+    SessionId, Trace, wire,
+};
 use retinue_proto::{
-    Code, FORMAT, Failure,
+    FORMAT,
     api::StartRunRequest,
-    mesh::{LaunchRequest, Limits, NewRun, Opening, RunContext, Trace},
+    mesh::{self, LaunchRequest, StartRights},
 };
 
 use crate::Shared;
@@ -41,25 +45,19 @@ impl Sampling {
         let parent = Some(span.span_context()).filter(|parent| parent.is_valid());
         let trace_id =
             parent.map_or_else(|| fastrand::u128(1..).into(), |parent| parent.trace_id());
-        let verdict = self.0.should_sample(
-            Some(&context),
-            trace_id,
-            "invoke_agent",
-            &SpanKind::Internal,
-            &[],
-            &[],
-        );
-        let sampled = verdict.decision == SamplingDecision::RecordAndSample;
+        let kind = SpanKind::Internal;
+        let sampling =
+            self.0
+                .should_sample(Some(&context), trace_id, "invoke_agent", &kind, &[], &[]);
+        let sampled = sampling.decision == SamplingDecision::RecordAndSample;
         Trace {
-            trace_id: trace_id.to_bytes().to_vec(),
-            parent_span: parent.map_or(0, |parent| u64::from_be_bytes(parent.span_id().to_bytes())),
+            id: u128::from_be_bytes(trace_id.to_bytes()),
+            parent_span: parent.map(|parent| u64::from_be_bytes(parent.span_id().to_bytes())),
             root_span: fastrand::u64(1..),
             sampled,
-            state: parent
-                .map(|parent| parent.trace_state().header())
-                .unwrap_or_default(),
+            state: parent.map_or_else(String::new, |parent| parent.trace_state().header()),
             exported: sampled && tracing.is_some(),
-            has_content: tracing.is_some_and(|tracing| tracing.content),
+            has_content: tracing.is_some_and(|tracing| tracing.detail == Detail::Content),
         }
     }
 }
@@ -74,87 +72,82 @@ impl Shared {
             tracestate,
             rights,
         } = request;
+        let caller: Caller = wire::required(caller, "the caller")?;
+        let start: StartRunRequest = wire::required(start, "the request")?;
+        // A gateway of format 1 sends none, and lets every caller start every agent.
         let rights = rights.unwrap_or_default();
-        let start = start.unwrap_or_default();
-        let configured = self.setting.config();
-        let context = if configured.agents.contains_key(&start.agent)
-            && rights.allow(&start.agent, self.entries.contains(&start.agent))
-        {
-            settings_of(configured, &start.agent)?
-        } else {
-            let registry = self
-                .registry(caller.as_ref().map_or("", |caller| &caller.tenant))
-                .await?;
-            let registered = registry.needed_by(&start.agent, &rights)?;
-            RunContext {
-                registered,
-                ..settings_of(&registry.config, &start.agent)?
-            }
-        };
-        let context = RunContext {
-            id: run_id,
-            caller,
-            request_digest: digest_of(&start),
-            agent: start.agent,
-            session_id: start.session_id,
-            request_id: start.request_id,
-            metadata: start.metadata,
-            permission_mode: start.permission_mode,
-            trace: Some(self.sampling.trace(
-                traceparent,
-                tracestate,
-                self.setting.tracing.as_ref(),
-            )),
-            ..context
-        };
-        let opening = Opening {
+
+        let mut run = RunContext::new(RunId::new(run_id), caller, start.agent.clone());
+        self.apply_agent(&mut run, &rights).await?;
+        run.request = request_key(&start);
+        run.permission_mode = start.permission_mode();
+        run.trace = Some(self.sampling.trace(
+            traceparent,
+            tracestate,
+            self.resources.tracing.as_ref(),
+        ));
+        let if_busy = start.if_busy();
+        run.metadata = start.metadata;
+        run.session = wire::non_empty(start.session_id).map(|id| Session {
+            owner: run.caller.principal.clone(),
+            id: SessionId::new(id),
+        });
+
+        let message = mesh::Opening {
             input: start.input,
             images: start.images,
             base: None,
         };
         Ok(NewRun {
-            context: Some(context),
-            opening: Some(opening),
-            if_busy: start.if_busy,
+            context: run,
+            opening: Opening::from(message),
+            if_busy,
             format: FORMAT,
         })
     }
+
+    /// Checks that the caller may start the run's agent. A configured one needs no read.
+    async fn apply_agent(&self, run: &mut RunContext, rights: &StartRights) -> Result<(), Failure> {
+        let configured = self.resources.config();
+        let is_entry = self.entries.contains(&run.agent);
+        if configured.agents.contains_key(&run.agent) && rights.allow(&run.agent, is_entry) {
+            return apply_settings(run, configured);
+        }
+        let registry = self.registry(run.caller.tenant.as_str()).await?;
+        run.registered = registry.needed_by(&run.agent, rights)?;
+        apply_settings(run, &registry.config)
+    }
 }
 
-/// Tells a repeat of a request from another with the same id. How it waits for a busy session is no
-/// part of it.
-fn digest_of(start: &StartRunRequest) -> String {
-    if start.request_id.is_empty() {
-        return String::new();
-    }
+/// The digest tells a repeat of a request from another with the same id. How it waits for a busy
+/// session is no part of it.
+fn request_key(start: &StartRunRequest) -> Option<RequestKey> {
+    let id = wire::non_empty(start.request_id.clone())?;
     let request = StartRunRequest {
         if_busy: 0,
         ..start.clone()
     };
-    retinue_config::fingerprint([request.encode_to_vec()])
+    Some(RequestKey {
+        id,
+        digest: Some(retinue_config::fingerprint([request.encode_to_vec()])),
+    })
 }
 
-fn settings_of(config: &Config, name: &str) -> Result<RunContext, Failure> {
-    let lead = config
-        .agents
-        .get(name)
+fn apply_settings(run: &mut RunContext, config: &Config) -> Result<(), Failure> {
+    let name = &run.agent;
+    let cannot_lead = |reason: &str| {
+        let remedy = "run an agent that lists it under `subagents`";
+        Code::InvalidArgument.because(format!("agent `{name}` {reason}; {remedy}"))
+    };
+    let agent = config.agents.get(name);
+    let lead = agent
         .and_then(|agent| agent.local())
-        .ok_or_else(|| {
-            Code::InvalidArgument.because(format!(
-                "agent `{name}` is remote; run an agent that lists it under `subagents`"
-            ))
-        })?;
-    if let Some(pool) = config
-        .agents
-        .get(name)
-        .and_then(|agent| agent.pool.as_ref())
-    {
-        let cause = format!(
-            "agent `{name}` runs only in pool `{pool}`; run an agent that lists it under `subagents`"
-        );
-        return Err(Code::InvalidArgument.because(cause));
+        .ok_or_else(|| cannot_lead("is remote"))?;
+    if let Some(pool) = agent.and_then(|agent| agent.pool.as_ref()) {
+        return Err(cannot_lead(&format!("runs only in pool `{pool}`")));
     }
-    let limits = Limits {
+
+    run.limits = Limits {
         max_tokens: lead.limits.max_tokens,
         max_cost_usd: lead.limits.max_cost_usd,
         max_duration_ms: lead
@@ -162,19 +155,14 @@ fn settings_of(config: &Config, name: &str) -> Result<RunContext, Failure> {
             .max_duration
             .map(|duration| duration.as_millis() as u64),
     };
-    let webhooks = |wants: fn(&Webhook) -> bool| {
-        config
-            .webhooks
-            .iter()
-            .filter(|(_, webhook)| wants(webhook))
-            .map(|(name, _)| name.clone())
-            .collect()
-    };
-    Ok(RunContext {
-        limits: Some(limits),
-        max_subagent_depth: lead.max_subagent_depth,
-        approval_webhooks: webhooks(|webhook| webhook.on_approval),
-        run_webhooks: webhooks(|webhook| webhook.on_run_done),
-        ..RunContext::default()
-    })
+    run.max_subagent_depth = lead.max_subagent_depth;
+    for (name, webhook) in &config.webhooks {
+        if webhook.on_approval {
+            run.approval_webhooks.push(name.clone());
+        }
+        if webhook.on_run_done {
+            run.run_webhooks.push(name.clone());
+        }
+    }
+    Ok(())
 }

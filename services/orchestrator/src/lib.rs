@@ -1,6 +1,8 @@
 //! The orchestrator: it starts and cancels runs, drives each lead and its handoffs, and exports
 //! finished traces.
 
+#![warn(missing_docs)]
+
 mod export;
 mod launch;
 mod registry;
@@ -8,25 +10,25 @@ mod spans;
 
 use std::{collections::HashSet, sync::Arc};
 
-use retinue_mesh::{core, rpc};
-use retinue_proto::{
-    mesh::{
-        orchestrator_service_server::{OrchestratorService, OrchestratorServiceServer},
-        *,
-    },
-    queue,
+use retinue_mesh::{Store, core, rpc};
+use retinue_model::Queue;
+use retinue_proto::mesh::{
+    orchestrator_service_server::{OrchestratorService, OrchestratorServiceServer},
+    *,
 };
-use retinue_runner::{Runner, Setting};
+use retinue_runner::{Resources, Runner};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::{Request, Response, Status};
 
 type Answer<T> = Result<Response<T>, Status>;
 
+/// One replica of the orchestrator.
 #[derive(Clone)]
 pub struct Orchestrator(Arc<Shared>);
 
 struct Shared {
-    setting: Setting,
+    resources: Resources,
+    store: Store,
     runner: Runner,
     /// The configured agents that are entries.
     entries: HashSet<String>,
@@ -36,43 +38,40 @@ struct Shared {
 }
 
 impl Orchestrator {
-    pub fn start(setting: Setting, slots: u32) -> Self {
-        let (exports, closing) = (TaskTracker::new(), CancellationToken::new());
-        if let Some(tracing) = setting.tracing.clone() {
-            exports.spawn(core(
-                "the exporter of traces",
-                export::run(setting.store.clone(), tracing, closing.clone()),
-            ));
+    /// Starts pulling leads, and exporting traces if there is a collector.
+    pub fn start(resources: Resources, store: Store, slots: u32) -> Self {
+        let exports = TaskTracker::new();
+        let closing = CancellationToken::new();
+        if let Some(tracing) = resources.tracing.clone() {
+            let export = export::run(store.clone(), tracing, closing.clone());
+            exports.spawn(core("the exporter of traces", export));
         }
         exports.close();
-        let leads = setting
-            .config()
+
+        let config = resources.config();
+        let mut queues: Vec<_> = config
             .agents
             .keys()
-            .map(String::as_str)
-            .chain([queue::REGISTERED])
-            .map(queue::lead);
-        let runner = Runner::start(setting.clone(), leads, slots).observed_as("orchestrator");
-        let entries = setting
-            .config()
-            .entries()
-            .into_iter()
-            .map(str::to_owned)
+            .map(|agent| Queue::leads(agent))
             .collect();
+        queues.push(Queue::registered_leads());
         Self(Arc::new(Shared {
-            setting,
-            runner,
-            entries,
+            runner: Runner::start(resources.clone(), queues, slots).observed_as("orchestrator"),
+            entries: config.entries().into_iter().map(str::to_owned).collect(),
+            resources,
+            store,
             sampling: launch::Sampling::from_env(),
             exports,
             closing,
         }))
     }
 
+    /// Its gRPC service.
     pub fn into_service(self) -> OrchestratorServiceServer<Self> {
         OrchestratorServiceServer::new(self).max_decoding_message_size(usize::MAX)
     }
 
+    /// Whether it is attached to the store and taking work.
     pub fn is_ready(&self) -> bool {
         self.0.runner.is_ready()
     }
@@ -103,7 +102,7 @@ impl OrchestratorService for Orchestrator {
         } = request.into_inner();
         Ok(AbortResponse {
             run: rpc!(
-                self.0.setting.store,
+                self.0.store,
                 stop_run,
                 StopRunRequest {
                     tenant,

@@ -30,7 +30,7 @@ pub(crate) struct Registry<'a> {
 impl Shared {
     pub async fn registry(&self, tenant: &str) -> Result<Registry<'_>, Failure> {
         let stored = rpc!(
-            self.setting.store,
+            self.store,
             load_agents,
             LoadAgentsRequest {
                 tenant: tenant.to_owned()
@@ -43,7 +43,7 @@ impl Shared {
             .map(|agent| (agent.name, agent.definition_json))
             .collect();
         Ok(Registry::new(
-            self.setting.config(),
+            self.resources.config(),
             definitions,
             stored.version,
             None,
@@ -75,10 +75,7 @@ impl Shared {
                 agent: Some(agent),
                 version: Some(changed.version),
             };
-            if !rpc!(self.setting.store, save_agent, request)
-                .await?
-                .overtaken
-            {
+            if !rpc!(self.store, save_agent, request).await?.overtaken {
                 let agents = changed.describe_all(&StartRights::default());
                 return Ok(agents.into_iter().find(|agent| agent.name == name));
             }

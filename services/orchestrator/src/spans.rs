@@ -11,19 +11,21 @@ use opentelemetry::{
     trace::{SpanKind, Status},
 };
 use opentelemetry_sdk::trace::SpanData;
-use retinue_mesh::telemetry;
+use retinue_mesh::telemetry::{self, Detail};
+use retinue_model::{CallId, RunContext, Trace};
 use retinue_proto::{
     api::{Error, Event, FinishReason, Subagent, Usage, event::Kind},
-    mesh::{RunContext, Trace},
     time,
 };
 
+/// What OTLP has for the parent of a trace's first span.
+const NO_PARENT: u64 = 0;
 const MAX_CONTENT_BYTES: usize = 100_000;
 
-pub(crate) struct Spans {
-    run: RunContext,
-    trace: Trace,
-    content: bool,
+pub(crate) struct Spans<'a> {
+    run: &'a RunContext,
+    trace: &'a Trace,
+    detail: Detail,
     now: SystemTime,
     /// The span of the agent that has the conversation: the lead's, or the last handoff target's.
     leading: u64,
@@ -31,56 +33,57 @@ pub(crate) struct Spans {
     closed: Vec<SpanData>,
 }
 
-impl Spans {
-    pub fn new(run: RunContext, content: bool) -> Self {
-        let trace = run.trace.clone().unwrap_or_default();
-        Self {
+impl<'a> Spans<'a> {
+    /// `None` if the run has no trace.
+    pub fn of(run: &'a RunContext, detail: Detail) -> Option<Self> {
+        let trace = run.trace.as_ref()?;
+        Some(Self {
             leading: trace.root_span,
             run,
             trace,
-            content,
+            detail,
             now: UNIX_EPOCH,
             open: HashMap::new(),
             closed: Vec::new(),
-        }
+        })
     }
 
     pub fn take(&mut self, event: Event) {
         self.now = UNIX_EPOCH + Duration::from_millis(event.time.map_or(0, time::millis) as u64);
-        let agent = event.subagent.as_ref().map_or(self.leading, |place| {
-            self.trace.agent_span(Some(&place.tool_call_id))
-        });
+        let agent = event
+            .subagent
+            .as_ref()
+            .map_or(self.leading, |place| self.agent_span(&place.tool_call_id));
         let Some(kind) = event.kind else { return };
         match kind {
             Kind::RunStart(start) => {
-                self.open_agent(
-                    agent,
-                    self.trace.parent_span,
-                    &start.agent,
-                    SpanKind::Internal,
-                );
-                self.set(agent, "retinue.run.id", self.run.id.clone());
+                let parent = self.trace.parent_span.unwrap_or(NO_PARENT);
+                self.open_agent(agent, parent, &start.agent, SpanKind::Internal);
+                self.set(agent, "retinue.run.id", self.run.id.to_string());
             }
             Kind::TaskStart(start) => {
-                let Subagent {
+                let Some(Subagent {
                     name,
                     tool_call_id,
                     task_id,
                     ..
-                } = event.subagent.unwrap_or_default();
+                }) = event.subagent
+                else {
+                    return;
+                };
                 let kind = if start.remote {
                     SpanKind::Client
                 } else {
                     SpanKind::Internal
                 };
-                self.open_agent(agent, self.trace.tool_span(&tool_call_id), &name, kind);
+                self.open_agent(agent, self.tool_span(&tool_call_id), &name, kind);
                 self.set(agent, "retinue.task.id", task_id);
             }
             Kind::Handoff(handoff) => {
                 if self.leading != self.trace.root_span {
                     self.close(self.leading);
                 }
-                self.leading = self.trace.agent_span(Some(&handoff.tool_call_id));
+                self.leading = self.agent_span(&handoff.tool_call_id);
                 self.open_agent(
                     self.leading,
                     self.trace.root_span,
@@ -89,13 +92,14 @@ impl Spans {
                 );
             }
             Kind::StepStart(start) => {
-                let (provider, model) = start.model.split_once('/').unwrap_or_default();
                 self.name_agent(agent, &start.agent);
-                self.set(agent, "gen_ai.provider.name", provider.to_owned());
-                self.set(agent, "gen_ai.request.model", model.to_owned());
+                if let Some((provider, model)) = start.model.split_once('/') {
+                    self.set(agent, "gen_ai.provider.name", provider.to_owned());
+                    self.set(agent, "gen_ai.request.model", model.to_owned());
+                }
             }
             Kind::ToolStart(start) => {
-                let span = self.trace.tool_span(&start.tool_call_id);
+                let span = self.tool_span(&start.tool_call_id);
                 self.open(
                     span,
                     agent,
@@ -108,22 +112,24 @@ impl Spans {
                 self.set_content(span, "gen_ai.tool.call.arguments", start.arguments_json);
             }
             Kind::ToolDone(done) => {
-                let span = self.trace.tool_span(&done.tool_call_id);
+                let span = self.tool_span(&done.tool_call_id);
                 self.set_content(span, "gen_ai.tool.call.result", done.result);
                 self.close(span);
             }
             Kind::ToolError(failed) => {
-                let span = self.trace.tool_span(&failed.tool_call_id);
-                self.fail(span, failed.error.unwrap_or_default());
+                let span = self.tool_span(&failed.tool_call_id);
+                if let Some(error) = failed.error {
+                    self.fail(span, error);
+                }
                 self.close(span);
             }
             Kind::Error(error) => self.fail(agent, error),
             Kind::TaskDone(done) => self.close_agent(agent, done.finish_reason(), done.usage),
             Kind::RunDone(run) => {
                 let reason = run.finish_reason();
-                run.error
-                    .into_iter()
-                    .for_each(|error| self.fail(self.trace.root_span, error));
+                if let Some(error) = run.error {
+                    self.fail(self.trace.root_span, error);
+                }
                 self.close_agent(self.trace.root_span, reason, run.usage);
             }
             _ => {}
@@ -138,6 +144,14 @@ impl Spans {
         self.closed
     }
 
+    fn tool_span(&self, call_id: &str) -> u64 {
+        self.trace.tool_span(&CallId::new(call_id))
+    }
+
+    fn agent_span(&self, started_by: &str) -> u64 {
+        self.trace.agent_span(Some(&CallId::new(started_by)))
+    }
+
     fn open(
         &mut self,
         span: u64,
@@ -147,16 +161,16 @@ impl Spans {
         kind: SpanKind,
     ) {
         let mut attributes = vec![KeyValue::new("gen_ai.operation.name", operation)];
-        if !self.run.session_id.is_empty() {
+        if let Some(session) = &self.run.session {
             attributes.push(KeyValue::new(
                 "gen_ai.conversation.id",
-                self.run.session_id.clone(),
+                session.id.to_string(),
             ));
         }
         let data = SpanData {
-            span_context: telemetry::span_context(&self.trace, span),
+            span_context: telemetry::span_context(self.trace, span),
             parent_span_id: parent.into(),
-            parent_span_is_remote: span == self.trace.root_span && parent != 0,
+            parent_span_is_remote: span == self.trace.root_span && parent != NO_PARENT,
             span_kind: kind,
             name: format!("{operation} {subject}").into(),
             start_time: self.now,
@@ -192,14 +206,14 @@ impl Spans {
             "gen_ai.response.finish_reasons",
             Value::Array(Array::String(vec![reason.word().into()])),
         );
-        let usage = usage.unwrap_or_default();
+        let usage = usage.map_or(retinue_model::Usage::UNKNOWN, Into::into);
         for (key, tokens) in [
             ("gen_ai.usage.input_tokens", usage.input_tokens),
             ("gen_ai.usage.output_tokens", usage.output_tokens),
         ] {
-            tokens
-                .into_iter()
-                .for_each(|tokens| self.set(span, key, tokens as i64));
+            if let Some(tokens) = tokens {
+                self.set(span, key, tokens as i64);
+            }
         }
         self.close(span);
     }
@@ -218,17 +232,16 @@ impl Spans {
     /// An error's message can quote a tool's output, so it counts as content.
     fn fail(&mut self, span: u64, error: Error) {
         if let Some(data) = self.open.get_mut(&span) {
-            data.status = Status::error(if self.content {
-                error.message
-            } else {
-                error.code.clone()
-            });
+            data.status = match self.detail {
+                Detail::Content => Status::error(error.message),
+                Detail::Outline => Status::error(error.code.clone()),
+            };
         }
         self.set(span, "error.type", error.code);
     }
 
     fn set_content(&mut self, span: u64, key: &'static str, mut text: String) {
-        if self.content {
+        if self.detail == Detail::Content {
             text.truncate(text.floor_char_boundary(MAX_CONTENT_BYTES));
             self.set(span, key, text);
         }

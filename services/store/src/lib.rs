@@ -24,8 +24,8 @@ use tokio_util::sync::CancellationToken;
 pub struct Options {
     /// How long to wait after an outage before taking tasks from their holders.
     pub lease: Duration,
-    /// Whether the processes that run agents are this one, and so died with it.
-    pub embedded: bool,
+    /// Where agents run.
+    pub runners: Runners,
     /// What it does without being asked.
     pub mode: Mode,
     /// How long finished runs are kept; `None` is for ever.
@@ -36,6 +36,15 @@ pub struct Options {
     pub max_active_runs: usize,
     /// Ends the store's streams and background work.
     pub closing: CancellationToken,
+}
+
+/// Where the agents of a store's runs are run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runners {
+    /// In the store's own process, so they died with the last one.
+    InThisProcess,
+    /// In other processes.
+    Elsewhere,
 }
 
 /// One replica of the store.

@@ -4,10 +4,8 @@ use std::collections::BTreeSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use retinue_config::Reasoning;
-use retinue_proto::{
-    api::{Image, image::Source},
-    ids,
-};
+use retinue_model::{Image, Part};
+use retinue_proto::ids;
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -78,19 +76,19 @@ fn messages(turns: &[Turn<'_>], shown: &str) -> Vec<Value> {
     };
     for turn in turns {
         match turn {
-            Turn::User(text, images) => add(
+            Turn::User(text, attachments) => add(
                 "user",
-                images
+                attachments
                     .iter()
-                    .map(image)
+                    .filter_map(part)
                     .chain(text_block(text, Map::new()))
                     .collect(),
             ),
             Turn::Assistant(said) => {
                 add("assistant", content(said, shown));
                 let result = |call: &history::Call<'_>| {
-                    let content =
-                        Some(&call.result.content).filter(|content| !content.trim().is_empty());
+                    let content = Some(call.result.content.text())
+                        .filter(|content| !content.trim().is_empty());
                     without_nulls(json!({ "type": "tool_result", "tool_use_id": call.id, "content": content, "is_error": call.result.is_error })).into()
                 };
                 add("user", said.calls.iter().map(result).collect());
@@ -131,14 +129,22 @@ fn text_block(text: &str, mut fields: Map<String, Value>) -> Option<Value> {
     (!text.trim().is_empty()).then(|| fields.into())
 }
 
-fn image(image: &Image) -> Value {
-    let source = match &image.source {
-        Some(Source::Data(data)) => {
-            json!({ "type": "base64", "media_type": image.media_type, "data": BASE64_STANDARD.encode(data) })
-        }
-        _ => json!({ "type": "url", "url": history::image_url(image) }),
-    };
-    json!({ "type": "image", "source": source })
+fn part(part: &Part) -> Option<Value> {
+    match part {
+        Part::Text(text) => text_block(text, Map::new()),
+        Part::Image(image) => Some(json!({ "type": "image", "source": image_source(image) })),
+    }
+}
+
+fn image_source(image: &Image) -> Value {
+    match image {
+        Image::Inline { media_type, data } => json!({
+            "type": "base64",
+            "media_type": media_type,
+            "data": BASE64_STANDARD.encode(data),
+        }),
+        Image::Url(url) => json!({ "type": "url", "url": url }),
+    }
 }
 
 /// A history with calls can be refused unless some tools are declared, so an agent with none

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use retinue_proto::{api::FinishReason, mesh::RequestedCall};
+use retinue_agent::ProposedCall;
+use retinue_model::FinishReason;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -125,12 +126,12 @@ impl Calls {
         }
     }
 
-    pub fn finish(self, reason: FinishReason) -> Vec<RequestedCall> {
+    pub fn finish(self, reason: FinishReason) -> Vec<ProposedCall> {
         let last = self.calls.len().saturating_sub(1);
         let finish = |(slot, call): (usize, Call)| {
             // No arguments mean none are needed, unless the reply was cut off before they began.
             let cut_off = slot == last && reason != FinishReason::Stop;
-            RequestedCall {
+            ProposedCall {
                 provider_id: call.id,
                 name: call.name,
                 arguments: if call.arguments.trim().is_empty() && !cut_off {
@@ -139,7 +140,6 @@ impl Calls {
                     call.arguments
                 },
                 provider_json: json_unless_empty(call.extra),
-                ..RequestedCall::default()
             }
         };
         self.calls.into_iter().enumerate().map(finish).collect()

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use retinue_config::Reasoning;
+use retinue_model::Part;
 use serde::Serialize;
 use serde_json::{Map, Value, json, value::RawValue};
 
@@ -39,7 +40,7 @@ enum Message<'a> {
         content: &'a str,
     },
     #[serde(rename = "user")]
-    UserWithImages {
+    UserWithParts {
         content: Vec<Value>,
     },
     Assistant {
@@ -98,16 +99,10 @@ pub(super) fn body<'a>(request: &Request<'a>) -> Body<'a> {
     for turn in history::turns(request, |_| true) {
         match turn {
             Turn::User(text, []) => messages.push(Message::User { content: text }),
-            Turn::User(text, images) => {
-                let images = images
-                    .iter()
-                    .map(|image| json!({ "type": "image_url", "image_url": { "url": history::image_url(image) } }));
-                messages.push(Message::UserWithImages {
-                    content: [json!({ "type": "text", "text": text })]
-                        .into_iter()
-                        .chain(images)
-                        .collect(),
-                });
+            Turn::User(text, attachments) => {
+                let mut content = vec![text_part(text)];
+                content.extend(attachments.iter().map(part));
+                messages.push(Message::UserWithParts { content });
             }
             Turn::Assistant(said) => add_step(&mut messages, &said, request),
         }
@@ -121,6 +116,19 @@ pub(super) fn body<'a>(request: &Request<'a>) -> Body<'a> {
             include_usage: true,
         },
         options: options(request),
+    }
+}
+
+fn text_part(text: &str) -> Value {
+    json!({ "type": "text", "text": text })
+}
+
+fn part(part: &Part) -> Value {
+    match part {
+        Part::Text(text) => text_part(text),
+        Part::Image(image) => {
+            json!({ "type": "image_url", "image_url": { "url": history::image_url(image) } })
+        }
     }
 }
 
@@ -152,7 +160,7 @@ fn add_step<'a>(messages: &mut Vec<Message<'a>>, said: &Said<'a>, request: &Requ
     });
     messages.extend(said.calls.iter().map(|call| Message::Tool {
         tool_call_id: call.id,
-        content: &call.result.content,
+        content: call.result.content.text(),
     }));
 }
 

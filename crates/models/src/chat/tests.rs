@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::*;
 
-fn assemble(chunks: &[Value]) -> Result<Option<Reply>, Fault> {
+fn assemble(chunks: &[Value]) -> Result<Option<Completion>, Fault> {
     let (mut chat, mut fresh) = (Chat::default(), Fresh::default());
     for chunk in chunks {
         chat.take(
@@ -164,7 +164,7 @@ fn a_reply_is_whole_only_once_the_server_says_so() {
         "hi"
     );
     let reply = assemble(&[text, finish("tool_calls")]).unwrap().unwrap();
-    assert_eq!(reply.finish_reason(), FinishReason::Stop);
+    assert_eq!(reply.finish_reason, FinishReason::Stop);
 }
 
 #[test]
@@ -196,7 +196,12 @@ fn usage_is_unknown_unless_it_is_reported() {
 #[test]
 fn an_error_inside_the_stream_is_retried() {
     let fault = assemble(&[json!({ "error": { "message": "overloaded" } })]).unwrap_err();
-    assert!(fault.cause.contains("overloaded") && fault.delay_before_retry(0).is_some());
+    assert!(
+        fault.cause.contains("overloaded")
+            && fault
+                .delay_before_retry(std::time::Duration::ZERO)
+                .is_some()
+    );
 }
 
 #[test]

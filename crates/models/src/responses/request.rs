@@ -1,6 +1,7 @@
 //! The body of a Responses request.
 
 use retinue_config::Reasoning;
+use retinue_model::Part;
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -39,7 +40,7 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
         "include": reasoning.as_ref().map(|_| ["reasoning.encrypted_content"]),
         "reasoning": reasoning,
         "text": format,
-        "prompt_cache_key": prompt.conversation,
+        "prompt_cache_key": prompt.conversation.as_str(),
         "temperature": agent.and_then(|agent| agent.temperature),
         "max_output_tokens": request.prompt.max_output_tokens.map(|cap| cap.max(MIN_OUTPUT_TOKENS)),
     }));
@@ -55,22 +56,32 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
 
 fn input(turn: &Turn<'_>) -> Vec<Value> {
     match turn {
-        Turn::User(text, images) => {
-            let images = images.iter().map(
-                |image| json!({ "type": "input_image", "image_url": history::image_url(image), "detail": "auto" }),
-            );
-            let content: Vec<_> = [json!({ "type": "input_text", "text": text })]
-                .into_iter()
-                .chain(images)
-                .collect();
+        Turn::User(text, attachments) => {
+            let mut content = vec![text_part(text)];
+            content.extend(attachments.iter().map(part));
             vec![json!({ "type": "message", "role": "user", "content": content })]
         }
         Turn::Assistant(said) => {
             let results = said.calls.iter().map(
-                |call| json!({ "type": "function_call_output", "call_id": call.id, "output": call.result.content }),
+                |call| json!({ "type": "function_call_output", "call_id": call.id, "output": call.result.content.text() }),
             );
             output(said).into_iter().chain(results).collect()
         }
+    }
+}
+
+fn text_part(text: &str) -> Value {
+    json!({ "type": "input_text", "text": text })
+}
+
+fn part(part: &Part) -> Value {
+    match part {
+        Part::Text(text) => text_part(text),
+        Part::Image(image) => json!({
+            "type": "input_image",
+            "image_url": history::image_url(image),
+            "detail": "auto",
+        }),
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::{env, sync::Arc, time::Duration};
 
-use retinue_agent::{ToolCall, clip};
+use retinue_agent::ToolCall;
 use retinue_config::{Command, HttpTarget, Listed, McpEndpoint, Secret};
 use retinue_mesh::{Permit, web};
+use retinue_model::clip;
 use rmcp::{
     RoleClient, ServiceError,
     model::{
@@ -22,7 +23,7 @@ use serde_json::Value;
 use tokio::{io::AsyncReadExt, process::ChildStderr};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Site, doubt, process, secrets::Secrets};
+use crate::{CallContext, doubt, process, secrets::Secrets};
 
 /// A server that pages on past this is going round in circles.
 const MAX_PAGES: usize = 200;
@@ -81,11 +82,11 @@ impl Connection {
         server: &str,
         name: &str,
         call: &ToolCall,
-        site: &Site,
+        context: &CallContext,
         _: Permit,
     ) -> Result<String, String> {
         let mut request = CallToolRequestParams::new(name.to_owned());
-        request.meta = Some(meta_of(call, site));
+        request.meta = Some(meta_of(call, context));
         request.arguments = serde_json::from_str(&call.arguments).ok();
         match self.service.call_tool_once(request).await {
             Ok(CallToolResponse::Complete(result)) => {
@@ -124,24 +125,17 @@ impl Connection {
 }
 
 /// Who a call is made for, and where in their run.
-fn meta_of(call: &ToolCall, site: &Site) -> RequestMetaObject {
-    let context = site.context(site.idempotency_key(&call.id));
-    let identity = [
-        ("dev.retinue/idempotency-key", context.idempotency_key),
-        ("dev.retinue/tenant", context.tenant),
-        ("dev.retinue/principal", context.principal),
-        ("dev.retinue/run-id", context.run_id),
-        ("dev.retinue/session-id", context.session_id),
-    ];
-    let pairs = site
-        .trace_context()
-        .chain(identity)
-        .filter(|(_, value)| !value.is_empty());
-    RequestMetaObject(MetaObject(
-        pairs
-            .map(|(key, value)| (key.to_owned(), value.into()))
-            .collect(),
-    ))
+fn meta_of(call: &ToolCall, context: &CallContext) -> RequestMetaObject {
+    let mut meta = serde_json::Map::new();
+    for (name, value) in context.trace_headers() {
+        meta.insert(name.to_owned(), value.into());
+    }
+    let key = context.idempotency_key(&call.id);
+    meta.insert("dev.retinue/idempotency-key".to_owned(), key.into());
+    for (name, value) in context.identity() {
+        meta.insert(format!("dev.retinue/{name}"), value.into());
+    }
+    RequestMetaObject(MetaObject(meta))
 }
 
 async fn start(command: &Command, sandboxed: bool, permit: Permit) -> Result<Connection, String> {

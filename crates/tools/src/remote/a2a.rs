@@ -11,12 +11,10 @@ use a2a::{
 };
 use binding::Binding;
 use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
-use retinue_proto::{
-    Code, Failure,
-    api::{ApprovalKind, Decision, FinishReason, Question},
-    exact, ids,
-    mesh::RemoteAttached,
+use retinue_model::{
+    ApprovalKind, Code, Decision, Failure, FinishReason, Question, RemoteHandle, wire,
 };
+use retinue_proto::{exact, ids};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -31,15 +29,15 @@ const LONGEST_POLL: Duration = Duration::from_secs(2);
 const MAX_ID_BYTES: usize = 512;
 
 pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<RemoteReply, Failure> {
-    let task_id = &call.attached.task_id;
+    let task_id = call.handle.task_id.as_deref().unwrap_or("");
     let accepted = || RemoteReply {
-        attached: Some(call.attached.clone()),
+        handle: Some(call.handle.clone()),
         ..ended(Ok(RemoteEnd::Accepted))
     };
     match &call.request {
         RemoteRequest::Follow { answered } => Ok(ended(conclude(
             link,
-            &follow(link, task_id, answered).await?,
+            &follow(link, task_id, answered.as_deref()).await?,
         ))),
         // This takes no permit, since it is also how a process that has lost the task undoes what
         // it started.
@@ -56,7 +54,7 @@ pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<Remot
         } => {
             // Somebody may have settled it there, and then the decision must not land on the next
             // pause.
-            match follow(link, task_id, "").await?.status {
+            match follow(link, task_id, None).await?.status {
                 status if pause_id(&status) == *remote_id => {
                     send(link, call, reply_to(&status, *kind, decision)).await
                 }
@@ -71,12 +69,10 @@ async fn send(
     call: &RemoteCall,
     parts: Vec<Part>,
 ) -> Result<RemoteReply, Failure> {
-    let [context_id, task_id] = [&call.attached.context_id, &call.attached.task_id]
-        .map(|id| Some(id.clone()).filter(|id| !id.is_empty()));
     let message = Message {
         message_id: call.id.clone(),
-        context_id,
-        task_id,
+        context_id: call.handle.context_id.clone(),
+        task_id: call.handle.task_id.clone(),
         ..Message::new(Role::User, parts)
     };
     let configuration = SendMessageConfiguration {
@@ -92,7 +88,7 @@ async fn send(
         tenant: None,
     };
     let remote = Binding::find(link).await?;
-    let permit = link.site.lease.permit().await;
+    let permit = link.context.lease.permit().await;
     let (context_id, task_id, end) = match remote.send(request, permit).await? {
         SendMessageResponse::Message(said) => (
             said.context_id.unwrap_or_default(),
@@ -115,9 +111,9 @@ async fn send(
         return Err(failed("its task has no usable id"));
     }
     Ok(RemoteReply {
-        attached: Some(RemoteAttached {
-            context_id,
-            task_id,
+        handle: Some(RemoteHandle {
+            context_id: wire::non_empty(context_id),
+            task_id: wire::non_empty(task_id),
         }),
         ..ended(end)
     })
@@ -126,11 +122,11 @@ async fn send(
 /// Returns the task once it has ended, or is at a pause other than `answered`.
 ///
 /// A stream only says when to look again; the task itself is what is believed.
-async fn follow(link: &Link<'_>, task_id: &str, answered: &str) -> Result<Task, Failure> {
+async fn follow(link: &Link<'_>, task_id: &str, answered: Option<&str>) -> Result<Task, Failure> {
     let (idle_timeout, began) = (link.remote.idle_timeout, Instant::now());
     let (mut remote, mut last_seen, mut pause) = (None, began, FIRST_POLL);
     let is_news = |status: &TaskStatus| {
-        status.state.is_terminal() || (is_paused(status) && pause_id(status) != answered)
+        status.state.is_terminal() || (is_paused(status) && Some(&*pause_id(status)) != answered)
     };
     loop {
         let look = async {
@@ -298,7 +294,7 @@ fn ask(link: &Link<'_>, status: &TaskStatus) -> Result<RemoteAsk, Failure> {
         let (kind, tool_name, key) = match status.state {
             TaskState::InputRequired => (
                 ApprovalKind::Question,
-                retinue_config::QUESTION_TOOL,
+                retinue_config::builtin_tools::ASK_QUESTION,
                 "question",
             ),
             _ => (ApprovalKind::Tool, "authorize", "request"),

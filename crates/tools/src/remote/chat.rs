@@ -1,18 +1,15 @@
 //! The chat protocol: one streamed request for each stretch of the remote run.
 
 use futures::StreamExt;
-use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest, clip};
+use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
 use retinue_mesh::web;
-use retinue_proto::{
-    Failure,
-    api::{FinishReason, Usage},
-};
+use retinue_model::{Failure, FinishReason, Usage, clip};
 use serde_json::{Value, json};
 
 use super::{Link, answered, failed, read_ask, verdict};
 
 pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<RemoteReply, Failure> {
-    let session = &call.session;
+    let session = call.conversation.as_str();
     let events = match &call.request {
         RemoteRequest::Message(input) => {
             post(
@@ -74,7 +71,7 @@ async fn post(link: &Link<'_>, path: &[&str], body: Value) -> Result<web::Events
         web::join(&link.remote.target.url, path.iter().copied()),
         Some(&body),
     )?;
-    let _permit = link.site.lease.permit().await;
+    let _permit = link.context.lease.permit().await;
     Ok(web::events(
         link.send(request.header("accept", "text/event-stream"))
             .await?,
@@ -107,7 +104,7 @@ async fn read(
                 return Ok(RemoteReply {
                     end: read_end(&event, ask.flatten(), error),
                     usage: read_usage(&event["usage"]),
-                    attached: None,
+                    handle: None,
                 });
             }
             _ => {}
@@ -156,6 +153,6 @@ fn read_usage(usage: &Value) -> Option<Usage> {
             .as_u64()
             .and_then(|calls| calls.try_into().ok())
             .unwrap_or_default(),
-        ..Usage::default()
+        ..Usage::UNKNOWN
     })
 }

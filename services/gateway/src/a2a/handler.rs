@@ -7,6 +7,7 @@ use a2a_server::{RequestHandler, ServiceParams};
 use async_stream::try_stream;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use retinue_mesh::{Api, call, lock};
+use retinue_model::{ApprovalId, RunId};
 use retinue_proto::{
     Code, Failure,
     api::{
@@ -143,7 +144,7 @@ impl Handler {
         let Some(decision) = input::decision(message, first)? else {
             return Ok(run);
         };
-        if ids::run_of_approval(&decision.approval_id).as_ref() != Some(&run.id) {
+        if ApprovalId::new(&decision.approval_id).run() != Some(RunId::new(&run.id)) {
             return Err(A2AError::invalid_params("the task has no such approval"));
         }
         self.decide(&run.id, decision)

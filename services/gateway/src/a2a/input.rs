@@ -97,7 +97,7 @@ pub(super) fn decision(
     }
     let note = format!(
         "{BY_MESSAGE}{}",
-        retinue_agent::clip(&message.message_id, 200)
+        retinue_model::clip(&message.message_id, 200)
     );
     let answer = first_pending
         .kind()

@@ -44,7 +44,7 @@ impl Ownership {
         loop {
             match self
                 .gateway
-                .read_run(&self.identity.reader(), &self.run_id, false)
+                .read_run(&self.identity.reader(), &self.run_id)
                 .await
             {
                 Err(failure)

@@ -15,6 +15,7 @@ use tokio::{
 };
 
 use super::{Among, DueTurn, Engine, Leases, Mode, OpenClaim, requests::Request};
+use crate::Runners;
 
 const PERIOD: Duration = Duration::from_millis(500);
 
@@ -38,7 +39,7 @@ pub(super) async fn run(engine: Arc<Engine>) {
 /// A process that has the file to itself knows that every claim in it died with the last one. This
 /// must end before anything can claim those runs, or it would take a live claim for a dead one.
 pub(super) async fn expire_inherited(engine: &Engine, among: &Among) -> Result<(), Failure> {
-    if !engine.options.embedded || engine.storage.is_shared() {
+    if engine.options.runners == Runners::Elsewhere || engine.storage.is_shared() {
         return Ok(());
     }
     expire(engine, among, Leases::Any, Blame::Task).await
@@ -50,10 +51,9 @@ async fn watch_leases(engine: &Engine) {
     let mut healthy_since = last_sweep;
     let mut next_unclaimed_check = last_sweep + UNCLAIMED_PERIOD_MS;
     // An embedded store restarts with its runner, and a task that causes that must be given up.
-    let mut blame_after_gap = if engine.options.embedded {
-        Blame::Task
-    } else {
-        Blame::Store
+    let mut blame_after_gap = match engine.options.runners {
+        Runners::InThisProcess => Blame::Task,
+        Runners::Elsewhere => Blame::Store,
     };
     loop {
         sleep(PERIOD.min(engine.options.lease / 4)).await;

@@ -14,7 +14,7 @@ use a2a_pb::{
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use reqwest::Response;
 use retinue_mesh::{Channel, Permit, web};
-use retinue_proto::Failure;
+use retinue_model::Failure;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 use tonic::{Status, metadata::MetadataMap};

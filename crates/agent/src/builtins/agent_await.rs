@@ -1,0 +1,128 @@
+//! `agent_await`: waits for background tasks, and returns their answers.
+
+use std::{
+    sync::LazyLock,
+    task::{Poll, ready},
+};
+
+use indexmap::IndexSet;
+use retinue_config::{Schema, builtin_tools};
+use retinue_model::{CallResult, Code, Content, Millis};
+use serde_json::{Value, json};
+
+use super::{Availability, Builtin, ResultSource, schema};
+use crate::{
+    Delegation,
+    arguments::CheckedCall,
+    context::Context,
+    progress::{Progress, done, halt},
+    results,
+    tasks::{self, Tasks},
+};
+
+pub(super) static TOOL: Builtin = Builtin {
+    name: builtin_tools::AGENT_AWAIT,
+    description: "Waits for background tasks to end and returns their results.",
+    define: |abilities| (!abilities.subagents.is_empty()).then(|| INPUT.clone().into()),
+    availability: Availability::AboveMaxDepth,
+    result_source: ResultSource::Relayed,
+    call,
+};
+
+static INPUT: LazyLock<Schema> = LazyLock::new(|| {
+    let properties = json!({
+        "taskId": { "type": "string" },
+        "taskIds": { "type": "array", "items": { "type": "string" } },
+        "timeoutMs": {
+            "type": "integer",
+            "minimum": 0,
+            "description": "Stop waiting after this long; the tasks go on",
+        },
+    });
+    schema(properties, &[])
+});
+
+/// Room for each `"result"` key, and for the object around the list.
+const KEY_CHARS: usize = 16;
+
+fn call(cx: &mut Context, tasks: &mut Tasks, checked: &CheckedCall<'_>) -> Progress<CallResult> {
+    let arguments = &checked.arguments;
+    let listed = arguments.value["taskIds"]
+        .as_array()
+        .filter(|ids| !ids.is_empty());
+    let mut ids: IndexSet<_> = listed
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
+        .collect();
+    ids.extend(arguments.text("taskId"));
+    if ids.is_empty() {
+        return halt(Code::ToolArgumentsInvalid.because("Give taskId or taskIds."));
+    }
+    let awaited = ids
+        .iter()
+        .map(|id| tasks::find(cx, id))
+        .collect::<Result<Vec<_>, _>>()?;
+
+    let unfinished = awaited.iter().filter(|task| !task.has_ended());
+    let unfinished: Vec<_> = unfinished.map(|task| task.call_id().clone()).collect();
+    let timeout = arguments.value["timeoutMs"].as_f64();
+    let deadline = timeout.map(|timeout| checked.call.opened_at.saturating_add(timeout as Millis));
+    if !unfinished.is_empty() && deadline.is_none_or(|deadline| cx.now < deadline) {
+        for call in unfinished {
+            cx.outbox.wait_for_child(call);
+        }
+        if let Some(deadline) = deadline {
+            cx.outbox.wake_at(deadline);
+        }
+        return Poll::Pending;
+    }
+
+    let awaited = awaited.into_iter().cloned().collect();
+    let (awaited, mut statuses): (Vec<_>, Vec<_>) =
+        ready!(tasks.statuses(cx, awaited)).into_iter().unzip();
+    add_answers(cx, &awaited, &mut statuses);
+    for status in &mut statuses {
+        if status["status"] == "running" || status["status"] == "queued" {
+            status["status"] = "timeout".into();
+        }
+    }
+    let content = match listed {
+        Some(_) => json!({ "tasks": statuses }),
+        None => statuses.swap_remove(0),
+    };
+    done(CallResult {
+        capped: true,
+        ..checked.result(content)
+    })
+}
+
+/// Each answer is cut by itself, so that the JSON around them and every footer stay whole.
+fn add_answers(cx: &Context, tasks: &[Delegation], statuses: &mut [Value]) {
+    let (Some(agent), Some(step)) = (cx.agent(), &cx.log().turn.step) else {
+        return;
+    };
+    let frame = json!(statuses).to_string().len() + KEY_CHARS * (tasks.len() + 1);
+    // The step's cap never cuts a result below an even share of it.
+    let even_share = agent.max_step_result_chars as usize / step.calls.len().max(1);
+
+    let mut answers = Vec::new();
+    for (task, status) in tasks.iter().zip(statuses) {
+        if let Some(answer) = tasks::answer_of(task) {
+            // The step's cap counts it as JSON, with its escapes.
+            let size = json!(answer.text).to_string().chars().count();
+            answers.push((status, answer, size));
+        }
+    }
+    let sizes = answers.iter().map(|(_, _, size)| *size).collect();
+    let share = results::fair_share(sizes, even_share.saturating_sub(frame));
+    for (status, answer, size) in answers {
+        let unescaped_share = share.saturating_mul(answer.text.chars().count()) / size;
+        let mut content = Content::from(answer.text);
+        content.cut(
+            unescaped_share.min(agent.max_result_chars as usize),
+            answer.footer_bytes,
+        );
+        status["result"] = content.take_text().into();
+    }
+}

@@ -1,0 +1,224 @@
+//! The items of a model's view, and the messages that clients and extensions see them as.
+
+use std::collections::HashMap;
+
+use retinue_model::{
+    CallId, Content, Replacement, Reply, RequestedCall, estimate_tokens, wire::CarriesContent,
+};
+use retinue_proto::api::{self, Role};
+
+/// A reply and its results are one item, so no view can hold a call without its result.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "most items are steps, and each is allocated alone"
+)]
+pub enum Item {
+    /// A message from the user, or from the delegating agent.
+    User(Content),
+    /// Sent in the user's role, but not the user's: a summary if it comes first, or else a request
+    /// for a repair.
+    Note(String),
+    /// A step that has ended.
+    Step {
+        /// The agent that took it; `None` if a filter wrote it.
+        author: Option<String>,
+        /// What its model said.
+        reply: Reply,
+        /// One for each of the reply's calls, in call order.
+        results: Vec<ShownResult>,
+    },
+}
+
+/// A result as the model sees it, after any cut.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ShownResult {
+    /// The result.
+    pub content: Content,
+    /// Whether the call failed.
+    pub is_error: bool,
+    /// Whether some of it came from a decision on the call.
+    pub has_persons_words: bool,
+}
+
+/// One of an item's texts.
+#[derive(Clone, Copy)]
+pub(crate) enum ItemText<'a> {
+    /// What the user wrote.
+    Message(&'a str),
+    /// A summary, a request for a repair, or a result that a decision has added to.
+    Note(&'a str),
+    Reply(&'a str),
+    Arguments(&'a str),
+    Result {
+        tool: &'a str,
+        text: &'a str,
+    },
+}
+
+impl Item {
+    pub(crate) fn results(&self) -> &[ShownResult] {
+        match self {
+            Self::Step { results, .. } => results,
+            Self::User(_) | Self::Note(_) => &[],
+        }
+    }
+
+    /// In the order that a [`Replacement`] numbers them.
+    pub(crate) fn texts(&self) -> Vec<ItemText<'_>> {
+        let (reply, results) = match self {
+            Self::User(message) => return vec![ItemText::Message(message.text())],
+            Self::Note(text) => return vec![ItemText::Note(text)],
+            Self::Step { reply, results, .. } => (reply, results),
+        };
+        let mut texts = vec![ItemText::Reply(&reply.text)];
+        for (call, result) in reply.calls.iter().zip(results) {
+            let text = result.content.text();
+            texts.push(ItemText::Arguments(&call.arguments));
+            texts.push(match result.has_persons_words {
+                true => ItemText::Note(text),
+                false => ItemText::Result {
+                    tool: &call.name,
+                    text,
+                },
+            });
+        }
+        texts
+    }
+
+    pub(super) fn replace(
+        &mut self,
+        Replacement {
+            part,
+            text,
+            blocked,
+            ..
+        }: Replacement,
+    ) {
+        let rewrite = |content: &mut Content, text: String| match blocked {
+            true => *content = text.into(),
+            false => content.set_text(text),
+        };
+        let (reply, results) = match self {
+            Self::User(message) => return rewrite(message, text),
+            Self::Note(note) => return *note = text,
+            Self::Step { reply, results, .. } => (reply, results),
+        };
+        // The model's reasoning is in there, and may quote the old text.
+        reply.provider_json.clear();
+        let Some(of_calls) = (part as usize).checked_sub(1) else {
+            reply.text = text;
+            return;
+        };
+        let index = of_calls / 2;
+        if of_calls % 2 == 1 {
+            if let Some(result) = results.get_mut(index) {
+                rewrite(&mut result.content, text);
+            }
+        } else if let Some(call) = reply.calls.get_mut(index) {
+            call.arguments = text;
+        }
+    }
+
+    pub(crate) fn estimated_tokens(&self) -> u64 {
+        match self {
+            Self::User(message) => message.estimated_tokens(),
+            Self::Note(text) => estimate_tokens(text.len()),
+            Self::Step { reply, results, .. } => {
+                let of_results = results
+                    .iter()
+                    .map(|result| result.content.estimated_tokens());
+                estimate_tokens(reply.bytes()) + of_results.sum::<u64>()
+            }
+        }
+    }
+
+    pub(super) fn add_messages(&self, messages: &mut Vec<api::Message>) {
+        match self {
+            Self::User(content) => messages.push(message(Role::User, content.clone())),
+            Self::Note(text) => messages.push(message(Role::User, text.as_str())),
+            Self::Step { reply, results, .. } => {
+                messages.push(assistant_message(reply));
+                for (call, result) in reply.calls.iter().zip(results) {
+                    messages.push(api::Message {
+                        tool_call_id: call.id.to_string(),
+                        is_error: result.is_error,
+                        ..message(Role::Tool, result.content.clone())
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// Items from the messages that a filter kept. If it cut between a call and its result, neither
+/// half stays.
+pub(crate) fn items_of(messages: Vec<api::Message>) -> Vec<Item> {
+    let (answers, said): (Vec<_>, Vec<_>) = messages
+        .into_iter()
+        .partition(|message| message.role() == Role::Tool);
+    let mut answers: HashMap<_, _> = answers
+        .into_iter()
+        .map(|answer| (answer.tool_call_id.clone(), answer))
+        .collect();
+    let mut kept_calls = 0;
+    let mut items = Vec::new();
+    for mut message in said {
+        if message.role() != Role::Assistant {
+            items.push(Item::User(message.take_content()));
+            continue;
+        }
+        let mut reply = Reply {
+            text: message.content,
+            ..Reply::default()
+        };
+        let mut results = Vec::new();
+        for call in message.tool_calls {
+            let Some(answer) = answers.remove(&call.id) else {
+                continue;
+            };
+            kept_calls += 1;
+            reply.calls.push(RequestedCall {
+                id: CallId::new(format!("call_kept_{kept_calls}")),
+                provider_id: String::new(),
+                name: call.name,
+                arguments: call.arguments_json,
+                provider_json: String::new(),
+                withheld: false,
+            });
+            let content = answer.content.into();
+            results.push(ShownResult {
+                content,
+                is_error: answer.is_error,
+                has_persons_words: false,
+            });
+        }
+        items.push(Item::Step {
+            author: None,
+            reply,
+            results,
+        });
+    }
+    items.retain(|item| item.estimated_tokens() > 0);
+    items
+}
+
+pub(crate) fn message(role: Role, content: impl Into<Content>) -> api::Message {
+    api::Message {
+        role: role.into(),
+        ..api::Message::carrying(content.into())
+    }
+}
+
+pub(crate) fn assistant_message(reply: &Reply) -> api::Message {
+    let tool_calls = reply.calls.iter().map(|call| api::ToolCall {
+        id: call.id.to_string(),
+        name: call.name.clone(),
+        arguments_json: call.arguments.clone(),
+    });
+    let text = if reply.withheld { "" } else { &reply.text };
+    api::Message {
+        tool_calls: tool_calls.collect(),
+        ..message(Role::Assistant, text)
+    }
+}

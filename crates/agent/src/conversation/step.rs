@@ -1,0 +1,173 @@
+//! The open step: a reply, and how far each of its calls has got.
+
+use std::mem;
+
+use indexmap::IndexMap;
+use retinue_model::{
+    ApprovalAsked, ArgumentsScreened, CallId, CallResult, Code, Decision, Edit, Millis, Overflowed,
+    Reply, StepEnded, TaskId, clip,
+};
+
+use super::ShownResult;
+use crate::results;
+
+const MAX_EDIT_CHARS_SHOWN: usize = 2000;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Step {
+    pub reply: Option<Reply>,
+    pub calls: IndexMap<CallId, Call>,
+    /// Each time that the provider found the conversation too long. The last window is believed
+    /// once it has worked.
+    pub overflows: Vec<Overflowed>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Call {
+    pub id: CallId,
+    /// Its place among the turn's calls, from 1.
+    pub number: u32,
+    pub name: String,
+    /// The model's.
+    pub arguments: String,
+    /// Each reviewer's edit of them.
+    pub edits: Vec<Edit>,
+    /// How many approvals it has raised.
+    pub approvals: u32,
+    /// Whether a decision has put a person's words into its result: a note, a result or an edit.
+    has_persons_words: bool,
+    pub opened_at: Millis,
+    pub phase: Phase,
+    pub screening: Screening,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Phase {
+    /// Waiting for a place under `tool_concurrency`, or for its arguments to be screened.
+    Unopened,
+    Open,
+    Asked(ApprovalAsked),
+    Decided(ApprovalAsked, Box<Decision>),
+    /// Sent, and not safe to send again.
+    Sent,
+    Delegated(TaskId),
+    /// It has run, and hooks or guardrails have yet to see its result.
+    Returned(CallResult),
+    Ended(CallResult),
+}
+
+/// Where a call's latest arguments stand with the guardrails.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Screening {
+    /// They are in the log as they were written.
+    NotWithheld,
+    /// They are not in the log yet.
+    Withheld,
+    /// The log has what the guardrails left of them.
+    Done {
+        /// A digest of the hooks and guardrails of that time.
+        checks: String,
+    },
+}
+
+impl Step {
+    pub(super) fn take_reply(&mut self, reply: Reply, first_number: u32) {
+        for (requested, number) in reply.calls.iter().zip(first_number..) {
+            let call = Call {
+                id: requested.id.clone(),
+                number,
+                name: requested.name.clone(),
+                arguments: requested.arguments.clone(),
+                edits: Vec::new(),
+                approvals: 0,
+                has_persons_words: false,
+                opened_at: 0,
+                phase: Phase::Unopened,
+                screening: match requested.withheld {
+                    true => Screening::Withheld,
+                    false => Screening::NotWithheld,
+                },
+            };
+            self.calls.insert(requested.id.clone(), call);
+        }
+        self.reply = Some(reply);
+    }
+
+    pub(super) fn admit_arguments(&mut self, screened: ArgumentsScreened) {
+        let Some((index, _, call)) = self.calls.get_full_mut(&screened.call_id) else {
+            return;
+        };
+        call.screening = Screening::Done {
+            checks: screened.checks,
+        };
+        if let Some(edit) = call.edits.last_mut() {
+            *edit = Edit::Arguments(screened.arguments_json);
+        } else if let Some(reply) = &mut self.reply {
+            reply.calls[index]
+                .arguments
+                .clone_from(&screened.arguments_json);
+            call.arguments = screened.arguments_json;
+        }
+    }
+
+    /// The reply and its results as the model will see them; `None` if no reply came.
+    pub(super) fn close(self, ended: StepEnded) -> Option<(Reply, Vec<ShownResult>)> {
+        let mut reply = self.reply?;
+        if mem::take(&mut reply.withheld) {
+            reply.text.clear();
+        }
+        if let Some(json) = ended.provider_json {
+            reply.provider_json = json;
+        }
+        let show = |call: Call| {
+            let limit = ended.cuts.get(&call.id).copied();
+            call.into_shown(limit)
+        };
+        Some((reply, self.calls.into_values().map(show).collect()))
+    }
+}
+
+impl Call {
+    /// The last edit, or else the model's.
+    pub fn latest_arguments(&self) -> &str {
+        self.edits.last().map_or(&self.arguments, Edit::as_str)
+    }
+
+    pub(super) fn note_decision(&mut self, decision: &Decision) {
+        if let Some(edit) = &decision.edit {
+            self.screening = match edit {
+                Edit::Arguments(_) => Screening::NotWithheld,
+                Edit::Withheld => Screening::Withheld,
+            };
+            self.edits.push(edit.clone());
+        }
+        self.has_persons_words |=
+            !decision.approved || decision.result.is_some() || decision.edit.is_some();
+    }
+
+    fn into_shown(self, limit: Option<u32>) -> ShownResult {
+        let result = match self.phase {
+            Phase::Ended(result) => result,
+            _ => {
+                let failure = Code::Cancelled.because("The run ended first.");
+                results::failure(&self.id, &self.name, failure.into())
+            }
+        };
+        let mut content = result.content;
+        if let Some(limit) = limit {
+            content.cut(limit as usize, result.footer_bytes as usize);
+        }
+        if let Some(edit) = self.edits.last() {
+            let text = content.take_text();
+            let arguments = clip(edit.as_str(), MAX_EDIT_CHARS_SHOWN);
+            content.set_text(format!(
+                "{text}\n[A reviewer changed the arguments to: {arguments}]"
+            ));
+        }
+        ShownResult {
+            content,
+            is_error: result.error.is_some(),
+            has_persons_words: self.has_persons_words,
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! The tasks that a conversation has started.
+
+use indexmap::IndexMap;
+use retinue_model::{
+    CallId, Code, Conclusion, Failure, FinishReason, LogRange, Millis, Outcome, Prefix, RunId,
+    TaskEnded, TaskId, TaskSpawned, TaskStatus,
+};
+use retinue_proto::api;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Delegations {
+    by_id: IndexMap<TaskId, Delegation>,
+    /// The highest N of any `task_N` that the view may mention.
+    last_number: u32,
+    /// Those that this turn ran in the background.
+    background: Vec<TaskId>,
+}
+
+/// A task, as the conversation that started it knows it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Delegation {
+    pub(crate) spawned: TaskSpawned,
+    run_id: RunId,
+    started_at: Millis,
+    end: Option<End>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct End {
+    outcome: Outcome,
+    at: Millis,
+    /// `None` if its parent was abandoned before it could read the end.
+    length: Option<u32>,
+}
+
+impl Delegations {
+    pub fn get(&self, task_id: &str) -> Option<&Delegation> {
+        self.by_id.get(task_id)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Delegation> {
+        self.by_id.values()
+    }
+
+    pub fn unfinished(&self) -> impl Iterator<Item = &Delegation> {
+        self.all().filter(|task| !task.has_ended())
+    }
+
+    pub fn in_background(&self) -> impl Iterator<Item = &Delegation> {
+        self.background.iter().filter_map(|id| self.by_id.get(id))
+    }
+
+    pub fn next_id(&self) -> TaskId {
+        TaskId::numbered(self.last_number + 1)
+    }
+
+    /// No tasks, and no reuse of an id that the inherited messages may mention.
+    pub(super) fn for_branch(&self) -> Self {
+        Self {
+            last_number: self.last_number,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn begin_turn(&mut self) {
+        self.background.clear();
+    }
+
+    pub(super) fn add(&mut self, spawned: TaskSpawned, run_id: RunId, at: Millis) {
+        let id = spawned.task_id.clone();
+        if let Some(number) = id.number() {
+            self.last_number = self.last_number.max(number);
+        }
+        if spawned.background && !self.background.contains(&id) {
+            self.background.push(id.clone());
+        }
+        self.by_id.insert(
+            id,
+            Delegation {
+                spawned,
+                run_id,
+                started_at: at,
+                end: None,
+            },
+        );
+    }
+
+    pub(super) fn end(&mut self, ended: TaskEnded) {
+        if let Some(task) = self.by_id.get_mut(&ended.task_id) {
+            let length = Some(ended.length);
+            task.end = Some(End {
+                outcome: ended.outcome,
+                at: ended.ended_at,
+                length,
+            });
+        }
+    }
+
+    pub(super) fn abandon_unfinished(&mut self, at: Millis) {
+        for task in self.by_id.values_mut().filter(|task| !task.has_ended()) {
+            task.end = Some(End {
+                outcome: Conclusion::aborted().into(),
+                at,
+                length: None,
+            });
+        }
+    }
+}
+
+impl Delegation {
+    /// The call that started its latest turn.
+    pub fn call_id(&self) -> &CallId {
+        &self.spawned.call_id
+    }
+
+    /// Its conversation.
+    pub fn conversation(&self) -> LogRange {
+        let conversation = self.spawned.conversation.clone();
+        match self.end.as_ref().and_then(|end| end.length) {
+            Some(length) => LogRange::Prefix(Prefix {
+                conversation,
+                length,
+            }),
+            None => LogRange::Whole(conversation),
+        }
+    }
+
+    /// The task as clients see it.
+    pub fn describe(&self, now: Millis) -> api::Task {
+        let status = match self.outcome() {
+            Some(outcome) => outcome.finish_reason().task_status(),
+            None => TaskStatus::Running,
+        };
+        let until = self.end.as_ref().map_or(now, |end| end.at);
+        api::Task {
+            task_id: self.spawned.task_id.to_string(),
+            agent: self.spawned.agent.clone(),
+            status: status.into(),
+            description: self.spawned.description.clone(),
+            elapsed_ms: (until - self.started_at).max(0) as u64,
+            error: self
+                .failure()
+                .filter(|_| status == TaskStatus::Failed)
+                .map(Into::into),
+            run_id: self.run_id.to_string(),
+        }
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.end.is_some()
+    }
+
+    pub(crate) fn outcome(&self) -> Option<&Outcome> {
+        self.end.as_ref().map(|end| &end.outcome)
+    }
+
+    /// For a copy that is screened before a model hears of it.
+    pub(crate) fn outcome_mut(&mut self) -> Option<&mut Outcome> {
+        self.end.as_mut().map(|end| &mut end.outcome)
+    }
+
+    /// Why the task ended without an answer.
+    pub(crate) fn failure(&self) -> Option<Failure> {
+        let outcome = self
+            .outcome()
+            .filter(|outcome| !outcome.finish_reason().answered())?;
+        let mut code = Code::SubagentFailed;
+        let what = match (outcome.finish_reason(), &outcome.conclusion.error) {
+            (FinishReason::Aborted, _) => {
+                code = Code::Cancelled;
+                "was cancelled".to_owned()
+            }
+            (FinishReason::MaxSteps, _) => {
+                format!(
+                    "used all {} of its steps (max_steps) without an answer",
+                    outcome.steps
+                )
+            }
+            (_, Some(error)) if is_of_a_remote(error) => {
+                code = error.code;
+                format!("failed: {}", error.message)
+            }
+            (_, Some(error)) => format!("failed: {error}"),
+            (reason, None) => format!("ended with finish reason '{}'", reason.word()),
+        };
+        let TaskSpawned { agent, task_id, .. } = &self.spawned;
+        Some(code.because(format!("Sub-agent '{agent}' (taskId '{task_id}') {what}")))
+    }
+}
+
+fn is_of_a_remote(error: &Failure) -> bool {
+    matches!(
+        error.code,
+        Code::RemoteUnauthorized | Code::RemoteRequestFailed
+    )
+}

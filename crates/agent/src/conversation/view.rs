@@ -1,0 +1,222 @@
+//! The conversation as a model sees it.
+
+use std::{mem, sync::Arc};
+
+use retinue_model::{Content, Handoff, HistoryFilter, Replacement, Reply};
+use retinue_proto::api;
+
+use super::{Item, coverage::Coverage, items_of};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct View {
+    items: Vec<Arc<Item>>,
+    /// Each handoff, with how many items come before it.
+    handoffs: Vec<(usize, Handoff)>,
+    /// How often earlier items have been rewritten.
+    generation: u32,
+    counted: Counted,
+    coverage: Coverage,
+}
+
+/// What a provider last counted, with the system prompt and the tools.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+struct Counted {
+    items: usize,
+    tokens: u64,
+}
+
+impl View {
+    pub fn items(&self) -> &[Arc<Item>] {
+        &self.items
+    }
+
+    pub fn generation(&self) -> u32 {
+        self.generation
+    }
+
+    pub fn coverage(&self) -> &Coverage {
+        &self.coverage
+    }
+
+    /// The provider's last count, and an estimate for what has come since.
+    pub fn tokens(&self) -> u64 {
+        let later = self.items.iter().skip(self.counted.items);
+        self.counted
+            .tokens
+            .saturating_add(later.map(|item| item.estimated_tokens()).sum())
+    }
+
+    pub fn last_user_message(&self) -> Option<usize> {
+        self.items
+            .iter()
+            .rposition(|item| matches!(**item, Item::User(_)))
+    }
+
+    /// How many items at the start another summary would leave as they are.
+    pub fn irreducible(&self) -> usize {
+        let has_summary = self
+            .items
+            .first()
+            .is_some_and(|item| matches!(**item, Item::Note(_)));
+        let summaries = usize::from(has_summary);
+        summaries + usize::from(self.last_user_message() == Some(summaries))
+    }
+
+    pub fn messages(&self) -> Vec<api::Message> {
+        let mut messages = Vec::new();
+        let mut ends = vec![0];
+        for item in &self.items {
+            item.add_messages(&mut messages);
+            ends.push(messages.len());
+        }
+        for (place, handoff) in &self.handoffs {
+            let last_before = ends.get(*place).and_then(|end| end.checked_sub(1));
+            if let Some(index) = last_before {
+                let handoff = Some(handoff.clone().into());
+                messages[index].metadata = Some(api::MessageMetadata { handoff });
+            }
+        }
+        messages
+    }
+
+    pub(super) fn push(&mut self, item: Item) {
+        self.items.push(Arc::new(item));
+    }
+
+    pub(super) fn note_size(&mut self, tokens: u64) {
+        self.counted = Counted {
+            items: self.items.len(),
+            tokens,
+        };
+    }
+
+    pub(super) fn suspend_coverage(&mut self) {
+        self.coverage.suspend(self.items.len());
+    }
+
+    pub(super) fn extend_coverage(&mut self, guards: Vec<String>, items: usize) {
+        self.coverage.extend(guards, items, self.items.len());
+    }
+
+    pub(super) fn hand_off(
+        &mut self,
+        handoff: Handoff,
+        filter: HistoryFilter,
+        kept: Vec<api::Message>,
+    ) {
+        self.suspend_coverage();
+        match filter {
+            // The target has another system prompt and other tools.
+            HistoryFilter::Unspecified => self.counted = Counted::default(),
+            HistoryFilter::Extension => {
+                self.rewrite(|_, _| None);
+                self.items = items_of(kept).into_iter().map(Arc::new).collect();
+            }
+            HistoryFilter::RemoveToolCalls => self.rewrite(|_, item| without_calls(item)),
+            HistoryFilter::LastUserMessage => {
+                let last = self.last_user_message();
+                self.rewrite(|index, item| (Some(index) == last).then_some(item));
+            }
+        }
+        self.handoffs.push((self.items.len(), handoff));
+    }
+
+    pub(super) fn keep_last_turn(&mut self) {
+        let start = self.last_user_message().unwrap_or(self.items.len());
+        self.rewrite(|index, item| (index >= start).then_some(item));
+    }
+
+    /// Puts what guardrails made of some texts in their place.
+    pub(super) fn replace(&mut self, replacements: Vec<Replacement>) {
+        if !replacements.is_empty() {
+            self.note_rewrite();
+        }
+        for replacement in replacements {
+            if let Some(item) = self.items.get_mut(replacement.item as usize) {
+                Arc::make_mut(item).replace(replacement);
+            }
+        }
+    }
+
+    pub(super) fn edit_last_user_message(&mut self, edit: impl FnOnce(&mut Content)) {
+        self.note_rewrite();
+        if let Some(index) = self.last_user_message()
+            && let Item::User(message) = Arc::make_mut(&mut self.items[index])
+        {
+            edit(message);
+        }
+    }
+
+    /// Puts one message in place of the first `count` items. What the user last asked for is too
+    /// important to survive only in a model's words, so it stays.
+    pub(super) fn summarise(&mut self, count: usize, summary: String) {
+        let request = self.last_user_message();
+        let kept = usize::from(request.is_some_and(|request| request < count));
+        // A summary is covered only by the guards that covered all which it stands for.
+        let mut coverage = self.coverage.clone();
+        coverage.remap(|covered| {
+            if covered < count {
+                0
+            } else {
+                1 + kept + (covered - count)
+            }
+        });
+
+        self.rewrite(|index, item| (index >= count || Some(index) == request).then_some(item));
+        self.items.insert(0, Arc::new(Item::Note(summary)));
+        self.coverage = coverage;
+        for (place, _) in &mut self.handoffs {
+            *place += 1;
+        }
+    }
+
+    /// Cuts the results in the first `count` items.
+    pub(super) fn prune(&mut self, count: usize, keep_chars: usize) {
+        self.note_rewrite();
+        for item in self.items.iter_mut().take(count) {
+            if let Item::Step { results, .. } = Arc::make_mut(item) {
+                for result in results {
+                    result.content.cut(keep_chars, 0);
+                }
+            }
+        }
+    }
+
+    fn note_rewrite(&mut self) {
+        self.generation += 1;
+        self.counted = Counted::default();
+    }
+
+    /// Replaces or drops each item, and moves each handoff to the last item before it that is left.
+    fn rewrite(&mut self, keep: impl Fn(usize, Arc<Item>) -> Option<Arc<Item>>) {
+        self.note_rewrite();
+        let mut kept_before = vec![0];
+        for (index, item) in mem::take(&mut self.items).into_iter().enumerate() {
+            self.items.extend(keep(index, item));
+            kept_before.push(self.items.len());
+        }
+        let moved = |count: usize| kept_before.get(count).copied().unwrap_or(0);
+        for (place, _) in &mut self.handoffs {
+            *place = moved(*place);
+        }
+        self.coverage.remap(moved);
+    }
+}
+
+fn without_calls(item: Arc<Item>) -> Option<Arc<Item>> {
+    let Item::Step { author, reply, .. } = &*item else {
+        return Some(item);
+    };
+    if reply.text.is_empty() {
+        return None;
+    }
+    let reply = Reply {
+        text: reply.text.clone(),
+        ..Reply::default()
+    };
+    Some(Arc::new(Item::Step {
+        author: author.clone(),
+        reply,
+        results: Vec::new(),
+    }))
+}

@@ -1,0 +1,73 @@
+//! A call to a model.
+
+use std::sync::Arc;
+
+use retinue_config::{Agent, Schema};
+use retinue_model::{ConversationId, FinishReason, Usage};
+
+use crate::{Item, Offered};
+
+/// Everything that a model is shown for one step.
+#[derive(Debug)]
+pub struct Prompt {
+    /// The agent, with its models and their settings.
+    pub agent: Arc<Agent>,
+    /// The system prompt.
+    pub system: String,
+    /// The conversation.
+    pub items: Vec<Arc<Item>>,
+    /// The tools on offer.
+    pub tools: Vec<Arc<Offered>>,
+    /// The provider's own tools that it may use.
+    pub hosted_tools: Vec<serde_json::Value>,
+    /// For providers that route by it, so that its requests meet their cache.
+    pub conversation: ConversationId,
+    /// Raised whenever earlier items are rewritten, which voids what a provider signed about them.
+    pub generation: u32,
+    /// Whether the reply may reach watchers as it is written.
+    pub streamed: bool,
+    /// Whether guardrails may mask some of the reply, so that nothing may record it as it comes.
+    pub may_be_masked: bool,
+    /// The most that the model may write.
+    pub max_output_tokens: Option<u32>,
+    /// The schema that the final answer must match.
+    pub output: Option<Schema>,
+    /// The step's number in the turn, from 1.
+    pub step: u32,
+    /// How many steps this agent took earlier in the turn.
+    pub own_steps: u32,
+}
+
+/// A model's whole reply, as its provider gave it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Completion {
+    /// The `provider/model` that gave it.
+    pub model: String,
+    /// Its text.
+    pub text: String,
+    /// The calls that it asks for.
+    pub calls: Vec<ProposedCall>,
+    /// Why the model stopped.
+    pub finish_reason: FinishReason,
+    /// What the provider reported.
+    pub usage: Option<Usage>,
+    /// What the provider attached and needs back, as JSON that only its adapter reads.
+    pub provider_json: String,
+    /// Whether the provider paused its own tools' work, and must be asked again to go on.
+    pub unfinished: bool,
+    /// How many of its input tokens were written to a cache that charges for that.
+    pub cache_write_tokens: u64,
+}
+
+/// A call in a [`Completion`], before it has an id of ours.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ProposedCall {
+    /// The provider's id, which may be empty or reused.
+    pub provider_id: String,
+    /// The tool's name.
+    pub name: String,
+    /// The arguments, as the model wrote them.
+    pub arguments: String,
+    /// Extra fields that the provider put on the call, as JSON.
+    pub provider_json: String,
+}

@@ -1,0 +1,209 @@
+//! The model call that begins each step: its prompt, its reply and its cost.
+
+use retinue_config::{LocalAgent, Stage};
+use retinue_model::{
+    Code, EntryKind, Failure, ProviderRetry, Reply, RequestedCall, Spending, StepStart, Usage,
+    estimate_tokens,
+};
+
+use crate::{
+    Completion, Prompt, context::Context, handoffs, output, permissions, results, screening,
+    team::Member,
+};
+
+/// Twice the widest fan-out that is benchmarked. A reply with more calls is a model gone wrong.
+pub const MAX_CALLS_PER_STEP: usize = 2048;
+
+/// Who began the open step's model call.
+#[derive(Debug)]
+pub(crate) enum ModelCall {
+    /// Another claim may have. Whatever it streamed is void.
+    Inherited,
+    Own,
+}
+
+impl ModelCall {
+    /// Opens a step, or takes over the one that is open. Calling it again does nothing.
+    pub fn begin(&mut self, cx: &mut Context, agent: &LocalAgent) {
+        let model = own_model(agent).to_owned();
+        if cx.log().turn.step.is_none() {
+            let step = cx.log().turn.steps + 1;
+            let agent = cx.agent_name().to_owned();
+            cx.record(EntryKind::StepBegan(StepStart { step, agent, model }));
+        } else if let Self::Inherited = self {
+            let reason = "the process that was calling the model stopped".to_owned();
+            cx.record(EntryKind::Retried(ProviderRetry {
+                reason,
+                delay_ms: 0,
+                model,
+            }));
+        }
+        *self = Self::Own;
+    }
+}
+
+pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Prompt {
+    let tools = member
+        .tools
+        .values()
+        .filter(|tool| tool.is_available(&cx.scope));
+    let tools: Vec<_> = tools.cloned().collect();
+    let hosted_tools = agent
+        .hosted_tools
+        .iter()
+        .filter(|tool| permissions::may_use_hosted(cx, tool));
+
+    // What changes most often comes last, so that more of the prompt stays cached.
+    let of_handoff = handoffs::instructions(cx);
+    let of_output = output::instructions(cx);
+    let mut sections = vec![agent.instructions.as_str()];
+    sections.extend(of_handoff.as_deref());
+    sections.extend(tools.iter().filter_map(|tool| tool.instructions.as_deref()));
+    sections.extend(of_output.as_deref());
+    sections.extend(member.notes.iter().map(String::as_str));
+    sections.retain(|section| !section.is_empty());
+
+    let log = cx.log();
+    Prompt {
+        agent: member.agent.clone(),
+        system: sections.join("\n\n"),
+        items: log.view.items().to_vec(),
+        tools,
+        hosted_tools: hosted_tools.cloned().collect(),
+        conversation: cx.scope.spec.conversation.clone(),
+        generation: log.view.generation(),
+        streamed: !cx.policies().guard(Stage::Output),
+        may_be_masked: screening::output::may_mask_reply(cx),
+        max_output_tokens: agent.max_output_tokens,
+        output: output::schema(cx).cloned(),
+        step: log.turn.steps,
+        own_steps: log
+            .turn
+            .steps_by_agent
+            .get(cx.agent_name())
+            .map_or(0, |steps| steps - 1),
+    }
+}
+
+/// Logs the step's reply. One with too many calls is charged for, and fails the turn.
+pub(crate) fn take_reply(cx: &mut Context, completion: Completion) -> Result<(), Failure> {
+    let mut reply = charged_reply(cx, completion);
+    let calls = reply.calls.len();
+    if calls > MAX_CALLS_PER_STEP {
+        reply.calls.clear();
+        reply.provider_json.clear();
+    }
+    screening::output::withhold(cx, &mut reply);
+    cx.record_now(EntryKind::Replied(reply));
+    if calls > MAX_CALLS_PER_STEP {
+        return Err(Code::LimitExceeded.because(format!(
+            "the model asked for {calls} calls in one step; the limit is {MAX_CALLS_PER_STEP}"
+        )));
+    }
+    Ok(())
+}
+
+/// Gives a completion's calls our ids, and charges it to the run.
+pub(crate) fn charged_reply(cx: &mut Context, completion: Completion) -> Reply {
+    let numbered = completion.calls.into_iter().zip(cx.log().turn.calls + 1..);
+    let calls = numbered.map(|(call, number)| RequestedCall {
+        id: cx.scope.run.id.call(cx.scope.task, number),
+        provider_id: call.provider_id,
+        name: results::label(&call.name),
+        arguments: call.arguments,
+        provider_json: call.provider_json,
+        withheld: false,
+    });
+    let mut reply = Reply {
+        model: completion.model,
+        text: completion.text,
+        calls: calls.collect(),
+        finish_reason: completion.finish_reason,
+        usage: Some(Usage {
+            model_calls: 1,
+            ..completion.usage.unwrap_or(Usage::UNKNOWN)
+        }),
+        provider_json: completion.provider_json,
+        withheld: false,
+        unfinished: completion.unfinished,
+        cache_write_tokens: completion.cache_write_tokens,
+    };
+    charge(cx, &mut reply);
+    reply
+}
+
+/// Prices a reply and charges it. A provider that reports no usage must not escape the budget.
+pub(crate) fn charge(cx: &mut Context, reply: &mut Reply) {
+    let mut usage = reply.usage.unwrap_or(Usage::UNKNOWN);
+    let input = usage.input_tokens.unwrap_or_else(|| cx.log().view.tokens());
+    let output = usage
+        .output_tokens
+        .unwrap_or_else(|| estimate_tokens(reply.bytes()));
+    let cached = usage.cached_tokens.unwrap_or(0);
+
+    let mut models = cx.agent().into_iter().flat_map(|agent| &agent.models);
+    let price = models
+        .find(|model| model.id == reply.model)
+        .and_then(|model| model.price);
+    let cost = price.map(|price| price.cost(input, cached, reply.cache_write_tokens, output));
+    // An estimate is charged to the budget, but not reported as a cost.
+    usage.cost_usd = cost.filter(|_| usage.total_tokens().is_some());
+    reply.usage = Some(usage);
+    cx.outbox.charge(Spending {
+        model: reply.model.clone(),
+        usage,
+        tokens: input.saturating_add(output),
+        usd: cost.unwrap_or(0.0),
+    });
+}
+
+/// The `provider/model` that an agent tries first.
+pub(crate) fn own_model(agent: &LocalAgent) -> &str {
+    agent.models.first().map_or("", |model| &model.id)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::*;
+
+    #[test]
+    fn a_step_that_another_claim_began_is_announced_as_a_retry_once() {
+        let mut cx = context(json!({}));
+        let member = member(&cx);
+        let agent = member.agent.local().unwrap();
+        ModelCall::Inherited.begin(&mut cx, agent);
+        commit(&mut cx);
+
+        let mut after_crash = ModelCall::Inherited;
+        after_crash.begin(&mut cx, agent);
+        after_crash.begin(&mut cx, agent);
+        let entries = commit(&mut cx).entries;
+        assert!(matches!(&entries[..], [entry] if matches!(entry.kind, EntryKind::Retried(_))));
+    }
+
+    #[test]
+    fn a_reply_without_usage_is_charged_by_its_size_and_reported_as_unknown() {
+        let mut cx = context(json!({}));
+        let reply = charged_reply(
+            &mut cx,
+            Completion {
+                text: "x".repeat(400),
+                ..Completion::default()
+            },
+        );
+        assert_eq!(
+            reply.usage,
+            Some(Usage {
+                model_calls: 1,
+                ..Usage::UNKNOWN
+            })
+        );
+        assert_eq!(
+            commit(&mut cx).spending[0].tokens,
+            100 + cx.log().view.tokens()
+        );
+    }
+}

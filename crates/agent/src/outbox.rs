@@ -1,0 +1,350 @@
+//! The one owner of the next commit, of the effects that follow it, and of what is in flight.
+//!
+//! What is in flight is known only here, in memory. So recovery needs no code of its own: after a
+//! replay nothing is in flight, and each call is taken up from the phase that the log gives it.
+
+use std::{collections::HashMap, mem};
+
+use retinue_model::{
+    Activity, ApprovalId, Ask, CallId, Claim, Commit, Entry, EntryKind, Failure, Millis, Next,
+    Outcome, Spawn, Spending, Wait, WakeOn,
+};
+
+use crate::{Consult, Discovery, Effect, Flush, Plan, Prompt, RemoteCall, ToolCall};
+
+#[derive(Debug)]
+pub(crate) struct Outbox {
+    draft: Commit,
+    /// Whether the draft holds anything that would be lost, or that an effect depends on.
+    must_commit: bool,
+    /// How many records the conversation has, counting every commit handed out.
+    length: u32,
+    read_signal: u32,
+    effects: Vec<Effect>,
+    /// What the current poll has found to wait for.
+    wait: Wait<CallId>,
+    request: Option<Request>,
+    calls: HashMap<CallId, CallState>,
+    consults: HashMap<String, AnswerPlace>,
+    is_draining: bool,
+}
+
+/// A request that the whole turn waits for. There is one at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Request {
+    Model,
+    Discovery,
+    /// One that a remote agent acts on.
+    Remote,
+    /// A wait for a remote agent's work, which any process can take up.
+    RemoteWait,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CallState {
+    /// Waiting for a place, or for its server to start. Nothing has been sent.
+    Reserving,
+    Running,
+}
+
+/// Where the answer to a consultation is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AnswerPlace {
+    Log,
+    /// With the withheld text, since it may quote what a guardrail masks.
+    Withheld,
+}
+
+/// The next commit.
+impl Outbox {
+    pub fn new(claim: Claim, length: u32) -> Self {
+        Self {
+            draft: Commit::empty(claim),
+            must_commit: false,
+            length,
+            read_signal: 0,
+            effects: Vec::new(),
+            wait: Wait::default(),
+            request: None,
+            calls: HashMap::new(),
+            consults: HashMap::new(),
+            is_draining: false,
+        }
+    }
+
+    pub fn append(&mut self, entry: Entry) {
+        self.draft.entries.push(entry);
+    }
+
+    pub fn require_commit(&mut self) {
+        self.must_commit = true;
+    }
+
+    pub fn has_entries(&self) -> bool {
+        !self.draft.entries.is_empty()
+    }
+
+    pub fn has_reply(&self) -> bool {
+        self.draft
+            .entries
+            .iter()
+            .any(|entry| matches!(entry.kind, EntryKind::Replied(_)))
+    }
+
+    /// How many records the conversation has, without the next commit's.
+    pub fn length(&self) -> u32 {
+        self.length
+    }
+
+    /// Returns false if the signal was read before.
+    pub fn acknowledge(&mut self, signal: u32) -> bool {
+        let is_new = signal > self.read_signal;
+        self.read_signal = self.read_signal.max(signal);
+        is_new
+    }
+
+    pub fn spawn(&mut self, spawn: Spawn) {
+        self.draft.spawns.push(spawn);
+        self.must_commit = true;
+    }
+
+    pub fn cancel_child(&mut self, started_by: CallId) {
+        self.draft.cancels.push(started_by);
+        self.must_commit = true;
+    }
+
+    pub fn ask_for_child_reports(&mut self) {
+        self.draft.report_children = true;
+        self.must_commit = true;
+    }
+
+    pub fn ask(&mut self, ask: Ask) {
+        self.draft.asks.push(ask);
+        self.must_commit = true;
+    }
+
+    pub fn withdraw(&mut self, approval: ApprovalId) {
+        self.draft.withdrawals.push(approval);
+    }
+
+    pub fn charge(&mut self, spending: Spending) {
+        self.draft.spending.push(spending);
+    }
+
+    pub fn fail_run(&mut self, failure: Failure) {
+        self.draft.fail_run = Some(failure);
+    }
+
+    pub fn end_task(&mut self, outcome: Outcome) {
+        self.draft.next = Next::End(Box::new(outcome));
+    }
+
+    /// If the task parks after this poll, the end of this child wakes it.
+    pub fn wait_for_child(&mut self, started_by: CallId) {
+        self.wait.children.push(started_by);
+    }
+
+    pub fn wake_on_any_child(&mut self) {
+        self.wait.wake_on = WakeOn::Any;
+    }
+
+    pub fn wake_at(&mut self, at: Millis) {
+        self.wait.wake_at = Some(self.wait.wake_at.map_or(at, |earlier| earlier.min(at)));
+    }
+
+    /// Ends a poll. With nothing in flight, the task gives up its claim.
+    pub fn take_plan(&mut self, flush: Flush) -> Plan {
+        let wait = mem::take(&mut self.wait);
+        let wake_at = wait.wake_at;
+        if !matches!(self.draft.next, Next::End(_)) {
+            self.draft.next = match self.activity() {
+                Some(activity) => Next::Continue(activity),
+                None if self.is_draining => Next::Release,
+                None => Next::Park(wait),
+            };
+        }
+        let is_due = self.must_commit
+            || self.draft.gives_up_claim()
+            || (flush == Flush::Now && self.has_entries());
+        let commit = is_due.then(|| self.take_commit());
+        Plan {
+            commit,
+            effects: mem::take(&mut self.effects),
+            wake_at,
+        }
+    }
+
+    fn take_commit(&mut self) -> Commit {
+        self.must_commit = false;
+        self.length += u32::from(self.has_entries());
+        let next_draft = Commit::empty(self.draft.claim.clone());
+        Commit {
+            read_signal: self.read_signal,
+            ..mem::replace(&mut self.draft, next_draft)
+        }
+    }
+
+    fn activity(&self) -> Option<Activity> {
+        let is_working = self.request.is_some()
+            || !self.consults.is_empty()
+            || self
+                .calls
+                .values()
+                .any(|state| *state == CallState::Running);
+        if is_working {
+            Some(Activity::Working)
+        } else if !self.calls.is_empty() {
+            Some(Activity::Queueing)
+        } else {
+            self.draft.report_children.then_some(Activity::Working)
+        }
+    }
+}
+
+/// Effects. Each `finish_` method says whether its result is still wanted.
+impl Outbox {
+    pub fn ask_model(&mut self, prompt: Prompt) {
+        self.start_request(Request::Model, Effect::AskModel(prompt));
+    }
+
+    pub fn discover(&mut self, discovery: Discovery) {
+        self.start_request(Request::Discovery, Effect::Discover(discovery));
+    }
+
+    pub fn call_remote(&mut self, call: RemoteCall) {
+        let effect = Effect::CallRemote(call);
+        let request = if effect.is_droppable() {
+            Request::RemoteWait
+        } else {
+            Request::Remote
+        };
+        self.start_request(request, effect);
+    }
+
+    fn start_request(&mut self, request: Request, effect: Effect) {
+        debug_assert_eq!(self.request, None, "one request at a time");
+        self.request = Some(request);
+        self.effects.push(effect);
+    }
+
+    pub fn has_request(&self) -> bool {
+        self.request.is_some()
+    }
+
+    pub fn finish_request(&mut self, request: Request) -> bool {
+        self.request
+            .take_if(|current| *current == request)
+            .is_some()
+    }
+
+    pub fn finish_remote_request(&mut self) -> bool {
+        self.finish_request(Request::Remote) || self.finish_request(Request::RemoteWait)
+    }
+
+    pub fn reserve(&mut self, call: ToolCall) {
+        self.start_call(call.id.clone(), CallState::Reserving, Effect::Reserve(call));
+    }
+
+    pub fn call_tool(&mut self, call: ToolCall) {
+        self.start_call(call.id.clone(), CallState::Running, Effect::CallTool(call));
+    }
+
+    /// Only an accepted commit shows that the claim, and so the approval, still stands.
+    fn start_call(&mut self, id: CallId, state: CallState, effect: Effect) {
+        let earlier = self.calls.insert(id, state);
+        debug_assert_eq!(earlier, None, "a call is in flight once");
+        self.must_commit = true;
+        self.effects.push(effect);
+    }
+
+    pub fn has_call(&self, id: &CallId) -> bool {
+        self.calls.contains_key(id)
+    }
+
+    pub fn finish_call(&mut self, id: &CallId, state: CallState) -> bool {
+        self.calls.get(id) == Some(&state) && self.calls.remove(id).is_some()
+    }
+
+    pub fn forget_call(&mut self, id: &CallId) {
+        self.calls.remove(id);
+    }
+
+    pub fn consult(&mut self, consult: Consult, place: AnswerPlace) {
+        // Whatever an extension is told of has happened, and a crash will not undo it.
+        self.must_commit |= self.has_entries();
+        self.consults.insert(consult.key.clone(), place);
+        self.effects.push(Effect::Consult(Box::new(consult)));
+    }
+
+    pub fn has_consult(&self, key: &str) -> bool {
+        self.consults.contains_key(key)
+    }
+
+    pub fn finish_consult(&mut self, key: &str) -> Option<AnswerPlace> {
+        self.consults.remove(key)
+    }
+
+    /// The turn is over, so nothing starts and no result is wanted.
+    pub fn abandon_effects(&mut self) {
+        self.effects.clear();
+        self.request = None;
+        self.calls.clear();
+        self.consults.clear();
+        self.wait = Wait::default();
+    }
+
+    /// The process is leaving, and has dropped every effect that another can simply repeat.
+    pub fn drain(&mut self) {
+        self.is_draining = true;
+        self.request.take_if(|request| *request != Request::Remote);
+        self.calls.retain(|_, state| *state == CallState::Running);
+    }
+
+    /// Nothing new may start while this holds.
+    pub fn is_draining(&self) -> bool {
+        self.is_draining
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::*;
+
+    fn next_after(outbox: &mut Outbox) -> Option<Next> {
+        outbox
+            .take_plan(Flush::Later)
+            .commit
+            .map(|commit| commit.next)
+    }
+
+    #[test]
+    fn a_task_parks_once_nothing_is_in_flight() {
+        let call = tool_call("read");
+        let id = call.id.clone();
+        let mut outbox = Outbox::new(claim(), 0);
+        outbox.call_tool(call);
+        assert_eq!(
+            next_after(&mut outbox),
+            Some(Next::Continue(Activity::Working))
+        );
+        assert_eq!(next_after(&mut outbox), None);
+
+        assert!(outbox.finish_call(&id, CallState::Running));
+        assert!(!outbox.finish_call(&id, CallState::Running));
+        assert_eq!(next_after(&mut outbox), Some(Next::Park(Wait::default())));
+    }
+
+    #[test]
+    fn draining_gives_up_a_wait_for_a_place() {
+        let mut outbox = Outbox::new(claim(), 0);
+        outbox.reserve(tool_call("write"));
+        assert_eq!(
+            next_after(&mut outbox),
+            Some(Next::Continue(Activity::Queueing))
+        );
+
+        outbox.drain();
+        assert_eq!(next_after(&mut outbox), Some(Next::Release));
+    }
+}

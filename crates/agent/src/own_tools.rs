@@ -1,0 +1,94 @@
+//! Sending the calls that a tool outside the loop carries out.
+
+use std::{collections::HashMap, sync::Arc, task::Poll};
+
+use retinue_config::Tool;
+use retinue_model::{CallId, CallResult, EntryKind, Failure};
+
+use crate::{ToolCall, arguments::CheckedCall, context::Context, outbox::CallState};
+
+/// A call waits for its place before it is recorded as sent. So a process that loses its task
+/// meanwhile leaves no doubt about the call, and the next one simply makes it.
+#[derive(Debug, Default)]
+pub(crate) struct OwnTools {
+    /// How the waits ended that have ended since the last poll.
+    reserved: HashMap<CallId, Result<(), Failure>>,
+}
+
+impl OwnTools {
+    /// Ready only if the call fails before it is sent.
+    pub fn send(
+        &mut self,
+        cx: &mut Context,
+        checked: &CheckedCall<'_>,
+        tool: &Arc<Tool>,
+    ) -> Poll<CallResult> {
+        if cx.outbox.is_draining() {
+            return Poll::Pending;
+        }
+        let call = ToolCall {
+            id: checked.call.id.clone(),
+            name: checked.tool.name.clone(),
+            tool: tool.clone(),
+            sandboxed: cx.policies().require_sandbox(),
+            arguments: checked.arguments.json.clone(),
+        };
+        if tool.action.needs_reservation() {
+            match self.reserved.remove(&call.id) {
+                Some(Ok(())) => {}
+                Some(Err(failure)) => {
+                    cx.outbox.require_commit();
+                    return Poll::Ready(call.result(Err(failure)));
+                }
+                None => {
+                    cx.outbox.reserve(call);
+                    return Poll::Pending;
+                }
+            }
+        }
+        if !tool.repeatable {
+            cx.record(EntryKind::CallSent(call.id.clone()));
+        }
+        cx.outbox.call_tool(call);
+        Poll::Pending
+    }
+
+    pub fn take_reservation(&mut self, cx: &mut Context, id: CallId, outcome: Result<(), Failure>) {
+        if cx.outbox.finish_call(&id, CallState::Reserving) {
+            self.reserved.insert(id, outcome);
+        }
+    }
+
+    /// A reservation lasts for one poll, so that one which is no longer needed blocks no other
+    /// call.
+    pub fn end_poll(&mut self) {
+        self.reserved.clear();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{conversation::Phase, testing::*};
+
+    #[test]
+    fn a_call_counts_as_sent_only_once_it_has_its_place() {
+        let mut cx = context(json!({ "tools": ["write"] }));
+        let id = reply_with(&mut cx, &[("write", json!({}))]).remove(0);
+        let mut tools = OwnTools::default();
+        let send = |tools: &mut OwnTools, cx: &mut Context| {
+            with_checked(cx, &id, |cx, checked| {
+                tools.send(cx, checked, checked.tool.definition().unwrap())
+            })
+        };
+
+        assert!(send(&mut tools, &mut cx).is_pending());
+        assert_ne!(cx.log().phase(&id), Some(&Phase::Sent));
+
+        tools.take_reservation(&mut cx, id.clone(), Ok(()));
+        assert!(send(&mut tools, &mut cx).is_pending());
+        assert_eq!(cx.log().phase(&id), Some(&Phase::Sent));
+    }
+}

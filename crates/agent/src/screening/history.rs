@@ -1,0 +1,232 @@
+//! Input guardrails, on what came into the conversation while other agents had it.
+
+use std::{
+    sync::Arc,
+    task::{Poll, ready},
+};
+
+use retinue_config::{Agent, Stage};
+use retinue_model::{EntryKind, HistoryScreened, Replacement};
+
+use crate::{
+    Item,
+    consult::Key,
+    context::Context,
+    conversation::ItemText,
+    guardrails::{REMOVED, Subject, parsed, text_of},
+    progress::{Progress, done, halt},
+};
+
+/// How many items one entry covers. It bounds the requests that an extension gets at once.
+const ITEMS_AT_ONCE: usize = 16;
+
+const HISTORY: &str = "history";
+
+/// The two sorts of text in a conversation. Each has a guard of its own.
+#[derive(Clone, Copy, PartialEq)]
+enum Sort {
+    /// What people and sub-agents said. It is screened once, whoever reads it.
+    Addressed,
+    /// An agent's own replies, calls and tool results. They are input only to another agent.
+    Overheard,
+}
+
+/// An agent whose input guardrails are not in force yet for one sort of text.
+struct Newcomer {
+    agent: Arc<Agent>,
+    sort: Sort,
+    guard: String,
+    /// How many items they cover; `None` if they have never seen the conversation.
+    covered: Option<usize>,
+}
+
+/// The user's latest message must have been screened.
+pub(crate) fn screen_history(cx: &mut Context) -> Progress<()> {
+    loop {
+        let newcomers = newcomers(cx);
+        let Some(first) = newcomers
+            .iter()
+            .map(|newcomer| newcomer.covered.unwrap_or(0))
+            .min()
+        else {
+            return done(());
+        };
+        let end = cx.log().view.items().len().min(first + ITEMS_AT_ONCE);
+        let transfer_arguments_json = ready!(screen_earlier_transfer(cx, &newcomers))?;
+
+        let mut replacements = Vec::new();
+        let mut is_waiting = false;
+        for index in first..end {
+            match screen_item(cx, index, &newcomers)? {
+                Poll::Ready(found) => replacements.extend(found),
+                Poll::Pending => is_waiting = true,
+            }
+        }
+        if is_waiting {
+            return Poll::Pending;
+        }
+        cx.record(EntryKind::HistoryScreened(HistoryScreened {
+            guards: newcomers
+                .into_iter()
+                .map(|newcomer| newcomer.guard)
+                .collect(),
+            items: end as u32,
+            replacements,
+            transfer_arguments_json,
+        }));
+        cx.withheld.forget_rulings_under(HISTORY);
+    }
+}
+
+fn newcomers(cx: &Context) -> Vec<Newcomer> {
+    let coverage = cx.log().view.coverage();
+    let mut newcomers = Vec::new();
+    for agent in cx.policies().agents() {
+        let Some(local) = agent
+            .local()
+            .filter(|local| local.policy.guards(Stage::Input))
+        else {
+            continue;
+        };
+        let addressed = format!("{}@{}", agent.name, local.policy.input_fingerprint);
+        let overheard = format!("{addressed}>{}", cx.agent_name());
+        for (sort, guard) in [(Sort::Addressed, addressed), (Sort::Overheard, overheard)] {
+            if !coverage.is_in_force(&guard) {
+                let covered = coverage.items(&guard);
+                newcomers.push(Newcomer {
+                    agent: agent.clone(),
+                    sort,
+                    guard,
+                    covered,
+                });
+            }
+        }
+    }
+    newcomers
+}
+
+fn sort_of(cx: &Context, text: ItemText<'_>, author: Option<&str>) -> Sort {
+    let relays_words = |tool: &str| {
+        let member = author.and_then(|author| cx.scope.team.member(author));
+        member
+            .and_then(|member| member.tools.get(tool))
+            .is_some_and(|tool| tool.relays_words())
+    };
+    match text {
+        ItemText::Message(_) | ItemText::Note(_) => Sort::Addressed,
+        ItemText::Result { tool, .. } if relays_words(tool) => Sort::Addressed,
+        ItemText::Result { .. } | ItemText::Reply(_) | ItemText::Arguments(_) => Sort::Overheard,
+    }
+}
+
+fn screen_item(
+    cx: &mut Context,
+    index: usize,
+    newcomers: &[Newcomer],
+) -> Progress<Vec<Replacement>> {
+    let log = cx.log();
+    let item = log.view.items()[index].clone();
+    let is_this_turns = matches!(&*item, Item::User(message) if message.text() == log.turn.input);
+    if is_this_turns && log.view.last_user_message() == Some(index) {
+        return done(Vec::new());
+    }
+    let author = match &*item {
+        Item::Step { author, .. } => author.as_deref(),
+        Item::User(_) | Item::Note(_) => None,
+    };
+    let mut replacements = Vec::new();
+    for (number, text) in item.texts().into_iter().enumerate() {
+        let sort = sort_of(cx, text, author);
+        let is_due = |newcomer: &&Newcomer| {
+            let is_own =
+                author.is_some_and(|name| name == newcomer.agent.name || name == cx.agent_name());
+            let is_covered = newcomer.covered.is_some_and(|covered| covered > index);
+            newcomer.sort == sort && !is_covered && !(sort == Sort::Overheard && is_own)
+        };
+        let agents = agents_of(newcomers.iter().filter(is_due));
+        let key = history_key(cx).part(index).part(number);
+        if let Some(replacement) = ready!(screen_text(cx, &agents, key, text))? {
+            replacements.push(Replacement {
+                item: index as u32,
+                part: number as u32,
+                ..replacement
+            });
+        }
+    }
+    done(replacements)
+}
+
+/// A transfer is screened when it is made. Its arguments stay in the system prompt of later turns,
+/// whose guardrails may be others.
+fn screen_earlier_transfer(cx: &mut Context, newcomers: &[Newcomer]) -> Progress<Option<String>> {
+    let handoffs = &cx.log().handoffs;
+    let earlier = handoffs
+        .in_force()
+        .filter(|_| handoffs.count_in_turn() == 0);
+    let Some(arguments) = earlier.and_then(|earlier| earlier.arguments_json.clone()) else {
+        return done(None);
+    };
+    let is_unaware =
+        |newcomer: &&Newcomer| newcomer.sort == Sort::Addressed && newcomer.covered.is_none();
+    let agents = agents_of(newcomers.iter().filter(is_unaware));
+    let key = history_key(cx).part("transfer");
+    let replacement = ready!(screen_text(
+        cx,
+        &agents,
+        key,
+        ItemText::Arguments(&arguments)
+    ))?;
+    done(replacement.map(|replacement| replacement.text))
+}
+
+fn agents_of<'a>(newcomers: impl Iterator<Item = &'a Newcomer>) -> Vec<Arc<Agent>> {
+    newcomers.map(|newcomer| newcomer.agent.clone()).collect()
+}
+
+fn history_key(cx: &Context) -> Key {
+    let log = cx.log();
+    Key::of_turn(HISTORY)
+        .part(log.handoffs.count_in_turn())
+        .part(log.view.generation())
+}
+
+/// What is blocked leaves the view, and the turn goes on; otherwise every later turn would end too.
+/// An extension that is away must not cost the conversation its past, so that does end the turn.
+fn screen_text(
+    cx: &mut Context,
+    agents: &[Arc<Agent>],
+    key: Key,
+    text: ItemText<'_>,
+) -> Progress<Option<Replacement>> {
+    let (written, stand_in) = match text {
+        _ if agents.is_empty() => return done(None),
+        ItemText::Arguments(json) => (parsed(json), super::arguments::NO_ARGUMENTS),
+        ItemText::Message(text)
+        | ItemText::Note(text)
+        | ItemText::Reply(text)
+        | ItemText::Result { text, .. } => (text.into(), REMOVED),
+    };
+    if written == "" || written == parsed(stand_in) {
+        return done(None);
+    }
+    let mut subject = Subject::new(Stage::Input, key, written.clone());
+    if !matches!(text, ItemText::Message(_)) {
+        subject = subject.of_any_length();
+    }
+    match ready!(subject.screen_by(cx, agents)) {
+        Ok(passed) if passed == written => done(None),
+        Ok(masked) => done(Some(Replacement {
+            text: text_of(masked),
+            ..Replacement::default()
+        })),
+        Err(block) if block.is_outage => halt(block),
+        Err(_) => {
+            let text = stand_in.to_owned();
+            done(Some(Replacement {
+                text,
+                blocked: true,
+                ..Replacement::default()
+            }))
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! A turn that runs here, as steps: one model call, then the calls that it asked for.
+
+use std::{
+    sync::Arc,
+    task::{Poll, ready},
+};
+
+use retinue_config::{LocalAgent, Tool};
+use retinue_model::{CallId, CallResult, Conclusion, Failure, FinishReason};
+
+use crate::{
+    Completion,
+    calls::{self, Calls},
+    compaction::Compaction,
+    consult::Key,
+    context::Context,
+    handoffs,
+    hooks::{self, Purpose},
+    model_call::{self, ModelCall},
+    outbox::{CallState, Request},
+    output,
+    own_tools::OwnTools,
+    progress::{Progress, done, halt},
+    screening, steps,
+    tasks::Tasks,
+    team::Member,
+    toolbox::Toolbox,
+};
+
+#[derive(Debug)]
+pub(crate) struct LocalTurn {
+    model_call: ModelCall,
+    compaction: Compaction,
+    toolbox: Toolbox,
+    own_tools: OwnTools,
+}
+
+impl LocalTurn {
+    pub fn new() -> Self {
+        Self {
+            model_call: ModelCall::Inherited,
+            compaction: Compaction::Idle,
+            toolbox: Toolbox::default(),
+            own_tools: OwnTools::default(),
+        }
+    }
+
+    /// Ready when a step has ended and the turn goes on.
+    pub fn advance(&mut self, cx: &mut Context, tasks: &mut Tasks) -> Progress<()> {
+        let progress = self.advance_step(cx, tasks);
+        self.own_tools.end_poll();
+        progress
+    }
+
+    fn advance_step(&mut self, cx: &mut Context, tasks: &mut Tasks) -> Progress<()> {
+        if cx.outbox.has_request() {
+            return Poll::Pending;
+        }
+        let base = super::current_member(cx)?;
+        let agent = base
+            .agent
+            .local()
+            .ok_or_else(|| super::changed_placement(&base))?;
+        ready!(handoffs::announce(cx))?;
+        ready!(screening::input::screen_message(cx))?;
+        ready!(screening::history::screen_history(cx))?;
+        match cx.log().reply() {
+            None => self.ask_model(cx, &base, agent),
+            Some(_) => self.act_on_reply(cx, tasks, &base, agent),
+        }
+    }
+
+    fn ask_model(
+        &mut self,
+        cx: &mut Context,
+        base: &Arc<Member>,
+        agent: &LocalAgent,
+    ) -> Progress<()> {
+        if cx.outbox.is_draining() {
+            return Poll::Pending;
+        }
+        if cx.log().turn.step.is_none() && steps::are_used_up(cx) {
+            return halt(Conclusion::because(FinishReason::MaxSteps));
+        }
+        let member = ready!(self.toolbox.equip(cx, base, agent))?;
+        self.model_call.begin(cx, agent);
+        ready!(self.compaction.fit(cx, &member, agent))?;
+        ready!(hooks::before_model(
+            cx,
+            model_call::own_model(agent),
+            Purpose::Reply
+        ))?;
+        cx.outbox.ask_model(model_call::prompt(cx, &member, agent));
+        Poll::Pending
+    }
+
+    fn act_on_reply(
+        &mut self,
+        cx: &mut Context,
+        tasks: &mut Tasks,
+        base: &Arc<Member>,
+        agent: &LocalAgent,
+    ) -> Progress<()> {
+        ready!(hooks::after_model(
+            cx,
+            &Key::of_step(cx.log().turn.steps),
+            |cx| { hooks::describe_reply(cx, &screening::output::as_written(cx)) }
+        ))?;
+        ready!(screening::output::screen_reply(cx))?;
+        let member = ready!(self.toolbox.equip(cx, base, agent))?;
+
+        let answer = cx
+            .log()
+            .reply()
+            .filter(|reply| reply.calls.is_empty() && !reply.unfinished);
+        let answered_with = answer.map(|reply| reply.finish_reason);
+        ready!(Calls::new(&member, tasks, &mut self.own_tools).advance(cx))?;
+        match answered_with.and_then(|reason| output::take_answer(cx, reason)) {
+            Some(conclusion) => halt(conclusion),
+            None => done(()),
+        }
+    }
+
+    /// An error fails the turn.
+    pub fn take_completion(
+        &mut self,
+        cx: &mut Context,
+        outcome: Result<Completion, Failure>,
+    ) -> Result<(), Failure> {
+        if !cx.outbox.finish_request(Request::Model) {
+            return Ok(());
+        }
+        let member = super::current_member(cx)?;
+        let agent = member
+            .agent
+            .local()
+            .ok_or_else(|| super::changed_placement(&member))?;
+        match self.compaction.intercept(cx, agent, outcome)? {
+            Some(completion) => model_call::take_reply(cx, completion),
+            None => Ok(()),
+        }
+    }
+
+    pub fn take_discovered(&mut self, cx: &mut Context, found: Result<Vec<Arc<Tool>>, Failure>) {
+        self.toolbox.take_discovered(cx, found);
+    }
+
+    pub fn take_reservation(&mut self, cx: &mut Context, id: CallId, outcome: Result<(), Failure>) {
+        self.own_tools.take_reservation(cx, id, outcome);
+    }
+
+    pub fn take_result(&mut self, cx: &mut Context, result: CallResult) {
+        if cx.outbox.finish_call(&result.call_id, CallState::Running) {
+            calls::record_result(cx, self.toolbox.equipped(cx).as_deref(), result);
+        }
+    }
+
+    pub fn take_late_result(&mut self, cx: &mut Context, result: CallResult) {
+        calls::record_late_result(cx, self.toolbox.equipped(cx).as_deref(), result);
+    }
+}

@@ -1,0 +1,107 @@
+//! What effects act on: providers, tools, extensions and remote agents.
+
+use std::sync::Arc;
+
+use retinue_agent::{Completion, Consult, Discovery, Prompt, RemoteCall, RemoteReply, ToolCall};
+use retinue_config::{Config, Tool};
+use retinue_mesh::Store;
+use retinue_model::{CallResult, Failure, Ruling};
+use retinue_models::{Listener, Models};
+use retinue_tools::{CallContext, Reservation, Tools, remote};
+
+/// One method for each kind of [`retinue_agent::Effect`]. Each must take a permit from the
+/// context's lease before it sends anything, and dropping its future must stop it.
+#[tonic::async_trait]
+pub trait World: Send + Sync {
+    /// Asks the agent's model, with its retries and fallbacks.
+    async fn ask_model(
+        &self,
+        prompt: &Prompt,
+        context: &CallContext,
+        listener: &dyn Listener,
+    ) -> Result<Completion, Failure>;
+
+    /// Waits for what a call needs before it can be sent.
+    async fn reserve(&self, call: &ToolCall, context: &CallContext)
+    -> Result<Reservation, Failure>;
+
+    /// Calls a tool.
+    async fn call_tool(
+        &self,
+        call: &ToolCall,
+        reservation: Reservation,
+        context: &CallContext,
+    ) -> CallResult;
+
+    /// Sends one request to a remote agent.
+    async fn call_remote(&self, call: &RemoteCall, context: &CallContext) -> RemoteReply;
+
+    /// Asks an extension or the memory.
+    async fn consult(&self, consult: &Consult, context: &CallContext) -> Ruling;
+
+    /// Asks sources which tools they have.
+    async fn discover(
+        &self,
+        discovery: &Discovery,
+        context: &CallContext,
+    ) -> Result<Vec<Arc<Tool>>, Failure>;
+}
+
+pub(crate) struct RealWorld {
+    models: Models,
+    tools: Tools,
+}
+
+impl RealWorld {
+    pub fn new(config: &Config, store: Store, max_commands: usize) -> Self {
+        Self {
+            models: Models::new(config),
+            tools: Tools::new(config, store, max_commands),
+        }
+    }
+}
+
+#[tonic::async_trait]
+impl World for RealWorld {
+    async fn ask_model(
+        &self,
+        prompt: &Prompt,
+        context: &CallContext,
+        listener: &dyn Listener,
+    ) -> Result<Completion, Failure> {
+        self.models.complete(prompt, &context.lease, listener).await
+    }
+
+    async fn reserve(
+        &self,
+        call: &ToolCall,
+        context: &CallContext,
+    ) -> Result<Reservation, Failure> {
+        self.tools.reserve(call, context).await
+    }
+
+    async fn call_tool(
+        &self,
+        call: &ToolCall,
+        reservation: Reservation,
+        context: &CallContext,
+    ) -> CallResult {
+        self.tools.call(call, reservation, context).await
+    }
+
+    async fn call_remote(&self, call: &RemoteCall, context: &CallContext) -> RemoteReply {
+        remote::call(call, context).await
+    }
+
+    async fn consult(&self, consult: &Consult, context: &CallContext) -> Ruling {
+        self.tools.consult(consult, context).await
+    }
+
+    async fn discover(
+        &self,
+        discovery: &Discovery,
+        context: &CallContext,
+    ) -> Result<Vec<Arc<Tool>>, Failure> {
+        self.tools.discover(discovery, context).await
+    }
+}
