@@ -3,7 +3,7 @@
 #   docker build -f deploy/Dockerfile -t retinue:0.1.0 .
 #
 # The runtime image needs libgcc, and a glibc no older than the builder's.
-ARG BUILDER_IMAGE=rust:1.95-bookworm
+ARG BUILDER_IMAGE=rust:1.100-bookworm
 ARG RUNTIME_IMAGE=gcr.io/distroless/cc-debian12:nonroot
 
 FROM ${BUILDER_IMAGE} AS builder
