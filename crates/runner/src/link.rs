@@ -153,7 +153,8 @@ impl Link {
         state.upstream = Some(upstream);
         state.connections += 1;
         state.vouched_at = Some(Instant::now());
-        state.send(UNPAIRED, Request::Offer(runner.offer().into()));
+        // Nothing waits for the reply, but without an id it would pass for news of a claim.
+        drop(state.send_for_reply(Request::Offer(runner.offer().into())));
         drop(state);
         self.reconnected.notify_waiters();
     }
