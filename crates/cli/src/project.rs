@@ -11,16 +11,16 @@ use crate::{
     terminal,
 };
 
-const SCHEMA: &str = include_str!("../template/retinue.schema.json");
-
-const FILES: [(&str, &str); 3] = [
-    ("retinue.yaml", include_str!("../template/retinue.yaml")),
-    ("script.yaml", include_str!("../template/script.yaml")),
-    ("retinue.schema.json", SCHEMA),
-];
-
 pub fn init(folder: &Path, json: bool) -> anyhow::Result<ExitCode> {
-    let paths = FILES.map(|(name, _)| folder.join(name));
+    let files = [
+        ("retinue.yaml", include_str!("../template/retinue.yaml")),
+        ("script.yaml", include_str!("../template/script.yaml")),
+        (
+            "retinue.schema.json",
+            &format!("{:#}\n", retinue_config::json_schema()),
+        ),
+    ];
+    let paths = files.map(|(name, _)| folder.join(name));
     for path in &paths {
         ensure!(
             !path.exists(),
@@ -29,7 +29,7 @@ pub fn init(folder: &Path, json: bool) -> anyhow::Result<ExitCode> {
         );
     }
     let written = fs::create_dir_all(folder).and_then(|()| {
-        FILES
+        files
             .iter()
             .try_for_each(|(name, text)| fs::write(folder.join(name), text))
     });
@@ -42,7 +42,7 @@ pub fn init(folder: &Path, json: bool) -> anyhow::Result<ExitCode> {
         } else {
             format!("in {}", folder.display())
         };
-        let names = FILES.map(|(name, _)| name).join(", ");
+        let names = files.map(|(name, _)| name).join(", ");
         terminal::print(&format!(
             "Wrote {names}. Try this {place}:\n\n  retinue run lead \"Should we try it?\""
         ))?;
@@ -63,10 +63,8 @@ pub fn check(source: &Source, json: bool) -> anyhow::Result<ExitCode> {
         }
         loaded => loaded?,
     };
-    let (agents, tools) = (
-        config.agents.keys().collect::<Vec<_>>(),
-        config.tools.keys().collect::<Vec<_>>(),
-    );
+    let agents: Vec<_> = config.agents.keys().collect();
+    let tools: Vec<_> = config.tools.keys().collect();
     let entries = config.entries();
     if json {
         terminal::print_value(
@@ -95,7 +93,7 @@ pub fn check(source: &Source, json: bool) -> anyhow::Result<ExitCode> {
 }
 
 pub fn schema() -> anyhow::Result<ExitCode> {
-    terminal::print(SCHEMA.trim_end())?;
+    terminal::print(&format!("{:#}", retinue_config::json_schema()))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -4,10 +4,7 @@ use std::path::Path;
 
 use url::{Host, Url};
 
-use crate::{
-    Secret,
-    reader::{Fields, Item},
-};
+use crate::{Secret, fields::Fields, reader::Item};
 
 #[derive(Clone, Debug, Default)]
 pub struct Auth {
@@ -49,7 +46,7 @@ pub struct ApiKey {
     pub tenant: String,
     pub roles: Vec<String>,
     pub scopes: Vec<Scope>,
-    /// The only agents that it may start; `None` is no limit.
+    /// The only agents that may be started; `None` is no limit.
     pub agents: Option<Vec<String>>,
 }
 
@@ -87,14 +84,30 @@ impl Auth {
         let mut fields = item.fields();
         let key = |(name, item): &(&str, Item<'_>)| ApiKey::read(name, item, folder);
         Self {
-            api_keys: fields.named("api_keys").iter().filter_map(key).collect(),
+            api_keys: fields
+                .safety_key("api_keys", "API keys, by name")
+                .named()
+                .iter()
+                .filter_map(key)
+                .collect(),
             issuers: fields
-                .named("oidc")
+                .safety_key("oidc", "Issuers whose tokens are accepted, by name")
+                .named()
                 .iter()
                 .filter_map(|(name, item)| Issuer::read(name, item))
                 .collect(),
-            metrics_token: Secret::named(&mut fields, "metrics_token", folder),
-            mesh_token: Secret::named(&mut fields, "mesh_token", folder),
+            metrics_token: Secret::named(
+                &mut fields,
+                "metrics_token",
+                "the token for /metrics and /demand",
+                folder,
+            ),
+            mesh_token: Secret::named(
+                &mut fields,
+                "mesh_token",
+                "the token between services",
+                folder,
+            ),
         }
     }
 }
@@ -102,22 +115,31 @@ impl Auth {
 impl ApiKey {
     fn read(key_name: &str, item: &Item<'_>, folder: &Path) -> Option<Self> {
         let mut fields = item.fields();
-        let name = |item: &Item<'_>| item.text().inspect(|name| item.check_name(name));
         let scope = |item: &Item<'_>| item.choice(&Scope::ALL.map(|scope| (scope.word(), scope)));
+        let about = "Who its caller is; by default the key's name. \
+            Keys of one tenant and principal share their data.";
+        let principal = fields.safety_key("principal", about).read(Item::name);
+        let tenant = fields
+            .safety_key("tenant", "The tenant that it belongs to")
+            .read_or(Auth::DEFAULT_TENANT.to_owned(), Item::name);
+        let roles = fields
+            .key("roles", "Matched against a tool's `approval_roles`")
+            .list();
+        let scopes = fields.safety_key(
+            "scopes",
+            "What it may do; `run` by default. No scope implies another.",
+        );
         Some(Self {
             name: key_name.to_owned(),
-            principal: fields
-                .read("principal", name)
-                .unwrap_or_else(|| key_name.to_owned()),
+            principal: principal.unwrap_or_else(|| key_name.to_owned()),
             agents: read_agents(&mut fields),
-            tenant: fields
-                .read("tenant", name)
-                .unwrap_or_else(|| Auth::DEFAULT_TENANT.to_owned()),
-            roles: fields.list("roles").iter().filter_map(name).collect(),
-            scopes: fields.get("scopes").map_or(vec![Scope::Run], |item| {
-                item.list().iter().filter_map(scope).collect()
-            }),
-            key: Secret::required(item, &mut fields, "key", folder)?,
+            tenant,
+            roles: roles.iter().filter_map(Item::name).collect(),
+            scopes: match scopes.get() {
+                Some(item) => item.list().iter().filter_map(scope).collect(),
+                None => vec![Scope::Run],
+            },
+            key: Secret::required(item, &mut fields, "key", "the key", folder)?,
         })
     }
 }
@@ -138,31 +160,55 @@ impl Issuer {
             }
             Some(url)
         };
-        let issuer = fields.require("issuer", "\"https://login.example.com\"", |item| {
-            secure_url(item).and(item.text())
-        });
-        let audience = fields.require("audience", "retinue", Item::text);
-        let fixed = fields.read("tenant", |item| {
-            item.text().inspect(|name| item.check_name(name))
-        });
-        let tenant = match (fixed, fields.read("tenant_claim", Item::text)) {
-            (None, Some(claim)) => Tenancy::Claim(claim),
-            (fixed, claim) => {
-                claim.inspect(|_| {
-                    item.at("tenant_claim")
-                        .reject("`tenant` is set too", "keep one of the two")
-                });
-                Tenancy::Fixed(fixed.unwrap_or_else(|| Auth::DEFAULT_TENANT.to_owned()))
-            }
+        let issuer = fields
+            .key(
+                "issuer",
+                "Exactly as in a token's `iss`; https, or a loopback address",
+            )
+            .require("\"https://login.example.com\"", |item| {
+                secure_url(item).and(item.text())
+            });
+        let audience = fields
+            .key("audience", "What a token's `aud` must include")
+            .require("retinue", Item::text);
+        let fixed = fields
+            .safety_key(
+                "tenant",
+                "The tenant of all its tokens; `default` by default",
+            )
+            .read(Item::name);
+        let claim = fields
+            .safety_key(
+                "tenant_claim",
+                "In place of `tenant`, the claim that names each token's",
+            )
+            .read(Item::text);
+        if fixed.is_some() && claim.is_some() {
+            item.at("tenant_claim")
+                .reject("`tenant` is set too", "keep one of the two");
+        }
+        let tenant = match claim {
+            Some(claim) => Tenancy::Claim(claim),
+            None => Tenancy::Fixed(fixed.unwrap_or_else(|| Auth::DEFAULT_TENANT.to_owned())),
         };
         Some(Self {
             name: name.to_owned(),
-            jwks_url: fields.read("jwks_url", secure_url),
+            jwks_url: fields
+                .key(
+                    "jwks_url",
+                    "Where its keys are; found by discovery by default",
+                )
+                .read(secure_url),
             tenant,
             roles_claim: fields
-                .read("roles_claim", Item::text)
-                .unwrap_or_else(|| "roles".to_owned()),
-            scopes_claim: fields.read("scopes_claim", Item::text),
+                .safety_key("roles_claim", "The claim that holds the roles")
+                .read_or("roles".to_owned(), Item::text),
+            scopes_claim: fields
+                .safety_key(
+                    "scopes_claim",
+                    "The claim that holds the scopes; `scope` and `scp` by default",
+                )
+                .read(Item::text),
             agents: read_agents(&mut fields),
             issuer: issuer?,
             audience: audience?,
@@ -182,11 +228,12 @@ impl Issuer {
 
 /// They may be registered later, so only the form of their names is checked.
 fn read_agents(fields: &mut Fields<'_>) -> Option<Vec<String>> {
-    let names = fields.get_with_value("agents")?.list();
-    Some(
-        names
-            .iter()
-            .filter_map(|item| item.text().inspect(|name| item.check_name(name)))
-            .collect(),
-    )
+    let names = fields
+        .safety_key(
+            "agents",
+            "The only agents that may be started; no limit by default",
+        )
+        .get()?
+        .list();
+    Some(names.iter().filter_map(Item::name).collect())
 }

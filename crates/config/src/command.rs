@@ -1,5 +1,6 @@
 //! Programs that Retinue starts: `command` tools and MCP servers.
 
+use crate::survey::Note;
 use std::path::{Path, PathBuf};
 
 use crate::{reader::Item, secret::variable_name};
@@ -25,34 +26,37 @@ impl Command {
     }
 
     pub(crate) fn read(item: &Item<'_>, folder: &Path) -> Option<Self> {
-        if !item.is_map() {
+        if !item.takes_map() {
             return Self::read_words(item, folder);
         }
         let mut fields = item.fields();
+        let about =
+            "Environment variables that it is given; their values are redacted from its output";
+        let env = fields.key("env", about).list();
+        let about =
+            "More variables that it is given, whose values are not secret and are not redacted";
+        let plain_env = fields.safety_key("plain_env", about).list();
+        let readable = fields
+            .key("read", "Paths that it may read inside the sandbox")
+            .list();
+        let run = fields.key("run", "The program and its arguments");
         Some(Self {
-            env: fields
-                .list("env")
+            env: env.iter().filter_map(variable_name).collect(),
+            plain_env: plain_env.iter().filter_map(variable_name).collect(),
+            sandbox: fields
+                .safety_key("sandbox", "Runs it under bubblewrap")
+                .flag(),
+            readable: readable
                 .iter()
-                .filter_map(variable_name)
-                .collect(),
-            plain_env: fields
-                .list("plain_env")
-                .iter()
-                .filter_map(variable_name)
-                .collect(),
-            sandbox: fields.flag("sandbox"),
-            readable: fields
-                .texts("read")
-                .into_iter()
+                .filter_map(Item::str)
                 .map(PathBuf::from)
                 .collect(),
-            ..fields.require("run", "[program, argument]", |item| {
-                Self::read_words(item, folder)
-            })?
+            ..run.require("[program, argument]", |item| Self::read_words(item, folder))?
         })
     }
 
     fn read_words(item: &Item<'_>, folder: &Path) -> Option<Self> {
+        item.note(|| Note::List);
         if item.json().as_array().is_none_or(Vec::is_empty) {
             item.reject(
                 "expected a program and its arguments",
@@ -61,7 +65,8 @@ impl Command {
             return None;
         }
         let mut words = item.texts().into_iter();
-        let (program, arguments) = (words.next()?, words.collect());
+        let program = words.next()?;
+        let arguments = words.collect();
         Some(Self {
             program,
             arguments,

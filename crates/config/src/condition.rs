@@ -2,6 +2,7 @@
 
 mod cost;
 
+use crate::survey::Note;
 use std::{
     collections::HashMap,
     sync::{Arc, LazyLock, Mutex, PoisonError},
@@ -55,7 +56,7 @@ impl Condition {
         variables: &[&str],
         words: &[&str],
     ) -> Option<Self> {
-        if item.is_map() {
+        if item.takes_map() {
             return Function::read_wrapped(item, names).map(Self::Extension);
         }
         Expression::read(item, variables, words).map(Self::Cel)
@@ -78,6 +79,7 @@ struct Compiled {
 impl Expression {
     pub(crate) fn read(item: &Item<'_>, variables: &[&str], words: &[&str]) -> Option<Self> {
         let variables = &[variables, &["principal", "metadata"]].concat();
+        item.note(|| Note::Flag);
         let source = if item.json().is_boolean() {
             item.json().to_string()
         } else {

@@ -29,30 +29,15 @@ pub(crate) enum Shape {
 
 impl Node {
     pub fn parse(text: &str, file: &str) -> Result<Self, Problem> {
-        // Without this, `no` and `on` would be booleans even as names or enum values.
-        let options = serde_saphyr::options! {
-            strict_booleans: true,
-            budget: serde_saphyr::budget! { max_events: MAX_VALUES, max_total_scalar_bytes: MAX_TEXT_BYTES, max_depth: MAX_DEPTH },
+        let budget = serde_saphyr::budget! {
+            max_events: MAX_VALUES,
+            max_total_scalar_bytes: MAX_TEXT_BYTES,
+            max_depth: MAX_DEPTH,
         };
-        serde_saphyr::from_str_with_options(text, options).map_err(|error| {
-            let (line, said) = (error.location().map(|location| location.line()), error.without_snippet().to_string());
-            // The parser's own limit on nesting has no variant, and a breach inside an alias is
-            // wrapped.
-            let (cause, fix) = if said.starts_with("budget breached") || said.starts_with("recursion limit") {
-                let size = format!("{MAX_VALUES} keys and values, {} MiB of text", MAX_TEXT_BYTES >> 20);
-                let cause = format!("with its aliases expanded, it is over the limit of {size} or {MAX_DEPTH} levels");
-                (cause, "make it smaller or flatter; agents can move to `agent_folders`")
-            } else if let Some(index) = text.lines().position(has_false_space) {
-                let cause = format!("not valid YAML or JSON: {said}; line {} has a non-breaking space", index + 1);
-                (cause, "replace it with an ordinary space")
-            } else {
-                (
-                    format!("not valid YAML or JSON: {said}"),
-                    "indent with spaces, and quote text that contains `: ` or ` #`",
-                )
-            };
-            Problem::new(file.to_owned(), line, cause, fix)
-        })
+        // Without strict booleans, `no` and `on` would be booleans even as names or enum values.
+        let options = serde_saphyr::options! { strict_booleans: true, budget: budget };
+        serde_saphyr::from_str_with_options(text, options)
+            .map_err(|error| explain(&error, text, file))
     }
 
     pub fn to_json(&self) -> Value {
@@ -64,6 +49,35 @@ impl Node {
                 .map(|(key, node)| (key.clone(), node.to_json()))
                 .collect(),
         }
+    }
+}
+
+fn explain(error: &serde_saphyr::Error, text: &str, file: &str) -> Problem {
+    let line = error.location().map(|location| location.line());
+    let problem = |cause: String, fix: &str| Problem::new(file.to_owned(), line, cause, fix);
+    let said = error.without_snippet().to_string();
+    // The parser's own limit on nesting has no variant, and a breach inside an alias is wrapped.
+    if said.starts_with("budget breached") || said.starts_with("recursion limit") {
+        let cause = format!(
+            "with its aliases expanded, it is over the limit of {MAX_VALUES} keys and values, \
+             {} MiB of text or {MAX_DEPTH} levels",
+            MAX_TEXT_BYTES >> 20
+        );
+        return problem(
+            cause,
+            "make it smaller or flatter; agents can move to `agent_folders`",
+        );
+    }
+    let cause = format!("not valid YAML or JSON: {said}");
+    match text.lines().position(has_false_space) {
+        Some(index) => {
+            let cause = format!("{cause}; line {} has a non-breaking space", index + 1);
+            problem(cause, "replace it with an ordinary space")
+        }
+        None => problem(
+            cause,
+            "indent with spaces, and quote text that contains `: ` or ` #`",
+        ),
     }
 }
 

@@ -2,12 +2,7 @@
 
 use regex::Regex;
 
-use crate::{
-    Expression, Function,
-    links::Names,
-    policy::Patterns,
-    reader::{Fields, Item},
-};
+use crate::{Expression, Function, fields::Fields, links::Names, policy::Patterns, reader::Item};
 
 #[derive(Debug)]
 pub struct Guardrail {
@@ -60,19 +55,25 @@ impl Guardrail {
                 &[Stage::Input, Stage::Output, Stage::Tool].map(|stage| (stage.word(), stage)),
             )
         };
-        let stages = fields.require("on", "[input, output, tool]", |item| {
-            let named = item.one_or_more();
-            if named.is_empty() {
-                item.reject_as_empty("on");
-            }
-            Some(named.iter().filter_map(stage).collect())
-        });
-        let (tools, message) = (
-            fields
-                .get("tools")
-                .map(|item| crate::policy::read_tool_names(&item, names)),
-            fields.read("message", Item::text),
-        );
+        let stages = fields
+            .key("on", "The stage or stages that it checks")
+            .require("[input, output, tool]", |item| {
+                let named = item.one_or_more();
+                if named.is_empty() {
+                    item.reject_as_empty("on");
+                }
+                Some(named.iter().filter_map(stage).collect())
+            });
+        let tools = fields
+            .key(
+                "tools",
+                "At the tool stage, the tools that it covers; all by default",
+            )
+            .get()
+            .map(|item| crate::policy::read_tool_names(&item, names));
+        let message = fields
+            .key("message", "What a block says in place of the usual reason")
+            .read(Item::text);
         let check = Check::read(item, &mut fields, names)?;
         Some(Self {
             stages: stages?,
@@ -95,45 +96,67 @@ impl Guardrail {
 
 impl Check {
     fn read(guardrail: &Item<'_>, fields: &mut Fields<'_>, names: &Names<'_>) -> Option<Self> {
-        let (truncate, replacement) = (fields.flag("truncate"), fields.read("replace", Item::text));
-        let pattern = |item: Item<'_>| {
-            let invalid = |error: regex::Error| {
-                let cause = error
-                    .to_string()
-                    .lines()
-                    .last()
-                    .unwrap_or_default()
-                    .trim_start_matches("error: ")
-                    .to_owned();
-                item.reject(
-                    format!("not a valid regular expression: {cause}"),
-                    "put it in single quotes; look-around is not supported",
-                );
-            };
-            Some(Self::Pattern {
-                regex: Regex::new(item.str()?).map_err(invalid).ok()?,
-                replacement,
-            })
-        };
+        let truncate = fields
+            .key(
+                "truncate",
+                "With max_length: cuts the text and does not block",
+            )
+            .flag();
+        let replacement = fields
+            .key(
+                "replace",
+                "With regex: replaces a match and does not block; $1 is a group",
+            )
+            .read(Item::text);
+        let max_length = fields
+            .key("max_length", "Blocks text of more characters")
+            .get();
+        let regex = fields
+            .key("regex", "Blocks a match; there is no look-around")
+            .get();
+        let about =
+            "Blocks when this CEL expression over `text`, `tool`, `args` and `agent` is true";
+        let block_when = fields.key("block_when", about).get();
+        let extension = fields
+            .key(
+                "extension",
+                "The function that passes, rewrites or blocks, as extension/name",
+            )
+            .get();
+        let variables = ["text", "tool", "args", "agent"];
         let written = [
-            fields.get("max_length").map(|item| {
+            max_length.map(|item| {
                 Some(Self::Length {
                     max_chars: item.count()? as usize,
                     truncate,
                 })
             }),
-            fields.get("regex").map(pattern),
-            fields.get("block_when").map(|item| {
-                Expression::read(&item, &["text", "tool", "args", "agent"], &[])
-                    .map(Self::BlockWhen)
+            regex.map(|item| {
+                Some(Self::Pattern {
+                    regex: read_regex(&item)?,
+                    replacement,
+                })
             }),
-            fields
-                .get("extension")
-                .map(|item| Function::read(&item, names).map(Self::Extension)),
+            block_when.map(|item| Expression::read(&item, &variables, &[]).map(Self::BlockWhen)),
+            extension.map(|item| Function::read(&item, names).map(Self::Extension)),
         ];
-        guardrail.exactly_one(
-            written,
-            "`max_length`, `regex`, `block_when` and `extension`",
-        )
+        guardrail.exactly_one(["max_length", "regex", "block_when", "extension"], written)
     }
+}
+
+fn read_regex(item: &Item<'_>) -> Option<Regex> {
+    let reject = |error: &regex::Error| {
+        // The lines before the last draw the pattern.
+        let error = error.to_string();
+        let cause = error
+            .lines()
+            .last()
+            .unwrap_or("")
+            .trim_start_matches("error: ");
+        item.reject(
+            format!("not a valid regular expression: {cause}"),
+            "put it in single quotes; look-around is not supported",
+        );
+    };
+    Regex::new(item.str()?).inspect_err(reject).ok()
 }

@@ -25,23 +25,51 @@ pub enum HistoryFilter {
 impl Handoff {
     pub(crate) fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
         let target = |item: &Item<'_>| item.reference("agents", &names.agents);
-        let handoff = if item.is_map() {
+        let handoff = if item.takes_map() {
             let mut fields = item.fields();
-            let agent = fields.require("agent", "NAME", target);
+            let agent = fields
+                .key("agent", "The target, which cannot be remote")
+                .require("NAME", target);
             let usual = Self::to(agent.clone().unwrap_or_default());
             Self {
                 tool_name: fields
-                    .read("tool_name", Item::text)
+                    .key(
+                        "tool_name",
+                        "The transfer tool's name; transfer_to_<agent> by default",
+                    )
+                    .read(Item::text)
                     .unwrap_or(usual.tool_name),
-                description: fields.read("description", Item::text),
+                description: fields
+                    .key(
+                        "description",
+                        "The tool's description; the target's by default",
+                    )
+                    .read(Item::text),
                 input: fields
-                    .read("input", Schema::read_input)
+                    .safety_key(
+                        "input",
+                        "A JSON Schema for the arguments; an optional `reason` by default",
+                    )
+                    .read(Schema::read_input)
                     .unwrap_or(usual.input),
-                filter: fields.read("input_filter", |item| HistoryFilter::read(item, names)),
-                enabled: fields.read("enabled", |item| {
-                    Condition::read(item, names, &["input", "session_id"], &[])
-                }),
-                on_handoff: fields.read("on_handoff", |item| Function::read(item, names)),
+                filter: fields
+                    .safety_key(
+                        "input_filter",
+                        "What the target sees; everything by default",
+                    )
+                    .read(|item| HistoryFilter::read(item, names)),
+                enabled: fields
+                    .safety_key(
+                        "enabled",
+                        "Whether the tool is offered, from `input` and `session_id`",
+                    )
+                    .read(|item| Condition::read(item, names, &["input", "session_id"], &[])),
+                on_handoff: fields
+                    .safety_key(
+                        "on_handoff",
+                        "A hook for this handoff alone, as extension/name",
+                    )
+                    .read(|item| Function::read(item, names)),
                 agent: agent?,
             }
         } else {
@@ -71,7 +99,7 @@ impl Handoff {
 
 impl HistoryFilter {
     fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
-        if item.is_map() {
+        if item.takes_map() {
             return Function::read_wrapped(item, names).map(Self::Extension);
         }
         item.choice(&[

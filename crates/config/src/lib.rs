@@ -7,6 +7,7 @@ mod command;
 mod condition;
 mod document;
 mod entries;
+mod fields;
 mod guardrail;
 mod handoff;
 mod links;
@@ -20,6 +21,7 @@ mod schema;
 mod script;
 mod secret;
 mod source;
+mod survey;
 mod tool;
 mod webhook;
 
@@ -29,6 +31,7 @@ use std::{
     sync::Arc,
 };
 
+use agent::Origin;
 pub use agent::{
     Agent, DriftPolicy, Limits, LocalAgent, Placement, Protocol, Reasoning, RemoteAgent,
 };
@@ -37,6 +40,7 @@ pub use command::Command;
 pub use condition::{Condition, Expression};
 use document::Node;
 pub use entries::agents_listed_in;
+use fields::Fields;
 pub use guardrail::{Check, Guardrail, Stage};
 pub use handoff::{Handoff, HistoryFilter};
 use indexmap::IndexMap;
@@ -53,6 +57,7 @@ pub use secret::Secret;
 pub use source::{
     Address, Function, Isolation, Listed, McpEndpoint, McpServer, Selection, Source, Transport,
 };
+pub use survey::json_schema;
 pub use tool::{Action, Delegate, Gate, HttpTarget, Tool};
 pub use webhook::Webhook;
 
@@ -91,39 +96,51 @@ impl Config {
     /// Reads text as if it were the file at `path`.
     pub fn parse(text: &str, path: &Path, model: Option<&str>) -> Result<Self, Problems> {
         let file = path.display().to_string();
-        let root = Node::parse(text, &file)?;
-        let reader = Reader::new(file);
-        let folder = std::path::absolute(path)
-            .ok()
-            .and_then(|path| path.parent().map(Path::to_owned));
+        let document = Node::parse(text, &file)?;
+        Self::read(&Reader::new(file), &document, path, model)
+    }
+
+    fn read(
+        reader: &Reader,
+        document: &Node,
+        path: &Path,
+        model: Option<&str>,
+    ) -> Result<Self, Problems> {
+        let mut folder = std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        folder.pop();
         let mut config = Self {
-            folder: folder.unwrap_or_default(),
+            folder,
             model_override: model.map(str::to_owned),
             ..Self::default()
         };
-
-        if reader.root(&root).is_null() {
-            reader.root(&root).reject(
+        let root = reader.root(document);
+        if root.is_null() {
+            root.reject(
                 "the file is empty",
                 "define `agents`; `retinue init` writes an example",
             );
         }
-        let mut top = reader.root(&root).fields();
-        config.providers = provider::read_all(top.get("providers"), &config.folder);
-        config.prices = provider::read_prices(top.get("prices"));
-        config.auth = top
-            .get("auth")
-            .map(|item| Auth::read(&item, &config.folder))
-            .unwrap_or_default();
-        for (name, item) in top.named("webhooks") {
-            config.webhooks.extend(
-                Webhook::read(&item, &config.folder).map(|webhook| (name.to_owned(), webhook)),
-            );
-        }
-        config.skills = markdown::read_skills(&top.list("skill_folders"), &config.folder);
-        let files = markdown::read_agents(&top.list("agent_folders"), &config.folder);
-        let (extensions, servers) = (top.named("extensions"), top.named("mcp_servers"));
-        let (tools, mut agents) = (top.named("tools"), top.named("agents"));
+        let mut top = root.fields();
+        config.read_settings(&mut top);
+        let folders = top
+            .key("agent_folders", "Folders whose Markdown files are agents")
+            .list();
+        let files = markdown::read_agents(&folders, &config.folder);
+        let extensions = top
+            .key(
+                "extensions",
+                "gRPC servers for tools, hooks and decisions, by name",
+            )
+            .named();
+        let servers = top
+            .key(
+                "mcp_servers",
+                "MCP servers whose tools agents can call, by name",
+            )
+            .named();
+        let tools = top.key("tools", "Tools, by name").named();
+        let mut agents = top.key("agents", "Agents, by name").named();
+        drop(top);
         for file in &files {
             let item = file.reader.root(&file.node);
             item.check_name(&file.name);
@@ -135,31 +152,58 @@ impl Config {
             }
             agents.push((&file.name, item));
         }
-        let [tool_names, agent_names, extension_names, server_names] =
-            [&tools, &agents, &extensions, &servers]
-                .map(|section| section.iter().map(|(name, _)| *name).collect());
         let names = links::Names {
-            tools: tool_names,
-            agents: agent_names,
-            extensions: extension_names,
-            mcp_servers: server_names,
+            tools: names_in(&tools),
+            agents: names_in(&agents),
+            extensions: names_in(&extensions),
+            mcp_servers: names_in(&servers),
         };
-
         config.sources = source::read_all(&extensions, &servers, &config.folder, &names);
         for (name, item) in &tools {
-            config.tools.extend(
-                Tool::read(name, item, &config, &names)
-                    .map(|tool| (tool.name.clone(), Arc::new(tool))),
-            );
+            if let Some(tool) = Tool::read(name, item, &config, &names) {
+                config.tools.insert(tool.name.clone(), Arc::new(tool));
+            }
         }
-        config.add_agents(&agents, &names, false);
-        drop(top);
+        config.add_agents(&agents, &names, Origin::File);
         reader::finish_all(
-            [&reader]
+            [reader]
                 .into_iter()
                 .chain(files.iter().map(|file| &file.reader)),
-        )
-        .map(|()| config)
+        )?;
+        Ok(config)
+    }
+
+    /// The sections that name no tool or agent.
+    fn read_settings(&mut self, top: &mut Fields<'_>) {
+        let providers = top.key(
+            "providers",
+            "Model providers, by name, beside the built-in ones",
+        );
+        self.providers = provider::read_all(&providers.named(), &self.folder);
+        for (model, item) in top.key("prices", "Prices, by provider/model").pairs() {
+            self.prices.insert(model.to_owned(), Price::read(&item));
+        }
+        let auth = top.safety_key(
+            "auth",
+            "Who may call; without keys or issuers, only this machine",
+        );
+        if let Some(item) = auth.get() {
+            self.auth = Auth::read(&item, &self.folder);
+        }
+        let webhooks = top.key(
+            "webhooks",
+            "Endpoints that hear of approvals and finished runs, by name",
+        );
+        for (name, item) in webhooks.named() {
+            if let Some(webhook) = Webhook::read(&item, &self.folder) {
+                self.webhooks.insert(name.to_owned(), webhook);
+            }
+        }
+        let folders = top.key(
+            "skill_folders",
+            "Folders whose subfolders with a SKILL.md are skills",
+        );
+        self.skills = markdown::read_skills(&folders.list(), &self.folder);
     }
 
     /// This configuration with agents that came through the API or from a catalog, as `(name,
@@ -207,23 +251,21 @@ impl Config {
             }
         }
         let configured = self.agents.keys().map(String::as_str);
-        let sources_that = |extend: bool| {
-            self.sources
-                .values()
-                .filter(|source| source.is_extension() == extend)
-                .map(|source| source.name.as_str())
-                .collect()
-        };
+        let (extensions, mcp_servers) = self
+            .sources
+            .keys()
+            .map(String::as_str)
+            .partition(|name| self.sources[*name].is_extension());
         let names = links::Names {
-            extensions: sources_that(true),
-            mcp_servers: sources_that(false),
+            extensions,
+            mcp_servers,
             tools: self.tools.keys().map(String::as_str).collect(),
             agents: configured
                 .chain(items.iter().map(|(name, _)| *name))
                 .collect(),
         };
         let mut config = self.clone();
-        config.add_agents(&items, &names, true);
+        config.add_agents(&items, &names, Origin::Registration);
         reader::finish_all(sources.iter().map(|(.., reader)| reader)).map(|()| config)
     }
 
@@ -231,16 +273,20 @@ impl Config {
         &mut self,
         items: &[(&str, reader::Item<'_>)],
         names: &links::Names<'_>,
-        registered: bool,
+        origin: Origin,
     ) {
         for (name, item) in items {
-            let agent = Agent::read(name, item, self, names, registered);
+            let agent = Agent::read(name, item, self, names, origin);
             self.agents.insert(agent.name.clone(), Arc::new(agent));
         }
         for (name, item) in items {
             links::check(self, name, item);
         }
     }
+}
+
+fn names_in<'a>(section: &[(&'a str, reader::Item<'_>)]) -> Vec<&'a str> {
+    section.iter().map(|(name, _)| *name).collect()
 }
 
 #[cfg(test)]

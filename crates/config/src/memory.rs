@@ -32,13 +32,19 @@ impl Slot {
             ("principal", MemoryScope::Principal),
             ("tenant", MemoryScope::Tenant),
         ];
-        let scope = fields
-            .read("scope", |item| item.choice(&scopes))
-            .unwrap_or(MemoryScope::Session);
-        let description = fields.read("description", Item::text).unwrap_or_default();
+        let scope = fields.key("scope", "Who shares the notes").choice(&scopes);
+        let description = fields
+            .key(
+                "description",
+                "Added to the descriptions of the slot's tools",
+            )
+            .text();
         let shown = fields
-            .read("items", |item| item.whole(0, 100))
-            .unwrap_or(20);
+            .key(
+                "items",
+                "How many of the newest notes go in the system prompt",
+            )
+            .read_or(20, |item| item.whole(0, 100));
         let tool = |verb: &str, does: &str, input: Value, action: Action| {
             let settings = Settings {
                 read_only: Some(verb == "recall"),
@@ -56,8 +62,13 @@ impl Slot {
                 String::new(),
             ))
         };
-        let text = json!({ "type": "object", "properties": { "text": { "type": "string", "minLength": 1, "maxLength": 4000 } }, "required": ["text"] });
-        let query = json!({ "type": "object", "properties": { "query": { "type": "string", "description": "Words that an item must contain" } } });
+        let text = json!({
+            "type": "object",
+            "properties": { "text": { "type": "string", "minLength": 1, "maxLength": 4000 } },
+            "required": ["text"],
+        });
+        let words = json!({ "type": "string", "description": "Words that an item must contain" });
+        let query = json!({ "type": "object", "properties": { "query": words } });
         let tools = [
             tool(
                 "remember",

@@ -3,11 +3,7 @@
 
 use wildmatch::WildMatch;
 
-use crate::{
-    Condition, Function, Guardrail, Stage,
-    links::Names,
-    reader::{Fields, Item},
-};
+use crate::{Condition, Function, Guardrail, Stage, fields::Fields, links::Names, reader::Item};
 
 #[derive(Debug, Default)]
 pub struct Policy {
@@ -51,6 +47,17 @@ impl Hook {
             Self::AfterTool => "after_tool",
             Self::OnHandoff => "on_handoff",
             Self::OnRunEnd => "on_run_end",
+        }
+    }
+
+    fn description(self) -> &'static str {
+        match self {
+            Self::BeforeModel => "Runs before a step's model call",
+            Self::AfterModel => "Runs after a reply",
+            Self::BeforeTool => "Can deny a call, replace its arguments or supply its result",
+            Self::AfterTool => "Can replace a call's result",
+            Self::OnHandoff => "Runs before a handoff target's first step",
+            Self::OnRunEnd => "Runs before the run is reported as done",
         }
     }
 }
@@ -99,26 +106,23 @@ impl Patterns {
 
 impl Policy {
     pub(crate) fn read(fields: &mut Fields<'_>, names: &Names<'_>) -> Self {
-        let mut hooks = Vec::new();
-        if let Some(mut fields) = fields.get("hooks").map(|item| item.fields()) {
-            for hook in Hook::ALL {
-                let functions = fields
-                    .get(hook.word())
-                    .map(|item| item.one_or_more())
-                    .unwrap_or_default();
-                hooks.extend(
-                    functions
-                        .iter()
-                        .filter_map(|item| Some((hook, Function::read(item, names)?))),
-                );
-            }
-        }
+        let hooks = fields.safety_key("hooks", "Functions of extensions that run around its work");
+        let hooks = hooks
+            .get()
+            .iter()
+            .flat_map(|item| read_hooks(item, names))
+            .collect();
         let modes = [
             ("default", None),
             ("plan", Some(Mode::Plan)),
             ("dont-ask", Some(Mode::DontAsk)),
         ];
-        let items = fields.list("guardrails");
+        let items = fields
+            .safety_key(
+                "guardrails",
+                "Checks on inputs, outputs and calls, in order",
+            )
+            .list();
         let guardrails: Vec<_> = items
             .iter()
             .filter_map(|item| Some((item, Guardrail::read(item, names)?)))
@@ -129,23 +133,31 @@ impl Policy {
                 .filter(|(_, guardrail)| guardrail.stages.contains(&stage));
             crate::fingerprint(on_stage.map(|(item, _)| item.fingerprint([])))
         };
+        let about_mode = "plan denies tools that are not read-only; \
+            dont-ask rejects what would wait for a person";
+        let about_sandbox = "Runs every command tool and stdio MCP server, \
+            its own and those below it, under bubblewrap";
         Self {
             hooks,
             tool_fingerprint: fingerprint_of(Stage::Tool),
             input_fingerprint: fingerprint_of(Stage::Input),
             rules: fields
-                .list("permissions")
+                .safety_key(
+                    "permissions",
+                    "Rules for its calls and those below it; the first that matches decides",
+                )
+                .list()
                 .iter()
                 .filter_map(|item| Rule::read(item, names))
                 .collect(),
             mode: fields
-                .read("permission_mode", |item| item.choice(&modes))
-                .flatten(),
+                .safety_key("permission_mode", about_mode)
+                .choice(&modes),
             guardrails: guardrails
                 .into_iter()
                 .map(|(_, guardrail)| guardrail)
                 .collect(),
-            sandbox: fields.flag("sandbox"),
+            sandbox: fields.safety_key("sandbox", about_sandbox).flag(),
         }
     }
 
@@ -165,6 +177,18 @@ impl Policy {
     }
 }
 
+fn read_hooks(item: &Item<'_>, names: &Names<'_>) -> Vec<(Hook, Function)> {
+    let mut fields = item.fields();
+    let mut hooks = Vec::new();
+    for hook in Hook::ALL {
+        let functions = fields.safety_key(hook.word(), hook.description()).get();
+        for item in functions.iter().flat_map(Item::one_or_more) {
+            hooks.extend(Function::read(&item, names).map(|function| (hook, function)));
+        }
+    }
+    hooks
+}
+
 impl Rule {
     fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
         let mut fields = item.fields();
@@ -173,11 +197,15 @@ impl Rule {
             ("deny", Permission::Deny),
             ("ask", Permission::Ask),
         ];
-        let when = fields.read("when", |item| {
-            Condition::read(item, names, &["tool", "args", "agent"], &[])
-        });
-        let action = fields.require("action", "deny", |item| item.choice(&actions));
-        let tools = fields.require("tool", "NAME", |item| Some(read_tool_names(item, names)));
+        let when = fields
+            .safety_key("when", "A condition over `tool`, `args` and `agent`")
+            .read(|item| Condition::read(item, names, &["tool", "args", "agent"], &[]));
+        let action = fields
+            .key("action", "ask raises an approval; allow skips later rules")
+            .require("deny", |item| item.choice(&actions));
+        let tools = fields
+            .key("tool", "The tools that it covers; * and ? are wildcards")
+            .require("NAME", |item| Some(read_tool_names(item, names)));
         Some(Self {
             tools: tools?,
             when,
@@ -193,9 +221,9 @@ impl Rule {
 
 /// A misspelt name would guard nothing.
 pub(crate) fn read_tool_names(item: &Item<'_>, names: &Names<'_>) -> Patterns {
-    item.one_or_more()
-        .iter()
-        .for_each(|name| check_spelling(name, names));
+    for name in item.one_or_more() {
+        check_spelling(&name, names);
+    }
     Patterns::read(item)
 }
 
@@ -204,9 +232,8 @@ pub(crate) fn read_tool_names(item: &Item<'_>, names: &Names<'_>) -> Patterns {
 fn check_spelling(item: &Item<'_>, names: &Names<'_>) {
     let json = item.json();
     let Some(name) = json.as_str() else { return };
-    let (first, served) = name
-        .split_once('/')
-        .map_or((name, false), |(source, _)| (source, true));
+    let served = name.contains('/');
+    let first = name.split_once('/').map_or(name, |(source, _)| source);
     if first.contains(['*', '?'])
         || crate::builtin_tools::exists(name)
         || names.tools.contains(&name)

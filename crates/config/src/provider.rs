@@ -1,15 +1,12 @@
 //! Model providers, the models that agents name, and their prices.
 
+use crate::survey::{Note, QUALIFIED_PATTERN};
 use std::{path::Path, sync::Arc, time::Duration};
 
 use indexmap::IndexMap;
 use url::Url;
 
-use crate::{
-    Config, Script, Secret,
-    problem::suggest,
-    reader::{Fields, Item},
-};
+use crate::{Config, Script, Secret, fields::Fields, problem::suggest, reader::Item};
 
 /// Providers that need no entry: name, format, base URL and key variable.
 const KNOWN: [(&str, Format, &str, Option<&str>); 5] = [
@@ -111,16 +108,32 @@ impl HttpApi {
         known: Option<Self>,
         folder: &Path,
     ) -> Option<Self> {
-        let url = match known {
-            Some(_) => fields.read("base_url", Item::url),
-            None => fields.require("base_url", "\"http://127.0.0.1:8080/v1\"", Item::url),
-        };
-        let key = Secret::named(fields, "api_key", folder);
+        let about = "The URL before the format's path; required unless the provider is built in";
+        let url = fields.key("base_url", about);
+        if known.is_none() {
+            url.check_given("\"http://127.0.0.1:8080/v1\"");
+        }
+        let url = url.read(Item::url);
+        let key = Secret::named(fields, "api_key", "the key", folder);
         let headers = fields.headers();
-        let structured_output = fields.read("structured_output", Item::flag);
-        let idle_timeout = fields.read("idle_timeout", Item::duration);
-        let max_retries = fields.read("max_retries", |item| item.whole(0, 100));
-        let max_concurrent = fields.read("max_concurrent", Item::count);
+        let about = "Whether it is sent `output` schemas to enforce; \
+            true by default, but false for an added openai-chat provider";
+        let structured_output = fields.key("structured_output", about).read(Item::flag);
+        let idle_timeout = fields
+            .key(
+                "idle_timeout",
+                "How long a stream may go without data; 5m by default",
+            )
+            .read(Item::duration);
+        let max_retries = fields
+            .key("max_retries", "Retries of a failed call; 4 by default")
+            .read(|item| item.whole(0, 100));
+        let max_concurrent = fields
+            .key(
+                "max_concurrent",
+                "Calls in flight from one process; no cap by default",
+            )
+            .read(Item::count);
         let usual = known.or_else(|| Some(Self::new(format?, url.clone()?)))?;
         Some(Self {
             format: format.unwrap_or(usual.format),
@@ -136,18 +149,17 @@ impl HttpApi {
 }
 
 pub(crate) fn read_all(
-    section: Option<Item<'_>>,
+    section: &[(&str, Item<'_>)],
     folder: &Path,
 ) -> IndexMap<String, Arc<Provider>> {
     let known = KNOWN
         .iter()
         .filter_map(|(name, ..)| Some((*name, Api::Http(Box::new(HttpApi::known(name)?)))));
-    let written = section.iter().flat_map(Item::pairs).map(|(name, item)| {
-        item.check_name(name);
+    let written = section.iter().map(|(name, item)| {
         // A faulty provider keeps its name, so that its agents are not reported as well.
         (
-            name,
-            read(name, &item, folder).unwrap_or(Api::Script(Script::default())),
+            *name,
+            read(name, item, folder).unwrap_or(Api::Script(Script::default())),
         )
     });
     known
@@ -173,13 +185,17 @@ fn read(name: &str, item: &Item<'_>, folder: &Path) -> Option<Api> {
         ("anthropic", Some(Format::Anthropic)),
         ("script", None),
     ];
-    let format = match known {
-        Some(_) => fields.read("api", |item| item.choice(&formats)),
-        None => fields.require("api", "openai-chat", |item| item.choice(&formats)),
-    };
+    let about =
+        "The wire format, or script to play a file; required unless the provider is built in";
+    let api = fields.key("api", about);
+    if known.is_none() {
+        api.check_given("openai-chat");
+    }
+    let format = api.read(|item| item.choice(&formats));
     if format == Some(None) {
-        fields
-            .require("file", "script.yaml", |item| Script::read(item, folder))
+        let file = fields.key("file", "With api: script, the file of replies");
+        file.check_given("script.yaml");
+        file.read(|item| Script::read(item, folder))
             .map(Api::Script)
     } else {
         HttpApi::read(&mut fields, format.flatten(), known, folder)
@@ -197,6 +213,34 @@ pub struct Price {
 }
 
 impl Price {
+    pub(crate) fn read(item: &Item<'_>) -> Self {
+        let mut fields = item.fields();
+        let input = fields.key("input", "US dollars for a million input tokens");
+        let input = input.require("1.25", Item::amount).unwrap_or(0.0);
+        let output = fields.key("output", "US dollars for a million output tokens");
+        let output = output.require("10", Item::amount).unwrap_or(0.0);
+        let cached_input = fields
+            .key(
+                "cached_input",
+                "For input tokens read from a cache; `input` by default",
+            )
+            .read(Item::amount)
+            .unwrap_or(input);
+        let cache_write = fields
+            .key(
+                "cache_write",
+                "For input tokens written to a cache; 1.25 times `input` by default",
+            )
+            .read(Item::amount)
+            .unwrap_or(input * CACHE_WRITE_FACTOR);
+        Self {
+            input,
+            cached_input,
+            cache_write,
+            output,
+        }
+    }
+
     /// `input` includes the tokens that were read from a cache, and those that were written to it.
     pub fn cost(&self, input: u64, read: u64, written: u64, output: u64) -> f64 {
         let read = read.min(input);
@@ -219,32 +263,6 @@ impl Price {
 /// asked for.
 const CACHE_WRITE_FACTOR: f64 = 1.25;
 
-pub(crate) fn read_prices(section: Option<Item<'_>>) -> IndexMap<String, Price> {
-    let read = |(model, item): (&str, Item<'_>)| {
-        let mut fields = item.fields();
-        let input = fields
-            .require("input", "1.25", Item::amount)
-            .unwrap_or_default();
-        let output = fields
-            .require("output", "10", Item::amount)
-            .unwrap_or_default();
-        let cached_input = fields.read("cached_input", Item::amount).unwrap_or(input);
-        let cache_write = fields
-            .read("cache_write", Item::amount)
-            .unwrap_or(input * CACHE_WRITE_FACTOR);
-        (
-            model.to_owned(),
-            Price {
-                input,
-                cached_input,
-                cache_write,
-                output,
-            },
-        )
-    };
-    section.iter().flat_map(Item::pairs).map(read).collect()
-}
-
 #[derive(Clone, Debug)]
 pub struct Model {
     /// `provider/model`.
@@ -257,6 +275,7 @@ pub struct Model {
 
 impl Model {
     pub(crate) fn resolve(id: &str, place: &Item<'_>, config: &Config) -> Option<Self> {
+        place.note(|| Note::Pattern(QUALIFIED_PATTERN));
         let Some((provider, name)) = id.split_once('/').filter(|(_, name)| !name.is_empty()) else {
             place.reject(
                 format!("`{id}` names no provider"),
@@ -265,12 +284,11 @@ impl Model {
             return None;
         };
         let Some(found) = config.providers.get(provider) else {
-            let hint =
-                suggest(provider, config.providers.keys().map(String::as_str)).unwrap_or_default();
-            place.reject(
-                format!("provider `{provider}` is not defined"),
-                format!("define it under `providers`, or {hint}"),
-            );
+            let mut fix = "define it under `providers`".to_owned();
+            if let Some(hint) = suggest(provider, config.providers.keys().map(String::as_str)) {
+                fix += &format!(", or {hint}");
+            }
+            place.reject(format!("provider `{provider}` is not defined"), fix);
             return None;
         };
         Some(Self {

@@ -1,6 +1,10 @@
 //! Typed access to a document that notes each mistake and goes on, so that all are reported
 //! together.
 
+use crate::{
+    fields::Fields,
+    survey::{NAME_PATTERN, Note},
+};
 use std::{cell::RefCell, time::Duration};
 
 use aws_lc_rs::digest;
@@ -16,57 +20,13 @@ use crate::{
 /// Longer than any timeout or limit in real use, and far from overflowing a clock.
 const MAX_DURATION: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
-/// Keys whose absence allows more. One that is there without a value is a mistake, such as a
-/// template's variable that was not set. The same goes for the keys that name secrets or a token's
-/// claims.
-const SAFETY_KEYS: [&str; 40] = [
-    "after_model",
-    "after_tool",
-    "api_keys",
-    "approval_expires",
-    "approval_roles",
-    "auth",
-    "before_model",
-    "before_tool",
-    "enabled",
-    "entry",
-    "guardrails",
-    "hooks",
-    "input",
-    "input_filter",
-    "isolation",
-    "limits",
-    "max_cost_usd",
-    "max_depth",
-    "max_duration",
-    "max_handoffs",
-    "max_steps",
-    "max_subagent_depth",
-    "max_tokens",
-    "needs_approval",
-    "oidc",
-    "on_agent_drift",
-    "on_handoff",
-    "on_run_end",
-    "output",
-    "permission_mode",
-    "permissions",
-    "pool",
-    "principal",
-    "read_only",
-    "idempotent",
-    "sandbox",
-    "scopes",
-    "self_approval",
-    "tenant",
-    "when",
-];
-
 pub(crate) struct Reader {
     file: String,
     /// Whether the document was accepted before, perhaps by a version that allowed more.
     is_stored: bool,
     problems: RefCell<Vec<Problem>>,
+    /// In a survey, what is asked for, by the path of its place.
+    notes: Option<RefCell<Vec<(String, Note)>>>,
 }
 
 impl Reader {
@@ -75,6 +35,7 @@ impl Reader {
             file,
             is_stored: false,
             problems: RefCell::default(),
+            notes: None,
         }
     }
 
@@ -83,6 +44,20 @@ impl Reader {
             is_stored: true,
             ..Self::new(file)
         }
+    }
+
+    pub fn surveying() -> Self {
+        Self {
+            notes: Some(RefCell::default()),
+            ..Self::new(String::new())
+        }
+    }
+
+    pub fn into_notes(self) -> Vec<(String, Note)> {
+        self.notes
+            .into_iter()
+            .flat_map(RefCell::into_inner)
+            .collect()
     }
 
     pub fn root<'a>(&'a self, node: &'a Node) -> Item<'a> {
@@ -153,6 +128,13 @@ impl<'a> Item<'a> {
         self.adopt(Problem::new(self.reader.file.clone(), Some(self.node.line), cause, fix).into());
     }
 
+    /// Tells a survey what the reader takes here. The getters do so themselves.
+    pub fn note(&self, note: impl FnOnce() -> Note) {
+        if let Some(notes) = &self.reader.notes {
+            notes.borrow_mut().push((self.path.clone(), note()));
+        }
+    }
+
     /// Its file and keys, for messages.
     pub fn place(&self) -> String {
         format!("{} {}", self.reader.file, self.path)
@@ -188,6 +170,12 @@ impl<'a> Item<'a> {
         matches!(self.node.shape, Shape::Map(_))
     }
 
+    /// For a value that may be a map or have a shorter form.
+    pub fn takes_map(&self) -> bool {
+        self.note(|| Note::Map);
+        self.is_map()
+    }
+
     pub fn json(&self) -> Value {
         self.node.to_json()
     }
@@ -203,11 +191,22 @@ impl<'a> Item<'a> {
     }
 
     pub fn str(&self) -> Option<&'a str> {
+        self.note(|| Note::Text);
+        self.word()
+    }
+
+    fn word(&self) -> Option<&'a str> {
         self.expect(
             self.scalar().and_then(Value::as_str),
             "text",
             "\"some text\", in quotes",
         )
+    }
+
+    /// Text that [`Item::check_name`] allows.
+    pub fn name(&self) -> Option<String> {
+        self.note(|| Note::Pattern(NAME_PATTERN));
+        self.text().inspect(|name| self.check_name(name))
     }
 
     pub fn text(&self) -> Option<String> {
@@ -219,6 +218,7 @@ impl<'a> Item<'a> {
     }
 
     pub fn flag(&self) -> Option<bool> {
+        self.note(|| Note::Flag);
         self.expect(
             self.scalar().and_then(Value::as_bool),
             "true or false",
@@ -227,6 +227,7 @@ impl<'a> Item<'a> {
     }
 
     pub fn whole<T: TryFrom<u64>>(&self, least: u64, most: u64) -> Option<T> {
+        self.note(|| Note::Whole { least, most });
         let number = self
             .scalar()
             .and_then(Value::as_u64)
@@ -244,6 +245,7 @@ impl<'a> Item<'a> {
     }
 
     pub fn amount(&self) -> Option<f64> {
+        self.note(|| Note::Amount);
         self.expect(
             self.scalar()
                 .and_then(Value::as_f64)
@@ -254,6 +256,7 @@ impl<'a> Item<'a> {
     }
 
     pub fn duration(&self) -> Option<Duration> {
+        self.note(|| Note::Pattern(r"[0-9]\s*[A-Za-z]"));
         let parsed = self
             .scalar()
             .and_then(Value::as_str)
@@ -268,6 +271,7 @@ impl<'a> Item<'a> {
     }
 
     pub fn url(&self) -> Option<Url> {
+        self.note(|| Note::Pattern(r"^\s*[Hh][Tt][Tt][Pp][Ss]?:"));
         let parsed = self
             .scalar()
             .and_then(Value::as_str)
@@ -284,14 +288,18 @@ impl<'a> Item<'a> {
     }
 
     pub fn choice<T: Clone>(&self, choices: &[(&str, T)]) -> Option<T> {
-        let word = self.str()?;
+        self.note(|| Note::Choice(choices.iter().map(|(word, _)| (*word).to_owned()).collect()));
+        let word = self.word()?;
         let chosen = choices
             .iter()
             .find(|(name, _)| *name == word)
             .map(|(_, value)| value.clone());
         if chosen.is_none() {
             let fix = suggest(word, choices.iter().map(|(name, _)| *name));
-            self.reject(format!("unknown value `{word}`"), fix.unwrap_or_default());
+            self.reject(
+                format!("unknown value `{word}`"),
+                fix.unwrap_or_else(|| "remove it".to_owned()),
+            );
         }
         chosen
     }
@@ -303,34 +311,41 @@ impl<'a> Item<'a> {
     }
 
     pub fn check_defined(&self, name: &str, section: &str, defined: &[&str]) -> bool {
-        if !defined.contains(&name) {
-            let nearest = suggest(name, defined.iter().copied())
-                .map(|hint| format!(", or {hint}"))
-                .unwrap_or_default();
-            self.reject(
-                format!("`{name}` is not defined"),
-                format!("define it under `{section}`{nearest}"),
-            );
+        if defined.contains(&name) {
+            return true;
         }
-        defined.contains(&name)
+        let mut fix = format!("define it under `{section}`");
+        if let Some(hint) = suggest(name, defined.iter().copied()) {
+            fix += &format!(", or {hint}");
+        }
+        self.reject(format!("`{name}` is not defined"), fix);
+        false
     }
 
     /// The one of several alternative keys that was written. Each is `None` if absent, and
-    /// `Some(None)` if faulty.
-    pub fn exactly_one<T>(
+    /// `Some(None)` if faulty. `keys` are as the fix should spell them.
+    pub fn exactly_one<T, const N: usize>(
         &self,
-        written: impl IntoIterator<Item = Option<Option<T>>>,
-        keys: &str,
+        keys: [&str; N],
+        written: [Option<Option<T>>; N],
     ) -> Option<T> {
-        let mut written = written.into_iter().flatten();
-        let (Some(only), None) = (written.next(), written.next()) else {
-            self.reject(
-                "it is not clear what kind this is",
-                format!("give it exactly one of {keys}"),
+        self.note(|| {
+            Note::Required(
+                keys.map(|key| key.trim_end_matches(": true").to_owned())
+                    .into(),
+            )
+        });
+        let mut written: Vec<_> = written.into_iter().flatten().collect();
+        if written.len() != 1 {
+            let fix = format!(
+                "give it exactly one of `{}` and `{}`",
+                keys[..N - 1].join("`, `"),
+                keys[N - 1]
             );
+            self.reject("it is not clear what kind this is", fix);
             return None;
-        };
-        only
+        }
+        written.pop()?
     }
 
     /// Names end up in tool names and URL paths, whose alphabets are narrow.
@@ -347,6 +362,7 @@ impl<'a> Item<'a> {
     }
 
     pub fn list(&self) -> Vec<Self> {
+        self.note(|| Note::List);
         let Shape::List(nodes) = &self.node.shape else {
             self.expect(None::<()>, "a list", "[first, second]");
             return Vec::new();
@@ -361,6 +377,7 @@ impl<'a> Item<'a> {
 
     /// A list, or a single value as a list of one.
     pub fn one_or_more(&self) -> Vec<Self> {
+        self.note(|| Note::List);
         if matches!(self.node.shape, Shape::List(_)) {
             self.list()
         } else {
@@ -368,7 +385,13 @@ impl<'a> Item<'a> {
         }
     }
 
+    /// A map with any keys, whose values are all read alike.
     pub fn pairs(&self) -> Vec<(&'a str, Self)> {
+        self.note(|| Note::Entries);
+        self.members()
+    }
+
+    fn members(&self) -> Vec<(&'a str, Self)> {
         let Shape::Map(pairs) = &self.node.shape else {
             self.expect(
                 self.is_null().then_some(()),
@@ -392,7 +415,7 @@ impl<'a> Item<'a> {
     /// The value under `key`, or else this one: a place to report a mistake at.
     pub fn at(&self, key: &str) -> Self {
         let pairs = if self.is_map() {
-            self.pairs()
+            self.members()
         } else {
             Vec::new()
         };
@@ -403,22 +426,9 @@ impl<'a> Item<'a> {
     }
 
     pub fn fields(&self) -> Fields<'a> {
-        Fields {
-            owner: self.clone(),
-            unread: self.pairs(),
-            known: Vec::new(),
-        }
+        Fields::new(self.clone(), self.members())
     }
-}
 
-/// A map with fixed keys. Keys that nobody asked for are reported when it is dropped.
-pub(crate) struct Fields<'a> {
-    owner: Item<'a>,
-    unread: Vec<(&'a str, Item<'a>)>,
-    known: Vec<String>,
-}
-
-impl Item<'_> {
     /// Whether it is part of a stored definition, which was once accepted and must stay valid.
     pub fn is_stored(&self) -> bool {
         self.reader.is_stored
@@ -429,119 +439,6 @@ impl Item<'_> {
             self.reject(
                 format!("`{key}` has no value"),
                 "give it one, or remove the key",
-            );
-        }
-    }
-}
-
-impl<'a> Fields<'a> {
-    /// A key that is present but empty counts as absent, unless safety depends on it.
-    pub fn get(&mut self, key: &str) -> Option<Item<'a>> {
-        if SAFETY_KEYS.contains(&key)
-            || ["_env", "_file", "_claim"]
-                .iter()
-                .any(|end| key.ends_with(end))
-        {
-            return self.get_with_value(key);
-        }
-        self.take(key).filter(|item| !item.is_null())
-    }
-
-    /// The same for a key that must have a value if it is there.
-    pub fn get_with_value(&mut self, key: &str) -> Option<Item<'a>> {
-        let item = self.take(key)?;
-        if item.is_null() {
-            item.reject_as_empty(key);
-        }
-        Some(item).filter(|item| !item.is_null())
-    }
-
-    fn take(&mut self, key: &str) -> Option<Item<'a>> {
-        self.known.push(key.to_owned());
-        let index = self.unread.iter().position(|(name, _)| *name == key)?;
-        Some(self.unread.remove(index).1)
-    }
-
-    pub fn read<T>(&mut self, key: &str, read: impl FnOnce(&Item<'a>) -> Option<T>) -> Option<T> {
-        read(&self.get(key)?)
-    }
-
-    pub fn require<T>(
-        &mut self,
-        key: &str,
-        example: &str,
-        read: impl FnOnce(&Item<'a>) -> Option<T>,
-    ) -> Option<T> {
-        let item = self.get(key);
-        if item.is_none() && (self.owner.is_map() || self.owner.is_null()) {
-            self.owner.reject(
-                format!("`{key}` is missing"),
-                format!("add `{key}: {example}`"),
-            );
-        }
-        read(&item?)
-    }
-
-    pub fn flag(&mut self, key: &str) -> bool {
-        self.read(key, Item::flag).unwrap_or(false)
-    }
-
-    pub fn list(&mut self, key: &str) -> Vec<Item<'a>> {
-        self.get(key).map(|item| item.list()).unwrap_or_default()
-    }
-
-    pub fn texts(&mut self, key: &str) -> Vec<String> {
-        self.get(key).map(|item| item.texts()).unwrap_or_default()
-    }
-
-    /// A map of text to text.
-    pub fn text_pairs(&mut self, key: &str) -> Vec<(String, String)> {
-        let pairs = self.get(key).map(|item| item.pairs()).unwrap_or_default();
-        pairs
-            .iter()
-            .filter_map(|(name, item)| Some(((*name).to_owned(), item.text()?)))
-            .collect()
-    }
-
-    /// A map from names to definitions.
-    pub fn named(&mut self, key: &str) -> Vec<(&'a str, Item<'a>)> {
-        let pairs = self.get(key).map(|item| item.pairs()).unwrap_or_default();
-        pairs.iter().for_each(|(name, item)| item.check_name(name));
-        pairs
-    }
-
-    /// HTTP headers with fixed values.
-    pub fn headers(&mut self) -> Vec<(String, String)> {
-        let headers = self.text_pairs("headers");
-        for (name, value) in &headers {
-            let item = self.owner.at("headers").at(name);
-            let token = !name.is_empty()
-                && name
-                    .bytes()
-                    .all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
-            if !token || value.chars().any(char::is_control) {
-                item.reject(
-                    "not a valid HTTP header",
-                    "use a name of letters, digits and `-`, and a value on one line",
-                );
-            } else if name.eq_ignore_ascii_case("authorization") {
-                item.reject(
-                    "a secret is written in the file",
-                    "name it with the `*_env` or `*_file` key beside `headers`",
-                );
-            }
-        }
-        headers
-    }
-}
-
-impl Drop for Fields<'_> {
-    fn drop(&mut self) {
-        for (key, item) in &self.unread {
-            let fix = suggest(key, self.known.iter().map(String::as_str));
-            item.reject(
-                format!("unknown key `{key}`"),
-                fix.unwrap_or_else(|| "remove it".to_owned()),
             );
         }
     }

@@ -1,5 +1,6 @@
 //! JSON Schemas, compiled once.
 
+use crate::survey::Note;
 use std::sync::Arc;
 
 use jsonschema::{ValidationError, Validator, error::ValidationErrorKind};
@@ -46,6 +47,8 @@ impl Schema {
     }
 
     pub(crate) fn read(item: &Item<'_>) -> Option<Self> {
+        item.note(|| Note::Map);
+        item.note(|| Note::Flag);
         Self::noting(item, Self::compile(&item.json()))
     }
 
@@ -62,6 +65,7 @@ impl Schema {
     }
 
     pub(crate) fn read_input(item: &Item<'_>) -> Option<Self> {
+        item.note(|| Note::Map);
         Self::noting(item, Self::compile_input(item.json()))
     }
 

@@ -69,15 +69,31 @@ impl ScriptedReply {
     fn read(item: &Item<'_>) -> Self {
         let call = |item: &Item<'_>| {
             let mut fields = item.fields();
-            let arguments = fields.get("args").map_or(json!({}), |item| item.json());
-            Some((fields.require("tool", "task", Item::text)?, arguments))
+            let arguments = fields
+                .key("args", "Its arguments")
+                .get()
+                .map_or(json!({}), |item| item.json());
+            Some((
+                fields.key("tool", "The tool").require("task", Item::text)?,
+                arguments,
+            ))
         };
         let mut fields = item.fields();
         Self {
-            when: fields.read("when", Item::text),
-            text: fields.read("text", Item::text).unwrap_or_default(),
-            calls: fields.list("calls").iter().filter_map(call).collect(),
-            delay: fields.read("delay", Item::duration).unwrap_or_default(),
+            when: fields
+                .safety_key("when", "Words that the input must contain")
+                .read(Item::text),
+            text: fields.key("text", "What the model says").text(),
+            calls: fields
+                .key("calls", "The calls that it asks for")
+                .list()
+                .iter()
+                .filter_map(call)
+                .collect(),
+            delay: fields
+                .key("delay", "How long it takes")
+                .read(Item::duration)
+                .unwrap_or_default(),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use secrecy::SecretString;
 
-use crate::reader::{Fields, Item};
+use crate::{fields::Fields, reader::Item, survey::Note};
 
 /// Where a secret is kept. It is read at each use, so that a rotated file takes effect.
 #[derive(Clone, Debug)]
@@ -17,13 +17,20 @@ pub enum Secret {
 }
 
 impl Secret {
-    /// Reads `<stem>_env` or `<stem>_file`.
-    pub(crate) fn named(fields: &mut Fields<'_>, stem: &str, folder: &Path) -> Option<Self> {
+    /// Reads `<stem>_env` or `<stem>_file`. `what` says what the secret is.
+    pub(crate) fn named(
+        fields: &mut Fields<'_>,
+        stem: &str,
+        what: &str,
+        folder: &Path,
+    ) -> Option<Self> {
+        let about = format!("The environment variable that holds {what}");
         let variable = fields
-            .read(&format!("{stem}_env"), variable_name)
-            .map(Self::Env);
-        let Some(file) = fields.get(&format!("{stem}_file")) else {
-            return variable;
+            .safety_key(&format!("{stem}_env"), &about)
+            .read(variable_name);
+        let about = format!("The file that holds {what}");
+        let Some(file) = fields.safety_key(&format!("{stem}_file"), &about).get() else {
+            return variable.map(Self::Env);
         };
         if variable.is_some() {
             file.reject(format!("`{stem}_env` is set too"), "keep one of the two");
@@ -35,9 +42,11 @@ impl Secret {
         owner: &Item<'_>,
         fields: &mut Fields<'_>,
         stem: &str,
+        what: &str,
         folder: &Path,
     ) -> Option<Self> {
-        let secret = Self::named(fields, stem, folder);
+        owner.note(|| Note::Required(vec![format!("{stem}_env"), format!("{stem}_file")]));
+        let secret = Self::named(fields, stem, what, folder);
         if secret.is_none() {
             owner.reject(
                 format!("no {stem} is named"),
@@ -76,6 +85,7 @@ impl fmt::Display for Secret {
 
 /// The message leaves the value out, because the usual mistake is to paste the secret itself.
 pub(crate) fn variable_name(item: &Item<'_>) -> Option<String> {
+    item.note(|| Note::Pattern("^[A-Za-z0-9_]+$"));
     let name = item.text()?;
     if name.is_empty()
         || !name

@@ -1,5 +1,6 @@
 //! Extensions and MCP servers: programs of the user's that serve tools and, for extensions, policy.
 
+use crate::survey::{Note, QUALIFIED_PATTERN};
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
 use indexmap::IndexMap;
@@ -8,8 +9,9 @@ use url::Url;
 
 use crate::{
     Action, Command, Config, HttpTarget, Schema, Secret, Tool,
+    fields::Fields,
     links::Names,
-    reader::{self, Fields, Item},
+    reader::{self, Item},
     secret::variable_name,
     tool::Settings,
 };
@@ -18,8 +20,6 @@ use crate::{
 pub struct Source {
     pub name: String,
     pub transport: Transport,
-    /// Whether its own word that a tool is read-only or idempotent is taken.
-    trusted: bool,
     settings: Settings,
     tool_settings: IndexMap<String, Settings>,
     fingerprint: String,
@@ -40,6 +40,8 @@ pub struct McpServer {
     pub max_instances: usize,
     /// How long an unused instance is kept, unless it is shared.
     pub idle_timeout: Duration,
+    /// Whether what it says of its tools' effects is believed.
+    trust_annotations: bool,
 }
 
 #[derive(Debug)]
@@ -99,79 +101,113 @@ pub(crate) fn read_all(
     {
         item.reject(format!("an extension is named `{name}` too"), "rename one");
     }
-    let read = |(name, item): &(&str, Item<'_>), is_extension: bool| {
-        let mut fields = item.fields();
-        let own_settings = |(tool, item): (&str, Item<'_>)| {
-            if item.is_null() {
-                item.reject_as_empty(tool);
-            }
-            (tool.to_owned(), Settings::read(&mut item.fields(), names))
-        };
-        let source = Source {
-            name: (*name).to_owned(),
-            trusted: is_extension || fields.flag("trust_annotations"),
-            settings: Settings::read(&mut fields, names),
-            tool_settings: fields
-                .get_with_value("tools")
-                .iter()
-                .flat_map(Item::pairs)
-                .map(own_settings)
-                .collect(),
-            fingerprint: item.fingerprint([]),
-            transport: if is_extension {
-                read_extension(&mut fields, folder)
-            } else {
-                read_server(&mut fields, folder)
-            }?,
-        };
-        Some((source.name.clone(), Arc::new(source)))
-    };
-    extensions
+    let extensions = extensions.iter().map(|(name, item)| {
+        read_source(name, item, names, |fields| read_extension(fields, folder))
+    });
+    let servers = servers
         .iter()
-        .filter_map(|entry| read(entry, true))
-        .chain(servers.iter().filter_map(|entry| read(entry, false)))
+        .map(|(name, item)| read_source(name, item, names, |fields| read_server(fields, folder)));
+    let sources = extensions.chain(servers).flatten();
+    sources
+        .map(|source| (source.name.clone(), Arc::new(source)))
         .collect()
 }
 
+fn read_source(
+    name: &str,
+    item: &Item<'_>,
+    names: &Names<'_>,
+    read_transport: impl FnOnce(&mut Fields<'_>) -> Option<Transport>,
+) -> Option<Source> {
+    let mut fields = item.fields();
+    let settings = Settings::read(&mut fields, names);
+    let tools = fields.safety_key(
+        "tools",
+        "Settings for single tools, which win over those of the source",
+    );
+    let mut tool_settings = IndexMap::new();
+    for (tool, item) in tools.pairs() {
+        if item.is_null() {
+            item.reject_as_empty(tool);
+        }
+        tool_settings.insert(tool.to_owned(), Settings::read(&mut item.fields(), names));
+    }
+    Some(Source {
+        name: name.to_owned(),
+        transport: read_transport(&mut fields)?,
+        settings,
+        tool_settings,
+        fingerprint: item.fingerprint([]),
+    })
+}
+
 fn read_extension(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
-    let token = Secret::named(fields, "token", folder);
-    let address = match fields.read("url_env", variable_name) {
+    let token = Secret::named(fields, "token", "the bearer token", folder);
+    let variable = fields.safety_key(
+        "url_env",
+        "In place of `url`, the environment variable that holds it",
+    );
+    let address = match variable.read(variable_name) {
         Some(variable) => Address::Named(variable),
-        None => Address::Fixed(fields.require("url", "\"http://127.0.0.1:50051\"", Item::url)?),
+        None => {
+            let url = fields.key("url", "Its http or https URL").unless("url_env");
+            Address::Fixed(url.require("\"http://127.0.0.1:50051\"", Item::url)?)
+        }
     };
     Some(Transport::Extension(address, token))
 }
 
 fn read_server(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
+    let trust_annotations = fields
+        .key(
+            "trust_annotations",
+            "Believe its readOnlyHint and idempotentHint",
+        )
+        .flag();
     let choices = [
         ("principal", Isolation::Principal),
         ("session", Isolation::Session),
         ("shared", Isolation::Shared),
     ];
     let isolation = fields
-        .read("isolation", |item| item.choice(&choices))
-        .unwrap_or(Isolation::Principal);
+        .safety_key(
+            "isolation",
+            "Who gets a process, or an HTTP session, of their own",
+        )
+        .choice(&choices);
     let max_instances = fields
-        .read("max_instances", |item| item.whole(1, 10_000))
-        .unwrap_or(64);
+        .key(
+            "max_instances",
+            "The most instances that one Retinue process keeps",
+        )
+        .read_or(64, |item| item.whole(1, 10_000));
     let idle_timeout = fields
-        .read("idle_timeout", Item::duration)
-        .unwrap_or(Duration::from_secs(600));
-    let endpoint = match fields.get("http") {
+        .key(
+            "idle_timeout",
+            "How long an unused instance is kept, unless it is shared",
+        )
+        .read_or(Duration::from_secs(600), Item::duration);
+    let endpoint = match fields
+        .key("http", "In place of `command`, a streamable HTTP server")
+        .get()
+    {
         Some(item) => McpEndpoint::Http(HttpTarget::read(&mut item.fields(), folder)?),
         None => {
+            let command = fields
+                .key("command", "A server on stdin and stdout")
+                .unless("http");
             let example = "[PROGRAM]` or `http: { url: URL }";
-            McpEndpoint::Stdio(
-                fields.require("command", example, |item| Command::read(item, folder))?,
-            )
+            McpEndpoint::Stdio(command.require(example, |item| Command::read(item, folder))?)
         }
     };
-    Some(Transport::Mcp(Arc::new(McpServer {
+    let server = McpServer {
         endpoint,
         isolation,
         max_instances,
         idle_timeout,
-    })))
+        trust_annotations,
+    };
+    Some(Transport::Mcp(Arc::new(server)))
 }
 
 impl Source {
@@ -215,9 +251,13 @@ impl Source {
     /// Fails if the tool's schema is not usable.
     pub fn adopt(self: &Arc<Self>, listed: Listed) -> Result<Tool, String> {
         let input = Schema::compile_input(listed.input)?;
+        let is_trusted = match &self.transport {
+            Transport::Extension(..) => true,
+            Transport::Mcp(server) => server.trust_annotations,
+        };
         let claimed = Settings {
-            read_only: Some(self.trusted && listed.read_only),
-            idempotent: Some(self.trusted && listed.idempotent),
+            read_only: Some(is_trusted && listed.read_only),
+            idempotent: Some(is_trusted && listed.idempotent),
             ..Settings::default()
         };
         let fingerprint = reader::fingerprint([
@@ -239,6 +279,7 @@ impl Source {
 
 /// Splits `first/rest` and checks that `first` is defined.
 fn split(item: &Item<'_>, section: &str, defined: &[&str]) -> Option<(String, String)> {
+    item.note(|| Note::Pattern(QUALIFIED_PATTERN));
     let text = item.str()?;
     let Some((first, rest)) = text.split_once('/').filter(|(_, rest)| !rest.is_empty()) else {
         item.reject(
@@ -260,9 +301,8 @@ impl Function {
     /// `{ extension: … }`, where plain text would mean something else.
     pub(crate) fn read_wrapped(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
         item.fields()
-            .require("extension", "EXTENSION/NAME", |item| {
-                Self::read(item, names)
-            })
+            .key("extension", "The function, as extension/name")
+            .require("EXTENSION/NAME", |item| Self::read(item, names))
     }
 }
 

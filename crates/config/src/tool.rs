@@ -6,10 +6,8 @@ use serde_json::json;
 use url::Url;
 
 use crate::{
-    Command, Condition, Config, Function, MemoryScope, Schema, Secret, Source,
-    agent::MAX_DEPTH,
-    links::Names,
-    reader::{Fields, Item},
+    Command, Condition, Config, Function, MemoryScope, Schema, Secret, Source, agent::MAX_DEPTH,
+    fields::Fields, links::Names, reader::Item,
 };
 
 #[derive(Debug)]
@@ -82,14 +80,46 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub fn read(fields: &mut Fields<'_>, names: &Names<'_>) -> Self {
+        let about_gate = "When a call waits for a person: never, always, once, or a condition over \
+            `tool` and `args`; never by default, but always if the tool says who must approve";
         Self {
-            gate: fields.read("needs_approval", |item| Gate::read(item, names)),
-            approval_roles: fields.get("approval_roles").map(|item| item.texts()),
-            self_approval: fields.read("self_approval", Item::flag),
-            approval_expiry: fields.read("approval_expires", Item::duration),
-            read_only: fields.read("read_only", Item::flag),
-            idempotent: fields.read("idempotent", Item::flag),
-            timeout: fields.read("timeout", Item::duration),
+            gate: fields
+                .safety_key("needs_approval", about_gate)
+                .read(|item| Gate::read(item, names)),
+            approval_roles: fields
+                .safety_key(
+                    "approval_roles",
+                    "A reviewer needs one of these roles; by default, none",
+                )
+                .get()
+                .map(|item| item.texts()),
+            self_approval: fields
+                .safety_key(
+                    "self_approval",
+                    "Whether whoever started the run may approve; true by default",
+                )
+                .read(Item::flag),
+            approval_expiry: fields
+                .safety_key(
+                    "approval_expires",
+                    "How long an approval may stay pending before it is rejected",
+                )
+                .read(Item::duration),
+            read_only: fields
+                .safety_key(
+                    "read_only",
+                    "It changes nothing, so it runs in plan mode and may be sent again",
+                )
+                .read(Item::flag),
+            idempotent: fields
+                .safety_key(
+                    "idempotent",
+                    "A call may be sent again after a crash without asking",
+                )
+                .read(Item::flag),
+            timeout: fields
+                .key("timeout", "How long a call may take; 2m by default")
+                .read(Item::duration),
         }
     }
 
@@ -158,17 +188,22 @@ impl Tool {
         names: &Names<'_>,
     ) -> Option<Self> {
         let mut fields = item.fields();
-        let description = fields.read("description", Item::text).unwrap_or_default();
-        let input = fields.read("input", Schema::read_input);
+        let description = fields.key("description", "What the model reads").text();
+        let input = fields
+            .safety_key(
+                "input",
+                "A JSON Schema for the arguments; any object by default",
+            )
+            .read(Schema::read_input);
         let settings = Settings::read(&mut fields, names);
         let action = Action::read(item, &mut fields, config, names)?;
-        let (input, settings) = match &action {
-            Action::Delegate(_) => (input.unwrap_or_else(Delegate::input), settings),
-            Action::Served(source, own_name) => (
-                input.unwrap_or_else(Schema::any_object),
-                settings.or(source.settings_of(own_name)),
-            ),
-            _ => (input.unwrap_or_else(Schema::any_object), settings),
+        let input = input.unwrap_or_else(|| match &action {
+            Action::Delegate(_) => Delegate::input(),
+            _ => Schema::any_object(),
+        });
+        let settings = match &action {
+            Action::Served(source, own_name) => settings.or(source.settings_of(own_name)),
+            _ => settings,
         };
         Some(settings.tool(
             name.to_owned(),
@@ -205,31 +240,50 @@ impl Action {
         };
         let written = [
             fields
-                .get("http")
+                .key(
+                    "http",
+                    "POSTs the arguments as JSON; the response's body is the result",
+                )
+                .get()
                 .map(|item| HttpTarget::read(&mut item.fields(), &config.folder).map(Self::Http)),
             fields
-                .get("command")
+                .key(
+                    "command",
+                    "Runs a program with the arguments on stdin; its stdout is the result",
+                )
+                .get()
                 .map(|item| Command::read(&item, &config.folder).map(Self::Command)),
             fields
-                .get("extension")
+                .key("extension", "Calls an extension's tool, as extension/name")
+                .get()
                 .map(|item| Function::read(&item, names).and_then(served)),
-            fields.flag("caller").then_some(Some(Self::Caller)),
             fields
-                .get("delegate")
+                .key("caller", "The client runs it and supplies the result")
+                .flag()
+                .then_some(Some(Self::Caller)),
+            fields
+                .key(
+                    "delegate",
+                    "Runs an agent as a sub-agent: its name, or settings",
+                )
+                .get()
                 .map(|item| Delegate::read(&item, names).map(Self::Delegate)),
         ];
         tool.exactly_one(
+            ["http", "command", "extension", "caller: true", "delegate"],
             written,
-            "`http`, `command`, `extension`, `caller: true` and `delegate`",
         )
     }
 }
 
 impl HttpTarget {
     pub(crate) fn read(fields: &mut Fields<'_>, folder: &Path) -> Option<Self> {
-        let (token, headers) = (Secret::named(fields, "token", folder), fields.headers());
+        let token = Secret::named(fields, "token", "the bearer token", folder);
+        let headers = fields.headers();
         Some(Self {
-            url: fields.require("url", "\"https://example.com/path\"", Item::url)?,
+            url: fields
+                .key("url", "The http or https URL")
+                .require("\"https://example.com/path\"", Item::url)?,
             token,
             headers,
         })
@@ -240,7 +294,7 @@ impl Delegate {
     fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
         const USUAL_DEPTH: u32 = 3;
         let agent = |item: &Item<'_>| item.reference("agents", &names.agents);
-        if !item.is_map() {
+        if !item.takes_map() {
             return Some(Self {
                 agent: agent(item)?,
                 full_history: false,
@@ -251,23 +305,32 @@ impl Delegate {
         let mut fields = item.fields();
         Some(Self {
             full_history: fields
-                .read("context", |item| {
-                    item.choice(&[("none", false), ("full-history", true)])
-                })
-                .unwrap_or(false),
-            max_steps: fields.read("max_steps", Item::count),
+                .key(
+                    "context",
+                    "full-history starts it from the calling agent's conversation",
+                )
+                .choice(&[("none", false), ("full-history", true)]),
+            max_steps: fields
+                .safety_key(
+                    "max_steps",
+                    "Its steps for this call; the agent's by default",
+                )
+                .read(Item::count),
             max_depth: fields
-                .read("max_depth", |item| item.whole(1, MAX_DEPTH))
-                .unwrap_or(USUAL_DEPTH),
-            agent: fields.require("agent", "NAME", agent)?,
+                .safety_key(
+                    "max_depth",
+                    "An agent at this depth or deeper is refused; the lead is at 0",
+                )
+                .read_or(USUAL_DEPTH, |item| item.whole(1, MAX_DEPTH)),
+            agent: fields.key("agent", "The agent").require("NAME", agent)?,
         })
     }
 
     fn input() -> Schema {
         let prompt = json!({ "type": "string", "description": "What the agent should do" });
-        Schema::builtin(
-            &json!({ "type": "object", "properties": { "prompt": prompt }, "required": ["prompt"] }),
-        )
+        let properties = json!({ "prompt": prompt });
+        let schema = json!({ "type": "object", "properties": properties, "required": ["prompt"] });
+        Schema::builtin(&schema)
     }
 }
 

@@ -22,11 +22,16 @@ impl Webhook {
         let mut fields = item.fields();
         let all = [Self::APPROVAL_REQUESTED, Self::RUN_DONE];
         let event = |item: &Item<'_>| item.choice(&all.map(|event| (event, event)));
-        let events = fields.get("events").map_or(all.to_vec(), |item| {
-            item.list().iter().filter_map(event).collect()
-        });
-        let url = fields.require("url", "\"https://example.com/hook\"", Item::url);
-        let secret = Secret::required(item, &mut fields, "secret", folder);
+        let events = fields
+            .key("events", "What it hears of; all by default")
+            .get()
+            .map_or(all.to_vec(), |item| {
+                item.list().iter().filter_map(event).collect()
+            });
+        let url = fields
+            .key("url", "The http or https URL")
+            .require("\"https://example.com/hook\"", Item::url);
+        let secret = Secret::required(item, &mut fields, "secret", "the signing secret", folder);
         Some(Self {
             url: url?,
             secret: secret?,

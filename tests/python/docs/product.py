@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from manual import ROOT
 
 BINARY = Path(os.environ.get("RETINUE_BIN", ROOT / "target/debug/retinue"))
-SCHEMA = json.loads((ROOT / "crates/cli/template/retinue.schema.json").read_text(encoding="utf-8"))
+SCHEMA = json.loads(subprocess.check_output([BINARY, "schema"]))
 
 # Seconds. Only a failing test waits this long.
 PATIENCE = 60
