@@ -7,7 +7,6 @@ use retinue_model::ApprovalId;
 use retinue_proto::{
     Code, Failure,
     api::{Approval, DecideApprovalRequest, ListApprovalsRequest, WatchApprovalsRequest},
-    ids,
 };
 
 use crate::{

@@ -63,7 +63,9 @@ impl Tree {
             .as_ref()
             .map_or(ROOT, |place| &place.tool_call_id);
         self.update(owner, event.subagent.as_ref(), kind);
-        if let Some(line) = Some(kind).filter(|_| !self.live).and_then(Kind::describe) {
+        if !self.live
+            && let Some(line) = kind.describe()
+        {
             let lead = self.nodes.get(ROOT).map_or("", |node| &node.label);
             let who = event.subagent.as_ref().map_or(lead.to_owned(), |place| {
                 format!("{} {}", place.name, place.task_id)

@@ -272,7 +272,7 @@ impl<'a> Binding<'a> {
             ),
             Wire::Rest(url) => (
                 web::join(url, path.iter().copied()),
-                Some(encode(request)?).filter(|_| method != methods::GET_TASK),
+                (method != methods::GET_TASK).then_some(encode(request)?),
             ),
             Wire::Grpc(_) => return Err(failed("gRPC has no such route")),
         };
