@@ -60,7 +60,8 @@ mod remote;
 mod reviewers;
 mod runs;
 mod sessions;
-
+#[path = "../sim/mod.rs"]
+mod sim;
 mod store;
 mod stored;
 mod support;
