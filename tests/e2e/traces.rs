@@ -18,6 +18,7 @@ scenarios![
     each_sub_agents_span_is_under_its_tools_span_across_processes,
     a_crash_and_a_pause_leave_no_span_without_its_parent,
     content_is_recorded_only_when_asked_for,
+    commits_rpcs_and_waits_have_spans_under_those_whose_work_they_are,
 ];
 
 const TRACE: &str = "4bf92f3577b34da6a3ce929d0e0e4736";
@@ -40,6 +41,13 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// Whether a span is one of agents, tools and models, and not of the mesh's own work.
+fn is_gen_ai(span: &Span) -> bool {
+    span.attributes
+        .iter()
+        .any(|attribute| attribute.key == "gen_ai.operation.name")
+}
+
 /// Each span by its id, with the service that exported it.
 fn spans(
     exports: impl IntoIterator<Item = ExportTraceServiceRequest>,
@@ -59,6 +67,12 @@ fn spans(
 }
 
 fn exported(s: &Scenario) -> HashMap<String, (Span, String)> {
+    let mut spans = all_exported(s);
+    spans.retain(|_, (span, _)| is_gen_ai(span));
+    spans
+}
+
+fn all_exported(s: &Scenario) -> HashMap<String, (Span, String)> {
     spans(
         s.hits("otlp")
             .into_iter()
@@ -247,8 +261,52 @@ async fn a_single_run_exports_over_grpc_before_it_exits() {
     assert_eq!(s.cli(&["run", "lead", "go"], "").await.code, 0);
     let mut names: Vec<_> = spans(std::iter::from_fn(|| exports.try_recv().ok()))
         .into_values()
+        .filter(|(span, _)| is_gen_ai(span))
         .map(|(span, _)| span.name)
         .collect();
     names.sort();
     assert_eq!(names, ["chat m", "invoke_agent lead"]);
+}
+
+async fn commits_rpcs_and_waits_have_spans_under_those_whose_work_they_are(mut s: Scenario) {
+    s.mesh = true;
+    s.flags = vec!["--slots", "1"];
+    collect(&mut s);
+    s.agent("a", json!({}), |_| say("ok"));
+    s.agent("b", json!({}), |_| say("ok"));
+    let lead = steps([
+        calls([
+            call("remember_notes", json!({ "text": "x" })),
+            task("a", "x"),
+            task("b", "x"),
+        ]),
+        say("done"),
+    ]);
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a", "b"], "memory": { "notes": {} } }),
+        lead,
+    );
+    s.chat("go").await.assert_answers("done");
+
+    let wanted = [
+        ("invoke_agent lead", "commit"),
+        ("invoke_agent a", "commit"),
+        ("invoke_agent b", "queue task"),
+        (
+            "execute_tool remember_notes",
+            "retinue.mesh.v1.StoreService/Remember",
+        ),
+    ];
+    for (parent, child) in wanted {
+        until(child, async || {
+            let spans = all_exported(&s);
+            let parent_of = |span: &Span| Some(&spans.get(&hex(&span.parent_span_id))?.0.name);
+            let mut children = spans.values().filter(|(span, _)| span.name == child);
+            children
+                .any(|(span, _)| parent_of(span).is_some_and(|name| name == parent))
+                .then_some(())
+        })
+        .await;
+    }
 }

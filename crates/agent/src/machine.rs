@@ -40,6 +40,7 @@ impl Machine {
             signals,
             mut stop,
             unscreened,
+            ..
         } = assignment;
         let scope = Scope {
             team,

@@ -193,7 +193,7 @@ mod tests {
 
         run.now = 10;
         assert!(run.approve("one").is_none());
-        let settled = run.ledger.take_changes().approvals.remove("one").unwrap();
+        let settled = run.ledger.take_changes(0).approvals.remove("one").unwrap();
         assert_eq!(
             settled.settlement.unwrap().decision.decided_by,
             Decider::Expiry
@@ -216,7 +216,7 @@ mod tests {
         );
         run.decide("one", Decision::rejection(reviewer(), "secret"));
 
-        assert!(!format!("{:?}", run.ledger.take_changes()).contains("secret"));
+        assert!(!format!("{:?}", run.ledger.take_changes(0)).contains("secret"));
         assert!(format!("{:?}", run.task(LEAD).inbox).contains("secret"));
     }
 }

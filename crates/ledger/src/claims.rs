@@ -55,6 +55,7 @@ impl Ledger {
             return Err(BrokenInvariant::NotRunnable(grant.task));
         }
         task.epoch = task.epoch.next();
+        let queued_at = task.queued_at.take();
         let lease = Lease::new(grant.process, grant.lease_ms);
         self.tasks
             .set_state(grant.task, TaskState::Claimed(lease))?;
@@ -70,6 +71,7 @@ impl Ledger {
             signals: self.signals_of(task),
             stop: task.stop.clone(),
             unscreened: task.unscreened.clone(),
+            queued_at,
         })
     }
 

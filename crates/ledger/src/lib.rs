@@ -103,7 +103,15 @@ impl Ledger {
     }
 
     /// Hands over what is to be written, under the run's next version.
-    pub fn take_changes(&mut self) -> Changes {
+    pub fn take_changes(&mut self, now: Millis) -> Changes {
+        if self
+            .context()
+            .trace
+            .as_ref()
+            .is_some_and(|trace| trace.exported)
+        {
+            self.tasks.note_queued(now);
+        }
         self.run.version += 1;
         Changes {
             tasks: self.tasks.take_changed(),

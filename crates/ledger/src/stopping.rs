@@ -118,7 +118,7 @@ mod tests {
         assert_eq!(run.conclusion().error.unwrap().code, Code::DataDamaged);
         assert!(
             run.ledger
-                .take_changes()
+                .take_changes(0)
                 .tasks
                 .into_keys()
                 .eq([LEAD, FIRST])

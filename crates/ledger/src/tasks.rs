@@ -5,7 +5,7 @@ use std::{
     mem,
 };
 
-use retinue_model::{LastHolder, Signal, Task, TaskNumber, TaskState};
+use retinue_model::{LastHolder, Millis, Signal, Task, TaskNumber, TaskState};
 
 use crate::{BrokenInvariant, Deadline, Result};
 
@@ -33,6 +33,19 @@ impl Tasks {
 
     pub fn take_changed(&mut self) -> BTreeMap<TaskNumber, Deadline> {
         mem::take(&mut self.changed)
+    }
+
+    /// Notes the time on the tasks that have become runnable since the last write, and still are.
+    pub fn note_queued(&mut self, now: Millis) {
+        for number in self
+            .changed
+            .keys()
+            .filter(|number| self.runnable.contains(number))
+        {
+            if let Some(task) = self.by_number.get_mut(number) {
+                task.queued_at.get_or_insert(now);
+            }
+        }
     }
 
     /// For a number from outside, whose task may be long gone.

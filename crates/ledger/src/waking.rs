@@ -136,7 +136,7 @@ mod tests {
     fn a_tick_makes_up_for_a_wake_up_that_was_deferred() {
         let mut run = waiting_for_two();
         run.run_to_end(FIRST);
-        assert!(run.ledger.take_changes().wake_up_deferred);
+        assert!(run.ledger.take_changes(0).wake_up_deferred);
 
         run.apply(Command::Tick);
         assert_eq!(run.runnable(), [LEAD, SECOND]);

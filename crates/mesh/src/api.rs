@@ -18,10 +18,12 @@ use crate::Channel;
 pub struct Api(Channel);
 
 /// A call's reply, or its failure with the code that it had at the server.
-pub async fn call<T>(
+pub fn call<T>(
     reply: impl Future<Output = Result<Response<T>, Status>>,
-) -> Result<T, Failure> {
-    Ok(reply.await?.into_inner())
+) -> impl Future<Output = Result<T, Failure>> {
+    // Boxed at once, or every future that may make a call would be as large as one that does.
+    let reply = Box::pin(reply);
+    async { Ok(reply.await?.into_inner()) }
 }
 
 pub struct Listed<T> {

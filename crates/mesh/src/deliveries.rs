@@ -10,7 +10,7 @@ use retinue_proto::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{Backoff, Store, rpc};
+use crate::{Backoff, Store, call};
 
 /// An attempt must end within this, or the delivery may be handed out again meanwhile.
 pub const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,7 +42,7 @@ pub async fn next(
 
 async fn until_one_is_added(store: &Store) {
     for delay in Backoff::SLOW.build() {
-        if rpc!(store, await_deliveries, AwaitDeliveriesRequest {})
+        if call(store.client().await_deliveries(AwaitDeliveriesRequest {}))
             .await
             .is_ok()
         {
@@ -60,7 +60,7 @@ async fn claim(store: &Store, to: Destination, limit: u32) -> Vec<Delivery> {
         limit,
         lease_ms,
     };
-    let Ok(claimed) = rpc!(store, claim_deliveries, request).await else {
+    let Ok(claimed) = call(store.client().claim_deliveries(request)).await else {
         return Vec::new();
     };
     claimed
@@ -92,14 +92,10 @@ async fn settle(store: &Store, deliveries: &[Delivery], retry_after_ms: Option<u
             .iter()
             .map(|delivery| delivery.id.clone())
             .collect();
-        rpc!(
-            store,
-            settle_deliveries,
-            SettleDeliveriesRequest {
-                ids,
-                retry_after_ms
-            }
-        )
+        call(store.client().settle_deliveries(SettleDeliveriesRequest {
+            ids,
+            retry_after_ms,
+        }))
         .await
         .ok();
     }

@@ -9,15 +9,21 @@ use std::{
     time::Duration,
 };
 
+use backon::BackoffBuilder;
+use retinue_proto::Failure;
 use retinue_proto::mesh::{
     FollowRequest, FollowResponse, Subject, Topic, follow_response::Kind,
     store_service_client::StoreServiceClient,
 };
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{Channel, Store, lock, spawn_core};
+use crate::{
+    Backoff, Channel, Store, call, lock,
+    peer::{Client, Replicas},
+    spawn_core,
+};
 
 /// A subscriber that falls further behind loses news and is told to read again.
 const BACKLOG: usize = 1024;
@@ -56,27 +62,25 @@ pub struct Subscription {
 impl Feed {
     pub fn new(store: &Store) -> Self {
         let feed = Self(Arc::default());
-        let (following, mut replicas) = (feed.clone(), store.replicas());
-        spawn_core("the feed", async move {
-            let mut streams = HashMap::new();
-            loop {
-                let current = replicas.borrow_and_update().clone();
-                streams.retain(|address, _| current.contains_key(address));
-                for (address, client) in current {
-                    let follow = || {
-                        AbortOnDropHandle::new(spawn_core(
-                            "a follower of the store",
-                            following.clone().follow(client),
-                        ))
-                    };
-                    streams.entry(address).or_insert_with(follow);
-                }
-                if replicas.changed().await.is_err() {
-                    return std::future::pending::<()>().await;
-                }
-            }
-        });
+        spawn_core("the feed", feed.clone().follow_all(store.replicas()));
         feed
+    }
+
+    async fn follow_all(self, mut replicas: watch::Receiver<Replicas>) {
+        let mut streams = HashMap::new();
+        loop {
+            let current = replicas.borrow_and_update().clone();
+            streams.retain(|address, _| current.contains_key(address));
+            for (address, channel) in current {
+                streams.entry(address).or_insert_with(|| {
+                    let follow = self.clone().follow(Client::over(channel));
+                    AbortOnDropHandle::new(spawn_core("a follower of the store", follow))
+                });
+            }
+            if replicas.changed().await.is_err() {
+                return std::future::pending().await;
+            }
+        }
     }
 
     /// Whether any replica of the store is within reach.
@@ -96,7 +100,10 @@ impl Feed {
         let lag = Arc::<Lag>::default();
         let mut state = lock(&self.0);
         if !state.topics.contains_key(&topic) {
-            state.request(&topic, false);
+            state.request(&FollowRequest {
+                topic: Some(topic.clone()),
+                stop: false,
+            });
         }
         state
             .topics
@@ -115,53 +122,48 @@ impl Feed {
     }
 
     async fn follow(self, mut client: StoreServiceClient<Channel>) {
-        let mut last_complaint = String::new();
-        loop {
-            let (upstream, requests) = mpsc::unbounded_channel();
-            match client.follow(UnboundedReceiverStream::new(requests)).await {
-                Ok(responses) => {
-                    last_complaint.clear();
-                    lock(&self.0).connect(upstream.clone());
-                    let mut responses = responses.into_inner();
-                    while let Ok(Some(FollowResponse {
-                        topic: Some(topic),
-                        kind,
-                    })) = responses.message().await
-                    {
-                        kind.into_iter()
-                            .for_each(|kind| lock(&self.0).deliver(&topic, kind));
-                    }
-                    // The replica may have died between a commit and telling of it.
-                    let mut state = lock(&self.0);
-                    state
-                        .upstreams
-                        .retain(|other| !other.same_channel(&upstream));
-                    state.ask_all_to_reread();
-                }
-                Err(status) => {
-                    let cause = retinue_proto::Failure::from(status).message;
-                    if cause != last_complaint {
-                        tracing::warn!("cannot follow a store: {cause}");
-                        last_complaint = cause;
-                    }
-                }
+        let mut last_complaint = None;
+        for delay in Backoff::QUICK.build() {
+            let complaint = self.follow_once(&mut client).await.err();
+            if let Some(failure) = &complaint
+                && complaint != last_complaint
+            {
+                tracing::warn!("cannot follow a store: {}", failure.message);
             }
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            last_complaint = complaint;
+            tokio::time::sleep(delay).await;
         }
+    }
+
+    /// Returns when the stream ends.
+    async fn follow_once(&self, client: &mut StoreServiceClient<Channel>) -> Result<(), Failure> {
+        let (upstream, requests) = mpsc::unbounded_channel();
+        let mut responses = call(client.follow(UnboundedReceiverStream::new(requests))).await?;
+        lock(&self.0).connect(upstream.clone());
+        while let Ok(Some(response)) = responses.message().await {
+            if let FollowResponse {
+                topic: Some(topic),
+                kind: Some(kind),
+            } = response
+            {
+                lock(&self.0).deliver(&topic, kind);
+            }
+        }
+        // The replica may have died between a commit and telling of it.
+        let mut state = lock(&self.0);
+        state
+            .upstreams
+            .retain(|other| !other.same_channel(&upstream));
+        state.ask_all_to_reread();
+        Ok(())
     }
 }
 
 impl State {
-    fn request(&mut self, topic: &Topic, stop: bool) {
+    fn request(&mut self, request: &FollowRequest) {
         crate::metrics::count_request();
-        self.upstreams.retain(|upstream| {
-            upstream
-                .send(FollowRequest {
-                    topic: Some(topic.clone()),
-                    stop,
-                })
-                .is_ok()
-        });
+        self.upstreams
+            .retain(|upstream| upstream.send(request.clone()).is_ok());
     }
 
     fn connect(&mut self, upstream: mpsc::UnboundedSender<FollowRequest>) {
@@ -229,7 +231,10 @@ impl Drop for Subscription {
         subscribers.retain(|subscriber| !Arc::ptr_eq(&subscriber.lag, &self.lag));
         if subscribers.is_empty() {
             state.topics.remove(&self.topic);
-            state.request(&self.topic, true);
+            state.request(&FollowRequest {
+                topic: Some(self.topic.clone()),
+                stop: true,
+            });
         }
     }
 }

@@ -3,7 +3,7 @@
 use retinue_model::{Code, Failure, LogRange, Record, wire};
 use retinue_proto::mesh::ReadLogRequest;
 
-use crate::{Store, rpc};
+use crate::{Store, call};
 
 /// Where conversations are read from.
 #[tonic::async_trait]
@@ -19,7 +19,7 @@ impl Log for Store {
             prefix: Some(range.clone().into()),
             skip,
         };
-        let records = rpc!(self, read_log, request).await?.records;
+        let records = call(self.client().read_log(request)).await?.records;
         Ok(wire::each(records)?)
     }
 }

@@ -1,7 +1,8 @@
 //! Permission to act under a task's lease.
 //!
 //! Once a lease has run out, another process may be doing the same work. So whatever sends a
-//! request or starts a program takes a [`Permit`] first, after all of its waiting.
+//! request or starts a program takes a [`Permit`] first, after all of its waiting. The means of
+//! sending are [`Gated`], so code that has no permit does not compile.
 
 use std::sync::Arc;
 
@@ -13,6 +14,34 @@ use tokio_util::sync::CancellationToken;
 
 /// Proof that the lease stood a moment ago. Use it at once, for one attempt.
 pub struct Permit(());
+
+/// A client or a channel, which only a [`Permit`] gives the use of.
+#[derive(Clone)]
+pub struct Gated<T>(T);
+
+impl Permit {
+    /// For a request that no lease covers, such as a webhook. Clippy asks each use for its reason.
+    pub fn without_lease() -> Self {
+        Self(())
+    }
+}
+
+impl<T> Gated<T> {
+    /// Puts a means of sending behind the gate.
+    pub fn new(sender: T) -> Self {
+        Self(sender)
+    }
+
+    /// For one attempt, now.
+    pub fn open(&self, _: Permit) -> &T {
+        &self.0
+    }
+
+    /// Asks about its state, which takes no permit.
+    pub fn is(&self, test: fn(&T) -> bool) -> bool {
+        test(&self.0)
+    }
+}
 
 /// The side of a lease that talks to the store. Dropping it ends the lease.
 pub struct LeaseKeeper {

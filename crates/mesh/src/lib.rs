@@ -2,6 +2,7 @@
 //! telemetry.
 
 mod api;
+mod channel;
 mod clock;
 mod core_task;
 pub mod deliveries;
@@ -9,6 +10,7 @@ mod feed;
 mod format;
 pub mod guard;
 pub mod history;
+mod layers;
 mod lease;
 mod listener;
 pub mod metrics;
@@ -21,15 +23,13 @@ pub mod web;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use api::{Api, Listed, call, pages};
+pub use channel::{Channel, Trust, connect, connect_outside, in_memory, never_connected};
 pub use clock::{Clock, sleep_until_some};
 pub use core_task::{core, spawn_core};
 pub use feed::{Feed, Subscription};
-pub use lease::{Lease, LeaseKeeper, Permit};
+pub use lease::{Gated, Lease, LeaseKeeper, Permit};
 pub use listener::{Listener, with_health_and_reflection};
-pub use peer::{
-    Approvals, Channel, Orchestrator, Peer, Store, Trust, connect, connect_outside, in_memory,
-    never_connected,
-};
+pub use peer::{Approvals, Orchestrator, Peer, Store};
 pub use retry::Backoff;
 pub use tls::Tls;
 

@@ -2,9 +2,8 @@
 
 use std::{
     collections::{BTreeMap, btree_map::Entry},
-    convert::Infallible,
-    error::Error,
     hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    marker::PhantomData,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -12,7 +11,6 @@ use std::{
     time::Duration,
 };
 
-use http::{HeaderValue, Request, Response, header::AUTHORIZATION};
 use retinue_proto::{
     Code, Failure,
     mesh::{
@@ -20,138 +18,126 @@ use retinue_proto::{
         review_service_client::ReviewServiceClient, store_service_client::StoreServiceClient,
     },
 };
-use secrecy::{ExposeSecret, SecretString};
-use tokio::{sync::watch, time::Instant};
-use tonic::{
-    Status,
-    body::Body,
-    transport::{Certificate, ClientTlsConfig, Endpoint},
-};
-use tower::{BoxError, Service, ServiceExt, util::BoxCloneSyncService};
+use tokio::sync::watch;
+use tonic::Status;
+use tower::ServiceExt;
 use url::Url;
 
-use crate::{format, spawn_core};
+use crate::{
+    Channel, Trust,
+    channel::connect_as,
+    format,
+    layers::{Reply, with_retries},
+    metrics, spawn_core,
+    web::root_cause,
+};
 
-/// A connection or an in-memory service; callers cannot tell which.
-pub type Channel = BoxCloneSyncService<Request<Body>, Response<Body>, Status>;
-
+/// The store service.
 pub type Store = Peer<StoreServiceClient<Channel>>;
+/// The orchestrator service.
 pub type Orchestrator = Peer<OrchestratorServiceClient<Channel>>;
+/// The approvals service.
 pub type Approvals = Peer<ReviewServiceClient<Channel>>;
 
-/// How long a call keeps trying replicas. It covers a restart without leaving a caller hanging.
-const PATIENCE: Duration = Duration::from_secs(5);
-const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+/// By address.
+pub(crate) type Replicas = BTreeMap<String, Channel>;
+
 const RESOLVE_PERIOD: Duration = Duration::from_secs(5);
-const KEEPALIVE: Duration = Duration::from_secs(5);
-const NOT_CONNECTED: &str = "no connection could be made";
 
-/// Calls `$method` on a peer, trying again elsewhere after a transient failure.
-#[macro_export]
-macro_rules! rpc {
-    ($peer:expr, $method:ident, $request:expr) => {{
-        let request = $request;
-        $peer.call(move |mut client| {
-            let request = Clone::clone(&request);
-            async move { client.$method(request).await }
-        })
-    }};
-}
-
-pub trait Client: Clone + Send + Sync + 'static {
+/// A generated client of one of the mesh's services.
+pub trait Client {
+    /// The service's name, for messages.
     const SERVICE: &str;
 
+    /// The gateway and the runners bound what enters the mesh, so it accepts a reply of any size.
     fn over(channel: Channel) -> Self;
 }
 
-macro_rules! clients {
-    ($($client:ident $service:literal,)*) => {
-        $(impl Client for $client<Channel> {
+macro_rules! impl_client {
+    ($client:ident, $service:literal) => {
+        impl Client for $client<Channel> {
             const SERVICE: &str = $service;
 
-            /// The gateway and the runners bound what enters the mesh; inside, nothing accepted may
-            /// be refused.
             fn over(channel: Channel) -> Self {
                 Self::new(channel).max_decoding_message_size(usize::MAX)
             }
-        })*
+        }
     };
 }
 
-clients! { StoreServiceClient "store", OrchestratorServiceClient "orchestrator", ReviewServiceClient "approvals", }
+impl_client!(StoreServiceClient, "store");
+impl_client!(OrchestratorServiceClient, "orchestrator");
+impl_client!(ReviewServiceClient, "approvals");
 
-/// The replicas of one service, by address.
+/// The replicas of one service.
 #[derive(Clone)]
 pub struct Peer<C> {
-    replicas: watch::Receiver<BTreeMap<String, C>>,
-    turn: Arc<AtomicUsize>,
+    shared: Arc<Shared>,
+    client: PhantomData<fn() -> C>,
+}
+
+struct Shared {
+    replicas: watch::Receiver<Replicas>,
+    unary: Channel,
+    streaming: Channel,
 }
 
 impl<C: Client> Peer<C> {
     /// A service in this process.
     pub fn local(channel: Channel) -> Self {
-        Self {
-            replicas: watch::channel([(String::new(), C::over(channel))].into()).1,
-            turn: Arc::default(),
-        }
+        let (_, replicas) = watch::channel(Replicas::from([(String::new(), channel)]));
+        Self::new(replicas)
     }
 
     /// Every address that the URLs resolve to, now and as that changes.
     pub fn remote(urls: Vec<Url>, trust: Trust) -> Self {
-        let (replicas, receiver) = watch::channel(BTreeMap::new());
-        spawn_core("the resolver of peers", async move {
-            while !replicas.is_closed() {
-                let addresses = resolve(&urls).await;
-                // When DNS fails, the replicas that were known are a better guess than none.
-                replicas.send_if_modified(|known| {
-                    !addresses.is_empty() && update(known, addresses, &trust)
-                });
-                let found = !replicas.borrow().is_empty();
-                tokio::time::sleep(if found {
-                    RESOLVE_PERIOD
-                } else {
-                    RESOLVE_PERIOD / 10
-                })
-                .await;
-            }
-        });
-        // Processes start at different replicas, so that their calls spread out.
+        let (found, replicas) = watch::channel(Replicas::new());
+        spawn_core("the resolver of peers", keep_resolving(urls, trust, found));
+        Self::new(replicas)
+    }
+
+    fn new(replicas: watch::Receiver<Replicas>) -> Self {
+        let any_replica = round_robin(replicas.clone());
+        let shared = Shared {
+            replicas,
+            unary: with_retries(C::SERVICE, any_replica.clone(), Reply::Whole),
+            streaming: with_retries(C::SERVICE, any_replica, Reply::Opening),
+        };
         Self {
-            replicas: receiver,
-            turn: Arc::new(fastrand::usize(..).into()),
+            shared: Arc::new(shared),
+            client: PhantomData,
         }
     }
 
-    /// The next replica in turn.
-    fn pick(&self) -> Result<C, Failure> {
-        let replicas = self.replicas.borrow();
-        let index = self
-            .turn
-            .fetch_add(1, Ordering::Relaxed)
-            .checked_rem(replicas.len());
-        let replica = index
-            .and_then(|index| replicas.values().nth(index))
-            .cloned();
-        replica.ok_or_else(no_address)
+    /// For unary calls. After a transient failure, each is tried again on the next replica.
+    pub fn client(&self) -> C {
+        C::over(self.shared.unary.clone())
+    }
+
+    /// The same for calls whose reply is a stream. Only its opening is tried again.
+    pub fn streaming_client(&self) -> C {
+        C::over(self.shared.streaming.clone())
     }
 
     /// The replica for a long-lived stream, after passing over `skip`. Each `key` has an order of
     /// its own, in which a new replica displaces only its fair share of first choices.
     pub fn preferred(&self, key: u64, skip: usize) -> Result<(String, C), Failure> {
-        let replicas = self.replicas.borrow();
+        let replicas = self.shared.replicas.borrow();
         let mut ranked: Vec<_> = replicas.iter().collect();
         ranked.sort_by_cached_key(|(address, _)| {
             BuildHasherDefault::<DefaultHasher>::default().hash_one((key, address))
         });
-        let chosen = skip.checked_rem(ranked.len()).map(|index| ranked[index]);
-        chosen
-            .map(|(address, client)| (address.clone(), client.clone()))
-            .ok_or_else(no_address)
+        let (address, channel) = ranked
+            .into_iter()
+            .cycle()
+            .nth(skip)
+            .ok_or_else(no_address)?;
+        Ok((address.clone(), C::over(channel.clone())))
     }
 
     /// Waits until the set of replicas has changed so that `key` prefers another to `address`.
     pub async fn until_not_preferred(&self, key: u64, address: &str) {
-        let mut replicas = self.replicas.clone();
+        let mut replicas = self.replicas();
         replicas.mark_unchanged();
         while replicas.changed().await.is_ok() {
             if self
@@ -164,189 +150,89 @@ impl<C: Client> Peer<C> {
         std::future::pending().await
     }
 
-    pub(crate) fn replicas(&self) -> watch::Receiver<BTreeMap<String, C>> {
-        self.replicas.clone()
+    pub(crate) fn replicas(&self) -> watch::Receiver<Replicas> {
+        self.shared.replicas.clone()
     }
+}
 
-    /// Prefer [`rpc!`]. Every call between services is safe to repeat.
-    pub async fn call<T, F>(&self, attempt: impl Fn(C) -> F) -> Result<T, Failure>
-    where
-        F: Future<Output = Result<tonic::Response<T>, Status>>,
-    {
-        let give_up = Instant::now() + PATIENCE;
-        let mut pause = Duration::from_millis(5);
-        loop {
-            crate::metrics::count_request();
-            let failure = match self.pick() {
-                // Boxed, or every future that may make a call would be as large as one that does.
-                Ok(client) => {
-                    match Box::pin(tokio::time::timeout(CALL_TIMEOUT, attempt(client))).await {
-                        Ok(Ok(response)) => return Ok(response.into_inner()),
-                        Ok(Err(status)) => status.into(),
-                        Err(_) => Code::Unavailable.because("no answer in time"),
-                    }
-                }
-                Err(failure) => failure,
-            };
-            if !failure.is_transient() {
-                return Err(failure);
-            }
-            if Instant::now() + pause > give_up {
-                return Err(failure.code.because(format!(
-                    "the {} service is unavailable: {}",
-                    C::SERVICE,
-                    failure.message
-                )));
-            }
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(250));
-        }
-    }
+fn round_robin(replicas: watch::Receiver<Replicas>) -> Channel {
+    // Processes start at different replicas, so that their calls spread out.
+    let shared = Arc::new((replicas, AtomicUsize::new(fastrand::usize(..))));
+    Channel::new(tower::service_fn(move |request| {
+        metrics::count_request();
+        let (replicas, turn) = &*shared;
+        let replicas = replicas.borrow();
+        let index = turn
+            .fetch_add(1, Ordering::Relaxed)
+            .checked_rem(replicas.len());
+        let replica = index
+            .and_then(|index| replicas.values().nth(index))
+            .cloned();
+        async move { replica.ok_or_else(no_address)?.oneshot(request).await }
+    }))
 }
 
 fn no_address() -> Failure {
     Code::Unavailable.because("its name resolves to no address")
 }
 
+async fn keep_resolving(urls: Vec<Url>, trust: Trust, replicas: watch::Sender<Replicas>) {
+    while !replicas.is_closed() {
+        let addresses = resolve(&urls).await;
+        // When DNS fails, the replicas that were known are a better guess than none.
+        if !addresses.is_empty() {
+            replicas.send_if_modified(|known| update(known, addresses, &trust));
+        }
+        let has_none = replicas.borrow().is_empty();
+        tokio::time::sleep(if has_none {
+            RESOLVE_PERIOD / 10
+        } else {
+            RESOLVE_PERIOD
+        })
+        .await;
+    }
+}
+
 /// Each address as a URL, with the name that its certificate must have.
 async fn resolve(urls: &[Url]) -> BTreeMap<String, String> {
     let mut addresses = BTreeMap::new();
     for url in urls {
-        let (host, port) = (
-            url.host_str().unwrap_or_default(),
-            url.port_or_known_default().unwrap_or_default(),
-        );
-        let found = tokio::net::lookup_host(format!("{host}:{port}"))
+        let (Some(host), Some(port)) = (url.host_str(), url.port_or_known_default()) else {
+            continue;
+        };
+        let name = host.trim_matches(['[', ']']);
+        for address in tokio::net::lookup_host((name, port))
             .await
             .into_iter()
-            .flatten();
-        addresses.extend(found.map(|address| {
-            (
-                format!("{}://{address}", url.scheme()),
-                host.trim_matches(['[', ']']).to_owned(),
-            )
-        }));
+            .flatten()
+        {
+            addresses.insert(format!("{}://{address}", url.scheme()), name.to_owned());
+        }
     }
     addresses
 }
 
 /// Returns whether anything changed.
-fn update<C: Client>(
-    known: &mut BTreeMap<String, C>,
-    addresses: BTreeMap<String, String>,
-    trust: &Trust,
-) -> bool {
+fn update(known: &mut Replicas, addresses: BTreeMap<String, String>, trust: &Trust) -> bool {
     let before: Vec<_> = known.keys().cloned().collect();
     known.retain(|address, _| addresses.contains_key(address));
     for (address, name) in addresses {
-        if let Entry::Vacant(place) = known.entry(address) {
-            match connect_as(place.key(), Some(&name), trust) {
-                Ok(channel) => {
-                    let channel = channel.map_request(format::ask_for_current).map_result(
-                        |response: Result<_, Status>| response.and_then(format::require_current),
-                    );
-                    place.insert(C::over(Channel::new(channel)));
-                }
-                Err(error) => tracing::warn!(
-                    "cannot use {}: {}",
-                    place.key(),
-                    crate::web::root_cause(&*error)
-                ),
+        let Entry::Vacant(place) = known.entry(address) else {
+            continue;
+        };
+        match connect_as(place.key(), Some(&name), trust) {
+            Ok(channel) => {
+                let channel = channel.map_request(format::ask_for_current).map_result(
+                    |response: Result<_, Status>| response.and_then(format::require_current),
+                );
+                place.insert(Channel::new(channel));
             }
+            Err(error) => tracing::warn!("cannot use {}: {}", place.key(), root_cause(&*error)),
         }
     }
-    !known.keys().eq(&before)
-}
-
-/// What a client shows to a Retinue server, and whose certificates it believes.
-#[derive(Clone, Default)]
-pub struct Trust {
-    pub token: Option<SecretString>,
-    /// In place of the system's authorities.
-    pub authority: Option<Certificate>,
-}
-
-/// A channel that connects when it is first used, and again after a failure.
-pub fn connect(url: &str, trust: &Trust) -> Result<Channel, BoxError> {
-    connect_as(url, None, trust)
-}
-
-fn connect_as(url: &str, name: Option<&str>, trust: &Trust) -> Result<Channel, BoxError> {
-    let endpoint = endpoint(url, name, trust.authority.clone())?;
-    open(
-        endpoint
-            .http2_keep_alive_interval(KEEPALIVE)
-            .keep_alive_timeout(KEEPALIVE),
-        trust.token.as_ref(),
-    )
-}
-
-/// The same, to a server that is not Retinue. Those hang up on clients that ping as often as the
-/// mesh does.
-pub fn connect_outside(url: &str) -> Result<Channel, BoxError> {
-    open(endpoint(url, None, None)?, None)
-}
-
-/// Whether a call failed before any of it was sent.
-pub fn never_connected(status: &Status) -> bool {
-    status.code() == tonic::Code::Unavailable && status.message().starts_with(NOT_CONNECTED)
-}
-
-fn endpoint(
-    url: &str,
-    name: Option<&str>,
-    authority: Option<Certificate>,
-) -> Result<Endpoint, BoxError> {
-    let endpoint = Endpoint::from_shared(url.to_owned())?.connect_timeout(Duration::from_secs(2));
-    if !url.starts_with("https:") {
-        return Ok(endpoint);
+    let has_changed = !known.keys().eq(&before);
+    if has_changed {
+        tracing::debug!(replicas = ?Vec::from_iter(known.keys()), "a service's replicas have changed");
     }
-    let tls = authority.map_or_else(
-        || ClientTlsConfig::new().with_native_roots(),
-        |authority| ClientTlsConfig::new().ca_certificate(authority),
-    );
-    Ok(endpoint.tls_config(name.into_iter().fold(tls, ClientTlsConfig::domain_name))?)
-}
-
-fn open(endpoint: Endpoint, token: Option<&SecretString>) -> Result<Channel, BoxError> {
-    let mut bearer = token
-        .map(|token| HeaderValue::try_from(format!("Bearer {}", token.expose_secret())))
-        .transpose()?;
-    bearer
-        .iter_mut()
-        .for_each(|value| value.set_sensitive(true));
-    let authorize = move |mut request: Request<Body>| {
-        request
-            .headers_mut()
-            .extend(bearer.clone().map(|value| (AUTHORIZATION, value)));
-        request
-    };
-    let unavailable = |error: tonic::transport::Error| {
-        let mut causes = std::iter::successors(error.source(), |cause| (*cause).source());
-        let what = if causes.any(|cause| cause.is::<tonic::ConnectError>()) {
-            NOT_CONNECTED
-        } else {
-            "the connection broke"
-        };
-        Status::unavailable(format!("{what}: {}", crate::web::root_cause(&error)))
-    };
-    Ok(Channel::new(
-        endpoint
-            .connect_lazy()
-            .map_request(authorize)
-            .map_err(unavailable),
-    ))
-}
-
-/// A channel to a service in this process. Calls are encoded as on the wire, but touch no socket.
-pub fn in_memory<S>(service: S) -> Channel
-where
-    S: Service<Request<Body>, Response = Response<Body>, Error = Infallible>
-        + Clone
-        + Send
-        + Sync
-        + 'static,
-    S::Future: Send,
-{
-    Channel::new(service.map_err(|never| match never {}))
+    has_changed
 }

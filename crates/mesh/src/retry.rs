@@ -21,6 +21,9 @@ impl Backoff {
     /// For a database, a provider or another server, which must not be pressed while it is down.
     pub const SLOW: Self = Self::between(Duration::from_millis(250), Duration::from_secs(4));
 
+    /// For looking at work elsewhere, which may end at once or take hours.
+    pub const POLLING: Self = Self::between(Duration::from_millis(10), Duration::from_secs(1));
+
     const fn between(first: Duration, longest: Duration) -> Self {
         Self {
             first,

@@ -3,18 +3,19 @@
 use std::{
     env,
     sync::{Arc, LazyLock},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use opentelemetry::{
     Context, InstrumentationScope, KeyValue,
-    trace::{SpanContext, TraceContextExt, TraceFlags, TracerProvider},
+    trace::{Span, SpanContext, TraceContextExt, TraceFlags, Tracer, TracerProvider},
 };
 use opentelemetry_sdk::{
     Resource,
     error::{OTelSdkError, OTelSdkResult},
     trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter},
 };
-use retinue_model::{RunContext, Trace};
+use retinue_model::{Millis, RunContext, Trace};
 use tokio::runtime::Handle;
 use tracing::Level;
 use tracing_subscriber::{Layer, filter, layer::SubscriberExt, util::SubscriberInitExt};
@@ -194,6 +195,16 @@ impl Tracing {
             exporter,
             detail,
         })
+    }
+
+    /// Adds a span for a wait that ends now. A `tracing` span could not begin in the past.
+    pub fn record_wait(&self, name: &'static str, since: Millis, parent: &Context) {
+        if parent.span().span_context().is_sampled() {
+            // The two times are from the clocks of two machines.
+            let start = (UNIX_EPOCH + Duration::from_millis(since as u64)).min(SystemTime::now());
+            let span = self.tracer.span_builder(name).with_start_time(start);
+            span.start_with_context(&self.tracer, parent).end();
+        }
     }
 
     /// Sends spans now, and says whether the collector took them.

@@ -12,11 +12,17 @@ use std::{
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, stream};
-use reqwest::{Client, RequestBuilder, Response, header::CONTENT_TYPE, redirect};
+use reqwest::{
+    Body, Client, RequestBuilder, Response,
+    header::{CONTENT_TYPE, HeaderMap},
+    redirect,
+};
 use secrecy::{ExposeSecret, SecretString};
 use sse_stream::{Sse, SseByteStream};
 use tokio::time::timeout;
 use url::Url;
+
+use crate::Permit;
 
 /// Enough of an error's body to say what went wrong.
 const ERROR_BODY_BYTES: usize = 16 * 1024;
@@ -51,14 +57,54 @@ fn client(builder: reqwest::ClientBuilder) -> Result<Client, String> {
         .map_err(|error| root_cause(&error))
 }
 
-pub fn client_for(url: &Url) -> Result<&'static Client, String> {
-    if url.scheme() == "https" {
+/// The client for a library that makes its own requests.
+pub fn client_for(url: &Url, _: Permit) -> Result<&'static Client, String> {
+    shared_client(url)
+}
+
+fn shared_client(url: &Url) -> Result<&'static Client, String> {
+    let client = if url.scheme() == "https" {
         &SECURE
     } else {
         &PLAIN
+    };
+    client.as_ref().map_err(String::clone)
+}
+
+/// An HTTP request, which only a [`Permit`] sends.
+#[must_use]
+pub struct Request(RequestBuilder);
+
+impl Request {
+    /// Adds a header.
+    pub fn header(self, name: &str, value: impl AsRef<str>) -> Self {
+        Self(self.0.header(name, value.as_ref()))
     }
-    .as_ref()
-    .map_err(String::clone)
+
+    /// Sets headers, in place of any with their names.
+    pub fn headers(self, headers: HeaderMap) -> Self {
+        Self(self.0.headers(headers))
+    }
+
+    /// Sets the body.
+    pub fn body(self, body: impl Into<Body>) -> Self {
+        Self(self.0.body(body))
+    }
+
+    /// Limits the time until the end of the response's body.
+    pub fn timeout(self, limit: Duration) -> Self {
+        Self(self.0.timeout(limit))
+    }
+
+    /// Waits for the response's headers.
+    pub fn send(self, _: Permit) -> impl Future<Output = reqwest::Result<Response>> {
+        self.0.send()
+    }
+}
+
+/// A GET.
+pub fn get(url: Url) -> Result<Request, String> {
+    Ok(Request(shared_client(&url)?.get(url)))
 }
 
 /// A POST of JSON, with fixed headers and an optional bearer token.
@@ -66,16 +112,17 @@ pub fn post(
     url: Url,
     headers: &[(String, String)],
     token: Option<&SecretString>,
-) -> Result<RequestBuilder, String> {
-    let request = client_for(&url)?
+) -> Result<Request, String> {
+    let mut request = shared_client(&url)?
         .post(url)
         .header(CONTENT_TYPE, "application/json");
-    let request = headers.iter().fold(request, |request, (name, value)| {
-        request.header(name, value)
-    });
-    Ok(token.into_iter().fold(request, |request, token| {
-        request.bearer_auth(token.expose_secret())
-    }))
+    for (name, value) in headers {
+        request = request.header(name, value);
+    }
+    if let Some(token) = token {
+        request = request.bearer_auth(token.expose_secret());
+    }
+    Ok(Request(request))
 }
 
 /// `base` with more path segments, each escaped.

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::{
-    ApprovalId, CallId, Conclusion, Epoch, Opening, ProcessId, Queue, RunContext, RunId, Signal,
-    TaskNumber, TaskSpec, TaskStatus, Unscreened,
+    ApprovalId, CallId, Conclusion, Epoch, Millis, Opening, ProcessId, Queue, RunContext, RunId,
+    Signal, TaskNumber, TaskSpec, TaskStatus, Unscreened,
 };
 
 /// One claim on one task.
@@ -54,6 +54,8 @@ pub struct Assignment {
     pub stop: Option<Conclusion>,
     /// What it has kept out of the log.
     pub unscreened: Option<Box<Unscreened>>,
+    /// When it began to wait for a slot, if it had to and its run is traced.
+    pub queued_at: Option<Millis>,
 }
 
 /// Whether a process still has a claim.

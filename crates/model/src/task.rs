@@ -34,6 +34,8 @@ pub struct Task {
     pub children: u32,
     /// What it keeps out of the log.
     pub unscreened: Option<Box<Unscreened>>,
+    /// When it began to wait for a slot, if its run is traced.
+    pub queued_at: Option<Millis>,
 }
 
 /// Where a task stands in the queue.
@@ -218,6 +220,7 @@ impl Task {
             inbox: Vec::new(),
             children: 0,
             unscreened: None,
+            queued_at: None,
         }
     }
 

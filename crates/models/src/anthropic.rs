@@ -2,8 +2,9 @@
 
 mod request;
 
-use reqwest::{RequestBuilder, header::HeaderValue};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use retinue_agent::{Completion, ProposedCall};
+use retinue_mesh::web;
 use retinue_model::{FinishReason, Usage};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value, json};
@@ -27,10 +28,7 @@ pub(crate) struct Messages {
 }
 
 impl Format for Messages {
-    fn request(
-        request: &Request<'_>,
-        key: Option<&SecretString>,
-    ) -> Result<RequestBuilder, String> {
+    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<web::Request, String> {
         // Anthropic's own SDKs take a base URL without the version, so people write it both ways.
         let path = if request
             .api
@@ -56,7 +54,10 @@ impl Format for Messages {
         let mut key = HeaderValue::try_from(key.expose_secret())
             .map_err(|_| "the API key cannot be sent in a header")?;
         key.set_sensitive(true);
-        Ok(post.header("x-api-key", key))
+        Ok(post.headers(HeaderMap::from_iter([(
+            HeaderName::from_static("x-api-key"),
+            key,
+        )])))
     }
 
     fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault> {

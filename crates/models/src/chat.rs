@@ -5,8 +5,8 @@ mod request;
 
 use std::borrow::Cow;
 
-use reqwest::RequestBuilder;
 use retinue_agent::Completion;
+use retinue_mesh::web;
 use retinue_model::clip;
 use retinue_model::{FinishReason, Usage};
 use secrecy::SecretString;
@@ -59,10 +59,7 @@ struct Delta {
 }
 
 impl Format for Chat {
-    fn request(
-        request: &Request<'_>,
-        key: Option<&SecretString>,
-    ) -> Result<RequestBuilder, String> {
+    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<web::Request, String> {
         request.post("chat/completions", key, &request::body(request))
     }
 

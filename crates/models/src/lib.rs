@@ -17,9 +17,10 @@ use fault::Fault;
 use futures::future::BoxFuture;
 use retinue_agent::{Completion, Prompt};
 use retinue_config::{Api, Config, Format, HttpApi, Model};
-use retinue_mesh::{Backoff, Lease};
+use retinue_mesh::{Backoff, Lease, span};
 use retinue_model::{Code, Failure, ProviderRetry};
 use tokio::sync::Semaphore;
+use tracing::Instrument;
 
 /// What happens during a model call, before its reply.
 #[derive(Debug)]
@@ -142,7 +143,10 @@ impl Models {
         listener: &dyn Listener,
     ) -> Result<Completion, Fault> {
         let _place = match self.caps.get(&model.provider.name) {
-            Some(cap) => cap.acquire().await.ok(),
+            Some(cap) => match cap.try_acquire() {
+                Ok(place) => Some(place),
+                Err(_) => cap.acquire().instrument(span!("queue model")).await.ok(),
+            },
             None => None,
         };
         let permit = lease.permit().await;

@@ -2,8 +2,8 @@
 
 mod request;
 
-use reqwest::RequestBuilder;
 use retinue_agent::{Completion, ProposedCall};
+use retinue_mesh::web;
 use retinue_model::{FinishReason, Usage};
 use secrecy::SecretString;
 use serde_json::{Map, Value};
@@ -18,10 +18,7 @@ use crate::{
 pub(crate) struct Responses(Assembly);
 
 impl Format for Responses {
-    fn request(
-        request: &Request<'_>,
-        key: Option<&SecretString>,
-    ) -> Result<RequestBuilder, String> {
+    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<web::Request, String> {
         request.post("responses", key, &request::body(request))
     }
 

@@ -1,7 +1,7 @@
 //! One streamed HTTP attempt, whatever the format.
 
 use futures::{FutureExt, StreamExt};
-use reqwest::{RequestBuilder, Response, header::CONTENT_TYPE};
+use reqwest::{Response, header::CONTENT_TYPE};
 use retinue_agent::{Completion, Prompt};
 use retinue_config::{HttpApi, Model, Secret};
 use retinue_mesh::{Permit, web};
@@ -33,7 +33,7 @@ impl Request<'_> {
         path: &str,
         bearer: Option<&SecretString>,
         body: &impl Serialize,
-    ) -> Result<RequestBuilder, String> {
+    ) -> Result<web::Request, String> {
         let post = web::post(
             web::join(&self.api.base_url, path.split('/')),
             &self.api.headers,
@@ -45,8 +45,7 @@ impl Request<'_> {
 
 /// A wire format. A value of it assembles one reply.
 pub(crate) trait Format: Default {
-    fn request(request: &Request<'_>, key: Option<&SecretString>)
-    -> Result<RequestBuilder, String>;
+    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<web::Request, String>;
 
     /// Takes one event's data, or a whole body that was not streamed. Returns whether the stream is
     /// over.
@@ -113,7 +112,7 @@ impl Fresh {
 
 pub(crate) async fn ask<F: Format>(
     call: &Request<'_>,
-    _: Permit,
+    permit: Permit,
     listener: &dyn Listener,
 ) -> Result<Completion, Fault> {
     let api = call.api;
@@ -131,7 +130,7 @@ pub(crate) async fn ask<F: Format>(
         .map_err(missing)?;
     let request = F::request(call, key.as_ref())
         .map_err(|cause| Fault::permanent(Code::ProviderFailed, cause))?;
-    let response = timeout(api.idle_timeout, request.send())
+    let response = timeout(api.idle_timeout, request.send(permit))
         .await
         .map_err(|_| Fault::transient(format!("no response within {:?}", api.idle_timeout)))?
         .map_err(|error| Fault::transient(web::unanswered(&api.base_url, error)))?;

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use futures::future::BoxFuture;
 use opentelemetry::context::FutureExt as _;
 use retinue_agent::{Effect, Input};
-use retinue_mesh::telemetry;
+use retinue_mesh::{span, telemetry};
 use retinue_model::{CallId, Code, Failure};
 use retinue_models::{Listener, Update};
 use retinue_tools::{CallContext, Reservation};
@@ -108,7 +108,10 @@ impl Calls {
                 })
             }
             Effect::Reserve(call) => Box::pin(async move {
-                let outcome = world.reserve(&call, &context).await;
+                let outcome = world
+                    .reserve(&call, &context)
+                    .instrument(span!("queue tool"))
+                    .await;
                 Report::Reserved(call.id, Box::new(outcome))
             }),
             Effect::CallTool(call) => {

@@ -199,7 +199,7 @@ impl Driver {
         self.send_delta();
         for effect in effects {
             let span = match &effect {
-                Effect::CallTool(call) => self.span(Some(&call.id)),
+                Effect::Reserve(call) | Effect::CallTool(call) => self.span(Some(&call.id)),
                 Effect::Consult(consult) => self.span(consult.call_id.as_ref()),
                 _ => self.span(None),
             };

@@ -1,7 +1,7 @@
 //! What a runner needs of the store.
 
 use futures::{StreamExt, future::BoxFuture, stream::BoxStream};
-use retinue_mesh::{Store, history::Log, rpc};
+use retinue_mesh::{Store, call, history::Log};
 use retinue_model::{Claim, ClaimNews, Failure, ProcessId, wire};
 use retinue_proto::mesh::{AttachRequest, AttachResponse, RenewLeasesRequest};
 use tokio::sync::mpsc;
@@ -59,7 +59,7 @@ impl StoreLink for Store {
             claims: wire::all(claims),
             lease_ms,
         };
-        let ended = rpc!(self, renew_leases, request).await?.ended;
+        let ended = call(self.client().renew_leases(request)).await?.ended;
         Ok(wire::each(ended)?)
     }
 }

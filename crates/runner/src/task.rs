@@ -1,5 +1,7 @@
 //! The life of one claim in this process, from its assignment until its slot is free.
 
+use opentelemetry::{Context, context::FutureExt};
+use retinue_mesh::telemetry;
 use std::sync::Arc;
 
 use retinue_model::{
@@ -92,7 +94,17 @@ async fn prepare(
 ) -> Result<Option<Box<Driver>>, Failure> {
     let run = assignment.run.clone();
     let stop = assignment.stop.clone();
-    match loading::machine(runner, *assignment).await {
+    let parent = match &run.trace {
+        Some(trace) => telemetry::under(&run, trace.agent_span(assignment.spec.started_by())),
+        None => Context::new(),
+    };
+    if let (Some(tracing), Some(queued_at)) = (&runner.resources.tracing, assignment.queued_at) {
+        tracing.record_wait("queue task", queued_at, &parent);
+    }
+    match loading::machine(runner, *assignment)
+        .with_context(parent)
+        .await
+    {
         Ok(machine) => Ok(Some(Box::new(Driver::new(
             runner.clone(),
             run,

@@ -1,5 +1,6 @@
 //! Calling the user's `ExtensionService`.
 
+use backon::BackoffBuilder;
 use std::{
     env,
     sync::{Arc, OnceLock},
@@ -8,7 +9,7 @@ use std::{
 
 use retinue_agent::{ExtensionRequest, ToolCall};
 use retinue_config::{Address, Listed, Secret, Source, Transport};
-use retinue_mesh::{Channel, web};
+use retinue_mesh::{Backoff, Channel, Gated, web};
 use retinue_model::{Answer, Code, Failure, clip};
 use retinue_proto::api::{
     CallToolRequest, ListToolsRequest, before_tool_response, check_guardrail_response,
@@ -38,7 +39,7 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Extension {
     source: Arc<Source>,
-    client: OnceLock<Result<Client, String>>,
+    channel: OnceLock<Result<Gated<Channel>, String>>,
     listing: Mutex<ListingCache>,
 }
 
@@ -46,7 +47,7 @@ impl Extension {
     pub fn new(source: Arc<Source>) -> Self {
         Self {
             source,
-            client: OnceLock::new(),
+            channel: OnceLock::new(),
             listing: Mutex::default(),
         }
     }
@@ -69,7 +70,8 @@ impl Extension {
             input: if tool.input_schema_json.is_empty() {
                 json!({})
             } else {
-                serde_json::from_str(&tool.input_schema_json).unwrap_or_default()
+                // What is not JSON is refused later, like any schema that is not an object.
+                serde_json::from_str(&tool.input_schema_json).unwrap_or(serde_json::Value::Null)
             },
             name: tool.name,
             description: tool.description,
@@ -205,47 +207,38 @@ impl Extension {
     where
         F: Future<Output = Result<Response<R>, Status>>,
     {
-        let (client, token) = self.prepare().map_err(Status::failed_precondition)?;
-        let give_up = Instant::now() + RESTART_PATIENCE.min(limit / 2);
+        let (channel, token) = self.prepare().map_err(Status::failed_precondition)?;
+        let mut delays = Backoff::QUICK
+            .within(RESTART_PATIENCE.min(limit / 2))
+            .build();
         let late = || Status::deadline_exceeded(format!("no answer within {limit:?}"));
         loop {
-            let _permit = context.lease.permit().await;
-            let deadline = Instant::now() + limit;
-            let mut request = Request::new(message.clone());
+            let mut request = request(message.clone(), context, token.as_ref())?;
             request.set_timeout(limit);
-            let bearer = token
-                .as_ref()
-                .map(|token| ("authorization", format!("Bearer {}", token.expose_secret())));
-            for (name, value) in context.trace_headers().into_iter().chain(bearer) {
-                request.metadata_mut().insert(
-                    name,
-                    value.parse().map_err(|_| {
-                        Status::failed_precondition(format!("`{name}` is not ASCII"))
-                    })?,
-                );
-            }
-            match timeout_at(deadline, ask(client.clone(), request))
-                .await
-                .map_err(|_| late())?
+            let channel = channel.open(context.lease.permit().await).clone();
+            let client = Client::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES);
+            let deadline = Instant::now() + limit;
+            let status = match timeout_at(deadline, ask(client, request)).await {
+                Ok(Ok(response)) => return Ok(response.into_inner()),
+                Ok(Err(status)) => status,
+                Err(_) => return Err(late()),
+            };
+            if retinue_mesh::never_connected(&status)
+                && let Some(delay) = delays.next()
             {
-                Ok(response) => return Ok(response.into_inner()),
-                Err(status)
-                    if retinue_mesh::never_connected(&status) && Instant::now() < give_up => {}
-                Err(_) if Instant::now() + Duration::from_millis(5) >= deadline => {
-                    return Err(late());
-                }
-                Err(status) => {
-                    return Err(Status::new(
-                        status.code(),
-                        web::redact(status.message().to_owned(), token.as_ref()),
-                    ));
-                }
+                tokio::time::sleep(delay).await;
+                continue;
             }
-            tokio::time::sleep(Duration::from_millis(100)).await;
+            // The server has the same deadline, and may be the first to notice it.
+            if Instant::now() + Duration::from_millis(5) >= deadline {
+                return Err(late());
+            }
+            let message = web::redact(status.message().to_owned(), token.as_ref());
+            return Err(Status::new(status.code(), message));
         }
     }
 
-    fn prepare(&self) -> Result<(Client, Option<SecretString>), String> {
+    fn prepare(&self) -> Result<(&Gated<Channel>, Option<SecretString>), String> {
         let Transport::Extension(address, token) = &self.source.transport else {
             return Err("not an extension".to_owned());
         };
@@ -257,16 +250,28 @@ impl Extension {
             };
             let unusable =
                 |_| "its URL is not usable; write it like http://127.0.0.1:50051".to_owned();
-            Ok(
-                Client::new(retinue_mesh::connect_outside(url.trim()).map_err(unusable)?)
-                    .max_decoding_message_size(MAX_RESPONSE_BYTES),
-            )
+            retinue_mesh::connect_outside(url.trim()).map_err(unusable)
         };
-        Ok((
-            self.client.get_or_init(connect).clone()?,
-            token.as_ref().map(Secret::reveal).transpose()?,
-        ))
+        let channel = self.channel.get_or_init(connect).as_ref()?;
+        let token = token.as_ref().map(Secret::reveal).transpose()?;
+        Ok((channel, token))
     }
+}
+
+fn request<M>(
+    message: M,
+    context: &CallContext,
+    token: Option<&SecretString>,
+) -> Result<Request<M>, Status> {
+    let mut request = Request::new(message);
+    let bearer = token.map(|token| ("authorization", format!("Bearer {}", token.expose_secret())));
+    for (name, value) in context.trace_headers().into_iter().chain(bearer) {
+        let not_ascii = |_| Status::failed_precondition(format!("`{name}` is not ASCII"));
+        request
+            .metadata_mut()
+            .insert(name, value.parse().map_err(not_ascii)?);
+    }
+    Ok(request)
 }
 
 fn describe(status: &Status) -> String {

@@ -11,7 +11,7 @@ pub(crate) async fn call(
     target: &HttpTarget,
     call: &ToolCall,
     context: &CallContext,
-    _: Permit,
+    permit: Permit,
 ) -> Result<String, Failure> {
     let token = target
         .token
@@ -26,11 +26,11 @@ pub(crate) async fn call(
         request = request.header(name, value);
     }
     for (name, value) in context.identity() {
-        request = request.header(format!("retinue-{name}"), value);
+        request = request.header(&format!("retinue-{name}"), value);
     }
     let response = request
         .body(call.arguments.clone())
-        .send()
+        .send(permit)
         .await
         .map_err(|error| {
             let doubt = if error.is_connect() { "" } else { doubt(call) };

@@ -148,7 +148,9 @@ impl Tools {
                     .await
             }
             (Action::Recall(slot, scope), _) => {
-                self.memory.search(slot, *scope, call, context).await
+                self.memory
+                    .search(slot, *scope, call, context, permit)
+                    .await
             }
             (Action::Command(_) | Action::Caller | Action::Delegate(_), _) => {
                 Err(Code::Internal.because("this call cannot be made from here"))
@@ -166,7 +168,10 @@ impl Tools {
     async fn answer(&self, consult: &Consult, context: &CallContext) -> Result<Answer, Failure> {
         match &consult.request {
             ConsultRequest::Recall(slot, limit) => {
-                Ok(Answer::Text(self.memory.newest(slot, *limit).await?))
+                let permit = context.lease.permit().await;
+                Ok(Answer::Text(
+                    self.memory.newest(slot, *limit, permit).await?,
+                ))
             }
             ConsultRequest::Evaluate(expression, variables) => {
                 let value = self

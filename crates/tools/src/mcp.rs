@@ -134,10 +134,8 @@ impl Server {
         key: &InstanceKey,
         context: &CallContext,
     ) -> Result<Vec<Listed>, String> {
-        self.connect(instance, key, context)
-            .await?
-            .list_tools()
-            .await
+        let connection = self.connect(instance, key, context).await?;
+        connection.list_tools(context.lease.permit().await).await
     }
 
     /// Waits for the caller's instance to be running and to have a place. Only its start has a time

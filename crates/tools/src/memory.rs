@@ -2,7 +2,7 @@
 
 use retinue_agent::{ToolCall, memory_slot};
 use retinue_config::MemoryScope;
-use retinue_mesh::{Permit, Store, rpc};
+use retinue_mesh::{Gated, Permit, Store};
 use retinue_model::{Failure, MemorySlot};
 use retinue_proto::mesh::{self, RecallRequest, RememberRequest};
 use serde_json::Value;
@@ -12,12 +12,14 @@ use crate::{CallContext, failed};
 const SEARCH_RESULTS: u32 = 50;
 
 pub(crate) struct Memory {
-    store: Store,
+    store: Gated<Store>,
 }
 
 impl Memory {
     pub fn new(store: Store) -> Self {
-        Self { store }
+        Self {
+            store: Gated::new(store),
+        }
     }
 
     pub async fn remember(
@@ -26,7 +28,7 @@ impl Memory {
         scope: MemoryScope,
         call: &ToolCall,
         context: &CallContext,
-        _: Permit,
+        permit: Permit,
     ) -> Result<String, Failure> {
         let request = RememberRequest {
             shelf: Some(slot_of(slot, scope, context)?.into()),
@@ -35,7 +37,7 @@ impl Memory {
                 text: argument(call, "text"),
             }),
         };
-        rpc!(self.store, remember, request).await?;
+        retinue_mesh::call(self.store.open(permit).client().remember(request)).await?;
         Ok("Remembered.".to_owned())
     }
 
@@ -45,10 +47,11 @@ impl Memory {
         scope: MemoryScope,
         call: &ToolCall,
         context: &CallContext,
+        permit: Permit,
     ) -> Result<String, Failure> {
         let slot = slot_of(slot, scope, context)?;
         let notes = self
-            .recall(slot, argument(call, "query"), SEARCH_RESULTS)
+            .recall(slot, argument(call, "query"), SEARCH_RESULTS, permit)
             .await?;
         if notes.is_empty() {
             return Ok("Nothing matches.".to_owned());
@@ -56,18 +59,32 @@ impl Memory {
         Ok(notes)
     }
 
-    pub async fn newest(&self, slot: &MemorySlot, limit: u32) -> Result<String, Failure> {
-        self.recall(slot.clone(), String::new(), limit).await
+    pub async fn newest(
+        &self,
+        slot: &MemorySlot,
+        limit: u32,
+        permit: Permit,
+    ) -> Result<String, Failure> {
+        self.recall(slot.clone(), String::new(), limit, permit)
+            .await
     }
 
     /// A note to a line, so that none can pass for another part of a prompt.
-    async fn recall(&self, slot: MemorySlot, query: String, limit: u32) -> Result<String, Failure> {
+    async fn recall(
+        &self,
+        slot: MemorySlot,
+        query: String,
+        limit: u32,
+        permit: Permit,
+    ) -> Result<String, Failure> {
         let request = RecallRequest {
             shelf: Some(slot.into()),
             query,
             limit,
         };
-        let notes = rpc!(self.store, recall, request).await?.memories;
+        let notes = retinue_mesh::call(self.store.open(permit).client().recall(request))
+            .await?
+            .memories;
         let line = |note: &mesh::Memory| {
             let words: Vec<_> = note.text.split_whitespace().collect();
             format!("- {}", words.join(" "))

@@ -5,10 +5,10 @@ mod chat;
 
 use std::time::Duration;
 
-use reqwest::{RequestBuilder, Response, StatusCode};
+use reqwest::{Response, StatusCode};
 use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
 use retinue_config::{Protocol, RemoteAgent, Secret};
-use retinue_mesh::web;
+use retinue_mesh::{Permit, web};
 use retinue_model::{ApprovalKind, Code, Decision, Failure, FinishReason, Question, clip, wire};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
@@ -28,14 +28,18 @@ pub async fn call(call: &RemoteCall, context: &CallContext) -> RemoteReply {
             .remote()
             .is_some_and(|remote| remote.protocol == Protocol::A2a);
     if !starts_a_task {
-        return exchange(call, context).await;
+        return exchange(call, context, Authority::Lease).await;
     }
     // Hanging up would not stop the task, and only the reply tells which one to cancel.
     let call = call.clone();
     let context = context.clone();
     let (sender, reply) = oneshot::channel();
     tokio::spawn(async move {
-        let Some(reply) = context.lease.run(exchange(&call, &context)).await else {
+        let Some(reply) = context
+            .lease
+            .run(exchange(&call, &context, Authority::Lease))
+            .await
+        else {
             return;
         };
         if let Err(RemoteReply {
@@ -52,7 +56,7 @@ pub async fn call(call: &RemoteCall, context: &CallContext) -> RemoteReply {
                 request,
                 ..call
             };
-            exchange(&cancel, &context).await;
+            exchange(&cancel, &context, Authority::Undoing).await;
         }
     });
     reply
@@ -60,7 +64,7 @@ pub async fn call(call: &RemoteCall, context: &CallContext) -> RemoteReply {
         .unwrap_or_else(|_| ended(Err(failed("the request broke off"))))
 }
 
-async fn exchange(call: &RemoteCall, context: &CallContext) -> RemoteReply {
+async fn exchange(call: &RemoteCall, context: &CallContext, authority: Authority) -> RemoteReply {
     let Some(remote) = call.agent.remote() else {
         return ended(Err(failed("the agent is not remote")));
     };
@@ -69,6 +73,7 @@ async fn exchange(call: &RemoteCall, context: &CallContext) -> RemoteReply {
         let link = Link {
             remote,
             context,
+            authority,
             token: token.map_err(|cause| Code::RemoteUnauthorized.because(cause))?,
         };
         match remote.protocol {
@@ -103,13 +108,31 @@ fn unauthorized() -> Failure {
     Code::RemoteUnauthorized.because("the remote agent refused the token (HTTP 401)")
 }
 
+/// Why requests may be sent.
+#[derive(Clone, Copy)]
+enum Authority {
+    /// This process has the task.
+    Lease,
+    /// It has lost the task, and only it knows of the remote one that it started.
+    Undoing,
+}
+
 struct Link<'a> {
+    authority: Authority,
     remote: &'a RemoteAgent,
     context: &'a CallContext,
     token: Option<SecretString>,
 }
 
 impl Link<'_> {
+    async fn permit(&self) -> Permit {
+        match self.authority {
+            Authority::Lease => self.context.lease.permit().await,
+            #[expect(clippy::disallowed_methods, reason = "it only cancels what it started")]
+            Authority::Undoing => Permit::without_lease(),
+        }
+    }
+
     /// The configured headers, the trace and the token.
     fn headers(&self) -> Result<reqwest::header::HeaderMap, Failure> {
         let bearer = self.token.as_ref().map(|token| {
@@ -143,16 +166,17 @@ impl Link<'_> {
     }
 
     /// A POST of `body`, or without one a GET.
-    fn request(&self, url: url::Url, body: Option<&Value>) -> Result<RequestBuilder, Failure> {
+    fn request(&self, url: url::Url, body: Option<&Value>) -> Result<web::Request, Failure> {
         let request = match body {
             Some(body) => web::post(url, &[], None).map(|post| post.body(body.to_string())),
-            None => web::client_for(&url).map(|client| client.get(url)),
+            None => web::get(url),
         };
         Ok(request.map_err(failed)?.headers(self.headers()?))
     }
 
-    async fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
-        let response = timeout(self.remote.idle_timeout, request.send())
+    async fn send(&self, request: web::Request) -> Result<Response, Failure> {
+        let permit = self.permit().await;
+        let response = timeout(self.remote.idle_timeout, request.send(permit))
             .await
             .map_err(|_| failed(format!("no response within {:?}", self.remote.idle_timeout)))?
             .map_err(|error| failed(web::unanswered(&self.remote.target.url, error)))?;
@@ -246,7 +270,7 @@ fn read_ask(event: &Value) -> Option<RemoteAsk> {
     (event.to_string().len() <= MAX_OUTPUT_BYTES).then(|| RemoteAsk {
         remote_id: remote_id.to_owned(),
         kind,
-        tool_name: event["toolName"].as_str().unwrap_or_default().to_owned(),
+        tool_name: event["toolName"].as_str().unwrap_or("").to_owned(),
         arguments_json: if event["args"].is_null() {
             "{}".to_owned()
         } else {

@@ -4,7 +4,7 @@ use std::{collections::HashSet, time::Duration};
 
 use async_stream::try_stream;
 use futures::Stream;
-use retinue_mesh::{Feed, Store, rpc};
+use retinue_mesh::{Feed, Store, call};
 use retinue_model::wire;
 use retinue_proto::{
     Code, Failure,
@@ -33,7 +33,7 @@ pub(crate) fn watch(
             let mut filter = ListApprovalsRequest { page_size: 1000, requested_by: requested_by.clone(), ..Default::default() };
             loop {
                 let request = FindApprovalsRequest { tenant: tenant.clone(), filter: Some(filter.clone()) };
-                let found = rpc!(store, find_approvals, request).await?;
+                let found = call(store.client().find_approvals(request)).await?;
                 let page: ListApprovalsResponse = wire::required(found.page, "the page")?;
                 for approval in page.approvals {
                     vanished.remove(&approval.id);

@@ -6,7 +6,7 @@ mod webhooks;
 
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use retinue_config::Config;
-use retinue_mesh::{Feed, Store, rpc, spawn_core};
+use retinue_mesh::{Feed, Store, call, spawn_core};
 use retinue_proto::mesh::{
     review_service_server::{ReviewService, ReviewServiceServer},
     *,
@@ -60,10 +60,10 @@ impl ReviewService for Approvals {
     async fn list_inbox(&self, request: Request<ListInboxRequest>) -> Answer<ListInboxResponse> {
         let ListInboxRequest { tenant, filter } = request.into_inner();
         Ok(ListInboxResponse {
-            page: rpc!(
-                self.store,
-                find_approvals,
-                FindApprovalsRequest { tenant, filter }
+            page: call(
+                self.store
+                    .client()
+                    .find_approvals(FindApprovalsRequest { tenant, filter }),
             )
             .await?
             .page,

@@ -1,7 +1,7 @@
 //! Checking a decision before it is recorded.
 
 use retinue_config::Schema;
-use retinue_mesh::{Store, rpc};
+use retinue_mesh::{Store, call};
 use retinue_model::wire;
 use retinue_proto::{
     Code, Failure,
@@ -18,7 +18,7 @@ pub(crate) async fn load(store: &Store, tenant: &str, id: &str) -> Result<Stored
         tenant: tenant.to_owned(),
         approval_id: id.to_owned(),
     };
-    let loaded = rpc!(store, load_approval, request).await?;
+    let loaded = call(store.client().load_approval(request)).await?;
     Ok(wire::required(loaded.stored, "the approval")?)
 }
 
@@ -64,7 +64,7 @@ pub(crate) async fn decide(
         decision: Some(decision.clone()),
     };
     let recorded = if pending {
-        rpc!(store, record_decision, record).await?.stored
+        call(store.client().record_decision(record)).await?.stored
     } else {
         None
     };

@@ -1,12 +1,13 @@
 //! Telling webhooks of new approvals and finished runs, signed as the Standard Webhooks
 //! specification says.
 
+use retinue_mesh::Permit;
 use std::{collections::HashMap, sync::Arc};
 
 use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use retinue_config::Webhook;
-use retinue_mesh::{Store, deliveries, rpc, web};
+use retinue_mesh::{Store, call, deliveries, web};
 use retinue_model::{Code, Delivery, DeliveryKind, Failure, Millis, wire};
 use retinue_proto::{
     api, json,
@@ -93,9 +94,14 @@ async fn send(webhook: &Webhook, store: &Store, delivery: &Delivery) -> Result<(
         .header("webhook-timestamp", sent_at)
         .header("webhook-signature", signature)
         .timeout(deliveries::ATTEMPT_TIMEOUT);
+    #[expect(
+        clippy::disallowed_methods,
+        reason = "a webhook is no effect of a task"
+    )]
+    let permit = Permit::without_lease();
     let status = request
         .body(body)
-        .send()
+        .send(permit)
         .await
         .map_err(|error| web::unanswered(&webhook.url, error))?
         .status();
@@ -113,7 +119,7 @@ async fn load_run(store: &Store, delivery: &Delivery) -> Result<api::Run, Failur
         viewer: None,
         include_erased: true,
     };
-    let loaded = rpc!(store, load_run, request).await?;
+    let loaded = call(store.client().load_run(request)).await?;
     Ok(wire::required(loaded.run, "the run")?)
 }
 

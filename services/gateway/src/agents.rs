@@ -1,7 +1,7 @@
 //! `AgentService`, which the orchestrator answers.
 
 use retinue_config::Scope;
-use retinue_mesh::rpc;
+use retinue_mesh::call;
 use retinue_proto::{
     Code, Failure,
     api::{agent_service_server::AgentService, *},
@@ -22,7 +22,7 @@ impl Gateway {
             rights: Some(identity.start_rights()),
             only_reachable: !identity.has(Scope::Inspect) && !identity.has(Scope::Admin),
         };
-        let mut agents = rpc!(self.0.orchestrator, describe_agents, request)
+        let mut agents = call(self.0.orchestrator.client().describe_agents(request))
             .await?
             .agents;
         for agent in &mut agents {
@@ -42,7 +42,7 @@ impl Gateway {
             name: checks::id("name", name)?,
             definition_json,
         };
-        Ok(rpc!(self.0.orchestrator, register_agent, request)
+        Ok(call(self.0.orchestrator.client().register_agent(request))
             .await?
             .agent)
     }

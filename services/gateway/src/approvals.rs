@@ -2,7 +2,7 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 use retinue_config::Scope;
-use retinue_mesh::rpc;
+use retinue_mesh::call;
 use retinue_proto::{
     Code, Failure,
     api::{approval_service_server::ApprovalService, *},
@@ -32,7 +32,7 @@ impl Gateway {
         } else {
             request.requester = Some(identity.caller.clone());
         }
-        Ok(rpc!(self.0.approvals, review, request)
+        Ok(call(self.0.approvals.client().review(request))
             .await?
             .decided
             .unwrap_or_default())
@@ -55,14 +55,10 @@ impl ApprovalService for Gateway {
             ("run_id", &filter.run_id),
             ("page_token", &filter.page_token),
         ])?;
-        let listed = rpc!(
-            self.0.approvals,
-            list_inbox,
-            ListInboxRequest {
-                tenant,
-                filter: Some(filter)
-            }
-        )
+        let listed = call(self.0.approvals.client().list_inbox(ListInboxRequest {
+            tenant,
+            filter: Some(filter),
+        }))
         .await?;
         let mut page = listed.page.unwrap_or_default();
         page.approvals = page
@@ -82,7 +78,7 @@ impl ApprovalService for Gateway {
             tenant: identity.tenant(),
             requested_by: identity.whose(String::new(), WHOLE_INBOX)?,
         };
-        let changes = rpc!(self.0.approvals, watch_inbox, request).await?;
+        let changes = call(self.0.approvals.streaming_client().watch_inbox(request)).await?;
         let watcher = identity.clone();
         let changes = changes
             .map_ok(move |change| WatchApprovalsResponse {

@@ -1,7 +1,7 @@
 //! `MemoryService`.
 
 use retinue_config::Scope;
-use retinue_mesh::rpc;
+use retinue_mesh::call;
 use retinue_proto::{
     Failure,
     api::{memory_service_server::MemoryService, *},
@@ -32,7 +32,7 @@ impl MemoryService for Gateway {
             tenant: identity.tenant(),
             filter: Some(filter),
         };
-        Ok(rpc!(self.0.store, find_memories, request)
+        Ok(call(self.0.store.client().find_memories(request))
             .await?
             .page
             .unwrap_or_default()
@@ -70,7 +70,9 @@ impl MemoryService for Gateway {
             filter: Some(filter),
         };
         Ok(DeleteMemoriesResponse {
-            deleted: rpc!(self.0.store, erase_memories, request).await?.deleted,
+            deleted: call(self.0.store.client().erase_memories(request))
+                .await?
+                .deleted,
         }
         .into())
     }

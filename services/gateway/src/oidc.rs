@@ -1,5 +1,6 @@
 //! Tokens of an OpenID Connect provider, checked against the keys that it publishes.
 
+use retinue_mesh::Permit;
 use std::{
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -228,11 +229,11 @@ impl Verifier {
 }
 
 async fn get(url: Url) -> Result<Value, String> {
-    let request = web::client_for(&url)?
-        .get(url.clone())
-        .timeout(FETCH_TIMEOUT);
+    let request = web::get(url.clone())?.timeout(FETCH_TIMEOUT);
+    #[expect(clippy::disallowed_methods, reason = "a gateway holds no task")]
+    let permit = Permit::without_lease();
     let response = request
-        .send()
+        .send(permit)
         .await
         .map_err(|error| web::unanswered(&url, error))?;
     if !response.status().is_success() {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt};
 use http::HeaderMap;
 use retinue_config::Scope;
-use retinue_mesh::{Subscription, rpc};
+use retinue_mesh::{Subscription, call};
 use retinue_model::{RunId, wire};
 use retinue_proto::{
     Failure,
@@ -98,7 +98,7 @@ impl Gateway {
             request.caller.as_ref().map(|caller| caller.tenant.clone()),
         );
         let news = self.0.feed.subscribe(subject, &run_id);
-        let run = rpc!(self.0.orchestrator, launch, request)
+        let run = call(self.0.orchestrator.client().launch(request))
             .await?
             .run
             .unwrap_or_default();
@@ -131,7 +131,7 @@ impl Gateway {
             viewer,
             include_erased: false,
         };
-        rpc!(self.0.store, load_run, request).await
+        call(self.0.store.client().load_run(request)).await
     }
 
     pub(crate) async fn read_run(&self, reader: &Reader, run_id: &str) -> Result<Run, Failure> {
@@ -166,7 +166,7 @@ impl Gateway {
             owner,
             run_id: run_id.to_owned(),
         };
-        Ok(rpc!(self.0.orchestrator, abort, request)
+        Ok(call(self.0.orchestrator.client().abort(request))
             .await?
             .run
             .unwrap_or_default())
@@ -248,9 +248,14 @@ impl RunService for Gateway {
 
     async fn start_run(&self, request: Request<StartRunRequest>) -> Answer<StartRunResponse> {
         Ok(StartRunResponse {
-            run: rpc!(self.0.orchestrator, launch, launch_request!(request))
-                .await?
-                .run,
+            run: call(
+                self.0
+                    .orchestrator
+                    .client()
+                    .launch(launch_request!(request)),
+            )
+            .await?
+            .run,
         }
         .into())
     }
@@ -302,14 +307,10 @@ impl RunService for Gateway {
             ("page_token", &filter.page_token),
         ])?;
         checks::request_id(&filter.request_id)?;
-        let found = rpc!(
-            self.0.store,
-            find_runs,
-            mesh::FindRunsRequest {
-                tenant,
-                filter: Some(filter)
-            }
-        )
+        let found = call(self.0.store.client().find_runs(mesh::FindRunsRequest {
+            tenant,
+            filter: Some(filter),
+        }))
         .await?;
         Ok(found.page.unwrap_or_default().into())
     }

@@ -2,7 +2,7 @@
 
 use retinue_agent::{Conversation, Delegation};
 use retinue_config::Scope;
-use retinue_mesh::{history, rpc};
+use retinue_mesh::{call, history};
 use retinue_model::LogRange;
 use retinue_proto::{
     Code, Failure,
@@ -53,13 +53,13 @@ impl Gateway {
         session_id: String,
     ) -> Result<LoadSessionResponse, Failure> {
         let session_id = checks::id("session_id", session_id)?;
-        let load = |owner| {
+        let load = async |owner| {
             let request = mesh::LoadSessionRequest {
                 tenant: identity.tenant(),
                 session_id: session_id.clone(),
                 owner,
             };
-            rpc!(self.0.store, load_session, request)
+            call(self.0.store.client().load_session(request)).await
         };
         let owner = identity.whose(principal, &[Scope::Inspect])?;
         if owner.is_empty() {
@@ -116,13 +116,14 @@ impl SessionService for Gateway {
         let mut filter = request.into_inner();
         checks::key("page_token", &filter.page_token)?;
         filter.principal = identity.whose(filter.principal, &[Scope::Inspect])?;
-        let found = rpc!(
-            self.0.store,
-            find_sessions,
-            mesh::FindSessionsRequest {
-                tenant,
-                filter: Some(filter)
-            }
+        let found = call(
+            self.0
+                .store
+                .client()
+                .find_sessions(mesh::FindSessionsRequest {
+                    tenant,
+                    filter: Some(filter),
+                }),
         )
         .await?;
         Ok(found.page.unwrap_or_default().into())
@@ -216,7 +217,7 @@ impl SessionService for Gateway {
             session_id: checks::id("session_id", session_id)?,
             owner: identity.whose_to_delete(principal)?,
         };
-        rpc!(self.0.store, erase_session, request).await?;
+        call(self.0.store.client().erase_session(request)).await?;
         Ok(DeleteSessionResponse {}.into())
     }
 }

@@ -4,7 +4,7 @@
 use std::{collections::VecDeque, time::Duration};
 
 use futures::stream::{self, BoxStream};
-use retinue_mesh::{Subscription, rpc};
+use retinue_mesh::{Subscription, call};
 use retinue_proto::{
     Failure,
     api::{Event, event},
@@ -128,7 +128,7 @@ impl Watcher {
             after_event: self.cursor,
             include_erased: false,
         };
-        let page = rpc!(self.gateway.0.store, read_events, request).await?;
+        let page = call(self.gateway.0.store.client().read_events(request)).await?;
         self.take(page.events);
         self.behind = self.cursor < page.last_event;
         self.done |= page.done && !self.behind;

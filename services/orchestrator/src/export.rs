@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use opentelemetry_sdk::trace::SpanData;
 use retinue_mesh::{
-    Store, deliveries, rpc,
+    Store, call, deliveries,
     telemetry::{Detail, Tracing},
 };
 use retinue_model::{Code, Delivery, Failure, Millis, RunContext, wire};
@@ -67,9 +67,13 @@ async fn export(store: &Store, tracing: &Tracing, batch: &[Delivery]) -> Result<
         .iter()
         .map(|delivery| delivery.run_id.to_string())
         .collect();
-    let first = rpc!(store, read_first_events, ReadFirstEventsRequest { run_ids })
-        .await
-        .map_err(|failure| failure.to_string())?;
+    let first = call(
+        store
+            .client()
+            .read_first_events(ReadFirstEventsRequest { run_ids }),
+    )
+    .await
+    .map_err(|failure| failure.to_string())?;
     let mut spans = Vec::new();
     for page in first.pages {
         match spans_of(store, page, tracing.detail).await {
@@ -120,6 +124,6 @@ async fn spans_of(
             viewer: None,
             include_erased: true,
         };
-        page = rpc!(store, read_events, request).await?;
+        page = call(store.client().read_events(request)).await?;
     }
 }

@@ -10,7 +10,7 @@ mod spans;
 
 use std::{collections::HashSet, sync::Arc};
 
-use retinue_mesh::{Store, core, rpc};
+use retinue_mesh::{Store, call, core};
 use retinue_model::Queue;
 use retinue_proto::mesh::{
     orchestrator_service_server::{OrchestratorService, OrchestratorServiceServer},
@@ -101,15 +101,11 @@ impl OrchestratorService for Orchestrator {
             owner,
         } = request.into_inner();
         Ok(AbortResponse {
-            run: rpc!(
-                self.0.store,
-                stop_run,
-                StopRunRequest {
-                    tenant,
-                    run_id,
-                    owner
-                }
-            )
+            run: call(self.0.store.client().stop_run(StopRunRequest {
+                tenant,
+                run_id,
+                owner,
+            }))
             .await?
             .run,
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use retinue_config::{Config, Problem, Problems};
-use retinue_mesh::rpc;
+use retinue_mesh::call;
 use retinue_proto::{
     Code, Failure, api,
     mesh::{LoadAgentsRequest, RegisteredAgent, SaveAgentRequest, StartRights},
@@ -29,13 +29,9 @@ pub(crate) struct Registry<'a> {
 
 impl Shared {
     pub async fn registry(&self, tenant: &str) -> Result<Registry<'_>, Failure> {
-        let stored = rpc!(
-            self.store,
-            load_agents,
-            LoadAgentsRequest {
-                tenant: tenant.to_owned()
-            }
-        )
+        let stored = call(self.store.client().load_agents(LoadAgentsRequest {
+            tenant: tenant.to_owned(),
+        }))
         .await?;
         let definitions = stored
             .agents
@@ -75,7 +71,10 @@ impl Shared {
                 agent: Some(agent),
                 version: Some(changed.version),
             };
-            if !rpc!(self.store, save_agent, request).await?.overtaken {
+            if !call(self.store.client().save_agent(request))
+                .await?
+                .overtaken
+            {
                 let agents = changed.describe_all(&StartRights::default());
                 return Ok(agents.into_iter().find(|agent| agent.name == name));
             }

@@ -69,6 +69,7 @@ impl From<Assignment> for mesh::Assignment {
             signals: all(assignment.signals),
             stop: assignment.stop.map(Into::into),
             unscreened: assignment.unscreened.map(Into::into),
+            queued_at: assignment.queued_at,
         }
     }
 }
@@ -86,6 +87,7 @@ impl TryFrom<mesh::Assignment> for Assignment {
             signals: each(assignment.signals)?,
             stop: optional(assignment.stop)?,
             unscreened: assignment.unscreened.map(Into::into),
+            queued_at: assignment.queued_at,
         })
     }
 }

@@ -45,6 +45,7 @@ impl From<Task> for mesh::StoredTask {
             inbox: all(task.inbox),
             children: task.children,
             unscreened: task.unscreened.map(Into::into),
+            queued_at: task.queued_at,
             ..Self::default()
         };
         match task.last_holder {
@@ -125,6 +126,7 @@ impl TryFrom<mesh::StoredTask> for Task {
             inbox: each(row.inbox)?,
             children: row.children,
             unscreened: row.unscreened.map(Into::into),
+            queued_at: row.queued_at,
         })
     }
 }

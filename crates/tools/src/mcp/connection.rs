@@ -4,8 +4,8 @@ use std::{env, sync::Arc, time::Duration};
 
 use retinue_agent::ToolCall;
 use retinue_config::{Command, HttpTarget, Listed, McpEndpoint, Secret};
-use retinue_mesh::{Permit, web};
-use retinue_model::clip;
+use retinue_mesh::{Gated, Permit, web};
+use retinue_model::{clip, wire};
 use rmcp::{
     RoleClient, ServiceError,
     model::{
@@ -33,7 +33,7 @@ const MAX_CONCURRENT_REQUESTS: usize = 1 << 16;
 const STDERR_TAIL_BYTES: usize = 16 * 1024;
 
 pub(super) struct Connection {
-    service: RunningService<RoleClient, ClientConfig>,
+    service: Gated<RunningService<RoleClient, ClientConfig>>,
     secrets: Secrets,
     broken: CancellationToken,
     _process: Option<(tokio::process::Child, process::Group)>,
@@ -47,22 +47,24 @@ impl Connection {
     ) -> Result<Self, String> {
         match endpoint {
             McpEndpoint::Stdio(command) => start(command, sandboxed, permit).await,
-            McpEndpoint::Http(target) => reach(target).await,
+            McpEndpoint::Http(target) => reach(target, permit).await,
         }
     }
 
     pub fn is_usable(&self) -> bool {
-        !self.broken.is_cancelled() && !self.service.is_transport_closed()
+        !self.broken.is_cancelled() && !self.service.is(|service| service.is_transport_closed())
     }
 
-    pub async fn list_tools(&self) -> Result<Vec<Listed>, String> {
-        let listed = self.service.list_all_tools_with_max_pages(MAX_PAGES).await;
+    pub async fn list_tools(&self, permit: Permit) -> Result<Vec<Listed>, String> {
+        let listed = self
+            .service
+            .open(permit)
+            .list_all_tools_with_max_pages(MAX_PAGES)
+            .await;
         let listed = listed.map_err(|error| self.explain(&error))?;
         let tools = listed.items.into_iter().map(|tool| Listed {
             name: tool.name.into_owned(),
-            description: self
-                .secrets
-                .redact(tool.description.unwrap_or_default().into_owned()),
+            description: self.secrets.redact(wire::or_empty(tool.description)),
             input: Value::Object(Arc::unwrap_or_clone(tool.input_schema)),
             read_only: tool
                 .annotations
@@ -83,12 +85,12 @@ impl Connection {
         name: &str,
         call: &ToolCall,
         context: &CallContext,
-        _: Permit,
+        permit: Permit,
     ) -> Result<String, String> {
         let mut request = CallToolRequestParams::new(name.to_owned());
         request.meta = Some(meta_of(call, context));
         request.arguments = serde_json::from_str(&call.arguments).ok();
-        match self.service.call_tool_once(request).await {
+        match self.service.open(permit).call_tool_once(request).await {
             Ok(CallToolResponse::Complete(result)) => {
                 let text = self.secrets.redact(text_of(&result));
                 if result.is_error == Some(true) {
@@ -153,7 +155,7 @@ async fn start(command: &Command, sandboxed: bool, permit: Permit) -> Result<Con
     let last_line = tokio::spawn(last_line(child.stderr.take()));
     match handshake(pipes, &secrets).await {
         Ok(service) => Ok(Connection {
-            service,
+            service: Gated::new(service),
             secrets,
             broken: CancellationToken::new(),
             _process: Some((child, group)),
@@ -187,7 +189,7 @@ async fn last_line(stderr: Option<ChildStderr>) -> Option<String> {
         .map(str::to_owned)
 }
 
-async fn reach(target: &HttpTarget) -> Result<Connection, String> {
+async fn reach(target: &HttpTarget, permit: Permit) -> Result<Connection, String> {
     let token = target.token.as_ref().map(Secret::reveal).transpose()?;
     let headers = target
         .headers
@@ -197,12 +199,14 @@ async fn reach(target: &HttpTarget) -> Result<Connection, String> {
         .custom_headers(headers.collect())
         .max_concurrent_requests(MAX_CONCURRENT_REQUESTS);
     config.auth_header = token.as_ref().map(|token| token.expose_secret().to_owned());
-    let transport =
-        StreamableHttpClientTransport::with_client(web::client_for(&target.url)?.clone(), config);
+    let transport = StreamableHttpClientTransport::with_client(
+        web::client_for(&target.url, permit)?.clone(),
+        config,
+    );
     let secrets = Secrets::of_token(token);
     let service = handshake(transport, &secrets).await?;
     Ok(Connection {
-        service,
+        service: Gated::new(service),
         secrets,
         broken: CancellationToken::new(),
         _process: None,
@@ -256,11 +260,9 @@ fn text_of(result: &CallToolResult) -> String {
         }
     };
     match blocks.map(describe).collect::<Vec<_>>() {
-        parts if parts.is_empty() => result
-            .structured_content
-            .as_ref()
-            .map(Value::to_string)
-            .unwrap_or_default(),
+        parts if parts.is_empty() => {
+            wire::or_empty(result.structured_content.as_ref().map(Value::to_string))
+        }
         parts => parts.join("\n"),
     }
 }

@@ -3,6 +3,8 @@
 
 mod binding;
 
+use backon::BackoffBuilder;
+use retinue_mesh::Backoff;
 use std::time::Duration;
 
 use a2a::{
@@ -24,8 +26,6 @@ use crate::MAX_OUTPUT_BYTES;
 /// Looking at a task is safe to repeat, so a remote may be away for this long, as it is during a
 /// restart.
 const OUTAGE_PATIENCE: Duration = Duration::from_secs(30);
-const FIRST_POLL: Duration = Duration::from_millis(20);
-const LONGEST_POLL: Duration = Duration::from_secs(2);
 const MAX_ID_BYTES: usize = 512;
 
 pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<RemoteReply, Failure> {
@@ -39,8 +39,6 @@ pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<Remot
             link,
             &follow(link, task_id, answered.as_deref()).await?,
         ))),
-        // This takes no permit, since it is also how a process that has lost the task undoes what
-        // it started.
         RemoteRequest::Abandon { .. } => Binding::find(link)
             .await?
             .cancel(task_id)
@@ -87,23 +85,24 @@ async fn send(
         metadata: None,
         tenant: None,
     };
-    let remote = Binding::find(link).await?;
-    let permit = link.context.lease.permit().await;
-    let (context_id, task_id, end) = match remote.send(request, permit).await? {
-        SendMessageResponse::Message(said) => (
-            said.context_id.unwrap_or_default(),
-            String::new(),
-            answer(link, said.parts.iter()),
-        ),
+    let mut handle = RemoteHandle::default();
+    let end = match Binding::find(link).await?.send(request).await? {
+        SendMessageResponse::Message(said) => {
+            handle.context_id = said.context_id.and_then(wire::non_empty);
+            answer(link, said.parts.iter())
+        }
         SendMessageResponse::Task(task) => {
-            let end = if task.status.state.is_terminal() {
+            handle.context_id = wire::non_empty(task.context_id.clone());
+            handle.task_id = wire::non_empty(task.id.clone());
+            if task.status.state.is_terminal() {
                 conclude(link, &task)
             } else {
                 Ok(RemoteEnd::Accepted)
-            };
-            (task.context_id, task.id, end)
+            }
         }
     };
+    let task_id = handle.task_id.as_deref().unwrap_or("");
+    let context_id = handle.context_id.as_deref().unwrap_or("");
     // An id becomes a segment of a URL, where dots alone would climb out of the path.
     let is_unusable =
         matches!(end, Ok(RemoteEnd::Accepted)) && task_id.trim_matches('.').is_empty();
@@ -111,10 +110,7 @@ async fn send(
         return Err(failed("its task has no usable id"));
     }
     Ok(RemoteReply {
-        handle: Some(RemoteHandle {
-            context_id: wire::non_empty(context_id),
-            task_id: wire::non_empty(task_id),
-        }),
+        handle: Some(handle),
         ..ended(end)
     })
 }
@@ -123,8 +119,11 @@ async fn send(
 ///
 /// A stream only says when to look again; the task itself is what is believed.
 async fn follow(link: &Link<'_>, task_id: &str, answered: Option<&str>) -> Result<Task, Failure> {
-    let (idle_timeout, began) = (link.remote.idle_timeout, Instant::now());
-    let (mut remote, mut last_seen, mut pause) = (None, began, FIRST_POLL);
+    let idle_timeout = link.remote.idle_timeout;
+    let began = Instant::now();
+    let mut last_seen = began;
+    let mut remote = None;
+    let mut delays = Backoff::POLLING.build();
     let is_news = |status: &TaskStatus| {
         status.state.is_terminal() || (is_paused(status) && Some(&*pause_id(status)) != answered)
     };
@@ -157,8 +156,7 @@ async fn follow(link: &Link<'_>, task_id: &str, answered: Option<&str>) -> Resul
             }
             Err(_) => {}
         }
-        sleep(pause).await;
-        pause = (2 * pause).min(LONGEST_POLL);
+        sleep(delays.next().expect("polling has no limit")).await;
     }
 }
 
@@ -250,7 +248,8 @@ fn answer<'a>(
 }
 
 fn conclude(link: &Link<'_>, task: &Task) -> Result<RemoteEnd, Failure> {
-    let (said, gap) = (parts_of(&task.status), Part::text("\n\n"));
+    let said = parts_of(&task.status);
+    let gap = Part::text("\n\n");
     match task.status.state {
         TaskState::Completed => match task.artifacts.as_deref().unwrap_or_default() {
             [] if task.status.message.is_some() => answer(link, said),

@@ -8,6 +8,14 @@ use serde_json::{Value, json};
 
 use super::{Link, answered, failed, read_ask, verdict};
 
+/// How far a response is read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Until {
+    ItsEnd,
+    /// Until the remote calls a model. Hanging up then cancels its run.
+    ItWorks,
+}
+
 pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<RemoteReply, Failure> {
     let session = call.conversation.as_str();
     let events = match &call.request {
@@ -29,7 +37,7 @@ pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<Remot
         }
         RemoteRequest::Follow { .. } => Err(failed("its protocol changed during the task")),
     };
-    read(link, events?, false).await
+    read(link, events?, Until::ItsEnd).await
 }
 
 /// Rejects approvals for as long as the remote only pauses for the next, and hangs up once it would
@@ -44,7 +52,7 @@ async fn abandon(
         match read(
             link,
             decide(link, session, &remote_id, rejection).await?,
-            true,
+            Until::ItWorks,
         )
         .await?
         {
@@ -71,7 +79,7 @@ async fn post(link: &Link<'_>, path: &[&str], body: Value) -> Result<web::Events
         web::join(&link.remote.target.url, path.iter().copied()),
         Some(&body),
     )?;
-    let _permit = link.context.lease.permit().await;
+
     Ok(web::events(
         link.send(request.header("accept", "text/event-stream"))
             .await?,
@@ -82,9 +90,10 @@ async fn post(link: &Link<'_>, path: &[&str], body: Value) -> Result<web::Events
 async fn read(
     link: &Link<'_>,
     mut events: web::Events,
-    until_it_works: bool,
+    until: Until,
 ) -> Result<RemoteReply, Failure> {
-    let (mut ask, mut error) = (None, None);
+    let mut ask = None;
+    let mut error = None;
     while let Some(event) = events.next().await {
         let event = event.map_err(failed)?;
         let data = event.data.unwrap_or_default();
@@ -96,7 +105,7 @@ async fn read(
         let event = link.parse(data)?;
         match event["type"].as_str() {
             Some("approval.requested") => ask = Some(read_ask(&event)),
-            Some("step.start") if until_it_works => break,
+            Some("step.start") if until == Until::ItWorks => break,
             _ if !event["subagent"].is_null() => {}
             Some("error") => error = event["error"]["message"].as_str().map(str::to_owned),
             Some("run.done") => {

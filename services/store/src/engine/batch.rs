@@ -12,6 +12,8 @@ pub(super) struct RunBatch {
     pub ledger: Option<Box<Ledger>>,
     pub rows: RowState,
     pub work: Vec<Work>,
+    /// Whether another store has changed the run in a way that its holders here must hear of.
+    pub has_news: bool,
     pub assigned: Vec<(ProcessId, Assignment)>,
     /// The queues of runnable tasks that no process here has room for.
     pub unserved: Vec<Queue>,
@@ -34,6 +36,7 @@ impl RunBatch {
             ledger,
             rows: RowState::Sound,
             work,
+            has_news: false,
             assigned: Vec::new(),
             unserved: Vec::new(),
             changes: None,
@@ -103,9 +106,9 @@ impl RunBatch {
     }
 
     /// Nothing more is applied in this batch.
-    pub fn seal(&mut self) {
+    pub fn seal(&mut self, now: Millis) {
         if self.is_changed {
-            self.changes = self.ledger.as_mut().map(|ledger| ledger.take_changes());
+            self.changes = self.ledger.as_mut().map(|ledger| ledger.take_changes(now));
         }
     }
 

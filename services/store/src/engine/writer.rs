@@ -4,7 +4,7 @@
 //! which lets a new task share the flush that creates it.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
     mem,
     sync::Arc,
     time::Duration,
@@ -39,6 +39,8 @@ pub(super) struct Writer {
     links: Links,
     /// The next batch. Run ids sort by age, and both claims and row locks follow that order.
     pending: BTreeMap<RunId, Vec<Work>>,
+    /// The runs of the next batch in which another store has news for a process attached here.
+    with_news: BTreeSet<RunId>,
     /// Runs to tick for a wake-up that was deferred, soonest first.
     deferred: VecDeque<(Instant, RunId)>,
     /// Whether to go on at once, because the queues had more than one batch could take.
@@ -53,6 +55,7 @@ impl Writer {
             cache: Cache::new(),
             links: Links::default(),
             pending: BTreeMap::new(),
+            with_news: BTreeSet::new(),
             deferred: VecDeque::new(),
             has_more_backlog: false,
             commit_seconds: census::commit_seconds(),
@@ -102,6 +105,7 @@ impl Writer {
             Request::Refresh(run_id) => {
                 self.cache.take(&run_id);
                 if !self.links.holders_of(&run_id).is_empty() {
+                    self.with_news.insert(run_id.clone());
                     self.pending.entry(run_id).or_default();
                 }
             }
@@ -149,7 +153,7 @@ impl Writer {
             if self.engine.duty.covers(&run.id) {
                 run.assign_tasks(&mut self.links, now);
             }
-            run.seal();
+            run.seal(now);
         }
         self.has_more_backlog = left_some_behind && runs.iter().any(|run| !run.assigned.is_empty());
         self.write(runs).await;
@@ -203,7 +207,9 @@ impl Writer {
         let mut runs = Vec::new();
         for (id, work) in mem::take(&mut self.pending) {
             let ledger = self.cache.take(&id);
-            runs.push(RunBatch::new(id, ledger, work));
+            let mut run = RunBatch::new(id, ledger, work);
+            run.has_news = self.with_news.remove(&run.id);
+            runs.push(run);
         }
         runs
     }
@@ -268,6 +274,9 @@ impl Writer {
     /// Another store wrote the run first. The next batch reads it and applies the work again.
     fn retry(&mut self, run: RunBatch) {
         run.undo_assignments(&mut self.links);
+        if run.has_news {
+            self.with_news.insert(run.id.clone());
+        }
         let pending = self.pending.entry(run.id).or_default();
         for work in run.work {
             match work {
@@ -296,7 +305,7 @@ impl Writer {
     /// The run's changes are on disk, so now the world may hear of them.
     fn publish(&mut self, run: RunBatch) {
         run.log_incidents();
-        let was_only_read = run.work.is_empty();
+
         for work in run.work {
             work.succeed(run.ledger.as_deref());
         }
@@ -314,7 +323,7 @@ impl Writer {
                     .push_back((Instant::now() + WAKE_UP_DELAY, run.id.clone()));
             }
         }
-        if was_only_read {
+        if run.has_news {
             for holder in self.links.holders_of(&run.id) {
                 self.tell(&ledger, &holder);
             }

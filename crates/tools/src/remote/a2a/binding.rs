@@ -13,7 +13,7 @@ use a2a_pb::{
 };
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use reqwest::Response;
-use retinue_mesh::{Channel, Permit, web};
+use retinue_mesh::{Channel, Gated, web};
 use retinue_model::Failure;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -28,7 +28,7 @@ const MAX_REPLY_BYTES: usize = 16 << 20;
 enum Wire {
     JsonRpc(Url),
     Rest(Url),
-    Grpc(A2aServiceClient<Channel>),
+    Grpc(Gated<Channel>),
 }
 
 pub(super) struct Binding<'a> {
@@ -87,9 +87,7 @@ fn wire(interface: &AgentInterface, configured: &Url) -> Option<Wire> {
         a2a::TRANSPORT_PROTOCOL_GRPC => {
             let channel =
                 retinue_mesh::connect_outside(&url.origin().ascii_serialization()).ok()?;
-            Some(Wire::Grpc(
-                A2aServiceClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES),
-            ))
+            Some(Wire::Grpc(channel))
         }
         _ => None,
     }
@@ -128,19 +126,15 @@ impl<'a> Binding<'a> {
         })
     }
 
-    pub async fn send(
-        &self,
-        request: SendMessageRequest,
-        _: Permit,
-    ) -> Result<SendMessageResponse, Failure> {
+    pub async fn send(&self, request: SendMessageRequest) -> Result<SendMessageResponse, Failure> {
         let request = SendMessageRequest {
             tenant: self.tenant.clone(),
             ..request
         };
         match &self.wire {
-            Wire::Grpc(client) => self.take(
-                client
-                    .clone()
+            Wire::Grpc(channel) => self.take(
+                self.grpc(channel)
+                    .await
                     .send_message(self.wrap(&request)?)
                     .await
                     .map(tonic::Response::into_inner),
@@ -159,9 +153,9 @@ impl<'a> Binding<'a> {
             tenant: self.tenant.clone(),
         };
         match &self.wire {
-            Wire::Grpc(client) => self.take(
-                client
-                    .clone()
+            Wire::Grpc(channel) => self.take(
+                self.grpc(channel)
+                    .await
                     .get_task(self.wrap(&request)?)
                     .await
                     .map(tonic::Response::into_inner),
@@ -180,9 +174,9 @@ impl<'a> Binding<'a> {
             tenant: self.tenant.clone(),
         };
         let _: Task = match &self.wire {
-            Wire::Grpc(client) => self.take(
-                client
-                    .clone()
+            Wire::Grpc(channel) => self.take(
+                self.grpc(channel)
+                    .await
                     .cancel_task(self.wrap(&request)?)
                     .await
                     .map(tonic::Response::into_inner),
@@ -212,9 +206,10 @@ impl<'a> Binding<'a> {
         };
         let mut updates: BoxStream<'_, Result<StreamResponse, Failure>> = match &self.wire {
             _ if !self.streams => return Ok(()),
-            Wire::Grpc(client) => {
-                let updates = client
-                    .clone()
+            Wire::Grpc(channel) => {
+                let updates = self
+                    .grpc(channel)
+                    .await
                     .subscribe_to_task(self.wrap(&request)?)
                     .await
                     .map_err(|status| self.refused(&status))?;
@@ -246,6 +241,11 @@ impl<'a> Binding<'a> {
             }
         }
         Ok(())
+    }
+
+    async fn grpc(&self, channel: &Gated<Channel>) -> A2aServiceClient<Channel> {
+        let channel = channel.open(self.link.permit().await).clone();
+        A2aServiceClient::new(channel).max_decoding_message_size(MAX_REPLY_BYTES)
     }
 
     async fn unary<T: ProtoJsonPayload>(
