@@ -1,7 +1,7 @@
 //! One run's part of a batch, from the work that has arrived for it to the rows that must be
 //! written.
 
-use retinue_ledger::{Applied, BrokenInvariant, Changes, Command, Ledger};
+use retinue_ledger::{Applied, BrokenInvariant, Changes, Command, Holder, Ledger};
 use retinue_model::{Assignment, Claim, ClaimStatus, Millis, ProcessId, Queue, RunId};
 
 use super::{RowState, links::Links, requests::Work};
@@ -19,6 +19,8 @@ pub(super) struct RunBatch {
     pub unserved: Vec<Queue>,
     /// Set by [`RunBatch::seal`] if there is something to write.
     pub changes: Option<Changes>,
+    /// The claims whose slots this batch has freed.
+    ended: Vec<Holder>,
     is_changed: bool,
     incidents: Vec<Incident>,
 }
@@ -40,6 +42,7 @@ impl RunBatch {
             assigned: Vec::new(),
             unserved: Vec::new(),
             changes: None,
+            ended: Vec::new(),
             is_changed: false,
             incidents: Vec::new(),
         }
@@ -73,12 +76,18 @@ impl RunBatch {
             }
             if let (Some((process, commit)), Some(ledger)) = (work.as_commit(), &self.ledger)
                 && ledger.status(&commit.claim) != ClaimStatus::Held
+                && links.free_slot(process, &commit.claim)
             {
-                links.free_slot(process, &commit.claim);
+                self.ended.push(Holder {
+                    process,
+                    claim: commit.claim.clone(),
+                });
             }
         }
         for holder in self.ledger.iter().flat_map(|ledger| ledger.revoked()) {
-            links.free_slot(holder.process, &holder.claim);
+            if links.free_slot(holder.process, &holder.claim) {
+                self.ended.push(holder.clone());
+            }
         }
     }
 
@@ -116,9 +125,14 @@ impl RunBatch {
         Some((self.ledger.as_deref()?, self.changes.as_ref()?))
     }
 
-    pub fn undo_assignments(&self, links: &mut Links) {
+    /// For a batch that was not written. Applied again, a commit may keep a claim that it gave up
+    /// here, since parking is refused once there is a signal.
+    pub fn undo_slots(&self, links: &mut Links) {
         for (process, assignment) in &self.assigned {
             links.free_slot(*process, &assignment.claim);
+        }
+        for holder in &self.ended {
+            links.take_slot(holder);
         }
     }
 

@@ -120,13 +120,20 @@ impl Links {
         self.links.retain(|_, link| !link.stream.is(stream));
     }
 
-    pub fn free_slot(&mut self, process: ProcessId, claim: &Claim) {
+    /// Returns whether the claim had a slot here.
+    pub fn free_slot(&mut self, process: ProcessId, claim: &Claim) -> bool {
         let Some(link) = self.links.get_mut(&process) else {
-            return;
+            return false;
         };
         let key = (claim.run_id.clone(), claim.task);
-        if link.held.get(&key) == Some(&claim.epoch) {
-            link.held.remove(&key);
+        link.held.get(&key) == Some(&claim.epoch) && link.held.remove(&key).is_some()
+    }
+
+    /// The reverse of [`Links::free_slot`].
+    pub fn take_slot(&mut self, Holder { process, claim }: &Holder) {
+        if let Some(link) = self.links.get_mut(process) {
+            link.held
+                .insert((claim.run_id.clone(), claim.task), claim.epoch);
         }
     }
 

@@ -96,7 +96,9 @@ impl Writer {
                 self.links.note_ping(&reply.stream);
             }
             Request::Detach(stream) => self.links.detach(&stream),
-            Request::Dropped(process, claim) => self.links.free_slot(process, &claim),
+            Request::Dropped(process, claim) => {
+                self.links.free_slot(process, &claim);
+            }
             Request::CatchUp(topic, follower) => {
                 follower.catch_up(self.cache.get(&topic.key), topic);
             }
@@ -273,7 +275,7 @@ impl Writer {
 
     /// Another store wrote the run first. The next batch reads it and applies the work again.
     fn retry(&mut self, run: RunBatch) {
-        run.undo_assignments(&mut self.links);
+        run.undo_slots(&mut self.links);
         if run.has_news {
             self.with_news.insert(run.id.clone());
         }
@@ -295,7 +297,7 @@ impl Writer {
     fn fail(&mut self, runs: Vec<RunBatch>, failure: &Failure) {
         self.has_more_backlog = false;
         for run in runs {
-            run.undo_assignments(&mut self.links);
+            run.undo_slots(&mut self.links);
             for work in run.work {
                 work.fail(failure);
             }
@@ -345,7 +347,9 @@ impl Writer {
             ClaimStatus::Released => return,
             ClaimStatus::Held if update.signals.is_empty() => return,
             ClaimStatus::Held => {}
-            ClaimStatus::Lost | ClaimStatus::Cancelled => self.links.free_slot(*process, claim),
+            ClaimStatus::Lost | ClaimStatus::Cancelled => {
+                self.links.free_slot(*process, claim);
+            }
         }
         let news = ClaimNews {
             claim: claim.clone(),
