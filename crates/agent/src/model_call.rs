@@ -5,6 +5,7 @@ use retinue_model::{
     Code, EntryKind, Failure, ProviderRetry, Reply, RequestedCall, Spending, StepStart, Usage,
     estimate_tokens,
 };
+use retinue_model::{TaskNumber, input_for_event};
 
 use crate::{
     Completion, Prompt, context::Context, handoffs, output, permissions, results, screening,
@@ -29,7 +30,16 @@ impl ModelCall {
         if cx.log().turn.step.is_none() {
             let step = cx.log().turn.steps + 1;
             let agent = cx.agent_name().to_owned();
-            cx.record(EntryKind::StepBegan(StepStart { step, agent, model }));
+            let mut start = StepStart {
+                step,
+                agent,
+                model,
+                input: String::new(),
+            };
+            if step == 1 && cx.scope.task == TaskNumber::LEAD && !cx.outbox.has_message() {
+                start.input = input_for_event(&cx.log().turn.input);
+            }
+            cx.record(EntryKind::StepBegan(start));
         } else if let Self::Inherited = self {
             let reason = "the process that was calling the model stopped".to_owned();
             cx.record(EntryKind::Retried(ProviderRetry {

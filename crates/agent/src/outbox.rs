@@ -84,6 +84,10 @@ impl Outbox {
         !self.draft.entries.is_empty()
     }
 
+    pub fn has_message(&self) -> bool {
+        retinue_model::message_in(&self.draft.entries).is_some()
+    }
+
     pub fn has_reply(&self) -> bool {
         self.draft
             .entries

@@ -104,6 +104,7 @@ async fn decide(
 ) -> Result<Approval, Failure> {
     let (approved, note) = (Some(!reject), note.unwrap_or_default());
     let request = DecideApprovalRequest {
+        pending_in_session: String::new(),
         approval_id: id,
         approved,
         note,

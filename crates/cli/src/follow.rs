@@ -3,16 +3,13 @@
 use std::{process::ExitCode, time::Duration};
 
 use anyhow::bail;
-use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use retinue_mesh::{Api, call};
+use backon::Retryable;
+use futures::StreamExt;
+use retinue_mesh::{Api, Backoff, Update, Updates, call};
 use retinue_proto::{
     Code, Failure,
-    api::{
-        CancelRunRequest, Event, FinishReason, Run, RunState, StreamRunRequest, WatchRunRequest,
-        event::Kind,
-    },
+    api::{Event, FinishReason, Run, RunState, StreamRunRequest},
 };
-use tokio::time::Instant;
 
 use crate::{
     args::Target,
@@ -29,8 +26,6 @@ const REDRAW: Duration = Duration::from_millis(80);
 
 /// How long a server may be away before the run is left to go on unwatched.
 const RECONNECT_PATIENCE: Duration = Duration::from_secs(30);
-
-type Events = BoxStream<'static, Result<Event, Failure>>;
 
 pub enum Stance {
     /// Asks for decisions at this keyboard, and cancels the run on Ctrl-C.
@@ -63,85 +58,67 @@ impl<'a> Follower<'a> {
     }
 
     pub async fn start(mut self, request: StreamRunRequest) -> anyhow::Result<Run> {
-        let events = call(self.api.runs().stream_run(request)).await?;
-        self.follow(
-            events
-                .map_ok(|next| next.event.unwrap_or_default())
-                .err_into()
-                .boxed(),
-        )
-        .await
+        let updates = self.api.start_and_follow(request).await?;
+        self.follow(updates).await
     }
 
     pub async fn join(mut self, run_id: String) -> anyhow::Result<Run> {
+        let updates = self.api.follow(&run_id, 0).await?;
         self.run_id = run_id;
-        let events = self.watch().await?;
-        self.follow(events).await
-    }
-
-    async fn watch(&self) -> Result<Events, Failure> {
-        let request = WatchRunRequest {
-            run_id: self.run_id.clone(),
-            after_event: self.last_event,
-        };
-        Ok(call(self.api.runs().watch_run(request))
-            .await?
-            .map_ok(|next| next.event.unwrap_or_default())
-            .err_into()
-            .boxed())
+        self.follow(updates).await
     }
 
     /// Returns the run once it is done, or paused with nobody here to decide.
-    async fn follow(&mut self, mut events: Events) -> anyhow::Result<Run> {
+    async fn follow(&mut self, mut updates: Updates) -> anyhow::Result<Run> {
         let mut redraw = tokio::time::interval(REDRAW);
-        let mut may_be_paused = false;
         loop {
-            tokio::select! {
+            let next = tokio::select! {
                 biased;
-                () = self.signals.next(), if !self.run_id.is_empty() => match self.stance {
-                    Stance::Owner(_) => self.cancel().await?,
-                    Stance::Onlooker { .. } => return Ok(self.api.run(&self.run_id).await?),
-                },
-                _ = redraw.tick() => self.tree.draw(),
-                next = events.next() => {
-                    let event = match next {
-                        Some(Ok(event)) => event,
-                        Some(Err(failure)) if !failure.is_transient() || self.run_id.is_empty() => return Err(failure.into()),
-                        // A reviewer who has yet to decide gets only the events so far.
-                        None if matches!(self.stance, Stance::Onlooker { .. }) => {
-                            self.tree.leave();
-                            return Ok(self.api.run(&self.run_id).await?);
-                        }
-                        _ => {
-                            events = self.watch_again().await?;
-                            continue;
-                        }
-                    };
+                () = self.signals.next(), if !self.run_id.is_empty() => {
                     match self.stance {
-                        Stance::Onlooker { json: true } => terminal::print_json(&event)?,
-                        _ => self.tree.take(&event),
+                        Stance::Owner(_) => self.cancel().await?,
+                        Stance::Onlooker { .. } => return Ok(self.api.run(&self.run_id).await?),
                     }
-                    (self.run_id, self.last_event) = (event.run_id, self.last_event.max(event.number));
-                    match event.kind {
-                        Some(Kind::RunDone(run)) => {
-                            self.tree.leave();
-                            return Ok(*run);
-                        }
-                        // Deciding for a task that the lead is not waiting for leaves the run
-                        // paused.
-                        Some(Kind::RunPaused(_) | Kind::ApprovalDecided(_)) => may_be_paused = true,
-                        _ => {}
+                    continue;
+                }
+                _ = redraw.tick() => {
+                    self.tree.draw();
+                    continue;
+                }
+                next = updates.next() => next,
+            };
+            match next {
+                Some(Ok(Update::Event(event))) => self.show(*event)?,
+                Some(Ok(Update::Settled(run))) if run.state() == RunState::Done => {
+                    self.tree.leave();
+                    return Ok(*run);
+                }
+                Some(Ok(Update::Settled(run))) => {
+                    if !self.cancelled && !self.ask_for_decisions(&run).await? {
+                        return Ok(*run);
                     }
                 }
-                () = tokio::time::sleep(REDRAW / 4), if may_be_paused && !self.cancelled => {
-                    let run = self.api.run(&self.run_id).await?;
-                    may_be_paused = run.last_event > self.last_event;
-                    if run.state() == RunState::Paused && !may_be_paused && !self.ask_for_decisions(&run).await? {
-                        return Ok(run);
-                    }
+                Some(Err(failure)) if !failure.is_transient() || self.run_id.is_empty() => {
+                    return Err(failure.into());
                 }
+                // A reviewer who has yet to decide gets only the events so far.
+                None if matches!(self.stance, Stance::Onlooker { .. }) => {
+                    self.tree.leave();
+                    return Ok(self.api.run(&self.run_id).await?);
+                }
+                Some(Err(_)) | None => updates = self.follow_again().await?,
             }
         }
+    }
+
+    fn show(&mut self, event: Event) -> anyhow::Result<()> {
+        match self.stance {
+            Stance::Onlooker { json: true } => terminal::print_json(&event)?,
+            _ => self.tree.take(&event),
+        }
+        self.run_id = event.run_id;
+        self.last_event = self.last_event.max(event.number);
+        Ok(())
     }
 
     /// Returns whether the run can go on.
@@ -187,18 +164,16 @@ impl<'a> Follower<'a> {
                 self.run_id
             );
         }
-        call(self.api.runs().cancel_run(CancelRunRequest {
-            run_id: self.run_id.clone(),
-        }))
-        .await?;
+        self.api.cancel(&self.run_id).await?;
         Ok(())
     }
 
-    async fn watch_again(&self) -> anyhow::Result<Events> {
+    async fn follow_again(&self) -> anyhow::Result<Updates> {
         let mut signals = Signals::listen()?;
+        let follow = async || self.api.follow(&self.run_id, self.last_event).await;
         let cause = tokio::select! {
-            watched = reconnect(async || self.watch().await) => match watched {
-                Ok(events) => return Ok(events),
+            followed = reconnect(follow) => match followed {
+                Ok(updates) => return Ok(updates),
                 Err(failure) => failure.message,
             },
             () = signals.next() => "interrupted".to_owned(),
@@ -212,15 +187,15 @@ impl<'a> Follower<'a> {
 
 /// Tries for as long as a restart may take.
 pub async fn reconnect<T>(attempt: impl AsyncFn() -> Result<T, Failure>) -> Result<T, Failure> {
-    let give_up = Instant::now() + RECONNECT_PATIENCE;
-    loop {
-        match attempt().await {
-            Err(failure) if failure.is_transient() && Instant::now() < give_up => {
-                tokio::time::sleep(Duration::from_millis(250)).await
-            }
-            outcome => return outcome,
-        }
-    }
+    let attempts = (|| attempt())
+        .retry(Backoff::QUICK)
+        .when(Failure::is_transient);
+    let outcome = tokio::time::timeout(RECONNECT_PATIENCE, attempts).await;
+    outcome.unwrap_or_else(|_| {
+        Err(Code::Unavailable.because(format!(
+            "it did not come back within {RECONNECT_PATIENCE:?}"
+        )))
+    })
 }
 
 /// Prints the answer, or with `json` the whole run, and returns the exit status.

@@ -57,7 +57,7 @@ fn main() -> ExitCode {
             &target,
             Need::Starting(None),
             async |api| {
-                retinue_gateway::mcp::serve_stdio(api).await?;
+                retinue_gateway::serve_mcp_on_stdio(api).await?;
                 Ok(ExitCode::SUCCESS)
             },
         )),

@@ -162,6 +162,7 @@ pub async fn chat(args: args::Chat, json: bool) -> anyhow::Result<ExitCode> {
 
 async fn unfinished_run(api: &Api, session_id: &str) -> anyhow::Result<Option<String>> {
     let own = GetSessionRequest {
+        include_messages: false,
         session_id: session_id.to_owned(),
         principal: api.principal().await?,
     };

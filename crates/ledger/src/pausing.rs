@@ -1,5 +1,7 @@
 //! When waiting for people makes a task, or the whole run, paused.
 
+use prost::Message;
+use retinue_model::wire;
 use std::collections::{HashMap, HashSet};
 
 use retinue_model::{
@@ -9,6 +11,10 @@ use retinue_model::{
 use retinue_proto::api::{self, event};
 
 use crate::{Ledger, Result};
+
+/// A run can pause once for each of its approvals, so listing all of them each time would make its
+/// log grow with their square.
+const MAX_PAUSE_BYTES: usize = 16 * 1024;
 
 impl Ledger {
     /// How a task's children stand, apart from those whose end it has read.
@@ -52,6 +58,21 @@ impl Ledger {
         reports
     }
 
+    fn describe_pause(&self) -> api::RunPaused {
+        let mut pause = api::RunPaused::default();
+        let mut bytes = 0;
+        for approval in self.pending_in_call_order() {
+            let approval = wire::describe_approval(approval, self.context());
+            bytes += approval.encoded_len();
+            if bytes > MAX_PAUSE_BYTES {
+                break;
+            }
+            pause.pending_approvals.push(approval);
+        }
+        pause.more_pending = (self.pending.len() - pause.pending_approvals.len()) as u32;
+        pause
+    }
+
     /// Brings the run's state and its clock in line with its tasks and approvals.
     pub(crate) fn settle(&mut self, now: Millis) -> Result<()> {
         if !self.pending.is_empty() {
@@ -64,7 +85,7 @@ impl Ledger {
         match self.run.state {
             RunState::Running if is_blocked => {
                 self.run.state = RunState::Paused;
-                self.notice(event::Kind::RunPaused(api::RunPaused {}), None, now);
+                self.notice(event::Kind::RunPaused(self.describe_pause()), None, now);
                 self.changes.came_to_rest = true;
             }
             RunState::Paused if !is_blocked => {
@@ -165,6 +186,30 @@ mod tests {
 
         run.approve("two");
         assert_eq!(run.ledger.run().state, RunState::Running);
+    }
+
+    #[test]
+    fn a_pause_lists_the_approvals_that_fit_and_counts_the_rest() {
+        let mut run = TestRun::start();
+        let lead = run.claim(LEAD);
+        run.commit(&lead, |commit| commit.spawns.extend(["a", "b"].map(child)));
+        run.park(&lead, &["a", "b"]);
+        let mut large = ask("two");
+        large.request.arguments_json = "x".repeat(MAX_PAUSE_BYTES);
+        run.ask_and_park(FIRST, ask("one"));
+        run.ask_and_park(SECOND, large);
+        let log = run.ledger.take_changes(0).log;
+        let last_event = log.last().unwrap().record.notices.last().unwrap();
+        let Some(event::Kind::RunPaused(pause)) = &last_event.kind else {
+            panic!("{last_event:?}")
+        };
+        let listed: Vec<_> = pause
+            .pending_approvals
+            .iter()
+            .map(|approval| &approval.id)
+            .collect();
+        assert_eq!(listed, ["one"]);
+        assert_eq!(pause.more_pending, 1);
     }
 
     #[test]

@@ -1,11 +1,13 @@
 //! The public API as its callers in this program see it: the command line, and the edges for other
 //! protocols.
 
+use retinue_model::wire;
 use retinue_proto::{
     Failure,
     api::{
-        Approval, GetIdentityRequest, GetRunRequest, ListApprovalsRequest, ListRunsRequest, Run,
-        agent_service_client::AgentServiceClient, approval_service_client::ApprovalServiceClient,
+        Approval, CancelRunRequest, GetIdentityRequest, GetRunRequest, ListApprovalsRequest,
+        ListRunsRequest, Run, StartRunRequest, agent_service_client::AgentServiceClient,
+        approval_service_client::ApprovalServiceClient,
         identity_service_client::IdentityServiceClient, memory_service_client::MemoryServiceClient,
         run_service_client::RunServiceClient, session_service_client::SessionServiceClient,
     },
@@ -41,7 +43,8 @@ pub async fn pages<T, F>(
 where
     F: Future<Output = Result<(Vec<T>, String), Failure>>,
 {
-    let (mut items, mut token) = (Vec::new(), String::new());
+    let mut items = Vec::new();
+    let mut token = String::new();
     loop {
         let (found, next) = page((limit - items.len()).min(1000) as u32, token).await?;
         items.extend(found);
@@ -105,14 +108,12 @@ impl Api {
         limit: usize,
     ) -> Result<Listed<Approval>, Failure> {
         pages(limit, |page_size, page_token| {
-            let (mut client, request) = (
-                self.approvals(),
-                ListApprovalsRequest {
-                    page_size,
-                    page_token,
-                    ..filter.clone()
-                },
-            );
+            let mut client = self.approvals();
+            let request = ListApprovalsRequest {
+                page_size,
+                page_token,
+                ..filter.clone()
+            };
             async move {
                 call(client.list_approvals(request))
                     .await
@@ -128,14 +129,12 @@ impl Api {
         limit: usize,
     ) -> Result<Listed<Run>, Failure> {
         pages(limit, |page_size, page_token| {
-            let (mut client, request) = (
-                self.runs(),
-                ListRunsRequest {
-                    page_size,
-                    page_token,
-                    ..filter.clone()
-                },
-            );
+            let mut client = self.runs();
+            let request = ListRunsRequest {
+                page_size,
+                page_token,
+                ..filter.clone()
+            };
             async move {
                 call(client.list_runs(request))
                     .await
@@ -150,9 +149,23 @@ impl Api {
             run_id: run_id.to_owned(),
             include_messages: false,
         };
-        Ok(call(self.runs().get_run(request))
-            .await?
-            .run
-            .unwrap_or_default())
+        the_run(call(self.runs().get_run(request)).await?.run)
     }
+
+    /// Returns as soon as the run is stored.
+    pub async fn start(&self, request: StartRunRequest) -> Result<Run, Failure> {
+        the_run(call(self.runs().start_run(request)).await?.run)
+    }
+
+    /// Returns the run as it stands afterwards.
+    pub async fn cancel(&self, run_id: &str) -> Result<Run, Failure> {
+        let request = CancelRunRequest {
+            run_id: run_id.to_owned(),
+        };
+        the_run(call(self.runs().cancel_run(request)).await?.run)
+    }
+}
+
+fn the_run(field: Option<Run>) -> Result<Run, Failure> {
+    Ok(wire::required(field, "the run")?)
 }

@@ -18,6 +18,7 @@ mod peer;
 mod retry;
 pub mod telemetry;
 mod tls;
+mod updates;
 pub mod web;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -32,6 +33,7 @@ pub use listener::{Listener, with_health_and_reflection};
 pub use peer::{Approvals, Orchestrator, Peer, Store};
 pub use retry::Backoff;
 pub use tls::Tls;
+pub use updates::{Update, Updates};
 
 /// Locks a mutex whose data no panic can leave half-changed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

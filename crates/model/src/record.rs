@@ -15,6 +15,8 @@ use crate::{
     Prefix, ProviderRetry, RunId, Shortening, StepEnded, StepStart, Subagent, TaskStart, TurnEnded,
 };
 
+const MAX_INPUT_BYTES: usize = 1 << 20;
+
 /// One row of the log: what one commit added to a conversation, and what the store added to the
 /// run.
 #[derive(Clone, Debug, PartialEq)]
@@ -103,14 +105,26 @@ impl Record {
     pub fn events(&self, run_id: &RunId) -> Vec<Event> {
         let arguments = self.arguments_by_call();
         let subagent = self.subagent.clone().map(api::Subagent::from);
-        let of_entries = self.entries.iter().filter_map(|entry| {
-            Some(Event {
-                kind: Some(entry.news()?.into_event(&arguments)),
-                time: Some(time::timestamp(entry.at)),
-                subagent: subagent.clone(),
-                ..Event::default()
-            })
-        });
+        let of_entries = self
+            .entries
+            .iter()
+            .enumerate()
+            .filter_map(|(index, entry)| {
+                let mut kind = entry.news()?.into_event(&arguments);
+                if let Kind::StepStart(start) = &mut kind
+                    && start.step == 1
+                    && subagent.is_none()
+                    && let Some(message) = message_in(&self.entries[..index])
+                {
+                    start.input = input_for_event(message);
+                }
+                Some(Event {
+                    kind: Some(kind),
+                    time: Some(time::timestamp(entry.at)),
+                    subagent: subagent.clone(),
+                    ..Event::default()
+                })
+            });
         of_entries
             .chain(self.notices.iter().cloned())
             .zip(self.first_event..)
@@ -136,6 +150,21 @@ impl Record {
         }
         arguments
     }
+}
+
+/// The user's message as these entries leave it, if they hold its text. The first step's own entry
+/// has the text only if those before it in its record do not.
+pub fn message_in(entries: &[Entry]) -> Option<&str> {
+    entries.iter().rev().find_map(|entry| match &entry.kind {
+        EntryKind::TurnBegan(began) if !began.withheld => Some(began.message.text()),
+        EntryKind::InputScreened(screened) => screened.text.as_deref(),
+        _ => None,
+    })
+}
+
+/// As much of a message as keeps its event within what gRPC clients accept.
+pub fn input_for_event(message: &str) -> String {
+    message[..message.floor_char_boundary(MAX_INPUT_BYTES)].to_owned()
 }
 
 impl News<'_> {

@@ -1,5 +1,6 @@
 //! Events, usage and approvals in a sentence, for terminals and for callers of other protocols.
 
+use crate::api::RunState;
 use crate::api::{Approval, ApprovalKind, Run, Usage, event::Kind};
 
 /// The start of a text that may be huge.
@@ -100,6 +101,11 @@ impl Approval {
 }
 
 impl Run {
+    /// Whether it is paused or done.
+    pub fn is_settled(&self) -> bool {
+        matches!(self.state(), RunState::Paused | RunState::Done)
+    }
+
     /// Its validated JSON if it has an output schema, or else its text.
     pub fn answer(&self) -> &str {
         self.object_json.as_ref().unwrap_or(&self.text)

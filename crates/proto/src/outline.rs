@@ -3,7 +3,7 @@
 //! Fields are named one by one, so that a new one is not kept by mistake.
 
 use crate::{
-    api::{Error, Event, Subagent, ToolDone, ToolError, ToolStart, event::Kind},
+    api::{Error, Event, StepStart, Subagent, ToolDone, ToolError, ToolStart, event::Kind},
     mesh::{Outcome, RunContext, StoredRun},
 };
 
@@ -27,11 +27,15 @@ impl Event {
 
 fn outline_of(kind: Kind) -> Option<Kind> {
     Some(match kind {
-        Kind::RunStart(_)
-        | Kind::StepStart(_)
-        | Kind::Handoff(_)
-        | Kind::TaskStart(_)
-        | Kind::TaskDone(_) => kind,
+        Kind::RunStart(_) | Kind::Handoff(_) | Kind::TaskStart(_) | Kind::TaskDone(_) => kind,
+        Kind::StepStart(StepStart {
+            step, agent, model, ..
+        }) => Kind::StepStart(StepStart {
+            step,
+            agent,
+            model,
+            ..StepStart::default()
+        }),
         Kind::ToolStart(ToolStart {
             tool_call_id,
             tool_name,

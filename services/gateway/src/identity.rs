@@ -11,13 +11,11 @@ use http::Extensions;
 use retinue_config::{Auth, Scope};
 use retinue_proto::{
     ALL_ROLES, Code, Failure, LOCAL_PRINCIPAL,
-    api::{GetIdentityRequest, GetIdentityResponse, identity_service_server::IdentityService},
     mesh::{Caller, StartRights, Viewer},
     time::{self, Millis},
 };
-use tonic::Request;
 
-use crate::{Answer, Gateway, checks};
+use crate::api::checks;
 
 /// What a credential gives whoever presents it.
 pub(crate) struct Identity {
@@ -55,11 +53,21 @@ impl Identity {
 
     /// The caller of a request, if they have any of `scopes`.
     pub fn of(extensions: &Extensions, scopes: &[Scope]) -> Result<Arc<Self>, Failure> {
-        match extensions.get::<Arc<Self>>() {
-            Some(identity) if scopes.iter().any(|scope| identity.has(*scope)) => {
-                Ok(identity.clone())
-            }
-            _ => Err(needs(scopes)),
+        let identity = Self::of_any_scope(extensions)?;
+        identity.require_any(scopes)?;
+        Ok(identity)
+    }
+
+    pub fn of_any_scope(extensions: &Extensions) -> Result<Arc<Self>, Failure> {
+        let identity = extensions.get::<Arc<Self>>().cloned();
+        identity.ok_or_else(|| Code::Unauthenticated.because("this needs a credential"))
+    }
+
+    pub fn require_any(&self, scopes: &[Scope]) -> Result<(), Failure> {
+        if scopes.iter().any(|scope| self.has(*scope)) {
+            Ok(())
+        } else {
+            Err(needs(scopes))
         }
     }
 
@@ -145,27 +153,4 @@ pub(crate) fn needs(scopes: &[Scope]) -> Failure {
         "this needs a credential with the `{}` scope",
         words.join("` or `")
     ))
-}
-
-#[tonic::async_trait]
-impl IdentityService for Gateway {
-    async fn get_identity(
-        &self,
-        request: Request<GetIdentityRequest>,
-    ) -> Answer<GetIdentityResponse> {
-        let identity = request.extensions().get::<Arc<Identity>>();
-        let identity =
-            identity.ok_or_else(|| Code::Unauthenticated.because("this needs a credential"))?;
-        Ok(GetIdentityResponse {
-            tenant: identity.tenant(),
-            principal: identity.principal(),
-            scopes: identity
-                .scopes
-                .iter()
-                .map(|scope| scope.word().to_owned())
-                .collect(),
-            roles: identity.caller.roles.clone(),
-        }
-        .into())
-    }
 }

@@ -10,7 +10,7 @@ use retinue_proto::{
     time::{self, Timestamp},
 };
 
-use crate::{chat, progress};
+use crate::edges::{chat, progress_line};
 
 /// A run that was started some other way may have no session.
 pub(super) fn context_id(run: &Run) -> String {
@@ -136,7 +136,7 @@ pub(super) fn task(run: &Run, history_length: usize) -> Task {
         .messages
         .iter()
         .rposition(|message| message.role() == api::Role::User)
-        .unwrap_or_default();
+        .unwrap_or(0);
     let texts = run
         .messages
         .iter()
@@ -178,24 +178,23 @@ fn status_update(run: &Run, status: TaskStatus) -> StreamResponse {
     })
 }
 
-fn artifact_update(
-    run: &Run,
-    artifact: Artifact,
-    append: bool,
-    last_chunk: bool,
-) -> StreamResponse {
-    let (task_id, context_id, append, last_chunk) = (
-        run.id.clone(),
-        context_id(run),
-        Some(append),
-        Some(last_chunk),
-    );
+/// What an update does to the answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Piece {
+    /// Starts it afresh.
+    First,
+    Next,
+    /// Replaces it for good.
+    Whole,
+}
+
+fn artifact_update(run: &Run, artifact: Artifact, piece: Piece) -> StreamResponse {
     StreamResponse::ArtifactUpdate(TaskArtifactUpdateEvent {
-        task_id,
-        context_id,
+        task_id: run.id.clone(),
+        context_id: context_id(run),
         artifact,
-        append,
-        last_chunk,
+        append: Some(piece == Piece::Next),
+        last_chunk: Some(piece == Piece::Whole),
         metadata: None,
     })
 }
@@ -209,16 +208,22 @@ pub(super) fn update(run: &Run, event: &Event) -> Option<StreamResponse> {
         ))
     };
     match event.kind.as_ref()? {
-        Kind::TextDelta(delta) if event.subagent.is_none() => Some(artifact_update(
-            run,
-            answer_of(Part::text(&delta.text)),
-            delta.offset > 0,
-            false,
-        )),
+        Kind::TextDelta(delta) if event.subagent.is_none() => {
+            let piece = if delta.offset == 0 {
+                Piece::First
+            } else {
+                Piece::Next
+            };
+            Some(artifact_update(
+                run,
+                answer_of(Part::text(&delta.text)),
+                piece,
+            ))
+        }
         Kind::RunResumed(_) => working(None),
         Kind::StepStart(start) if start.step == 1 && event.subagent.is_none() => working(None),
         _ => {
-            let parts = vec![Part::text(progress::line(event, &run.agent)?)];
+            let parts = vec![Part::text(progress_line(event, &run.agent)?)];
             working(Some(message(
                 run,
                 format!("{}_e{}", run.id, event.number),
@@ -231,7 +236,7 @@ pub(super) fn update(run: &Run, event: &Event) -> Option<StreamResponse> {
 
 pub(super) fn settled(run: &Run) -> impl Iterator<Item = StreamResponse> + use<> {
     answer(run)
-        .map(|answer| artifact_update(run, answer, false, true))
+        .map(|answer| artifact_update(run, answer, Piece::Whole))
         .into_iter()
         .chain([status_update(run, status(run))])
 }

@@ -4,13 +4,20 @@ use a2a::{
     AgentCapabilities, AgentCard, AgentInterface, AgentSkill, HttpAuthSecurityScheme,
     SecurityScheme,
 };
-use axum::response::Response;
+use axum::{
+    extract::{Path, State},
+    response::Response,
+};
 use http::{header::HOST, request::Parts};
-use retinue_mesh::{Api, call};
-use retinue_proto::{Code, Failure, api::GetAgentRequest};
+use retinue_mesh::call;
+use retinue_proto::{Code, api::GetAgentRequest};
+use std::sync::Arc;
 use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 
-use crate::web;
+use crate::{
+    edges::{Client, Edges, web},
+    layers::Refusal,
+};
 
 const INPUTS: [&str; 6] = [
     "text/plain",
@@ -22,17 +29,18 @@ const INPUTS: [&str; 6] = [
 ];
 
 pub(super) async fn respond(
-    api: &Api,
-    name: String,
-    request: &Parts,
-    needs_credential: bool,
-) -> Result<Response, Failure> {
+    State(edges): State<Arc<Edges>>,
+    Path(name): Path<String>,
+    client: Client,
+    request: Parts,
+) -> Result<Response, Refusal> {
     let unknown = Code::AgentNotFound.because(format!("there is no agent `{name}`"));
-    let agent = call(api.agents().get_agent(GetAgentRequest { name }))
+    let agent = call(client.api().agents().get_agent(GetAgentRequest { name }))
         .await?
         .agent;
     let agent = agent.filter(|agent| agent.startable).ok_or(unknown)?;
-    let (origin, name) = (origin(request), agent.name);
+    let origin = origin(&request);
+    let name = agent.name;
     let description = if agent.description.is_empty() {
         format!("The agent {name}")
     } else {
@@ -83,8 +91,11 @@ pub(super) async fn respond(
             output_modes: None,
             security_requirements: None,
         }],
-        security_schemes: needs_credential.then(|| [("bearer".to_owned(), bearer)].into()),
-        security_requirements: needs_credential
+        security_schemes: edges
+            .asks_for_credentials
+            .then(|| [("bearer".to_owned(), bearer)].into()),
+        security_requirements: edges
+            .asks_for_credentials
             .then(|| vec![[("bearer".to_owned(), Vec::new())].into()]),
         provider: None,
         documentation_url: None,
@@ -111,7 +122,7 @@ fn origin(request: &Parts) -> String {
         .authority()
         .map(|authority| authority.as_str())
         .or(header(HOST.as_str()))
-        .unwrap_or_default();
+        .unwrap_or("");
     let is_secure = request
         .extensions
         .get::<TlsConnectInfo<TcpConnectInfo>>()

@@ -12,15 +12,16 @@ use retinue_proto::{
 };
 use tonic::Request;
 
+use super::{Answer, checks, present};
 use crate::{
-    Answer, Gateway, checks,
+    Gateway,
     identity::{Identity, Reader},
 };
 
 const READING: &[Scope] = &[Scope::Run, Scope::Inspect];
 
 impl Gateway {
-    pub(crate) async fn conversation(
+    pub(super) async fn conversation(
         &self,
         range: Option<LogRange>,
     ) -> Result<Conversation, Failure> {
@@ -32,7 +33,7 @@ impl Gateway {
     }
 
     /// The lead's conversation, as far as a run has written it.
-    pub(crate) async fn conversation_of(
+    pub(super) async fn conversation_of(
         &self,
         run: &LoadRunResponse,
     ) -> Result<Conversation, Failure> {
@@ -72,13 +73,21 @@ impl Gateway {
     }
 
     /// A session's conversation, and the run that has it or had it last.
-    pub(crate) async fn open_session(
+    pub(super) async fn open_session(
         &self,
         identity: &Identity,
         principal: String,
         session_id: String,
     ) -> Result<(Conversation, LoadRunResponse), Failure> {
         let session = self.load_session(identity, principal, session_id).await?;
+        self.conversation_and_run(identity, &session).await
+    }
+
+    async fn conversation_and_run(
+        &self,
+        identity: &Identity,
+        session: &LoadSessionResponse,
+    ) -> Result<(Conversation, LoadRunResponse), Failure> {
         // Whoever may read a session may read its conversation, even where format 1 let another
         // start a run in it.
         let reader = Reader {
@@ -97,14 +106,21 @@ impl SessionService for Gateway {
         let GetSessionRequest {
             session_id,
             principal,
+            include_messages,
         } = request.into_inner();
-        Ok(GetSessionResponse {
-            session: self
-                .load_session(&identity, principal, session_id)
-                .await?
-                .session,
+        let loaded = self.load_session(&identity, principal, session_id).await?;
+        let mut session = present(loaded.session.clone())?;
+        let mut response = GetSessionResponse::default();
+        if include_messages {
+            let (conversation, current) = self.conversation_and_run(&identity, &loaded).await?;
+            let run = present(current.run)?;
+            // The run was read later, and the state must agree with its approvals.
+            session.state = run.state;
+            response.messages = conversation.messages();
+            response.pending_approvals = run.pending_approvals;
         }
-        .into())
+        response.session = Some(session);
+        Ok(response.into())
     }
 
     async fn list_sessions(
@@ -126,7 +142,7 @@ impl SessionService for Gateway {
                 }),
         )
         .await?;
-        Ok(found.page.unwrap_or_default().into())
+        Ok(present(found.page)?.into())
     }
 
     async fn list_messages(
@@ -237,6 +253,11 @@ fn one_page<T: prost::Message>(
         checks::invalid("`page_token` must be the previous page's `next_page_token`")
     })?;
     items.drain(..skip.min(items.len()));
-    let next = page::cut(&mut items, page::size(size)).then(|| (skip + items.len()).to_string());
-    Ok((items, next.unwrap_or_default()))
+    let has_more = page::cut(&mut items, page::size(size));
+    let next = if has_more {
+        (skip + items.len()).to_string()
+    } else {
+        String::new()
+    };
+    Ok((items, next))
 }

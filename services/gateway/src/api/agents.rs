@@ -9,7 +9,8 @@ use retinue_proto::{
 };
 use tonic::Request;
 
-use crate::{Answer, Gateway, checks, identity::Identity};
+use super::{Answer, checks};
+use crate::{Gateway, identity::Identity};
 
 impl Gateway {
     async fn agents<T>(&self, request: &Request<T>) -> Result<Vec<Agent>, Failure> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use http::HeaderMap;
+
 use retinue_config::Scope;
 use retinue_mesh::{Subscription, call};
 use retinue_model::{RunId, wire};
@@ -14,71 +14,68 @@ use retinue_proto::{
 };
 use tonic::{Request, Status};
 
+use super::{Answer, Streamed, checks, present, watch::REREAD_AFTER};
 use crate::{
-    Answer, Gateway, Streamed, checks,
+    Gateway,
     identity::{Identity, Reader},
     shutting_down,
-    watch::REREAD_AFTER,
 };
 
 /// How long a cancellation waits to report the run as done.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_TRACE_HEADER_BYTES: usize = 512;
 
 /// The scopes that can find a run, each its own share of them.
 const READING: &[Scope] = &[Scope::Run, Scope::Inspect, Scope::Approve];
 
 /// The three ways to start a run have a request type each, with the same fields.
-macro_rules! launch_request {
-    ($request:expr) => {{
-        let (metadata, extensions, message) = $request.into_parts();
-        let start = StartRunRequest {
-            agent: message.agent,
-            input: message.input,
-            session_id: message.session_id,
-            request_id: message.request_id,
-            if_busy: message.if_busy,
-            metadata: message.metadata,
-            images: message.images,
-            permission_mode: message.permission_mode,
-        };
-        admit(
-            &*Identity::of(&extensions, &[Scope::Run])?,
-            &metadata.into_headers(),
-            start,
-        )?
-    }};
+trait Start {
+    fn into_start(self) -> StartRunRequest;
 }
 
+macro_rules! impl_start {
+    ($($request:ty),*) => {
+        $(impl Start for $request {
+            fn into_start(self) -> StartRunRequest {
+                StartRunRequest {
+                    agent: self.agent,
+                    input: self.input,
+                    session_id: self.session_id,
+                    request_id: self.request_id,
+                    if_busy: self.if_busy,
+                    metadata: self.metadata,
+                    images: self.images,
+                    permission_mode: self.permission_mode,
+                }
+            }
+        })*
+    };
+}
+
+impl_start!(RunRequest, StreamRunRequest, StartRunRequest);
+
 /// Checks a start and gives it an id, so that it can be followed before it exists.
-pub(crate) fn admit(
-    identity: &Identity,
-    headers: &HeaderMap,
-    start: StartRunRequest,
-) -> Result<LaunchRequest, Failure> {
+fn admit(request: Request<impl Start>) -> Result<LaunchRequest, Failure> {
+    let (metadata, extensions, message) = request.into_parts();
+    let identity = Identity::of(&extensions, &[Scope::Run])?;
+    let start = message.into_start();
     checks::start(&start)?;
     let header = |name| {
-        headers
-            .get(name)
-            .and_then(|value| value.to_str().ok())
-            .filter(|text| text.len() <= 512)
-            .unwrap_or_default()
+        let text = metadata.get(name).and_then(|value| value.to_str().ok());
+        wire::or_empty(text.filter(|text| text.len() <= MAX_TRACE_HEADER_BYTES))
     };
-    let (traceparent, tracestate) = (
-        header("traceparent").to_owned(),
-        header("tracestate").to_owned(),
-    );
     Ok(LaunchRequest {
         run_id: RunId::generate().into(),
         caller: Some(identity.caller.clone()),
         rights: Some(identity.start_rights()),
         start: Some(start),
-        traceparent,
-        tracestate,
+        traceparent: header("traceparent"),
+        tracestate: header("tracestate"),
     })
 }
 
 /// A run that was just started or found again.
-pub(crate) struct Launched {
+pub(super) struct Launched {
     /// The run is the caller's own, so this needs no limit.
     pub reader: Reader,
     pub run: Run,
@@ -88,20 +85,19 @@ pub(crate) struct Launched {
 }
 
 impl Gateway {
-    pub(crate) async fn launch(
+    pub(super) async fn launch(
         &self,
         request: LaunchRequest,
         subject: Subject,
     ) -> Result<Launched, Failure> {
-        let (run_id, tenant) = (
-            request.run_id.clone(),
-            request.caller.as_ref().map(|caller| caller.tenant.clone()),
-        );
+        let run_id = request.run_id.clone();
+        let tenant = present(request.caller.as_ref())?.tenant.clone();
         let news = self.0.feed.subscribe(subject, &run_id);
-        let run = call(self.0.orchestrator.client().launch(request))
-            .await?
-            .run
-            .unwrap_or_default();
+        let run = present(
+            call(self.0.orchestrator.client().launch(request))
+                .await?
+                .run,
+        )?;
         let is_new = run.id == run_id;
         let news = if is_new {
             news
@@ -110,7 +106,7 @@ impl Gateway {
         };
         Ok(Launched {
             reader: Reader {
-                tenant: tenant.unwrap_or_default(),
+                tenant,
                 viewer: None,
             },
             run,
@@ -119,7 +115,7 @@ impl Gateway {
         })
     }
 
-    pub(crate) async fn load_run(
+    pub(super) async fn load_run(
         &self,
         reader: &Reader,
         run_id: &str,
@@ -134,7 +130,7 @@ impl Gateway {
         call(self.0.store.client().load_run(request)).await
     }
 
-    pub(crate) async fn read_run(&self, reader: &Reader, run_id: &str) -> Result<Run, Failure> {
+    pub(super) async fn read_run(&self, reader: &Reader, run_id: &str) -> Result<Run, Failure> {
         // Boxed, because callers wait a long time and seldom read.
         let loaded = Box::pin(self.load_run(reader, run_id)).await?;
         Ok(wire::required(loaded.run, "the run")?)
@@ -155,7 +151,7 @@ impl Gateway {
     }
 
     /// The run must belong to `owner`, unless that is empty.
-    pub(crate) async fn abort(
+    pub(super) async fn abort(
         &self,
         tenant: String,
         owner: String,
@@ -166,10 +162,7 @@ impl Gateway {
             owner,
             run_id: run_id.to_owned(),
         };
-        Ok(call(self.0.orchestrator.client().abort(request))
-            .await?
-            .run
-            .unwrap_or_default())
+        present(call(self.0.orchestrator.client().abort(request)).await?.run)
     }
 
     /// Waits until the run is in one of `states`. An outage of the store only makes the wait
@@ -213,7 +206,7 @@ impl RunService for Gateway {
             run,
             news,
             is_new,
-        } = Box::pin(self.launch(launch_request!(request), Subject::Result)).await?;
+        } = Box::pin(self.launch(admit(request)?, Subject::Result)).await?;
         let run = if is_new {
             run
         } else {
@@ -235,10 +228,7 @@ impl RunService for Gateway {
         &self,
         request: Request<StreamRunRequest>,
     ) -> Answer<Self::StreamRunStream> {
-        let events = self.watch_launched(
-            self.launch(launch_request!(request), Subject::Events)
-                .await?,
-        );
+        let events = self.watch_launched(self.launch(admit(request)?, Subject::Events).await?);
         Ok(events
             .map_ok(|event| StreamRunResponse { event: Some(event) })
             .map_err(Status::from)
@@ -248,14 +238,9 @@ impl RunService for Gateway {
 
     async fn start_run(&self, request: Request<StartRunRequest>) -> Answer<StartRunResponse> {
         Ok(StartRunResponse {
-            run: call(
-                self.0
-                    .orchestrator
-                    .client()
-                    .launch(launch_request!(request)),
-            )
-            .await?
-            .run,
+            run: call(self.0.orchestrator.client().launch(admit(request)?))
+                .await?
+                .run,
         }
         .into())
     }
@@ -312,7 +297,7 @@ impl RunService for Gateway {
             filter: Some(filter),
         }))
         .await?;
-        Ok(found.page.unwrap_or_default().into())
+        Ok(present(found.page)?.into())
     }
 
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Answer<CancelRunResponse> {

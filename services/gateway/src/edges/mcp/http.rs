@@ -5,15 +5,13 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use axum::{body::Body, extract::Request, response::Response};
-use http::{HeaderValue, Method};
-use retinue_config::Scope;
-use retinue_mesh::{Api, call, lock};
-use retinue_proto::{
-    Failure,
-    api::{CancelRunRequest, ListRunsRequest},
-    ids,
+use axum::{
+    body::Body, extract::Request, middleware::map_request, response::Response, routing::any,
 };
+use http::{HeaderValue, request::Parts};
+
+use retinue_mesh::{call, lock};
+use retinue_proto::{api::ListRunsRequest, ids};
 use rmcp::transport::streamable_http_server::{
     StreamableHttpServerConfig, StreamableHttpService, session::never::NeverSessionManager,
 };
@@ -21,9 +19,10 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::Server;
-use crate::{identity::Identity, web};
-
-pub(crate) const PATH: &str = "/mcp";
+use crate::{
+    edges::{Client, Router, bytes_of, json},
+    layers::{Guard, Refusal, body, require_run_scope},
+};
 
 /// Before 2026-07-28, a client cancels by a request of its own. The session that it names is only a
 /// label, which makes that request's run findable from any gateway.
@@ -50,15 +49,20 @@ impl Drop for Waiting<'_> {
     }
 }
 
-pub(crate) async fn handle(api: Api, request: Request) -> Result<Response, Failure> {
-    let identity = Identity::of(request.extensions(), &[Scope::Run])?;
-    let (parts, body) = request.into_parts();
-    let body = if parts.method == Method::POST {
-        web::json_body(&parts.headers, body).await?
-    } else {
-        Default::default()
-    };
-    let message: Value = serde_json::from_slice(&body).unwrap_or_default();
+pub(crate) fn routes(guard: &Guard) -> Router {
+    let checks = (map_request(require_run_scope), map_request(body::json));
+    guard.protect(
+        Router::new().route("/mcp", any(handle).layer(checks)),
+        json::refusal,
+    )
+}
+
+async fn handle(client: Client, parts: Parts, body: Body) -> Result<Response, Refusal> {
+    let api = client.api();
+    let identity = client.identity;
+    let body = bytes_of(body).await?;
+    // The library says what is wrong with a body that is not JSON.
+    let message = serde_json::from_slice(&body).unwrap_or(Value::Null);
     let session = parts
         .headers
         .get(SESSION)
@@ -84,13 +88,13 @@ pub(crate) async fn handle(api: Api, request: Request) -> Result<Response, Failu
             ..Default::default()
         };
         for run in call(api.runs().list_runs(own)).await?.runs {
-            call(api.runs().cancel_run(CancelRunRequest { run_id: run.id })).await?;
+            api.cancel(&run.id).await?;
         }
     }
     let request_id = request_id(&message["id"]);
     let server = Server {
         label: request_id.as_ref().map_or(String::new(), label),
-        request_id: request_id.unwrap_or_default(),
+        request_id: retinue_model::wire::or_empty(request_id),
         api,
     };
     // The gateway has checked the host, the origin and the size already.

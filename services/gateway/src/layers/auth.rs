@@ -7,7 +7,8 @@ use retinue_config::Auth;
 use retinue_mesh::guard::{self, Credential};
 use retinue_proto::{Code, Failure, mesh::Caller};
 
-use crate::{identity::Identity, oidc::Verifier};
+use super::oidc::Verifier;
+use crate::identity::Identity;
 
 pub struct Authenticator {
     keys: Vec<(Credential, Arc<Identity>)>,

@@ -2,12 +2,14 @@
 //! service.
 
 use axum::{
-    extract::Request,
+    body::Body,
+    middleware::map_request,
     response::{Response, sse},
+    routing::post,
 };
 use bytes::{Buf, BufMut, Bytes};
 use futures::StreamExt;
-use http::{Method, uri::PathAndQuery};
+use http::{Uri, uri::PathAndQuery};
 use prost::Message;
 use prost_reflect::{DynamicMessage, MessageDescriptor, MethodDescriptor};
 use retinue_proto::{Code, Failure, json::served};
@@ -16,45 +18,54 @@ use tonic::{
     Status,
     client::Grpc,
     codec::{BufferSettings, Codec, DecodeBuf, Decoder, EncodeBuf, Encoder},
-    metadata::MetadataMap,
-    service::Routes,
 };
 
-use crate::{checks::invalid, web};
+use super::{Client, Router, bytes_of, web};
+use crate::{
+    api::checks::invalid,
+    layers::{Guard, Refusal, body},
+};
 
-pub(crate) async fn handle(grpc: &Routes, request: Request) -> Result<Response, Failure> {
-    let (mut parts, body) = request.into_parts();
-    let method = find_method(parts.uri.path())
-        .filter(|_| parts.method == Method::POST)
-        .ok_or_else(|| {
-            Code::RouteNotFound
-                .because("there is no such route; RPCs are POSTs to /retinue.v1.<Service>/<Rpc>")
-        })?;
-    let message = parse(method.input(), &web::json_body(&parts.headers, body).await?)?;
-    let trace = ["traceparent", "tracestate"]
-        .into_iter()
-        .filter_map(|name| Some((name.parse().ok()?, parts.headers.remove(name)?)));
-    let request = tonic::Request::from_parts(
-        MetadataMap::from_headers(trace.collect()),
-        parts.extensions,
-        message,
-    );
-    let path = parts
-        .uri
-        .path_and_query()
-        .cloned()
+pub(crate) fn routes(guard: &Guard) -> Router {
+    let mut routes = Router::new();
+    for service in served() {
+        for method in service.methods() {
+            let path = format!("/{}/{}", service.full_name(), method.name());
+            let handler = move |client, uri, body| call(method, client, uri, body);
+            routes = routes.route(&path, post(handler).route_layer(map_request(body::json)));
+        }
+    }
+    guard.protect(
+        routes
+            .fallback(not_found)
+            .method_not_allowed_fallback(not_found),
+        refusal,
+    )
+}
+
+async fn not_found() -> Refusal {
+    let cause = "there is no such route; RPCs are POSTs to /retinue.v1.<Service>/<Rpc>";
+    Code::RouteNotFound.because(cause).into()
+}
+
+async fn call(
+    method: MethodDescriptor,
+    client: Client,
+    uri: Uri,
+    body: Body,
+) -> Result<Response, Refusal> {
+    let request = tonic::Request::new(parse(method.input(), &bytes_of(body).await?)?);
+    let path = uri
+        .into_parts()
+        .path_and_query
         .unwrap_or(PathAndQuery::from_static("/"));
-
-    let mut client = Grpc::new(grpc.clone()).max_decoding_message_size(usize::MAX);
+    let mut client = Grpc::new(client.channel).max_decoding_message_size(usize::MAX);
     let codec = Transcoder(method.output());
     if !method.is_server_streaming() {
-        return Ok(web::json_response(
-            client.unary(request, path, codec).await?.into_inner(),
-        ));
+        let json = retinue_mesh::call(client.unary(request, path, codec)).await?;
+        return Ok(web::json_response(json));
     }
-    let messages = Box::pin(client.server_streaming(request, path, codec))
-        .await?
-        .into_inner();
+    let messages = retinue_mesh::call(client.server_streaming(request, path, codec)).await?;
     Ok(web::event_stream(messages.map(|message| {
         match message {
             Ok(json) => sse::Event::default().data(json),
@@ -63,14 +74,6 @@ pub(crate) async fn handle(grpc: &Routes, request: Request) -> Result<Response, 
                 .data(status_json(&status.into()).to_string()),
         }
     })))
-}
-
-fn find_method(path: &str) -> Option<MethodDescriptor> {
-    let (service, method) = path.strip_prefix('/')?.split_once('/')?;
-    served()
-        .find(|served| served.full_name() == service)?
-        .methods()
-        .find(|candidate| candidate.name() == method)
 }
 
 fn parse(descriptor: MessageDescriptor, body: &[u8]) -> Result<Bytes, Failure> {
@@ -93,12 +96,12 @@ fn parse(descriptor: MessageDescriptor, body: &[u8]) -> Result<Bytes, Failure> {
         })
 }
 
-pub(crate) fn refusal(failure: &Failure) -> Response {
+pub(super) fn refusal(failure: &Failure) -> Response {
     web::refusal(failure, &status_json(failure))
 }
 
 /// A `google.rpc.Status`.
-pub(crate) fn status_json(failure: &Failure) -> Value {
+pub(super) fn status_json(failure: &Failure) -> Value {
     let info = json!({ "@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": failure.code.name(), "domain": "retinue" });
     json!({ "code": failure.code.grpc() as i32, "message": failure.message, "details": [info] })
 }

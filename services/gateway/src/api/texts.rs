@@ -10,7 +10,7 @@ use retinue_proto::{
 
 /// The model calls under way, by the call that started their agent.
 #[derive(Default)]
-pub(crate) struct Texts(HashMap<String, Attempt>);
+pub(super) struct Texts(HashMap<String, Attempt>);
 
 #[derive(Default)]
 struct Attempt {

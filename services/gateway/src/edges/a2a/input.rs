@@ -7,15 +7,16 @@ use retinue_proto::{
     exact, ids,
 };
 
-use crate::chat::Verdict;
+use crate::edges::chat::Decision;
 
 /// Begins the note on an answer in words, by which a repeat of its message is known.
 pub(super) const BY_MESSAGE: &str = "A2A message ";
 
 pub(super) fn start(agent: String, message: Message) -> Result<StartRunRequest, A2AError> {
-    let (mut texts, mut images) = (Vec::new(), Vec::new());
+    let mut texts = Vec::new();
+    let mut images = Vec::new();
     for part in message.parts {
-        let media_type = part.media_type.unwrap_or_default();
+        let media_type = retinue_model::wire::or_empty(part.media_type);
         let is_image = media_type.starts_with("image/");
         let is_text = media_type.starts_with("text/") || media_type == "application/json";
         match part.content {
@@ -86,14 +87,14 @@ pub(super) fn decision(
         _ => None,
     });
     if let Some(data) = data {
-        let verdict: Verdict = serde_json::from_value(data.clone()).map_err(|error| {
+        let decision: Decision = serde_json::from_value(data.clone()).map_err(|error| {
             A2AError::invalid_params(format!("the decision is not valid: {error}"))
         })?;
         // With a default, a message that is sent again would approve whatever was asked next.
         let id = data["approvalId"]
             .as_str()
             .ok_or_else(|| A2AError::invalid_params("the decision must name its `approvalId`"))?;
-        return Ok(Some(verdict.on(id)));
+        return Ok(Some(decision.on(id)));
     }
     let note = format!(
         "{BY_MESSAGE}{}",

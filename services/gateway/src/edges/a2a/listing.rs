@@ -11,7 +11,7 @@ use retinue_proto::{
 };
 
 use super::tasks;
-use crate::checks::invalid;
+use crate::api::checks::invalid;
 
 const NEWEST: usize = 1000;
 

@@ -36,7 +36,7 @@ pub(super) fn event(event: &Event) -> Option<Value> {
         ),
         Kind::ApprovalRequested(approval) => approval_requested(approval),
         Kind::ApprovalDecided(approval) => {
-            let decision = approval.decision.clone().unwrap_or_default();
+            let decision = approval.decision.as_ref()?;
             json!({ "type": "approval.decided", "approvalId": approval.id, "approved": decision.approved, "decidedBy": decision.decided_by })
         }
         Kind::RunPaused(_) => json!({ "type": "run.paused" }),
@@ -114,7 +114,7 @@ fn run_done(run: &Run) -> Value {
     )
 }
 
-pub(crate) fn approval_requested(approval: &Approval) -> Value {
+pub(in crate::edges) fn approval_requested(approval: &Approval) -> Value {
     let body = json!({
         "type": "approval.requested",
         "approvalId": approval.id,

@@ -9,8 +9,9 @@ use retinue_proto::{
 };
 use tonic::Request;
 
+use super::{Answer, checks, present};
 use crate::{
-    Answer, Gateway, checks,
+    Gateway,
     identity::{Identity, needs},
 };
 
@@ -32,11 +33,8 @@ impl MemoryService for Gateway {
             tenant: identity.tenant(),
             filter: Some(filter),
         };
-        Ok(call(self.0.store.client().find_memories(request))
-            .await?
-            .page
-            .unwrap_or_default()
-            .into())
+        let found = call(self.0.store.client().find_memories(request)).await?;
+        Ok(present(found.page)?.into())
     }
 
     async fn delete_memories(

@@ -2,23 +2,39 @@
 //! public API.
 
 use axum::response::{IntoResponse, Redirect, Response};
+use axum::{extract::Path, routing::get};
 use http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
 use include_dir::{Dir, include_dir};
+use retinue_proto::Code;
+
+use super::{Router, json};
 
 static FILES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/console");
 
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
-/// `None` if the path is not the console's.
-pub(crate) fn page(path: &str) -> Option<Response> {
-    let name = match path {
-        "/" | "/console" => return Some(Redirect::temporary("console/").into_response()),
-        "/console/" => "index.html",
-        path => path.strip_prefix("/console/")?,
-    };
+pub(crate) fn routes() -> Router {
+    let to_console = get(Redirect::temporary("console/"));
+    Router::new()
+        .route("/", to_console.clone())
+        .route("/console", to_console)
+        .route("/console/", get(async || respond("index.html")))
+        .route(
+            "/console/{*name}",
+            get(async |Path(name): Path<String>| respond(&name)),
+        )
+}
+
+fn respond(name: &str) -> Response {
+    page(name).unwrap_or_else(|| {
+        json::refusal(&Code::RouteNotFound.because("the console has no such file"))
+    })
+}
+
+fn page(name: &str) -> Option<Response> {
     let kind = match name.rsplit_once('.')?.1 {
         "html" => "text/html; charset=utf-8",
         "js" => "text/javascript; charset=utf-8",

@@ -11,13 +11,14 @@ use retinue_proto::{
     mesh::{LiveDelta, ReadEventsRequest, Subject, follow_response::Kind},
 };
 
-use crate::{Gateway, identity::Reader, runs::Launched, texts::Texts};
+use super::{runs::Launched, texts::Texts};
+use crate::{Gateway, identity::Reader};
 
 /// Pushes are only lost with a replica that this gateway cannot reach, so the log is read again
 /// seldom.
-pub(crate) const REREAD_AFTER: Duration = Duration::from_secs(5);
+pub(super) const REREAD_AFTER: Duration = Duration::from_secs(5);
 
-pub(crate) type Events = BoxStream<'static, Result<Event, Failure>>;
+pub(super) type Events = BoxStream<'static, Result<Event, Failure>>;
 
 struct Watcher {
     gateway: Gateway,
@@ -37,7 +38,7 @@ struct Watcher {
 
 impl Gateway {
     /// Fails at once if the reader finds no such run.
-    pub(crate) async fn watch(
+    pub(super) async fn watch(
         &self,
         reader: Reader,
         run_id: String,
@@ -52,7 +53,7 @@ impl Gateway {
         Ok(watcher.into_stream())
     }
 
-    pub(crate) fn watch_launched(
+    pub(super) fn watch_launched(
         &self,
         Launched {
             reader,
@@ -71,17 +72,16 @@ impl Gateway {
 
 impl Watcher {
     fn new(gateway: &Gateway, reader: Reader, run_id: String, news: Subscription) -> Self {
-        let (gateway, texts, ready) = (gateway.clone(), Texts::default(), VecDeque::new());
         Self {
-            gateway,
+            gateway: gateway.clone(),
             reader,
             run_id,
             news,
             cursor: 0,
             behind: false,
             early_delta: None,
-            texts,
-            ready,
+            texts: Texts::default(),
+            ready: VecDeque::new(),
             done: false,
         }
     }
@@ -110,8 +110,8 @@ impl Watcher {
                 match self.news.next(REREAD_AFTER).await {
                     Kind::Events(batch) => self.take(batch.events),
                     Kind::Delta(delta) => {
-                        (self.behind, self.early_delta) =
-                            (delta.after_event > self.cursor, Some(delta))
+                        self.behind = delta.after_event > self.cursor;
+                        self.early_delta = Some(delta);
                     }
                     _ => self.behind = true,
                 }

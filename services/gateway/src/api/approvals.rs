@@ -10,35 +10,12 @@ use retinue_proto::{
 };
 use tonic::{Request, Status};
 
-use crate::{Answer, Gateway, Streamed, checks, identity::Identity};
+use super::{Answer, Streamed, checks, present};
+use crate::{Gateway, identity::Identity};
 
 /// The scopes that see every approval of the tenant.
 const WHOLE_INBOX: &[Scope] = &[Scope::Approve, Scope::Inspect];
 const ANY_INBOX: &[Scope] = &[Scope::Run, Scope::Approve, Scope::Inspect];
-impl Gateway {
-    pub(crate) async fn review(
-        &self,
-        identity: &Identity,
-        decision: DecideApprovalRequest,
-        pending_in_session: String,
-    ) -> Result<DecideApprovalResponse, Failure> {
-        let mut request = ReviewRequest {
-            decision: Some(decision),
-            pending_in_session,
-            ..ReviewRequest::default()
-        };
-        if identity.has(Scope::Approve) {
-            request.caller = Some(identity.caller.clone());
-        } else {
-            request.requester = Some(identity.caller.clone());
-        }
-        Ok(call(self.0.approvals.client().review(request))
-            .await?
-            .decided
-            .unwrap_or_default())
-    }
-}
-
 #[tonic::async_trait]
 impl ApprovalService for Gateway {
     type WatchApprovalsStream = Streamed<WatchApprovalsResponse>;
@@ -60,7 +37,7 @@ impl ApprovalService for Gateway {
             filter: Some(filter),
         }))
         .await?;
-        let mut page = listed.page.unwrap_or_default();
+        let mut page = present(listed.page)?;
         page.approvals = page
             .approvals
             .into_iter()
@@ -101,11 +78,21 @@ impl ApprovalService for Gateway {
         request: Request<DecideApprovalRequest>,
     ) -> Answer<DecideApprovalResponse> {
         let identity = Identity::of(request.extensions(), &[Scope::Approve, Scope::Run])?;
-        checks::id("approval_id", request.get_ref().approval_id.clone())?;
-        Ok(self
-            .review(&identity, request.into_inner(), String::new())
-            .await?
-            .into())
+        let decision = request.into_inner();
+        checks::id("approval_id", decision.approval_id.clone())?;
+        checks::optional_ids([("pending_in_session", &decision.pending_in_session)])?;
+        let mut request = ReviewRequest {
+            pending_in_session: decision.pending_in_session.clone(),
+            decision: Some(decision),
+            ..ReviewRequest::default()
+        };
+        if identity.has(Scope::Approve) {
+            request.caller = Some(identity.caller.clone());
+        } else {
+            request.requester = Some(identity.caller.clone());
+        }
+        let reviewed = call(self.0.approvals.client().review(request)).await?;
+        Ok(present(reviewed.decided)?.into())
     }
 }
 

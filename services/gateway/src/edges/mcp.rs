@@ -4,15 +4,13 @@
 
 pub(crate) mod http;
 
-use std::pin::pin;
-
 use futures::TryStreamExt;
-use retinue_mesh::{Api, call};
+use retinue_mesh::{Api, Update, call};
 use retinue_proto::{
     Code, Failure,
     api::{
-        Agent, ApprovalKind, CancelRunRequest, DecideApprovalRequest, ListAgentsRequest, Run,
-        RunState, StartRunRequest,
+        Agent, ApprovalKind, DecideApprovalRequest, ListAgentsRequest, Run, RunState,
+        StartRunRequest,
     },
 };
 use rmcp::{
@@ -27,10 +25,8 @@ use rmcp::{
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
-use crate::{
-    checks::invalid,
-    progress::{self, Progress},
-};
+use super::progress_line;
+use crate::api::checks::invalid;
 
 /// It hides an agent of the same name. A name that no agent can have would be refused by model
 /// providers.
@@ -175,14 +171,11 @@ impl Server {
         let request = StartRunRequest {
             agent: agent.to_owned(),
             input: prompt,
-            session_id: session.unwrap_or_default(),
+            session_id: retinue_model::wire::or_empty(session),
             request_id: self.request_id.clone(),
             ..Default::default()
         };
-        Ok(call(self.api.runs().start_run(request))
-            .await?
-            .run
-            .unwrap_or_default())
+        self.api.start(request).await
     }
 
     async fn resume(
@@ -218,44 +211,44 @@ impl Server {
     /// Reports progress until the run is done or paused. If the caller cancels or hangs up, so does
     /// the run.
     async fn settle(&self, run: Run, context: &RequestContext<RoleServer>) -> Result<Run, Failure> {
-        if progress::is_settled(&run) {
+        if run.is_settled() {
             return Ok(run);
         }
         let _waiting = http::Waiting::new(&self.label, &context.ct);
-        let mut updates = pin!(progress::after(self.api.clone(), &run));
-        while let Some(update) = context.ct.run_until_cancelled(updates.try_next()).await {
-            let lost = |failure: Failure| {
-                failure.code.because(format!(
-                    "{}; call {CONTINUE} with run_id {}",
-                    failure.message, run.id
-                ))
+        let Some(outcome) = context
+            .ct
+            .run_until_cancelled(self.report(&run, context))
+            .await
+        else {
+            return self.api.cancel(&run.id).await;
+        };
+        outcome.map_err(|Failure { code, message }| {
+            code.because(format!("{message}; call {CONTINUE} with run_id {}", run.id))
+        })
+    }
+
+    async fn report(
+        &self,
+        run: &Run,
+        context: &RequestContext<RoleServer>,
+    ) -> Result<Run, Failure> {
+        let mut updates = self.api.follow_from(run).await?;
+        loop {
+            let event = match updates.try_next().await?.ok_or_else(crate::shutting_down)? {
+                Update::Settled(run) => return Ok(*run),
+                Update::Event(event) => event,
             };
-            match update
-                .and_then(|update| update.ok_or_else(crate::shutting_down))
-                .map_err(lost)?
+            if let Some(token) = context.meta.get_progress_token()
+                && let Some(line) = progress_line(&event, &run.agent)
             {
-                Progress::Settled(run) => return Ok(*run),
-                Progress::Event(event) => {
-                    if let Some((token, line)) = context
-                        .meta
-                        .get_progress_token()
-                        .zip(progress::line(&event, &run.agent))
-                    {
-                        let report = ProgressNotificationParam::new(token, event.number.into())
-                            .with_message(line);
-                        context.peer.notify_progress(report).await.ok();
-                    }
-                }
+                let report = ProgressNotificationParam::new(token, event.number.into());
+                context
+                    .peer
+                    .notify_progress(report.with_message(line))
+                    .await
+                    .ok();
             }
         }
-        Ok(call(
-            self.api
-                .runs()
-                .cancel_run(CancelRunRequest { run_id: run.id }),
-        )
-        .await?
-        .run
-        .unwrap_or_default())
     }
 }
 

@@ -1,24 +1,24 @@
 //! A2A's operations, whatever the binding. A handler serves one request.
 
-use std::{pin::pin, sync::Mutex};
+use std::sync::Mutex;
 
 use a2a::*;
 use a2a_server::{RequestHandler, ServiceParams};
 use async_stream::try_stream;
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
-use retinue_mesh::{Api, call, lock};
+use retinue_mesh::{Api, Update, call, lock};
 use retinue_model::{ApprovalId, RunId};
 use retinue_proto::{
     Code, Failure,
     api::{
-        Approval, BusyPolicy, CancelRunRequest, DecideApprovalRequest, GetRunRequest,
-        ListAgentsRequest, Run, RunState, StartRunRequest,
+        Approval, BusyPolicy, DecideApprovalRequest, GetRunRequest, ListAgentsRequest, Run,
+        RunState, StartRunRequest,
     },
     ids,
 };
 
 use super::{input, listing, tasks};
-use crate::progress::{self, Progress};
+use crate::shutting_down;
 
 type Answer<T> = Result<T, A2AError>;
 type Updates = BoxStream<'static, Answer<StreamResponse>>;
@@ -41,8 +41,8 @@ impl Handler {
 
     /// A failure that A2A has no code for. It leaves with its own HTTP or gRPC status, and not as
     /// an internal error.
-    pub fn take_refusal(&self) -> Option<Failure> {
-        lock(&self.refusal).take()
+    pub fn check_refusal(&self) -> Result<(), Failure> {
+        lock(&self.refusal).take().map_or(Ok(()), Err)
     }
 
     fn translate(&self, failure: Failure) -> A2AError {
@@ -122,7 +122,7 @@ impl Handler {
                 None => self.only_agent().await?,
             };
             return self
-                .start(params, input::start(agent, message)?)
+                .start(input::start(agent, message)?)
                 .await
                 .map_err(|failure| self.translate(failure));
         };
@@ -170,49 +170,50 @@ impl Handler {
     }
 
     /// A context's tasks take turns. One is not queued behind a pause, which may never end.
-    async fn start(&self, params: &ServiceParams, start: StartRunRequest) -> Result<Run, Failure> {
-        let attempt = async |if_busy: BusyPolicy| {
-            let mut request = tonic::Request::new(StartRunRequest {
-                if_busy: if_busy.into(),
-                ..start.clone()
-            });
-            for name in ["traceparent", "tracestate"] {
-                if let Some(value) = params
-                    .get(name)
-                    .and_then(|values| values.first()?.parse().ok())
-                {
-                    request.metadata_mut().insert(name, value);
-                }
+    async fn start(&self, mut start: StartRunRequest) -> Result<Run, Failure> {
+        match self.api.start(start.clone()).await {
+            Err(failure) if failure.code == Code::SessionBusy => {
+                start.set_if_busy(BusyPolicy::Queue);
+                self.api.start(start).await
             }
-            Ok::<_, Failure>(
-                call(self.api.runs().start_run(request))
-                    .await?
-                    .run
-                    .unwrap_or_default(),
-            )
-        };
-        match attempt(BusyPolicy::Unspecified).await {
-            Err(failure) if failure.code == Code::SessionBusy => attempt(BusyPolicy::Queue).await,
             started => started,
         }
     }
 
+    async fn until_settled(&self, run: Run) -> Result<Run, Failure> {
+        if run.is_settled() {
+            return Ok(run);
+        }
+        let mut updates = self.api.follow_from(&run).await?;
+        while let Some(update) = updates.try_next().await? {
+            if let Update::Settled(run) = update {
+                return Ok(*run);
+            }
+        }
+        Err(shutting_down())
+    }
+
     /// The stream stays open while a reviewer is awaited, and ends when the caller's input is.
-    fn stream(&self, run: Run, follows: bool) -> Updates {
-        let updates = progress::after(self.api.clone(), &run);
+    fn stream(&self, run: Run) -> Updates {
+        let api = self.api.clone();
         let responses = try_stream! {
             yield StreamResponse::Task(tasks::task(&run, 0));
-            let mut updates = pin!(updates.take(if follows { usize::MAX } else { 0 }));
+            let mut updates = api.follow_from(&run).await?;
             while let Some(update) = updates.try_next().await? {
-                let (responses, is_last) = match update {
-                    Progress::Event(event) => (Vec::from_iter(tasks::update(&run, &event)), false),
-                    Progress::Settled(run) => (tasks::settled(&run).collect(), tasks::state(&run) != TaskState::AuthRequired),
-                };
-                for response in responses {
-                    yield response;
-                }
-                if is_last {
-                    break;
+                match update {
+                    Update::Event(event) => {
+                        if let Some(response) = tasks::update(&run, &event) {
+                            yield response;
+                        }
+                    }
+                    Update::Settled(run) => {
+                        for response in tasks::settled(&run) {
+                            yield response;
+                        }
+                        if ends_a_stream(&run) {
+                            break;
+                        }
+                    }
                 }
             }
         };
@@ -220,6 +221,10 @@ impl Handler {
             .map_err(|failure: Failure| A2AError::internal(failure.to_string()))
             .boxed()
     }
+}
+
+fn ends_a_stream(run: &Run) -> bool {
+    run.is_settled() && tasks::state(run) != TaskState::AuthRequired
 }
 
 fn history(length: Option<i32>) -> Answer<usize> {
@@ -250,15 +255,11 @@ impl RequestHandler for Handler {
     ) -> Answer<SendMessageResponse> {
         let (at_once, history_length) = configuration(&request)?;
         let mut run = self.take(params, request).await?;
-        let mut updates = pin!(progress::after(self.api.clone(), &run));
-        while !at_once && !progress::is_settled(&run) {
-            let update = updates
-                .next()
+        if !at_once {
+            run = self
+                .until_settled(run)
                 .await
-                .unwrap_or_else(|| Err(crate::shutting_down()));
-            if let Progress::Settled(settled) = update.map_err(|failure| self.translate(failure))? {
-                run = *settled;
-            }
+                .map_err(|failure| self.translate(failure))?;
         }
         if history(history_length)? > 0 {
             run = self.read(None, &run.id, history_length).await?;
@@ -276,8 +277,11 @@ impl RequestHandler for Handler {
     ) -> Answer<Updates> {
         configuration(&request)?;
         let run = self.take(params, request).await?;
-        let follows = !progress::is_settled(&run) || tasks::state(&run) == TaskState::AuthRequired;
-        Ok(self.stream(run, follows))
+        if ends_a_stream(&run) {
+            let only = Ok(StreamResponse::Task(tasks::task(&run, 0)));
+            return Ok(futures::stream::iter([only]).boxed());
+        }
+        Ok(self.stream(run))
     }
 
     async fn get_task(&self, params: &ServiceParams, request: GetTaskRequest) -> Answer<Task> {
@@ -297,9 +301,8 @@ impl RequestHandler for Handler {
         request: ListTasksRequest,
     ) -> Answer<ListTasksResponse> {
         history(request.history_length)?;
-        let agent = self
-            .named_agent(params, request.tenant.clone())?
-            .unwrap_or_default();
+        let agent =
+            retinue_model::wire::or_empty(self.named_agent(params, request.tenant.clone())?);
         listing::list(&self.api, agent, request)
             .await
             .map_err(|failure| self.translate(failure))
@@ -314,14 +317,8 @@ impl RequestHandler for Handler {
             .read(self.named_agent(params, request.tenant)?, &request.id, None)
             .await?
             .id;
-        let cancelled = call(self.api.runs().cancel_run(CancelRunRequest { run_id })).await;
-        let task = tasks::task(
-            &cancelled
-                .map_err(|failure| self.translate(failure))?
-                .run
-                .unwrap_or_default(),
-            0,
-        );
+        let cancelled = self.api.cancel(&run_id).await;
+        let task = tasks::task(&cancelled.map_err(|failure| self.translate(failure))?, 0);
         let ended_otherwise =
             task.status.state.is_terminal() && task.status.state != TaskState::Canceled;
         if ended_otherwise {
@@ -343,7 +340,7 @@ impl RequestHandler for Handler {
             run if run.state() == RunState::Done => Err(A2AError::unsupported_operation(
                 "the task has ended; GetTask has its result",
             )),
-            run => Ok(self.stream(run, true)),
+            run => Ok(self.stream(run)),
         }
     }
 

@@ -1,0 +1,58 @@
+//! Everything that the public port serves.
+
+use std::sync::Arc;
+
+use axum::{Router, extract::Request, routing::any_service};
+use retinue_mesh::guard;
+use retinue_proto::PUBLIC_DESCRIPTORS;
+use tower::ServiceExt;
+
+use crate::{
+    Authenticator, Gateway,
+    edges::{Edges, a2a, chat, console, json, mcp, web},
+    layers::Guard,
+};
+
+impl Gateway {
+    /// The routes of the public port.
+    pub async fn into_router(self, authenticator: Authenticator) -> Router {
+        let edges = Arc::new(Edges {
+            services: self.services(),
+            closing: self.0.closing.clone(),
+            asks_for_credentials: authenticator.asks_for_credentials(),
+        });
+        let guard = Guard::new(authenticator);
+        let grpc = self
+            .grpc_routes(&guard)
+            .await
+            .merge(a2a::grpc_routes(&guard));
+        let http = Router::new()
+            .merge(console::routes())
+            .merge(chat::routes(&guard))
+            .merge(a2a::http_routes(&guard))
+            .merge(mcp::http::routes(&guard))
+            .merge(json::routes(&guard));
+        let grpc = grpc.with_state(edges.clone());
+        let http = http.with_state(edges);
+        // An RPC has one path as gRPC and as JSON.
+        Router::new().fallback_service(tower::service_fn(move |request: Request| {
+            let is_grpc = web::content_type(request.headers()).starts_with("application/grpc");
+            let routes = if is_grpc { &grpc } else { &http };
+            routes.clone().oneshot(request)
+        }))
+    }
+
+    async fn grpc_routes(&self, guard: &Guard) -> Router<Arc<Edges>> {
+        let served: Vec<_> = retinue_proto::json::served().collect();
+        let names: Vec<_> = served.iter().map(|service| service.full_name()).collect();
+        let services = self.services();
+        let services =
+            retinue_mesh::with_health_and_reflection(services, PUBLIC_DESCRIPTORS, &names);
+        let services = services.await.prepare();
+        let routes = Router::new().fallback_service(services.clone());
+        // Probes carry no credential.
+        guard
+            .protect(routes, |failure| guard::grpc_refusal(failure.clone()))
+            .route("/grpc.health.v1.Health/{method}", any_service(services))
+    }
+}
