@@ -88,10 +88,11 @@ fn a_wake_up_that_is_dropped_on_purpose_is_found() {
 
 #[test]
 fn a_seed_gives_the_same_events_every_time() {
-    for seed in 0..10 {
-        assert_eq!(
-            simulate(seed, Weather::Stormy),
-            simulate(seed, Weather::Stormy)
+    for seed in 0..crate::support::setting("RETINUE_SIM_SEEDS").unwrap_or(20) {
+        let first = simulate(seed, Weather::Stormy);
+        assert!(
+            simulate(seed, Weather::Stormy) == first,
+            "seed {seed} gave other events"
         );
     }
 }

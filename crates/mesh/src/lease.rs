@@ -4,13 +4,12 @@
 //! request or starts a program takes a [`Permit`] first, after all of its waiting. The means of
 //! sending are [`Gated`], so code that has no permit does not compile.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use tokio::{
-    sync::{Notify, watch},
-    time::Instant,
-};
+use tokio::{sync::Notify, time::Instant};
 use tokio_util::sync::CancellationToken;
+
+use crate::lock;
 
 /// Proof that the lease stood a moment ago. Use it at once, for one attempt.
 pub struct Permit(());
@@ -44,51 +43,71 @@ impl<T> Gated<T> {
 }
 
 /// The side of a lease that talks to the store. Dropping it ends the lease.
-pub struct LeaseKeeper {
-    /// Permits are given until this time.
-    deadline: watch::Sender<Option<Instant>>,
-    renewal_wanted: Arc<Notify>,
-}
+pub struct LeaseKeeper(Arc<Shared>);
 
 /// One call's view of its task's lease.
 #[derive(Clone)]
 pub struct Lease {
-    deadline: watch::Receiver<Option<Instant>>,
-    renewal_wanted: Arc<Notify>,
+    shared: Arc<Shared>,
     refused: CancellationToken,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    /// Wakes the calls in the order in which they began to wait.
+    changed: Notify,
+    renewal_wanted: Notify,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    /// Permits are given until this time, if there is one.
+    Open(Option<Instant>),
+    Ended,
 }
 
 impl LeaseKeeper {
     /// `deadline` is how long the lease is already known to stand.
     pub fn new(deadline: Option<Instant>) -> Self {
-        Self {
-            deadline: watch::Sender::new(deadline),
-            renewal_wanted: Arc::default(),
-        }
+        Self(Arc::new(Shared {
+            state: Mutex::new(State::Open(deadline)),
+            changed: Notify::new(),
+            renewal_wanted: Notify::new(),
+        }))
     }
 
     /// A view for one call.
     pub fn lease(&self) -> Lease {
         Lease {
-            deadline: self.deadline.subscribe(),
-            renewal_wanted: self.renewal_wanted.clone(),
+            shared: self.0.clone(),
             refused: CancellationToken::new(),
         }
     }
 
     /// Gives permits until `deadline`.
     pub fn extend(&self, deadline: Instant) {
-        self.deadline.send_replace(Some(deadline));
+        self.set(State::Open(Some(deadline)));
     }
 
     /// Whether a permit would be given now.
     pub fn is_confirmed(&self) -> bool {
-        is_ahead(*self.deadline.borrow())
+        matches!(*lock(&self.0.state), State::Open(deadline) if is_ahead(deadline))
     }
 
     /// Returns when a call has had to wait for a permit.
     pub async fn renewal_wanted(&self) {
-        self.renewal_wanted.notified().await;
+        self.0.renewal_wanted.notified().await;
+    }
+
+    fn set(&self, state: State) {
+        *lock(&self.0.state) = state;
+        self.0.changed.notify_waiters();
+    }
+}
+
+impl Drop for LeaseKeeper {
+    fn drop(&mut self) {
+        self.set(State::Ended);
     }
 }
 
@@ -96,16 +115,16 @@ impl Lease {
     /// Waits until the lease is known to stand. If it ends first, this never returns:
     /// [`Lease::run`] drops the call.
     pub async fn permit(&self) -> Permit {
-        let mut deadline = self.deadline.clone();
-        while deadline.has_changed().is_ok() {
-            if is_ahead(*deadline.borrow_and_update()) {
-                return Permit(());
+        loop {
+            let changed = self.shared.changed.notified();
+            let state = *lock(&self.shared.state);
+            match state {
+                State::Open(deadline) if is_ahead(deadline) => return Permit(()),
+                State::Open(_) => self.shared.renewal_wanted.notify_one(),
+                State::Ended => self.refused.cancel(),
             }
-            self.renewal_wanted.notify_one();
-            deadline.changed().await.ok();
+            changed.await;
         }
-        self.refused.cancel();
-        std::future::pending().await
     }
 
     /// Runs a call to its end, or gives `None` once it is refused a permit. What it has already
