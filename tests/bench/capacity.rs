@@ -35,12 +35,11 @@ pub async fn crowd(bench: &Bench) -> Result<()> {
         .iter()
         .find(|process| process.role == "worker")
         .context("no worker")?;
-    let (peak, seconds) = (
-        costs::memory_mib(worker.child.id(), "VmHWM")?,
-        load?.seconds,
-    );
+    let peak = costs::memory_mib(worker.child.id(), "VmHWM")?;
+    let seconds = load?.seconds;
     println!(
-        "{in_flight} sub-agents in flight on one worker: {peak:.0} MiB at its peak. With 4 s a call, all ended in {seconds:.1} s."
+        "{in_flight} sub-agents in flight on one worker: {peak:.0} MiB at its peak. With 4 s a \
+         call, all ended in {seconds:.1} s."
     );
     product.stop().await
 }
@@ -75,7 +74,8 @@ pub async fn paused(bench: &Bench) -> Result<()> {
 
 async fn idle_percent(product: &Product) -> f64 {
     sleep(Duration::from_secs(5)).await;
-    let (cpu, began) = (product.cpu_ms(), Instant::now());
+    let cpu = product.cpu_ms();
+    let began = Instant::now();
     sleep(Duration::from_secs(5)).await;
     100.0 * (product.cpu_ms() - cpu) / ms_since(began)
 }

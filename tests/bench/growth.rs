@@ -36,12 +36,11 @@ pub async fn run(bench: &Bench) -> Result<()> {
                     *size
                 }
             );
-            let (turns, repeats) = (if key.is_empty() { *size } else { 1 }, (200 / size).max(2));
-            let (stored, cpu, began) = (
-                product.stored_bytes().await?,
-                product.cpu_ms(),
-                Instant::now(),
-            );
+            let turns = if key.is_empty() { *size } else { 1 };
+            let repeats = (200 / size).max(2);
+            let stored = product.stored_bytes().await?;
+            let cpu = product.cpu_ms();
+            let began = Instant::now();
             for repeat in 0..repeats {
                 let session = if key.is_empty() {
                     format!("s{size}-{repeat}")
@@ -52,11 +51,9 @@ pub async fn run(bench: &Bench) -> Result<()> {
                     product.client.finish(&input, &session).await?;
                 }
             }
-            let (ms, cpu, units) = (
-                ms_since(began),
-                product.cpu_ms() - cpu,
-                f64::from(size * repeats),
-            );
+            let ms = ms_since(began);
+            let cpu = product.cpu_ms() - cpu;
+            let units = f64::from(size * repeats);
             let stored = product.stored_bytes().await? - stored;
             println!(
                 "| {name} | {size} | {:.1} | {:.2} | {:.2} | {:.0} |",

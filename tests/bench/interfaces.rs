@@ -25,7 +25,8 @@ const REPEATS: usize = 9;
 
 pub async fn run(bench: &Bench) -> Result<()> {
     let product = Product::start(bench, Layout::default()).await?;
-    let (json, url) = (&product.client, &product.client.url);
+    let json = &product.client;
+    let url = &product.client.url;
     let grpc = RunServiceClient::new(
         retinue_mesh::connect(url, &Trust::default()).map_err(anyhow::Error::from_boxed)?,
     );
@@ -50,7 +51,8 @@ pub async fn run(bench: &Bench) -> Result<()> {
         ("50 tool calls in turn", "steps=50".to_owned()),
         ("A result of 1 MB", "steps=1 bytes=1000000".to_owned()),
     ] {
-        let (agent, input) = (|| "lead".to_owned(), &input);
+        let agent = || "lead".to_owned();
+        let input = &input;
         let unary = median(input, async || {
             let reply = grpc
                 .clone()

@@ -31,13 +31,11 @@ pub async fn streams(bench: &Bench) -> Result<()> {
             input: format!("tokens={TOKENS}"),
             ..StreamRunRequest::default()
         };
-        let (mut events, mut delays) = (
-            RunServiceClient::new(channel.clone())
-                .stream_run(request)
-                .await?
-                .into_inner(),
-            Vec::new(),
-        );
+        let mut events = RunServiceClient::new(channel.clone())
+            .stream_run(request)
+            .await?
+            .into_inner();
+        let mut delays = Vec::new();
         while let Some(next) = events.message().await? {
             if let Some(Kind::TextDelta(delta)) = next.event.and_then(|event| event.kind) {
                 delays.extend(ages_ms(&delta.text));
@@ -49,8 +47,8 @@ pub async fn streams(bench: &Bench) -> Result<()> {
     let listen = async |_| {
         let request =
             json!({ "messages": [{ "role": "user", "content": format!("tokens={TOKENS}") }] });
-        let (mut response, mut delays) =
-            (model.send("/chat/completions", &request).await?, Vec::new());
+        let mut response = model.send("/chat/completions", &request).await?;
+        let mut delays = Vec::new();
         while let Some(chunk) = response.chunk().await? {
             delays.extend(str::from_utf8(&chunk)?.split('"').flat_map(ages_ms));
         }
@@ -88,13 +86,12 @@ fn ages_ms(text: &str) -> impl Iterator<Item = f64> {
 }
 
 pub async fn decision(bench: &Bench) -> Result<()> {
-    let (product, mut delays) = (Product::start(bench, Layout::default()).await?, Vec::new());
+    let product = Product::start(bench, Layout::default()).await?;
+    let mut delays = Vec::new();
     for _ in 0..200 {
         let run = product.client.run("steps=1 gated=1", "").await?;
-        let (decision, sent) = (
-            json!({ "approvalId": run["pendingApprovals"][0]["id"], "approved": true }),
-            clock(),
-        );
+        let decision = json!({ "approvalId": run["pendingApprovals"][0]["id"], "approved": true });
+        let sent = clock();
         product
             .client
             .rpc("ApprovalService/DecideApproval", decision)
@@ -162,11 +159,10 @@ pub async fn recovery(bench: &Bench) -> Result<()> {
                     .parse::<u64>()
                     .ok()
             });
-            let (held, began) = (
-                held.filter(|held| *held > 0)
-                    .context("the worker has no tasks")?,
-                Instant::now(),
-            );
+            let held = held
+                .filter(|held| *held > 0)
+                .context("the worker has no tasks")?;
+            let began = Instant::now();
             kill_process(Pid::from_child(&worker.child), signal)?;
             until_called(bench, before + 101 + held).await;
             times.push(ms_since(began));

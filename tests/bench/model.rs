@@ -53,7 +53,8 @@ impl Model {
             .enable_all()
             .build()?;
         let listener = {
-            let (_inside, socket) = (runtime.enter(), tokio::net::TcpSocket::new_v4()?);
+            let _inside = runtime.enter();
+            let socket = tokio::net::TcpSocket::new_v4()?;
             socket.bind(([127, 0, 0, 1], 0).into())?;
             socket.listen(8192)?
         };
@@ -74,8 +75,19 @@ impl Model {
     }
 
     pub fn config(&self) -> Value {
-        let tool = |gate| json!({ "http": { "url": format!("{}/tool", self.url) }, "needs_approval": gate });
-        let agent = |name| json!({ "model": "standin/m", "description": name, "context_window": 100_000_000 });
+        let tool = |gate| {
+            json!({
+                "http": { "url": format!("{}/tool", self.url) },
+                "needs_approval": gate,
+            })
+        };
+        let agent = |name| {
+            json!({
+                "model": "standin/m",
+                "description": name,
+                "context_window": 100_000_000,
+            })
+        };
         let mut agents =
             json!({ "lead": agent("Leads"), "helper": agent("Helps"), "desk": agent("Answers") });
         for (key, value) in [
@@ -87,7 +99,11 @@ impl Model {
             agents["lead"][key] = value;
         }
         let providers = json!({ "standin": { "api": "openai-chat", "base_url": self.url } });
-        json!({ "providers": providers, "tools": { "fetch": tool("never"), "pay": tool("always") }, "agents": agents })
+        json!({
+            "providers": providers,
+            "tools": { "fetch": tool("never"), "pay": tool("always") },
+            "agents": agents,
+        })
     }
 
     pub fn calls(&self) -> u64 {
@@ -161,18 +177,20 @@ async fn complete(body: Bytes) -> impl IntoResponse {
         .first()
         .and_then(|message| message.content.as_deref())
         .unwrap_or_default();
-    let (delay, tokens) = (order(input, "delay"), order(input, "tokens"));
+    let delay = order(input, "delay");
+    let tokens = order(input, "tokens");
     let event = |delta: Value| {
         format!(
             "data: {}\n\n",
             json!({ "choices": [{ "index": 0, "delta": delta }] })
         )
     };
-    let end = json!({ "choices": [{ "delta": {}, "finish_reason": "stop" }], "usage": { "prompt_tokens": 50, "completion_tokens": 50 } });
-    let (reply, end) = (
-        event(decide(input, turn)),
-        format!("data: {end}\n\ndata: [DONE]\n\n"),
-    );
+    let end = json!({
+        "choices": [{ "delta": {}, "finish_reason": "stop" }],
+        "usage": { "prompt_tokens": 50, "completion_tokens": 50 },
+    });
+    let reply = event(decide(input, turn));
+    let end = format!("data: {end}\n\ndata: [DONE]\n\n");
     if delay > 0 {
         sleep(Duration::from_millis(delay)).await;
     }
@@ -204,20 +222,33 @@ fn decide(input: &str, turn: &[Message<'_>]) -> Value {
         .count() as u64;
     let calls = |name: &str, count: u64, arguments: Value| {
         let function = json!({ "name": name, "arguments": arguments.to_string() });
-        let call = |index| json!({ "index": index, "id": format!("p{}", fastrand::u64(..)), "function": function });
+        let call = |index| {
+            json!({
+                "index": index,
+                "id": format!("p{}", fastrand::u64(..)),
+                "function": function,
+            })
+        };
         json!({ "tool_calls": (0..count).map(call).collect::<Value>() })
     };
     if step == 0 && order("handoff") > 0 {
         calls("transfer_to_desk", 1, json!({}))
     } else if step == 0 && order("fan") > 0 {
         let prompt = format!("delay={}", order("delay") + order("child_delay"));
-        let task = json!({ "agent": "helper", "description": "A part", "prompt": prompt, "background": order("background") > 0 });
+        let task = json!({
+            "agent": "helper",
+            "description": "A part",
+            "prompt": prompt,
+            "background": order("background") > 0,
+        });
         calls("task", order("fan"), task)
     } else if step == 1 && order("background") > 0 {
         calls(
             "agent_await",
             1,
-            json!({ "taskIds": (1..=order("fan")).map(|number| format!("task_{number}")).collect::<Value>() }),
+            json!({
+                "taskIds": (1..=order("fan")).map(|number| format!("task_{number}")).collect::<Value>(),
+            }),
         )
     } else if step < order("steps") {
         calls(
@@ -236,6 +267,8 @@ fn decide(input: &str, turn: &[Message<'_>]) -> Value {
                 .map(|sign| result.matches(sign).count())
                 .sum::<usize>()
         };
-        json!({ "content": format!("{} results. {}", results.map(count).sum::<usize>(), "So it stands. ".repeat(14)) })
+        json!({
+            "content": format!("{} results. {}", results.map(count).sum::<usize>(), "So it stands. ".repeat(14)),
+        })
     }
 }

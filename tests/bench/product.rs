@@ -47,7 +47,8 @@ impl Process {
     }
 
     async fn until_ready(&mut self) -> Result<()> {
-        let (client, began) = (Client::new(&self.url)?, Instant::now());
+        let client = Client::new(&self.url)?;
+        let began = Instant::now();
         while client.get("/ready").await.is_err() {
             ensure!(
                 self.child.try_wait()?.is_none() && began.elapsed().as_secs() < 30,
@@ -96,7 +97,8 @@ impl Product {
             .concat(),
             false => vec!["all"],
         };
-        let (mut processes, mut peers) = (Vec::new(), Vec::new());
+        let mut processes = Vec::new();
+        let mut peers = Vec::new();
         for role in roles {
             let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
             let mut command = Command::new(std::path::absolute(&bench.args.binary)?);
@@ -150,7 +152,8 @@ impl Product {
 
     /// The bytes of all stored runs and their logs, without the database's own overhead.
     pub async fn stored_bytes(&self) -> Result<f64> {
-        let sql = "SELECT coalesce(sum(length(data)), 0) FROM (SELECT data FROM runs UNION ALL SELECT data FROM log) stored";
+        let sql = "SELECT coalesce(sum(length(data)), 0) FROM (SELECT data FROM runs UNION ALL \
+            SELECT data FROM log) stored";
         let bytes: i64 = match &self.postgres {
             Some((server, name)) => {
                 let mut url = server.clone();

@@ -12,7 +12,8 @@ use crate::{
 };
 
 pub async fn run(bench: &Bench) -> Result<()> {
-    let (product, mut stored) = (Product::start(bench, Layout::default()).await?, 0);
+    let product = Product::start(bench, Layout::default()).await?;
+    let mut stored = 0;
     heading(&[
         "Minute",
         "Runs stored",
@@ -21,7 +22,8 @@ pub async fn run(bench: &Bench) -> Result<()> {
         "Memory, MiB",
     ]);
     for minute in 1..=bench.args.minutes {
-        let (client, cpu) = (&product.client, product.cpu_ms());
+        let client = &product.client;
+        let cpu = product.cpu_ms();
         let loads = tokio::try_join!(
             client.load("fan=4", 8, 60.0),
             client.load("handoff=1", 32, 60.0),
@@ -30,10 +32,8 @@ pub async fn run(bench: &Bench) -> Result<()> {
         let runs =
             loads.0.latencies_ms.len() + loads.1.latencies_ms.len() + loads.2.latencies_ms.len();
         stored += runs;
-        let (cpu, memory) = (
-            (product.cpu_ms() - cpu) / runs as f64,
-            product.memory_mib("VmRSS")?,
-        );
+        let cpu = (product.cpu_ms() - cpu) / runs as f64;
+        let memory = product.memory_mib("VmRSS")?;
         println!(
             "| {minute} | {stored} | {} | {cpu:.2} | {memory:.0} |",
             runs / 60
@@ -46,7 +46,8 @@ pub async fn run(bench: &Bench) -> Result<()> {
 
 /// The two take turns, so that a drift of the machine's speed falls on both.
 pub async fn against_empty(bench: &Bench, product: &Product) -> Result<()> {
-    let (empty, mut ratios) = (Product::start(bench, Layout::default()).await?, Vec::new());
+    let empty = Product::start(bench, Layout::default()).await?;
+    let mut ratios = Vec::new();
     let rate = async |product: &Product| {
         anyhow::Ok(
             product
@@ -99,7 +100,11 @@ pub async fn lists(product: &Product) -> Result<()> {
         ] {
             calls.push((
                 "RunService/ListRuns",
-                json!({ "state": format!("RUN_STATE_{state}"), "agent": agent, "sessionId": session }),
+                json!({
+                    "state": format!("RUN_STATE_{state}"),
+                    "agent": agent,
+                    "sessionId": session,
+                }),
             ));
         }
     }

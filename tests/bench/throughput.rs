@@ -9,7 +9,8 @@ use crate::{
 };
 
 pub async fn usual(bench: &Bench) -> Result<()> {
-    let (seconds, mut cost_rows) = (bench.args.seconds, Vec::new());
+    let seconds = bench.args.seconds;
+    let mut cost_rows = Vec::new();
     heading(&[
         "Work",
         "At once",
@@ -68,18 +69,17 @@ pub async fn tracing(bench: &Bench) -> Result<()> {
         ),
         ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf".to_owned()),
     ];
-    let (off, on) = (
-        Product::start(bench, Layout::default()).await?,
-        Product::start(
-            bench,
-            Layout {
-                env,
-                ..Layout::default()
-            },
-        )
-        .await?,
-    );
-    let (mut ratios, mut rates) = (Vec::new(), Vec::new());
+    let off = Product::start(bench, Layout::default()).await?;
+    let on = Product::start(
+        bench,
+        Layout {
+            env,
+            ..Layout::default()
+        },
+    )
+    .await?;
+    let mut ratios = Vec::new();
+    let mut rates = Vec::new();
     for _ in 0..5 {
         let plain = off
             .client
@@ -89,7 +89,8 @@ pub async fn tracing(bench: &Bench) -> Result<()> {
         let mut traced = on.client.load("fan=4", 32, bench.args.seconds).await?;
         // Spans that are still on their way belong to the cost, but for the two waits that it takes
         // to see their end.
-        let (mut exported, began) = (u64::MAX, std::time::Instant::now());
+        let mut exported = u64::MAX;
+        let began = std::time::Instant::now();
         while std::mem::replace(&mut exported, bench.model.trace_bytes()) != exported {
             tokio::time::sleep(std::time::Duration::from_millis(250)).await;
         }

@@ -37,7 +37,11 @@ pub fn define(s: &mut Scenario, records: &Records) {
     }
     for name in ["lead", "desk", "helper"] {
         let records = records.clone();
-        let options = json!({ "tools": ["read", "write", "pay"], "subagents": ["helper"], "max_subagent_depth": 2 });
+        let options = json!({
+            "tools": ["read", "write", "pay"],
+            "subagents": ["helper"],
+            "max_subagent_depth": 2,
+        });
         s.agent(name, options, move |asked| reply(asked, &records));
         s.config["providers"][name]["api_key_env"] = NAME_VARIABLE.into();
     }
@@ -59,12 +63,11 @@ fn perform(tool: &str, hit: &Hit, records: &Records) -> Answer {
             "the command outlived the process that was to give it its arguments",
         );
     }
-    let (path, mut notes) = (text(&hit.body["path"]), records.read());
+    let path = text(&hit.body["path"]);
+    let mut notes = records.read();
     notes.quote(text(&hit.body["stamp"]));
-    let (key, amount) = (
-        hit.header("idempotency-key").to_owned(),
-        hit.body["amount"].as_u64().unwrap(),
-    );
+    let key = hit.header("idempotency-key").to_owned();
+    let amount = hit.body["amount"].as_u64().unwrap();
     notes
         .effects
         .entry((tool.to_owned(), path.to_owned()))
@@ -82,10 +85,8 @@ fn reply(asked: &Asked, records: &Records) -> Answer {
         panic!("{}", asked.input())
     };
     let mut notes = records.read();
-    let (number, follows) = (
-        notes.requests.len(),
-        notes.quote(&String::from_utf8_lossy(&asked.hit.bytes)),
-    );
+    let number = notes.requests.len();
+    let follows = notes.quote(&String::from_utf8_lossy(&asked.hit.bytes));
     notes.requests.push(Request {
         path: path.to_owned(),
         step: asked.step,

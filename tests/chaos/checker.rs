@@ -109,7 +109,8 @@ pub fn violations(notes: &Notes, outcomes: &[Outcome]) -> Vec<String> {
 }
 
 fn check_run(notes: &Notes, outcome: &Outcome, replies: &[usize]) -> Vec<String> {
-    let (expected, result) = (plan::expect(&outcome.path, outcome.job), &outcome.result);
+    let expected = plan::expect(&outcome.path, outcome.job);
+    let result = &outcome.result;
     let mut faults = outcome.faults_in_events.clone();
     if outcome.seen.iter().any(|digest| *digest != outcome.seen[0]) {
         faults.push("its watchers saw different events".to_owned());
@@ -132,7 +133,8 @@ fn check_run(notes: &Notes, outcome: &Outcome, replies: &[usize]) -> Vec<String>
         result["usage"]["modelCalls"].as_u64().unwrap_or(0),
         tokens.unwrap_or(0),
     );
-    let (least, most) = (sum(&stored), sum(replies));
+    let least = sum(&stored);
+    let most = sum(replies);
     // A cancelled run may have stored replies that it never got to quote.
     let adds_up = match outcome.was_aborted() {
         true => {
@@ -197,8 +199,12 @@ fn check_steps(notes: &Notes) -> Vec<String> {
         match (stored.len(), late) {
             (2.., _) => Some(format!("{path}: two replies to step {step} were acted on")),
             (_, late) => late.map(|Request { process, at, .. }| {
-                let (late_by, faults) = (*at - stored[0], notes.faults_before(*at));
-                format!("{path}: {process} asked for stored step {step} again, {late_by:.0?} late, after: {faults}")
+                let late_by = *at - stored[0];
+                let faults = notes.faults_before(*at);
+                format!(
+                    "{path}: {process} asked for stored step {step} again, {late_by:.0?} \
+                    late, after: {faults}"
+                )
             }),
         }
     };
@@ -206,10 +212,12 @@ fn check_steps(notes: &Notes) -> Vec<String> {
 }
 
 fn check_effects(notes: &Notes) -> Vec<String> {
-    let (mut faults, mut keys) = (Vec::new(), HashSet::new());
+    let mut faults = Vec::new();
+    let mut keys = HashSet::new();
     for (call @ (tool, path), effects) in &notes.effects {
         let allowed = 1 + notes.repeats_allowed.get(call).unwrap_or(&0);
-        let (verdict, approved_at) = (plan::verdict(path), notes.approved_at.get(call));
+        let verdict = plan::verdict(path);
+        let approved_at = notes.approved_at.get(call);
         let approved = verdict != Verdict::Reject
             && effects.iter().all(|effect| {
                 approved_at.is_some_and(|at| *at < effect.at)
@@ -246,7 +254,8 @@ pub fn summary(notes: &Notes, outcomes: &[Outcome]) -> String {
         .collect();
     let tool_calls: usize = notes.effects.values().map(Vec::len).sum();
     format!(
-        "{} cancelled; {} model calls, {} of them repeats; {tool_calls} tool calls, {} of them repeats; {} unknown outcomes",
+        "{} cancelled; {} model calls, {} of them repeats; {tool_calls} tool calls, {} of them \
+         repeats; {} unknown outcomes",
         outcomes
             .iter()
             .filter(|outcome| outcome.was_aborted())

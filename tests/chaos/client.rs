@@ -152,16 +152,23 @@ impl<'a> Api<'a> {
     pub async fn see_through(&self, number: u64, seed: u64) -> Result<Outcome, String> {
         let mut chance =
             fastrand::Rng::with_seed(seed ^ number.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let (path, job) = (format!("r{number}"), chance.choice(plan::JOBS).unwrap());
+        let path = format!("r{number}");
+        let job = chance.choice(plan::JOBS).unwrap();
         let cancel_after =
             (chance.u8(..10) == 0).then(|| Duration::from_millis(chance.u64(..1000)));
         let session = chance.bool().then_some(&path);
-        let start = json!({ "agent": "lead", "input": format!("{path} {job}"), "requestId": path, "sessionId": session });
+        let start = json!({
+            "agent": "lead",
+            "input": format!("{path} {job}"),
+            "requestId": path,
+            "sessionId": session,
+        });
         self.records
             .read()
             .starts
             .insert(path.clone(), Instant::now());
-        let (first, second) = (RefCell::default(), RefCell::default());
+        let first = RefCell::default();
+        let second = RefCell::default();
         let all = async {
             let id = text(&self.rpc("RunService/StartRun", start).await["run"]["id"]).to_owned();
             let review = async |event: &Value| {
@@ -184,13 +191,12 @@ impl<'a> Api<'a> {
             id
         };
         let id = timeout(STUCK_AFTER, all).await;
-        let (mut events, other) = (first.take(), second.take());
+        let mut events = first.take();
+        let other = second.take();
         let id =
             id.map_err(|_| format!("{path} ({job}) is stuck after {}", json!(events.last())))?;
-        let (seen, faults_in_events) = (
-            vec![digest(&events), digest(&other)],
-            checker::check_events(&events),
-        );
+        let seen = vec![digest(&events), digest(&other)];
+        let faults_in_events = checker::check_events(&events);
         let result = events.pop().unwrap()["runDone"].take();
         self.records
             .read()
@@ -210,7 +216,8 @@ impl<'a> Api<'a> {
     /// showed.
     pub async fn reread(&self, outcomes: &[Outcome]) -> Vec<String> {
         let replay = |outcome: &'_ Outcome| {
-            let (id, seen) = (outcome.id.clone(), outcome.seen[0]);
+            let id = outcome.id.clone();
+            let seen = outcome.seen[0];
             async move {
                 let events = RefCell::default();
                 self.watch(&id, false, &events, async |_| ()).await;

@@ -41,7 +41,8 @@ pub struct Cluster {
 
 impl Member {
     fn new(role: &'static str, number: u32) -> Self {
-        let (name, flags) = (format!("{role}{number}"), Vec::new());
+        let name = format!("{role}{number}");
+        let flags = Vec::new();
         Self {
             name,
             role,
@@ -101,10 +102,8 @@ impl Cluster {
     }
 
     pub async fn embedded(s: &Scenario, records: &Records) -> Self {
-        let (disk, mut member) = (
-            Disk::mount(&s.folder.path().join("disk")),
-            Member::new("embedded", 0),
-        );
+        let disk = Disk::mount(&s.folder.path().join("disk"));
+        let mut member = Member::new("embedded", 0);
         member.flags.push(format!(
             "--database=sqlite://{}/chaos.db",
             disk.folder.display()
@@ -118,7 +117,8 @@ impl Cluster {
         members: Vec<Member>,
         storage: Storage,
     ) -> Self {
-        let (folder, config) = (s.folder.path().to_owned(), s.config.clone().into());
+        let folder = s.folder.path().to_owned();
+        let config = s.config.clone().into();
         let cluster = Self {
             members,
             storage,
@@ -174,10 +174,8 @@ impl Cluster {
     /// Processes that start from now on have other instructions, and another definition of the
     /// gated tool.
     pub fn change_config(&self) {
-        let (mut config, revision) = (
-            self.config.borrow_mut(),
-            format!("Revision {}.", self.starts.get()),
-        );
+        let mut config = self.config.borrow_mut();
+        let revision = format!("Revision {}.", self.starts.get());
         config["tools"]["pay"]["description"] = revision.as_str().into();
         config["agents"]
             .as_object_mut()

@@ -102,10 +102,8 @@ impl Fault {
             .filter(|other| other.role == cluster.members[self.member].role)
             .collect();
         let member = self.chance.choice(replicas).unwrap();
-        let (pause, past_the_lease) = (
-            Duration::from_millis(self.chance.u64(..1500)),
-            LEASE + Duration::from_secs(1),
-        );
+        let pause = Duration::from_millis(self.chance.u64(..1500));
+        let past_the_lease = LEASE + Duration::from_secs(1);
         let dealt = Instant::now();
         match (self.kind, &cluster.storage) {
             (Kind::Kill, _) => restart(cluster, member, Signal::KILL, pause).await,

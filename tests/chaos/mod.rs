@@ -29,7 +29,8 @@ const CLIENTS: u64 = 64;
 #[tokio::test]
 #[ignore = "needs Docker"]
 async fn a_mesh_on_postgres_loses_nothing_and_repeats_nothing() {
-    let (mut s, records) = (Scenario::embedded().await, Records::default());
+    let mut s = Scenario::embedded().await;
+    let records = Records::default();
     cast::define(&mut s, &records);
     let mesh = Cluster::mesh(&s, &records).await;
     endure(&s, &mesh, &records, 36).await;
@@ -38,7 +39,8 @@ async fn a_mesh_on_postgres_loses_nothing_and_repeats_nothing() {
 #[tokio::test]
 #[ignore = "needs unshare, to mount a small disk"]
 async fn one_process_on_sqlite_loses_nothing_and_repeats_nothing() {
-    let (mut s, records) = (Scenario::embedded().await, Records::default());
+    let mut s = Scenario::embedded().await;
+    let records = Records::default();
     cast::define(&mut s, &records);
     let embedded = Cluster::embedded(&s, &records).await;
     endure(&s, &embedded, &records, 8).await;
@@ -46,17 +48,15 @@ async fn one_process_on_sqlite_loses_nothing_and_repeats_nothing() {
 
 async fn endure(s: &Scenario, cluster: &Cluster, records: &Records, usual_faults: u64) {
     let seed = setting("CHAOS_SEED").unwrap_or_else(|| fastrand::u64(..));
-    let (least_runs, least_faults) = (
-        setting("CHAOS_RUNS").unwrap_or(200),
-        setting("CHAOS_FAULTS").unwrap_or(usual_faults),
-    );
+    let least_runs = setting("CHAOS_RUNS").unwrap_or(200);
+    let least_faults = setting("CHAOS_FAULTS").unwrap_or(usual_faults);
     eprintln!("CHAOS_SEED={seed}");
-    let (began, runs, inflicted) = (Instant::now(), Cell::new(0), Cell::new(0));
+    let began = Instant::now();
+    let runs = Cell::new(0);
+    let inflicted = Cell::new(0);
     let more = || runs.get() < least_runs || inflicted.get() < least_faults;
-    let (outcomes, tally) = (
-        RefCell::new(Vec::new()),
-        RefCell::new(BTreeMap::<_, u32>::new()),
-    );
+    let outcomes = RefCell::new(Vec::new());
+    let tally = RefCell::new(BTreeMap::<_, u32>::new());
     let api = client::Api::new(s, cluster, records);
 
     let load = (0..CLIENTS).map(|_| async {

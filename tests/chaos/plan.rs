@@ -81,7 +81,8 @@ pub struct Expected {
 }
 
 pub fn expect(path: &str, job: &str) -> Expected {
-    let (moves, mut results) = (moves(job), Vec::new());
+    let moves = moves(job);
+    let mut results = Vec::new();
     let mut expected = Expected {
         model_calls: moves.len() + 1,
         ..Expected::default()

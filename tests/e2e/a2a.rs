@@ -23,9 +23,11 @@ fn far(s: &mut Scenario, name: &str, url: String) {
 }
 
 fn card(endpoint: &str) -> Answer {
-    Answer::plain(
-        json!({ "supportedInterfaces": [{ "url": endpoint, "protocolBinding": "JSONRPC", "protocolVersion": "1.0" }] }),
-    )
+    Answer::plain(json!({
+        "supportedInterfaces": [
+            { "url": endpoint, "protocolBinding": "JSONRPC", "protocolVersion": "1.0" },
+        ],
+    }))
 }
 
 fn message(part: Value, task: &Value) -> Value {
@@ -145,7 +147,15 @@ async fn a_worker_that_leaves_or_dies_is_replaced_without_sending_again(mut s: S
 }
 
 async fn whatever_a_remote_does_becomes_a_coded_error_without_the_token(mut s: Scenario) {
-    let task_in = |state: &str| json!({ "id": "t", "status": { "state": state, "message": { "parts": [{ "text": TOKEN[..5] }, { "text": TOKEN[5..] }] } } });
+    let task_in = |state: &str| {
+        json!({
+            "id": "t",
+            "status": {
+                "state": state,
+                "message": { "parts": [{ "text": TOKEN[..5] }, { "text": TOKEN[5..] }] },
+            },
+        })
+    };
     let result = |result: Value| Answer::plain(json!({ "result": result }));
     let cases = [
         (
@@ -245,10 +255,8 @@ async fn scopes_and_tenants_apply_to_a2a_and_mcp(mut s: Scenario) {
             ("a2a-version", "1.0".to_owned()),
         ]
     };
-    let (send, hello) = (
-        "/agents/lead/a2a/message:send",
-        message(json!({ "text": "go" }), &json!("")),
-    );
+    let send = "/agents/lead/a2a/message:send";
+    let hello = message(json!({ "text": "go" }), &json!(""));
     for (name, status) in [("nobody", 401), ("reviewer", 403)] {
         s.headers = key(name);
         assert_eq!(
@@ -277,7 +285,9 @@ async fn scopes_and_tenants_apply_to_a2a_and_mcp(mut s: Scenario) {
         (&json!("TASK_STATE_AUTH_REQUIRED"), &task)
     );
     let approval = message(
-        json!({ "data": { "approved": true, "approvalId": task["status"]["message"]["messageId"] } }),
+        json!({
+            "data": { "approved": true, "approvalId": task["status"]["message"]["messageId"] },
+        }),
         &task["id"],
     );
     let refused = s.post(send, approval.clone()).await;
@@ -307,10 +317,8 @@ async fn scopes_and_tenants_apply_to_a2a_and_mcp(mut s: Scenario) {
 
 async fn a_message_that_is_sent_again_decides_nothing_more(mut s: Scenario) {
     s.tool("pay", json!({ "needs_approval": "always" }));
-    let (ask, pay) = (
-        calls([call("ask_question", json!({ "question": "Why?" }))]),
-        calls([call("pay", json!({}))]),
-    );
+    let ask = calls([call("ask_question", json!({ "question": "Why?" }))]);
+    let pay = calls([call("pay", json!({}))]);
     s.agent(
         "lead",
         json!({ "tools": ["pay"], "ask_question": true }),
@@ -330,7 +338,9 @@ async fn a_message_that_is_sent_again_decides_nothing_more(mut s: Scenario) {
         send(json!({ "data": { "approved": true } }), &id).await,
         Value::Null
     );
-    let approval = json!({ "data": { "approved": true, "approvalId": first_call["status"]["message"]["messageId"] } });
+    let approval = json!({
+        "data": { "approved": true, "approvalId": first_call["status"]["message"]["messageId"] },
+    });
     let second_call = send(approval.clone(), &id).await;
     assert_eq!(
         (send(approval, &id).await, s.hits("pay").len()),
@@ -339,10 +349,11 @@ async fn a_message_that_is_sent_again_decides_nothing_more(mut s: Scenario) {
 }
 
 async fn a_cancellation_reaches_a_task_whose_id_is_still_on_its_way(mut s: Scenario) {
-    let (gate, card) = (Gate::default(), card(&format!("{}/slow/rpc", s.url)));
-    let task_made = gate.then(Answer::plain(
-        json!({ "result": { "task": { "id": "t1", "status": { "state": "TASK_STATE_WORKING" } } } }),
-    ));
+    let gate = Gate::default();
+    let card = card(&format!("{}/slow/rpc", s.url));
+    let task_made = gate.then(Answer::plain(json!({
+        "result": { "task": { "id": "t1", "status": { "state": "TASK_STATE_WORKING" } } },
+    })));
     let url = s.serve("slow", move |hit| {
         if hit.path == "/rpc" {
             task_made.clone()
@@ -367,7 +378,8 @@ async fn a_cancellation_reaches_a_task_whose_id_is_still_on_its_way(mut s: Scena
 }
 
 async fn a_decision_waits_while_the_remote_works_on_another(mut s: Scenario) {
-    let (gate, pay) = (Gate::default(), |n: u32| call("pay", json!({ "n": n })));
+    let gate = Gate::default();
+    let pay = |n: u32| call("pay", json!({ "n": n }));
     let (mut there, url) = partner(steps([calls([pay(1), pay(2)]), say("paid")])).await;
     let held = gate.then(Answer::plain("ok"));
     there.serve("pay", move |_| held.clone());

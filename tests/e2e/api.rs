@@ -17,6 +17,8 @@ use tonic_reflection::pb::v1::{
 use crate::support::*;
 
 scenarios![
+    events_carry_the_masked_message_and_what_a_pause_waits_for,
+    a_session_is_read_whole_and_its_approval_decided_only_while_pending_there,
     grpc_streams_a_run_and_codes_its_errors,
     every_service_answers_health_and_reflection,
     a_chat_response_is_framed_for_its_clients_and_streams_live,
@@ -154,7 +156,13 @@ async fn a_chat_response_is_framed_for_its_clients_and_streams_live(mut s: Scena
             "step.done"
         ])
     );
-    let place = json!({ "name": "a", "depth": 1, "toolCallId": events[2]["toolCallId"], "description": "a small task", "taskId": "task_1" });
+    let place = json!({
+        "name": "a",
+        "depth": 1,
+        "toolCallId": events[2]["toolCallId"],
+        "description": "a small task",
+        "taskId": "task_1",
+    });
     assert_eq!(
         (&of_child[0]["subagent"], &events[0]["type"]),
         (&place, &json!("run.start"))
@@ -362,7 +370,11 @@ async fn no_condition_is_deep_enough_to_crash_a_server(mut s: Scenario) {
         ("1+", "", 5000),
     ];
     for (before, after, times) in deep {
-        let rule = json!({ "tool": "look", "action": "deny", "when": format!("{}args{}", before.repeat(times), after.repeat(times)) });
+        let rule = json!({
+            "tool": "look",
+            "action": "deny",
+            "when": format!("{}args{}", before.repeat(times), after.repeat(times)),
+        });
         let definition = json!({ "model": "lead/m", "tools": ["look"], "permissions": [rule] });
         let put = s
             .try_rpc(
@@ -380,4 +392,63 @@ async fn no_condition_is_deep_enough_to_crash_a_server(mut s: Scenario) {
         }
     }
     assert!(s.hits("look").is_empty());
+}
+
+fn pause_for_payment(s: &mut Scenario, mut lead: Value) {
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    lead["tools"] = json!(["pay"]);
+    s.agent(
+        "lead",
+        lead,
+        steps([calls([call("pay", json!({}))]), say("paid")]),
+    );
+}
+
+async fn events_carry_the_masked_message_and_what_a_pause_waits_for(mut s: Scenario) {
+    let mask = json!({ "on": "input", "regex": "[0-9]+", "replace": "#" });
+    // Reading the notes puts the message and the first step in different commits.
+    pause_for_payment(
+        &mut s,
+        json!({ "guardrails": [mask], "memory": { "notes": {} } }),
+    );
+    let paused = s.run("card 4242", json!({})).await;
+    let approval = &paused["pendingApprovals"][0];
+    let decision = json!({ "approvalId": approval["id"], "approved": true });
+    s.rpc("ApprovalService/DecideApproval", decision).await;
+
+    let events = s.events(text(&paused["id"])).await;
+    let of_kind = |kind| events.iter().filter_map(move |event| event.get(kind));
+    assert_eq!(
+        pluck(of_kind("stepStart"), "input"),
+        json!(["card #", null])
+    );
+    assert_eq!(
+        pluck(of_kind("runPaused"), "pendingApprovals"),
+        json!([[approval]])
+    );
+}
+
+async fn a_session_is_read_whole_and_its_approval_decided_only_while_pending_there(
+    mut s: Scenario,
+) {
+    pause_for_payment(&mut s, json!({}));
+    let paused = s.run("go", json!({ "sessionId": "one" })).await;
+    let request = json!({ "sessionId": "one", "includeMessages": true });
+    let session = s.rpc("SessionService/GetSession", request).await;
+    assert_eq!(session["messages"][0]["content"], "go");
+    assert_eq!(session["pendingApprovals"], paused["pendingApprovals"]);
+
+    let id = &paused["pendingApprovals"][0]["id"];
+    let method = "ApprovalService/DecideApproval";
+    let within =
+        |session| json!({ "approvalId": id, "approved": true, "pendingInSession": session });
+    s.try_rpc(method, within("other"))
+        .await
+        .assert_refused(404, "APPROVAL_NOT_FOUND");
+    s.rpc(method, within("one")).await;
+    s.try_rpc(method, within("one"))
+        .await
+        .assert_refused(404, "APPROVAL_NOT_FOUND");
+    let events = s.events(text(&paused["id"])).await;
+    assert_eq!(events[1]["stepStart"]["input"], "go");
 }

@@ -365,7 +365,8 @@ async fn the_leads_rule_decides_what_it_may(mut s: Scenario) {
     s.agent("a", json!({ "tools": ["pay", "wire"] }), move |_| {
         calls(wanted.clone())
     });
-    let rule = "subagent_path == ['a'] && args.amount < 10 ? 'approve' : args.amount > 1000 ? 'reject' : 'ask'";
+    let rule = "subagent_path == ['a'] && args.amount < 10 ? 'approve' : args.amount > 1000 ? \
+        'reject' : 'ask'";
     s.agent(
         "lead",
         json!({ "subagents": ["a"], "approve": rule }),
@@ -433,7 +434,10 @@ async fn webhooks_are_signed_and_retried_across_a_crash(mut s: Scenario) {
         "HOOK_SECRET",
         format!("whsec_{}", BASE64_STANDARD.encode("shared")),
     );
-    s.config["webhooks"]["desk"] = json!({ "url": s.serve("hook", |_| Answer::refusal(503, "later")), "secret_env": "HOOK_SECRET" });
+    s.config["webhooks"]["desk"] = json!({
+        "url": s.serve("hook", |_| Answer::refusal(503, "later")),
+        "secret_env": "HOOK_SECRET",
+    });
     let pending = s.chat("go").await.pending();
     s.until_hit("hook", 2).await;
     s.crash();

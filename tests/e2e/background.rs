@@ -303,10 +303,8 @@ async fn three_run_by_default_and_one_that_waits_for_approval_can_be_cancelled(m
     s.agent("a", json!({ "tools": ["deploy"] }), |_| {
         calls([call("deploy", json!({}))])
     });
-    let (look, cancel) = (
-        calls([call("agent_status", json!({}))]),
-        calls([call("agent_cancel", json!({ "taskId": "task_1" }))]),
-    );
+    let look = calls([call("agent_status", json!({}))]);
+    let cancel = calls([call("agent_cancel", json!({ "taskId": "task_1" }))]);
     let lead = steps([
         calls(vec![in_background("a", "x"); 4]),
         gate.then(look),
@@ -321,10 +319,8 @@ async fn three_run_by_default_and_one_that_waits_for_approval_can_be_cancelled(m
     .await;
     gate.open();
     s.finished(&run).await;
-    let (tasks, cancelled) = (
-        s.asked("lead")[2].result(0)["tasks"].take(),
-        s.last("lead").result(0),
-    );
+    let tasks = s.asked("lead")[2].result(0)["tasks"].take();
+    let cancelled = s.last("lead").result(0);
     assert_eq!(
         (pluck(items(&tasks), "toolName"), &tasks[3]["status"]),
         (

@@ -91,8 +91,16 @@ async fn a_missing_key_or_provider_fails_the_run_with_its_cause() {
     let mut s = Scenario::embedded().await;
     let (_socket, nowhere) = refusing_address();
     s.agent("lead", json!({}), |_| say("never"));
-    s.config["providers"]["keyed"] = json!({ "api": "openai-chat", "base_url": s.config["providers"]["lead"]["base_url"], "api_key_env": "ABSENT" });
-    s.config["providers"]["down"] = json!({ "api": "openai-chat", "base_url": format!("http://{nowhere}/v1"), "max_retries": 1 });
+    s.config["providers"]["keyed"] = json!({
+        "api": "openai-chat",
+        "base_url": s.config["providers"]["lead"]["base_url"],
+        "api_key_env": "ABSENT",
+    });
+    s.config["providers"]["down"] = json!({
+        "api": "openai-chat",
+        "base_url": format!("http://{nowhere}/v1"),
+        "max_retries": 1,
+    });
     for (model, cause) in [
         (
             "keyed/m",
@@ -247,7 +255,8 @@ async fn a_paused_run_is_found_decided_and_finished_without_a_server() {
         .assert_one_line_error("give --server URL");
     let paused = s.cli(&["run", "lead", "--session", "s"], "go").await;
     let approval = lines(&s.cli(&["approvals", "list", "--json"], "").await).remove(0);
-    let (id, run) = (text(&approval["id"]), text(&approval["runId"]));
+    let id = text(&approval["id"]);
+    let run = text(&approval["runId"]);
     assert_eq!(
         (paused.code, s.cli(&["runs", "watch", run], "").await.code),
         (3, 3)
@@ -367,10 +376,8 @@ async fn no_command_lets_a_models_control_characters_out_and_json_keeps_them() {
             .await,
     )
     .remove(0);
-    let (run, id) = (
-        text(&paused["id"]),
-        text(&paused["pendingApprovals"][0]["id"]),
-    );
+    let run = text(&paused["id"]);
+    let id = text(&paused["pendingApprovals"][0]["id"]);
     for words in [
         &["approvals", "list"][..],
         &["approvals", "show", id],

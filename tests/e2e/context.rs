@@ -25,7 +25,8 @@ async fn agents_and_skills_come_from_markdown_files(mut s: Scenario) {
     write(
         &s,
         "team/writer.md",
-        "\u{feff}---\r\nmodel: lead/m\r\ndescription: Writes\r\nskills: [tone]\r\n---\r\n\r\nYou write.\r\n---\r\nWell.\r\n",
+        "\u{feff}---\r\nmodel: lead/m\r\ndescription: Writes\r\nskills: [tone]\r\n---\r\n\r\nYou \
+         write.\r\n---\r\nWell.\r\n",
     );
     write(&s, "team/README.md", "Not an agent.");
     write(
@@ -33,7 +34,8 @@ async fn agents_and_skills_come_from_markdown_files(mut s: Scenario) {
         "skills/tone/SKILL.md",
         "---\nname: tone\ndescription: The house style\nlicense: CC0\n---\nBe brief.\n",
     );
-    (s.config["agent_folders"], s.config["skill_folders"]) = (json!(["team"]), json!(["skills"]));
+    s.config["agent_folders"] = json!(["team"]);
+    s.config["skill_folders"] = json!(["skills"]);
     s.agent("lead", json!({ "subagents": ["writer"] }), |asked| {
         match (asked.system.starts_with("You write."), asked.step) {
             (false, 0) => calls([task("writer", "x")]),
@@ -237,7 +239,14 @@ async fn one_oversized_message_does_not_shrink_the_window_for_good(mut s: Scenar
 
 async fn a_summary_is_screened_and_an_empty_one_drops_nothing(mut s: Scenario) {
     let first = std::sync::atomic::AtomicBool::new(true);
-    let options = json!({ "context_window": 2000, "max_output_tokens": 20, "guardrails": [{ "on": "output", "regex": "SECRET", "replace": "?" }, { "on": "output", "max_length": 5 }] });
+    let options = json!({
+        "context_window": 2000,
+        "max_output_tokens": 20,
+        "guardrails": [
+            { "on": "output", "regex": "SECRET", "replace": "?" },
+            { "on": "output", "max_length": 5 },
+        ],
+    });
     s.agent("lead", options, move |asked| {
         match asked.system.starts_with("Summarise") {
             true if first.swap(false, std::sync::atomic::Ordering::Relaxed) => say(" "),

@@ -33,7 +33,8 @@ async fn a_sub_agent_sees_only_its_prompt_and_answers_with_a_footer(mut s: Scena
     );
     s.chat("a private request").await.assert_ends("stop");
 
-    let (lead, child) = (s.last("lead"), s.last("a"));
+    let lead = s.last("lead");
+    let child = s.last("a");
     for wanted in [
         "Available sub-agents",
         "\n- a: About a\n",
@@ -311,7 +312,8 @@ async fn the_leads_depth_governs_the_tree(mut s: Scenario) {
 }
 
 async fn one_worker_with_one_slot_finishes_a_tree_three_levels_deep(mut s: Scenario) {
-    (s.mesh, s.flags) = (true, vec!["--slots", "1"]);
+    s.mesh = true;
+    s.flags = vec!["--slots", "1"];
     let node = |asked: &Asked| match (asked.step, asked.tools.is_empty()) {
         (0, false) => calls([task("node", "left"), task("node", "right")]),
         _ => say(format!(

@@ -310,7 +310,8 @@ async fn the_stores_absence_costs_no_work(mut s: Scenario) {
 }
 
 async fn a_worker_that_is_told_to_leave_finishes_its_tool_and_hands_the_rest_on(mut s: Scenario) {
-    (s.mesh, s.lease) = (true, "1h");
+    s.mesh = true;
+    s.lease = "1h";
     let gate = held_tool(&mut s, json!({}));
     team(&mut s, say("ok"));
     let run = s.start_run("go").await;
@@ -348,7 +349,8 @@ async fn a_gateway_that_leaves_cancels_nothing(mut s: Scenario) {
 }
 
 async fn a_task_that_keeps_killing_its_worker_fails(mut s: Scenario) {
-    (s.mesh, s.lease) = (true, "1s");
+    s.mesh = true;
+    s.lease = "1s";
     s.agent("a", json!({}), |_| Gate::default().then(say("never")));
     s.agent(
         "lead",
@@ -441,7 +443,10 @@ async fn a_call_that_was_sent_stays_in_doubt_even_if_its_tool_has_changed(mut s:
 }
 
 async fn a_handoff_target_and_a_read_only_command_resume_after_a_crash(mut s: Scenario) {
-    s.config["tools"]["read"] = json!({ "command": ["sh", "-c", "echo >> calls; [ -e again ] || exec sleep 20"], "read_only": true });
+    s.config["tools"]["read"] = json!({
+        "command": ["sh", "-c", "echo >> calls; [ -e again ] || exec sleep 20"],
+        "read_only": true,
+    });
     s.agent("target", json!({ "tools": ["read"] }), |asked| {
         if asked.step == 1 {
             calls([call("read", json!({}))])

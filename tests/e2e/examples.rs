@@ -98,7 +98,8 @@ async fn research_runs_in_the_background_and_resumes_a_task() {
     assert_contains(&finished.stderr, r#"{"taskId":"task_3","status":"queued""#);
     assert_contains(
         &finished.stderr,
-        "vacuumed often. [sub-agent 'researcher': 1 step(s), finish reason 'stop', taskId 'task_1']",
+        "vacuumed often. [sub-agent 'researcher': 1 step(s), finish reason 'stop', taskId \
+         'task_1']",
     );
 }
 
@@ -120,7 +121,8 @@ async fn support_hands_off_and_refunds_once_approved() {
 
 #[tokio::test]
 async fn remote_joins_two_servers() {
-    let (mut operations, mut desk) = (Scenario::embedded().await, Scenario::embedded().await);
+    let mut operations = Scenario::embedded().await;
+    let mut desk = Scenario::embedded().await;
     for server in [&mut operations, &mut desk] {
         server.set_env("OPERATIONS_KEY", "example");
     }
@@ -148,10 +150,8 @@ async fn remote_joins_two_servers() {
 /// A copy of an example with one address changed, since tests own no fixed port. Returns its
 /// configuration's path.
 fn copy_example(s: &Scenario, example: &str, from: &str, to: &str) -> String {
-    let (source, copy) = (
-        Path::new(EXAMPLES).join(example),
-        s.folder.path().join("example.yaml"),
-    );
+    let source = Path::new(EXAMPLES).join(example);
+    let copy = s.folder.path().join("example.yaml");
     fs::copy(
         source.join("script.yaml"),
         s.folder.path().join("script.yaml"),

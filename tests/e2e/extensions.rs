@@ -280,7 +280,12 @@ async fn a_filter_and_a_condition_shape_a_handoff(mut s: Scenario) {
     });
     s.tool("look", json!({}));
     s.agent("desk", json!({}), |_| say("desk here"));
-    let handoff = json!({ "agent": "desk", "input_filter": { "extension": "ops/recent" }, "enabled": { "extension": "ops/is_pro" }, "on_handoff": "ops/note" });
+    let handoff = json!({
+        "agent": "desk",
+        "input_filter": { "extension": "ops/recent" },
+        "enabled": { "extension": "ops/is_pro" },
+        "on_handoff": "ops/note",
+    });
     let lead = steps([
         calls([call("look", json!({}))]),
         calls([call("transfer_to_desk", json!({}))]),
@@ -330,10 +335,20 @@ async fn a_catalog_lists_each_run_and_resolves_what_is_picked(mut s: Scenario) {
                 json!({ "agents": (["made", "fixed", "gone", "greedy"].map(entry)) })
             }
             (_, Some("made")) => {
-                json!({ "definitionJson": json!({ "model": "fixed/m", "instructions": "Made to order.", "tools": ["gate"] }).to_string() })
+                json!({
+                    "definitionJson": json!({
+                        "model": "fixed/m",
+                        "instructions": "Made to order.",
+                        "tools": ["gate"],
+                    }).to_string(),
+                })
             }
             (_, Some("greedy")) => {
-                json!({ "definitionJson": json!({ "remote": { "url": "http://127.0.0.1:1" } }).to_string() })
+                json!({
+                    "definitionJson": json!({
+                        "remote": { "url": "http://127.0.0.1:1" },
+                    }).to_string(),
+                })
             }
             _ => Value::Null,
         }
@@ -406,7 +421,12 @@ async fn policy_that_is_down_fails_closed(mut s: Scenario) {
         ),
         (
             "look",
-            json!({ "permissions": [{ "tool": "look", "when": down, "action": "allow" }, { "tool": "*", "action": "ask" }] }),
+            json!({
+                "permissions": [
+                    { "tool": "look", "when": down, "action": "allow" },
+                    { "tool": "*", "action": "ask" },
+                ],
+            }),
             "AWAITING_APPROVAL",
         ),
         ("maybe", json!({ "approve": down }), "AWAITING_APPROVAL"),

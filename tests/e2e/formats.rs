@@ -63,7 +63,14 @@ async fn one_conversation_with_reasoning_passes_through_all_three_formats(mut s:
             vec![Thinking(thought), Call(to, json!({}))],
         ]
     };
-    let options = |to: &str, reasoning: Value| json!({ "tools": ["look"], "handoffs": [to], "reasoning": reasoning, "max_steps": 20 });
+    let options = |to: &str, reasoning: Value| {
+        json!({
+            "tools": ["look"],
+            "handoffs": [to],
+            "reasoning": reasoning,
+            "max_steps": 20,
+        })
+    };
     let lead = [
         work("private-a", "transfer_to_second"),
         vec![vec![Thinking("private-a"), Text("All done.")]],
@@ -184,8 +191,18 @@ async fn a_conversation_left_ending_in_an_assistant_message_is_valid_everywhere(
 }
 
 async fn settings_and_images_go_to_each_provider_in_its_own_form(mut s: Scenario) {
-    let schema = json!({ "type": "object", "properties": { "ok": { "type": "boolean" } }, "additionalProperties": false });
-    let options = json!({ "reasoning": "high", "hosted_tools": ["web_search"], "output": schema, "max_output_tokens": 4, "temperature": 0.5 });
+    let schema = json!({
+        "type": "object",
+        "properties": { "ok": { "type": "boolean" } },
+        "additionalProperties": false,
+    });
+    let options = json!({
+        "reasoning": "high",
+        "hosted_tools": ["web_search"],
+        "output": schema,
+        "max_output_tokens": 4,
+        "temperature": 0.5,
+    });
     agent_on(
         &mut s,
         "anthropic",
@@ -262,7 +279,11 @@ async fn settings_and_images_go_to_each_provider_in_its_own_form(mut s: Scenario
         None,
         "a schema that the API would refuse is only checked here"
     );
-    let mislabelled = json!({ "agent": "chat", "input": "look", "images": [{ "data": png, "mediaType": "image/jpeg" }] });
+    let mislabelled = json!({
+        "agent": "chat",
+        "input": "look",
+        "images": [{ "data": png, "mediaType": "image/jpeg" }],
+    });
     s.try_rpc("RunService/Run", mislabelled)
         .await
         .assert_refused(400, "INVALID_ARGUMENT");
@@ -292,7 +313,10 @@ async fn a_paused_hosted_tool_is_asked_to_go_on(mut s: Scenario) {
 async fn errors_inside_a_stream_are_retried_in_every_format(mut s: Scenario) {
     let overloaded =
         json!({ "type": "error", "error": { "type": "overloaded_error", "message": "busy" } });
-    let failed = json!({ "type": "response.failed", "response": { "status": "failed", "error": { "message": "busy" } } });
+    let failed = json!({
+        "type": "response.failed",
+        "response": { "status": "failed", "error": { "message": "busy" } },
+    });
     for (name, api, error) in [
         ("claude", "anthropic", overloaded),
         ("gpt", "openai-responses", failed),

@@ -25,10 +25,8 @@ use crate::support::{formats::Block, *};
 
 /// A server that gives whichever answer it was last handed, and a configuration that reaches it.
 async fn stand_in(config: impl Fn(&str) -> Value) -> (World, Arc<Mutex<Answer>>, Config) {
-    let (world, next) = (
-        World::start().await,
-        Arc::new(Mutex::new(Answer::default())),
-    );
+    let world = World::start().await;
+    let next = Arc::new(Mutex::new(Answer::default()));
     let served = next.clone();
     let url = world.serve("any", move |_| served.lock().unwrap().clone());
     (
@@ -39,7 +37,12 @@ async fn stand_in(config: impl Fn(&str) -> Value) -> (World, Arc<Mutex<Answer>>,
 }
 
 async fn fuzz_format(api: &str, valid: Answer) {
-    let provider = |url: &str| json!({ "providers": { "p": { "api": api, "base_url": url, "max_retries": 0 } }, "agents": { "a": { "model": "p/m" } } });
+    let provider = |url: &str| {
+        json!({
+            "providers": { "p": { "api": api, "base_url": url, "max_retries": 0 } },
+            "agents": { "a": { "model": "p/m" } },
+        })
+    };
     let (world, next, config) = stand_in(provider).await;
     let models = Models::new(&config);
     let mut prompt = Prompt {
@@ -135,10 +138,27 @@ fn blocks() -> [Block; 4] {
 
 #[tokio::test]
 async fn chat_completions() {
-    let piece = |index, id: &str, name: &str, arguments: &str| json!({ "tool_calls": [{ "index": index, "id": id, "extra": 1, "function": { "name": name, "arguments": arguments } }] });
+    let piece = |index, id: &str, name: &str, arguments: &str| {
+        json!({
+            "tool_calls": [
+                {
+                    "index": index,
+                    "id": id,
+                    "extra": 1,
+                    "function": { "name": name, "arguments": arguments },
+                },
+            ],
+        })
+    };
     let deltas = [
-        json!({ "reasoning_content": "hm", "reasoning_details": [{ "type": "reasoning.text", "index": 0, "text": "h" }] }),
-        json!({ "content": [{ "text": "نعم " }], "reasoning_details": [{ "type": "reasoning.text", "index": 0, "signature": "s" }] }),
+        json!({
+            "reasoning_content": "hm",
+            "reasoning_details": [{ "type": "reasoning.text", "index": 0, "text": "h" }],
+        }),
+        json!({
+            "content": [{ "text": "نعم " }],
+            "reasoning_details": [{ "type": "reasoning.text", "index": 0, "signature": "s" }],
+        }),
         piece(0, "a", "f", "{\"n\""),
         piece(1, "b", "g", "{}"),
         piece(0, "", "", ":1}"),
@@ -168,8 +188,20 @@ async fn a_remote_agents_stream() {
         stand_in(|url| json!({ "agents": { "a": { "remote": { "url": url } } } })).await;
     let valid = Answer::events([
         json!({ "type": "error", "error": { "message": "no" }, "subagent": null }),
-        json!({ "type": "approval.requested", "approvalId": "p", "toolName": "t", "args": {}, "kind": "question", "question": { "text": "?", "options": ["a"] }, "subagentPath": ["s"] }),
-        json!({ "type": "run.done", "finishReason": "awaiting-approval", "usage": { "inputTokens": 1, "modelCalls": 1 } }),
+        json!({
+            "type": "approval.requested",
+            "approvalId": "p",
+            "toolName": "t",
+            "args": {},
+            "kind": "question",
+            "question": { "text": "?", "options": ["a"] },
+            "subagentPath": ["s"],
+        }),
+        json!({
+            "type": "run.done",
+            "finishReason": "awaiting-approval",
+            "usage": { "inputTokens": 1, "modelCalls": 1 },
+        }),
         json!({ "type": "run.done", "finishReason": "stop", "text": "ok", "object": {} }),
     ]);
     let call = RemoteCall {
@@ -213,7 +245,11 @@ async fn a_remote_agents_stream() {
 async fn configuration_scripts_and_front_matter() {
     let folder = tempfile::tempdir().unwrap();
     fs::create_dir(folder.path().join("team")).unwrap();
-    let schema = json!({ "type": "object", "properties": { "n": { "$ref": "#/$defs/n" } }, "$defs": { "n": { "enum": [1] } } });
+    let schema = json!({
+        "type": "object",
+        "properties": { "n": { "$ref": "#/$defs/n" } },
+        "$defs": { "n": { "enum": [1] } },
+    });
     let config = json!({
         "providers": { "s": { "api": "script", "file": "script.yaml" } },
         "prices": { "s/m": { "input": 1, "output": 2 } },
@@ -221,16 +257,32 @@ async fn configuration_scripts_and_front_matter() {
         "extensions": { "ops": { "url": "http://127.0.0.1:1" } },
         "auth": { "api_keys": { "k": { "key_env": "K", "scopes": ["run"] } } },
         "tools": {
-            "t": { "command": ["true"], "input": schema, "needs_approval": "args.n > 1 && 'x' in principal.roles", "timeout": "1m" },
+            "t": {
+                "command": ["true"],
+                "input": schema,
+                "needs_approval": "args.n > 1 && 'x' in principal.roles",
+                "timeout": "1m",
+            },
             "d": { "delegate": { "agent": "b" } },
         },
         "agents": { "a": {
             "model": "s/m", "tools": ["t", "d", "ops/*"], "subagents": ["b"], "output": schema, "limits": { "max_cost_usd": 1 },
-            "handoffs": [{ "agent": "b", "input_filter": "last_user_message" }], "permissions": [{ "tool": "t", "action": "ask" }],
+            "handoffs": [
+                { "agent": "b", "input_filter": "last_user_message" },
+            ], "permissions": [{ "tool": "t", "action": "ask" }],
             "guardrails": [{ "on": "input", "regex": "a+" }],
         } },
     });
-    let script = json!({ "a": [{ "when": "x", "delay": "1s", "text": "{input}", "calls": [{ "tool": "t", "args": { "n": 1 } }] }] });
+    let script = json!({
+        "a": [
+            {
+                "when": "x",
+                "delay": "1s",
+                "text": "{input}",
+                "calls": [{ "tool": "t", "args": { "n": 1 } }],
+            },
+        ],
+    });
     let markdown = "---\nmodel: s/m\ndescription: 'مساعد'\ntools: [t]\n---\nHelp.\n";
     each_case(async |damage| {
         let mut texts = [

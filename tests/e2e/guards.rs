@@ -88,7 +88,11 @@ async fn keys_give_scopes_and_keep_tenants_apart(mut s: Scenario) {
     s.config["auth"]["api_keys"] = json!({
         "app": { "key_env": "APP", "tenant": "north" },
         "reviewer": { "key_env": "REVIEWER", "tenant": "north", "scopes": ["inspect", "approve"] },
-        "stranger": { "key_env": "STRANGER", "tenant": "south", "scopes": ["run", "approve", "admin"] },
+        "stranger": {
+            "key_env": "STRANGER",
+            "tenant": "south",
+            "scopes": ["run", "approve", "admin"],
+        },
     });
     s.set_env("APP", "key-1");
     s.set_env("STRANGER", "key-2");
@@ -206,7 +210,9 @@ fn every_route(owned: &Value) -> Vec<(String, Option<Value>, &'static [&'static 
     let a2a = |method: &str, params: Value| {
         Some(json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params }))
     };
-    let message = json!({ "message": { "messageId": "m", "role": "ROLE_USER", "parts": [{ "text": "go" }] } });
+    let message = json!({
+        "message": { "messageId": "m", "role": "ROLE_USER", "parts": [{ "text": "go" }] },
+    });
     let decision = format!(
         "/agents/lead/chat/hidden/approvals/{}",
         text(&owned["approvalId"])
@@ -311,7 +317,11 @@ async fn ask(s: &mut Scenario, path: &str, body: &Option<Value>) -> reqwest::Res
 async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
     s.tool("gate", json!({ "needs_approval": "always" }));
     s.agent("clerk", json!({}), |_| say("started directly"));
-    let options = json!({ "tools": ["gate"], "subagents": ["clerk"], "memory": { "notes": { "scope": "principal" } } });
+    let options = json!({
+        "tools": ["gate"],
+        "subagents": ["clerk"],
+        "memory": { "notes": { "scope": "principal" } },
+    });
     let wanted = [
         call("remember_notes", json!({ "text": "confidential" })),
         call("gate", json!({ "for": "confidential" })),
@@ -339,7 +349,8 @@ async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
     let run = s
         .run("confidential", json!({ "sessionId": "hidden" }))
         .await;
-    let (run_id, approval_id) = (text(&run["id"]), text(&run["pendingApprovals"][0]["id"]));
+    let run_id = text(&run["id"]);
+    let approval_id = text(&run["pendingApprovals"][0]["id"]);
 
     // Another tenant asks for a registered agent, and another principal of the same tenant for one
     // that is no entry.
@@ -428,17 +439,15 @@ async fn every_hop_can_use_tls(mut s: Scenario) {
     ] {
         std::fs::write(s.folder.path().join(name), pem).unwrap();
     }
-    (s.mesh, s.flags) = (
-        true,
-        vec![
-            "--tls-cert",
-            "own.pem",
-            "--tls-key",
-            "key.pem",
-            "--tls-ca",
-            "own.pem",
-        ],
-    );
+    s.mesh = true;
+    s.flags = vec![
+        "--tls-cert",
+        "own.pem",
+        "--tls-key",
+        "key.pem",
+        "--tls-ca",
+        "own.pem",
+    ];
     let trusted = reqwest::Certificate::from_der(own.cert.der()).unwrap();
     s.client = reqwest::Client::builder()
         .no_proxy()

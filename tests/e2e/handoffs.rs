@@ -147,7 +147,8 @@ async fn options_shape_the_tool_and_its_arguments_outlive_a_filter(mut s: Scenar
 
 async fn a_disabled_handoff_is_neither_offered_nor_accepted(mut s: Scenario) {
     s.agent("vip", json!({}), |_| say("vip here"));
-    let enabled = "metadata.plan == 'pro' && input.contains('help') && principal.name == 'local' && session_id == ''";
+    let enabled = "metadata.plan == 'pro' && input.contains('help') && principal.name == 'local' \
+        && session_id == ''";
     s.agent(
         "lead",
         json!({ "handoffs": [{ "agent": "vip", "enabled": enabled }] }),
@@ -200,8 +201,8 @@ async fn the_leads_steps_budget_and_output_schema_bind_the_target(mut s: Scenari
     );
     assert_contains(&s.last("a").system, "verdict");
     s.crash();
-    (s.config["agents"]["lead"]["limits"], s.session) =
-        (json!({ "max_tokens": 30 }), "s2".to_owned());
+    s.config["agents"]["lead"]["limits"] = json!({ "max_tokens": 30 });
+    s.session = "s2".to_owned();
     assert_eq!(
         s.chat("spin").await.assert_ends("budget-exceeded").done()["agentName"],
         "a"
@@ -306,7 +307,10 @@ async fn only_the_first_transfer_counts_and_the_limit_survives_crashes(mut s: Sc
 
 async fn a_repair_prompt_is_not_taken_for_the_users_last_message(mut s: Scenario) {
     s.agent("a", json!({}), |_| say("{}"));
-    let options = json!({ "handoffs": [{ "agent": "a", "input_filter": "last_user_message" }], "output": { "type": "object" } });
+    let options = json!({
+        "handoffs": [{ "agent": "a", "input_filter": "last_user_message" }],
+        "output": { "type": "object" },
+    });
     s.agent("lead", options, |asked| {
         if asked.users.len() == 1 {
             say("not JSON")

@@ -94,7 +94,8 @@ async fn deep_nesting_is_refused_wherever_json_enters(mut s: Scenario) {
     });
 
     let approval = s.chat("go").await.pending().remove(0);
-    let (id, deep) = (text(&approval["approvalId"]), nested(100_000));
+    let id = text(&approval["approvalId"]);
+    let deep = nested(100_000);
     let schema = format!(r#"{{"model": "lead/m", "output": {}}}"#, nested(1000));
     for (path, body, cause) in [
         (
@@ -208,9 +209,18 @@ async fn a_watcher_that_never_reads_costs_no_memory_and_misses_nothing(mut s: Sc
     };
     s.agent(
         "lead",
-        json!({ "tools": ["dump"], "max_result_chars": 100, "max_steps": 41, "ask_question": true }),
+        json!({
+            "tools": ["dump"],
+            "max_result_chars": 100,
+            "max_steps": 41,
+            "ask_question": true,
+        }),
         move |asked| {
-            if asked.step == 0 { calls([call("ask_question", json!({ "question": "Ready?" }))]) } else { lead(asked) }
+            if asked.step == 0 {
+                calls([call("ask_question", json!({ "question": "Ready?" }))])
+            } else {
+                lead(asked)
+            }
         },
     );
     let run = s.start_run("go").await;

@@ -190,7 +190,9 @@ async fn hooks_and_rules_see_arguments_first_even_across_a_crash(mut s: Scenario
         move |_, request| match is_first.swap(false, Ordering::SeqCst) {
             true => json!("hang"),
             false => {
-                json!({ "argumentsJson": text(&request["call"]["argumentsJson"]).replace("card", "hooked") })
+                json!({
+                    "argumentsJson": text(&request["call"]["argumentsJson"]).replace("card", "hooked"),
+                })
             }
         },
     );
@@ -241,7 +243,11 @@ async fn what_people_say_in_decisions_is_masked(mut s: Scenario) {
         call("gated", json!({})),
         call("gated", json!({})),
     ];
-    let options = json!({ "tools": ["gated", "clipboard"], "ask_question": true, "guardrails": [mask(&["input", "tool"])] });
+    let options = json!({
+        "tools": ["gated", "clipboard"],
+        "ask_question": true,
+        "guardrails": [mask(&["input", "tool"])],
+    });
     s.agent("lead", options, steps([calls(wanted), say("done")]));
     let pending = s.chat("go").await.pending();
     let decisions = [
@@ -361,8 +367,17 @@ async fn what_sub_agents_and_memory_say_is_screened(mut s: Scenario) {
             say("ok"),
         ]),
     );
-    let guardrails = json!([mask(&["input"]), { "on": "input", "max_length": 30 }, { "on": "input", "regex": "^bad 4|^bad \\[" }]);
-    let options = json!({ "subagents": ["helper"], "tools": ["consult"], "memory": memory, "guardrails": guardrails });
+    let guardrails = json!([
+        mask(&["input"]),
+        { "on": "input", "max_length": 30 },
+        { "on": "input", "regex": "^bad 4|^bad \\[" },
+    ]);
+    let options = json!({
+        "subagents": ["helper"],
+        "tools": ["consult"],
+        "memory": memory,
+        "guardrails": guardrails,
+    });
     let first = [
         task_with("helper", "later", json!({ "background": true })),
         task("helper", "now"),
@@ -397,7 +412,10 @@ async fn what_sub_agents_and_memory_say_is_screened(mut s: Scenario) {
 
 async fn model_hooks_hear_of_summaries(mut s: Scenario) {
     let ops = extension(&mut s);
-    let options = json!({ "context_window": 1000, "hooks": { "before_model": "ops/audit", "after_model": "ops/audit" } });
+    let options = json!({
+        "context_window": 1000,
+        "hooks": { "before_model": "ops/audit", "after_model": "ops/audit" },
+    });
     s.agent("lead", options, |_| {
         Answer::events([
             chunk(json!({ "content": "ok" }), Some("stop")),
@@ -427,7 +445,10 @@ async fn model_hooks_hear_of_summaries(mut s: Scenario) {
 
 async fn a_guardrail_that_is_tightened_during_a_pause_stops_the_call(mut s: Scenario) {
     s.tool("pay", json!({ "needs_approval": "always" }));
-    let options = json!({ "tools": ["pay"], "guardrails": [{ "on": "tool", "block_when": "args.amount > 9000" }] });
+    let options = json!({
+        "tools": ["pay"],
+        "guardrails": [{ "on": "tool", "block_when": "args.amount > 9000" }],
+    });
     s.agent(
         "lead",
         options,

@@ -15,14 +15,35 @@ scenarios![
 
 /// A server with two pages of tools, of the stateless revision or an older one.
 fn server(hit: &Hit, stateless: bool) -> Answer {
-    let tool = |name: &str| json!({ "name": name, "inputSchema": { "type": "object" }, "annotations": { "readOnlyHint": true } });
-    let (params, capabilities) = (&hit.body["params"], json!({ "tools": {} }));
+    let tool = |name: &str| {
+        json!({
+            "name": name,
+            "inputSchema": { "type": "object" },
+            "annotations": { "readOnlyHint": true },
+        })
+    };
+    let params = &hit.body["params"];
+    let capabilities = json!({ "tools": {} });
     let mut response = match hit.body["method"].as_str().unwrap_or_default() {
         "server/discover" if stateless => {
-            json!({ "result": { "resultType": "complete", "supportedVersions": ["2026-07-28"], "capabilities": capabilities, "ttlMs": 0, "cacheScope": "private" } })
+            json!({
+                "result": {
+                    "resultType": "complete",
+                    "supportedVersions": ["2026-07-28"],
+                    "capabilities": capabilities,
+                    "ttlMs": 0,
+                    "cacheScope": "private",
+                },
+            })
         }
         "initialize" if !stateless => {
-            json!({ "result": { "protocolVersion": "2025-06-18", "capabilities": capabilities, "serverInfo": { "name": "test", "version": "1" } } })
+            json!({
+                "result": {
+                    "protocolVersion": "2025-06-18",
+                    "capabilities": capabilities,
+                    "serverInfo": { "name": "test", "version": "1" },
+                },
+            })
         }
         "tools/list" if params["cursor"].is_null() => {
             json!({ "result": { "tools": [tool("files.read"), tool("look")], "nextCursor": "" } })
@@ -31,15 +52,28 @@ fn server(hit: &Hit, stateless: bool) -> Answer {
             json!({ "result": { "tools": [tool("files.delete"), tool(&"long".repeat(30))] } })
         }
         "tools/call" if params["name"] == "look" => {
-            json!({ "result": { "content": [{ "type": "text", "text": "no such file" }], "isError": true } })
+            json!({
+                "result": {
+                    "content": [{ "type": "text", "text": "no such file" }],
+                    "isError": true,
+                },
+            })
         }
         "tools/call" => {
-            json!({ "result": { "content": [{ "type": "text", "text": params["name"] }, { "type": "image", "data": "AA==", "mimeType": "image/png" }] } })
+            json!({
+                "result": {
+                    "content": [
+                        { "type": "text", "text": params["name"] },
+                        { "type": "image", "data": "AA==", "mimeType": "image/png" },
+                    ],
+                },
+            })
         }
         _ if hit.body["id"].is_null() => return Answer::refusal(202, ""),
         _ => json!({ "error": { "code": -32601, "message": "no such method" } }),
     };
-    (response["jsonrpc"], response["id"]) = ("2.0".into(), hit.body["id"].clone());
+    response["jsonrpc"] = "2.0".into();
+    response["id"] = hit.body["id"].clone();
     Answer {
         headers: vec![("content-type", "application/json")],
         ..Answer::plain(response)
@@ -55,7 +89,10 @@ async fn a_servers_paged_tools_are_renamed_gated_and_called_over_http(mut s: Sce
     let long = "long".repeat(16);
     let wanted = ["files_read", "disk_look", "files_delete", &long]
         .map(|name| call(name, json!({ "path": "a" })));
-    let options = json!({ "tools": ["look", "disk/*", "disk/look"], "permissions": [{ "tool": "disk/long*", "action": "deny" }] });
+    let options = json!({
+        "tools": ["look", "disk/*", "disk/look"],
+        "permissions": [{ "tool": "disk/long*", "action": "deny" }],
+    });
     s.agent("lead", options, steps([calls(wanted), say("done")]));
     let pending = s.chat("go").await.pending();
     assert_eq!(pluck(&pending, "toolName"), json!(["files_delete"]));
@@ -90,7 +127,10 @@ async fn a_servers_paged_tools_are_renamed_gated_and_called_over_http(mut s: Sce
 
 async fn a_stateless_server_needs_no_handshake(mut s: Scenario) {
     let http = json!({ "url": s.serve("disk", |hit| server(hit, true)) });
-    s.config["mcp_servers"] = json!({ "trusted": { "http": http, "trust_annotations": true }, "other": { "http": http } });
+    s.config["mcp_servers"] = json!({
+        "trusted": { "http": http, "trust_annotations": true },
+        "other": { "http": http },
+    });
     let wanted = calls([
         call("files_read", json!({})),
         call("files_delete", json!({})),

@@ -29,7 +29,12 @@ impl Key {
     }
 
     fn published(&self) -> Value {
-        json!({ "kty": "OKP", "crv": "Ed25519", "kid": self.id, "x": BASE64_URL_SAFE_NO_PAD.encode(self.pair.public_key()) })
+        json!({
+            "kty": "OKP",
+            "crv": "Ed25519",
+            "kid": self.id,
+            "x": BASE64_URL_SAFE_NO_PAD.encode(self.pair.public_key()),
+        })
     }
 
     /// The header for a good token, but for `changes` to its claims. Null takes a claim out.
@@ -168,7 +173,8 @@ async fn a_token_that_is_wrong_in_any_way_is_refused(mut s: Scenario) {
 }
 
 async fn a_new_key_is_fetched(mut s: Scenario) {
-    let (old, new) = (Key::new("k1"), Key::new("k2"));
+    let old = Key::new("k1");
+    let new = Key::new("k2");
     let keys = provider(&mut s, &old);
     s.headers = old.bearer(&s, json!({}));
     s.rpc("RunService/ListRuns", json!({})).await;

@@ -93,7 +93,10 @@ fn sum(page: &str, name: &str, labels: &[&str]) -> f64 {
 
 async fn metrics_need_their_own_token_and_tell_the_load(mut s: Scenario) {
     s.mesh = false;
-    s.config["auth"] = json!({ "metrics_token_env": "SCRAPE", "api_keys": { "app": { "key_env": "APP", "scopes": ["run", "admin"] } } });
+    s.config["auth"] = json!({
+        "metrics_token_env": "SCRAPE",
+        "api_keys": { "app": { "key_env": "APP", "scopes": ["run", "admin"] } },
+    });
     s.set_env("SCRAPE", "scrape-1");
     s.set_env("APP", "key-1");
     s.headers = vec![("authorization", "Bearer key-1".to_owned())];
@@ -284,10 +287,8 @@ async fn retention_spares_a_new_session_with_the_name_of_an_expired_one() {
         last = s.chat("old").await.run_id().to_owned();
     }
     s.crash();
-    let (mut holder, mut observer) = (
-        s.postgres.as_ref().unwrap().connect().await,
-        s.postgres.as_ref().unwrap().connect().await,
-    );
+    let mut holder = s.postgres.as_ref().unwrap().connect().await;
+    let mut observer = s.postgres.as_ref().unwrap().connect().await;
     sqlx::raw_sql("BEGIN; SELECT 1 FROM runs WHERE session_id = 'locked' FOR UPDATE")
         .execute(&mut holder)
         .await
@@ -296,7 +297,8 @@ async fn retention_spares_a_new_session_with_the_name_of_an_expired_one() {
 
     s.flags = vec!["--retain", "1s"];
     s.start().await;
-    let blocked = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'";
+    let blocked = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND \
+        wait_event_type = 'Lock'";
     until("the pass to reach the lock", async || {
         sqlx::query(blocked)
             .fetch_optional(&mut observer)

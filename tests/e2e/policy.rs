@@ -225,7 +225,10 @@ async fn input_is_rewritten_or_blocked_before_any_model_sees_it(mut s: Scenario)
 }
 
 async fn output_is_not_streamed_until_it_has_passed(mut s: Scenario) {
-    let guardrails = json!([{ "on": "output", "regex": "hunter2", "replace": "*******" }, { "on": "output", "regex": "forbidden" }]);
+    let guardrails = json!([
+        { "on": "output", "regex": "hunter2", "replace": "*******" },
+        { "on": "output", "regex": "forbidden" },
+    ]);
     s.agent(
         "lead",
         json!({ "guardrails": guardrails }),
@@ -290,7 +293,10 @@ async fn a_pattern_sees_numbers_and_keys_and_rules_see_what_it_leaves(mut s: Sce
     let options = json!({
         "tools": ["send"],
         "permissions": [{ "tool": "send", "when": "args.to == 'prod'", "action": "deny" }],
-        "guardrails": [{ "on": "tool", "regex": "\\d{16}", "replace": "[card]" }, { "on": "tool", "max_length": 4, "truncate": true }],
+        "guardrails": [
+            { "on": "tool", "regex": "\\d{16}", "replace": "[card]" },
+            { "on": "tool", "max_length": 4, "truncate": true },
+        ],
     });
     let cards = json!({ "to": "dev", "card": 4_111_111_111_111_111_u64, "4111111111111111": 7 });
     s.agent(
@@ -313,7 +319,10 @@ async fn a_pattern_sees_numbers_and_keys_and_rules_see_what_it_leaves(mut s: Sce
 }
 
 async fn escapes_in_structured_output_hide_nothing(mut s: Scenario) {
-    let options = json!({ "output": { "type": "object" }, "guardrails": [{ "on": "output", "regex": "SECRET", "replace": "?" }] });
+    let options = json!({
+        "output": { "type": "object" },
+        "guardrails": [{ "on": "output", "regex": "SECRET", "replace": "?" }],
+    });
     s.agent("lead", options, |_| say(r#"{"a": "\u0053ECRET"}"#));
     assert_eq!(s.chat("go").await.done()["object"], json!({ "a": "?" }));
 }
@@ -324,7 +333,10 @@ async fn a_remotes_answer_is_screened_like_any_other(mut s: Scenario) {
         Answer::events([json!({ "type": "run.done", "finishReason": "stop", "text": said })])
     });
     s.config["agents"]["far"] = json!({ "description": "Far", "remote": { "url": url } });
-    let guardrails = json!([{ "on": "output", "regex": "SECRET", "replace": "?" }, { "on": "output", "regex": "FORBIDDEN" }]);
+    let guardrails = json!([
+        { "on": "output", "regex": "SECRET", "replace": "?" },
+        { "on": "output", "regex": "FORBIDDEN" },
+    ]);
     let lead = steps([
         calls([task("far", "a secret"), task("far", "forbidden")]),
         say("done"),
@@ -384,7 +396,8 @@ async fn a_condition_that_takes_too_long_asks_and_says_why(mut s: Scenario) {
     let logs: String = s.servers.iter().map(Server::log).collect();
     assert_contains(
         &logs,
-        "tools.refund.needs_approval cannot be evaluated, so it takes the safe side: it ran out of time",
+        "tools.refund.needs_approval cannot be evaluated, so it takes the safe side: it ran out \
+         of time",
     );
     assert_contains(
         &logs,

@@ -65,10 +65,8 @@ async fn a_silent_stream_times_out_and_a_fallback_takes_over(mut s: Scenario) {
             ..Gate::default().then(say("never ends"))
         }
     });
-    (
-        s.config["providers"]["lead"]["idle_timeout"],
-        s.config["providers"]["lead"]["max_retries"],
-    ) = ("200ms".into(), 1.into());
+    s.config["providers"]["lead"]["idle_timeout"] = "200ms".into();
+    s.config["providers"]["lead"]["max_retries"] = 1.into();
     let reply = s.chat("go").await;
     assert_eq!(
         pluck(
@@ -84,7 +82,11 @@ async fn a_providers_ids_and_attachments_go_back_to_it_alone(mut s: Scenario) {
     s.tool("look", json!({}));
     s.agent("other", json!({}), |_| say("done"));
     let signed = |id: &str, name: &str| {
-        let call = json!({ "id": id, "function": { "name": name, "arguments": "" }, "extra_content": { "signature": "sig" } });
+        let call = json!({
+            "id": id,
+            "function": { "name": name, "arguments": "" },
+            "extra_content": { "signature": "sig" },
+        });
         Answer::events([chunk(
             json!({ "reasoning_content": "hmm", "tool_calls": [call] }),
             Some("stop"),
@@ -97,7 +99,12 @@ async fn a_providers_ids_and_attachments_go_back_to_it_alone(mut s: Scenario) {
     ]);
     s.agent(
         "lead",
-        json!({ "tools": ["look"], "handoffs": ["other"], "temperature": 0.5, "max_output_tokens": 99 }),
+        json!({
+            "tools": ["look"],
+            "handoffs": ["other"],
+            "temperature": 0.5,
+            "max_output_tokens": 99,
+        }),
         lead,
     );
     assert_eq!(
@@ -112,7 +119,14 @@ async fn a_providers_ids_and_attachments_go_back_to_it_alone(mut s: Scenario) {
     let own = s.last("lead");
     let first = json!({
         "role": "assistant", "content": null, "reasoning_content": "hmm",
-        "tool_calls": [{ "type": "function", "id": "call_0", "function": { "name": "look", "arguments": "{}" }, "extra_content": { "signature": "sig" } }],
+        "tool_calls": [
+            {
+                "type": "function",
+                "id": "call_0",
+                "function": { "name": "look", "arguments": "{}" },
+                "extra_content": { "signature": "sig" },
+            },
+        ],
     });
     assert_eq!(
         (
@@ -156,7 +170,9 @@ async fn a_provider_can_cap_its_calls_in_flight(mut s: Scenario) {
 }
 
 async fn a_body_that_is_not_streamed_works_too(mut s: Scenario) {
-    let body = json!({ "choices": [{ "message": { "content": "all at once" }, "finish_reason": "stop" }] });
+    let body = json!({
+        "choices": [{ "message": { "content": "all at once" }, "finish_reason": "stop" }],
+    });
     s.agent("lead", json!({}), move |_| Answer {
         headers: vec![("content-type", "application/json")],
         ..Answer::plain(&body)
@@ -200,9 +216,7 @@ async fn comments_alone_do_not_keep_a_call_alive(mut s: Scenario) {
         pace: std::time::Duration::from_millis(20),
         ..Answer::plain(": working\n\n")
     });
-    (
-        s.config["providers"]["lead"]["idle_timeout"],
-        s.config["providers"]["lead"]["max_retries"],
-    ) = ("200ms".into(), 0.into());
+    s.config["providers"]["lead"]["idle_timeout"] = "200ms".into();
+    s.config["providers"]["lead"]["max_retries"] = 0.into();
     assert_contains(s.chat("go").await.assert_ends("error").done(), "silent");
 }

@@ -17,7 +17,12 @@ scenarios![
 const TOKEN: &str = "tok-5c1e9b0d44";
 
 fn done(reason: &str, text: &str) -> Value {
-    json!({ "type": "run.done", "finishReason": reason, "text": text, "usage": { "inputTokens": 7, "outputTokens": 3, "modelCalls": 2 } })
+    json!({
+        "type": "run.done",
+        "finishReason": reason,
+        "text": text,
+        "usage": { "inputTokens": 7, "outputTokens": 3, "modelCalls": 2 },
+    })
 }
 
 fn far(s: &mut Scenario, url: String, lead: impl Fn(&Asked) -> Answer + Send + Sync + 'static) {
@@ -87,9 +92,17 @@ async fn one_retinue_is_anothers_sub_agent_with_its_approvals_and_questions(mut 
 
 async fn resuming_reuses_the_session_and_an_object_is_the_result(mut s: Scenario) {
     let url = s.serve("far", |hit| {
-        let end = json!({ "type": "run.done", "finishReason": "length", "text": "ignored", "object": { "re": hit.body["input"] } });
+        let end = json!({
+            "type": "run.done",
+            "finishReason": "length",
+            "text": "ignored",
+            "object": { "re": hit.body["input"] },
+        });
         let split = end.to_string().replacen(',', ",\r\ndata: ", 1);
-        Answer::plain(format!(": hello\r\n\r\nevent: novel\r\ndata: ?\r\n\r\ndata: {{\"type\":\"new.kind\"}}\r\n\r\ndata: {split}\r\n\r\n"))
+        Answer::plain(format!(
+            ": hello\r\n\r\nevent: novel\r\ndata: ?\r\n\r\ndata: \
+            {{\"type\":\"new.kind\"}}\r\n\r\ndata: {split}\r\n\r\n"
+        ))
     });
     let again = |mode: &str| {
         calls([task_with(
@@ -114,7 +127,8 @@ async fn resuming_reuses_the_session_and_an_object_is_the_result(mut s: Scenario
         Value::Null
     );
 
-    let (hits, asked) = (s.hits("far"), s.asked("lead"));
+    let hits = s.hits("far");
+    let asked = s.asked("lead");
     let session = text(&hits[0].body["sessionId"]);
     assert_eq!(
         hits.iter()
@@ -133,7 +147,8 @@ async fn resuming_reuses_the_session_and_an_object_is_the_result(mut s: Scenario
     assert_eq!(
         asked[2].results,
         [format!(
-            "{{\"re\":\"two\"}}\n\n[remote sub-agent 'far': session '{session}', finish reason 'length', taskId 'task_1']"
+            "{{\"re\":\"two\"}}\n\n[remote sub-agent 'far': session '{session}', finish reason \
+             'length', taskId 'task_1']"
         )]
     );
     assert_contains(&asked[3].result(0)["error"], "cannot be forked");
@@ -213,7 +228,12 @@ async fn cancelling_a_background_task_aborts_its_request(mut s: Scenario) {
 }
 
 async fn a_failure_while_deciding_is_the_tasks_error(mut s: Scenario) {
-    let asks = json!({ "type": "approval.requested", "approvalId": "a/b?c", "toolName": "deploy", "args": {} });
+    let asks = json!({
+        "type": "approval.requested",
+        "approvalId": "a/b?c",
+        "toolName": "deploy",
+        "args": {},
+    });
     let url = s.serve("far", move |hit| match hit.path.as_str() {
         "/chat" => Answer::events([asks.clone(), done("awaiting-approval", "")]),
         _ => Answer::refusal(404, "not pending"),

@@ -95,7 +95,8 @@ async fn a_reviewer_reads_the_run_behind_an_approval_and_no_more(mut s: Scenario
         .run("earlier", json!({ "sessionId": "s1" }))
         .await;
     let run = s.run("pay", json!({ "sessionId": "s1" })).await;
-    let (id, approval) = (text(&run["id"]), &run["pendingApprovals"][0]);
+    let id = text(&run["id"]);
+    let approval = &run["pendingApprovals"][0];
     s.call_as("reviewer")
         .try_rpc("RunService/GetRun", json!({ "runId": id }))
         .await

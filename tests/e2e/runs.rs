@@ -217,7 +217,10 @@ async fn usage_and_cost_cover_the_tree(mut s: Scenario) {
         json!({ "subagents": ["a"] }),
         steps([calls([task("a", "1"), task("a", "2")]), say("done")]),
     );
-    s.config["prices"] = json!({ "a/m": { "input": 1000, "cached_input": 500, "output": 3000 }, "lead/m": { "input": 0, "output": 50000 } });
+    s.config["prices"] = json!({
+        "a/m": { "input": 1000, "cached_input": 500, "output": 3000 },
+        "lead/m": { "input": 0, "output": 50000 },
+    });
     let usage = s.chat("go").await.done()["usage"].clone();
     assert_eq!(
         (
@@ -470,11 +473,10 @@ async fn results_are_capped_for_the_model_and_whole_in_events(mut s: Scenario) {
         "{:?}",
         sizes(&asked[1])
     );
-    assert!(
-        asked[1].results[1].ends_with(
-            "of its 150000 characters.]\n\n[sub-agent 'a': 1 step(s), finish reason 'stop', taskId 'task_1']"
-        )
-    );
+    assert!(asked[1].results[1].ends_with(
+        "of its 150000 characters.]\n\n[sub-agent 'a': 1 step(s), finish reason 'stop', \
+             taskId 'task_1']"
+    ));
     assert!((399_000..=400_000).contains(&sizes(&asked[2]).iter().sum::<usize>()));
     assert!(
         reply
@@ -485,7 +487,11 @@ async fn results_are_capped_for_the_model_and_whole_in_events(mut s: Scenario) {
 }
 
 async fn an_invalid_answer_gets_one_repair_step(mut s: Scenario) {
-    let output = json!({ "type": "object", "properties": { "n": { "type": "integer" } }, "required": ["n"] });
+    let output = json!({
+        "type": "object",
+        "properties": { "n": { "type": "integer" } },
+        "required": ["n"],
+    });
     s.agent("lead", json!({ "output": output }), |asked| {
         match asked.users.as_slice() {
             [first, _] if first == "fixable" => {

@@ -10,7 +10,12 @@ scenarios![
 ];
 
 async fn start(s: &mut Scenario, input: &str, policy: &str) -> Value {
-    let start = json!({ "agent": "lead", "input": input, "sessionId": "s1", "ifBusy": format!("BUSY_POLICY_{policy}") });
+    let start = json!({
+        "agent": "lead",
+        "input": input,
+        "sessionId": "s1",
+        "ifBusy": format!("BUSY_POLICY_{policy}"),
+    });
     s.rpc("RunService/StartRun", start).await["run"].take()
 }
 

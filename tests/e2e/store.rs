@@ -411,11 +411,10 @@ async fn replicas_that_start_together_migrate_once() {
 #[ignore = "needs PostgreSQL"]
 async fn replicas_that_write_one_run_at_once_lose_nothing() {
     let s = Scenario::on_postgres().await;
-    let (first, second) = (open(&s).await, open(&s).await);
-    let (mut here, mut there) = (
-        Process::attach(&first, 1, LONG_LEASE).await,
-        Process::attach(&second, 1, LONG_LEASE).await,
-    );
+    let first = open(&s).await;
+    let second = open(&s).await;
+    let mut here = Process::attach(&first, 1, LONG_LEASE).await;
+    let mut there = Process::attach(&second, 1, LONG_LEASE).await;
     let run = here.start(&[]).await;
     let lead = here.assignment().await;
     here.commit(&lead, 1, spawning(1)).await;
@@ -499,7 +498,8 @@ async fn one_process_on_postgres_outlives_its_connections() {
     s.agent("lead", json!({}), steps([gate.then(say("done"))]));
     let mut response = s.open_chat("go").await;
     Reply::read_until(&mut response, "step.start").await;
-    let cut = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()";
+    let cut = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = \
+        current_database() AND pid <> pg_backend_pid()";
     s.postgres
         .as_ref()
         .unwrap()

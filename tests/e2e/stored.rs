@@ -24,7 +24,9 @@ const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixture
 fn team(s: &mut Scenario, gate: &Gate) {
     s.config["tools"] = json!({
         "pay": { "command": ["cat"], "needs_approval": "always" },
-        "send": { "command": ["sh", "-c", "touch sent; while [ -e retinue.yaml ]; do sleep 0.1; done"] },
+        "send": {
+            "command": ["sh", "-c", "touch sent; while [ -e retinue.yaml ]; do sleep 0.1; done"],
+        },
     });
     let gate = gate.clone();
     s.agent(
@@ -43,7 +45,11 @@ fn team(s: &mut Scenario, gate: &Gate) {
     s.agent("desk", json!({}), |asked| {
         say(format!("desk after {}", asked.users.join("+")))
     });
-    let options = json!({ "subagents": ["helper"], "handoffs": ["desk"], "memory": { "notes": { "scope": "tenant" } } });
+    let options = json!({
+        "subagents": ["helper"],
+        "handoffs": ["desk"],
+        "memory": { "notes": { "scope": "tenant" } },
+    });
     s.agent("lead", options, |asked| match (asked.input(), asked.step) {
         ("transfer", _) => calls([call("transfer_to_desk", json!({}))]),
         ("note", 0) => calls([
@@ -87,7 +93,13 @@ async fn leave_work(s: &mut Scenario) {
         s.folder.path().join("sent").exists().then_some(())
     })
     .await;
-    let queued = json!({ "agent": "lead", "input": "transfer", "sessionId": "busy", "requestId": "queued", "ifBusy": "BUSY_POLICY_QUEUE" });
+    let queued = json!({
+        "agent": "lead",
+        "input": "transfer",
+        "sessionId": "busy",
+        "requestId": "queued",
+        "ifBusy": "BUSY_POLICY_QUEUE",
+    });
     s.rpc("RunService/StartRun", queued).await;
     s.crash();
     fs::remove_file(s.folder.path().join("sent")).unwrap();

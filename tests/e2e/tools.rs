@@ -77,7 +77,9 @@ async fn a_command_gets_json_on_stdin_and_only_the_named_environment(mut s: Scen
     s.set_env("UNNAMED", "secret");
     s.config["tools"] = json!({
         "echo": { "command": ["cat"] },
-        "environment": { "command": { "run": ["env"], "env": ["NAMED", "RETINUE_IDEMPOTENCY_KEY"] } },
+        "environment": {
+            "command": { "run": ["env"], "env": ["NAMED", "RETINUE_IDEMPOTENCY_KEY"] },
+        },
         "fails": { "command": ["sh", "-c", "echo broken >&2; exit 3"] },
         "missing": { "command": ["./no-such-program"] },
     });
@@ -194,7 +196,8 @@ async fn a_sandbox_has_no_network_and_sees_only_what_is_named() {
 }
 
 async fn a_daemon_that_keeps_the_pipes_does_not_cost_the_output(mut s: Scenario) {
-    let script = "setsid sh -c ': > up; while [ -e up ]; do sleep 0.1; done' & until [ -e up ]; do sleep 0.1; done; echo started";
+    let script = "setsid sh -c ': > up; while [ -e up ]; do sleep 0.1; done' & until [ -e up ]; \
+        do sleep 0.1; done; echo started";
     s.config["tools"]["start"] = json!({ "command": ["sh", "-c", script] });
     assert_eq!(call_each(&mut s, json!({})).await.results, ["started\n"]);
 }
@@ -202,7 +205,11 @@ async fn a_daemon_that_keeps_the_pipes_does_not_cost_the_output(mut s: Scenario)
 async fn a_commands_secrets_are_redacted_from_all_that_it_says(mut s: Scenario) {
     s.set_env("DB_URL", "postgres://app:hunter2@db/app");
     s.set_env("REGION", "europe-west");
-    let command = |script: &str| json!({ "command": { "run": ["sh", "-c", script], "env": ["DB_URL"], "plain_env": ["REGION"] } });
+    let command = |script: &str| {
+        json!({
+            "command": { "run": ["sh", "-c", script], "env": ["DB_URL"], "plain_env": ["REGION"] },
+        })
+    };
     s.config["tools"] = json!({
         "works": command("printf '%s %s' $DB_URL $REGION"),
         "fails": command("echo password hunter2 refused >&2; exit 1"),

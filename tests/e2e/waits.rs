@@ -17,7 +17,8 @@ scenarios![
 /// once the gate opens.
 fn team(s: &mut Scenario) -> Gate {
     s.flags.push("--max-commands=1");
-    let hold = "if mkdir held; then while [ ! -e go ] && [ -e retinue.yaml ]; do sleep 0.05; done; touch freed; fi";
+    let hold = "if mkdir held; then while [ ! -e go ] && [ -e retinue.yaml ]; do sleep 0.05; \
+        done; touch freed; fi";
     s.config["tools"] = json!({
         "hold": { "command": ["sh", "-c", hold], "read_only": true },
         "pay": { "command": ["sh", "-c", "echo paid >> payments"] },

@@ -7,8 +7,6 @@
 //! Calls go one way. The machine calls a turn, a turn calls features, and a feature calls those
 //! below it and the context, through which it reads the log and writes to the outbox.
 
-#![warn(missing_docs)]
-
 mod approvals;
 mod arguments;
 mod builtins;

@@ -91,7 +91,11 @@ impl Tasks {
         let call_id = task.call_id().clone();
         if task.spawned.background {
             let status = ready!(self.status(cx, &task.clone()));
-            let receipt = json!({ "taskId": status["taskId"], "status": status["status"], "agent": status["agent"] });
+            let receipt = json!({
+                "taskId": status["taskId"],
+                "status": status["status"],
+                "agent": status["agent"],
+            });
             return done(CallResult::success(
                 &call_id,
                 tool_name,

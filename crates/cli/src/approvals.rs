@@ -3,7 +3,7 @@
 use std::{io, process::ExitCode};
 
 use retinue_mesh::{Api, call};
-use retinue_model::ApprovalId;
+use retinue_model::{ApprovalId, wire};
 use retinue_proto::{
     Code, Failure,
     api::{Approval, DecideApprovalRequest, ListApprovalsRequest, WatchApprovalsRequest},
@@ -102,7 +102,8 @@ async fn decide(
         note,
     }: Decide,
 ) -> Result<Approval, Failure> {
-    let (approved, note) = (Some(!reject), note.unwrap_or_default());
+    let approved = Some(!reject);
+    let note = note.unwrap_or_default();
     let request = DecideApprovalRequest {
         pending_in_session: String::new(),
         approval_id: id,
@@ -112,15 +113,14 @@ async fn decide(
         answer,
         result: None,
     };
-    Ok(call(api.approvals().decide_approval(request))
-        .await?
-        .approval
-        .unwrap_or_default())
+    let decided = call(api.approvals().decide_approval(request)).await?;
+    Ok(wire::required(decided.approval, "the approval")?)
 }
 
 /// After a server's restart it watches again, which prints what is pending once more.
 async fn watch(api: &Api, json: bool) -> anyhow::Result<ExitCode> {
-    let (mut signals, request) = (Signals::listen()?, WatchApprovalsRequest {});
+    let mut signals = Signals::listen()?;
+    let request = WatchApprovalsRequest {};
     let mut changes = call(api.approvals().watch_approvals(request)).await?;
     let print = async {
         loop {
@@ -169,10 +169,8 @@ fn show(approval: &Approval, json: bool) -> io::Result<()> {
     if json {
         return terminal::print_json(approval);
     }
-    let (question, decision) = (
-        approval.question.clone().unwrap_or_default(),
-        approval.decision.clone().unwrap_or_default(),
-    );
+    let question = approval.question.clone().unwrap_or_default();
+    let decision = approval.decision.clone().unwrap_or_default();
     listing::fields([
         ("Approval", approval.id.clone()),
         ("Run", approval.run_id.clone()),

@@ -71,7 +71,8 @@ fn uses_server(matches: &ArgMatches) -> Result<bool, &'static str> {
         [Some(CommandLine), ..] => Ok(true),
         [_, Some(CommandLine), _] | [_, _, Some(CommandLine)] => Ok(false),
         [_, Some(EnvVariable), _] | [_, _, Some(EnvVariable)] => Err(
-            "RETINUE_SERVER is set beside RETINUE_DATABASE or RETINUE_CONFIG; choose with --server, --database or -c",
+            "RETINUE_SERVER is set beside RETINUE_DATABASE or RETINUE_CONFIG; choose with \
+             --server, --database or -c",
         ),
         _ => Ok(true),
     }
@@ -190,23 +191,62 @@ pub struct Engine {
     )]
     pub database: Option<String>,
     /// How soon the work of a process that died is taken over
-    #[arg(long, global = true, env = "RETINUE_LEASE", default_value = "10s", value_name = "DURATION", value_parser = lease)]
+    #[arg(
+        long,
+        global = true,
+        env = "RETINUE_LEASE",
+        default_value = "10s",
+        value_name = "DURATION",
+        value_parser = lease
+    )]
     pub lease: Duration,
     /// How many tasks a worker, and how many leads an orchestrator, works on at once
-    #[arg(long, global = true, env = "RETINUE_SLOTS", default_value_t = 5000, value_parser = value_parser!(u32).range(1..=30_000))]
+    #[arg(
+        long,
+        global = true,
+        env = "RETINUE_SLOTS",
+        default_value_t = 5000,
+        value_parser = value_parser!(u32).range(1..=30_000)
+    )]
     pub slots: u32,
     /// How many `command` tools one process runs at once; the others wait
-    #[arg(long, global = true, env = "RETINUE_MAX_COMMANDS", default_value_t = 256, value_name = "COUNT", value_parser = value_parser!(u32).range(1..=30_000))]
+    #[arg(
+        long,
+        global = true,
+        env = "RETINUE_MAX_COMMANDS",
+        default_value_t = 256,
+        value_name = "COUNT",
+        value_parser = value_parser!(u32).range(1..=30_000)
+    )]
     pub max_commands: u32,
     /// How many of a tenant's runs may be queued or running before more are refused
-    #[arg(long, global = true, env = "RETINUE_MAX_ACTIVE_RUNS", default_value_t = 20_000, value_name = "COUNT", value_parser = value_parser!(u32).range(1..))]
+    #[arg(
+        long,
+        global = true,
+        env = "RETINUE_MAX_ACTIVE_RUNS",
+        default_value_t = 20_000,
+        value_name = "COUNT",
+        value_parser = value_parser!(u32).range(1..)
+    )]
     pub max_active_runs: u32,
     /// Delete runs, and whole sessions, this long after they ended [default: keep them]
-    #[arg(long, global = true, env = "RETINUE_RETAIN", value_name = "DURATION", value_parser = retention)]
+    #[arg(
+        long,
+        global = true,
+        env = "RETINUE_RETAIN",
+        value_name = "DURATION",
+        value_parser = retention
+    )]
     pub retain: Option<Duration>,
     /// Delete the records that deleted runs leave of their approvals, at this age [default: keep
     /// them]
-    #[arg(long, global = true, env = "RETINUE_RETAIN_DECISIONS", value_name = "DURATION", value_parser = retention)]
+    #[arg(
+        long,
+        global = true,
+        env = "RETINUE_RETAIN_DECISIONS",
+        value_name = "DURATION",
+        value_parser = retention
+    )]
     pub retain_decisions: Option<Duration>,
 }
 
@@ -287,7 +327,12 @@ pub struct Serve {
     #[command(flatten)]
     pub authority: Authority,
     /// How log lines on stderr are written
-    #[arg(long, env = "RETINUE_LOG_FORMAT", default_value = "text", value_parser = ["text", "json"])]
+    #[arg(
+        long,
+        env = "RETINUE_LOG_FORMAT",
+        default_value = "text",
+        value_parser = ["text", "json"]
+    )]
     pub log_format: String,
     /// The least important lines to log: error, warn, info or debug
     #[arg(
@@ -298,13 +343,31 @@ pub struct Serve {
     )]
     pub log_level: tracing::Level,
     /// With --role: the store service. May be repeated, and may resolve to many addresses
-    #[arg(long, env = "RETINUE_STORE", value_name = "URL", value_delimiter = ',', value_parser = server)]
+    #[arg(
+        long,
+        env = "RETINUE_STORE",
+        value_name = "URL",
+        value_delimiter = ',',
+        value_parser = server
+    )]
     pub store: Vec<Url>,
     /// With --role gateway: the orchestrator service, likewise
-    #[arg(long, env = "RETINUE_ORCHESTRATOR", value_name = "URL", value_delimiter = ',', value_parser = server)]
+    #[arg(
+        long,
+        env = "RETINUE_ORCHESTRATOR",
+        value_name = "URL",
+        value_delimiter = ',',
+        value_parser = server
+    )]
     pub orchestrator: Vec<Url>,
     /// With --role gateway: the approvals service, likewise
-    #[arg(long, env = "RETINUE_APPROVALS", value_name = "URL", value_delimiter = ',', value_parser = server)]
+    #[arg(
+        long,
+        env = "RETINUE_APPROVALS",
+        value_name = "URL",
+        value_delimiter = ',',
+        value_parser = server
+    )]
     pub approvals: Vec<Url>,
 }
 

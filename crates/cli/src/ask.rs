@@ -23,13 +23,11 @@ pub enum Keyboard {
 impl Keyboard {
     /// `None` once there is nothing more to read.
     pub async fn decision(self, approval: &Approval) -> Option<DecideApprovalRequest> {
-        let (what, decision) = (
-            approval.describe(),
-            DecideApprovalRequest {
-                approval_id: approval.id.clone(),
-                ..Default::default()
-            },
-        );
+        let what = approval.describe();
+        let decision = DecideApprovalRequest {
+            approval_id: approval.id.clone(),
+            ..Default::default()
+        };
         if approval.kind().needs_answer() {
             let label = if approval.kind() == ApprovalKind::Question {
                 "Answer"

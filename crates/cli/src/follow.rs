@@ -220,11 +220,16 @@ pub fn explain(run: &Run, target: &Target) -> ExitCode {
             let commands = run.pending_approvals.iter().map(|approval| {
                 if approval.excludes_requester {
                     return format!(
-                        "\n  # somebody other than `{}` must decide {}, with their own key and --server",
+                        "\n  # somebody other than `{}` must decide {}, with their own key and \
+                         --server",
                         approval.requested_by, approval.id
                     );
                 }
-                let verdict = if approval.kind().needs_answer() { "--answer TEXT" } else { "--approve" };
+                let verdict = if approval.kind().needs_answer() {
+                    "--answer TEXT"
+                } else {
+                    "--approve"
+                };
                 format!(
                     "\n  retinue approvals decide {} {verdict}{}  # {}",
                     approval.id,

@@ -54,7 +54,13 @@ pub fn check(source: &Source, json: bool) -> anyhow::Result<ExitCode> {
     let config = match source.load() {
         Err(problems) if json => {
             let problems = problems.0.iter().map(|problem| {
-                json!({ "code": "CONFIG_INVALID", "file": problem.file, "line": problem.line, "cause": problem.cause, "fix": problem.fix })
+                json!({
+                    "code": "CONFIG_INVALID",
+                    "file": problem.file,
+                    "line": problem.line,
+                    "cause": problem.cause,
+                    "fix": problem.fix,
+                })
             });
             terminal::print_value(
                 &json!({ "valid": false, "problems": problems.collect::<Vec<_>>() }),

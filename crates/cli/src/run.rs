@@ -39,7 +39,8 @@ pub async fn run(args: args::Run, json: bool) -> anyhow::Result<ExitCode> {
         .iter()
         .map(|path| read_image(path))
         .collect::<Result<_, _>>()?;
-    let (agent, session_id) = (args.agent.clone(), args.session.unwrap_or_default());
+    let agent = args.agent.clone();
+    let session_id = args.session.unwrap_or_default();
     let if_busy = match args.if_busy {
         None => BusyPolicy::Unspecified,
         // Nothing else can be using the file, and this command finishes no run but its own, so it
@@ -89,7 +90,8 @@ fn advise_on_busy_file(error: anyhow::Error, target: &args::Target) -> anyhow::E
                 .split_once(';')
                 .map_or(message.as_str(), |(cause, _)| cause);
             code.because(format!(
-                "{cause}; go on with it by `retinue runs watch`, or cancel it with --if-busy interrupt"
+                "{cause}; go on with it by `retinue runs watch`, or cancel it with --if-busy \
+                 interrupt"
             ))
             .into()
         }
@@ -127,36 +129,57 @@ fn read_image(path: &Path) -> anyhow::Result<Image> {
 
 pub async fn chat(args: args::Chat, json: bool) -> anyhow::Result<ExitCode> {
     let session_id = args.session.unwrap_or_else(|| ids::new_session("chat"));
-    with_api(&args.target, Need::Starting(Some(&args.agent)), async |api| {
-        call(api.agents().get_agent(GetAgentRequest { name: args.agent.clone() })).await?;
-        let (mut unfinished, mut status) = (unfinished_run(&api, &session_id).await?, ExitCode::SUCCESS);
-        note(&format!("Ctrl-C stops an answer, and Ctrl-D ends the chat. To come back to it: --session {session_id}"));
-        loop {
-            let follower = || Follower::new(&api, Stance::Owner(Keyboard::Stdin));
-            let run = if let Some(run_id) = unfinished.take() {
-                follower()?.join(run_id).await?
-            } else {
-                let mut signals = Signals::listen()?;
-                let input = tokio::select! {
-                                    line = Keyboard::Stdin.line(">") => line,
-                                    () = signals.next() => {
-                note("");
-                return Ok(follow::INTERRUPTED.into());
+    with_api(
+        &args.target,
+        Need::Starting(Some(&args.agent)),
+        async |api| {
+            call(api.agents().get_agent(GetAgentRequest {
+                name: args.agent.clone(),
+            }))
+            .await?;
+            let mut unfinished = unfinished_run(&api, &session_id).await?;
+            let mut status = ExitCode::SUCCESS;
+            note(&format!(
+                "Ctrl-C stops an answer, and Ctrl-D ends the chat. To come back to it: \
+            --session {session_id}"
+            ));
+            loop {
+                let follower = || Follower::new(&api, Stance::Owner(Keyboard::Stdin));
+                let run = if let Some(run_id) = unfinished.take() {
+                    follower()?.join(run_id).await?
+                } else {
+                    let mut signals = Signals::listen()?;
+                    let input = tokio::select! {
+                                        line = Keyboard::Stdin.line(">") => line,
+                                        () = signals.next() => {
+                    note("");
+                    return Ok(follow::INTERRUPTED.into());
+                    }
+                                    };
+                    let Some(input) = input else {
+                        return Ok(status);
+                    };
+                    if input.is_empty() {
+                        continue;
+                    }
+                    let agent = args.agent.clone();
+                    let session_id = session_id.clone();
+                    follower()?
+                        .start(StreamRunRequest {
+                            agent,
+                            input,
+                            session_id,
+                            ..StreamRunRequest::default()
+                        })
+                        .await?
+                };
+                status = follow::report(&run, &args.target, json)?;
+                if run.state() == RunState::Paused {
+                    return Ok(status);
                 }
-                                };
-                let Some(input) = input else { return Ok(status) };
-                if input.is_empty() {
-                    continue;
-                }
-                let (agent, session_id) = (args.agent.clone(), session_id.clone());
-                follower()?.start(StreamRunRequest { agent, input, session_id, ..StreamRunRequest::default() }).await?
-            };
-            status = follow::report(&run, &args.target, json)?;
-            if run.state() == RunState::Paused {
-                return Ok(status);
             }
-        }
-    })
+        },
+    )
     .await
 }
 

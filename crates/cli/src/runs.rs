@@ -2,9 +2,9 @@
 
 use std::{io, process::ExitCode};
 
-use retinue_mesh::{Api, call};
+use retinue_mesh::Api;
 use retinue_proto::LOCAL_PRINCIPAL;
-use retinue_proto::api::{CancelRunRequest, ListRunsRequest, Run, RunState, Usage};
+use retinue_proto::api::{ListRunsRequest, Run, RunState, Usage};
 
 use crate::{
     args::Target,
@@ -73,23 +73,15 @@ pub async fn run(
                 )?;
             }
             RunsAction::Show { id } => show(&api.run(&id).await?, json)?,
-            RunsAction::Cancel { id } => show(
-                &call(api.runs().cancel_run(CancelRunRequest { run_id: id }))
-                    .await?
-                    .run
-                    .unwrap_or_default(),
-                json,
-            )?,
+            RunsAction::Cancel { id } => show(&api.cancel(&id).await?, json)?,
             RunsAction::Watch { id } => {
                 ensure_watchable(&api, &target, &id).await?;
                 let run = Follower::new(&api, Stance::Onlooker { json })?
                     .join(id)
                     .await?;
-                return if json {
-                    Ok(follow::explain(&run, &target))
-                } else {
-                    follow::report(&run, &target, false)
-                };
+                // With `json`, the last event that was printed has the answer.
+if json { return Ok(follow::explain(&run, &target)); }
+return follow::report(&run, &target, json);
             }
         }
         Ok(ExitCode::SUCCESS)

@@ -138,7 +138,8 @@ async fn start_role(
         .map_err(|cause| anyhow!("no mesh token: {cause}"))?;
     ensure!(
         role == Role::Gateway || token.is_some() || listener.is_loopback(),
-        "{} is not a loopback address, so it needs authentication; set `auth.mesh_token_env` in the configuration",
+        "{} is not a loopback address, so it needs authentication; set `auth.mesh_token_env` in \
+         the configuration",
         listener.address
     );
     let trust = args.authority.with_token(token.clone())?;
@@ -234,7 +235,8 @@ fn authenticator(config: &Config, listener: &Listener) -> anyhow::Result<Authent
     let authenticator = Authenticator::new(&config.auth).map_err(|cause| anyhow!(cause))?;
     ensure!(
         authenticator.asks_for_credentials() || listener.is_loopback(),
-        "{} is not a loopback address, so it needs authentication; add `auth.api_keys` or `auth.oidc` to the configuration",
+        "{} is not a loopback address, so it needs authentication; add `auth.api_keys` or \
+         `auth.oidc` to the configuration",
         listener.address
     );
     Ok(authenticator)

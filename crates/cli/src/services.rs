@@ -150,7 +150,8 @@ pub fn script_notice<'a>(
     let names: Vec<_> = scripted.map(|agent| agent.name.as_str()).collect();
     (!names.is_empty()).then(|| {
         format!(
-            "Scripted: the replies of {} are played from a file, and no model is called. Use --model for a real one.",
+            "Scripted: the replies of {} are played from a file, and no model is called. Use \
+             --model for a real one.",
             names.join(", ")
         )
     })

@@ -84,8 +84,8 @@ impl Tree {
         match kind {
             Kind::RunStart(start) => self.node(ROOT).label.clone_from(&start.agent),
             Kind::StepStart(start) => {
-                (self.node(owner).label, self.node(owner).speech) =
-                    (start.agent.clone(), String::new())
+                self.node(owner).label = start.agent.clone();
+                self.node(owner).speech = String::new();
             }
             Kind::ProviderRetry(retry) => {
                 self.node(owner).speech = format!("retrying: {}\n", retry.reason)
@@ -114,10 +114,8 @@ impl Tree {
                     .or_default()
                     .push(start.tool_call_id.clone());
                 let node = self.node(&start.tool_call_id);
-                (node.label, node.detail) = (
-                    one_line(&start.tool_name, 64),
-                    one_line(&start.arguments_json, DETAIL_WIDTH),
-                );
+                node.label = one_line(&start.tool_name, 64);
+                node.detail = one_line(&start.arguments_json, DETAIL_WIDTH);
             }
             Kind::TaskStart(_) => {
                 let Subagent {
@@ -220,10 +218,8 @@ impl Tree {
             State::Done => style("✓").green(),
             State::Failed => style("✗").red(),
         };
-        let (label, rest) = (
-            style(&node.label).bold(),
-            format!("{}  {}", node.detail, one_line(&node.speech, DETAIL_WIDTH)),
-        );
+        let label = style(&node.label).bold();
+        let rest = format!("{}  {}", node.detail, one_line(&node.speech, DETAIL_WIDTH));
         lines.push((
             node.state,
             format!(

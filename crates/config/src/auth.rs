@@ -6,11 +6,16 @@ use url::{Host, Url};
 
 use crate::{Secret, fields::Fields, reader::Item};
 
+/// Who may call.
 #[derive(Clone, Debug, Default)]
 pub struct Auth {
+    /// The keys that callers may present.
     pub api_keys: Vec<ApiKey>,
+    /// Whose tokens callers may present.
     pub issuers: Vec<Issuer>,
+    /// What services present to each other.
     pub mesh_token: Option<Secret>,
+    /// What `/metrics` and `/demand` ask for.
     pub metrics_token: Option<Secret>,
 }
 
@@ -21,46 +26,66 @@ pub struct Issuer {
     pub name: String,
     /// Exactly as in a token's `iss`.
     pub issuer: String,
+    /// What a token's `aud` must include.
     pub audience: String,
     /// `None` finds it by discovery.
     pub jwks_url: Option<Url>,
+    /// The tenant of its tokens.
     pub tenant: Tenancy,
+    /// The claim that holds the roles.
     pub roles_claim: String,
+    /// `None` reads `scope` and `scp`.
     pub scopes_claim: Option<String>,
     /// The only agents that its tokens may start; `None` is no limit.
     pub agents: Option<Vec<String>>,
 }
 
+/// How a token's tenant is found.
 #[derive(Clone, Debug)]
 pub enum Tenancy {
+    /// It is always this one.
     Fixed(String),
+    /// This claim names it.
     Claim(String),
 }
 
+/// An API key, and what it allows.
 #[derive(Clone, Debug)]
 pub struct ApiKey {
     /// Its name in the configuration, which is also its principal unless it names another.
     pub name: String,
+    /// Where the key is kept.
     pub key: Secret,
+    /// Who its caller is.
     pub principal: String,
+    /// The tenant that it belongs to.
     pub tenant: String,
+    /// Matched against a tool's `approval_roles`.
     pub roles: Vec<String>,
+    /// What it may do.
     pub scopes: Vec<Scope>,
     /// The only agents that may be started; `None` is no limit.
     pub agents: Option<Vec<String>>,
 }
 
+/// Something that a credential allows. No scope implies another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
+    /// Starting runs, and reading and cancelling one's own.
     Run,
+    /// Deciding approvals.
     Approve,
+    /// Reading all of a tenant's data, and cancelling any run.
     Inspect,
+    /// Registering agents, starting any agent, and deleting the data of others.
     Admin,
 }
 
 impl Scope {
+    /// Every scope.
     pub const ALL: [Self; 4] = [Self::Run, Self::Approve, Self::Inspect, Self::Admin];
 
+    /// As it is written in a configuration or a token.
     pub fn word(self) -> &'static str {
         match self {
             Self::Run => "run",

@@ -5,15 +5,20 @@ use std::path::{Path, PathBuf};
 
 use crate::{reader::Item, secret::variable_name};
 
+/// A program to start. No shell is used.
 #[derive(Debug)]
 pub struct Command {
+    /// Its name or path.
     pub program: String,
+    /// Its arguments.
     pub arguments: Vec<String>,
+    /// Its working folder, which is the configuration's.
     pub folder: PathBuf,
     /// The variables that it is given from this process's environment.
     pub env: Vec<String>,
     /// More such variables, which are not secrets and so are not redacted from its output.
     pub plain_env: Vec<String>,
+    /// Whether it runs under bubblewrap.
     pub sandbox: bool,
     /// Files and folders that it may read from inside a sandbox.
     pub readable: Vec<PathBuf>,

@@ -41,9 +41,12 @@ const TYPES: [&str; 10] = [
     "type",
 ];
 
+/// Something that is decided while a run is at work.
 #[derive(Clone, Debug)]
 pub enum Condition {
+    /// By an expression.
     Cel(Expression),
+    /// By a function of an extension.
     Extension(Function),
 }
 
@@ -63,6 +66,7 @@ impl Condition {
     }
 }
 
+/// A compiled CEL expression.
 #[derive(Clone, Debug)]
 pub struct Expression(Arc<Compiled>);
 
@@ -113,7 +117,8 @@ impl Expression {
         let (cost, program) = program.ok()?;
         if cost.builds_too_much() {
             let cause = format!(
-                "the expression can build a value of over {MAX_GROWTH} times the size of its variables"
+                "the expression can build a value of over {MAX_GROWTH} times the size of its \
+                 variables"
             );
             item.reject(
                 cause,

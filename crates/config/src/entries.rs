@@ -28,12 +28,14 @@ impl<'a> Lead<'a> {
         match self {
             Self::Known(_) => None,
             Self::ByItsRule(lead) => Some(format!(
-                "`{}` is taken for its team's lead, since it has a rule about its teammates' tools; give it \
+                "`{}` is taken for its team's lead, since it has a rule about its teammates' \
+                 tools; give it \
                  `entry: true` if it is, and `entry: false` if it is not",
                 lead.name
             )),
             Self::Either(first, other) => Some(format!(
-                "either `{}` or `{}` may be meant as their team's lead, so both are entries; give the lead `entry: true`",
+                "either `{}` or `{}` may be meant as their team's lead, so both are entries; \
+                 give the lead `entry: true`",
                 first.name, other.name
             )),
         }
@@ -63,6 +65,7 @@ impl Config {
         agents.map(|agent| agent.name.as_str()).collect()
     }
 
+    /// Warnings about entries that were guessed, each with its fix.
     pub fn doubts_about_entries(&self) -> Vec<String> {
         self.leads().into_iter().filter_map(Lead::doubt).collect()
     }
@@ -270,8 +273,13 @@ mod tests {
     #[test]
     fn an_agent_that_another_lists_is_no_entry_unless_it_says_so() {
         let config = config(json!({
-            "top": { "subagents": ["top", "clerk", "both"], "handoffs": ["desk"], "tools": ["consult"] },
-            "clerk": {}, "desk": {}, "lead": {}, "both": { "entry": true }, "alone": {}, "hidden": { "entry": false },
+            "top": {
+                "subagents": ["top", "clerk", "both"],
+                "handoffs": ["desk"],
+                "tools": ["consult"],
+            },
+            "clerk": {}, "desk": {}, "lead": {},
+            "both": { "entry": true }, "alone": {}, "hidden": { "entry": false },
         }));
         assert_eq!(config.entries(), ["top", "both", "alone"]);
     }
@@ -296,11 +304,19 @@ mod tests {
                 &["lead"],
             ),
             (
-                json!({ "lead": strict, "a": { "handoffs": ["lead", "b"], "tools": ["pay"] }, "b": to_a }),
+                json!({
+                    "lead": strict,
+                    "a": { "handoffs": ["lead", "b"], "tools": ["pay"] },
+                    "b": to_a,
+                }),
                 &["lead"],
             ),
             (
-                json!({ "b": to_a, "a": { "handoffs": ["lead", "b"], "tools": ["pay"] }, "lead": strict }),
+                json!({
+                    "b": to_a,
+                    "a": { "handoffs": ["lead", "b"], "tools": ["pay"] },
+                    "lead": strict,
+                }),
                 &["lead"],
             ),
             (
@@ -320,7 +336,11 @@ mod tests {
                 &["lead"],
             ),
             (
-                json!({ "a": { "handoffs": ["b"] }, "b": { "handoffs": ["a"] }, "lead": { "handoffs": ["a"] } }),
+                json!({
+                    "a": { "handoffs": ["b"] },
+                    "b": { "handoffs": ["a"] },
+                    "lead": { "handoffs": ["a"] },
+                }),
                 &["lead"],
             ),
         ] {

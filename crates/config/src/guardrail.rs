@@ -4,40 +4,55 @@ use regex::Regex;
 
 use crate::{Expression, Function, fields::Fields, links::Names, policy::Patterns, reader::Item};
 
+/// A check on text that passes through an agent.
 #[derive(Debug)]
 pub struct Guardrail {
+    /// Where it applies.
     pub stages: Vec<Stage>,
     /// At the tool stage: which tools; `None` is all.
     tools: Option<Patterns>,
+    /// What it does.
     pub check: Check,
     /// What a block says in place of the usual reason.
     pub message: Option<String>,
 }
 
+/// Where a guardrail applies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
+    /// To what a model is told.
     Input,
+    /// To what it says.
     Output,
+    /// To a call's arguments and result.
     Tool,
 }
 
+/// What a guardrail does.
 #[derive(Debug)]
 pub enum Check {
     /// Longer text is cut, or else blocked.
     Length {
+        /// The most characters that pass.
         max_chars: usize,
+        /// Whether longer text is cut in place of being blocked.
         truncate: bool,
     },
     /// A match is replaced, or else blocked.
     Pattern {
+        /// What to look for.
         regex: Regex,
+        /// What a match becomes; `None` blocks the text.
         replacement: Option<String>,
     },
+    /// Blocks when this is true.
     BlockWhen(Expression),
+    /// Asks this function to pass, rewrite or block.
     Extension(Function),
 }
 
 impl Stage {
+    /// As it is written in the configuration.
     pub fn word(self) -> &'static str {
         match self {
             Self::Input => "input",

@@ -4,21 +4,33 @@ use serde_json::json;
 
 use crate::{Condition, Function, Schema, links::Names, reader::Item};
 
+/// An agent that another can pass the conversation to.
 #[derive(Clone, Debug)]
 pub struct Handoff {
+    /// The target.
     pub agent: String,
+    /// The name of the transfer tool.
     pub tool_name: String,
+    /// The tool's description; `None` is the target's.
     pub description: Option<String>,
+    /// The schema of the tool's arguments.
     pub input: Schema,
+    /// What the target sees; `None` is everything.
     pub filter: Option<HistoryFilter>,
+    /// Whether the tool is offered; `None` is always.
     pub enabled: Option<Condition>,
+    /// A hook for this handoff alone.
     pub on_handoff: Option<Function>,
 }
 
+/// What a handoff's target sees of the conversation.
 #[derive(Clone, Debug)]
 pub enum HistoryFilter {
+    /// All but the calls and their results.
     RemoveToolCalls,
+    /// Only the user's last message.
     LastUserMessage,
+    /// What this function returns.
     Extension(Function),
 }
 

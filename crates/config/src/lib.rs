@@ -64,12 +64,17 @@ pub use webhook::Webhook;
 /// A whole configuration, in which every name resolves.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
+    /// By name, the built-in ones included.
     pub providers: IndexMap<String, Arc<Provider>>,
+    /// By name.
     pub tools: IndexMap<String, Arc<Tool>>,
+    /// By name.
     pub agents: IndexMap<String, Arc<Agent>>,
     /// Extensions and MCP servers.
     pub sources: IndexMap<String, Arc<Source>>,
+    /// By name.
     pub webhooks: IndexMap<String, Webhook>,
+    /// Who may call.
     pub auth: Auth,
     skills: IndexMap<String, Arc<Skill>>,
     prices: IndexMap<String, Price>,

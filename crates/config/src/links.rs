@@ -81,7 +81,8 @@ pub(crate) fn check(config: &Config, name: &str, item: &Item<'_>) {
             .collect::<IndexSet<_>>()
         {
             let fix = format!(
-                "add `{id}: {{ input: …, output: … }}` under `prices`, in dollars for a million tokens"
+                "add `{id}: {{ input: …, output: … }}` under `prices`, in dollars for a million \
+                 tokens"
             );
             item.at("limits")
                 .at("max_cost_usd")

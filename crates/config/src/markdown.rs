@@ -14,10 +14,14 @@ use crate::{
     reader::{Item, Reader},
 };
 
+/// Instructions that a model can load when it needs them.
 #[derive(Debug)]
 pub struct Skill {
+    /// Its name.
     pub name: String,
+    /// What the model reads to choose it.
     pub description: String,
+    /// The instructions.
     pub body: String,
 }
 
@@ -161,10 +165,8 @@ pub(crate) fn read_skills(folders: &[Item<'_>], folder: &Path) -> IndexMap<Strin
             .filter(|home| home.join("SKILL.md").is_file())
         {
             let skill = Document::read(&home.join("SKILL.md"), folder).and_then(|mut document| {
-                let (name, description) = (
-                    document.take("name").unwrap_or_else(|| stem(&home)),
-                    document.take("description"),
-                );
+                let name = document.take("name").unwrap_or_else(|| stem(&home));
+                let description = document.take("description");
                 let problem = |cause: &str, fix: &str| {
                     Problem::new(document.file.clone(), Some(1), cause, fix)
                 };

@@ -6,21 +6,29 @@ use serde_json::{Value, json};
 
 use crate::{Action, Schema, Tool, reader::Item, tool::Settings};
 
+/// A place where an agent keeps notes from run to run.
 #[derive(Debug)]
 pub struct Slot {
+    /// Its name.
     pub name: String,
+    /// What it is for, as the model reads it.
     pub description: String,
+    /// Who shares its notes.
     pub scope: MemoryScope,
     /// How many of the newest items go in the prompt.
     pub shown: u32,
+    /// The tools that add a note and search the notes.
     pub tools: [Arc<Tool>; 2],
 }
 
 /// Who shares a slot's items.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryScope {
+    /// The runs of one session.
     Session,
+    /// The runs of one principal.
     Principal,
+    /// All of a tenant's runs.
     Tenant,
 }
 

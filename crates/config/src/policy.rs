@@ -5,11 +5,16 @@ use wildmatch::WildMatch;
 
 use crate::{Condition, Function, Guardrail, Stage, fields::Fields, links::Names, reader::Item};
 
+/// What binds an agent and those below it.
 #[derive(Debug, Default)]
 pub struct Policy {
+    /// In the order in which they run.
     pub hooks: Vec<(Hook, Function)>,
+    /// The first that matches a call decides.
     pub rules: Vec<Rule>,
+    /// `None` is the default mode.
     pub mode: Option<Mode>,
+    /// In the order in which they run.
     pub guardrails: Vec<Guardrail>,
     /// Changes when those on tools do.
     pub tool_fingerprint: String,
@@ -19,13 +24,20 @@ pub struct Policy {
     pub sandbox: bool,
 }
 
+/// A point at which an extension is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
+    /// Before a step's model call.
     BeforeModel,
+    /// After a reply.
     AfterModel,
+    /// Before a call, which it can deny, change or answer.
     BeforeTool,
+    /// After a call, whose result it can replace.
     AfterTool,
+    /// Before the first step of a handoff's target.
     OnHandoff,
+    /// Before the run is reported as done.
     OnRunEnd,
 }
 
@@ -39,6 +51,7 @@ impl Hook {
         Self::OnRunEnd,
     ];
 
+    /// Its key under `hooks`.
     pub fn word(self) -> &'static str {
         match self {
             Self::BeforeModel => "before_model",
@@ -62,23 +75,33 @@ impl Hook {
     }
 }
 
+/// A permission mode other than the default.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
+    /// Denies tools that are not read-only.
     Plan,
+    /// Rejects what would wait for a person.
     DontAsk,
 }
 
+/// A permission rule.
 #[derive(Debug)]
 pub struct Rule {
     tools: Patterns,
+    /// It matches only if this holds.
     pub when: Option<Condition>,
+    /// What it does to a call that it matches.
     pub action: Permission,
 }
 
+/// What a rule does to a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Permission {
+    /// Skips the later rules.
     Allow,
+    /// Refuses it.
     Deny,
+    /// Raises an approval.
     Ask,
 }
 
@@ -168,6 +191,7 @@ impl Policy {
             .any(|guardrail| guardrail.stages.contains(&stage))
     }
 
+    /// Whether it binds nothing.
     pub fn is_empty(&self) -> bool {
         self.hooks.is_empty()
             && self.rules.is_empty()

@@ -5,9 +5,13 @@ use std::fmt;
 /// One mistake.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Problem {
+    /// The file, or the name of a registered agent.
     pub file: String,
+    /// The line, from 1.
     pub line: Option<u64>,
+    /// What is wrong.
     pub cause: String,
+    /// What to do about it.
     pub fix: String,
 }
 

@@ -42,37 +42,53 @@ const KNOWN: [(&str, Format, &str, Option<&str>); 5] = [
     ),
 ];
 
+/// A provider's wire format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
+    /// OpenAI's Chat Completions, which most servers copy.
     OpenAiChat,
+    /// OpenAI's Responses.
     OpenAiResponses,
+    /// Anthropic's Messages.
     Anthropic,
 }
 
+/// Where models are served.
 #[derive(Debug)]
 pub struct Provider {
+    /// Its name, which comes before the slash in a model's.
     pub name: String,
+    /// How it is called.
     pub api: Api,
 }
 
+/// How a provider is called.
 #[derive(Debug)]
 pub enum Api {
+    /// Over HTTP.
     Http(Box<HttpApi>),
+    /// Not at all: replies are played from a file.
     Script(Script),
 }
 
+/// A provider's HTTP API.
 #[derive(Debug)]
 pub struct HttpApi {
+    /// Its wire format.
     pub format: Format,
     /// Whether the server can be given an output schema to enforce. Many compatible ones refuse
     /// that.
     pub structured_output: bool,
+    /// The URL before the format's path.
     pub base_url: Url,
+    /// Where its API key is kept.
     pub key: Option<Secret>,
+    /// Fixed headers.
     pub headers: Vec<(String, String)>,
     /// How long a stream may be silent. Reasoning models can think for minutes before their first
     /// byte.
     pub idle_timeout: Duration,
+    /// Retries of a failed call.
     pub max_retries: u32,
     /// Calls in flight from one process; `None` is no cap.
     pub max_concurrent: Option<u32>,
@@ -263,13 +279,16 @@ impl Price {
 /// asked for.
 const CACHE_WRITE_FACTOR: f64 = 1.25;
 
+/// A model of a provider.
 #[derive(Clone, Debug)]
 pub struct Model {
     /// `provider/model`.
     pub id: String,
     /// The part that the provider is asked for.
     pub name: String,
+    /// Where it is served.
     pub provider: Arc<Provider>,
+    /// `None` if `prices` does not list it.
     pub price: Option<Price>,
 }
 
@@ -307,6 +326,7 @@ impl Model {
         }
     }
 
+    /// Whether its replies are played from a file.
     pub fn is_scripted(&self) -> bool {
         self.format().is_none()
     }

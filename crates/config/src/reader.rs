@@ -98,9 +98,9 @@ pub(crate) fn finish_all<'a>(
 /// A short digest of some texts or bytes.
 pub fn fingerprint(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     let mut hash = digest::Context::new(&digest::SHA256);
-    parts
-        .into_iter()
-        .for_each(|part| hash.update(part.as_ref()));
+    for part in parts {
+        hash.update(part.as_ref());
+    }
     hash.finish()
         .as_ref()
         .iter()

@@ -11,6 +11,7 @@ use crate::reader::Item;
 /// Enough for a model to correct itself without a flood of repeats.
 const REPORTED_MISMATCHES: usize = 5;
 
+/// A compiled JSON Schema.
 #[derive(Clone, Debug)]
 pub struct Schema {
     text: Arc<RawValue>,
@@ -20,6 +21,7 @@ pub struct Schema {
 /// How a value fails a schema.
 #[derive(Debug)]
 pub struct Mismatch {
+    /// What does not fit, in words.
     pub message: String,
     /// The first property at fault, as a path with dots.
     pub property: String,
@@ -28,6 +30,7 @@ pub struct Mismatch {
 }
 
 impl Schema {
+    /// Fails with the cause if it is not a usable schema.
     pub fn compile(schema: &Value) -> Result<Self, String> {
         let validator = jsonschema::validator_for(schema).map_err(|error| error.to_string())?;
         let text = serde_json::value::to_raw_value(schema).map_err(|error| error.to_string())?;
@@ -70,16 +73,19 @@ impl Schema {
     }
 
     fn noting(item: &Item<'_>, compiled: Result<Self, String>) -> Option<Self> {
-        let fix = "write it like `{ type: object, properties: { … } }`; a `$ref` may only point inside it";
+        let fix = "write it like `{ type: object, properties: { … } }`; a `$ref` may only point \
+            inside it";
         compiled
             .map_err(|error| item.reject(format!("not a usable JSON Schema: {error}"), fix))
             .ok()
     }
 
+    /// As it is sent to a model.
     pub fn json(&self) -> &RawValue {
         &self.text
     }
 
+    /// Fails if the value does not fit.
     pub fn check(&self, value: &Value) -> Result<(), Mismatch> {
         if self.validator.is_valid(value) {
             return Ok(());

@@ -14,10 +14,12 @@ use crate::{
 #[derive(Debug, Default)]
 pub struct Script(IndexMap<String, Vec<ScriptedReply>>);
 
+/// One reply of a script.
 #[derive(Debug)]
 pub struct ScriptedReply {
     /// The reply only counts when the user's last message contains this.
     when: Option<String>,
+    /// What the model says.
     pub text: String,
     /// Tool names and arguments.
     pub calls: Vec<(String, Value)>,

@@ -12,7 +12,9 @@ use crate::{fields::Fields, reader::Item, survey::Note};
 /// Where a secret is kept. It is read at each use, so that a rotated file takes effect.
 #[derive(Clone, Debug)]
 pub enum Secret {
+    /// In this environment variable.
     Env(String),
+    /// In this file.
     File(PathBuf),
 }
 

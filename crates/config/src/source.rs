@@ -16,25 +16,33 @@ use crate::{
     tool::Settings,
 };
 
+/// An extension or an MCP server.
 #[derive(Debug)]
 pub struct Source {
+    /// Its name, which comes before the slash in a tool's or a function's.
     pub name: String,
+    /// How it is reached.
     pub transport: Transport,
     settings: Settings,
     tool_settings: IndexMap<String, Settings>,
     fingerprint: String,
 }
 
+/// How a source is reached.
 #[derive(Debug)]
 pub enum Transport {
+    /// An extension at this address, with its token.
     Extension(Address, Option<Secret>),
+    /// An MCP server.
     Mcp(Arc<McpServer>),
 }
 
 /// An MCP server, and how callers share it.
 #[derive(Debug)]
 pub struct McpServer {
+    /// Where it is.
     pub endpoint: McpEndpoint,
+    /// Who gets an instance of their own.
     pub isolation: Isolation,
     /// How many of its processes, or HTTP sessions, one Retinue process keeps at most.
     pub max_instances: usize,
@@ -44,22 +52,30 @@ pub struct McpServer {
     trust_annotations: bool,
 }
 
+/// Where an MCP server is.
 #[derive(Debug)]
 pub enum McpEndpoint {
+    /// It is a program, spoken to on stdin and stdout.
     Stdio(Command),
+    /// It serves streamable HTTP.
     Http(HttpTarget),
 }
 
 /// Who gets an instance of an MCP server to themselves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isolation {
+    /// Each principal.
     Principal,
+    /// Each session, and each run without one.
     Session,
+    /// Nobody: all callers use one instance.
     Shared,
 }
 
+/// Where an extension is.
 #[derive(Debug)]
 pub enum Address {
+    /// At this URL.
     Fixed(Url),
     /// In this environment variable.
     Named(String),
@@ -68,24 +84,33 @@ pub enum Address {
 /// A tool as its source describes it.
 #[derive(Debug)]
 pub struct Listed {
+    /// Its name there.
     pub name: String,
+    /// What the model reads.
     pub description: String,
+    /// The schema of its arguments.
     pub input: Value,
+    /// Whether the source says that it changes nothing.
     pub read_only: bool,
+    /// Whether the source says that a call can be repeated.
     pub idempotent: bool,
 }
 
 /// `extension/name`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Function {
+    /// The extension.
     pub extension: String,
+    /// The function's name there.
     pub name: String,
 }
 
 /// `source/tool`, or with `source/*` all of a source's tools.
 #[derive(Debug)]
 pub struct Selection {
+    /// The source.
     pub source: Arc<Source>,
+    /// `None` is all of its tools.
     pub tool: Option<String>,
 }
 
@@ -211,6 +236,7 @@ fn read_server(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
 }
 
 impl Source {
+    /// Whether it is an extension, and not an MCP server.
     pub fn is_extension(&self) -> bool {
         matches!(self.transport, Transport::Extension(..))
     }

@@ -222,7 +222,8 @@ fn conditions_are_compiled_at_load() {
 #[test]
 fn a_pasted_secret_is_refused_without_being_repeated() {
     let found = problems(
-        "providers:\n  p: { api: openai-chat, base_url: 'http://u:hunter2@h', api_key_env: sk-hunter2 }",
+        "providers:\n  p: { api: openai-chat, base_url: 'http://u:hunter2@h', api_key_env: \
+         sk-hunter2 }",
     );
     assert_eq!(found.len(), 2);
     assert!(!found.concat().contains("hunter2"), "{found:?}");
@@ -236,7 +237,8 @@ fn a_scripts_mistakes_name_its_own_file_and_nothing_falls_back_to_it() {
         "lead:\n  - text: hi\n  - txt: oops\n",
     )
     .unwrap();
-    let text = "providers: { s: { api: script, file: s.yaml } }\nagents: { a: { model: openai/m, fallback_models: [s/m] } }";
+    let text = "providers: { s: { api: script, file: s.yaml } }\nagents: { a: { model: openai/m, \
+        fallback_models: [s/m] } }";
     let Problems(found) =
         Config::parse(text, &folder.path().join("retinue.yaml"), None).unwrap_err();
     assert!(

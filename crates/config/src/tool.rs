@@ -10,59 +10,88 @@ use crate::{
     fields::Fields, links::Names, reader::Item,
 };
 
+/// Something that a model can call.
 #[derive(Debug)]
 pub struct Tool {
+    /// Its name.
     pub name: String,
+    /// What the model reads.
     pub description: String,
+    /// The schema of its arguments.
     pub input: Schema,
+    /// What a call does.
     pub action: Action,
+    /// When a call waits for a person.
     pub gate: Gate,
     /// A reviewer needs one of these; empty means any reviewer.
     pub approval_roles: Vec<String>,
     /// Whether the principal that started a run may approve its calls.
     pub self_approval: bool,
+    /// How long an approval may stay pending.
     pub approval_expiry: Option<Duration>,
+    /// Whether it changes nothing.
     pub read_only: bool,
     /// Whether a call may be sent again when nobody knows what became of it.
     pub repeatable: bool,
+    /// How long a call may take.
     pub timeout: Duration,
+    /// Changes when its definition does.
     pub fingerprint: String,
 }
 
+/// What a call to a tool does.
 #[derive(Debug)]
 pub enum Action {
+    /// POSTs its arguments.
     Http(HttpTarget),
+    /// Runs a program with its arguments on stdin.
     Command(Command),
     /// An extension or an MCP server runs it, under its own name for it.
     Served(Arc<Source>, String),
     /// The client runs it and supplies the result.
     Caller,
+    /// Runs an agent as a sub-agent.
     Delegate(Delegate),
+    /// Adds a note to this memory slot.
     Remember(String, MemoryScope),
+    /// Searches this memory slot.
     Recall(String, MemoryScope),
 }
 
+/// An HTTP endpoint.
 #[derive(Clone, Debug)]
 pub struct HttpTarget {
+    /// Its URL.
     pub url: Url,
+    /// Where its bearer token is kept.
     pub token: Option<Secret>,
+    /// Fixed headers.
     pub headers: Vec<(String, String)>,
 }
 
+/// An agent behind a tool.
 #[derive(Debug)]
 pub struct Delegate {
+    /// The agent.
     pub agent: String,
+    /// Whether it starts from the calling agent's conversation.
     pub full_history: bool,
+    /// Its steps for one call; `None` is the agent's own limit.
     pub max_steps: Option<u32>,
+    /// A caller at this depth or deeper is refused.
     pub max_depth: u32,
 }
 
 /// When a call needs approval.
 #[derive(Clone, Debug)]
 pub enum Gate {
+    /// Never.
     Never,
+    /// For every call.
     Always,
+    /// Until a person has approved one call in this conversation.
     Once,
+    /// If this holds.
     When(Condition),
 }
 

@@ -6,16 +6,23 @@ use url::Url;
 
 use crate::{Secret, reader::Item};
 
+/// An endpoint that is sent signed POSTs.
 #[derive(Clone, Debug)]
 pub struct Webhook {
+    /// Its URL.
     pub url: Url,
+    /// Where the signing secret is kept.
     pub secret: Secret,
+    /// Whether it hears of new approvals.
     pub on_approval: bool,
+    /// Whether it hears of finished runs.
     pub on_run_done: bool,
 }
 
 impl Webhook {
+    /// The type of the event for a new approval.
     pub const APPROVAL_REQUESTED: &str = "approval.requested";
+    /// The type of the event for a finished run.
     pub const RUN_DONE: &str = "run.done";
 
     pub(crate) fn read(item: &Item<'_>, folder: &Path) -> Option<Self> {

@@ -4,8 +4,6 @@
 //! as a whole, provided that the run's row still has the version that it saw. Nothing here does I/O
 //! or reads a clock.
 
-#![warn(missing_docs)]
-
 mod approvals;
 mod budget;
 mod changes;

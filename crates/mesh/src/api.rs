@@ -16,6 +16,7 @@ use tonic::{Response, Status};
 
 use crate::Channel;
 
+/// A client of the public API, in this process or at a server.
 #[derive(Clone)]
 pub struct Api(Channel);
 
@@ -28,7 +29,9 @@ pub fn call<T>(
     async { Ok(reply.await?.into_inner()) }
 }
 
+/// The items of one or more pages.
 pub struct Listed<T> {
+    /// In the order of the pages.
     pub items: Vec<T>,
     /// Whether the limit left any out.
     pub more: bool,
@@ -59,26 +62,32 @@ where
 }
 
 impl Api {
+    /// The channel carries the caller's credential.
     pub fn new(channel: Channel) -> Self {
         Self(channel)
     }
 
+    /// `RunService`.
     pub fn runs(&self) -> RunServiceClient<Channel> {
         RunServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
 
+    /// `ApprovalService`.
     pub fn approvals(&self) -> ApprovalServiceClient<Channel> {
         ApprovalServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
 
+    /// `SessionService`.
     pub fn sessions(&self) -> SessionServiceClient<Channel> {
         SessionServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
 
+    /// `AgentService`.
     pub fn agents(&self) -> AgentServiceClient<Channel> {
         AgentServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
 
+    /// `MemoryService`.
     pub fn memory(&self) -> MemoryServiceClient<Channel> {
         MemoryServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
     }
@@ -102,6 +111,7 @@ impl Api {
         Ok(self.list_approvals(filter, usize::MAX).await?.items)
     }
 
+    /// Up to `limit` approvals, from as many pages as that takes.
     pub async fn list_approvals(
         &self,
         filter: ListApprovalsRequest,
@@ -123,6 +133,7 @@ impl Api {
         .await
     }
 
+    /// Up to `limit` runs, from as many pages as that takes.
     pub async fn list_runs(
         &self,
         filter: ListRunsRequest,
@@ -144,6 +155,7 @@ impl Api {
         .await
     }
 
+    /// A run as it stands, without its messages.
     pub async fn run(&self, run_id: &str) -> Result<Run, Failure> {
         let request = GetRunRequest {
             run_id: run_id.to_owned(),

@@ -29,6 +29,7 @@ use crate::{
 const BACKLOG: usize = 1024;
 const BACKLOG_BYTES: usize = 1 << 20;
 
+/// This process's subscriptions, and its streams to the replicas of the store.
 #[derive(Clone)]
 pub struct Feed(Arc<Mutex<State>>);
 
@@ -60,6 +61,7 @@ pub struct Subscription {
 }
 
 impl Feed {
+    /// Starts following every replica.
     pub fn new(store: &Store) -> Self {
         let feed = Self(Arc::default());
         spawn_core("the feed", feed.clone().follow_all(store.replicas()));
@@ -91,6 +93,7 @@ impl Feed {
             .any(|upstream| !upstream.is_closed())
     }
 
+    /// `key` is a run's id, or for an inbox the tenant.
     pub fn subscribe(&self, subject: Subject, key: &str) -> Subscription {
         let topic = Topic {
             subject: subject.into(),
@@ -181,18 +184,18 @@ impl State {
     }
 
     fn ask_all_to_reread(&self) {
-        self.topics
-            .values()
-            .flatten()
-            .for_each(|subscriber| subscriber.send(Kind::Reread(true)));
+        for subscriber in self.topics.values().flatten() {
+            subscriber.send(Kind::Reread(true));
+        }
     }
 
     fn deliver(&self, topic: &Topic, kind: Kind) {
         let subscribers = self.topics.get(topic).map_or(&[][..], Vec::as_slice);
-        subscribers
-            .iter()
-            .zip(std::iter::repeat_n(kind, subscribers.len()))
-            .for_each(|(subscriber, kind)| subscriber.send(kind));
+        // The last copy is the original, and there is mostly only one.
+        let copies = std::iter::repeat_n(kind, subscribers.len());
+        for (subscriber, kind) in subscribers.iter().zip(copies) {
+            subscriber.send(kind);
+        }
     }
 }
 

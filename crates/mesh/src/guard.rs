@@ -19,6 +19,7 @@ use tonic::Status;
 pub struct Credential(digest::Digest);
 
 impl Credential {
+    /// Keeps only the secret's digest.
     pub fn new(secret: &SecretString) -> Self {
         Self::of(secret.expose_secret())
     }
@@ -27,19 +28,23 @@ impl Credential {
         Self(digest::digest(&digest::SHA256, text.as_bytes()))
     }
 
+    /// The bearer token of a request, if it has one.
     pub fn presented(headers: &HeaderMap) -> Option<Self> {
         bearer(headers).map(Self::of)
     }
 
+    /// Whether a request has this one as its bearer token.
     pub fn is_presented(&self, headers: &HeaderMap) -> bool {
         Self::presented(headers).is_some_and(|given| given.matches(self))
     }
 
+    /// Compares in constant time.
     pub fn matches(&self, other: &Self) -> bool {
         constant_time::verify_slices_are_equal(self.0.as_ref(), other.0.as_ref()).is_ok()
     }
 }
 
+/// The token in a request's `Authorization: Bearer` header.
 pub fn bearer(headers: &HeaderMap) -> Option<&str> {
     let (scheme, token) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
@@ -54,14 +59,11 @@ pub fn is_health_check(uri: &Uri) -> bool {
 /// theirs that was pointed at this machine.
 pub fn require_local(version: Version, uri: &Uri, headers: &HeaderMap) -> Result<(), Failure> {
     if is_forwarded(version, headers) {
-        let cause = "this request seems to come through a proxy; add `auth` to the configuration to serve other machines";
+        let cause = "this request seems to come through a proxy; add `auth` to the configuration \
+            to serve other machines";
         return Err(Code::PermissionDenied.because(cause));
     }
-    let header = |name| {
-        headers
-            .get(name)
-            .map(|value| value.to_str().unwrap_or_default())
-    };
+    let header = |name| headers.get(name).map(|value| value.to_str().unwrap_or(""));
     let authority = uri
         .authority()
         .cloned()
@@ -74,7 +76,8 @@ pub fn require_local(version: Version, uri: &Uri, headers: &HeaderMap) -> Result
                 .is_ok_and(|ip: IpAddr| ip.is_loopback())
     };
     let Some(authority) = authority.filter(|authority| is_loopback(authority.host())) else {
-        let cause = "without `auth` in its configuration, this server answers only to localhost and loopback addresses";
+        let cause = "without `auth` in its configuration, this server answers only to localhost \
+            and loopback addresses";
         return Err(Code::PermissionDenied.because(cause));
     };
     match header(ORIGIN) {
@@ -108,7 +111,7 @@ pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
     let token = token.map(Credential::new);
     crate::format::serve_every_format(routes).layer(axum::middleware::from_fn(
         move |request: Request, next: Next| {
-            let verdict = match &token {
+            let admitted = match &token {
                 _ if is_health_check(request.uri()) => Ok(()),
                 Some(token) if token.is_presented(request.headers()) => Ok(()),
                 // Not the caller's fault and not for it to fix, so it is told only that a service
@@ -118,7 +121,7 @@ pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
                 None => require_local(request.version(), request.uri(), request.headers()),
             };
             async move {
-                crate::format::announce(match verdict {
+                crate::format::announce(match admitted {
                     Ok(()) => next.run(request).await,
                     Err(failure) => grpc_refusal(failure),
                 })
@@ -127,6 +130,7 @@ pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
     ))
 }
 
+/// A failure as a gRPC response.
 pub fn grpc_refusal(failure: Failure) -> Response {
     Status::from(failure).into_http()
 }

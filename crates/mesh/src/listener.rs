@@ -22,8 +22,10 @@ use crate::Tls;
 /// Room for a burst of clients that all connect at once.
 const ACCEPT_BACKLOG: u32 = 4096;
 
+/// A port that is bound and not yet served.
 pub struct Listener {
     socket: TcpListener,
+    /// Its address, with the port that the system chose for 0.
     pub address: SocketAddr,
 }
 
@@ -64,6 +66,7 @@ impl Listener {
         })
     }
 
+    /// Whether only this machine can reach it.
     pub fn is_loopback(&self) -> bool {
         self.address.ip().is_loopback()
     }
@@ -78,10 +81,8 @@ impl Listener {
         let server = Server::builder()
             .accept_http1(true)
             .http2_keepalive_interval(Some(Duration::from_secs(20)));
-        let (connections, closed) = (
-            TcpIncoming::from(self.socket).with_nodelay(Some(true)),
-            closing.cancelled_owned(),
-        );
+        let connections = TcpIncoming::from(self.socket).with_nodelay(Some(true));
+        let closed = closing.cancelled_owned();
         Ok(match tls {
             Some(tls) => {
                 server

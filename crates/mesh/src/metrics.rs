@@ -23,6 +23,7 @@ pub fn count_request() {
     REQUESTS.add(1, &[]);
 }
 
+/// The process's metrics, for Prometheus and over OTLP.
 #[derive(Clone)]
 pub struct Metrics {
     provider: SdkMeterProvider,
@@ -55,6 +56,7 @@ impl Metrics {
         Ok(Self { provider, registry })
     }
 
+    /// In Prometheus's text format.
     pub fn as_text(&self) -> String {
         TextEncoder::new()
             .encode_to_string(&self.registry.gather())

@@ -232,7 +232,8 @@ fn update(known: &mut Replicas, addresses: BTreeMap<String, String>, trust: &Tru
     }
     let has_changed = !known.keys().eq(&before);
     if has_changed {
-        tracing::debug!(replicas = ?Vec::from_iter(known.keys()), "a service's replicas have changed");
+        let replicas = Vec::from_iter(known.keys());
+        tracing::debug!(?replicas, "a service's replicas have changed");
     }
     has_changed
 }

@@ -141,6 +141,7 @@ pub(crate) fn resource(role: &str) -> Resource {
         .build()
 }
 
+/// The instrumentation scope of all of Retinue's spans.
 pub fn scope() -> InstrumentationScope {
     InstrumentationScope::builder("retinue")
         .with_version(env!("CARGO_PKG_VERSION"))

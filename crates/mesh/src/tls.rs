@@ -35,6 +35,7 @@ pub struct Tls {
 }
 
 impl Tls {
+    /// Reads a certificate chain and its key from PEM files. The error names the cause.
     pub fn load(chain: PathBuf, key: PathBuf) -> Result<Self, String> {
         Ok(Self {
             acceptor: acceptor(&chain, &key)?,
@@ -44,6 +45,7 @@ impl Tls {
         })
     }
 
+    /// Reads a certificate authority from a PEM file. The error names the cause.
     pub fn read_authority(path: &Path) -> Result<Certificate, String> {
         certificates(path)?;
         std::fs::read(path)

@@ -258,6 +258,7 @@ pub async fn error_text(response: Response, secret: Option<&SecretString>) -> St
     )
 }
 
+/// Server-sent events, or why they broke off.
 pub type Events = Pin<Box<dyn Stream<Item = Result<Sse, String>> + Send>>;
 
 #[derive(Debug, thiserror::Error)]

@@ -4,8 +4,6 @@
 //! it enters, and the code behind it sees only these types. A generated type is used as it is where
 //! it has nothing to check, or where it is only passed on to a client.
 
-#![warn(missing_docs)]
-
 mod approval;
 mod claim;
 mod commit;

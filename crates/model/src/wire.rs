@@ -30,7 +30,8 @@ pub struct Malformed(&'static str);
 impl From<Malformed> for Failure {
     fn from(malformed: Malformed) -> Self {
         Code::DataDamaged.because(format!(
-            "a message cannot be read, since {malformed}; it is damaged, or a newer Retinue wrote it"
+            "a message cannot be read, since {malformed}; it is damaged, or a newer Retinue \
+             wrote it"
         ))
     }
 }

@@ -70,9 +70,9 @@ impl Format for Messages {
             "message_delta" => self.take_end(&event["delta"], &event["usage"], fresh)?,
             "message_stop" => return Ok(true),
             "message" => {
-                items(&event["content"])
-                    .iter()
-                    .for_each(|block| self.start_block(block.clone(), fresh));
+                for block in items(&event["content"]) {
+                    self.start_block(block.clone(), fresh);
+                }
                 self.take_end(&event, &event["usage"], fresh)?;
             }
             _ if !event["error"].is_null() => return Err(Fault::in_stream(&event["error"])),
@@ -87,15 +87,13 @@ impl Format for Messages {
 
     fn into_completion(mut self, request: &Request<'_>) -> Completion {
         let counts = Value::Object(self.counts);
-        let (read, written) = (
-            count(&counts["cache_read_input_tokens"]),
-            count(&counts["cache_creation_input_tokens"]),
-        );
+        let read = count(&counts["cache_read_input_tokens"]);
+        let written = count(&counts["cache_creation_input_tokens"]);
         self.reply.usage = count(&counts["input_tokens"]).map(|uncached| Usage {
             input_tokens: Some(
                 uncached
-                    .saturating_add(read.unwrap_or_default())
-                    .saturating_add(written.unwrap_or_default()),
+                    .saturating_add(read.unwrap_or(0))
+                    .saturating_add(written.unwrap_or(0)),
             ),
             output_tokens: count(&counts["output_tokens"]),
             cached_tokens: read,
@@ -103,7 +101,7 @@ impl Format for Messages {
             ..Usage::UNKNOWN
         });
         Completion {
-            cache_write_tokens: written.unwrap_or_default(),
+            cache_write_tokens: written.unwrap_or(0),
             ..self.reply.into_completion(request)
         }
     }
@@ -183,10 +181,8 @@ impl Messages {
                 {
                     input = block["input"].to_string();
                 }
-                let (provider_id, name) = (
-                    text(&block["id"]).to_owned(),
-                    text(&block["name"]).to_owned(),
-                );
+                let provider_id = text(&block["id"]).to_owned();
+                let name = text(&block["name"]).to_owned();
                 self.reply.add_call(
                     ProposedCall {
                         provider_id,
@@ -223,8 +219,8 @@ impl Messages {
             _ => FinishReason::Stop,
         };
         self.end_block(fresh);
-        (self.reply.finish_reason, self.reply.unfinished) =
-            (Some(reason), end["stop_reason"] == "pause_turn");
+        self.reply.finish_reason = Some(reason);
+        self.reply.unfinished = end["stop_reason"] == "pause_turn";
         Ok(())
     }
 }

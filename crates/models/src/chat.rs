@@ -101,7 +101,8 @@ impl Format for Chat {
             // more often.
             Some(_) => FinishReason::Stop,
         };
-        (self.finish_reason, self.complete) = (Some(reason), true);
+        self.finish_reason = Some(reason);
+        self.complete = true;
         Ok(false)
     }
 

@@ -147,7 +147,8 @@ pub(crate) fn blocks<'a>(said: &'a Said<'a>, shown: Option<&str>) -> Vec<Block<'
 }
 
 fn arrange<'a>(said: &'a Said<'a>, parts: Vec<Part>) -> Option<Vec<Block<'a>>> {
-    let (mut text, mut calls) = (said.reply.text.as_str(), said.calls.iter());
+    let mut text = said.reply.text.as_str();
+    let mut calls = said.calls.iter();
     // After a guardrail has rewritten the text, all of it goes where the first of it was.
     let intact = parts
         .iter()

@@ -68,20 +68,16 @@ impl Responses {
         match text(&item["type"]) {
             "message" => {
                 if !self.0.has_open_text() {
-                    items(&item["content"]).iter().for_each(|part| {
-                        fresh.text(
-                            &mut self.0.text,
-                            &[text(&part["text"]), text(&part["refusal"])].concat(),
-                        )
-                    });
+                    for part in items(&item["content"]) {
+                        let said = [text(&part["text"]), text(&part["refusal"])].concat();
+                        fresh.text(&mut self.0.text, &said);
+                    }
                 }
                 self.0.end_text(keep(&["id", "phase"]), fresh);
             }
             "function_call" => {
-                let (provider_id, name) = (
-                    text(&item["call_id"]).to_owned(),
-                    text(&item["name"]).to_owned(),
-                );
+                let provider_id = text(&item["call_id"]).to_owned();
+                let name = text(&item["name"]).to_owned();
                 let arguments = if item["arguments"].is_object() {
                     item["arguments"].to_string()
                 } else {
@@ -111,9 +107,9 @@ impl Responses {
             return Err(Fault::in_stream(&response["error"]));
         }
         if self.0.is_empty() {
-            items(&response["output"])
-                .iter()
-                .for_each(|item| self.take_item(item.clone(), fresh));
+            for item in items(&response["output"]) {
+                self.take_item(item.clone(), fresh);
+            }
         }
         let usage = &response["usage"];
         self.0.usage = usage.is_object().then(|| Usage {

@@ -135,7 +135,8 @@ pub(crate) async fn ask<F: Format>(
         .map_err(|_| Fault::transient(format!("no response within {:?}", api.idle_timeout)))?
         .map_err(|error| Fault::transient(web::unanswered(&api.base_url, error)))?;
     if !response.status().is_success() {
-        let (status, headers) = (response.status(), response.headers().clone());
+        let status = response.status();
+        let headers = response.headers().clone();
         return Err(Fault::refusal(
             status,
             &headers,
@@ -164,7 +165,8 @@ async fn read<F: Format>(
                 .unwrap_or(fault)
         })
     };
-    let (mut format, mut fresh) = (F::default(), Fresh::default());
+    let mut format = F::default();
+    let mut fresh = Fresh::default();
     let mut ended = Ok(());
     if response
         .headers()
@@ -183,7 +185,8 @@ async fn read<F: Format>(
     } else {
         let mut events = web::events(response, api.idle_timeout);
         // Comments keep a connection open, but say nothing of whether the model is at work.
-        let (mut heard, give_up) = (Instant::now(), Instant::now() + MAX_STREAM_TIME);
+        let mut heard = Instant::now();
+        let give_up = Instant::now() + MAX_STREAM_TIME;
         loop {
             // Text is reported whenever the provider pauses, so a burst of events becomes one
             // delta.
@@ -237,7 +240,7 @@ pub(crate) fn parse(data: &str) -> Result<Value, Fault> {
 }
 
 pub(crate) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
+    value.as_str().unwrap_or("")
 }
 
 pub(crate) fn items(value: &Value) -> &[Value] {

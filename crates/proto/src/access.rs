@@ -13,9 +13,14 @@ pub const ALL_ROLES: &str = "*";
 pub const LOCAL_PRINCIPAL: &str = "local";
 
 impl StartRights {
+    /// Whether the caller may start this agent.
     pub fn allow(&self, agent: &str, is_entry: bool) -> bool {
-        let is_named = !self.limited || self.agents.iter().any(|named| named == agent);
-        is_named && (is_entry || !self.entries_only)
+        self.names(agent) && (is_entry || !self.entries_only)
+    }
+
+    /// Whether the caller's own list of agents, if they have one, has this agent.
+    pub fn names(&self, agent: &str) -> bool {
+        !self.limited || self.agents.iter().any(|named| named == agent)
     }
 }
 

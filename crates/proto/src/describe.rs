@@ -54,6 +54,7 @@ impl Usage {
         Some(self.input_tokens?.saturating_add(self.output_tokens?))
     }
 
+    /// Steps, tokens and cost in a few words.
     pub fn describe(&self) -> String {
         let mut text = format!("{} step(s) in all", self.model_calls);
         if let Some(tokens) = self.total_tokens().filter(|tokens| *tokens > 0) {
@@ -78,10 +79,8 @@ impl Approval {
 
     /// In full: a reviewer must see everything that they approve.
     pub fn describe(&self) -> String {
-        let (who, call) = (
-            self.asker(),
-            format!("{} {}", self.tool_name, self.arguments_json),
-        );
+        let who = self.asker();
+        let call = format!("{} {}", self.tool_name, self.arguments_json);
         match (self.kind(), &self.question) {
             (ApprovalKind::Question, Some(question)) => {
                 let options: String = question

@@ -7,12 +7,14 @@ macro_rules! codes {
         /// A stable error code. `docs/errors.md` gives the cause and remedy of each.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Code {
-            $($variant,)*
+            $(#[doc = concat!("`", $name, "`")] $variant,)*
         }
 
         impl Code {
+            /// Every code.
             pub const ALL: &[Self] = &[$(Self::$variant,)*];
 
+            /// As clients see it.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name,)*
@@ -84,6 +86,7 @@ codes! {
 }
 
 impl Code {
+    /// The reverse of [`Code::name`].
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|code| code.name() == name)
     }
@@ -101,7 +104,9 @@ impl Code {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{}: {message}", code.name())]
 pub struct Failure {
+    /// What kind of failure it is.
     pub code: Code,
+    /// Its cause and, where there is one, the fix.
     pub message: String,
 }
 

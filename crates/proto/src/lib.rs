@@ -14,7 +14,7 @@ pub mod page;
 mod status;
 pub mod time;
 
-#[allow(clippy::large_enum_variant, reason = "generated")]
+#[allow(missing_docs, clippy::large_enum_variant, reason = "generated")]
 mod generated {
     pub mod v1 {
         include!(concat!(env!("OUT_DIR"), "/retinue.v1.rs"));

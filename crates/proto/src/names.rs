@@ -3,6 +3,7 @@
 use crate::api::{ApprovalKind, FinishReason, TaskStatus};
 
 impl FinishReason {
+    /// As the chat protocol and the command line write it.
     pub fn word(self) -> &'static str {
         match self {
             Self::Unspecified => "unknown",
@@ -25,6 +26,7 @@ impl FinishReason {
         matches!(self, Self::Stop | Self::Length)
     }
 
+    /// The status of a task that ended for this reason.
     pub fn task_status(self) -> TaskStatus {
         match self {
             Self::Aborted => TaskStatus::Cancelled,
@@ -35,6 +37,7 @@ impl FinishReason {
 }
 
 impl TaskStatus {
+    /// As the chat protocol and the command line write it.
     pub fn word(self) -> &'static str {
         match self {
             Self::Unspecified => "unknown",
@@ -54,6 +57,7 @@ impl ApprovalKind {
         matches!(self, Self::Question | Self::Caller)
     }
 
+    /// As the chat protocol and the command line write it.
     pub fn word(self) -> &'static str {
         match self {
             Self::Unspecified | Self::Tool => "tool",

@@ -8,6 +8,7 @@ use crate::{
 };
 
 impl Event {
+    /// Without its content. It has no kind if a trace has no use for it.
     pub fn outline(self) -> Self {
         let subagent = self.subagent.map(|subagent| Subagent {
             name: subagent.name,
@@ -70,6 +71,7 @@ fn outline_of(kind: Kind) -> Option<Kind> {
 }
 
 impl StoredRun {
+    /// Without its content.
     pub fn outline(self) -> Self {
         let context = self.context.map(|context| RunContext {
             id: context.id,

@@ -7,12 +7,14 @@ pub use prost_types::Timestamp;
 /// Milliseconds since the Unix epoch.
 pub type Millis = i64;
 
+/// The machine's time.
 pub fn now() -> Millis {
     SystemTime::now()
         .duration_since(UNIX_EPOCH)
         .map_or(0, |elapsed| elapsed.as_millis() as Millis)
 }
 
+/// As protobuf has it.
 pub fn timestamp(at: Millis) -> Timestamp {
     Timestamp {
         seconds: at.div_euclid(1000),
@@ -20,6 +22,7 @@ pub fn timestamp(at: Millis) -> Timestamp {
     }
 }
 
+/// The reverse of [`timestamp`].
 pub fn millis(at: Timestamp) -> Millis {
     at.seconds * 1000 + Millis::from(at.nanos / 1_000_000)
 }

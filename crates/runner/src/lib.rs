@@ -5,8 +5,6 @@
 //! A runner reaches the store only through [`StoreLink`] and all else only through [`World`], so a
 //! simulation can run it.
 
-#![warn(missing_docs)]
-
 mod cache;
 mod calls;
 mod chat_span;

@@ -34,7 +34,9 @@ pub(crate) async fn run(
         process::start(command, call.sandboxed, named, permit).map_err(failed)?;
     let cannot_run =
         |error: io::Error| failed(format!("Cannot run `{}`: {error}", command.program));
-    let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let stdin = child.stdin.take();
+    let stdout = child.stdout.take();
+    let stderr = child.stderr.take();
 
     let feed = async {
         if let Some(mut stdin) = stdin {
@@ -44,11 +46,9 @@ pub(crate) async fn run(
     };
     let abandoned = CancellationToken::new();
     let pipes = async {
-        let (fed, stdout, stderr) = (
-            abandoned.run_until_cancelled(feed),
-            read(stdout, MAX_OUTPUT_BYTES, &abandoned),
-            read(stderr, MAX_STDERR_BYTES, &abandoned),
-        );
+        let fed = abandoned.run_until_cancelled(feed);
+        let stdout = read(stdout, MAX_OUTPUT_BYTES, &abandoned);
+        let stderr = read(stderr, MAX_STDERR_BYTES, &abandoned);
         let (_, stdout, stderr) = tokio::join!(fed, stdout, stderr);
         abandoned.cancel();
         (stdout, stderr)

@@ -35,9 +35,9 @@ pub(crate) struct Group(Option<Pid>);
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.0
-            .into_iter()
-            .for_each(|group| kill_process_group(group, Signal::KILL).unwrap_or_default());
+        if let Some(group) = self.0 {
+            kill_process_group(group, Signal::KILL).ok();
+        }
     }
 }
 
@@ -91,7 +91,8 @@ fn locate(program: &str, folder: &Path) -> Option<PathBuf> {
 
 /// If bubblewrap cannot set any of this up it fails, and the program never starts.
 fn sandbox(command: &Command, program: &Path) -> Result<tokio::process::Command, String> {
-    let missing = "This command must run in a sandbox, and bubblewrap (`bwrap`) is not installed. It did not run.";
+    let missing = "This command must run in a sandbox, and bubblewrap (`bwrap`) is not \
+        installed. It did not run.";
     let mut bwrap = tokio::process::Command::new(locate("bwrap", &command.folder).ok_or(missing)?);
     bwrap.args([
         "--unshare-all",

@@ -224,7 +224,7 @@ fn answered(
 }
 
 /// A decision in the chat protocol's JSON, which Retinue also takes over A2A.
-fn verdict(kind: ApprovalKind, decision: &Decision) -> Value {
+fn decision_json(kind: ApprovalKind, decision: &Decision) -> Value {
     let mut body = match (kind, &decision.result) {
         (ApprovalKind::Question, Some(answer)) => json!({ "answer": answer }),
         (_, Some(result)) => json!({ "approved": true, "result": result }),
@@ -256,10 +256,7 @@ fn read_ask(event: &Value) -> Option<RemoteAsk> {
         .find(|kind| event["kind"] == kind.word())
         .unwrap_or(ApprovalKind::Tool);
     let question = (kind == ApprovalKind::Question).then(|| Question {
-        text: event["question"]["text"]
-            .as_str()
-            .unwrap_or_default()
-            .to_owned(),
+        text: event["question"]["text"].as_str().unwrap_or("").to_owned(),
         options: texts(&event["question"]["options"]),
         allow_free_text: event["question"]["allowFreeText"] != false,
     });

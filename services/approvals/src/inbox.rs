@@ -30,9 +30,16 @@ pub(crate) fn watch(
         let mut announced = HashSet::new();
         loop {
             let mut vanished = announced.clone();
-            let mut filter = ListApprovalsRequest { page_size: 1000, requested_by: requested_by.clone(), ..Default::default() };
+            let mut filter = ListApprovalsRequest {
+                page_size: 1000,
+                requested_by: requested_by.clone(),
+                ..Default::default()
+            };
             loop {
-                let request = FindApprovalsRequest { tenant: tenant.clone(), filter: Some(filter.clone()) };
+                let request = FindApprovalsRequest {
+                    tenant: tenant.clone(),
+                    filter: Some(filter.clone()),
+                };
                 let found = call(store.client().find_approvals(request)).await?;
                 let page: ListApprovalsResponse = wire::required(found.page, "the page")?;
                 for approval in page.approvals {

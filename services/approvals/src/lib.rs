@@ -16,6 +16,7 @@ use tonic::{Request, Response, Status};
 
 type Answer<T> = Result<Response<T>, Status>;
 
+/// One replica of the approvals service.
 #[derive(Clone)]
 pub struct Approvals {
     store: Store,
@@ -24,6 +25,7 @@ pub struct Approvals {
 }
 
 impl Approvals {
+    /// Also starts sending the configured webhooks, until `closing`.
     pub fn start(config: &Config, store: Store, closing: CancellationToken) -> Self {
         spawn_core(
             "the sender of webhooks",
@@ -36,6 +38,7 @@ impl Approvals {
         Self::without_webhooks(store, closing)
     }
 
+    /// For a command that only reads.
     pub fn without_webhooks(store: Store, closing: CancellationToken) -> Self {
         Self {
             feed: Feed::new(&store),
@@ -44,10 +47,12 @@ impl Approvals {
         }
     }
 
+    /// Whether it can reach the store.
     pub fn is_ready(&self) -> bool {
         self.feed.is_connected()
     }
 
+    /// Its gRPC service.
     pub fn into_service(self) -> ReviewServiceServer<Self> {
         ReviewServiceServer::new(self).max_decoding_message_size(usize::MAX)
     }

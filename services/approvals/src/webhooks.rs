@@ -81,9 +81,13 @@ async fn send(webhook: &Webhook, store: &Store, delivery: &Delivery) -> Result<(
         }
     };
     let happened = time::timestamp(delivery.created_at).to_string();
-    let body =
-        json!({ "type": kind, "timestamp": happened, "tenant": delivery.tenant.as_str(), "data": data })
-            .to_string();
+    let body = json!({
+        "type": kind,
+        "timestamp": happened,
+        "tenant": delivery.tenant.as_str(),
+        "data": data,
+    })
+    .to_string();
     let sent_at = (time::now() / 1000).to_string();
     let signature = sign(
         webhook.secret.reveal()?.expose_secret(),

@@ -1,8 +1,6 @@
 //! The orchestrator: it starts and cancels runs, drives each lead and its handoffs, and exports
 //! finished traces.
 
-#![warn(missing_docs)]
-
 mod export;
 mod launch;
 mod registry;

@@ -149,7 +149,7 @@ impl<'a> Registry<'a> {
         lead: &str,
         rights: &StartRights,
     ) -> Result<Vec<RegisteredAgent>, Failure> {
-        if rights.allow(lead, true) {
+        if rights.names(lead) {
             self.refuse(|problem| problem.file == lead)?;
         }
         let entries = self.entries();
@@ -264,7 +264,8 @@ impl<'a> Registry<'a> {
     }
 
     fn describe(&self, name: &str) -> api::Agent {
-        let (agent, definition) = (self.config.agents.get(name), self.definitions.get(name));
+        let agent = self.config.agents.get(name);
+        let definition = self.definitions.get(name);
         let local = agent.and_then(|agent| agent.local());
         api::Agent {
             name: name.to_owned(),

@@ -48,21 +48,26 @@ impl Admission {
 
 impl Shared {
     pub async fn admit(&self, tenant: &Tenant) -> Result<Place, Failure> {
-        let (limit, tally) = (self.options.max_active_runs, self.admission.tally(tenant));
+        let limit = self.options.max_active_runs;
+        let tally = self.admission.tally(tenant);
         let mut tally = tally.lock().await;
-        let holds_for = match (tally.was_full, tally.at_most < limit) {
-            (true, _) => REFUSAL_HOLDS_FOR,
-            (false, true) => COUNT_HOLDS_FOR,
-            (false, false) => Duration::ZERO,
+        let holds_for = if tally.was_full {
+            REFUSAL_HOLDS_FOR
+        } else if tally.at_most < limit {
+            COUNT_HOLDS_FOR
+        } else {
+            Duration::ZERO
         };
         if tally.counted_at.is_none_or(|at| at.elapsed() >= holds_for) {
             let starting = Arc::strong_count(&tally.starting) - 1;
             tally.at_most = starting + self.db.active_runs(tenant, limit).await?;
-            (tally.counted_at, tally.was_full) = (Some(Instant::now()), tally.at_most >= limit);
+            tally.counted_at = Some(Instant::now());
+            tally.was_full = tally.at_most >= limit;
         }
         if tally.was_full {
             let cause = format!(
-                "the tenant is at its limit of {limit} active runs (--max-active-runs); try again later"
+                "the tenant is at its limit of {limit} active runs (--max-active-runs); try \
+                 again later"
             );
             return Err(Code::ResourceExhausted.because(cause));
         }

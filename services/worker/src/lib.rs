@@ -1,7 +1,5 @@
 //! The worker: it pulls sub-agent tasks while it has free slots, and keeps no state of its own.
 
-#![warn(missing_docs)]
-
 use retinue_model::{DEFAULT_POOL, Queue};
 use retinue_proto::mesh::{
     GetLoadRequest, GetLoadResponse,

@@ -7,12 +7,11 @@ pub struct Damage(fastrand::Rng);
 /// Runs a property, which says whether its input was accepted. Both must happen, or the damage is
 /// too much or too little.
 pub async fn each_case(mut property: impl AsyncFnMut(&mut Damage) -> bool) {
-    let (seed, cases) = (
-        setting("FUZZ_SEED").unwrap_or_else(|| fastrand::u64(..)),
-        setting("FUZZ_CASES").unwrap_or(400),
-    );
+    let seed = setting("FUZZ_SEED").unwrap_or_else(|| fastrand::u64(..));
+    let cases = setting("FUZZ_CASES").unwrap_or(400);
     eprintln!("FUZZ_SEED={seed}");
-    let (mut damage, mut accepted) = (Damage(fastrand::Rng::with_seed(seed)), 0);
+    let mut damage = Damage(fastrand::Rng::with_seed(seed));
+    let mut accepted = 0;
     for _ in 0..cases {
         accepted += u64::from(property(&mut damage).await);
     }
@@ -72,7 +71,8 @@ impl Damage {
         let Some(last) = items.len().checked_sub(1) else {
             return;
         };
-        let (here, there) = (self.0.usize(..=last), self.0.usize(..=last));
+        let here = self.0.usize(..=last);
+        let there = self.0.usize(..=last);
         match self.below(7) {
             0 | 1 => drop(items.remove(here)),
             2 | 3 => items.insert(there, items[here].clone()),

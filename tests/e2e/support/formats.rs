@@ -44,7 +44,8 @@ pub fn check_responses(hit: &Hit) -> Result<(), String> {
             "a tool that strict mode refuses: {tool}"
         );
     }
-    let (input, mut open) = (items(&body["input"]), HashSet::new());
+    let input = items(&body["input"]);
+    let mut open = HashSet::new();
     for (index, item) in input.iter().enumerate() {
         let follows_reasoning = input[..index]
             .iter()
@@ -107,24 +108,51 @@ pub fn responses(blocks: &[Block]) -> Answer {
         let (delta, item) = match block {
             Block::Thinking(thought) => (
                 json!({ "type": "response.reasoning_summary_text.delta", "delta": thought }),
-                json!({ "type": "reasoning", "id": format!("rs_{id}"), "summary": [{ "type": "summary_text", "text": thought }], "encrypted_content": "sealed" }),
+                json!({
+                    "type": "reasoning",
+                    "id": format!("rs_{id}"),
+                    "summary": [{ "type": "summary_text", "text": thought }],
+                    "encrypted_content": "sealed",
+                }),
             ),
             Block::Text(said) => (
                 json!({ "type": "response.output_text.delta", "delta": said }),
-                json!({ "type": "message", "id": format!("msg_{id}"), "phase": "commentary", "content": [{ "type": "output_text", "text": said }] }),
+                json!({
+                    "type": "message",
+                    "id": format!("msg_{id}"),
+                    "phase": "commentary",
+                    "content": [{ "type": "output_text", "text": said }],
+                }),
             ),
             Block::Call(name, arguments) => (
-                json!({ "type": "response.function_call_arguments.delta", "delta": arguments.to_string() }),
-                json!({ "type": "function_call", "id": format!("fc_{id}"), "call_id": format!("resp.{id}"), "name": name, "arguments": arguments.to_string() }),
+                json!({
+                    "type": "response.function_call_arguments.delta",
+                    "delta": arguments.to_string(),
+                }),
+                json!({
+                    "type": "function_call",
+                    "id": format!("fc_{id}"),
+                    "call_id": format!("resp.{id}"),
+                    "name": name,
+                    "arguments": arguments.to_string(),
+                }),
             ),
             Block::Search => unreachable!("only Messages pauses"),
         };
-        [delta, json!({ "type": "response.output_item.done", "item": item })]
+        [
+            delta,
+            json!({ "type": "response.output_item.done", "item": item }),
+        ]
     });
-    let usage = json!({ "input_tokens": 10, "output_tokens": 5, "input_tokens_details": { "cached_tokens": 4 } });
-    Answer::events(
-        events.chain([json!({ "type": "response.completed", "response": { "status": "completed", "usage": usage } })]),
-    )
+    let usage = json!({
+        "input_tokens": 10,
+        "output_tokens": 5,
+        "input_tokens_details": { "cached_tokens": 4 },
+    });
+    Answer::events(events.chain([json!({
+        "type": "response.completed",
+        "response": { "status": "completed", "usage": usage },
+    })]))
 }
 
 /// A signature covers the system prompt and the tools, as it does on the newest models.
@@ -142,7 +170,8 @@ fn signature(body: &Value) -> String {
 }
 
 pub fn check_messages(hit: &Hit) -> Result<(), String> {
-    let (body, messages) = (&hit.body, items(&hit.body["messages"]));
+    let body = &hit.body;
+    let messages = items(&hit.body["messages"]);
     require!(
         hit.path == "/v1/messages"
             && !hit.header("anthropic-version").is_empty()
@@ -157,7 +186,8 @@ pub fn check_messages(hit: &Hit) -> Result<(), String> {
         body.to_string().matches("cache_control").count() <= 4,
         "too many cache points"
     );
-    let (mut open, mut ids) = (Vec::new(), HashSet::new());
+    let mut open = Vec::new();
+    let mut ids = HashSet::new();
     for (index, message) in messages.iter().enumerate() {
         let blocks = items(&message["content"]);
         require!(
@@ -220,31 +250,65 @@ pub fn messages(hit: &Hit, blocks: &[Block]) -> Answer {
                     json!({ "type": "signature_delta", "signature": signature(&hit.body) }),
                 ],
             ),
-            Block::Text(said) => {
-                (json!({ "type": "text", "text": "" }), vec![json!({ "type": "text_delta", "text": said })])
-            }
+            Block::Text(said) => (
+                json!({ "type": "text", "text": "" }),
+                vec![json!({
+                    "type": "text_delta",
+                    "text": said,
+                })],
+            ),
             Block::Call(name, arguments) => (
-                json!({ "type": "tool_use", "id": format!("toolu_{}", fastrand::u32(..)), "name": name, "input": {} }),
+                json!({
+                    "type": "tool_use",
+                    "id": format!("toolu_{}", fastrand::u32(..)),
+                    "name": name,
+                    "input": {},
+                }),
                 vec![json!({ "type": "input_json_delta", "partial_json": arguments.to_string() })],
             ),
             Block::Search => (
-                json!({ "type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {} }),
+                json!({
+                    "type": "server_tool_use",
+                    "id": "srvtoolu_1",
+                    "name": "web_search",
+                    "input": {},
+                }),
                 vec![json!({ "type": "input_json_delta", "partial_json": r#"{"query":"news"}"# })],
             ),
         };
-        let deltas = deltas
-            .into_iter()
-            .map(move |delta| json!({ "type": "content_block_delta", "index": index, "delta": delta }));
-        let start = json!({ "type": "content_block_start", "index": index, "content_block": start });
-        [start].into_iter().chain(deltas).chain([json!({ "type": "content_block_stop", "index": index })])
+        let deltas = deltas.into_iter().map(move |delta| {
+            json!({
+                "type": "content_block_delta",
+                "index": index,
+                "delta": delta,
+            })
+        });
+        let start = json!({
+            "type": "content_block_start",
+            "index": index,
+            "content_block": start,
+        });
+        [start].into_iter().chain(deltas).chain([json!({
+            "type": "content_block_stop",
+            "index": index,
+        })])
     });
     let stop_reason = match blocks.last() {
         Some(Block::Call(..)) => "tool_use",
         Some(Block::Search) => "pause_turn",
         _ => "end_turn",
     };
-    let usage = json!({ "input_tokens": 3, "cache_read_input_tokens": 4, "cache_creation_input_tokens": 3, "output_tokens": 1 });
-    let end = json!({ "type": "message_delta", "delta": { "stop_reason": stop_reason }, "usage": { "output_tokens": 5, "input_tokens": null } });
+    let usage = json!({
+        "input_tokens": 3,
+        "cache_read_input_tokens": 4,
+        "cache_creation_input_tokens": 3,
+        "output_tokens": 1,
+    });
+    let end = json!({
+        "type": "message_delta",
+        "delta": { "stop_reason": stop_reason },
+        "usage": { "output_tokens": 5, "input_tokens": null },
+    });
     let start = [
         json!({ "type": "message_start", "message": { "usage": usage } }),
         json!({ "type": "ping" }),

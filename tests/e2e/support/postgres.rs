@@ -95,7 +95,8 @@ impl Server {
 
     /// On a thread of its own, because it outlives the runtime of the test that starts it.
     fn start_container() -> Self {
-        let ((ready, address), (stop, stopped)) = (mpsc::channel(), mpsc::channel::<()>());
+        let (ready, address) = mpsc::channel();
+        let (stop, stopped) = mpsc::channel::<()>();
         let keeper = thread::spawn(move || {
             block_on(async {
                 let container = PostgresContainer::start().await;
@@ -131,7 +132,10 @@ impl PostgresContainer {
                     Some([("5432/tcp".to_owned(), Some(vec![on_loopback.clone()]))].into());
             });
         Self(container.start().await.unwrap_or_else(|error| {
-            panic!("Docker cannot start {image}; set RETINUE_TEST_POSTGRES_IMAGE to an image that it can get: {error}")
+            panic!(
+                "Docker cannot start {image}; set RETINUE_TEST_POSTGRES_IMAGE to an image \
+                that it can get: {error}"
+            )
         }))
     }
 

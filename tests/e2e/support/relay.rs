@@ -56,11 +56,9 @@ impl Line {
     /// Returns an address that leads to `target` over this line, wherever that moves.
     pub async fn to(&self, target: &Address) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, line, target) = (
-            listener.local_addr().unwrap().to_string(),
-            self.clone(),
-            target.clone(),
-        );
+        let address = listener.local_addr().unwrap().to_string();
+        let line = self.clone();
+        let target = target.clone();
         tokio::spawn(async move {
             while let Ok((near, _)) = listener.accept().await {
                 let target = target.lock().unwrap().clone();
@@ -75,8 +73,9 @@ impl Line {
         let far = TcpStream::connect(target).await?;
         near.set_nodelay(true)?;
         far.set_nodelay(true)?;
-        let ((requests, to_near), (replies, to_far), mut state) =
-            (near.into_split(), far.into_split(), self.0.subscribe());
+        let (requests, to_near) = near.into_split();
+        let (replies, to_far) = far.into_split();
+        let mut state = self.0.subscribe();
         tokio::select! {
             biased;
             _ = state.wait_for(|(_, current)| *current != resets).map(drop) => Ok(()),
@@ -91,7 +90,8 @@ impl Line {
         mut to: OwnedWriteHalf,
         passes: fn(Condition) -> bool,
     ) -> io::Result<()> {
-        let (mut state, mut buffer) = (self.0.subscribe(), vec![0; 16 << 10]);
+        let mut state = self.0.subscribe();
+        let mut buffer = vec![0; 16 << 10];
         loop {
             let size = from.read(&mut buffer).await?;
             state

@@ -63,7 +63,8 @@ impl Scenario {
 
     pub async fn on_postgres() -> Self {
         let mut scenario = Self::embedded().await;
-        (scenario.postgres, scenario.mesh) = (Some(Postgres::create().await), true);
+        scenario.postgres = Some(Postgres::create().await);
+        scenario.mesh = true;
         scenario
     }
 
@@ -77,10 +78,8 @@ impl Scenario {
         self.config["providers"][name] =
             json!({ "api": "openai-chat", "base_url": self.serve_model(name, model) });
         options["model"] = format!("{name}/m").into();
-        (options["description"], options["instructions"]) = (
-            format!("About {name}").into(),
-            format!("You are {name}.").into(),
-        );
+        options["description"] = format!("About {name}").into();
+        options["instructions"] = format!("You are {name}.").into();
         self.config["agents"][name] = options;
     }
 
@@ -193,7 +192,8 @@ impl Scenario {
         for role in ["store", "approvals", "orchestrator", "gateway"] {
             self.add(role).await;
         }
-        let (line, store) = (Line::new(), self.take("store"));
+        let line = Line::new();
+        let store = self.take("store");
         let relayed = line.to(&Address::new(store.address.clone().into())).await;
         self.set_env("RETINUE_STORE", format!("http://{relayed}"));
         self.add("worker").await;

@@ -114,7 +114,13 @@ pub fn say(text: impl AsRef<str>) -> Answer {
 
 /// A model's reply that asks for calls.
 pub fn calls(wanted: impl IntoIterator<Item = Value>) -> Answer {
-    let delta = |(index, function)| json!({ "tool_calls": [{ "index": index, "id": format!("p{}", fastrand::u64(..)), "function": function }] });
+    let delta = |(index, function)| {
+        json!({
+            "tool_calls": [
+                { "index": index, "id": format!("p{}", fastrand::u64(..)), "function": function },
+            ],
+        })
+    };
     Answer::completion(wanted.into_iter().enumerate().map(delta), "tool_calls")
 }
 
@@ -127,8 +133,9 @@ pub fn task(agent: &str, prompt: &str) -> Value {
 }
 
 pub fn task_with(agent: &str, prompt: &str, mut more: Value) -> Value {
-    (more["agent"], more["prompt"], more["description"]) =
-        (agent.into(), prompt.into(), "a small task".into());
+    more["agent"] = agent.into();
+    more["prompt"] = prompt.into();
+    more["description"] = "a small task".into();
     call("task", more)
 }
 
@@ -214,7 +221,8 @@ impl Asked {
 
     /// What the real API would refuse the request for.
     fn fault(&self) -> Option<String> {
-        let (mut unanswered, mut ids) = (Vec::new(), HashSet::new());
+        let mut unanswered = Vec::new();
+        let mut ids = HashSet::new();
         for message in &self.messages {
             if message["role"] == "tool" {
                 if unanswered.pop() != Some(&message["tool_call_id"]) {
@@ -228,10 +236,8 @@ impl Asked {
                 return Some(format!("out of place or empty: {message}"));
             }
             for call in items(&message["tool_calls"]).iter().rev() {
-                let (id, name) = (
-                    call["id"].as_str().unwrap_or_default(),
-                    call["function"]["name"].as_str().unwrap_or_default(),
-                );
+                let id = call["id"].as_str().unwrap_or_default();
+                let name = call["function"]["name"].as_str().unwrap_or_default();
                 let arguments = serde_json::from_str::<Value>(
                     call["function"]["arguments"].as_str().unwrap_or_default(),
                 );
@@ -408,10 +414,8 @@ async fn respond(
     let count = if endless { usize::MAX } else { parts.len() };
     let body = stream::iter(parts.into_iter().cycle().take(count).enumerate()).then(
         move |(index, part)| {
-            let (gate, _open) = (
-                held_by.clone().filter(|_| index == held_after),
-                open.clone(),
-            );
+            let gate = held_by.clone().filter(|_| index == held_after);
+            let _open = open.clone();
             async move {
                 futures::future::OptionFuture::from(gate.map(|gate| gate.0.cancelled_owned()))
                     .await;

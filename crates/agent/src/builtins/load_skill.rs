@@ -37,7 +37,8 @@ fn define(Abilities { agent, .. }: &Abilities<'_>) -> Option<Definition> {
             &["name"],
         ),
         instructions: Some(format!(
-            "## Available skills\n{list}\nWhen one fits the work, read it with `{LOAD_SKILL}` first."
+            "## Available skills\n{list}\nWhen one fits the work, read it with `{LOAD_SKILL}` \
+             first."
         )),
     })
 }

@@ -242,7 +242,12 @@ pub enum MemoryAction {
         limit: Limit,
     },
     /// Delete one note by its id, or those of yours or of --principal that match
-    #[command(group = ArgGroup::new("which").required(true).multiple(true).args(["id", "slot", "scope", "session", "all"]))]
+    #[command(
+        group = ArgGroup::new("which")
+            .required(true)
+            .multiple(true)
+            .args(["id", "slot", "scope", "session", "all"])
+    )]
     Delete {
         #[arg(value_parser = NonEmptyStringValueParser::new())]
         id: Option<String>,

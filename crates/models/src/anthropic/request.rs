@@ -19,7 +19,8 @@ use crate::{
 const DEFAULT_MAX_TOKENS: u32 = 32_000;
 
 pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
-    let (prompt, agent) = (request.prompt, request.agent());
+    let prompt = request.prompt;
+    let agent = request.agent();
     let turns = history::turns(request, ids::is_valid);
     let shown = layout::shown(request);
     let (tools, tool_choice) = tools(request, &turns);
@@ -89,7 +90,13 @@ fn messages(turns: &[Turn<'_>], shown: &str) -> Vec<Value> {
                 let result = |call: &history::Call<'_>| {
                     let content = Some(call.result.content.text())
                         .filter(|content| !content.trim().is_empty());
-                    without_nulls(json!({ "type": "tool_result", "tool_use_id": call.id, "content": content, "is_error": call.result.is_error })).into()
+                    without_nulls(json!({
+                        "type": "tool_result",
+                        "tool_use_id": call.id,
+                        "content": content,
+                        "is_error": call.result.is_error,
+                    }))
+                    .into()
                 };
                 add("user", said.calls.iter().map(result).collect());
             }
@@ -150,10 +157,13 @@ fn image_source(image: &Image) -> Value {
 /// A history with calls can be refused unless some tools are declared, so an agent with none
 /// declares and forbids them.
 fn tools(request: &Request<'_>, turns: &[Turn<'_>]) -> (Vec<Value>, Option<Value>) {
-    let own =
-        request.prompt.tools.iter().map(
-            |tool| json!({ "name": tool.name, "description": tool.description, "input_schema": tool.input.json() }),
-        );
+    let own = request.prompt.tools.iter().map(|tool| {
+        json!({
+            "name": tool.name,
+            "description": tool.description,
+            "input_schema": tool.input.json(),
+        })
+    });
     let tools: Vec<_> = own
         .chain(request.hosted_tools(json!({ "type": "web_search_20250305", "name": "web_search" })))
         .collect();
@@ -168,7 +178,13 @@ fn tools(request: &Request<'_>, turns: &[Turn<'_>]) -> (Vec<Value>, Option<Value
     if !tools.is_empty() || called.is_empty() {
         return (tools, None);
     }
-    let retired = |name| json!({ "name": name, "description": "No longer available.", "input_schema": { "type": "object" } });
+    let retired = |name| {
+        json!({
+            "name": name,
+            "description": "No longer available.",
+            "input_schema": { "type": "object" },
+        })
+    };
     (
         called.into_iter().map(retired).collect(),
         Some(json!({ "type": "none" })),

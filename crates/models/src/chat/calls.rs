@@ -53,7 +53,8 @@ impl Calls {
     /// before it.
     pub fn take(&mut self, fragment: Fragment, after_another: bool, fresh: &mut Fresh) {
         let Function { name, arguments } = fragment.function.unwrap_or_default();
-        let (id, mut name) = (fragment.id.unwrap_or_default(), name.unwrap_or_default());
+        let id = fragment.id.unwrap_or_default();
+        let mut name = name.unwrap_or_default();
         let mut piece = match arguments {
             Some(Value::String(text)) => text,
             Some(parsed) => parsed.to_string(),
@@ -95,7 +96,8 @@ impl Calls {
             {
                 call.arguments.clear();
             } else if restarts && (!name.is_empty() || call.announced_again) {
-                (open, name) = (None, call.name.clone());
+                open = None;
+                name = call.name.clone();
             }
         }
 

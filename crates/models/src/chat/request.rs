@@ -165,12 +165,16 @@ fn add_step<'a>(messages: &mut Vec<Message<'a>>, said: &Said<'a>, request: &Requ
 }
 
 fn options(request: &Request<'_>) -> Map<String, Value> {
-    let (agent, is_openai) = (
-        request.agent(),
-        request.is_at("openai.com") || request.is_at("azure.com"),
-    );
+    let agent = request.agent();
+    let is_openai = request.is_at("openai.com") || request.is_at("azure.com");
+    let limit_key = if is_openai {
+        "max_completion_tokens"
+    } else {
+        "max_tokens"
+    };
     let is_openrouter =
         request.model.provider.name == "openrouter" || request.is_at("openrouter.ai");
+let is_claude_on_openrouter = is_openrouter && request.model.name.starts_with("anthropic/");
     // Elsewhere a response format is a grammar for the whole reply, which leaves no way to call a
     // tool.
     let schema = request
@@ -179,10 +183,13 @@ fn options(request: &Request<'_>) -> Map<String, Value> {
     let mut options = without_nulls(json!({
         "temperature": agent.and_then(|agent| agent.temperature),
         // OpenAI's reasoning models refuse the old name, and many other servers know no other.
-        (if is_openai { "max_completion_tokens" } else { "max_tokens" }): request.prompt.max_output_tokens,
-        "response_format": schema.map(|schema| json!({ "type": "json_schema", "json_schema": { "name": "answer", "schema": schema, "strict": false } })),
+        (limit_key): request.prompt.max_output_tokens,
+        "response_format": schema.map(|schema| json!({
+            "type": "json_schema",
+            "json_schema": { "name": "answer", "schema": schema, "strict": false },
+        })),
         // Anthropic's models cache only when asked to.
-        "cache_control": (is_openrouter && request.model.name.starts_with("anthropic/")).then(|| json!({ "type": "ephemeral" })),
+        "cache_control": is_claude_on_openrouter.then(|| json!({ "type": "ephemeral" })),
     }));
     match request.reasoning() {
         Some(Reasoning::Effort(effort)) => {

@@ -3,7 +3,8 @@ use serde_json::json;
 use super::*;
 
 fn assemble(chunks: &[Value]) -> Result<Option<Completion>, Fault> {
-    let (mut chat, mut fresh) = (Chat::default(), Fresh::default());
+    let mut chat = Chat::default();
+    let mut fresh = Fresh::default();
     for chunk in chunks {
         chat.take(
             &chunk
@@ -24,9 +25,15 @@ fn finish(reason: &str) -> Value {
 }
 
 fn fragment(index: Option<i64>, id: &str, name: &str, arguments: impl Into<Value>) -> Value {
-    delta(
-        json!({ "tool_calls": [{ "index": index, "id": id, "function": { "name": name, "arguments": arguments.into() } }] }),
-    )
+    delta(json!({
+        "tool_calls": [
+            {
+                "index": index,
+                "id": id,
+                "function": { "name": name, "arguments": arguments.into() },
+            },
+        ],
+    }))
 }
 
 #[track_caller]
@@ -44,7 +51,8 @@ fn assert_calls(fragments: &[Value], expected: &[&str]) {
 
 #[test]
 fn interleaved_calls_are_told_apart_by_index() {
-    let (first, second) = (Some(0), Some(1));
+    let first = Some(0);
+    let second = Some(1);
     let fragments = [
         fragment(first, "a", "f", "{\"n\""),
         fragment(second, "b", "g", "{"),
@@ -180,9 +188,12 @@ fn usage_is_unknown_unless_it_is_reported() {
         usage(json!({ "prompt_tokens": 0, "completion_tokens": 0 })),
         None
     );
-    let reported =
-        usage(json!({ "prompt_tokens": 9.0, "completion_tokens": 2, "prompt_tokens_details": { "cached_tokens": 4 } }))
-            .unwrap();
+    let reported = usage(json!({
+        "prompt_tokens": 9.0,
+        "completion_tokens": 2,
+        "prompt_tokens_details": { "cached_tokens": 4 },
+    }))
+    .unwrap();
     assert_eq!(
         (
             reported.total_tokens(),
@@ -218,6 +229,8 @@ fn reasoning_blocks_are_kept_whole() {
         serde_json::from_str(&assemble(&chunks).unwrap().unwrap().provider_json).unwrap();
     assert_eq!(
         attached["reasoning_details"],
-        json!([{ "type": "reasoning.text", "index": 0, "text": "Let me think", "signature": "sig" }])
+        json!([
+            { "type": "reasoning.text", "index": 0, "text": "Let me think", "signature": "sig" },
+        ])
     );
 }

@@ -15,10 +15,17 @@ use crate::{
 const MIN_OUTPUT_TOKENS: u32 = 16;
 
 pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
-    let (prompt, agent) = (request.prompt, request.agent());
+    let prompt = request.prompt;
+    let agent = request.agent();
     // Strict mode, which is the default here, refuses ordinary schemas.
     let functions = prompt.tools.iter().map(|tool| {
-        json!({ "type": "function", "name": tool.name, "description": tool.description, "parameters": tool.input.json(), "strict": false })
+        json!({
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.input.json(),
+            "strict": false,
+        })
     });
     let tools: Vec<_> = functions
         .chain(request.hosted_tools(json!({ "type": "web_search" })))
@@ -28,9 +35,16 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
         Reasoning::Effort(effort) => json!({ "effort": effort, "summary": "auto" }),
         Reasoning::Verbatim(settings) => settings.clone(),
     });
-    let format = request.output_schema().map(
-        |schema| json!({ "format": { "type": "json_schema", "name": "answer", "schema": schema, "strict": false } }),
-    );
+    let format = request.output_schema().map(|schema| {
+        json!({
+            "format": {
+                "type": "json_schema",
+                "name": "answer",
+                "schema": schema,
+                "strict": false,
+            },
+        })
+    });
     let mut body = without_nulls(json!({
         "model": request.model.name,
         "instructions": Some(&prompt.system).filter(|system| !system.is_empty()),
@@ -62,9 +76,13 @@ fn input(turn: &Turn<'_>) -> Vec<Value> {
             vec![json!({ "type": "message", "role": "user", "content": content })]
         }
         Turn::Assistant(said) => {
-            let results = said.calls.iter().map(
-                |call| json!({ "type": "function_call_output", "call_id": call.id, "output": call.result.content.text() }),
-            );
+            let results = said.calls.iter().map(|call| {
+                json!({
+                    "type": "function_call_output",
+                    "call_id": call.id,
+                    "output": call.result.content.text(),
+                })
+            });
             output(said).into_iter().chain(results).collect()
         }
     }
@@ -92,22 +110,38 @@ fn output(said: &Said<'_>) -> Vec<Value> {
     let tied = blocks
         .iter()
         .any(|block| matches!(block, Block::Opaque(item) if item["type"] == "reasoning"));
-    let item = |block| {
-        match block {
+    let item = |block| match block {
         Block::Text("", _) => None,
-        Block::Text(text, fields) => Some(without_nulls(match fields.get("id").filter(|_| tied) {
-            Some(id) => json!({
-                "type": "message", "role": "assistant", "id": id, "status": "completed", "phase": fields.get("phase"),
-                "content": [{ "type": "output_text", "text": text, "annotations": [] }],
-            }),
-            None => json!({ "type": "message", "role": "assistant", "content": text, "phase": fields.get("phase") }),
-        }).into()),
+        Block::Text(text, fields) => Some(
+            without_nulls(match fields.get("id").filter(|_| tied) {
+                Some(id) => json!({
+                    "type": "message", "role": "assistant", "id": id,
+                    "status": "completed", "phase": fields.get("phase"),
+                    "content": [{ "type": "output_text", "text": text, "annotations": [] }],
+                }),
+                None => json!({
+                    "type": "message",
+                    "role": "assistant",
+                    "content": text,
+                    "phase": fields.get("phase"),
+                }),
+            })
+            .into(),
+        ),
         Block::Call(call, fields) => {
             let id = fields.get("id").filter(|_| tied);
-            Some(without_nulls(json!({ "type": "function_call", "id": id, "call_id": call.id, "name": call.name, "arguments": call.arguments })).into())
+            Some(
+                without_nulls(json!({
+                    "type": "function_call",
+                    "id": id,
+                    "call_id": call.id,
+                    "name": call.name,
+                    "arguments": call.arguments,
+                }))
+                .into(),
+            )
         }
         Block::Opaque(item) => Some(item),
-    }
     };
     let mut items: Vec<Value> = blocks.into_iter().filter_map(item).collect();
     // Reasoning is refused without the item that followed it.

@@ -100,7 +100,8 @@ impl Connection {
                 }
             }
             Ok(_) => Err(format!(
-                "MCP server `{server}` wants more input or a task of its own, and neither is supported."
+                "MCP server `{server}` wants more input or a task of its own, and neither is \
+                 supported."
             )),
             Err(error) => {
                 let doubt = if matches!(error, ServiceError::McpError(_)) {

@@ -20,7 +20,7 @@ use retinue_proto::{exact, ids};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Link, answered, ended, failed, read_ask, verdict};
+use super::{Link, answered, decision_json, ended, failed, read_ask};
 use crate::MAX_OUTPUT_BYTES;
 
 /// Looking at a task is safe to repeat, so a remote may be away for this long, as it is during a
@@ -320,7 +320,7 @@ fn ask(link: &Link<'_>, status: &TaskStatus) -> Result<RemoteAsk, Failure> {
 
 fn reply_to(status: &TaskStatus, kind: ApprovalKind, decision: &Decision) -> Vec<Part> {
     if let Some(asked) = our_ask(status) {
-        let mut data = verdict(kind, decision);
+        let mut data = decision_json(kind, decision);
         data["approvalId"] = asked.remote_id.into();
         return vec![Part::data(data)];
     }

@@ -6,7 +6,7 @@ use retinue_mesh::web;
 use retinue_model::{Failure, FinishReason, Usage, clip};
 use serde_json::{Value, json};
 
-use super::{Link, answered, failed, read_ask, verdict};
+use super::{Link, answered, decision_json, failed, read_ask};
 
 /// How far a response is read.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,7 +31,7 @@ pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<Remot
             remote_id,
             kind,
             decision,
-        } => decide(link, session, remote_id, verdict(*kind, decision)).await,
+        } => decide(link, session, remote_id, decision_json(*kind, decision)).await,
         RemoteRequest::Abandon { remote_id } => {
             return abandon(link, session, remote_id.clone()).await;
         }
@@ -96,7 +96,7 @@ async fn read(
     let mut error = None;
     while let Some(event) = events.next().await {
         let event = event.map_err(failed)?;
-        let data = event.data.unwrap_or_default();
+        let data = retinue_model::wire::or_empty(event.data);
         match event.event.as_deref() {
             Some("done") => break,
             None | Some("message" | "error") if !data.trim().is_empty() => {}
@@ -149,7 +149,7 @@ fn read_end(
     };
     answered(
         reason,
-        done["text"].as_str().unwrap_or_default().to_owned(),
+        done["text"].as_str().unwrap_or("").to_owned(),
         done.get("object"),
     )
 }
@@ -161,7 +161,7 @@ fn read_usage(usage: &Value) -> Option<Usage> {
         model_calls: usage["modelCalls"]
             .as_u64()
             .and_then(|calls| calls.try_into().ok())
-            .unwrap_or_default(),
+            .unwrap_or(0),
         ..Usage::UNKNOWN
     })
 }

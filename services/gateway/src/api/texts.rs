@@ -60,7 +60,8 @@ impl Texts {
                     offset: sent_bytes as u32,
                     step,
                 };
-                let (run_id, subagent) = (event.run_id.clone(), event.subagent.clone());
+                let run_id = event.run_id.clone();
+                let subagent = event.subagent.clone();
                 return Some(Event {
                     run_id,
                     number: 0,

@@ -102,7 +102,11 @@ pub(super) fn refusal(failure: &Failure) -> Response {
 
 /// A `google.rpc.Status`.
 pub(super) fn status_json(failure: &Failure) -> Value {
-    let info = json!({ "@type": "type.googleapis.com/google.rpc.ErrorInfo", "reason": failure.code.name(), "domain": "retinue" });
+    let info = json!({
+        "@type": "type.googleapis.com/google.rpc.ErrorInfo",
+        "reason": failure.code.name(),
+        "domain": "retinue",
+    });
     json!({ "code": failure.code.grpc() as i32, "message": failure.message, "details": [info] })
 }
 

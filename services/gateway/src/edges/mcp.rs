@@ -77,7 +77,12 @@ pub async fn serve_stdio(api: Api) -> Result<(), Failure> {
 }
 
 fn tool(name: String, description: String, properties: Value, required: &str) -> Tool {
-    let schema = json!({ "type": "object", "properties": properties, "required": [required], "additionalProperties": false });
+    let schema = json!({
+        "type": "object",
+        "properties": properties,
+        "required": [required],
+        "additionalProperties": false,
+    });
     Tool::new(
         name,
         description,
@@ -87,8 +92,15 @@ fn tool(name: String, description: String, properties: Value, required: &str) ->
 
 fn agent_tool(agent: Agent) -> Tool {
     let properties = json!({
-        "prompt": { "type": "string", "description": "The whole task. The agent sees nothing else of your conversation." },
-        "session": { "type": "string", "description": "A name of your choice, of letters, digits, _ and -. Calls that give the same name are one conversation." },
+        "prompt": {
+            "type": "string",
+            "description": "The whole task. The agent sees nothing else of your conversation.",
+        },
+        "session": {
+            "type": "string",
+            "description": "A name of your choice, of letters, digits, _ and -. Calls that give \
+             the same name are one conversation.",
+        },
     });
     let description = if agent.description.is_empty() {
         format!("Runs the agent {}.", agent.name)
@@ -101,10 +113,14 @@ fn agent_tool(agent: Agent) -> Tool {
 fn continue_tool() -> Tool {
     let properties = json!({
         "run_id": { "type": "string", "description": "The run that was reported as paused." },
-        "question_id": { "type": "string", "description": "The question to answer, if it asked one." },
+        "question_id": {
+            "type": "string",
+            "description": "The question to answer, if it asked one.",
+        },
         "answer": { "type": "string" },
     });
-    let description = "Goes on with a paused run: answers its question, or gets its result after a person has decided.";
+    let description = "Goes on with a paused run: answers its question, or gets its result after \
+        a person has decided.";
     tool(
         CONTINUE.to_owned(),
         description.to_owned(),
@@ -254,16 +270,24 @@ impl Server {
 
 fn result(run: &Run) -> CallToolResult {
     if run.state() == RunState::Paused {
-        let reasons = run.pending_approvals.iter().map(|approval| match approval.kind() {
-            ApprovalKind::Question => {
-                format!("{}\nGive your `answer`, with question_id {}.", approval.describe(), approval.id)
-            }
-            _ => format!(
-                "{}\nOnly a person can decide this, in Retinue's console or with `retinue approvals decide {}`.",
-                approval.describe(),
-                approval.id
-            ),
-        });
+        let reasons = run
+            .pending_approvals
+            .iter()
+            .map(|approval| match approval.kind() {
+                ApprovalKind::Question => {
+                    format!(
+                        "{}\nGive your `answer`, with question_id {}.",
+                        approval.describe(),
+                        approval.id
+                    )
+                }
+                _ => format!(
+                    "{}\nOnly a person can decide this, in Retinue's console or with `retinue \
+                 approvals decide {}`.",
+                    approval.describe(),
+                    approval.id
+                ),
+            });
         let text = format!(
             "The run is paused. To go on, call {CONTINUE} with run_id {}.\n\n{}",
             run.id,

@@ -10,6 +10,7 @@ use retinue_proto::{Code, Failure, mesh::Caller};
 use super::oidc::Verifier;
 use crate::identity::Identity;
 
+/// Finds out who is calling, from an API key, a token or the request being local.
 pub struct Authenticator {
     keys: Vec<(Credential, Arc<Identity>)>,
     issuers: Vec<Verifier>,
@@ -52,6 +53,7 @@ impl Authenticator {
         })
     }
 
+    /// If not, it admits only callers on this machine.
     pub fn asks_for_credentials(&self) -> bool {
         !self.keys.is_empty() || !self.issuers.is_empty()
     }

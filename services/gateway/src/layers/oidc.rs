@@ -101,11 +101,7 @@ impl Verifier {
         let words = |name: &str| -> Vec<&str> {
             match claim(name) {
                 Value::Array(items) => items.iter().filter_map(Value::as_str).collect(),
-                other => other
-                    .as_str()
-                    .unwrap_or_default()
-                    .split_whitespace()
-                    .collect(),
+                other => other.as_str().unwrap_or("").split_whitespace().collect(),
             }
         };
         let tenant = match &self.issuer.tenant {

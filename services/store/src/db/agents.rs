@@ -47,11 +47,13 @@ impl Database {
         // Another version makes the new one NULL, which fails the transaction.
         let check = "
             INSERT INTO registries VALUES ($1, 1) ON CONFLICT (tenant) DO UPDATE
-            SET version = CASE WHEN $3 < 0 OR registries.version = $3 THEN registries.version + 1 END";
+            SET version = CASE WHEN $3 < 0 OR registries.version = $3
+                THEN registries.version + 1 END";
         let change = if agent.definition_json.is_empty() {
             "DELETE FROM agents WHERE tenant = $1 AND name = $2"
         } else {
-            "INSERT INTO agents VALUES ($1, $2, $4) ON CONFLICT (tenant, name) DO UPDATE SET data = excluded.data"
+            "INSERT INTO agents VALUES ($1, $2, $4) ON CONFLICT (tenant, name) DO UPDATE SET \
+             data = excluded.data"
         };
         let data = agent.encode_to_vec();
         let params = [

@@ -31,7 +31,8 @@ fn has_unsent_delivery(run_id: &str) -> String {
 
 fn deliveries_of(run_id: &str) -> String {
     format!(
-        "SELECT 1 FROM deliveries WHERE deliveries.id > {run_id} AND deliveries.id < {run_id} || '~'"
+        "SELECT 1 FROM deliveries WHERE deliveries.id > {run_id} AND deliveries.id < {run_id} || \
+         '~'"
     )
 }
 
@@ -51,7 +52,8 @@ fn erase(condition: &str) -> Vec<String> {
     let runs = format!("FROM runs WHERE {condition}");
     vec![
         format!(
-            "INSERT INTO erased_runs (id, data) SELECT id, data {runs} AND {} ON CONFLICT DO NOTHING",
+            "INSERT INTO erased_runs (id, data) SELECT id, data {runs} AND {} ON CONFLICT DO \
+             NOTHING",
             has_unsent_delivery("runs.id")
         ),
         format!(
@@ -73,7 +75,8 @@ impl Database {
     ) -> Result<(), Error> {
         let last_turn = "(SELECT session_turn FROM runs WHERE id = $4)";
         let mut statements = vec![format!(
-            "DELETE FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $5 AND {last_turn} > 0"
+            "DELETE FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $5 AND \
+             {last_turn} > 0"
         )];
         let runs = format!(
             "tenant = $1 AND session_owner = $2 AND session_id = $3 AND session_turn <= {last_turn}"
@@ -186,7 +189,8 @@ impl Database {
         let unsent = has_unsent_delivery("erased_runs.id");
         let due = format!(
             "SELECT id FROM erased_runs
-             WHERE NOT {unsent} OR (NOT {} AND EXISTS (SELECT 1 FROM log WHERE run_id = erased_runs.id)) LIMIT $1",
+             WHERE NOT {unsent} OR (NOT {} AND EXISTS (SELECT 1 FROM log
+                 WHERE run_id = erased_runs.id)) LIMIT $1",
             has_unsent_trace("erased_runs.id")
         );
         let statements = [
@@ -229,7 +233,8 @@ impl Database {
 
     /// Gives up on the webhooks and traces of deleted runs whose ids come before `before`.
     pub async fn drop_deliveries_of_erased_runs(&self, before: &str) -> Result<(), Error> {
-        let sql = "DELETE FROM deliveries WHERE run_id < $1 AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.id = run_id)";
+        let sql = "DELETE FROM deliveries WHERE run_id < $1 AND NOT EXISTS (SELECT 1 FROM runs \
+            WHERE runs.id = run_id)";
         self.change::<()>(sql, &[Text(before)]).await?;
         self.purge_erased_runs().await.map(drop)
     }
@@ -239,7 +244,8 @@ impl Database {
     pub async fn erase_decisions(&self, before: &str) -> Result<usize, Error> {
         let sql = "
             DELETE FROM approvals WHERE id IN (
-                SELECT id FROM approvals WHERE id < $1 AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.id = run_id)
+                SELECT id FROM approvals WHERE id < $1 AND NOT EXISTS (SELECT 1 FROM runs
+                    WHERE runs.id = run_id)
                 ORDER BY id LIMIT $2)
             RETURNING id";
         Ok(self

@@ -136,7 +136,8 @@ impl Database {
                    CAST(NULL AS text) AS approval_id, data
             FROM runs WHERE id {in_list}
             UNION ALL SELECT run_id, number, NULL, data FROM tasks WHERE run_id {in_list}
-            UNION ALL SELECT run_id, NULL, id, data FROM approvals WHERE run_id {in_list} AND pending";
+            UNION ALL SELECT run_id, NULL, id, data FROM approvals WHERE run_id {in_list}
+                AND pending";
         let run_ids = json_list(run_ids.iter().map(|id| id.as_str()));
         let mut runs: HashMap<String, RunRows> = HashMap::new();
         for row in self.read::<AnyRow>(sql, &[Text(&run_ids)]).await? {
@@ -158,7 +159,8 @@ impl Database {
     async fn salvage_run(&self, run_id: RunId) -> Result<Option<Run>, Error> {
         let sql = "
             SELECT tenant, coalesce(owner, '') AS owner, session_owner, agent, session_id,
-                   request_id, previous_id, version, state = {done} AS is_done, session_turn, waiting,
+                   request_id, previous_id, version,
+                       state = {done} AS is_done, session_turn, waiting,
                    coalesce((SELECT max(last_event) FROM log WHERE run_id = $1), 0) AS last_event,
                    coalesce((SELECT id FROM runs earliest
                              WHERE earliest.tenant = runs.tenant

@@ -17,14 +17,16 @@ impl Database {
         run_id: &str,
         after_event: u32,
     ) -> Result<Vec<Record>, Error> {
-        let sql = "SELECT run_id, data FROM log WHERE run_id = $1 AND last_event > $2 ORDER BY last_event LIMIT $3";
+        let sql = "SELECT run_id, data FROM log WHERE run_id = $1 AND last_event > $2 ORDER BY \
+            last_event LIMIT $3";
         self.records(sql, &[Text(run_id), Int(after_event.into()), Int(CHUNK)])
             .await
     }
 
     pub async fn records_of(&self, prefix: &Prefix, skip: u32) -> Result<Vec<Record>, Error> {
         let sql = "
-            SELECT run_id, data FROM log WHERE conversation = $1 AND position >= $2 AND position < $3
+            SELECT run_id, data FROM log WHERE conversation = $1 AND position >= $2
+                AND position < $3
             ORDER BY position LIMIT $4";
         self.records(
             sql,
@@ -44,7 +46,8 @@ impl Database {
         &self,
         run_ids: &[&str],
     ) -> Result<HashMap<String, Vec<Record>>, Error> {
-        let sql = "SELECT run_id, data FROM log WHERE run_id {in_list} AND last_event > 0 ORDER BY run_id, last_event";
+        let sql = "SELECT run_id, data FROM log WHERE run_id {in_list} AND last_event > 0 ORDER \
+            BY run_id, last_event";
         let rows = self
             .page(sql, &[Text(&json!(run_ids).to_string())], usize::MAX)
             .await?;

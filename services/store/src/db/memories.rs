@@ -108,7 +108,8 @@ impl Database {
         limit: usize,
     ) -> Result<Vec<Memory>, Error> {
         let sql = "
-            SELECT data FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $3 AND slot = $4
+            SELECT data FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $3
+                AND slot = $4
             ORDER BY created_at DESC, id DESC LIMIT $5";
         let query = query.to_lowercase();
         let scanned = if query.trim().is_empty() {

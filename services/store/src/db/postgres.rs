@@ -52,11 +52,14 @@ const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 /// empty, so the planner is kept from choosing anything that is only good for small ones. A standby
 /// is refused, so that no connection made during a failover stays on it.
 const SESSION_SETTINGS: &str = "
-    DO $$ BEGIN IF current_setting('transaction_read_only')::boolean THEN RAISE 'it is read-only'; END IF; END $$;
+    DO $$ BEGIN IF current_setting('transaction_read_only')::boolean
+        THEN RAISE 'it is read-only'; END IF; END $$;
     SET plan_cache_mode = force_generic_plan; SET jit = off;
-    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
+        SET enable_mergejoin = off;
     SET idle_in_transaction_session_timeout = '30s';
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
+    SELECT set_config('synchronous_commit', 'on', false)
+        WHERE current_setting('synchronous_commit') = 'off'";
 
 pub(crate) struct Postgres {
     options: PgConnectOptions,
@@ -69,7 +72,8 @@ pub(crate) struct Postgres {
 }
 
 pub(super) fn dialect(sql: &str) -> SqlStr {
-    let claims = "(SELECT (r->>0) COLLATE \"C\" AS run_id, (r->1)::bigint AS number, (r->2)::bigint AS epoch \
+    let claims = "(SELECT (r->>0) COLLATE \"C\" AS run_id, (r->1)::bigint AS number, \
+            (r->2)::bigint AS epoch \
         FROM jsonb_array_elements($1::jsonb) r)";
     fill(
         sql,
@@ -118,7 +122,10 @@ impl Postgres {
             options.get_port()
         );
         let mut writer = connect(&options).await.map_err(|error| {
-            OpenError(format!("cannot connect to {place}: {error}; check that it is running, and the --database URL"))
+            OpenError(format!(
+                "cannot connect to {place}: {error}; check that it is running, and \
+                the --database URL"
+            ))
         })?;
         if mode != Mode::Serving {
             // Under the migrator's lock, so that a new database is never seen half set up. Closing
@@ -238,7 +245,8 @@ async fn refuse_older_schema(connection: &mut PgConnection, place: &str) -> Resu
         .map_err(cannot_read)?
     {
         return Err(OpenError(format!(
-            "{place} has the data of an older Retinue; upgrade its servers first, or give --server URL"
+            "{place} has the data of an older Retinue; upgrade its servers first, or give \
+             --server URL"
         )));
     }
     Ok(())

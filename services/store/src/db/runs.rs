@@ -119,10 +119,12 @@ impl Database {
             format!("tenant = $1 AND request_id = {request} AND {sorted}")
         } else if let Some(session) = session {
             let owners = format!(
-                "SELECT owner FROM runs WHERE {whose} AND session_id = {session} AND session_turn = 1"
+                "SELECT owner FROM runs WHERE {whose} AND session_id = {session} AND \
+                 session_turn = 1"
             );
             format!(
-                "tenant = $1 AND session_owner IN ({owners}) AND session_id = {session} AND {sorted}"
+                "tenant = $1 AND session_owner IN ({owners}) AND session_id = {session} AND \
+                 {sorted}"
             )
         } else if let Some(state) = state.filter(|_| filter.state() != RunState::Done) {
             index_of_owner = owner.and(Some("runs_unfinished_by_owner"));
@@ -176,7 +178,8 @@ impl Database {
                    ORDER BY session_id, owner LIMIT $3) listed
              CROSS JOIN runs latest
              WHERE latest.id = (SELECT id FROM runs
-                                WHERE tenant = $1 AND session_owner = listed.owner AND session_id = listed.session_id
+                                WHERE tenant = $1 AND session_owner = listed.owner
+                                    AND session_id = listed.session_id
                                 ORDER BY session_turn DESC LIMIT 1)
              ORDER BY listed.session_id, listed.owner"
         );
@@ -198,7 +201,8 @@ impl Database {
         tenant: &str,
         session_id: &str,
     ) -> Result<Vec<String>, Error> {
-        let sql = "SELECT owner FROM runs WHERE tenant = $1 AND session_id = $2 AND session_turn = 1 ORDER BY owner LIMIT 2";
+        let sql = "SELECT owner FROM runs WHERE tenant = $1 AND session_id = $2 AND session_turn \
+            = 1 ORDER BY owner LIMIT 2";
         let rows: Vec<(String,)> = self.read(sql, &[Text(tenant), Text(session_id)]).await?;
         Ok(rows.into_iter().map(|(owner,)| owner).collect())
     }

@@ -57,7 +57,8 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
             ("{in_list}", "IN (SELECT value FROM json_each($1))"),
             (
                 "{claims}",
-                "(SELECT value->>0 AS run_id, value->>1 AS number, value->>2 AS epoch FROM json_each($1))",
+                "(SELECT value->>0 AS run_id, value->>1 AS number, value->>2 AS epoch FROM \
+                 json_each($1))",
             ),
             ("{in_runs}", "IN (SELECT value FROM json_each($4))"),
             ("{rows}", "(SELECT value FROM json_each($1))"),
@@ -83,7 +84,8 @@ impl Sqlite {
         let lock = sqlite_files::prepare(path).map_err(|error| cannot_open(&error))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => OpenError(format!(
-                "another Retinue process is using {place}; call that one with --server URL, or give --database another file"
+                "another Retinue process is using {place}; call that one with --server URL, or \
+                 give --database another file"
             )),
             TryLockError::Error(error) => cannot_open(&error),
         })?;

@@ -36,7 +36,8 @@ impl Database {
     async fn upgrade_runs(&self) -> Result<usize, Error> {
         let sql = "
             SELECT id, data, (SELECT data FROM runs earliest
-                              WHERE earliest.tenant = runs.tenant AND earliest.session_id = runs.session_id
+                              WHERE earliest.tenant = runs.tenant
+                                  AND earliest.session_id = runs.session_id
                                 AND earliest.session_turn = 1 AND runs.session_turn > 1 LIMIT 1)
             FROM runs WHERE owner IS NULL ORDER BY id LIMIT $1";
         let rows: Vec<(String, Vec<u8>, Option<Vec<u8>>)> = self.read(sql, &[Int(CHUNK)]).await?;
@@ -62,7 +63,8 @@ impl Database {
             // `|| ''` has the rows found by their ids, and not through the index of all that are
             // left.
             let sql = "
-                UPDATE runs SET owner = value->>1, session_owner = CASE WHEN session_id IS NOT NULL THEN value->>2 END
+                UPDATE runs SET owner = value->>1, session_owner = CASE WHEN session_id IS NOT NULL
+                    THEN value->>2 END
                 FROM {rows} given WHERE id = value->>0 AND owner || '' IS NULL";
             self.change::<()>(sql, &[Text(&json!(owners).to_string())])
                 .await?;

@@ -120,7 +120,8 @@ impl<'a> Binding<'a> {
                 .map(|interface| format!("{} at {}", interface.protocol_version, interface.url));
             let offered = offered.collect::<Vec<_>>().join(", ");
             failed(format!(
-                "its card has no A2A 1.0 interface at {}; set `url` to the host of one. It has: {offered}",
+                "its card has no A2A 1.0 interface at {}; set `url` to the host of one. It has: \
+                 {offered}",
                 base.origin().ascii_serialization()
             ))
         })
@@ -266,9 +267,12 @@ impl<'a> Binding<'a> {
         let (url, body) = match &self.wire {
             Wire::JsonRpc(url) => (
                 url.clone(),
-                Some(
-                    json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": encode(request)? }),
-                ),
+                Some(json!({
+                    "jsonrpc": "2.0",
+                    "id": 1,
+                    "method": method,
+                    "params": encode(request)?,
+                })),
             ),
             Wire::Rest(url) => (
                 web::join(url, path.iter().copied()),
@@ -290,7 +294,7 @@ impl<'a> Binding<'a> {
             Some(error) => Err(failed(format!(
                 "error {}: {}",
                 error["code"],
-                error["message"].as_str().unwrap_or_default()
+                error["message"].as_str().unwrap_or("")
             ))),
             None => decode(reply.get_mut("result").map(Value::take).unwrap_or(reply)),
         }

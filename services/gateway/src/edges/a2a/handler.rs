@@ -136,7 +136,8 @@ impl Handler {
                 "the task belongs to another context",
             ));
         }
-        let waiting = "the task is not waiting for anything; for a new task in its context, leave `taskId` out";
+        let waiting = "the task is not waiting for anything; for a new task in its context, \
+            leave `taskId` out";
         let first = run
             .pending_approvals
             .first()

@@ -62,10 +62,8 @@ pub(super) async fn list(
     runs.sort_by_cached_key(key);
 
     let rest = &runs[after.map_or(0, |token| runs.partition_point(|run| key(run).0 >= token))..];
-    let (page, with_artifacts) = (
-        &rest[..rest.len().min(page_size as usize)],
-        request.include_artifacts.unwrap_or(false),
-    );
+    let page = &rest[..rest.len().min(page_size as usize)];
+    let with_artifacts = request.include_artifacts.unwrap_or(false);
     let mut tasks = Vec::new();
     for run in page {
         let is_enough =

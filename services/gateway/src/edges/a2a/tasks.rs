@@ -80,7 +80,8 @@ fn status(run: &Run) -> TaskStatus {
         (TaskState::InputRequired | TaskState::AuthRequired, Some(first)) => {
             let decision = serde_json::json!({ "approvalId": first.id, "approved": true });
             let advice = format!(
-                "\nA reviewer can decide in Retinue, or you can send this task the data part {decision}."
+                "\nA reviewer can decide in Retinue, or you can send this task the data part \
+                 {decision}."
             );
             let text = Part::text(
                 first.describe()

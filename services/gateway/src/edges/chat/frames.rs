@@ -37,23 +37,46 @@ pub(super) fn event(event: &Event) -> Option<Value> {
         Kind::ApprovalRequested(approval) => approval_requested(approval),
         Kind::ApprovalDecided(approval) => {
             let decision = approval.decision.as_ref()?;
-            json!({ "type": "approval.decided", "approvalId": approval.id, "approved": decision.approved, "decidedBy": decision.decided_by })
+            json!({
+                "type": "approval.decided",
+                "approvalId": approval.id,
+                "approved": decision.approved,
+                "decidedBy": decision.decided_by,
+            })
         }
         Kind::RunPaused(_) => json!({ "type": "run.paused" }),
         Kind::RunResumed(_) => json!({ "type": "run.resumed" }),
         Kind::Handoff(handoff) => {
-            json!({ "type": "handoff", "from": handoff.from, "to": handoff.to, "toolCallId": handoff.tool_call_id })
+            json!({
+                "type": "handoff",
+                "from": handoff.from,
+                "to": handoff.to,
+                "toolCallId": handoff.tool_call_id,
+            })
         }
         Kind::ProviderRetry(retry) => {
-            json!({ "type": "provider.retry", "reason": retry.reason, "delayMs": retry.delay_ms, "model": retry.model })
+            json!({
+                "type": "provider.retry",
+                "reason": retry.reason,
+                "delayMs": retry.delay_ms,
+                "model": retry.model,
+            })
         }
         Kind::AgentDrift(drift) => json!({ "type": "agent.drift", "agentName": drift.agent }),
         Kind::StepDone(done) => {
-            let body = json!({ "type": "step.done", "step": done.step, "finishReason": done.finish_reason().word() });
+            let body = json!({
+                "type": "step.done",
+                "step": done.step,
+                "finishReason": done.finish_reason().word(),
+            });
             with(body, "usage", done.usage.as_ref().map(usage))
         }
         Kind::ContextCompacted(compacted) => {
-            json!({ "type": "context.compacted", "prunedResults": compacted.pruned_results, "summary": compacted.summary })
+            json!({
+                "type": "context.compacted",
+                "prunedResults": compacted.pruned_results,
+                "summary": compacted.summary,
+            })
         }
         Kind::Error(cause) => json!({ "type": "error", "error": error(cause) }),
         Kind::RunStart(_) | Kind::RunDone(_) | Kind::TaskStart(_) | Kind::TaskDone(_) => {
@@ -217,7 +240,12 @@ fn subagent(place: &Subagent) -> Value {
 }
 
 fn task(task: &Task) -> Value {
-    let body = json!({ "taskId": task.task_id, "agent": task.agent, "status": task.status().word(), "elapsedMs": task.elapsed_ms });
+    let body = json!({
+        "taskId": task.task_id,
+        "agent": task.agent,
+        "status": task.status().word(),
+        "elapsedMs": task.elapsed_ms,
+    });
     with(
         body,
         "error",
