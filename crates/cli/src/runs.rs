@@ -80,8 +80,10 @@ pub async fn run(
                     .join(id)
                     .await?;
                 // With `json`, the last event that was printed has the answer.
-if json { return Ok(follow::explain(&run, &target)); }
-return follow::report(&run, &target, json);
+                if json {
+                    return Ok(follow::explain(&run, &target));
+                }
+                return follow::report(&run, &target, json);
             }
         }
         Ok(ExitCode::SUCCESS)

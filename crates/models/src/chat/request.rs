@@ -174,7 +174,7 @@ fn options(request: &Request<'_>) -> Map<String, Value> {
     };
     let is_openrouter =
         request.model.provider.name == "openrouter" || request.is_at("openrouter.ai");
-let is_claude_on_openrouter = is_openrouter && request.model.name.starts_with("anthropic/");
+    let is_claude_on_openrouter = is_openrouter && request.model.name.starts_with("anthropic/");
     // Elsewhere a response format is a grammar for the whole reply, which leaves no way to call a
     // tool.
     let schema = request

@@ -64,6 +64,29 @@ macro_rules! json_rows {
 }
 pub(super) use json_rows;
 
+/// A struct that a query's row is read into by the names of its columns. The derive of sqlx does
+/// the same, but has the drivers, SQLite and the TLS library compiled a second time.
+macro_rules! named_row {
+    ($(#[$doc:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        struct $name {
+            $($(#[$field_doc])* $field: $type,)*
+        }
+
+        impl<'r, R: sqlx::Row> sqlx::FromRow<'r, R> for $name
+        where
+            &'static str: sqlx::ColumnIndex<R>,
+            $($type: sqlx::Decode<'r, R::Database> + sqlx::Type<R::Database>,)*
+        {
+            fn from_row(row: &'r R) -> sqlx::Result<Self> {
+                Ok(Self { $($field: row.try_get(stringify!($field))?,)* })
+            }
+        }
+    };
+}
+
+pub(super) use named_row;
+
 macro_rules! plain_cells {
     ($($type:ty => $kind:ident,)*) => {$(
         impl Cell for $type {

@@ -10,18 +10,18 @@ use retinue_model::{
     wire::{self, Stored},
 };
 use retinue_proto::{FORMAT, time};
-use sqlx::FromRow;
 
-use super::{Database, Error, Param::Text, rows::json_list};
+use super::{Database, Error, Param::Text, columns::named_row, rows::json_list};
 use crate::engine::{Loaded, RowState};
 
-/// A row of `runs`, `tasks` or `approvals`.
-#[derive(FromRow)]
-struct AnyRow {
-    run_id: String,
-    task_number: Option<i64>,
-    approval_id: Option<String>,
-    data: Vec<u8>,
+named_row! {
+    /// A row of `runs`, `tasks` or `approvals`.
+    struct AnyRow {
+        run_id: String,
+        task_number: Option<i64>,
+        approval_id: Option<String>,
+        data: Vec<u8>,
+    }
 }
 
 /// What has been read of one run.
@@ -42,23 +42,24 @@ enum OwnRow {
     Read(Box<Run>),
 }
 
-/// What is known of a run without its `data`.
-#[derive(FromRow)]
-struct RunColumns {
-    tenant: String,
-    owner: String,
-    session_owner: Option<String>,
-    agent: String,
-    session_id: Option<String>,
-    request_id: Option<String>,
-    previous_id: Option<String>,
-    version: i64,
-    is_done: bool,
-    session_turn: i64,
-    waiting: bool,
-    last_event: i64,
-    /// Its session's first run, or itself.
-    first_id: String,
+named_row! {
+    /// What is known of a run without its `data`.
+    struct RunColumns {
+        tenant: String,
+        owner: String,
+        session_owner: Option<String>,
+        agent: String,
+        session_id: Option<String>,
+        request_id: Option<String>,
+        previous_id: Option<String>,
+        version: i64,
+        is_done: bool,
+        session_turn: i64,
+        waiting: bool,
+        last_event: i64,
+        /// Its session's first run, or itself.
+        first_id: String,
+    }
 }
 
 impl RunRows {

@@ -11,6 +11,7 @@ use retinue_proto::{
 use super::{
     Database, Error,
     Param::{Bytes, Int, Text},
+    columns::named_row,
     rows::{Page, Params},
 };
 
@@ -48,14 +49,15 @@ impl<'a> Filter<'a> {
     }
 }
 
-#[derive(sqlx::FromRow)]
-struct MemoryRow {
-    id: String,
-    principal: String,
-    owner: String,
-    slot: String,
-    created_at: i64,
-    data: Vec<u8>,
+named_row! {
+    struct MemoryRow {
+        id: String,
+        principal: String,
+        owner: String,
+        slot: String,
+        created_at: i64,
+        data: Vec<u8>,
+    }
 }
 
 impl MemoryRow {

@@ -7,12 +7,13 @@ use retinue_model::{
 };
 use retinue_proto::mesh::Stage;
 use serde_json::json;
-use sqlx::{FromRow, postgres::PgListener};
+use sqlx::postgres::PgListener;
 
 use super::{
     Database, Error,
     Param::{Bytes, Int, Text},
     batch::Batch,
+    columns::named_row,
     rows::{AmongRuns, CHUNK, decode_run, json_list},
 };
 use crate::{
@@ -30,32 +31,38 @@ pub(crate) struct QueueLoad {
     pub longest_wait_ms: Millis,
 }
 
-#[derive(FromRow)]
-struct ClaimRow {
-    run_id: String,
-    number: i64,
-    epoch: i64,
+named_row! {
+    struct ClaimRow {
+        run_id: String,
+        number: i64,
+        epoch: i64,
+    }
 }
 
 impl From<ClaimRow> for Claim {
     fn from(row: ClaimRow) -> Self {
-        Self {
-            run_id: RunId::new(row.run_id),
-            task: TaskNumber(row.number as u32),
-            epoch: Epoch(row.epoch as u32),
-        }
+        claim(row.run_id, row.number, row.epoch)
+    }
+}
+
+fn claim(run_id: String, number: i64, epoch: i64) -> Claim {
+    Claim {
+        run_id: RunId::new(run_id),
+        task: TaskNumber(number as u32),
+        epoch: Epoch(epoch as u32),
     }
 }
 
 impl Database {
     /// Of the tasks that are runnable or claimed.
     pub async fn queue_loads(&self) -> Result<Vec<QueueLoad>, Error> {
-        #[derive(FromRow)]
-        struct Row {
-            queue: String,
-            stage: i64,
-            tasks: i64,
-            longest_wait_ms: i64,
+        named_row! {
+            struct Row {
+                queue: String,
+                stage: i64,
+                tasks: i64,
+                longest_wait_ms: i64,
+            }
         }
         // Each stage has an index of its own.
         let sql = "
@@ -120,11 +127,13 @@ impl Storage for Database {
     }
 
     async fn renew(&self, claims: &[Claim], lease_ms: u32) -> Result<Vec<ClaimNews>, Error> {
-        #[derive(FromRow)]
-        struct Row {
-            #[sqlx(flatten)]
-            claim: ClaimRow,
-            queue: Option<String>,
+        named_row! {
+            struct Row {
+                run_id: String,
+                number: i64,
+                epoch: i64,
+                queue: Option<String>,
+            }
         }
         let as_row = |claim: &Claim| json!([claim.run_id.as_str(), claim.task.0, claim.epoch.0]);
         let claims = json!(claims.iter().map(as_row).collect::<Vec<_>>()).to_string();
@@ -151,7 +160,7 @@ impl Storage for Database {
                 ClaimStatus::Cancelled
             };
             ClaimNews {
-                claim: row.claim.into(),
+                claim: claim(row.run_id, row.number, row.epoch),
                 update: status.into(),
             }
         };
@@ -173,11 +182,13 @@ impl Storage for Database {
     }
 
     async fn open_claims(&self, leases: Leases, among: &Among) -> Result<Vec<OpenClaim>, Error> {
-        #[derive(FromRow)]
-        struct Row {
-            #[sqlx(flatten)]
-            claim: ClaimRow,
-            data: Vec<u8>,
+        named_row! {
+            struct Row {
+                run_id: String,
+                number: i64,
+                epoch: i64,
+                data: Vec<u8>,
+            }
         }
         let among = AmongRuns::from(among);
         let sql = "SELECT run_id, number, epoch, data FROM tasks WHERE stage = {claimed} {among}";
@@ -191,7 +202,7 @@ impl Storage for Database {
             let lease = task.as_ref().and_then(Task::lease);
             let last_commit = lease.map_or(0, |lease| lease.last_commit);
             OpenClaim {
-                claim: row.claim.into(),
+                claim: claim(row.run_id, row.number, row.epoch),
                 last_commit,
             }
         };
@@ -235,11 +246,12 @@ impl Storage for Database {
     }
 
     async fn due_turns(&self, among: &Among) -> Result<Vec<DueTurn>, Error> {
-        #[derive(FromRow)]
-        struct Row {
-            id: String,
-            previous_id: String,
-            previous_data: Vec<u8>,
+        named_row! {
+            struct Row {
+                id: String,
+                previous_id: String,
+                previous_data: Vec<u8>,
+            }
         }
         let among = AmongRuns::from(among);
         let sql = "
