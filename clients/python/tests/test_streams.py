@@ -34,6 +34,20 @@ def test_a_stream_has_every_event_and_all_the_text(mesh, connect):
     assert_whole(list(client.stream("lead", TEXT)), TEXT)
 
 
+def test_events_carry_the_message_and_what_a_pause_waits_for(mesh, connect):
+    script = {"lead": [call("ask_question", question="Which?"), RESULTS]}
+    client = connect(mesh.serve(script, {"lead": {"ask_question": True}}))
+    inputs, pauses = [], []
+    for event in client.stream("lead", TEXT):
+        if kind(event) == "step_start":
+            inputs.append(event.step_start.input)
+        elif kind(event) == "run_paused":
+            (approval,) = event.run_paused.pending_approvals
+            pauses.append((approval.question.text, event.run_paused.more_pending))
+            client.answer(approval.id, "blue")
+    assert (inputs, pauses) == ([TEXT, ""], [("Which?", 0)])
+
+
 def test_watching_begins_after_the_given_event(mesh, connect):
     client = connect(mesh.serve({"lead": [ECHO]}))
     run = client.run("lead", "hi")

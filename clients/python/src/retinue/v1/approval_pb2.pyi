@@ -414,6 +414,7 @@ class DecideApprovalRequest(_message.Message):
     ARGUMENTS_JSON_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
+    PENDING_IN_SESSION_FIELD_NUMBER: _builtins.int
     approval_id: _builtins.str
     """The approval to decide."""
     approved: _builtins.bool
@@ -426,6 +427,8 @@ class DecideApprovalRequest(_message.Message):
     """The answer to a question."""
     result: _builtins.str
     """The result of a `caller` tool, or of a call whose outcome is unknown."""
+    pending_in_session: _builtins.str
+    """If set, the approval is found only while it is pending and in this session, so a repeat fails."""
     def __init__(
         self,
         *,
@@ -435,10 +438,11 @@ class DecideApprovalRequest(_message.Message):
         arguments_json: _builtins.str | None = ...,
         answer: _builtins.str | None = ...,
         result: _builtins.str | None = ...,
+        pending_in_session: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_answer", b"_answer", "_approved", b"_approved", "_arguments_json", b"_arguments_json", "_result", b"_result", "answer", b"answer", "approved", b"approved", "arguments_json", b"arguments_json", "result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_answer", b"_answer", "_approved", b"_approved", "_arguments_json", b"_arguments_json", "_result", b"_result", "answer", b"answer", "approval_id", b"approval_id", "approved", b"approved", "arguments_json", b"arguments_json", "note", b"note", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_answer", b"_answer", "_approved", b"_approved", "_arguments_json", b"_arguments_json", "_result", b"_result", "answer", b"answer", "approval_id", b"approval_id", "approved", b"approved", "arguments_json", b"arguments_json", "note", b"note", "pending_in_session", b"pending_in_session", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__answer: _TypeAlias = _typing.Literal["answer"]  # noqa: Y015
     _WhichOneofArgType__answer: _TypeAlias = _typing.Literal["_answer", b"_answer"]  # noqa: Y015

@@ -3,9 +3,11 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
 from retinue.v1 import approval_pb2 as _approval_pb2
 from retinue.v1 import common_pb2 as _common_pb2
 from retinue.v1 import run_pb2 as _run_pb2
@@ -225,22 +227,26 @@ class StepStart(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """The step's number in this agent's turn, from 1."""
     agent: _builtins.str
     """The agent."""
     model: _builtins.str
     """Its `provider/model`."""
+    input: _builtins.str
+    """On the lead's first step: the text of the user's message, as the guardrails left it, cut at 1 MiB."""
     def __init__(
         self,
         *,
         step: _builtins.int = ...,
         agent: _builtins.str = ...,
         model: _builtins.str = ...,
+        input: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "model", b"model", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "input", b"input", "model", b"model", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -396,12 +402,23 @@ class RunPaused(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    PENDING_APPROVALS_FIELD_NUMBER: _builtins.int
+    MORE_PENDING_FIELD_NUMBER: _builtins.int
+    more_pending: _builtins.int
+    """How many more were pending. `GetRun` lists them all."""
+    @_builtins.property
+    def pending_approvals(self) -> _containers.RepeatedCompositeFieldContainer[_approval_pb2.Approval]:
+        """The approvals that were pending, in call order, as far as they fit in 16 KiB."""
+
     def __init__(
         self,
+        *,
+        pending_approvals: _abc.Iterable[_approval_pb2.Approval] | None = ...,
+        more_pending: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["more_pending", b"more_pending", "pending_approvals", b"pending_approvals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
