@@ -94,8 +94,8 @@ export function streamRun(request, started, signal) {
 }
 
 /**
- * Gives a function that reads the user's message once the lead has begun. No event carries it, and until then the
- * conversation's last message is an earlier run's.
+ * Gives a function that reads the user's message once the lead has begun. Until then, the conversation's last
+ * message is an earlier run's.
  * @param {RunModel} model @param {(input: string) => void} show @param {AbortSignal} signal
  */
 export function inputReader(model, show, signal) {
