@@ -119,9 +119,33 @@ def test_both_know_the_same_keys(config, read):
         with changed(value, STRANGE, 1):
             known[id(rule)] |= offered(read(config))
     for _, rule in maps(config):
-        assert known[id(rule)] <= rule["properties"].keys()
+        assert known[id(rule)] == rule["properties"].keys()
     in_schema = {key for rule in all_rules() for key in rule.get("properties", {})}
     assert set().union(*known.values()) == in_schema
+
+
+def test_both_know_the_same_words(config, read):
+    known = {}
+    for within, key, rule in list(places(config)):
+        if within[key] in rule.get("enum", []):
+            with changed(within, key, STRANGE):
+                known[id(rule)] = offered(read(config))
+    assert known
+    for rule in all_rules():
+        if "enum" in rule:
+            assert known.get(id(rule)) == set(rule["enum"])
+
+
+def test_both_have_the_same_bounds_on_whole_numbers(config, read):
+    bounds = {}
+    for value, rule in maps(config):
+        for key, child in rule["properties"].items():
+            if "maximum" in child and (id(rule), key) not in bounds:
+                with changed(value, key, -1):
+                    bounds[id(rule), key] = f"from {child['minimum']} to {child['maximum']}", read(config)
+    assert bounds
+    for expected, problems in bounds.values():
+        assert problems[0]["cause"].endswith(expected)
 
 
 def test_the_schema_takes_an_empty_value_wherever_the_reader_does(config, read):
