@@ -17,6 +17,9 @@ use tonic_reflection::pb::v1::{
 use crate::support::*;
 
 scenarios![
+    no_event_has_a_message_that_a_handoffs_target_masks,
+    an_agents_routes_may_end_in_a_slash,
+    hanging_up_cancels_ones_own_run_with_a_key_that_only_decides,
     events_carry_the_masked_message_and_what_a_pause_waits_for,
     a_session_is_read_whole_and_its_approval_decided_only_while_pending_there,
     grpc_streams_a_run_and_codes_its_errors,
@@ -451,4 +454,63 @@ async fn a_session_is_read_whole_and_its_approval_decided_only_while_pending_the
         .assert_refused(404, "APPROVAL_NOT_FOUND");
     let events = s.events(text(&paused["id"])).await;
     assert_eq!(events[1]["stepStart"]["input"], "go");
+}
+
+async fn no_event_has_a_message_that_a_handoffs_target_masks(mut s: Scenario) {
+    let mask = json!({ "on": "input", "regex": "SECRET", "replace": "#" });
+    s.agent("desk", json!({ "guardrails": [mask] }), |_| say("done"));
+    s.agent("lead", json!({ "handoffs": ["desk"] }), |_| {
+        calls([call("transfer_to_desk", json!({}))])
+    });
+    let run = s.run("my SECRET", json!({})).await;
+    assert_eq!(s.last("desk").input(), "my #");
+    assert!(
+        !json!(s.events(text(&run["id"])).await)
+            .to_string()
+            .contains("SECRET")
+    );
+}
+
+async fn an_agents_routes_may_end_in_a_slash(mut s: Scenario) {
+    s.agent("lead", json!({}), |_| say("done"));
+    let turn = json!({ "sessionId": "one", "input": "go" });
+    s.post("/agents/lead/chat/", turn)
+        .await
+        .assert_answers("done");
+    assert_eq!(
+        s.get("/agents/lead/chat/one/").await.json["sessionId"],
+        "one"
+    );
+    assert_eq!(s.get("/agents/lead/health/").await.body, "ok");
+}
+
+async fn hanging_up_cancels_ones_own_run_with_a_key_that_only_decides(mut s: Scenario) {
+    s.key("user", json!({}));
+    s.key(
+        "decider",
+        json!({ "principal": "user", "scopes": ["approve"] }),
+    );
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    s.agent(
+        "lead",
+        json!({ "tools": ["pay"] }),
+        steps([
+            calls([call("pay", json!({}))]),
+            Gate::default().then(say("never")),
+        ]),
+    );
+    let paused = s
+        .call_as("user")
+        .run("go", json!({ "sessionId": "one" }))
+        .await;
+    let approval = text(&paused["pendingApprovals"][0]["id"]);
+    let path = format!("/agents/lead/chat/one/approvals/{approval}");
+    let mut response = s
+        .call_as("decider")
+        .open(&path, json!({ "approved": true }))
+        .await;
+    Reply::read_until(&mut response, "tool.done").await;
+    drop(response);
+    let run = s.call_as("user").finished(text(&paused["id"])).await;
+    assert_eq!(run["finishReason"], "FINISH_REASON_ABORTED");
 }

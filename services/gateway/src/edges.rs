@@ -1,5 +1,5 @@
 //! The protocols other than gRPC. Each is a [`Client`] of the public API and has no other way in,
-//! so it cannot do more than its caller could.
+//! so ownership and limits hold for it as they do for any client.
 
 pub(crate) mod a2a;
 pub(crate) mod chat;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use axum::{Router, extract::Request, routing::any_service};
+use http::Uri;
 use retinue_mesh::guard;
 use retinue_proto::PUBLIC_DESCRIPTORS;
 use tower::ServiceExt;
@@ -35,7 +36,8 @@ impl Gateway {
         let grpc = grpc.with_state(edges.clone());
         let http = http.with_state(edges);
         // An RPC has one path as gRPC and as JSON.
-        Router::new().fallback_service(tower::service_fn(move |request: Request| {
+        Router::new().fallback_service(tower::service_fn(move |mut request: Request| {
+            trim_agent_path(request.uri_mut());
             let is_grpc = web::content_type(request.headers()).starts_with("application/grpc");
             let routes = if is_grpc { &grpc } else { &http };
             routes.clone().oneshot(request)
@@ -54,5 +56,22 @@ impl Gateway {
         guard
             .protect(routes, |failure| guard::grpc_refusal(failure.clone()))
             .route("/grpc.health.v1.Health/{method}", any_service(services))
+    }
+}
+
+/// An agent's routes may be written with slashes at the end.
+fn trim_agent_path(uri: &mut Uri) {
+    if !uri.path().starts_with("/agents/") || !uri.path().ends_with('/') {
+        return;
+    }
+    let trimmed = format!(
+        "{}?{}",
+        uri.path().trim_end_matches('/'),
+        uri.query().unwrap_or("")
+    );
+    let mut parts = uri.clone().into_parts();
+    parts.path_and_query = trimmed.parse().ok();
+    if let Ok(trimmed) = Uri::from_parts(parts) {
+        *uri = trimmed;
     }
 }

@@ -2,13 +2,13 @@
 
 use retinue_proto::{
     Code, Failure,
-    api::{BusyPolicy, Image, PermissionMode, StartRunRequest, image::Source},
+    api::{BusyPolicy, PermissionMode, StartRunRequest},
     ids,
 };
 
 const MAX_REQUEST_ID_BYTES: usize = 256;
 const MAX_KEY_BYTES: usize = 512;
-const MAX_IMAGES: usize = 20;
+
 const MAX_METADATA_BYTES: usize = 16 * 1024;
 
 pub(crate) fn invalid(cause: impl Into<String>) -> Failure {
@@ -83,32 +83,10 @@ pub(crate) fn start(start: &StartRunRequest) -> Result<(), Failure> {
             "`metadata` must be at most {MAX_METADATA_BYTES} bytes"
         )));
     }
-    if start.images.len() > MAX_IMAGES {
-        return Err(invalid(format!("a message may have {MAX_IMAGES} images")));
-    }
-    start.images.iter().try_for_each(image)?;
+    retinue_model::wire::check_attachments(start)?;
     PermissionMode::try_from(start.permission_mode)
         .map_err(|_| invalid("`permission_mode` has an unknown value"))?;
     BusyPolicy::try_from(start.if_busy)
         .map(drop)
         .map_err(|_| invalid("`if_busy` has an unknown value"))
-}
-
-/// A picture that a provider refuses would fail every later run of its session too.
-fn image(image: &Image) -> Result<(), Failure> {
-    match &image.source {
-        Some(Source::Url(url)) if url.starts_with("https://") => Ok(()),
-        Some(Source::Data(data)) => match Image::media_type_of(data) {
-            Some(actual) if actual == image.media_type => Ok(()),
-            Some(actual) => Err(invalid(format!(
-                "an image's `media_type` must be that of its data, which is {actual}"
-            ))),
-            None => Err(invalid(
-                "an image's `data` must be a PNG, JPEG, GIF or WebP file",
-            )),
-        },
-        _ => Err(invalid(
-            "an image needs an https `url`, or `data` with its `media_type`",
-        )),
-    }
 }

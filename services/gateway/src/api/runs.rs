@@ -28,34 +28,8 @@ const MAX_TRACE_HEADER_BYTES: usize = 512;
 /// The scopes that can find a run, each its own share of them.
 const READING: &[Scope] = &[Scope::Run, Scope::Inspect, Scope::Approve];
 
-/// The three ways to start a run have a request type each, with the same fields.
-trait Start {
-    fn into_start(self) -> StartRunRequest;
-}
-
-macro_rules! impl_start {
-    ($($request:ty),*) => {
-        $(impl Start for $request {
-            fn into_start(self) -> StartRunRequest {
-                StartRunRequest {
-                    agent: self.agent,
-                    input: self.input,
-                    session_id: self.session_id,
-                    request_id: self.request_id,
-                    if_busy: self.if_busy,
-                    metadata: self.metadata,
-                    images: self.images,
-                    permission_mode: self.permission_mode,
-                }
-            }
-        })*
-    };
-}
-
-impl_start!(RunRequest, StreamRunRequest, StartRunRequest);
-
 /// Checks a start and gives it an id, so that it can be followed before it exists.
-fn admit(request: Request<impl Start>) -> Result<LaunchRequest, Failure> {
+fn admit(request: Request<impl wire::StartsRun>) -> Result<LaunchRequest, Failure> {
     let (metadata, extensions, message) = request.into_parts();
     let identity = Identity::of(&extensions, &[Scope::Run])?;
     let start = message.into_start();

@@ -41,7 +41,6 @@ struct AgentPath {
 pub(crate) fn http_routes(guard: &Guard) -> Router {
     let json_rpc = Router::new()
         .route("/agents/{agent}/a2a", any(json_rpc))
-        .route("/agents/{agent}/a2a/", any(json_rpc))
         .layer((map_request(require_run_scope), map_request(body::json)));
     let rest = Router::new()
         .route(

@@ -75,8 +75,7 @@ pub(crate) fn routes(guard: &Guard) -> Router {
     let send = post(send).route_layer(map_request(body::json));
     let decide = post(decide).route_layer(map_request(body::json));
     let routes = Router::new()
-        .route("/agents/{agent}/chat", send.clone())
-        .route("/agents/{agent}/chat/", send)
+        .route("/agents/{agent}/chat", send)
         .route("/agents/{agent}/chat/{session}", get(show))
         .route(
             "/agents/{agent}/chat/{session}/approvals/{approval}",
@@ -132,7 +131,7 @@ async fn send(
         let Some(Update::Event(run_start)) = updates.try_next().await? else {
             return Err(shutting_down());
         };
-        let owner = Owner::new(client.api(), &run_start.run_id, &edges);
+        let owner = Owner::new(&client, &run_start.run_id, &edges);
         Ok(respond(run_start.run_id, updates, Some(owner)))
     })
     .await
@@ -161,7 +160,7 @@ async fn decide(
         let approval: Approval = wire::required(decided.approval, "the approval")?;
         let updates = api.follow(&approval.run_id, decided.after_event).await?;
         let is_own_run = approval.requested_by == client.identity.caller.principal;
-        let owner = is_own_run.then(|| Owner::new(api, &approval.run_id, &edges));
+        let owner = is_own_run.then(|| Owner::new(&client, &approval.run_id, &edges));
         Ok(respond(approval.run_id, updates, owner))
     })
     .await

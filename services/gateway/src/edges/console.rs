@@ -1,8 +1,11 @@
 //! The web console's files. They hold no data, so they need no credential; the pages call the
 //! public API.
 
-use axum::response::{IntoResponse, Redirect, Response};
-use axum::{extract::Path, routing::get};
+use axum::{
+    extract::Path,
+    response::{IntoResponse, Redirect, Response},
+    routing::get,
+};
 use http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };

@@ -1,6 +1,5 @@
 //! Tokens of an OpenID Connect provider, checked against the keys that it publishes.
 
-use retinue_mesh::Permit;
 use std::{
     sync::{Arc, Mutex},
     time::{Duration, Instant},
@@ -12,7 +11,7 @@ use jsonwebtoken::{
     jwk::{Jwk, PublicKeyUse},
 };
 use retinue_config::{Issuer, Scope, Tenancy};
-use retinue_mesh::{lock, web};
+use retinue_mesh::{Permit, lock, web};
 use retinue_proto::{ALL_ROLES, Code, Failure, ids, mesh::Caller, time::Millis};
 use serde_json::Value;
 use url::Url;

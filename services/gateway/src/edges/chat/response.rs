@@ -3,6 +3,8 @@
 use async_stream::stream;
 use axum::response::{Response, sse};
 use futures::StreamExt;
+use http::HeaderMap;
+use retinue_config::Scope;
 use retinue_mesh::{Api, Update, Updates};
 use retinue_proto::time;
 use serde_json::{Value, json};
@@ -10,7 +12,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::frames;
 use crate::{
-    edges::{Edges, web},
+    api,
+    edges::{Client, Edges, web},
+    identity::Identity,
     shutting_down,
 };
 
@@ -24,9 +28,17 @@ pub(super) struct Owner {
 }
 
 impl Owner {
-    pub fn new(api: Api, run_id: &str, edges: &Edges) -> Self {
+    pub fn new(client: &Client, run_id: &str, edges: &Edges) -> Self {
+        // Hanging up cancels one's own run even with a credential that is only for deciding.
+        let requester = Identity {
+            caller: client.identity.caller.clone(),
+            scopes: vec![Scope::Run],
+            agents: None,
+            expires_at: None,
+        };
+        let channel = api::channel(edges.services.clone(), requester.into(), HeaderMap::new());
         Self {
-            api,
+            api: Api::new(channel),
             run_id: Some(run_id.to_owned()),
             closing: edges.closing.clone(),
         }
@@ -43,7 +55,14 @@ impl Drop for Owner {
             && !self.closing.is_cancelled()
         {
             let api = self.api.clone();
-            tokio::spawn(async move { api.cancel(&run_id).await });
+            tokio::spawn(async move {
+                if let Err(failure) = api.cancel(&run_id).await {
+                    tracing::warn!(
+                        run_id,
+                        "cannot cancel a run whose client hung up: {failure}"
+                    );
+                }
+            });
         }
     }
 }
