@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{
     Action, Condition, Config, Function, Handoff, HttpTarget, Model, Policy, Schema, Selection,
-    Skill, Slot, Tool, fields::Fields, links::Names, reader::Item,
+    Skill, Slot, Tool, fields::Fields, links::Names, reader::Item, survey::Note,
 };
 
 /// Events nest a sub-agent's ancestors, and protobuf readers refuse nesting past 64 or 100.
@@ -185,6 +185,15 @@ impl Agent {
                 "The workers that run it; it can then only be a sub-agent",
             )
             .read(Item::name);
+        item.note(|| {
+            let is_remote =
+                json!({ "required": ["remote"], "properties": { "remote": { "type": "object" } } });
+            Note::Keyword("if", is_remote)
+        });
+        item.note(|| {
+            let keys = ["description", "pool", "remote", "entry"];
+            Note::Keyword("then", json!({ "propertyNames": { "enum": keys } }))
+        });
         let remote = fields.key(
             "remote",
             "Makes it a sub-agent that another deployment runs",

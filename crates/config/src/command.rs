@@ -1,9 +1,8 @@
 //! Programs that Retinue starts: `command` tools and MCP servers.
 
-use crate::survey::Note;
 use std::path::{Path, PathBuf};
 
-use crate::{reader::Item, secret::variable_name};
+use crate::{reader::Item, secret::variable_name, survey::Note};
 
 /// A program to start. No shell is used.
 #[derive(Debug)]
@@ -62,6 +61,7 @@ impl Command {
 
     fn read_words(item: &Item<'_>, folder: &Path) -> Option<Self> {
         item.note(|| Note::List);
+        item.note(|| Note::Keyword("minItems", 1.into()));
         if item.json().as_array().is_none_or(Vec::is_empty) {
             item.reject(
                 "expected a program and its arguments",

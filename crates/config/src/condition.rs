@@ -2,7 +2,6 @@
 
 mod cost;
 
-use crate::survey::Note;
 use std::{
     collections::HashMap,
     sync::{Arc, LazyLock, Mutex, PoisonError},
@@ -14,7 +13,7 @@ use cel::{Context, ExecutionError, Program};
 use cost::{Cost, MAX_GROWTH};
 use serde_json::Value;
 
-use crate::{Function, links::Names, problem::suggest, reader::Item};
+use crate::{Function, links::Names, problem::suggest, reader::Item, survey::Note};
 
 /// Building the standard library costs far more than evaluating a condition.
 static STANDARD: LazyLock<Context<'static, 'static>> = LazyLock::new(Context::default);
@@ -84,6 +83,7 @@ impl Expression {
     pub(crate) fn read(item: &Item<'_>, variables: &[&str], words: &[&str]) -> Option<Self> {
         let variables = &[variables, &["principal", "metadata"]].concat();
         item.note(|| Note::Flag);
+        item.note(|| Note::Keyword("maxLength", MAX_SOURCE_BYTES.into()));
         let source = if item.json().is_boolean() {
             item.json().to_string()
         } else {

@@ -77,10 +77,8 @@ impl<'a> Fields<'a> {
     /// HTTP headers with fixed values.
     pub fn headers(&mut self) -> Vec<(String, String)> {
         let mut headers = Vec::new();
-        for (name, item) in self
-            .key("headers", "Fixed HTTP headers, other than Authorization")
-            .pairs()
-        {
+        let key = self.key("headers", "Fixed HTTP headers, other than Authorization");
+        for (name, item) in key.pairs_named_like("^[A-Za-z0-9_.-]+$") {
             let Some(value) = item.text() else { continue };
             let is_token = !name.is_empty()
                 && name
@@ -154,14 +152,19 @@ impl<'a> Key<'a> {
 
     /// A map from names to definitions.
     pub fn named(self) -> Vec<(&'a str, Item<'a>)> {
-        if let Some(map) = &self.value {
-            map.note(|| Note::EntryNames(NAME_PATTERN));
-        }
-        let pairs = self.pairs();
+        let pairs = self.pairs_named_like(NAME_PATTERN);
         for (name, item) in &pairs {
             item.check_name(name);
         }
         pairs
+    }
+
+    /// The pattern is for the schema. The caller checks the names, so as to say what is wrong.
+    fn pairs_named_like(self, pattern: &'static str) -> Vec<(&'a str, Item<'a>)> {
+        if let Some(map) = &self.value {
+            map.note(|| Note::EntryNames(pattern));
+        }
+        self.pairs()
     }
 
     /// Names the key that can be written in place of this required one.

@@ -1,12 +1,17 @@
 //! Model providers, the models that agents name, and their prices.
 
-use crate::survey::{Note, QUALIFIED_PATTERN};
 use std::{path::Path, sync::Arc, time::Duration};
 
 use indexmap::IndexMap;
 use url::Url;
 
-use crate::{Config, Script, Secret, fields::Fields, problem::suggest, reader::Item};
+use crate::{
+    Config, Script, Secret,
+    fields::Fields,
+    problem::suggest,
+    reader::Item,
+    survey::{Note, QUALIFIED_PATTERN},
+};
 
 /// Providers that need no entry: name, format, base URL and key variable.
 const KNOWN: [(&str, Format, &str, Option<&str>); 5] = [

@@ -1,10 +1,6 @@
 //! Typed access to a document that notes each mistake and goes on, so that all are reported
 //! together.
 
-use crate::{
-    fields::Fields,
-    survey::{NAME_PATTERN, Note},
-};
 use std::{cell::RefCell, time::Duration};
 
 use aws_lc_rs::digest;
@@ -14,7 +10,9 @@ use url::Url;
 use crate::{
     Problem, Problems,
     document::{Node, Shape},
+    fields::Fields,
     problem::suggest,
+    survey::{NAME_PATTERN, Note},
 };
 
 /// Longer than any timeout or limit in real use, and far from overflowing a clock.
@@ -257,6 +255,7 @@ impl<'a> Item<'a> {
 
     pub fn duration(&self) -> Option<Duration> {
         self.note(|| Note::Pattern(r"[0-9]\s*[A-Za-z]"));
+        self.note(|| Note::Keyword("examples", ["30s", "10m", "2h"].into()));
         let parsed = self
             .scalar()
             .and_then(Value::as_str)

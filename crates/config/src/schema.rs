@@ -1,12 +1,11 @@
 //! JSON Schemas, compiled once.
 
-use crate::survey::Note;
 use std::sync::Arc;
 
 use jsonschema::{ValidationError, Validator, error::ValidationErrorKind};
 use serde_json::{Value, json, value::RawValue};
 
-use crate::reader::Item;
+use crate::{reader::Item, survey::Note};
 
 /// Enough for a model to correct itself without a flood of repeats.
 const REPORTED_MISMATCHES: usize = 5;

@@ -1,6 +1,5 @@
 //! Extensions and MCP servers: programs of the user's that serve tools and, for extensions, policy.
 
-use crate::survey::{Note, QUALIFIED_PATTERN};
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
 use indexmap::IndexMap;
@@ -13,6 +12,7 @@ use crate::{
     links::Names,
     reader::{self, Item},
     secret::variable_name,
+    survey::{Note, QUALIFIED_PATTERN},
     tool::Settings,
 };
 
@@ -152,6 +152,7 @@ fn read_source(
     );
     let mut tool_settings = IndexMap::new();
     for (tool, item) in tools.pairs() {
+        item.note(|| Note::NotEmpty);
         if item.is_null() {
             item.reject_as_empty(tool);
         }

@@ -38,6 +38,8 @@ pub(crate) enum Note {
     },
     Amount,
     List,
+    /// A JSON Schema keyword that no getter implies, such as `minItems`.
+    Keyword(&'static str, Value),
     /// A map, with any keys unless other notes say which.
     Map,
     /// A map whose entries all have one form.
@@ -53,6 +55,8 @@ pub(crate) enum Note {
         key: String,
         value: Value,
     },
+    /// A map that is written must not be left empty.
+    NotEmpty,
     /// One of these keys must be written.
     Required(Vec<String>),
 }
@@ -151,9 +155,12 @@ impl Note {
             Self::Amount => Some("number"),
             Self::List => Some("array"),
             Self::Map | Self::Entries | Self::Key { .. } => Some("object"),
-            Self::Choice(_) | Self::EntryNames(_) | Self::Default { .. } | Self::Required(_) => {
-                None
-            }
+            Self::Choice(_)
+            | Self::NotEmpty
+            | Self::Keyword(..)
+            | Self::EntryNames(_)
+            | Self::Default { .. }
+            | Self::Required(_) => None,
         }
     }
 }
@@ -198,12 +205,13 @@ impl Place {
 
     fn add_keywords(&self, note: &Note, rule: &mut Value) {
         match note {
-            Note::Text | Note::Flag | Note::Map | Note::Choice(_) => {}
+            Note::Text | Note::Flag | Note::Map | Note::Choice(_) | Note::NotEmpty => {}
             Note::Pattern(pattern) => rule["pattern"] = json!(pattern),
             Note::Whole { least, most } => {
                 rule["minimum"] = json!(least);
                 rule["maximum"] = json!(most);
             }
+            Note::Keyword(name, value) => rule[name] = value.clone(),
             Note::Amount => rule["minimum"] = json!(0),
             Note::List => rule["items"] = self.below[ITEM].rule(Emptiness::Refused).into(),
             Note::Entries => {
@@ -230,10 +238,10 @@ impl Place {
             Note::Required(keys) => match &keys[..] {
                 [key] => push(&mut rule["required"], json!(key)),
                 keys => {
-                    let ways: Vec<_> = keys
-                        .iter()
-                        .map(|key| json!({ "required": [key] }))
-                        .collect();
+                    let given = json!({ "not": { "type": "null" } });
+                    let way =
+                        |key: &String| json!({ "required": [key], "properties": { key: given } });
+                    let ways: Vec<_> = keys.iter().map(way).collect();
                     push(&mut rule["allOf"], json!({ "anyOf": ways }));
                 }
             },
@@ -253,7 +261,7 @@ impl Place {
         let needs_keys = self
             .notes
             .iter()
-            .any(|note| matches!(note, Note::Required(_)));
+            .any(|note| matches!(note, Note::Required(_) | Note::NotEmpty));
         if has_keys && !needs_keys {
             Emptiness::Allowed
         } else {
@@ -314,5 +322,9 @@ mod tests {
             json!({ "remote": { "url": "https://example.com" } })
         ));
         assert!(!accepts(json!({ "description": "Neither" })));
+        assert!(!accepts(json!({ "remote": null })));
+        assert!(!accepts(
+            json!({ "remote": { "url": "https://example.com" }, "tools": [] })
+        ));
     }
 }

@@ -7,7 +7,7 @@ use url::Url;
 
 use crate::{
     Command, Condition, Config, Function, MemoryScope, Schema, Secret, Source, agent::MAX_DEPTH,
-    fields::Fields, links::Names, reader::Item,
+    fields::Fields, links::Names, reader::Item, survey::Note,
 };
 
 /// Something that a model can call.
@@ -365,12 +365,13 @@ impl Delegate {
 
 impl Gate {
     fn read(item: &Item<'_>, names: &Names<'_>) -> Option<Self> {
+        let words = ["never", "always", "once"];
+        item.note(|| Note::Keyword("examples", json!(words)));
         match item.json().as_str() {
             Some("never") => Some(Self::Never),
             Some("always") => Some(Self::Always),
             Some("once") => Some(Self::Once),
-            _ => Condition::read(item, names, &["tool", "args"], &["never", "always", "once"])
-                .map(Self::When),
+            _ => Condition::read(item, names, &["tool", "args"], &words).map(Self::When),
         }
     }
 }
