@@ -192,7 +192,7 @@ impl RunRows {
             .filter(|approval| approval.settlement.is_none())
     }
 
-    fn ledger(&self) -> Ledger {
+    pub fn ledger(&self) -> Ledger {
         let tasks = self.tasks.values().map(|row| row.task.clone());
         Ledger::restore(self.run.clone(), tasks, self.pending().cloned())
     }
@@ -242,12 +242,17 @@ impl Storage for Connection {
         self.query(|database| {
             let rows = database.rows();
             let found = run_ids.iter().filter_map(|id| rows.runs.get(*id));
-            found
-                .map(|rows| Loaded {
-                    ledger: rows.ledger(),
+            let load = |rows: &RunRows| {
+                let ledger = rows.ledger();
+                database
+                    .witness
+                    .require(ledger.check().is_ok(), "a run's rows are consistent");
+                Loaded {
+                    ledger,
                     rows: RowState::Sound,
-                })
-                .collect()
+                }
+            };
+            found.map(load).collect()
         })
         .await
     }

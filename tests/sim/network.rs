@@ -11,13 +11,13 @@ use retinue_model::{Claim, ClaimNews, Code, Failure, LogRange, ProcessId, Record
 use retinue_proto::mesh::{AttachResponse, attach_response::Kind};
 use retinue_runner::{Attachment, Requests, StoreLink};
 use retinue_store::engine::Storage;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     cluster::{Replica, Replicas},
-    weather::{Dice, WakeUp},
+    weather::{Dice, LEASE, WakeUp},
 };
 
 /// The machine of one runner, as far as others can tell.
@@ -129,9 +129,14 @@ impl StoreLink for Network {
         let responses = responses.filter(move |response| {
             std::future::ready(!(is_signal(response) && dice.drops(WakeUp::Signal)))
         });
+        let host = self.host.clone();
         Ok(Attachment {
             responses: self.host.carry(responses, &broken).boxed(),
-            displaced: Box::pin(pending()),
+            displaced: Box::pin(async move {
+                while !host.dice.strikes(10) {
+                    sleep(LEASE).await;
+                }
+            }),
         })
     }
 

@@ -7,7 +7,10 @@ use std::{collections::BTreeMap, sync::Mutex};
 use retinue_mesh::lock;
 use retinue_model::{Epoch, Millis, RunId, RunState, Task, TaskNumber, TaskState};
 
-use super::{database::Rows, weather::Weather};
+use super::{
+    database::{Rows, RunRows},
+    weather::Weather,
+};
 
 /// Room for a few dozen messages.
 const AT_ONCE_MS: Millis = 100;
@@ -40,6 +43,11 @@ impl Promptness {
         for (run_id, rows) in &rows.runs {
             if rows.run.state == RunState::Paused && rows.pending().next().is_none() {
                 return Err(format!("run {run_id} is paused for nothing"));
+            }
+            if rows.run.state == RunState::Running && is_stuck(rows) {
+                return Err(format!(
+                    "run {run_id} cannot go on, and is not paused: {rows:?}"
+                ));
             }
         }
         if self.weather == Weather::Stormy {
@@ -104,4 +112,13 @@ fn listens_for(parent: &Task, child: TaskNumber) -> bool {
         && parent
             .wait()
             .is_none_or(|wait| wait.children.contains(&child))
+}
+
+fn is_stuck(rows: &RunRows) -> bool {
+    let goes_on = |task: &Task| match &task.state {
+        TaskState::Runnable | TaskState::Claimed(_) => true,
+        TaskState::Parked(wait) => wait.wake_at.is_some(),
+        TaskState::HeldBack | TaskState::Ended(_) => false,
+    };
+    !rows.tasks.values().any(|row| goes_on(&row.task)) && !rows.ledger().has_deferred_wake_up()
 }

@@ -10,10 +10,12 @@ use std::{
 };
 
 use backon::BackoffBuilder;
-use retinue_proto::Failure;
-use retinue_proto::mesh::{
-    FollowRequest, FollowResponse, Subject, Topic, follow_response::Kind,
-    store_service_client::StoreServiceClient,
+use retinue_proto::{
+    Failure,
+    mesh::{
+        FollowRequest, FollowResponse, Subject, Topic, follow_response::Kind,
+        store_service_client::StoreServiceClient,
+    },
 };
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::UnboundedReceiverStream;

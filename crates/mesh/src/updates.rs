@@ -185,3 +185,59 @@ impl Follower {
         };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use retinue_proto::api::{RunPaused, RunResumed};
+
+    use super::*;
+    use crate::{Trust, connect};
+
+    fn follower(state: State, read_at: u32) -> Follower {
+        let api = Api::new(connect("http://127.0.0.1:9", &Trust::default()).unwrap());
+        let events = stream::empty().boxed();
+        Follower {
+            api,
+            events,
+            run_id: "run".to_owned(),
+            cursor: 0,
+            read_at,
+            state,
+        }
+    }
+
+    fn event(number: u32, kind: Kind) -> Event {
+        Event {
+            number,
+            kind: Some(kind),
+            ..Event::default()
+        }
+    }
+
+    #[tokio::test]
+    async fn a_pause_is_reported_once_and_only_when_its_events_have_come() {
+        let run = Run {
+            state: RunState::Paused.into(),
+            last_event: 3,
+            ..Run::default()
+        };
+        let mut follower = follower(State::Settled(Box::new(run)), 3);
+        follower.note(&event(1, Kind::RunPaused(RunPaused::default())));
+        follower.note(&event(2, Kind::RunResumed(RunResumed {})));
+        assert!(follower.take_settled().is_none());
+        follower.note(&event(3, Kind::RunPaused(RunPaused::default())));
+        assert!(follower.take_settled().is_some());
+        assert!(follower.take_settled().is_none());
+    }
+
+    #[tokio::test]
+    async fn a_decision_has_the_run_read_again_only_while_it_is_paused() {
+        let decided = event(1, Kind::ApprovalDecided(Box::default()));
+        let mut paused = follower(State::Paused, 0);
+        paused.note(&decided);
+        assert!(matches!(paused.state, State::Unknown));
+        let mut at_work = follower(State::AtWork, 0);
+        at_work.note(&decided);
+        assert!(matches!(at_work.state, State::AtWork));
+    }
+}
