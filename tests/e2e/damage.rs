@@ -109,7 +109,10 @@ async fn a_log_entry_of_an_unknown_kind_is_an_error(mut s: Scenario) {
             .await,
     )
     .unwrap();
-    record.entries.push(Entry { at: 1, kind: None });
+    record.entries.push(Entry {
+        at: 1,
+        ..Entry::default()
+    });
     s.write_row(
         &format!("UPDATE log SET data = $1 WHERE {place}"),
         &record.encode_to_vec(),

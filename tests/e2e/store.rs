@@ -150,6 +150,7 @@ impl Process {
     async fn commit(&mut self, of: &Assignment, sequence: u32, commit: Commit) -> Verdict {
         let entries = vec![Entry {
             at: 1,
+            input_is_in_record: false,
             kind: Some(entry::Kind::StepBegan(StepStart {
                 step: sequence,
                 ..StepStart::default()

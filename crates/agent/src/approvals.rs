@@ -119,7 +119,7 @@ impl NewApproval {
         let decision = ready!(decide_by_rule(cx, &request)).or_else(|| decide_by_mode(cx));
         // A decision for a remote goes there, and no model here reads it.
         let is_read_here = cx.log().turn.remote.is_none();
-        let words = is_read_here && cx.policies().guard(Stage::Input);
+        let words = is_read_here && cx.policies().have_guardrail(Stage::Input);
         let is_guarded =
             screening::arguments::is_guarded(cx, &request.tool_name, &request.arguments_json);
         let withholding = Withholding {
@@ -181,7 +181,10 @@ pub(crate) fn needed(
         _ if rules == RulesSay::Ask => true,
         (_, None | Some(Gate::Never)) => false,
         (_, Some(Gate::Always)) => true,
-        (_, Some(Gate::Once)) => !cx.log().approvals.cover(&tool.name, tool.fingerprint()),
+        (_, Some(Gate::Once)) => !cx
+            .log()
+            .approvals
+            .has_approved(&tool.name, tool.fingerprint()),
         (_, Some(Gate::When(condition))) => {
             let variables = json!({ "tool": tool.name, "args": arguments.value });
             let key = Key::of_arguments(call, "needs_approval");
@@ -313,7 +316,7 @@ fn decide_by_rule(cx: &mut Context, request: &ApprovalRequest) -> Poll<Option<De
 fn decide_by_mode(cx: &Context) -> Option<Decision> {
     let note = "Nobody can be asked in this run (dont-ask mode).";
     cx.policies()
-        .set_mode(Mode::DontAsk)
+        .are_in_mode(Mode::DontAsk)
         .then(|| Decision::rejection(Decider::Mode, note))
 }
 

@@ -12,6 +12,7 @@ use retinue_config::{LocalAgent, Schema};
 use retinue_model::CallResult;
 use retinue_proto::api::CatalogEntry;
 use serde_json::{Value, json};
+use std::sync::Arc;
 
 use crate::{
     Offered, arguments::CheckedCall, context::Context, progress::Progress, tasks::Tasks,
@@ -39,6 +40,15 @@ pub(crate) struct Builtin {
     pub call: fn(&mut Context, &mut Tasks, &CheckedCall<'_>) -> Progress<CallResult>,
 }
 
+/// The sections of the system prompt for those of `tools` that are built in. Their order is fixed,
+/// whenever a tool was added, since a change would void the provider's cache.
+pub(crate) fn instructions(tools: &[Arc<Offered>]) -> impl Iterator<Item = &str> {
+    let offered = ALL
+        .iter()
+        .filter_map(|builtin| tools.iter().find(|tool| tool.name == builtin.name));
+    offered.filter_map(|tool| tool.instructions.as_deref())
+}
+
 /// What decides which built-in tools an agent has.
 pub(crate) struct Abilities<'a> {
     pub agent: &'a LocalAgent,
@@ -58,7 +68,7 @@ struct Definition {
 pub(crate) enum Availability {
     Always,
     /// Only where another level of sub-agents is allowed.
-    AboveMaxDepth,
+    WhereDelegationIsAllowed,
 }
 
 /// Who wrote a tool's result, which decides the guardrails that it meets after a handoff.

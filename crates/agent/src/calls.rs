@@ -23,14 +23,14 @@ use crate::{
 };
 
 /// One pass over the calls of the open step.
-pub(crate) struct Calls<'a> {
+pub(crate) struct CallPass<'a> {
     member: &'a Member,
     tasks: &'a mut Tasks,
     own_tools: &'a mut OwnTools,
     transfers: Transfers,
 }
 
-impl<'a> Calls<'a> {
+impl<'a> CallPass<'a> {
     pub fn new(member: &'a Member, tasks: &'a mut Tasks, own_tools: &'a mut OwnTools) -> Self {
         Self {
             member,
@@ -86,9 +86,15 @@ impl<'a> Calls<'a> {
         let progress = match &call.phase {
             Phase::Asked(_) => Poll::Pending,
             Phase::Returned(result) => return self.finish_result(cx, result.clone()),
-            Phase::Delegated(task_id) => self.tasks.result_of(cx, &task_id.clone(), &tool_name),
-            _ if is_transfer && self.transfers.has_undecided() => Poll::Pending,
-            _ => self.check_and_run(cx, &call.clone()),
+            Phase::Delegated(task_id) => self.tasks.result_of(cx, &call.clone(), &task_id.clone()),
+            Phase::Ended(_) => unreachable!("only a call's own pass ends it"),
+            Phase::Unopened | Phase::Open | Phase::Decided(..) | Phase::Sent => {
+                if is_transfer && self.transfers.has_undecided() {
+                    Poll::Pending
+                } else {
+                    self.check_and_run(cx, &call.clone())
+                }
+            }
         };
         if is_transfer && progress.is_pending() {
             self.transfers.note_waiting();
@@ -153,7 +159,7 @@ impl<'a> Calls<'a> {
 
 /// Stores what a tool has returned. `member` is the agent with all its tools, if that is known yet.
 pub(crate) fn record_result(cx: &mut Context, member: Option<&Member>, result: CallResult) {
-    let may_be_notes = cx.policies().guard(Stage::Input)
+    let may_be_notes = cx.policies().have_guardrail(Stage::Input)
         && cx.agent().is_some_and(|agent| !agent.memory.is_empty())
         && member.is_none_or(|member| recalls_notes(member, &result.tool_name));
     if may_be_notes || cx.policies().have_hook(Hook::AfterTool) {
@@ -186,4 +192,36 @@ fn recalls_notes(member: &Member, tool_name: &str) -> bool {
     member
         .own_tool(tool_name)
         .is_some_and(|tool| matches!(tool.action, Action::Recall(..)))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::*;
+
+    fn advance(cx: &mut Context, own_tools: &mut OwnTools) -> Progress<()> {
+        CallPass::new(&member(cx), &mut Tasks::default(), own_tools).advance(cx)
+    }
+
+    #[test]
+    fn a_call_starts_only_when_there_is_a_place_for_it() {
+        let mut cx = context(json!({ "tools": ["read"], "tool_concurrency": 1 }));
+        let mut own_tools = OwnTools::default();
+        let ids = reply_with(&mut cx, &[("read", json!({})), ("read", json!({}))]);
+        assert!(advance(&mut cx, &mut own_tools).is_pending());
+        assert_eq!(effects(&mut cx).len(), 1);
+        assert_eq!(cx.log().phase(&ids[1]), Some(&Phase::Unopened));
+    }
+
+    #[test]
+    fn a_refusal_becomes_the_result_and_the_step_ends() {
+        let mut cx = context(json!({}));
+        reply_with(&mut cx, &[("invented", json!({}))]);
+        ready(advance(&mut cx, &mut OwnTools::default())).unwrap();
+        let is_refusal = |entry: &retinue_model::Entry| matches!(&entry.kind, EntryKind::CallEnded(result) if result.error.is_some());
+        assert!(commit(&mut cx).entries.iter().any(is_refusal));
+        assert!(cx.log().turn.step.is_none());
+    }
 }

@@ -15,7 +15,7 @@ pub(crate) use item::{ItemText, assistant_message, items_of, message};
 use retinue_model::{
     Answer, ApprovalSettled, CallId, Compacted, Conclusion, Content, Entry, EntryKind, HandedOff,
     HistoryScreened, InputScreened, Lifetime, Millis, Record, RemoteHandle, Reply, Ruling, RunId,
-    Shortening, StepEnded, TurnBegan, Usage,
+    Shortening, StepBegan, StepEnded, TurnBegan, Usage,
 };
 use retinue_proto::api;
 pub(crate) use step::{Call, Phase, Screening, Step};
@@ -142,7 +142,7 @@ impl Conversation {
             EntryKind::Ruled(ruling) => {
                 self.turn.rulings.insert(ruling.key.clone(), ruling);
             }
-            EntryKind::StepBegan(start) => {
+            EntryKind::StepBegan(StepBegan { start, .. }) => {
                 self.turn.steps = start.step;
                 *self.turn.steps_by_agent.entry(start.agent).or_default() += 1;
                 self.turn.step = Some(Step::default());

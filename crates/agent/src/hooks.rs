@@ -175,9 +175,11 @@ pub(crate) fn after_tool(cx: &mut Context, mut result: CallResult) -> Progress<C
         let error = result
             .error
             .map(|error| error.code.because(clip(&text, MAX_ERROR_CHARS)));
+        let mut content = result.content;
+        content.set_text(text);
         result = CallResult {
             error,
-            ..CallResult::success(id, &result.tool_name, text)
+            ..CallResult::success(id, &result.tool_name, content)
         };
     }
     done(result)
@@ -233,4 +235,26 @@ fn final_arguments<'a>(cx: &'a Context, id: &CallId) -> &'a str {
 
 fn final_arguments_key(id: &CallId) -> String {
     Key::of_call(id, "ran").as_str().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::*;
+
+    #[test]
+    fn an_after_tool_hook_is_asked_once_and_can_replace_the_result() {
+        let mut cx = context(json!({ "tools": ["read"], "hooks": { "after_tool": "code/f" } }));
+        let ids = reply_with(&mut cx, &[("read", json!({}))]);
+        let result = CallResult::success(&ids[0], "read", "secret");
+        assert!(after_tool(&mut cx, result.clone()).is_pending());
+        assert!(after_tool(&mut cx, result.clone()).is_pending());
+        answer_the_one_consult(&mut cx, Answer::Text("clean".to_owned()));
+        assert_eq!(
+            ready(after_tool(&mut cx, result)).unwrap().content.text(),
+            "clean"
+        );
+    }
 }

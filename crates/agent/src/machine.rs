@@ -37,7 +37,7 @@ impl Machine {
             spec,
             length,
             opening,
-            signals,
+            mut signals,
             mut stop,
             unscreened,
             ..
@@ -55,6 +55,10 @@ impl Machine {
             None => {}
         }
         let turn = Turn::of(&cx);
+        if stop.is_some() && matches!(turn, Turn::Remote(_)) {
+            // It would be the answer of a task that has been stopped.
+            signals.retain(|signal| !matches!(signal.kind, SignalKind::LateResult(_)));
+        }
         if matches!(&turn, Turn::Ending(ending) if ending.is_announced(&cx)) {
             stop = None;
         }
@@ -171,7 +175,7 @@ impl Machine {
         }
     }
 
-    /// Does nothing without a conclusion.
+    /// Begins to end the turn, if there is a conclusion.
     fn conclude(&mut self, conclusion: Option<Conclusion>) {
         if let Some(conclusion) = conclusion {
             self.turn = Turn::Ending(Ending::begin(&mut self.cx, &mut self.tasks, conclusion));

@@ -38,7 +38,7 @@ pub(crate) fn equip(cx: &mut Context, member: &mut Member, agent: &LocalAgent) -
             continue;
         };
         let mut key = Key::of_turn("memory").part(&slot.name);
-        if cx.policies().guard(Stage::Input) {
+        if cx.policies().have_guardrail(Stage::Input) {
             key = key.withheld();
         }
         match ready!(consult(cx, key.clone(), |_| ConsultRequest::Recall(

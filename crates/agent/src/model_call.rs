@@ -2,10 +2,9 @@
 
 use retinue_config::{LocalAgent, Stage};
 use retinue_model::{
-    Code, EntryKind, Failure, ProviderRetry, Reply, RequestedCall, Spending, StepStart, Usage,
-    estimate_tokens,
+    Code, EntryKind, Failure, ProviderRetry, Reply, RequestedCall, Spending, StepBegan, StepStart,
+    Usage, estimate_tokens, input_for_event,
 };
-use retinue_model::{TaskNumber, input_for_event};
 
 use crate::{
     Completion, Prompt, context::Context, handoffs, output, permissions, results, screening,
@@ -36,10 +35,16 @@ impl ModelCall {
                 model,
                 input: String::new(),
             };
-            if step == 1 && cx.scope.task == TaskNumber::LEAD && !cx.outbox.has_message() {
+            let shows_input =
+                step == 1 && cx.scope.is_lead() && !screening::input::may_be_screened_again(cx);
+            let input_is_in_record = shows_input && cx.outbox.has_message();
+            if shows_input && !input_is_in_record {
                 start.input = input_for_event(&cx.log().turn.input);
             }
-            cx.record(EntryKind::StepBegan(start));
+            cx.record(EntryKind::StepBegan(StepBegan {
+                start,
+                input_is_in_record,
+            }));
         } else if let Self::Inherited = self {
             let reason = "the process that was calling the model stopped".to_owned();
             cx.record(EntryKind::Retried(ProviderRetry {
@@ -68,7 +73,7 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
     let of_output = output::instructions(cx);
     let mut sections = vec![agent.instructions.as_str()];
     sections.extend(of_handoff.as_deref());
-    sections.extend(tools.iter().filter_map(|tool| tool.instructions.as_deref()));
+    sections.extend(crate::builtins::instructions(&tools));
     sections.extend(of_output.as_deref());
     sections.extend(member.notes.iter().map(String::as_str));
     sections.retain(|section| !section.is_empty());
@@ -82,7 +87,7 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
         hosted_tools: hosted_tools.cloned().collect(),
         conversation: cx.scope.spec.conversation.clone(),
         generation: log.view.generation(),
-        streamed: !cx.policies().guard(Stage::Output),
+        streamed: !cx.policies().have_guardrail(Stage::Output),
         may_be_masked: screening::output::may_mask_reply(cx),
         max_output_tokens: agent.max_output_tokens,
         output: output::schema(cx).cloned(),

@@ -17,6 +17,8 @@ pub(crate) struct Outbox {
     draft: Commit,
     /// Whether the draft holds anything that would be lost, or that an effect depends on.
     must_commit: bool,
+    /// Whether the draft holds a model's reply.
+    has_reply: bool,
     /// How many records the conversation has, counting every commit handed out.
     length: u32,
     read_signal: u32,
@@ -61,6 +63,7 @@ impl Outbox {
         Self {
             draft: Commit::empty(claim),
             must_commit: false,
+            has_reply: false,
             length,
             read_signal: 0,
             effects: Vec::new(),
@@ -73,6 +76,7 @@ impl Outbox {
     }
 
     pub fn append(&mut self, entry: Entry) {
+        self.has_reply |= matches!(entry.kind, EntryKind::Replied(_));
         self.draft.entries.push(entry);
     }
 
@@ -89,10 +93,7 @@ impl Outbox {
     }
 
     pub fn has_reply(&self) -> bool {
-        self.draft
-            .entries
-            .iter()
-            .any(|entry| matches!(entry.kind, EntryKind::Replied(_)))
+        self.has_reply
     }
 
     /// How many records the conversation has, without the next commit's.
@@ -180,6 +181,7 @@ impl Outbox {
 
     fn take_commit(&mut self) -> Commit {
         self.must_commit = false;
+        self.has_reply = false;
         self.length += u32::from(self.has_entries());
         let next_draft = Commit::empty(self.draft.claim.clone());
         Commit {

@@ -69,7 +69,7 @@ pub(crate) fn check_mode(cx: &Context, offered: &Offered) -> Result<(), Failure>
 }
 
 pub(crate) fn refuse_while_planning(cx: &Context) -> Result<(), Failure> {
-    if !cx.policies().set_mode(Mode::Plan) {
+    if !cx.policies().are_in_mode(Mode::Plan) {
         return Ok(());
     }
     Err(Code::ToolDenied.because("This run only plans, so nothing that can change things may run."))
@@ -80,5 +80,5 @@ pub(crate) fn may_use_hosted(cx: &Context, tool: &Value) -> bool {
     let kind = tool.as_str().or(tool["type"].as_str());
     let is_lookup =
         kind.is_some_and(|kind| HOSTED_LOOKUPS.iter().any(|name| kind.starts_with(name)));
-    is_lookup || !cx.policies().set_mode(Mode::Plan)
+    is_lookup || !cx.policies().are_in_mode(Mode::Plan)
 }

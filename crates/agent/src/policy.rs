@@ -57,7 +57,7 @@ impl<'a> Policies<'a> {
     }
 
     /// Whether any has a guardrail on this stage.
-    pub fn guard(self, stage: Stage) -> bool {
+    pub fn have_guardrail(self, stage: Stage) -> bool {
         self.all().any(|policy| policy.guards(stage))
     }
 
@@ -77,7 +77,7 @@ impl<'a> Policies<'a> {
     }
 
     /// Whether an agent or the run's caller has set this mode.
-    pub fn set_mode(self, mode: Mode) -> bool {
+    pub fn are_in_mode(self, mode: Mode) -> bool {
         let of_caller = match self.scope.run.permission_mode {
             PermissionMode::Unspecified => None,
             PermissionMode::Plan => Some(Mode::Plan),

@@ -16,6 +16,7 @@ use crate::{
     Delegation,
     arguments::CheckedCall,
     context::Context,
+    conversation::Call,
     permissions,
     progress::{Progress, done},
     results::{self, Refusal},
@@ -58,7 +59,7 @@ impl Tasks {
         checked: &CheckedCall<'_>,
         new: NewTask,
     ) -> Progress<CallResult> {
-        // No mode reaches another deployment.
+        // A remote agent would not be bound by plan mode, so it cannot be used in that mode.
         if cx.scope.team.is_remote(&new.agent) {
             permissions::refuse_while_planning(cx)?;
         }
@@ -77,18 +78,19 @@ impl Tasks {
             opening: new.opening,
             length,
         });
-        self.result_of(cx, &new.task_id, &checked.call.name)
+        self.result_of(cx, checked.call, &new.task_id)
     }
 
     /// The result of the call that started a task, once there is one.
     pub fn result_of(
         &mut self,
         cx: &mut Context,
+        call: &Call,
         task_id: &TaskId,
-        tool_name: &str,
     ) -> Progress<CallResult> {
         let task = find(cx, task_id.as_str())?;
-        let call_id = task.call_id().clone();
+        let call_id = &call.id;
+        let tool_name = &call.name;
         if task.spawned.background {
             let status = ready!(self.status(cx, &task.clone()));
             let receipt = json!({
@@ -96,20 +98,16 @@ impl Tasks {
                 "status": status["status"],
                 "agent": status["agent"],
             });
-            return done(CallResult::success(
-                &call_id,
-                tool_name,
-                receipt.to_string(),
-            ));
+            return done(CallResult::success(call_id, tool_name, receipt.to_string()));
         }
         if !task.has_ended() {
-            cx.outbox.wait_for_child(call_id);
+            cx.outbox.wait_for_child(task.call_id().clone());
             return Poll::Pending;
         }
         let task = ready!(screen_task(cx, task.clone()));
         if let Some(failure) = task.failure() {
             let refusal = Refusal::from(failure).with("taskId", task_id.as_str());
-            return done(results::failure(&call_id, tool_name, refusal));
+            return done(results::failure(call_id, tool_name, refusal));
         }
         let Some(answer) = answer_of(&task) else {
             return Poll::Pending;
@@ -117,7 +115,7 @@ impl Tasks {
         let footer_bytes = answer.footer_bytes as u32;
         done(CallResult {
             footer_bytes,
-            ..CallResult::success(&call_id, tool_name, answer.text)
+            ..CallResult::success(call_id, tool_name, answer.text)
         })
     }
 
@@ -326,10 +324,11 @@ mod tests {
         let retinue_model::Next::Park(wait) = commit(&mut cx).next else {
             panic!("not parked")
         };
+        let call = cx.log().call(&id).unwrap().clone();
         assert_eq!(wait.children, [id]);
 
         end_task(&mut cx, "task_1", "found it");
-        let result = ready(tasks.result_of(&mut cx, &TaskId::numbered(1), "task")).unwrap();
+        let result = ready(tasks.result_of(&mut cx, &call, &TaskId::numbered(1))).unwrap();
         assert!(
             result
                 .content

@@ -17,7 +17,7 @@ pub struct Team {
     /// The configuration.
     pub config: Config,
     members: HashMap<String, Arc<Member>>,
-    /// Whether any agent has one. Most teams have none, and their calls are spared the search.
+    /// Whether any agent has an input guardrail. Most teams have none, and need not look for one.
     pub(crate) has_input_guardrails: bool,
 }
 
@@ -220,7 +220,7 @@ impl Offered {
             ToolKind::Own(_) => true,
             ToolKind::Builtin(builtin) => match builtin.availability {
                 Availability::Always => true,
-                Availability::AboveMaxDepth => scope.may_delegate(),
+                Availability::WhereDelegationIsAllowed => scope.may_delegate(),
             },
             ToolKind::Transfer(_) => scope.is_lead(),
         }

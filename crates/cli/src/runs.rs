@@ -3,8 +3,10 @@
 use std::{io, process::ExitCode};
 
 use retinue_mesh::Api;
-use retinue_proto::LOCAL_PRINCIPAL;
-use retinue_proto::api::{ListRunsRequest, Run, RunState, Usage};
+use retinue_proto::{
+    LOCAL_PRINCIPAL,
+    api::{ListRunsRequest, Run, RunState, Usage},
+};
 
 use crate::{
     args::Target,

@@ -1,12 +1,11 @@
 //! When waiting for people makes a task, or the whole run, paused.
 
 use prost::Message;
-use retinue_model::wire;
 use std::collections::{HashMap, HashSet};
 
 use retinue_model::{
     AwaitedApproval, ChildReport, Millis, RunState, Signal, SignalKind, Task, TaskNumber,
-    TaskState, TaskStatus,
+    TaskState, TaskStatus, wire,
 };
 use retinue_proto::api::{self, event};
 

@@ -33,7 +33,7 @@ pub enum EntryKind {
     /// An extension or the memory answered.
     Ruled(Ruling),
     /// A model call begins.
-    StepBegan(StepStart),
+    StepBegan(StepBegan),
     /// The model call starts again.
     Retried(ProviderRetry),
     /// The provider found the conversation too long.
@@ -111,6 +111,15 @@ pub struct TurnBegan {
     pub base: Option<Prefix>,
     /// Sub-agents only: how the task runs.
     pub task: Option<TaskStart>,
+}
+
+/// See [`EntryKind::StepBegan`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct StepBegan {
+    /// Its event.
+    pub start: StepStart,
+    /// Whether the event's `input` is left out here, since earlier entries of the record hold it.
+    pub input_is_in_record: bool,
 }
 
 /// See [`EntryKind::Drifted`].

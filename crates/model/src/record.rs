@@ -59,7 +59,7 @@ impl Entry {
             EntryKind::Drifted(drift) => Some(News::Drift {
                 agent: &drift.agent,
             }),
-            EntryKind::StepBegan(start) => Some(News::StepStart(start)),
+            EntryKind::StepBegan(began) => Some(News::StepStart(&began.start)),
             EntryKind::Retried(retry) => Some(News::Retry(retry)),
             EntryKind::Compacted(compacted) => Some(News::Compacted(compacted)),
             EntryKind::Replied(reply) if reply.withheld || reply.text.is_empty() => None,
@@ -112,8 +112,7 @@ impl Record {
             .filter_map(|(index, entry)| {
                 let mut kind = entry.news()?.into_event(&arguments);
                 if let Kind::StepStart(start) = &mut kind
-                    && start.step == 1
-                    && subagent.is_none()
+                    && matches!(&entry.kind, EntryKind::StepBegan(began) if began.input_is_in_record)
                     && let Some(message) = message_in(&self.entries[..index])
                 {
                     start.input = input_for_event(message);

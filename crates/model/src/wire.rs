@@ -13,7 +13,7 @@ mod run;
 mod task;
 
 pub use approval::{describe_approval, encode_approval};
-pub use content::CarriesContent;
+pub use content::{CarriesContent, StartsRun, check_attachments};
 pub use memory::{
     SESSION_OWNER_PREFIX, owner_column, owner_prefix, scope_of_owner, session_of_owner,
 };
@@ -103,7 +103,7 @@ where
     field.map(TryInto::try_into).transpose()
 }
 
-/// Format 1 did not say so.
+/// Rows of format 1 have no field for their format.
 fn format_of(field: u32) -> u32 {
     field.max(1)
 }

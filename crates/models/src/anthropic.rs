@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use crate::{
     Fault,
     layout::Assembly,
-    wire::{Format, Fresh, Request, count, items, parse, text},
+    wire::{Format, Received, Request, count, items, parse, text},
 };
 
 /// The last version that takes `temperature`; a provider's `headers` can name another.
@@ -60,20 +60,20 @@ impl Format for Messages {
         )])))
     }
 
-    fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault> {
+    fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault> {
         let mut event = parse(data)?;
         match text(&event["type"]) {
             "message_start" => self.take_counts(&event["message"]["usage"]),
-            "content_block_start" => self.start_block(event["content_block"].take(), fresh),
-            "content_block_delta" => self.extend_block(&event["delta"], fresh),
-            "content_block_stop" => self.end_block(fresh),
-            "message_delta" => self.take_end(&event["delta"], &event["usage"], fresh)?,
+            "content_block_start" => self.start_block(event["content_block"].take(), received),
+            "content_block_delta" => self.extend_block(&event["delta"], received),
+            "content_block_stop" => self.end_block(received),
+            "message_delta" => self.take_end(&event["delta"], &event["usage"], received)?,
             "message_stop" => return Ok(true),
             "message" => {
                 for block in items(&event["content"]) {
-                    self.start_block(block.clone(), fresh);
+                    self.start_block(block.clone(), received);
                 }
-                self.take_end(&event, &event["usage"], fresh)?;
+                self.take_end(&event, &event["usage"], received)?;
             }
             _ if !event["error"].is_null() => return Err(Fault::in_stream(&event["error"])),
             _ => {}
@@ -126,28 +126,28 @@ impl Messages {
     }
 
     /// Blocks come one after another, though some servers stop them all at the end.
-    fn start_block(&mut self, block: Value, fresh: &mut Fresh) {
-        self.end_block(fresh);
+    fn start_block(&mut self, block: Value, received: &mut Received) {
+        self.end_block(received);
         if block["type"] == "text" {
-            fresh.text(&mut self.reply.text, text(&block["text"]));
+            received.text(&mut self.reply.text, text(&block["text"]));
         }
         self.open = block.is_object().then(|| (block, String::new()));
     }
 
-    fn extend_block(&mut self, delta: &Value, fresh: &mut Fresh) {
+    fn extend_block(&mut self, delta: &Value, received: &mut Received) {
         let Some((block, input)) = &mut self.open else {
             return;
         };
         match text(&delta["type"]) {
-            "text_delta" => fresh.text(&mut self.reply.text, text(&delta["text"])),
+            "text_delta" => received.text(&mut self.reply.text, text(&delta["text"])),
             "thinking_delta" => match &mut block["thinking"] {
-                Value::String(whole) => fresh.reasoning(whole, text(&delta["thinking"])),
+                Value::String(whole) => received.reasoning(whole, text(&delta["thinking"])),
                 absent => *absent = delta["thinking"].clone(),
             },
             "signature_delta" => block["signature"] = delta["signature"].clone(),
-            "input_json_delta" => fresh.append(input, text(&delta["partial_json"])),
+            "input_json_delta" => received.append(input, text(&delta["partial_json"])),
             "citations_delta" => {
-                fresh.count(delta.to_string().len());
+                received.count(delta.to_string().len());
                 match &mut block["citations"] {
                     Value::Array(citations) => citations.push(delta["citation"].clone()),
                     absent => *absent = json!([delta["citation"]]),
@@ -157,7 +157,7 @@ impl Messages {
         }
     }
 
-    fn end_block(&mut self, fresh: &mut Fresh) {
+    fn end_block(&mut self, received: &mut Received) {
         let Some((mut block, mut input)) = self.open.take() else {
             return;
         };
@@ -170,7 +170,7 @@ impl Messages {
                         .map(|citations| ("citations".to_owned(), citations))
                         .into_iter()
                         .collect(),
-                    fresh,
+                    received,
                 );
             }
             "tool_use" => {
@@ -191,7 +191,7 @@ impl Messages {
                         ..ProposedCall::default()
                     },
                     Map::new(),
-                    fresh,
+                    received,
                 );
             }
             // Cut off before its signature, it could never be sent back.
@@ -200,12 +200,17 @@ impl Messages {
                 if let Ok(whole) = serde_json::from_str(&input) {
                     block["input"] = whole;
                 }
-                self.reply.add_opaque(block, fresh);
+                self.reply.add_opaque(block, received);
             }
         }
     }
 
-    fn take_end(&mut self, end: &Value, usage: &Value, fresh: &mut Fresh) -> Result<(), Fault> {
+    fn take_end(
+        &mut self,
+        end: &Value,
+        usage: &Value,
+        received: &mut Received,
+    ) -> Result<(), Fault> {
         self.take_counts(usage);
         let reason = match text(&end["stop_reason"]) {
             "" => return Ok(()),
@@ -218,7 +223,7 @@ impl Messages {
             "refusal" => FinishReason::ContentFilter,
             _ => FinishReason::Stop,
         };
-        self.end_block(fresh);
+        self.end_block(received);
         self.reply.finish_reason = Some(reason);
         self.reply.unfinished = end["stop_reason"] == "pause_turn";
         Ok(())

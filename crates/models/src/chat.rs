@@ -7,15 +7,14 @@ use std::borrow::Cow;
 
 use retinue_agent::Completion;
 use retinue_mesh::web;
-use retinue_model::clip;
-use retinue_model::{FinishReason, Usage};
+use retinue_model::{FinishReason, Usage, clip};
 use secrecy::SecretString;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::{
     Fault,
-    wire::{Format, Fresh, Request, count},
+    wire::{Format, Received, Request, count},
 };
 
 #[derive(Default)]
@@ -25,7 +24,7 @@ pub(crate) struct Chat {
     /// Servers differ on the field that carries reasoning, and want it back in the same one.
     reasoning_field: &'static str,
     reasoning_details: Vec<Value>,
-    calls: calls::Calls,
+    calls: calls::CallAssembler,
     usage: Option<Usage>,
     finish_reason: Option<FinishReason>,
     has_choices: bool,
@@ -63,7 +62,7 @@ impl Format for Chat {
         request.post("chat/completions", key, &request::body(request))
     }
 
-    fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault> {
+    fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault> {
         if data.trim() == "[DONE]" {
             self.complete |= self.has_choices;
             return Ok(true);
@@ -86,7 +85,7 @@ impl Format for Chat {
         self.has_choices = true;
         self.complete |= choice.delta.is_none() && choice.message.is_some();
         if let Some(delta) = choice.delta.or(choice.message) {
-            self.take_delta(delta, fresh);
+            self.take_delta(delta, received);
         }
         let reason = match choice.finish_reason.as_deref() {
             None | Some("") => return Ok(false),
@@ -151,7 +150,7 @@ impl Chat {
         }
     }
 
-    fn take_delta(&mut self, delta: Delta, fresh: &mut Fresh) {
+    fn take_delta(&mut self, delta: Delta, received: &mut Received) {
         let fields = [
             ("reasoning_content", delta.reasoning_content),
             ("reasoning", delta.reasoning),
@@ -161,10 +160,10 @@ impl Chat {
             .find(|(_, piece)| piece.as_ref().is_some_and(|piece| !piece.is_empty()))
         {
             self.reasoning_field = field;
-            fresh.reasoning(&mut self.reasoning, &piece);
+            received.reasoning(&mut self.reasoning, &piece);
         }
         for detail in delta.reasoning_details.into_iter().flatten() {
-            self.take_reasoning_detail(detail, fresh);
+            self.take_reasoning_detail(detail, received);
         }
         let parts = delta
             .content
@@ -179,22 +178,22 @@ impl Chat {
             .filter_map(Value::as_str)
             .chain(delta.refusal.as_deref())
         {
-            fresh.text(&mut self.text, piece);
+            received.text(&mut self.text, piece);
         }
         for (position, fragment) in delta.tool_calls.into_iter().flatten().enumerate() {
-            self.calls.take(fragment, position > 0, fresh);
+            self.calls.take(fragment, position > 0, received);
         }
     }
 
     /// OpenRouter streams each block in pieces, and wants it back whole.
-    fn take_reasoning_detail(&mut self, detail: Value, fresh: &mut Fresh) {
+    fn take_reasoning_detail(&mut self, detail: Value, received: &mut Received) {
         let continues = |open: &&mut Value| {
             open["type"] == detail["type"]
                 && open["index"] == detail["index"]
                 && detail["type"] != "reasoning.encrypted"
         };
         let Some(Value::Object(open)) = self.reasoning_details.last_mut().filter(continues) else {
-            fresh.count(detail.to_string().len());
+            received.count(detail.to_string().len());
             return self.reasoning_details.push(detail);
         };
         for (key, value) in detail.as_object().into_iter().flatten() {
@@ -202,11 +201,11 @@ impl Chat {
                 (Some(Value::String(whole)), Value::String(piece))
                     if key == "text" || key == "summary" =>
                 {
-                    fresh.append(whole, piece)
+                    received.append(whole, piece)
                 }
                 (Some(held), _) if !held.is_null() && held != "" => {}
                 _ => {
-                    fresh.count(key.len() + value.to_string().len());
+                    received.count(key.len() + value.to_string().len());
                     open.insert(key.clone(), value.clone());
                 }
             }

@@ -10,18 +10,18 @@ use serde_json::{Map, Value, value::RawValue};
 
 use crate::wire::Request;
 
-/// Said for the user wherever a filter has left the model nothing to answer. Many providers refuse
-/// that.
+/// AssistantMessage for the user wherever a filter has left the model nothing to answer. Many
+/// providers refuse that.
 const GO_ON: &str = "Continue.";
 
-pub(crate) enum Turn<'a> {
+pub(crate) enum HistoryItem<'a> {
     /// Its text, and its other parts.
     User(&'a str, &'a [Part]),
-    Assistant(Said<'a>),
+    Assistant(AssistantMessage<'a>),
 }
 
 /// A reply, with the results of its calls.
-pub(crate) struct Said<'a> {
+pub(crate) struct AssistantMessage<'a> {
     pub reply: &'a Reply,
     /// Whether it came from this provider, which alone may see its ids and attachments again.
     pub own: bool,
@@ -42,7 +42,7 @@ pub(crate) struct Call<'a> {
 /// The conversation in turns that start and end with the user's side. Each depends only on what
 /// came before it, so a request's prefix never changes. `usable` says which of the provider's own
 /// ids it accepts back.
-pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<Turn<'a>> {
+pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<HistoryItem<'a>> {
     let mut turns = Vec::new();
     let mut taken = HashSet::new();
     let mut needs_user = true;
@@ -50,12 +50,12 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
         let (reply, results) = match &**item {
             Item::User(message) if message.is_blank() => continue,
             Item::User(message) => {
-                turns.push(Turn::User(message.text(), message.attachments()));
+                turns.push(HistoryItem::User(message.text(), message.attachments()));
                 needs_user = false;
                 continue;
             }
             Item::Note(text) => {
-                turns.push(Turn::User(text, &[]));
+                turns.push(HistoryItem::User(text, &[]));
                 needs_user = false;
                 continue;
             }
@@ -70,7 +70,7 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
             continue;
         }
         if needs_user {
-            turns.push(Turn::User(GO_ON, &[]));
+            turns.push(HistoryItem::User(GO_ON, &[]));
         }
         let call = |(call, result): (&'a RequestedCall, &'a ShownResult)| {
             let kept = own
@@ -93,14 +93,14 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
                 result,
             }
         };
-        turns.push(Turn::Assistant(Said {
+        turns.push(HistoryItem::Assistant(AssistantMessage {
             reply,
             own,
             calls: reply.calls.iter().zip(results).map(call).collect(),
         }));
         needs_user = reply.calls.is_empty() && !goes_on;
     }
-    turns.extend(needs_user.then_some(Turn::User(GO_ON, &[])));
+    turns.extend(needs_user.then_some(HistoryItem::User(GO_ON, &[])));
     turns
 }
 

@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    history::{Call, Said},
-    wire::{Fresh, Request},
+    history::{AssistantMessage, Call},
+    wire::{Received, Request},
 };
 
 type Fields = Map<String, Value>;
@@ -21,12 +21,12 @@ struct Layout {
     /// What the provider had been shown. It signs blocks together with that, and refuses them under
     /// anything else.
     shown: String,
-    parts: Vec<Part>,
+    parts: Vec<Segment>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Part {
+enum Segment {
     Text { bytes: usize, fields: Fields },
     Call { fields: Fields },
     Opaque(Value),
@@ -46,7 +46,7 @@ pub(crate) struct Assembly {
     /// How much of the text belongs to blocks that have ended.
     placed_bytes: usize,
     calls: Vec<ProposedCall>,
-    parts: Vec<Part>,
+    parts: Vec<Segment>,
     pub usage: Option<Usage>,
     pub finish_reason: Option<FinishReason>,
     pub unfinished: bool,
@@ -61,23 +61,23 @@ impl Assembly {
         self.parts.is_empty()
     }
 
-    pub fn end_text(&mut self, fields: Fields, fresh: &mut Fresh) {
+    pub fn end_text(&mut self, fields: Fields, received: &mut Received) {
         let bytes = self.text.len() - std::mem::replace(&mut self.placed_bytes, self.text.len());
-        self.add(Part::Text { bytes, fields }, fresh);
+        self.add(Segment::Text { bytes, fields }, received);
     }
 
-    pub fn add_call(&mut self, call: ProposedCall, fields: Fields, fresh: &mut Fresh) {
-        fresh.count(call.provider_id.len() + call.name.len() + call.arguments.len());
+    pub fn add_call(&mut self, call: ProposedCall, fields: Fields, received: &mut Received) {
+        received.count(call.provider_id.len() + call.name.len() + call.arguments.len());
         self.calls.push(call);
-        self.add(Part::Call { fields }, fresh);
+        self.add(Segment::Call { fields }, received);
     }
 
-    pub fn add_opaque(&mut self, block: Value, fresh: &mut Fresh) {
-        self.add(Part::Opaque(block), fresh);
+    pub fn add_opaque(&mut self, block: Value, received: &mut Received) {
+        self.add(Segment::Opaque(block), received);
     }
 
-    fn add(&mut self, part: Part, fresh: &mut Fresh) {
-        fresh.count(serde_json::to_string(&part).map_or(0, |json| json.len()));
+    fn add(&mut self, part: Segment, received: &mut Received) {
+        received.count(serde_json::to_string(&part).map_or(0, |json| json.len()));
         self.parts.push(part);
     }
 
@@ -126,7 +126,7 @@ pub(crate) fn shown(request: &Request<'_>) -> String {
 /// A reply's blocks as they came if they can go back so, or else just its text and calls.
 ///
 /// With `shown`, opaque blocks count only if the provider made them under that same digest.
-pub(crate) fn blocks<'a>(said: &'a Said<'a>, shown: Option<&str>) -> Vec<Block<'a>> {
+pub(crate) fn blocks<'a>(said: &'a AssistantMessage<'a>, shown: Option<&str>) -> Vec<Block<'a>> {
     let layout = said
         .own
         .then(|| serde_json::from_str::<Layout>(&said.reply.provider_json).ok())
@@ -146,14 +146,14 @@ pub(crate) fn blocks<'a>(said: &'a Said<'a>, shown: Option<&str>) -> Vec<Block<'
         })
 }
 
-fn arrange<'a>(said: &'a Said<'a>, parts: Vec<Part>) -> Option<Vec<Block<'a>>> {
+fn arrange<'a>(said: &'a AssistantMessage<'a>, parts: Vec<Segment>) -> Option<Vec<Block<'a>>> {
     let mut text = said.reply.text.as_str();
     let mut calls = said.calls.iter();
     // After a guardrail has rewritten the text, all of it goes where the first of it was.
     let intact = parts
         .iter()
         .map(|part| {
-            if let Part::Text { bytes, .. } = part {
+            if let Segment::Text { bytes, .. } = part {
                 *bytes
             } else {
                 0
@@ -162,7 +162,7 @@ fn arrange<'a>(said: &'a Said<'a>, parts: Vec<Part>) -> Option<Vec<Block<'a>>> {
         .sum::<usize>()
         == text.len();
     let block = |part| match part {
-        Part::Text { bytes, fields } => {
+        Segment::Text { bytes, fields } => {
             let (own, rest) = text
                 .split_at_checked(bytes)
                 .filter(|_| intact)
@@ -170,8 +170,8 @@ fn arrange<'a>(said: &'a Said<'a>, parts: Vec<Part>) -> Option<Vec<Block<'a>>> {
             text = rest;
             Some(Block::Text(own, fields))
         }
-        Part::Call { fields } => Some(Block::Call(calls.next()?, fields)),
-        Part::Opaque(block) => Some(Block::Opaque(block)),
+        Segment::Call { fields } => Some(Block::Call(calls.next()?, fields)),
+        Segment::Opaque(block) => Some(Block::Opaque(block)),
     };
     let blocks: Option<Vec<_>> = parts.into_iter().map(block).collect();
     blocks.filter(|_| text.is_empty() && calls.next().is_none())

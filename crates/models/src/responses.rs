@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use crate::{
     Fault,
     layout::Assembly,
-    wire::{Format, Fresh, Request, count, items, parse, text},
+    wire::{Format, Received, Request, count, items, parse, text},
 };
 
 #[derive(Default)]
@@ -22,24 +22,24 @@ impl Format for Responses {
         request.post("responses", key, &request::body(request))
     }
 
-    fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault> {
+    fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault> {
         if data.trim() == "[DONE]" {
             return Ok(true);
         }
         let mut event = parse(data)?;
         match text(&event["type"]) {
             "response.output_text.delta" | "response.refusal.delta" => {
-                fresh.text(&mut self.0.text, text(&event["delta"]))
+                received.text(&mut self.0.text, text(&event["delta"]))
             }
             "response.reasoning_summary_text.delta" | "response.reasoning_text.delta" => {
-                fresh.reasoning(&mut String::new(), text(&event["delta"]))
+                received.reasoning(&mut String::new(), text(&event["delta"]))
             }
-            "response.output_item.done" => self.take_item(event["item"].take(), fresh),
+            "response.output_item.done" => self.take_item(event["item"].take(), received),
             "response.completed" | "response.incomplete" | "response.failed" => {
-                self.take_end(&event["response"], fresh)?
+                self.take_end(&event["response"], received)?
             }
             "error" => return Err(Fault::in_stream(&event)),
-            "" if event["output"].is_array() => self.take_end(&event, fresh)?,
+            "" if event["output"].is_array() => self.take_end(&event, received)?,
             "" if !event["error"].is_null() => return Err(Fault::in_stream(&event)),
             _ => {}
         }
@@ -58,7 +58,7 @@ impl Format for Responses {
 impl Responses {
     /// Only a finished item is trusted: some servers number no deltas, and only it has the
     /// encrypted reasoning.
-    fn take_item(&mut self, item: Value, fresh: &mut Fresh) {
+    fn take_item(&mut self, item: Value, received: &mut Received) {
         let keep = |keys: &[&str]| {
             keys.iter()
                 .filter(|key| item[**key].is_string())
@@ -70,10 +70,10 @@ impl Responses {
                 if !self.0.has_open_text() {
                     for part in items(&item["content"]) {
                         let said = [text(&part["text"]), text(&part["refusal"])].concat();
-                        fresh.text(&mut self.0.text, &said);
+                        received.text(&mut self.0.text, &said);
                     }
                 }
-                self.0.end_text(keep(&["id", "phase"]), fresh);
+                self.0.end_text(keep(&["id", "phase"]), received);
             }
             "function_call" => {
                 let provider_id = text(&item["call_id"]).to_owned();
@@ -91,24 +91,24 @@ impl Responses {
                         ..ProposedCall::default()
                     },
                     keep(&["id"]),
-                    fresh,
+                    received,
                 );
             }
             // Without its encrypted content it is only a pointer to something that the provider did
             // not store.
             "reasoning" if text(&item["encrypted_content"]).is_empty() => {}
             "" => {}
-            _ => self.0.add_opaque(item, fresh),
+            _ => self.0.add_opaque(item, received),
         }
     }
 
-    fn take_end(&mut self, response: &Value, fresh: &mut Fresh) -> Result<(), Fault> {
+    fn take_end(&mut self, response: &Value, received: &mut Received) -> Result<(), Fault> {
         if response["status"] == "failed" || !response["error"].is_null() {
             return Err(Fault::in_stream(&response["error"]));
         }
         if self.0.is_empty() {
             for item in items(&response["output"]) {
-                self.take_item(item.clone(), fresh);
+                self.take_item(item.clone(), received);
             }
         }
         let usage = &response["usage"];

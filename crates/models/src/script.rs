@@ -1,7 +1,6 @@
 //! The `script` provider, which plays replies from a file.
 
-use retinue_agent::{Completion, ProposedCall};
-use retinue_agent::{Item, Prompt};
+use retinue_agent::{Completion, Item, Prompt, ProposedCall};
 use retinue_config::Script;
 use retinue_model::{Code, FinishReason, Usage};
 

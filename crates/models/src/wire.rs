@@ -49,7 +49,7 @@ pub(crate) trait Format: Default {
 
     /// Takes one event's data, or a whole body that was not streamed. Returns whether the stream is
     /// over.
-    fn take(&mut self, data: &str, fresh: &mut Fresh) -> Result<bool, Fault>;
+    fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault>;
 
     /// Whether the reply is whole even if nothing more comes.
     fn is_complete(&self) -> bool;
@@ -59,13 +59,13 @@ pub(crate) trait Format: Default {
 
 /// What has arrived since progress was last reported, and how much in all.
 #[derive(Default)]
-pub(crate) struct Fresh {
+pub(crate) struct Received {
     text: String,
     reasoning: String,
     total_bytes: usize,
 }
 
-impl Fresh {
+impl Received {
     pub fn text(&mut self, whole: &mut String, piece: &str) {
         self.text.push_str(piece);
         self.append(whole, piece);
@@ -157,16 +157,16 @@ async fn read<F: Format>(
 ) -> Result<F, Fault> {
     // An error is read again without the key, before its message is shortened and could keep a part
     // of it.
-    let take = |format: &mut F, data: String, fresh: &mut Fresh| {
-        format.take(&data, fresh).map_err(|fault| {
+    let take = |format: &mut F, data: String, received: &mut Received| {
+        format.take(&data, received).map_err(|fault| {
             F::default()
-                .take(&web::redact(data, key), fresh)
+                .take(&web::redact(data, key), received)
                 .err()
                 .unwrap_or(fault)
         })
     };
     let mut format = F::default();
-    let mut fresh = Fresh::default();
+    let mut received = Received::default();
     let mut ended = Ok(());
     if response
         .headers()
@@ -181,7 +181,7 @@ async fn read<F: Format>(
         let (body, _) = body
             .map_err(|_| Fault::transient("the response did not end"))?
             .map_err(Fault::transient)?;
-        take(&mut format, body, &mut fresh)?;
+        take(&mut format, body, &mut received)?;
     } else {
         let mut events = web::events(response, api.idle_timeout);
         // Comments keep a connection open, but say nothing of whether the model is at work.
@@ -193,7 +193,7 @@ async fn read<F: Format>(
             let next = match events.next().now_or_never() {
                 Some(next) => next,
                 None => {
-                    fresh.report(listener).await;
+                    received.report(listener).await;
                     let next =
                         timeout_at((heard + api.idle_timeout).min(give_up), events.next()).await;
                     next.unwrap_or_else(|_| {
@@ -213,13 +213,13 @@ async fn read<F: Format>(
                 continue;
             };
             heard = Instant::now();
-            if take(&mut format, data, &mut fresh)? {
+            if take(&mut format, data, &mut received)? {
                 break web::finish_reading(events);
             }
-            fresh.check_size()?;
+            received.check_size()?;
         }
     }
-    fresh.check_size()?;
+    received.check_size()?;
     if !format.is_complete() {
         return Err(Fault::transient(ended.err().unwrap_or_else(|| {
             "the stream ended before the reply did".to_owned()
@@ -227,8 +227,8 @@ async fn read<F: Format>(
     }
     // The rest of the text follows at once as the stored reply, but reasoning is only ever
     // streamed.
-    fresh.text.clear();
-    fresh.report(listener).await;
+    received.text.clear();
+    received.report(listener).await;
     Ok(format)
 }
 

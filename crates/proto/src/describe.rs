@@ -1,7 +1,9 @@
 //! Events, usage and approvals in a sentence, for terminals and for callers of other protocols.
 
-use crate::api::RunState;
-use crate::api::{Approval, ApprovalKind, Run, Usage, event::Kind};
+use crate::{
+    api::RunState,
+    api::{Approval, ApprovalKind, Run, Usage, event::Kind},
+};
 
 /// The start of a text that may be huge.
 fn start(text: &str) -> &str {

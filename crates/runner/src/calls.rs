@@ -32,7 +32,7 @@ pub(crate) struct Calls {
 }
 
 /// The calls that are left to finish after their claim is lost.
-pub(crate) struct Stragglers {
+pub(crate) struct UnfinishedCalls {
     _running: JoinSet<()>,
     reports: mpsc::Receiver<Report>,
 }
@@ -184,16 +184,16 @@ impl Calls {
         }
     }
 
-    pub fn into_stragglers(mut self) -> Stragglers {
+    pub fn into_unfinished(mut self) -> UnfinishedCalls {
         self.stop_droppable();
-        Stragglers {
+        UnfinishedCalls {
             _running: self.running,
             reports: self.reports,
         }
     }
 }
 
-impl Stragglers {
+impl UnfinishedCalls {
     /// How the next call ended, or `None` once all have.
     pub async fn next(&mut self) -> Option<Box<Input>> {
         loop {

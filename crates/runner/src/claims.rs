@@ -38,7 +38,7 @@ pub(crate) struct Holding {
     /// Ends when this process's driver of the task's previous claim has let go.
     pub predecessor: Option<oneshot::Receiver<()>>,
     /// The lease began after this.
-    pub vouched_at: Option<Instant>,
+    pub leases_began_after: Option<Instant>,
     _finished: oneshot::Sender<()>,
 }
 
@@ -63,7 +63,7 @@ impl Holding {
             previous.finished
         });
         Self {
-            vouched_at: runner.link.vouched_at(),
+            leases_began_after: runner.link.leases_began_after(),
             runner,
             claim,
             news,

@@ -57,7 +57,7 @@ impl Driver {
         machine: Machine,
     ) -> Self {
         Self {
-            lease: LeaseKeeper::new(holding.vouched_at.map(|at| runner.permits_end(at))),
+            lease: LeaseKeeper::new(holding.leases_began_after.map(|at| runner.permits_end(at))),
             runner,
             run,
             claim: holding.claim.clone(),
@@ -301,12 +301,12 @@ impl Driver {
             "lost a task whose lease ran out"
         );
         drop(lease);
-        let mut stragglers = calls.into_stragglers();
+        let mut unfinished = calls.into_unfinished();
         loop {
             for result in unsaved_results.drain(..) {
                 runner.link.hand_in(claim.clone(), result).await.ok();
             }
-            let Some(input) = stragglers.next().await else {
+            let Some(input) = unfinished.next().await else {
                 return;
             };
             unsaved_results.extend(result_in(&input, machine.started_by()));

@@ -46,7 +46,7 @@ struct State {
     last_id: u64,
     connections: u64,
     /// Every assignment still to come on this stream was made after this.
-    vouched_at: Option<Instant>,
+    leases_began_after: Option<Instant>,
 }
 
 impl Link {
@@ -70,8 +70,8 @@ impl Link {
     }
 
     /// A time before the start of the lease of any assignment that arrives now.
-    pub fn vouched_at(&self) -> Option<Instant> {
-        lock(&self.state).vouched_at
+    pub fn leases_began_after(&self) -> Option<Instant> {
+        lock(&self.state).leases_began_after
     }
 
     /// One attempt. The gateway repeats a start, and the run's id makes that safe.
@@ -152,7 +152,7 @@ impl Link {
         let mut state = lock(&self.state);
         state.upstream = Some(upstream);
         state.connections += 1;
-        state.vouched_at = Some(Instant::now());
+        state.leases_began_after = Some(Instant::now());
         // Nothing waits for the reply, but without an id it would pass for news of a claim.
         drop(state.send_for_reply(Request::Offer(runner.offer().into())));
         drop(state);
@@ -243,7 +243,7 @@ async fn attach(runner: &Arc<Shared>, skip: usize) -> Result<(), Failure> {
                 tracing::info!("the stream to the store has ended; attaching again");
             }
         }
-        () = keep_vouching(runner) => {}
+        () = keep_pinging(runner) => {}
     }
     link.close();
     Ok(())
@@ -275,12 +275,12 @@ async fn receive(runner: &Arc<Shared>, mut responses: BoxStream<'static, AttachR
 }
 
 /// The reply to a ping comes after every assignment that was made before the ping was sent.
-async fn keep_vouching(runner: &Shared) {
+async fn keep_pinging(runner: &Shared) {
     loop {
         sleep(runner.resources.lease / RENEWALS).await;
         let sent_at = Instant::now();
         if runner.link.request(Request::Ping(Ping {})).await.is_ok() {
-            lock(&runner.link.state).vouched_at = Some(sent_at);
+            lock(&runner.link.state).leases_began_after = Some(sent_at);
         }
     }
 }

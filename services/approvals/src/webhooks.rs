@@ -1,13 +1,12 @@
 //! Telling webhooks of new approvals and finished runs, signed as the Standard Webhooks
 //! specification says.
 
-use retinue_mesh::Permit;
 use std::{collections::HashMap, sync::Arc};
 
 use aws_lc_rs::hmac;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use retinue_config::Webhook;
-use retinue_mesh::{Store, call, deliveries, web};
+use retinue_mesh::{Permit, Store, call, deliveries, web};
 use retinue_model::{Code, Delivery, DeliveryKind, Failure, Millis, wire};
 use retinue_proto::{
     api, json,

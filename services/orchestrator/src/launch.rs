@@ -16,12 +16,12 @@ use retinue_config::Config;
 use retinue_mesh::telemetry::{Detail, Tracing};
 use retinue_model::{
     Caller, Code, Failure, Limits, NewRun, Opening, RequestKey, RunContext, RunId, Session,
-    SessionId, Trace, wire,
+    SessionId, Trace, wire, wire::CarriesContent,
 };
 use retinue_proto::{
     FORMAT,
     api::StartRunRequest,
-    mesh::{self, LaunchRequest, StartRights},
+    mesh::{LaunchRequest, StartRights},
 };
 
 use crate::Shared;
@@ -73,7 +73,7 @@ impl Shared {
             rights,
         } = request;
         let caller: Caller = wire::required(caller, "the caller")?;
-        let start: StartRunRequest = wire::required(start, "the request")?;
+        let mut start: StartRunRequest = wire::required(start, "the request")?;
         // A gateway of format 1 sends none, and lets every caller start every agent.
         let rights = rights.unwrap_or_default();
 
@@ -87,20 +87,19 @@ impl Shared {
             self.resources.tracing.as_ref(),
         ));
         let if_busy = start.if_busy();
+        let message = start.take_content();
         run.metadata = start.metadata;
         run.session = wire::non_empty(start.session_id).map(|id| Session {
             owner: run.caller.principal.clone(),
             id: SessionId::new(id),
         });
 
-        let message = mesh::Opening {
-            input: start.input,
-            images: start.images,
-            base: None,
-        };
         Ok(NewRun {
             context: run,
-            opening: Opening::from(message),
+            opening: Opening {
+                message,
+                base: None,
+            },
             if_busy,
             format: FORMAT,
         })

@@ -24,7 +24,7 @@ pub(super) static TOOL: Builtin = Builtin {
     name: builtin_tools::AGENT_AWAIT,
     description: "Waits for background tasks to end and returns their results.",
     define: |abilities| (!abilities.subagents.is_empty()).then(|| INPUT.clone().into()),
-    availability: Availability::AboveMaxDepth,
+    availability: Availability::WhereDelegationIsAllowed,
     result_source: ResultSource::Relayed,
     call,
 };

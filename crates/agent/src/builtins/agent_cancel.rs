@@ -22,7 +22,7 @@ pub(super) static TOOL: Builtin = Builtin {
     name: builtin_tools::AGENT_CANCEL,
     description: "Cancels a background task.",
     define: |abilities| (!abilities.subagents.is_empty()).then(|| INPUT.clone().into()),
-    availability: Availability::AboveMaxDepth,
+    availability: Availability::WhereDelegationIsAllowed,
     result_source: ResultSource::Own,
     call,
 };

@@ -18,7 +18,7 @@ pub(super) static TOOL: Builtin = Builtin {
     name: builtin_tools::AGENT_STATUS,
     description: "Reports on one task, or on all background tasks.",
     define: |abilities| (!abilities.subagents.is_empty()).then(|| INPUT.clone().into()),
-    availability: Availability::AboveMaxDepth,
+    availability: Availability::WhereDelegationIsAllowed,
     result_source: ResultSource::Relayed,
     call,
 };

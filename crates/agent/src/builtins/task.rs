@@ -11,6 +11,7 @@ use crate::{
     arguments::CheckedCall,
     catalog,
     context::Context,
+    conversation::Phase,
     progress::{Progress, halt},
     results::{self, Refusal},
     tasks::{self, NewTask, Tasks},
@@ -21,7 +22,7 @@ pub(super) static TOOL: Builtin = Builtin {
     description: "Gives a task to a sub-agent and returns its answer. With a taskId, continues \
         that task's conversation; with mode `fork`, continues a copy of it.",
     define,
-    availability: Availability::AboveMaxDepth,
+    availability: Availability::WhereDelegationIsAllowed,
     result_source: ResultSource::Relayed,
     call,
 };
@@ -109,6 +110,14 @@ fn finished_conversation(cx: &Context, task_id: &str, agent: &str) -> Result<Pre
         _ if owner != agent => Code::SubagentTaskNotFound.because(format!(
             "Task '{task_id}' belongs to '{owner}', not '{agent}'."
         )),
+        // Another turn would take the place of the answer that an earlier call has yet to get.
+        LogRange::Prefix(_)
+            if matches!(cx.log().phase(task.call_id()), Some(Phase::Delegated(_))) =>
+        {
+            Code::SubagentTaskBusy.because(format!(
+                "Task '{task_id}' has yet to answer an earlier call. Continue it in a later step."
+            ))
+        }
         LogRange::Prefix(prefix) => return Ok(prefix),
         LogRange::Whole(_) if task.has_ended() => Code::SubagentTaskNotFound.because(format!(
             "Task '{task_id}' was abandoned and cannot be continued."
@@ -119,4 +128,28 @@ fn finished_conversation(cx: &Context, task_id: &str, agent: &str) -> Result<Pre
         )),
     };
     Err(Refusal::from(failure).with("taskId", task_id))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::*;
+
+    #[test]
+    fn a_task_cannot_be_resumed_while_an_earlier_call_has_yet_to_get_its_answer() {
+        let mut cx = context(json!({ "subagents": ["helper"] }));
+        let mut tasks = Tasks::default();
+        let start = json!({ "agent": "helper", "prompt": "first" });
+        let resume = json!({ "agent": "helper", "prompt": "second", "taskId": "task_1" });
+        let ids = reply_with(&mut cx, &[("task", start), ("task", resume)]);
+        assert!(call_builtin(&mut cx, &mut tasks, &ids[0]).is_pending());
+        end_task(&mut cx, "task_1", "answer");
+        let refused = ready(call_builtin(&mut cx, &mut tasks, &ids[1])).unwrap_err();
+        assert!(
+            format!("{refused:?}").contains("SubagentTaskBusy"),
+            "{refused:?}"
+        );
+    }
 }

@@ -17,7 +17,7 @@ impl Approvals {
     }
 
     /// Whether a tool that needs approval once has had it, and has not changed since.
-    pub fn cover(&self, tool_name: &str, fingerprint: &str) -> bool {
+    pub fn has_approved(&self, tool_name: &str, fingerprint: &str) -> bool {
         self.approved
             .get(tool_name)
             .is_some_and(|approved| approved == fingerprint)

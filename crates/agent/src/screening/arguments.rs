@@ -58,7 +58,7 @@ pub(crate) fn checks_digest(cx: &Context, tool_name: &str) -> String {
 
 /// Whether guardrails may mask something of a call to this tool.
 pub(crate) fn is_guarded(cx: &Context, tool_name: &str, arguments: &str) -> bool {
-    cx.policies().guard(Stage::Tool) || guarded_reader(cx, tool_name, arguments).is_some()
+    cx.policies().have_guardrail(Stage::Tool) || guarded_reader(cx, tool_name, arguments).is_some()
 }
 
 fn guarded_reader(cx: &Context, tool_name: &str, arguments: &str) -> Option<Reader> {

@@ -24,17 +24,17 @@ const HISTORY: &str = "history";
 
 /// The two sorts of text in a conversation. Each has a guard of its own.
 #[derive(Clone, Copy, PartialEq)]
-enum Sort {
+enum TextKind {
     /// What people and sub-agents said. It is screened once, whoever reads it.
-    Addressed,
+    Message,
     /// An agent's own replies, calls and tool results. They are input only to another agent.
-    Overheard,
+    AgentOutput,
 }
 
 /// An agent whose input guardrails are not in force yet for one sort of text.
-struct Newcomer {
+struct PendingGuard {
     agent: Arc<Agent>,
-    sort: Sort,
+    sort: TextKind,
     guard: String,
     /// How many items they cover; `None` if they have never seen the conversation.
     covered: Option<usize>,
@@ -43,21 +43,21 @@ struct Newcomer {
 /// The user's latest message must have been screened.
 pub(crate) fn screen_history(cx: &mut Context) -> Progress<()> {
     loop {
-        let newcomers = newcomers(cx);
-        let Some(first) = newcomers
+        let pending_guards = pending_guards(cx);
+        let Some(first) = pending_guards
             .iter()
-            .map(|newcomer| newcomer.covered.unwrap_or(0))
+            .map(|pending_guard| pending_guard.covered.unwrap_or(0))
             .min()
         else {
             return done(());
         };
         let end = cx.log().view.items().len().min(first + ITEMS_AT_ONCE);
-        let transfer_arguments_json = ready!(screen_earlier_transfer(cx, &newcomers))?;
+        let transfer_arguments_json = ready!(screen_earlier_transfer(cx, &pending_guards))?;
 
         let mut replacements = Vec::new();
         let mut is_waiting = false;
         for index in first..end {
-            match screen_item(cx, index, &newcomers)? {
+            match screen_item(cx, index, &pending_guards)? {
                 Poll::Ready(found) => replacements.extend(found),
                 Poll::Pending => is_waiting = true,
             }
@@ -66,9 +66,9 @@ pub(crate) fn screen_history(cx: &mut Context) -> Progress<()> {
             return Poll::Pending;
         }
         cx.record(EntryKind::HistoryScreened(HistoryScreened {
-            guards: newcomers
+            guards: pending_guards
                 .into_iter()
-                .map(|newcomer| newcomer.guard)
+                .map(|pending_guard| pending_guard.guard)
                 .collect(),
             items: end as u32,
             replacements,
@@ -78,9 +78,9 @@ pub(crate) fn screen_history(cx: &mut Context) -> Progress<()> {
     }
 }
 
-fn newcomers(cx: &Context) -> Vec<Newcomer> {
+fn pending_guards(cx: &Context) -> Vec<PendingGuard> {
     let coverage = cx.log().view.coverage();
-    let mut newcomers = Vec::new();
+    let mut pending_guards = Vec::new();
     for agent in cx.policies().agents() {
         let Some(local) = agent
             .local()
@@ -88,12 +88,15 @@ fn newcomers(cx: &Context) -> Vec<Newcomer> {
         else {
             continue;
         };
-        let addressed = format!("{}@{}", agent.name, local.policy.input_fingerprint);
-        let overheard = format!("{addressed}>{}", cx.agent_name());
-        for (sort, guard) in [(Sort::Addressed, addressed), (Sort::Overheard, overheard)] {
+        let of_messages = format!("{}@{}", agent.name, local.policy.input_fingerprint);
+        let of_agent_output = format!("{of_messages}>{}", cx.agent_name());
+        for (sort, guard) in [
+            (TextKind::Message, of_messages),
+            (TextKind::AgentOutput, of_agent_output),
+        ] {
             if !coverage.is_in_force(&guard) {
                 let covered = coverage.items(&guard);
-                newcomers.push(Newcomer {
+                pending_guards.push(PendingGuard {
                     agent: agent.clone(),
                     sort,
                     guard,
@@ -102,10 +105,10 @@ fn newcomers(cx: &Context) -> Vec<Newcomer> {
             }
         }
     }
-    newcomers
+    pending_guards
 }
 
-fn sort_of(cx: &Context, text: ItemText<'_>, author: Option<&str>) -> Sort {
+fn sort_of(cx: &Context, text: ItemText<'_>, author: Option<&str>) -> TextKind {
     let relays_words = |tool: &str| {
         let member = author.and_then(|author| cx.scope.team.member(author));
         member
@@ -113,16 +116,18 @@ fn sort_of(cx: &Context, text: ItemText<'_>, author: Option<&str>) -> Sort {
             .is_some_and(|tool| tool.relays_words())
     };
     match text {
-        ItemText::Message(_) | ItemText::Note(_) => Sort::Addressed,
-        ItemText::Result { tool, .. } if relays_words(tool) => Sort::Addressed,
-        ItemText::Result { .. } | ItemText::Reply(_) | ItemText::Arguments(_) => Sort::Overheard,
+        ItemText::Message(_) | ItemText::Note(_) => TextKind::Message,
+        ItemText::Result { tool, .. } if relays_words(tool) => TextKind::Message,
+        ItemText::Result { .. } | ItemText::Reply(_) | ItemText::Arguments(_) => {
+            TextKind::AgentOutput
+        }
     }
 }
 
 fn screen_item(
     cx: &mut Context,
     index: usize,
-    newcomers: &[Newcomer],
+    pending_guards: &[PendingGuard],
 ) -> Progress<Vec<Replacement>> {
     let log = cx.log();
     let item = log.view.items()[index].clone();
@@ -137,13 +142,13 @@ fn screen_item(
     let mut replacements = Vec::new();
     for (number, text) in item.texts().into_iter().enumerate() {
         let sort = sort_of(cx, text, author);
-        let is_due = |newcomer: &&Newcomer| {
-            let is_own =
-                author.is_some_and(|name| name == newcomer.agent.name || name == cx.agent_name());
-            let is_covered = newcomer.covered.is_some_and(|covered| covered > index);
-            newcomer.sort == sort && !is_covered && !(sort == Sort::Overheard && is_own)
+        let is_due = |pending_guard: &&PendingGuard| {
+            let is_own = author
+                .is_some_and(|name| name == pending_guard.agent.name || name == cx.agent_name());
+            let is_covered = pending_guard.covered.is_some_and(|covered| covered > index);
+            pending_guard.sort == sort && !is_covered && !(sort == TextKind::AgentOutput && is_own)
         };
-        let agents = agents_of(newcomers.iter().filter(is_due));
+        let agents = agents_of(pending_guards.iter().filter(is_due));
         let key = history_key(cx).part(index).part(number);
         if let Some(replacement) = ready!(screen_text(cx, &agents, key, text))? {
             replacements.push(Replacement {
@@ -158,7 +163,10 @@ fn screen_item(
 
 /// A transfer is screened when it is made. Its arguments stay in the system prompt of later turns,
 /// whose guardrails may be others.
-fn screen_earlier_transfer(cx: &mut Context, newcomers: &[Newcomer]) -> Progress<Option<String>> {
+fn screen_earlier_transfer(
+    cx: &mut Context,
+    pending_guards: &[PendingGuard],
+) -> Progress<Option<String>> {
     let handoffs = &cx.log().handoffs;
     let earlier = handoffs
         .in_force()
@@ -166,9 +174,10 @@ fn screen_earlier_transfer(cx: &mut Context, newcomers: &[Newcomer]) -> Progress
     let Some(arguments) = earlier.and_then(|earlier| earlier.arguments_json.clone()) else {
         return done(None);
     };
-    let is_unaware =
-        |newcomer: &&Newcomer| newcomer.sort == Sort::Addressed && newcomer.covered.is_none();
-    let agents = agents_of(newcomers.iter().filter(is_unaware));
+    let is_unaware = |pending_guard: &&PendingGuard| {
+        pending_guard.sort == TextKind::Message && pending_guard.covered.is_none()
+    };
+    let agents = agents_of(pending_guards.iter().filter(is_unaware));
     let key = history_key(cx).part("transfer");
     let replacement = ready!(screen_text(
         cx,
@@ -179,8 +188,10 @@ fn screen_earlier_transfer(cx: &mut Context, newcomers: &[Newcomer]) -> Progress
     done(replacement.map(|replacement| replacement.text))
 }
 
-fn agents_of<'a>(newcomers: impl Iterator<Item = &'a Newcomer>) -> Vec<Arc<Agent>> {
-    newcomers.map(|newcomer| newcomer.agent.clone()).collect()
+fn agents_of<'a>(pending_guards: impl Iterator<Item = &'a PendingGuard>) -> Vec<Arc<Agent>> {
+    pending_guards
+        .map(|pending_guard| pending_guard.agent.clone())
+        .collect()
 }
 
 fn history_key(cx: &Context) -> Key {

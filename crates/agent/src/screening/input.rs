@@ -2,6 +2,7 @@
 
 use std::task::{Poll, ready};
 
+use indexmap::IndexSet;
 use retinue_config::Stage;
 use retinue_model::{EntryKind, FinishReason, InputScreened};
 
@@ -39,6 +40,34 @@ pub(crate) fn screen_message(cx: &mut Context) -> Progress<()> {
     done(())
 }
 
+/// Whether a handoff could bring the user's message before guardrails that have yet to see it, and
+/// that might mask it.
+pub(crate) fn may_be_screened_again(cx: &Context) -> bool {
+    let team = &cx.scope.team;
+    if !team.has_input_guardrails {
+        return false;
+    }
+    let mut reachable = IndexSet::from([cx.agent_name()]);
+    let mut visited = 0;
+    while let Some(&name) = reachable.get_index(visited) {
+        visited += 1;
+        let Some(agent) = team.local(name) else {
+            return true;
+        };
+        let has_screened = cx
+            .log()
+            .turn
+            .screened_by
+            .iter()
+            .any(|screener| screener == name);
+        if agent.policy.guards(Stage::Input) && !has_screened {
+            return true;
+        }
+        reachable.extend(agent.handoffs.iter().map(|handoff| handoff.agent.as_str()));
+    }
+    false
+}
+
 /// Notes from a memory slot, which any agent with that slot may have written.
 pub(crate) fn screen_notes(cx: &mut Context, key: Key, notes: String) -> Poll<String> {
     Subject::new(Stage::Input, key, notes)
@@ -48,7 +77,7 @@ pub(crate) fn screen_notes(cx: &mut Context, key: Key, notes: String) -> Poll<St
 
 /// A task as the model may hear of it. One whose answer is blocked counts as failed.
 pub(crate) fn screen_task(cx: &mut Context, mut task: Delegation) -> Poll<Delegation> {
-    if !cx.policies().guard(Stage::Input) {
+    if !cx.policies().have_guardrail(Stage::Input) {
         return Poll::Ready(task);
     }
     let key = Key::of_step(cx.log().turn.steps)
@@ -81,4 +110,22 @@ pub(crate) fn screen_task(cx: &mut Context, mut task: Delegation) -> Poll<Delega
         }
     }
     Poll::Ready(task)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::testing::*;
+
+    #[test]
+    fn only_the_masked_message_reaches_the_log() {
+        let mask = json!({ "on": "input", "regex": MESSAGE, "replace": "masked" });
+        let mut cx = context(json!({ "guardrails": [mask] }));
+        ready(screen_message(&mut cx)).unwrap();
+        assert!(!may_be_screened_again(&cx));
+        assert_eq!(cx.log().turn.input, "masked");
+        assert!(!format!("{:?}", commit(&mut cx)).contains(&format!("{MESSAGE:?}")));
+    }
 }

@@ -45,7 +45,7 @@ pub(crate) fn may_mask_reply(cx: &Context) -> bool {
 
 /// Moves out of a reply, before it is logged, all that guardrails have yet to see.
 pub(crate) fn withhold(cx: &mut Context, reply: &mut Reply) {
-    reply.withheld = !reply.text.is_empty() && cx.policies().guard(Stage::Output);
+    reply.withheld = !reply.text.is_empty() && cx.policies().have_guardrail(Stage::Output);
     if reply.withheld {
         cx.withheld.set_reply_text(Some(mem::take(&mut reply.text)));
     }
@@ -121,7 +121,7 @@ pub(crate) fn screen_reply(cx: &mut Context) -> Progress<()> {
 }
 
 fn matches_a_pattern(cx: &Context, provider_json: &str) -> bool {
-    if provider_json.is_empty() || !cx.policies().guard(Stage::Output) {
+    if provider_json.is_empty() || !cx.policies().have_guardrail(Stage::Output) {
         return false;
     }
     let content = parsed(provider_json);

@@ -166,7 +166,7 @@ fn result_of_ended_task(cx: &mut Context, tasks: &mut Tasks, call: &Call) -> Opt
     if !has_ended || cx.policies().have_hook(Hook::AfterTool) {
         return None;
     }
-    match tasks.result_of(cx, task_id, &call.name) {
+    match tasks.result_of(cx, call, task_id) {
         Poll::Ready(result) => result.ok(),
         Poll::Pending => None,
     }

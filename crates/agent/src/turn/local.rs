@@ -10,7 +10,7 @@ use retinue_model::{CallId, CallResult, Conclusion, Failure, FinishReason};
 
 use crate::{
     Completion,
-    calls::{self, Calls},
+    calls::{self, CallPass},
     compaction::Compaction,
     consult::Key,
     context::Context,
@@ -114,7 +114,7 @@ impl LocalTurn {
             .reply()
             .filter(|reply| reply.calls.is_empty() && !reply.unfinished);
         let answered_with = answer.map(|reply| reply.finish_reason);
-        ready!(Calls::new(&member, tasks, &mut self.own_tools).advance(cx))?;
+        ready!(CallPass::new(&member, tasks, &mut self.own_tools).advance(cx))?;
         match answered_with.and_then(|reason| output::take_answer(cx, reason)) {
             Some(conclusion) => halt(conclusion),
             None => done(()),

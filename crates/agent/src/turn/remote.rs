@@ -223,7 +223,7 @@ fn take_answer(
     mut reply: Reply,
     object_json: Option<String>,
 ) -> Option<Conclusion> {
-    if cx.policies().guard(Stage::Output) {
+    if cx.policies().have_guardrail(Stage::Output) {
         let text = mem::take(&mut reply.text);
         cx.withheld
             .set_reply_text(Some(object_json.unwrap_or(text)));

@@ -3,11 +3,13 @@
 use std::mem;
 
 use retinue_proto::{
-    api::{self, image::Source},
+    api::{self, RunRequest, StartRunRequest, StreamRunRequest, image::Source},
     mesh,
 };
 
-use crate::{Content, Image, Part};
+use crate::{Code, Content, Failure, Image, Part};
+
+const MAX_IMAGES: usize = 20;
 
 /// A message with content in its fields.
 pub trait CarriesContent: Default {
@@ -41,7 +43,7 @@ macro_rules! text_and_images {
 }
 
 text_and_images! {
-    api::StartRunRequest => input,
+    StartRunRequest => input,
     api::Message => content,
     mesh::Opening => input,
     mesh::TurnBegan => input,
@@ -62,6 +64,61 @@ impl CarriesContent for mesh::CallResult {
             content: content.take_text(),
             ..Self::default()
         }
+    }
+}
+
+/// The three ways to start a run have a request type each, with the same fields.
+pub trait StartsRun {
+    /// The one that the rest of the mesh knows.
+    fn into_start(self) -> StartRunRequest;
+}
+
+macro_rules! starts_run {
+    ($($request:ty),*) => {
+        $(impl StartsRun for $request {
+            fn into_start(self) -> StartRunRequest {
+                StartRunRequest {
+                    agent: self.agent,
+                    input: self.input,
+                    session_id: self.session_id,
+                    request_id: self.request_id,
+                    if_busy: self.if_busy,
+                    metadata: self.metadata,
+                    images: self.images,
+                    permission_mode: self.permission_mode,
+                }
+            }
+        })*
+    };
+}
+
+starts_run!(RunRequest, StreamRunRequest, StartRunRequest);
+
+/// Checks the parts of a caller's message other than its text. One that a provider refuses would
+/// fail every later run of its session too.
+pub fn check_attachments(start: &StartRunRequest) -> Result<(), Failure> {
+    if start.images.len() > MAX_IMAGES {
+        return Err(
+            Code::InvalidArgument.because(format!("a message may have {MAX_IMAGES} images"))
+        );
+    }
+    for image in &start.images {
+        check_image(image).map_err(|cause| Code::InvalidArgument.because(cause))?;
+    }
+    Ok(())
+}
+
+fn check_image(image: &api::Image) -> Result<(), String> {
+    match &image.source {
+        Some(Source::Url(url)) if url.starts_with("https://") => Ok(()),
+        Some(Source::Data(data)) => match api::Image::media_type_of(data) {
+            Some(actual) if actual == image.media_type => Ok(()),
+            Some(actual) => Err(format!(
+                "an image's `media_type` must be that of its data, which is {actual}"
+            )),
+            None => Err("an image's `data` must be a PNG, JPEG, GIF or WebP file".to_owned()),
+        },
+        _ => Err("an image needs an https `url`, or `data` with its `media_type`".to_owned()),
     }
 }
 

@@ -9,7 +9,7 @@ use super::{CarriesContent, Malformed, Stored, all, each, non_empty, or_empty, r
 use crate::{
     ApprovalAsked, ApprovalId, ArgumentsScreened, CallId, CallOpened, Compacted, ConversationId,
     Drifted, Entry, EntryKind, HandedOff, Handoff, LogRange, Prefix, Record, RemoteHandle, RunId,
-    Shortening, StepEnded, Subagent, TaskId, TaskSpawned, TurnBegan, TurnEnded, Usage,
+    Shortening, StepBegan, StepEnded, Subagent, TaskId, TaskSpawned, TurnBegan, TurnEnded, Usage,
 };
 
 /// The length that asks the store for all that it has of a conversation.
@@ -48,6 +48,8 @@ impl TryFrom<mesh::Record> for Record {
 
 impl From<Entry> for mesh::Entry {
     fn from(entry: Entry) -> Self {
+        let input_is_in_record =
+            matches!(&entry.kind, EntryKind::StepBegan(began) if began.input_is_in_record);
         let kind = match entry.kind {
             EntryKind::TurnBegan(began) => Kind::TurnBegan(began.into()),
             EntryKind::Drifted(Drifted { agent, fingerprint }) => {
@@ -56,7 +58,7 @@ impl From<Entry> for mesh::Entry {
             EntryKind::InputScreened(screened) => Kind::InputScreened(screened),
             EntryKind::HistoryScreened(screened) => Kind::HistoryScreened(screened),
             EntryKind::Ruled(ruling) => Kind::Ruled(ruling.into()),
-            EntryKind::StepBegan(start) => Kind::StepBegan(start),
+            EntryKind::StepBegan(began) => Kind::StepBegan(began.start),
             EntryKind::Retried(retry) => Kind::Retried(retry),
             EntryKind::Overflowed(overflowed) => Kind::Overflowed(overflowed),
             EntryKind::Compacted(compacted) => Kind::Compacted(compacted.into()),
@@ -83,6 +85,7 @@ impl From<Entry> for mesh::Entry {
         Self {
             at: entry.at,
             kind: Some(kind),
+            input_is_in_record,
         }
     }
 }
@@ -101,7 +104,10 @@ impl TryFrom<mesh::Entry> for Entry {
             Kind::InputScreened(screened) => EntryKind::InputScreened(screened),
             Kind::HistoryScreened(screened) => EntryKind::HistoryScreened(screened),
             Kind::Ruled(ruling) => EntryKind::Ruled(ruling.into()),
-            Kind::StepBegan(start) => EntryKind::StepBegan(start),
+            Kind::StepBegan(start) => EntryKind::StepBegan(StepBegan {
+                start,
+                input_is_in_record: entry.input_is_in_record,
+            }),
             Kind::Retried(retry) => EntryKind::Retried(retry),
             Kind::Overflowed(overflowed) => EntryKind::Overflowed(overflowed),
             Kind::Compacted(compacted) => EntryKind::Compacted(compacted.try_into()?),

@@ -9,7 +9,7 @@ use retinue_proto::ids;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    history::{self, Said, Turn},
+    history::{self, AssistantMessage, HistoryItem},
     layout::{self, Block},
     options::without_nulls,
     wire::{Request, items, text},
@@ -68,7 +68,7 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
 }
 
 /// Turns of one role are merged, which puts a step's results first in the user's message.
-fn messages(turns: &[Turn<'_>], shown: &str) -> Vec<Value> {
+fn messages(turns: &[HistoryItem<'_>], shown: &str) -> Vec<Value> {
     let mut messages: Vec<(&str, Vec<Value>)> = Vec::new();
     let mut add = |role, blocks: Vec<Value>| match messages.last_mut() {
         _ if blocks.is_empty() => {}
@@ -77,7 +77,7 @@ fn messages(turns: &[Turn<'_>], shown: &str) -> Vec<Value> {
     };
     for turn in turns {
         match turn {
-            Turn::User(text, attachments) => add(
+            HistoryItem::User(text, attachments) => add(
                 "user",
                 attachments
                     .iter()
@@ -85,7 +85,7 @@ fn messages(turns: &[Turn<'_>], shown: &str) -> Vec<Value> {
                     .chain(text_block(text, Map::new()))
                     .collect(),
             ),
-            Turn::Assistant(said) => {
+            HistoryItem::Assistant(said) => {
                 add("assistant", content(said, shown));
                 let result = |call: &history::Call<'_>| {
                     let content = Some(call.result.content.text())
@@ -112,7 +112,7 @@ fn messages(turns: &[Turn<'_>], shown: &str) -> Vec<Value> {
         .collect()
 }
 
-fn content(said: &Said<'_>, shown: &str) -> Vec<Value> {
+fn content(said: &AssistantMessage<'_>, shown: &str) -> Vec<Value> {
     let block = |block| match block {
         Block::Text(text, fields) => text_block(text, fields),
         Block::Call(call, _) => {
@@ -156,7 +156,7 @@ fn image_source(image: &Image) -> Value {
 
 /// A history with calls can be refused unless some tools are declared, so an agent with none
 /// declares and forbids them.
-fn tools(request: &Request<'_>, turns: &[Turn<'_>]) -> (Vec<Value>, Option<Value>) {
+fn tools(request: &Request<'_>, turns: &[HistoryItem<'_>]) -> (Vec<Value>, Option<Value>) {
     let own = request.prompt.tools.iter().map(|tool| {
         json!({
             "name": tool.name,
@@ -168,7 +168,7 @@ fn tools(request: &Request<'_>, turns: &[Turn<'_>]) -> (Vec<Value>, Option<Value
         .chain(request.hosted_tools(json!({ "type": "web_search_20250305", "name": "web_search" })))
         .collect();
     let calls = turns.iter().flat_map(|turn| {
-        if let Turn::Assistant(said) = turn {
+        if let HistoryItem::Assistant(said) = turn {
             &said.calls[..]
         } else {
             &[]
@@ -193,9 +193,9 @@ fn tools(request: &Request<'_>, turns: &[Turn<'_>]) -> (Vec<Value>, Option<Value
 
 /// With a thinking budget, a turn in the middle of its calls must be this provider's, and have
 /// begun with thinking.
-fn may_think(turns: &[Turn<'_>], shown: &str) -> bool {
+fn may_think(turns: &[HistoryItem<'_>], shown: &str) -> bool {
     let steps = turns.iter().rev().map_while(|turn| {
-        if let Turn::Assistant(said) = turn {
+        if let HistoryItem::Assistant(said) = turn {
             Some(said)
         } else {
             None

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::json_unless_empty;
-use crate::{history::is_object, wire::Fresh};
+use crate::{history::is_object, wire::Received};
 
 /// Counted against the reply's size, so that an endless run of empty calls ends too.
 const CALL_OVERHEAD_BYTES: usize = 64;
@@ -31,7 +31,7 @@ struct Function {
 }
 
 #[derive(Default)]
-pub(super) struct Calls {
+pub(super) struct CallAssembler {
     calls: Vec<Call>,
     by_index: HashMap<i64, usize>,
     by_id: HashMap<String, usize>,
@@ -48,10 +48,10 @@ struct Call {
     announced_again: bool,
 }
 
-impl Calls {
+impl CallAssembler {
     /// `after_another` says that it is not the first in its chunk, and so is no repeat of the one
     /// before it.
-    pub fn take(&mut self, fragment: Fragment, after_another: bool, fresh: &mut Fresh) {
+    pub fn take(&mut self, fragment: Fragment, after_another: bool, received: &mut Received) {
         let Function { name, arguments } = fragment.function.unwrap_or_default();
         let id = fragment.id.unwrap_or_default();
         let mut name = name.unwrap_or_default();
@@ -81,12 +81,13 @@ impl Calls {
                 && !after_another
             {
                 // The name itself comes in pieces.
-                fresh.append(&mut call.name, &name);
+                received.append(&mut call.name, &name);
             } else if differs(&call.name, &name)
                 || (differs(&call.id, &id)
                     && !name.is_empty()
                     && (restarts || piece.is_empty() || call.arguments.is_empty()))
             {
+                // Another name or id begins another call, though the server reuses the index.
                 open = None;
             } else if restarts && !id.is_empty() && piece == call.arguments && !after_another {
                 // Some servers repeat the whole call at the end. Running it twice would be the
@@ -94,15 +95,17 @@ impl Calls {
                 piece.clear();
             } else if restarts && call.arguments == "{}" && name.is_empty() && !call.announced_again
             {
+                // The empty object only announced the call, and these are its real arguments.
                 call.arguments.clear();
             } else if restarts && (!name.is_empty() || call.announced_again) {
+                // A second whole object is a second call to the same tool.
                 open = None;
                 name = call.name.clone();
             }
         }
 
         let slot = open.unwrap_or_else(|| {
-            fresh.count(CALL_OVERHEAD_BYTES);
+            received.count(CALL_OVERHEAD_BYTES);
             self.calls.push(Call::default());
             self.calls.len() - 1
         });
@@ -111,19 +114,19 @@ impl Calls {
         let call = &mut self.calls[slot];
         call.announced_again = !name.is_empty() && piece.is_empty() && !call.arguments.is_empty();
         if call.id.is_empty() && !id.is_empty() {
-            fresh.append(&mut call.id, &id);
+            received.append(&mut call.id, &id);
             self.by_id.insert(id, slot);
         }
         if call.name.is_empty() {
-            fresh.append(&mut call.name, &name);
+            received.append(&mut call.name, &name);
         }
-        fresh.append(&mut call.arguments, &piece);
+        received.append(&mut call.arguments, &piece);
         for (key, value) in fragment
             .extra
             .into_iter()
             .filter(|(_, value)| !value.is_null())
         {
-            fresh.count(key.len() + value.to_string().len());
+            received.count(key.len() + value.to_string().len());
             call.extra.insert(key, value);
         }
     }

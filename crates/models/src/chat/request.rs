@@ -8,7 +8,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json, value::RawValue};
 
 use crate::{
-    history::{self, Said, Turn},
+    history::{self, AssistantMessage, HistoryItem},
     options::without_nulls,
     wire::Request,
 };
@@ -98,13 +98,13 @@ pub(super) fn body<'a>(request: &Request<'a>) -> Body<'a> {
     }));
     for turn in history::turns(request, |_| true) {
         match turn {
-            Turn::User(text, []) => messages.push(Message::User { content: text }),
-            Turn::User(text, attachments) => {
+            HistoryItem::User(text, []) => messages.push(Message::User { content: text }),
+            HistoryItem::User(text, attachments) => {
                 let mut content = vec![text_part(text)];
                 content.extend(attachments.iter().map(part));
                 messages.push(Message::UserWithParts { content });
             }
-            Turn::Assistant(said) => add_step(&mut messages, &said, request),
+            HistoryItem::Assistant(said) => add_step(&mut messages, &said, request),
         }
     }
     Body {
@@ -132,7 +132,11 @@ fn part(part: &Part) -> Value {
     }
 }
 
-fn add_step<'a>(messages: &mut Vec<Message<'a>>, said: &Said<'a>, request: &Request<'_>) {
+fn add_step<'a>(
+    messages: &mut Vec<Message<'a>>,
+    said: &AssistantMessage<'a>,
+    request: &Request<'_>,
+) {
     let calls = said.calls.iter().map(|call| Call {
         id: call.id,
         function: Called {
@@ -193,10 +197,10 @@ fn options(request: &Request<'_>) -> Map<String, Value> {
     }));
     match request.reasoning() {
         Some(Reasoning::Effort(effort)) => {
-            drop(options.insert("reasoning_effort".to_owned(), (*effort).into()))
+            options.insert("reasoning_effort".to_owned(), (*effort).into());
         }
         Some(Reasoning::Verbatim(settings)) => {
-            drop(options.insert("reasoning".to_owned(), settings.clone()))
+            options.insert("reasoning".to_owned(), settings.clone());
         }
         None => {}
     }

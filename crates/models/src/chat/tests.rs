@@ -4,13 +4,13 @@ use super::*;
 
 fn assemble(chunks: &[Value]) -> Result<Option<Completion>, Fault> {
     let mut chat = Chat::default();
-    let mut fresh = Fresh::default();
+    let mut received = Received::default();
     for chunk in chunks {
         chat.take(
             &chunk
                 .as_str()
                 .map_or_else(|| chunk.to_string(), str::to_owned),
-            &mut fresh,
+            &mut received,
         )?;
     }
     Ok(chat.is_complete().then(|| chat.finish()))

@@ -5,7 +5,7 @@ use retinue_model::Part;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    history::{self, Said, Turn},
+    history::{self, AssistantMessage, HistoryItem},
     layout::{self, Block},
     options::without_nulls,
     wire::Request,
@@ -68,14 +68,14 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
     body
 }
 
-fn input(turn: &Turn<'_>) -> Vec<Value> {
+fn input(turn: &HistoryItem<'_>) -> Vec<Value> {
     match turn {
-        Turn::User(text, attachments) => {
+        HistoryItem::User(text, attachments) => {
             let mut content = vec![text_part(text)];
             content.extend(attachments.iter().map(part));
             vec![json!({ "type": "message", "role": "user", "content": content })]
         }
-        Turn::Assistant(said) => {
+        HistoryItem::Assistant(said) => {
             let results = said.calls.iter().map(|call| {
                 json!({
                     "type": "function_call_output",
@@ -103,7 +103,7 @@ fn part(part: &Part) -> Value {
     }
 }
 
-fn output(said: &Said<'_>) -> Vec<Value> {
+fn output(said: &AssistantMessage<'_>) -> Vec<Value> {
     let blocks = layout::blocks(said, None);
     // An item's id ties it to the reasoning before it, so ids go back with that reasoning or not at
     // all.

@@ -235,7 +235,9 @@ class StepStart(_message.Message):
     model: _builtins.str
     """Its `provider/model`."""
     input: _builtins.str
-    """On the lead's first step: the text of the user's message, as the guardrails left it, cut at 1 MiB."""
+    """On the lead's first step: the text of the user's message, as the guardrails left it, cut at 1 MiB.
+    It is left out if a handoff could lead to an agent whose own input guardrails have yet to see it.
+    """
     def __init__(
         self,
         *,
