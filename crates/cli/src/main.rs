@@ -6,6 +6,7 @@ mod ask;
 mod connect;
 mod follow;
 mod listing;
+mod local_link;
 mod memory;
 mod operations;
 mod project;

@@ -1,6 +1,6 @@
 //! All five services in one process, joined by in-memory channels.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use retinue_approvals::Approvals;
 use retinue_config::Config;
@@ -12,7 +12,7 @@ use retinue_store::{Mode, Runners, Store};
 use retinue_worker::Worker;
 use tokio_util::sync::CancellationToken;
 
-use crate::args::Engine;
+use crate::{args::Engine, local_link::LocalLink};
 
 /// How long tools under way get to finish. It leaves room within Kubernetes' usual 30 seconds.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
@@ -61,18 +61,22 @@ impl Running {
         mode: Mode,
         tracing: Option<Tracing>,
     ) -> anyhow::Result<Gateway> {
-        let store = self
+        let service = self
             .open_store(engine, mode, Runners::InThisProcess)
             .await?;
-        let store = Peer::local(in_memory(store.into_service()));
+        let store = Peer::local(in_memory(service.clone().into_service()));
         let approvals = Approvals::start(&config, store.clone(), self.closing.clone());
-        let resources = Resources::new(
+        let mut resources = Resources::new(
             config,
             store.clone(),
             tracing,
             engine.lease,
             engine.max_commands as usize,
         );
+        resources.store = Arc::new(LocalLink {
+            store: service,
+            channel: store.clone(),
+        });
         let orchestrator = Orchestrator::start(resources.clone(), store.clone(), engine.slots);
         self.orchestrator = Some(orchestrator.clone());
         self.worker = Some(Worker::start(resources, None, engine.slots));

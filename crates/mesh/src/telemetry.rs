@@ -30,7 +30,11 @@ pub const SPAN_TARGET: &str = "run_trace";
 #[macro_export]
 macro_rules! span {
     ($($arguments:tt)*) => {
-        tracing::info_span!(target: $crate::telemetry::SPAN_TARGET, $($arguments)*)
+        if $crate::telemetry::is_in_sampled_trace() {
+            tracing::info_span!(target: $crate::telemetry::SPAN_TARGET, $($arguments)*)
+        } else {
+            tracing::Span::none()
+        }
     };
 }
 
@@ -94,18 +98,20 @@ pub fn init(role: &str, Logs { level, json }: Logs) -> Result<Option<Tracing>, S
             .with_target(false)
             .with_threads(false)
             .with_tracked_inactivity(false)
-            .with_filter(filter::dynamic_filter_fn(|_, _| is_in_sampled_trace()))
             .with_filter(filter::Targets::new().with_target(SPAN_TARGET, Level::INFO))
     });
+    // A list, because a layer that is `None` would have the registry keep every library's spans.
+    let mut layers = vec![logs.boxed()];
+    layers.extend(spans.map(Layer::boxed));
     tracing_subscriber::registry()
-        .with(logs)
-        .with(spans)
+        .with(layers)
         .try_init()
         .map_err(|error| error.to_string())?;
     Ok(tracing)
 }
 
-fn is_in_sampled_trace() -> bool {
+/// Whether the code that is running is [`under`] a sampled span.
+pub fn is_in_sampled_trace() -> bool {
     Context::map_current(|context| context.span().span_context().is_sampled())
 }
 

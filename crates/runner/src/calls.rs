@@ -68,8 +68,8 @@ impl Calls {
     pub fn start(&mut self, runner: &Shared, effect: Effect, context: CallContext) {
         let is_droppable = effect.is_droppable();
         let parent = match (&runner.resources.tracing, context.span) {
-            (Some(_), Some(span)) => telemetry::under(&context.run, span),
-            _ => opentelemetry::Context::new(),
+            (Some(_), Some(span)) => Some(telemetry::under(&context.run, span)),
+            _ => None,
         };
         let lease = context.lease.clone();
         let reporter = self.reporter.clone();
@@ -80,7 +80,10 @@ impl Calls {
                 reporter.send(report).await;
             }
         };
-        let call = self.running.spawn(call.with_context(parent));
+        let call = match parent {
+            Some(parent) => self.running.spawn(call.with_context(parent)),
+            None => self.running.spawn(call),
+        };
         if is_droppable {
             self.droppable.push(call);
         }

@@ -94,9 +94,11 @@ async fn prepare(
 ) -> Result<Option<Box<Driver>>, Failure> {
     let run = assignment.run.clone();
     let stop = assignment.stop.clone();
-    let parent = match &run.trace {
-        Some(trace) => telemetry::under(&run, trace.agent_span(assignment.spec.started_by())),
-        None => Context::new(),
+    let parent = match (&runner.resources.tracing, &run.trace) {
+        (Some(_), Some(trace)) => {
+            telemetry::under(&run, trace.agent_span(assignment.spec.started_by()))
+        }
+        _ => Context::new(),
     };
     if let (Some(tracing), Some(queued_at)) = (&runner.resources.tracing, assignment.queued_at) {
         tracing.record_wait("queue task", queued_at, &parent);

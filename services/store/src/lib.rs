@@ -13,10 +13,14 @@ mod sessions;
 use std::{sync::Arc, time::Duration};
 
 pub use db::OpenError;
-use engine::Engine;
 pub use engine::Mode;
+use engine::{Engine, Outgoing};
+use futures::Stream;
 use retinue_mesh::Clock;
-use retinue_proto::{Failure, mesh::store_service_server::StoreServiceServer};
+use retinue_proto::{
+    Failure,
+    mesh::{AttachRequest, AttachResponse, store_service_server::StoreServiceServer},
+};
 use tokio_util::sync::CancellationToken;
 
 /// How a store behaves.
@@ -97,6 +101,19 @@ impl Store {
         let loads = self.0.db.queue_loads().await?;
         let of_pool = loads.iter().filter(|load| load.queue.pool() == Some(pool));
         Ok(of_pool.map(|load| load.tasks).sum())
+    }
+
+    /// Serves a runner's stream, until either side ends it.
+    pub fn attach_runner(
+        &self,
+        requests: impl Stream<Item = AttachRequest> + Send + 'static,
+    ) -> Outgoing<AttachResponse> {
+        let store = self.0.clone();
+        let start = move |new| {
+            let store = store.clone();
+            async move { store.start(new).await }
+        };
+        self.0.engine.clone().attach(requests, start)
     }
 
     /// Its gRPC service.

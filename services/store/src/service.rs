@@ -42,16 +42,7 @@ impl StoreService for Store {
         &self,
         request: Request<Streaming<AttachRequest>>,
     ) -> Answer<Self::AttachStream> {
-        let store = self.0.clone();
-        let start = move |new| {
-            let store = store.clone();
-            async move { store.start(new).await }
-        };
-        let responses = self
-            .0
-            .engine
-            .clone()
-            .attach(until_broken(request.into_inner()), start);
+        let responses = self.attach_runner(until_broken(request.into_inner()));
         Ok(responses.map(Ok).boxed().into())
     }
 
