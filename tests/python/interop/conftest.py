@@ -31,8 +31,14 @@ class Retinue:
         self.write()
         command = [BINARY, "serve", "--listen", "127.0.0.1:0"]
         self.process = subprocess.Popen(command, cwd=self.folder, stderr=subprocess.PIPE, text=True)
-        line = self.process.stderr.readline()
-        assert "listening on" in line, line
+        # After a crash, it first logs the tasks that it takes back.
+        said = []
+        for line in self.process.stderr:
+            said.append(line)
+            if "listening on" in line:
+                break
+        else:
+            raise RuntimeError("".join(said))
         self.url = re.search(r"http://\S+", line)[0]
         return self.url
 
