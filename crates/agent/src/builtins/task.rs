@@ -96,11 +96,22 @@ fn call(cx: &mut Context, tasks: &mut Tasks, checked: &CheckedCall<'_>) -> Progr
         }
         (_, Some(task_id)) => {
             new.resumes = Some(finished_conversation(cx, task_id, agent)?);
+            check_answer_is_taken(cx, task_id)?;
             new.task_id = TaskId::new(task_id);
         }
     }
     new.supplied = ready!(catalog::resolve(cx, &checked.call.id, agent))?;
     tasks.start(cx, checked, new)
+}
+
+/// Another turn would take the place of the answer that an earlier call has yet to get.
+fn check_answer_is_taken(cx: &Context, task_id: &str) -> Result<(), Refusal> {
+    let started_by = tasks::find(cx, task_id)?.call_id();
+    if !matches!(cx.log().phase(started_by), Some(Phase::Delegated(_))) {
+        return Ok(());
+    }
+    let cause = format!("Task '{task_id}' has yet to answer an earlier call. Resume it later.");
+    Err(Refusal::from(Code::SubagentTaskBusy.because(cause)).with("taskId", task_id))
 }
 
 fn finished_conversation(cx: &Context, task_id: &str, agent: &str) -> Result<Prefix, Refusal> {
@@ -110,14 +121,6 @@ fn finished_conversation(cx: &Context, task_id: &str, agent: &str) -> Result<Pre
         _ if owner != agent => Code::SubagentTaskNotFound.because(format!(
             "Task '{task_id}' belongs to '{owner}', not '{agent}'."
         )),
-        // Another turn would take the place of the answer that an earlier call has yet to get.
-        LogRange::Prefix(_)
-            if matches!(cx.log().phase(task.call_id()), Some(Phase::Delegated(_))) =>
-        {
-            Code::SubagentTaskBusy.because(format!(
-                "Task '{task_id}' has yet to answer an earlier call. Continue it in a later step."
-            ))
-        }
         LogRange::Prefix(prefix) => return Ok(prefix),
         LogRange::Whole(_) if task.has_ended() => Code::SubagentTaskNotFound.because(format!(
             "Task '{task_id}' was abandoned and cannot be continued."
