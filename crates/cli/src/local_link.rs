@@ -1,9 +1,10 @@
 //! The way from a runner to the store in its own process.
 
-use futures::{StreamExt, stream};
+use futures::StreamExt;
 use retinue_mesh::history::Log;
 use retinue_model::{Claim, ClaimNews, Failure, LogRange, ProcessId, Record};
 use retinue_runner::{Attachment, Requests, StoreLink};
+use tokio_stream::wrappers::ReceiverStream;
 
 /// Hands over the messages of the runner's stream as they are, which spares encoding every commit.
 /// The rarer calls take the usual channel.
@@ -18,9 +19,9 @@ impl StoreLink for LocalLink {
         &self,
         _: ProcessId,
         _: usize,
-        mut requests: Requests,
+        requests: Requests,
     ) -> Result<Attachment, Failure> {
-        let requests = stream::poll_fn(move |context| requests.poll_recv(context));
+        let requests = ReceiverStream::new(requests);
         Ok(Attachment {
             responses: self.store.attach_runner(requests.map(|request| *request)),
             displaced: Box::pin(std::future::pending()),

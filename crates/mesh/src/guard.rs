@@ -123,7 +123,7 @@ pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
             async move {
                 crate::format::announce(match admitted {
                     Ok(()) => next.run(request).await,
-                    Err(failure) => grpc_refusal(failure),
+                    Err(failure) => grpc_refusal(&failure),
                 })
             }
         },
@@ -131,6 +131,6 @@ pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
 }
 
 /// A failure as a gRPC response.
-pub fn grpc_refusal(failure: Failure) -> Response {
-    Status::from(failure).into_http()
+pub fn grpc_refusal(failure: &Failure) -> Response {
+    Status::from(failure.clone()).into_http()
 }

@@ -54,7 +54,7 @@ impl Gateway {
         let routes = Router::new().fallback_service(services.clone());
         // Probes carry no credential.
         guard
-            .protect(routes, |failure| guard::grpc_refusal(failure.clone()))
+            .protect(routes, guard::grpc_refusal)
             .route("/grpc.health.v1.Health/{method}", any_service(services))
     }
 }

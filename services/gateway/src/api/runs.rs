@@ -139,16 +139,16 @@ impl Gateway {
         present(call(self.0.orchestrator.client().abort(request)).await?.run)
     }
 
-    /// Waits until the run is in one of `states`. An outage of the store only makes the wait
+    /// Waits until the run is as wanted. An outage of the store only makes the wait
     /// longer.
     async fn wait_for(
         &self,
-        states: &[RunState],
+        is_wanted: fn(&Run) -> bool,
         reader: &Reader,
         mut run: Run,
         mut news: Subscription,
     ) -> Result<Run, Failure> {
-        while !states.contains(&run.state()) {
+        while !is_wanted(&run) {
             match self
                 .0
                 .closing
@@ -186,9 +186,7 @@ impl RunService for Gateway {
         } else {
             self.read_run(&reader, &run.id).await?
         };
-        let mut run = self
-            .wait_for(&[RunState::Paused, RunState::Done], &reader, run, news)
-            .await?;
+        let mut run = self.wait_for(Run::is_settled, &reader, run, news).await?;
         if with_messages {
             run.messages = self
                 .read_run_with_messages(&reader, &run.id)
@@ -283,7 +281,12 @@ impl RunService for Gateway {
         let stopping = self.abort(identity.tenant(), owner, &run_id).await?;
         let stopped = tokio::time::timeout(
             CANCEL_PATIENCE,
-            self.wait_for(&[RunState::Done], &reader, stopping.clone(), news),
+            self.wait_for(
+                |run| run.state() == RunState::Done,
+                &reader,
+                stopping.clone(),
+                news,
+            ),
         )
         .await;
         Ok(CancelRunResponse {

@@ -66,7 +66,7 @@ pub(crate) fn grpc_routes(guard: &Guard) -> Router {
     let routes = Router::new()
         .route("/lf.a2a.v1.A2AService/{method}", any(grpc))
         .layer(map_request(require_run_scope));
-    guard.protect(routes, |failure| grpc_refusal(failure.clone()))
+    guard.protect(routes, grpc_refusal)
 }
 
 async fn grpc(client: Client, request: Request) -> Result<Response, Refusal> {
