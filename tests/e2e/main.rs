@@ -44,6 +44,7 @@ mod entries;
 mod erasure;
 mod examples;
 mod extensions;
+mod failover;
 mod formats;
 mod fuzz;
 mod guards;

@@ -70,6 +70,33 @@ enum Param<'a> {
     Bytes(&'a [u8]),
 }
 
+impl Param<'_> {
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len(),
+            Self::Int(_) => size_of::<i64>(),
+            Self::Bytes(bytes) => bytes.len(),
+        }
+    }
+}
+
+/// Which of PostgreSQL's connections a query takes. However many callers read, they hold up neither
+/// commits nor renewals.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lane {
+    /// The engine's writer has one to itself.
+    Writer,
+    /// So do renewals, with the queries that judge whether they were made.
+    Leases,
+    Shared,
+}
+
+struct Rows<T> {
+    rows: Vec<T>,
+    /// Whether the query may have had more.
+    is_cut_short: bool,
+}
+
 trait Row: for<'r> FromRow<'r, PgRow> + for<'r> FromRow<'r, SqliteRow> + Send + Unpin {}
 
 impl<T: for<'r> FromRow<'r, PgRow> + for<'r> FromRow<'r, SqliteRow> + Send + Unpin> Row for T {}
@@ -103,24 +130,34 @@ impl Database {
     /// Reads rows for as long as `more` asks for the next.
     async fn read_while<T: Row>(
         &self,
+        lane: Lane,
         sql: &str,
         params: &[Param<'_>],
         more: impl FnMut(&T) -> bool,
     ) -> Result<Vec<T>, Error> {
         let rows = match self {
-            Self::Postgres(db) => {
-                take_rows(query(postgres::dialect(sql), params).fetch(&db.reads), more).await
-            }
+            Self::Postgres(db) => db.read(lane, sql, params, more).await?,
             Self::Sqlite(db) => {
-                take_rows(query(sqlite::dialect(sql), params).fetch(&db.reads), more).await
+                take_rows(query(sqlite::dialect(sql), params).fetch(&db.reads), more)
+                    .await?
+                    .rows
             }
-        }?;
+        };
         census::count_statement(rows.len() as u64);
         Ok(rows)
     }
 
+    async fn read_on<T: Row>(
+        &self,
+        lane: Lane,
+        sql: &str,
+        params: &[Param<'_>],
+    ) -> Result<Vec<T>, Error> {
+        self.read_while(lane, sql, params, |_| true).await
+    }
+
     async fn read<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>, Error> {
-        self.read_while(sql, params, |_| true).await
+        self.read_on(Lane::Shared, sql, params).await
     }
 
     /// For a query that gives one number, or no row for 0.
@@ -134,19 +171,22 @@ impl Database {
 
     /// Runs one statement that changes rows outside any batch.
     async fn change<T: Row>(&self, sql: &str, params: &[Param<'_>]) -> Result<Vec<T>, Error> {
+        self.change_on(Lane::Shared, sql, params).await
+    }
+
+    async fn change_on<T: Row>(
+        &self,
+        lane: Lane,
+        sql: &str,
+        params: &[Param<'_>],
+    ) -> Result<Vec<T>, Error> {
         census::count_statement(0);
-        Ok(match self {
-            Self::Postgres(db) => {
-                query(postgres::dialect(sql), params)
-                    .fetch_all(&db.changes)
-                    .await?
-            }
-            Self::Sqlite(db) => {
-                query(sqlite::dialect(sql), params)
-                    .fetch_all(&mut *db.writer.lock().await)
-                    .await?
-            }
-        })
+        match self {
+            Self::Postgres(db) => db.change(lane, sql, params).await,
+            Self::Sqlite(db) => Ok(query(sqlite::dialect(sql), params)
+                .fetch_all(&mut *db.writer.lock().await)
+                .await?),
+        }
     }
 
     /// Runs statements with the same parameters in one transaction. The future must not be dropped
@@ -186,15 +226,19 @@ where
 async fn take_rows<T>(
     mut stream: impl Stream<Item = sqlx::Result<T>> + Unpin,
     mut more: impl FnMut(&T) -> bool,
-) -> Result<Vec<T>, Error> {
+) -> Result<Rows<T>, Error> {
     let mut rows = Vec::new();
     while let Some(row) = stream.try_next().await? {
+        let is_cut_short = !more(&row);
         rows.push(row);
-        if !rows.last().is_some_and(&mut more) {
-            break;
+        if is_cut_short {
+            return Ok(Rows { rows, is_cut_short });
         }
     }
-    Ok(rows)
+    Ok(Rows {
+        rows,
+        is_cut_short: false,
+    })
 }
 
 /// Fills in placeholders. Only SQL that is written in this crate comes here; values are always

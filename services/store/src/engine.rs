@@ -5,6 +5,7 @@ mod batch;
 mod cache;
 mod duty;
 mod followers;
+mod health;
 mod hints;
 mod links;
 mod requests;
@@ -13,10 +14,7 @@ mod streams;
 mod sweeper;
 mod writer;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicI64, Ordering},
-};
+use std::sync::Arc;
 
 pub use duty::Mode;
 pub use requests::Written;
@@ -45,8 +43,7 @@ pub struct Engine {
     writer: mpsc::Sender<Request>,
     /// Follows `closing` once the writer has stopped, so that every claim reaches its holder.
     closed: CancellationToken,
-    /// Until when the last sweep vouches for the database, so that one which hangs counts as down.
-    healthy_until: AtomicI64,
+    health: health::Health,
     followers: followers::Followers,
     hints: mpsc::Sender<hints::Hint>,
     /// A run has a timer that is due before the next sweep.
@@ -64,11 +61,12 @@ impl Engine {
         let engine = Arc::new(Self {
             storage,
             duty: duty::Duty::new(options.mode),
+            health: health::Health::new(options.lease, clock.now()),
             options,
             clock,
             writer,
             closed: CancellationToken::new(),
-            healthy_until: AtomicI64::new(clock.now() + sweeper::HEALTHY_FOR_MS),
+
             followers: followers::Followers::default(),
             hints,
             alarm_set: Notify::new(),
@@ -151,7 +149,7 @@ impl Engine {
     }
 
     pub(crate) fn is_healthy(&self) -> bool {
-        self.clock.now() < self.healthy_until.load(Ordering::Relaxed)
+        self.health.is_good(self.clock.now())
     }
 
     /// Runs background work until the store closes.

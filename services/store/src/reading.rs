@@ -4,11 +4,7 @@ use retinue_ledger::Ledger;
 use retinue_model::{Code, Failure, Run, RunId, Tenant};
 use retinue_proto::{api::ApprovalState, mesh::Viewer};
 
-use crate::{
-    Shared,
-    db::RunKey,
-    engine::{RowState, Storage},
-};
+use crate::{Shared, db::Lane, db::RunKey, engine::RowState};
 
 /// On what grounds somebody reads a run.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,13 +43,13 @@ impl Shared {
 
     /// A run with its tasks and pending approvals.
     pub async fn ledger(&self, run_id: &RunId) -> Result<Ledger, Failure> {
-        let mut found = self.db.load(&[run_id]).await?.pop();
+        let mut found = self.db.ledgers(Lane::Shared, &[run_id]).await?.pop();
         if found
             .as_ref()
             .is_some_and(|loaded| loaded.rows == RowState::Damaged)
         {
             self.engine.repair(run_id).await?;
-            found = self.db.load(&[run_id]).await?.pop();
+            found = self.db.ledgers(Lane::Shared, &[run_id]).await?.pop();
         }
         found
             .map(|loaded| loaded.ledger)

@@ -16,6 +16,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     Shared, Store,
+    db::Lane,
     db::{RunKey, SessionKey},
     engine::{Outgoing, Storage, StorageError, Written},
     reading::{Grounds, run_not_found},
@@ -42,6 +43,11 @@ impl StoreService for Store {
         &self,
         request: Request<Streaming<AttachRequest>>,
     ) -> Answer<Self::AttachStream> {
+        if !self.is_ready() {
+            return Err(Code::Unavailable
+                .because("its database does not answer")
+                .into());
+        }
         let responses = self.attach_runner(until_broken(request.into_inner()));
         Ok(responses.map(Ok).boxed().into())
     }
@@ -188,7 +194,11 @@ impl StoreService for Store {
             .into_iter()
             .map(RunId::new)
             .collect();
-        let loaded = self.0.db.load(&Vec::from_iter(&run_ids)).await?;
+        let loaded = self
+            .0
+            .db
+            .ledgers(Lane::Shared, &Vec::from_iter(&run_ids))
+            .await?;
         let mut runs: Vec<_> = loaded
             .iter()
             .map(|loaded| loaded.ledger.run().clone())

@@ -27,17 +27,33 @@ pub enum Condition {
     Deaf,
 }
 
-/// All of one process's outgoing connections. The number counts how often they were reset.
+/// All of one process's outgoing connections.
 #[derive(Clone)]
-pub struct Line(watch::Sender<(Condition, u64)>);
+pub struct Line(watch::Sender<State>);
+
+#[derive(Clone, Copy)]
+struct State {
+    condition: Condition,
+    resets: u64,
+    failovers: u64,
+}
 
 impl Line {
     pub fn new() -> Self {
-        Self(watch::Sender::new((Condition::Open, 0)))
+        Self(watch::Sender::new(State {
+            condition: Condition::Open,
+            resets: 0,
+            failovers: 0,
+        }))
     }
 
     pub fn set(&self, condition: Condition) {
-        self.0.send_modify(|(current, _)| *current = condition);
+        self.0.send_modify(|state| state.condition = condition);
+    }
+
+    /// The connections that are open stay so and never answer again. New ones work.
+    pub fn fail_over(&self) {
+        self.0.send_modify(|state| state.failovers += 1);
     }
 
     /// Delivers the replies that were held back, and holds back any that follow.
@@ -49,8 +65,10 @@ impl Line {
 
     /// Closes every connection, and so loses whatever was held back.
     pub fn reset(&self) {
-        self.0
-            .send_modify(|state| *state = (Condition::Open, state.1 + 1));
+        self.0.send_modify(|state| {
+            state.condition = Condition::Open;
+            state.resets += 1;
+        });
     }
 
     /// Returns an address that leads to `target` over this line, wherever that moves.
@@ -69,7 +87,9 @@ impl Line {
     }
 
     async fn carry(self, near: TcpStream, target: String) -> io::Result<()> {
-        let resets = self.0.borrow().1;
+        let State {
+            resets, failovers, ..
+        } = *self.0.borrow();
         let far = TcpStream::connect(target).await?;
         near.set_nodelay(true)?;
         far.set_nodelay(true)?;
@@ -78,9 +98,9 @@ impl Line {
         let mut state = self.0.subscribe();
         tokio::select! {
             biased;
-            _ = state.wait_for(|(_, current)| *current != resets).map(drop) => Ok(()),
-            ended = self.pump(requests, to_far, |condition| condition != Condition::Cut) => ended,
-            ended = self.pump(replies, to_near, |condition| condition == Condition::Open) => ended,
+            _ = state.wait_for(|state| state.resets != resets).map(drop) => Ok(()),
+            ended = self.pump(requests, to_far, |state| state.failovers == failovers && state.condition != Condition::Cut) => ended,
+            ended = self.pump(replies, to_near, |state| state.failovers == failovers && state.condition == Condition::Open) => ended,
         }
     }
 
@@ -88,16 +108,13 @@ impl Line {
         &self,
         mut from: OwnedReadHalf,
         mut to: OwnedWriteHalf,
-        passes: fn(Condition) -> bool,
+        passes: impl Fn(&State) -> bool,
     ) -> io::Result<()> {
         let mut state = self.0.subscribe();
         let mut buffer = vec![0; 16 << 10];
         loop {
             let size = from.read(&mut buffer).await?;
-            state
-                .wait_for(|(condition, _)| passes(*condition))
-                .map(drop)
-                .await;
+            state.wait_for(&passes).map(drop).await;
             if size == 0 {
                 return Ok(());
             }

@@ -11,7 +11,7 @@ use retinue_model::{
 };
 use retinue_proto::{FORMAT, time};
 
-use super::{Database, Error, Param::Text, columns::named_row, rows::json_list};
+use super::{Database, Error, Lane, Param::Text, columns::named_row, rows::json_list};
 use crate::engine::{Loaded, RowState};
 
 named_row! {
@@ -131,7 +131,7 @@ fn blank_approval(id: String) -> Approval {
 
 impl Database {
     /// One statement, so that each ledger is a consistent snapshot.
-    pub(super) async fn ledgers(&self, run_ids: &[&RunId]) -> Result<Vec<Loaded>, Error> {
+    pub async fn ledgers(&self, lane: Lane, run_ids: &[&RunId]) -> Result<Vec<Loaded>, Error> {
         let sql = "
             SELECT id AS run_id, CAST(NULL AS bigint) AS task_number,
                    CAST(NULL AS text) AS approval_id, data
@@ -141,7 +141,7 @@ impl Database {
                 AND pending";
         let run_ids = json_list(run_ids.iter().map(|id| id.as_str()));
         let mut runs: HashMap<String, RunRows> = HashMap::new();
-        for row in self.read::<AnyRow>(sql, &[Text(&run_ids)]).await? {
+        for row in self.read_on::<AnyRow>(lane, sql, &[Text(&run_ids)]).await? {
             runs.entry(row.run_id.clone()).or_default().add(row);
         }
         let mut loaded = Vec::new();

@@ -1,19 +1,29 @@
 //! PostgreSQL.
 
-use std::{sync::LazyLock, time::Duration};
+mod pool;
 
+use std::{
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures::{StreamExt, stream::BoxStream};
+use pool::{Connector, Pool, is_crowded, within};
 use retinue_model::RunId;
 use sqlx::{
-    ConnectOptions, Connection, Executor, PgConnection, PgPool, SqlStr,
+    ConnectOptions, Connection, Executor, PgConnection, SqlStr,
     migrate::Migrate,
-    postgres::{PgConnectOptions, PgPoolOptions},
+    postgres::{PgConnectOptions, PgListener, PgPoolOptions},
 };
-use tokio::{sync::Mutex, time::timeout};
+use tokio::time::timeout;
 
 use super::{
-    Error, OpenError, Param,
+    Error, Lane, OpenError, Param, Row,
     columns::{Kind, Unpacking},
-    fill, migration_failed, migrator, query,
+    fill, migration_failed, migrator,
 };
 use crate::Mode;
 
@@ -45,30 +55,26 @@ static WRITE_RUNS_AND_TASKS: LazyLock<SqlStr> = LazyLock::new(|| write_statement
 static WRITE_ALL_TABLES: LazyLock<SqlStr> =
     LazyLock::new(|| write_statement(include_str!("../../sql/write_postgres_rest.sql")));
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+const SHARED_CONNECTIONS: usize = 8;
 
-/// Every query here is a lookup by index. Plans are made once, possibly while the tables are still
-/// empty, so the planner is kept from choosing anything that is only good for small ones. A standby
-/// is refused, so that no connection made during a failover stays on it.
-const SESSION_SETTINGS: &str = "
-    DO $$ BEGIN IF current_setting('transaction_read_only')::boolean
-        THEN RAISE 'it is read-only'; END IF; END $$;
-    SET plan_cache_mode = force_generic_plan; SET jit = off;
-    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
-        SET enable_mergejoin = off;
-    SET idle_in_transaction_session_timeout = '30s';
-    SELECT set_config('synchronous_commit', 'on', false)
-        WHERE current_setting('synchronous_commit') = 'off'";
+/// The deadline of a query. A batch gets another second for each megabyte.
+const QUERY_LIMIT: Duration = Duration::from_secs(10);
+/// The deadline of a query about leases, which is the first to find a server gone silent.
+const LEASE_QUERY_LIMIT: Duration = Duration::from_secs(5);
+/// The deadline of a change outside a batch, which may delete a whole session.
+const CHANGE_LIMIT: Duration = Duration::from_secs(60);
+
+/// How long the connection that listens may hear nothing before it asks whether anybody is there.
+const HEARTBEAT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Postgres {
-    options: PgConnectOptions,
-    /// Batches keep a connection of their own, because a pool checks each one that is returned to
-    /// it.
-    writer: Mutex<Option<PgConnection>>,
-    pub(super) reads: PgPool,
-    /// For renewals and other small writes, which must not wait behind batches or reads.
-    pub(super) changes: PgPool,
+    connector: Arc<Connector>,
+    writer: Pool,
+    leases: Pool,
+    shared: Pool,
+    /// Set while probes fail. Other queries then fail at once, so that their callers can go to
+    /// another store.
+    is_down: AtomicBool,
 }
 
 pub(super) fn dialect(sql: &str) -> SqlStr {
@@ -121,21 +127,27 @@ impl Postgres {
             options.get_host(),
             options.get_port()
         );
-        let mut writer = connect(&options).await.map_err(|error| {
+        let connector = Arc::new(Connector::new(options));
+        let mut connection = connector.connect().await.map_err(|error| {
             OpenError(format!(
                 "cannot connect to {place}: {error}; check that it is running, and \
                 the --database URL"
             ))
         })?;
+        // Building an index of a large table takes as long as it takes.
+        connection
+            .execute("SET statement_timeout = 0")
+            .await
+            .map_err(|error| migration_failed(&place, &error.into()))?;
         if mode != Mode::Serving {
             // Under the migrator's lock, so that a new database is never seen half set up. Closing
             // releases it.
-            writer
+            connection
                 .lock()
                 .await
                 .map_err(|error| migration_failed(&place, &error))?;
-            refuse_older_schema(&mut writer, &place).await?;
-            writer
+            refuse_older_schema(&mut connection, &place).await?;
+            connection
                 .unlock()
                 .await
                 .map_err(|error| migration_failed(&place, &error))?;
@@ -143,25 +155,38 @@ impl Postgres {
         // The migrator takes an advisory lock, so replicas that start together apply each script
         // once.
         migrator(&MIGRATIONS)
-            .run_direct(None, &mut writer, false)
+            .run_direct(None, &mut connection, false)
             .await
             .map_err(|error| migration_failed(&place, &error))?;
-        let pool = |size| {
-            PgPoolOptions::new()
-                .max_connections(size)
-                .acquire_timeout(CONNECT_TIMEOUT)
-                .test_before_acquire(false)
-                .after_connect(|connection, _| {
-                    Box::pin(async { connection.execute(SESSION_SETTINGS).await.map(drop) })
-                })
-                .connect_lazy_with(options.clone())
-        };
+        connection.close().await.ok();
         Ok(Self {
-            reads: pool(8),
-            changes: pool(3),
-            writer: Mutex::new(Some(writer)),
-            options,
+            writer: Pool::new(connector.clone(), 1),
+            leases: Pool::new(connector.clone(), 1),
+            shared: Pool::new(connector.clone(), SHARED_CONNECTIONS),
+            connector,
+            is_down: AtomicBool::new(false),
         })
+    }
+
+    pub(super) async fn read<T: Row>(
+        &self,
+        lane: Lane,
+        sql: &str,
+        params: &[Param<'_>],
+        more: impl FnMut(&T) -> bool,
+    ) -> Result<Vec<T>, Error> {
+        self.fetch(lane, QUERY_LIMIT, dialect(sql), params, more)
+            .await
+    }
+
+    pub(super) async fn change<T: Row>(
+        &self,
+        lane: Lane,
+        sql: &str,
+        params: &[Param<'_>],
+    ) -> Result<Vec<T>, Error> {
+        self.fetch(lane, CHANGE_LIMIT, dialect(sql), params, |_| true)
+            .await
     }
 
     pub(super) async fn write_runs_and_tasks(
@@ -176,20 +201,12 @@ impl Postgres {
     }
 
     async fn write(&self, statement: SqlStr, params: &[Param<'_>]) -> Result<Vec<RunId>, Error> {
-        let mut slot = self.writer.lock().await;
-        let mut connection = match slot.take() {
-            Some(connection) => connection,
-            None => connect(&self.options).await?,
-        };
-        let written = query::<_, (String,)>(statement, params).fetch_all(&mut connection);
-        let outcome = timeout(WRITE_TIMEOUT, written)
-            .await
-            .map_err(|_| Error::Silent)?
-            .map_err(Error::from);
-        if outcome.as_ref().err().is_none_or(Error::is_refusal) {
-            *slot = Some(connection);
-        }
-        Ok(outcome?
+        let megabytes = params.iter().map(Param::bytes).sum::<usize>() >> 20;
+        let limit = QUERY_LIMIT + Duration::from_secs(megabytes as u64);
+        let overtaken: Vec<(String,)> = self
+            .fetch(Lane::Writer, limit, statement, params, |_| true)
+            .await?;
+        Ok(overtaken
             .into_iter()
             .map(|(run_id,)| RunId::new(run_id))
             .collect())
@@ -200,22 +217,100 @@ impl Postgres {
         statements: &[String],
         params: &[Param<'_>],
     ) -> Result<(), Error> {
-        let mut transaction = self.reads.begin().await?;
-        for statement in statements {
-            query::<_, ()>(dialect(statement), params)
-                .fetch_all(&mut *transaction)
-                .await?;
+        let statements = statements
+            .iter()
+            .map(|statement| dialect(statement))
+            .collect();
+        self.pool(Lane::Shared)?
+            .transact(CHANGE_LIMIT, statements, params)
+            .await
+    }
+
+    /// A write, so that a database which has turned read-only fails it too.
+    pub(super) async fn probe(&self) -> Result<(), Error> {
+        let sql = "UPDATE tasks SET deadline = deadline WHERE false";
+        let mut outcome = self.change::<()>(Lane::Leases, sql, &[]).await;
+        if outcome.is_err() {
+            // The fault may have been only that connection's.
+            outcome = self.change(Lane::Leases, sql, &[]).await;
         }
-        Ok(transaction.commit().await?)
+        self.is_down.store(outcome.is_err(), Ordering::Relaxed);
+        outcome.map(drop)
+    }
+
+    /// The notifications on a channel, until its connection breaks or goes silent.
+    pub(super) async fn listen(&self, channel: &str) -> Result<BoxStream<'static, String>, Error> {
+        let generation = self.connector.generation();
+        let options = self.connector.options.clone();
+        let connecting = async {
+            let pool = PgPoolOptions::new()
+                .max_connections(1)
+                .connect_lazy_with(options);
+            let mut listener = PgListener::connect_with(&pool).await?;
+            listener.listen(channel).await?;
+            Ok(listener)
+        };
+        let listener = within(QUERY_LIMIT, &generation, connecting).await;
+        let listener = self.make_room_if_crowded(listener).await?;
+        let payloads = futures::stream::unfold(listener, async |mut listener| {
+            Some((next_payload(&mut listener).await?, listener))
+        });
+        Ok(payloads.take_until(generation.cancelled_owned()).boxed())
+    }
+
+    async fn fetch<T: Row>(
+        &self,
+        lane: Lane,
+        limit: Duration,
+        sql: SqlStr,
+        params: &[Param<'_>],
+        more: impl FnMut(&T) -> bool,
+    ) -> Result<Vec<T>, Error> {
+        let limit = if lane == Lane::Leases {
+            LEASE_QUERY_LIMIT
+        } else {
+            limit
+        };
+        let generation = self.connector.generation();
+        let outcome = self.pool(lane)?.fetch(limit, sql, params, more).await;
+        if lane == Lane::Leases
+            && matches!(outcome, Err(Error::Silent))
+            && !generation.is_cancelled()
+        {
+            tracing::warn!("the database has gone silent; connecting to it anew");
+            self.connector.give_up_all_connections();
+        }
+        self.make_room_if_crowded(outcome).await
+    }
+
+    /// The shared connections give way to those that have a job of their own.
+    async fn make_room_if_crowded<T>(&self, outcome: Result<T, Error>) -> Result<T, Error> {
+        if outcome.as_ref().is_err_and(is_crowded) {
+            self.shared.shrink().await;
+        }
+        outcome
+    }
+
+    fn pool(&self, lane: Lane) -> Result<&Pool, Error> {
+        match lane {
+            Lane::Leases => Ok(&self.leases),
+            _ if self.is_down.load(Ordering::Relaxed) => Err(Error::Down),
+            Lane::Writer => Ok(&self.writer),
+            Lane::Shared => Ok(&self.shared),
+        }
     }
 }
 
-async fn connect(options: &PgConnectOptions) -> Result<PgConnection, Error> {
-    let mut connection = timeout(CONNECT_TIMEOUT, PgConnection::connect_with(options))
-        .await
-        .map_err(|_| Error::Silent)??;
-    connection.execute(SESSION_SETTINGS).await?;
-    Ok(connection)
+async fn next_payload(listener: &mut PgListener) -> Option<String> {
+    loop {
+        if let Ok(received) = timeout(HEARTBEAT, listener.try_recv()).await {
+            return Some(received.ok()??.payload().to_owned());
+        }
+        timeout(QUERY_LIMIT, listener.execute(""))
+            .await
+            .ok()?
+            .ok()?;
+    }
 }
 
 /// Migrating would shut out the servers that still use the database, and only their operator can

@@ -7,10 +7,9 @@ use retinue_model::{
 };
 use retinue_proto::mesh::Stage;
 use serde_json::json;
-use sqlx::postgres::PgListener;
 
 use super::{
-    Database, Error,
+    Database, Error, Lane,
     Param::{Bytes, Int, Text},
     batch::Batch,
     columns::named_row,
@@ -105,7 +104,7 @@ impl Storage for Database {
     }
 
     async fn load(&self, run_ids: &[&RunId]) -> Result<Vec<Loaded>, Error> {
-        self.ledgers(run_ids).await
+        self.ledgers(Lane::Writer, run_ids).await
     }
 
     async fn oldest_runnable(
@@ -122,7 +121,7 @@ impl Storage for Database {
         );
         let queues = json_list(queues.iter().map(Queue::as_str));
         let params = among.with(&[Text(&queues), Int(limit as i64)]);
-        let rows: Vec<ClaimRow> = self.read(&sql, &params).await?;
+        let rows: Vec<ClaimRow> = self.read_on(Lane::Writer, &sql, &params).await?;
         Ok(rows.into_iter().map(Claim::from).collect())
     }
 
@@ -143,7 +142,7 @@ impl Storage for Database {
                 SELECT run_id, number FROM tasks
                 WHERE (run_id, number, epoch) IN (SELECT * FROM {claims} held)
                   AND stage + 0 = {claimed} {skip_locked})";
-        self.change::<()>(renew, &[Text(&claims), Int(lease_ms.into())])
+        self.change_on::<()>(Lane::Leases, renew, &[Text(&claims), Int(lease_ms.into())])
             .await?;
         let ended = "
             SELECT held.run_id, held.number, held.epoch, tasks.queue
@@ -165,7 +164,7 @@ impl Storage for Database {
             }
         };
         Ok(self
-            .change(ended, &[Text(&claims)])
+            .change_on(Lane::Leases, ended, &[Text(&claims)])
             .await?
             .into_iter()
             .map(news)
@@ -173,6 +172,9 @@ impl Storage for Database {
     }
 
     async fn probe(&self) -> Result<(), Error> {
+        if let Self::Postgres(postgres) = self {
+            return postgres.probe().await;
+        }
         self.read::<(i64,)>(
             "SELECT number FROM tasks WHERE stage = {claimed} LIMIT 1",
             &[],
@@ -207,7 +209,7 @@ impl Storage for Database {
             }
         };
         Ok(self
-            .read(&sql, &among.with(&[]))
+            .read_on(Lane::Leases, &sql, &among.with(&[]))
             .await?
             .into_iter()
             .map(open_claim)
@@ -283,15 +285,9 @@ impl Storage for Database {
     }
 
     async fn listen(&self) -> Result<BoxStream<'static, String>, Error> {
-        let Self::Postgres(postgres) = self else {
-            return Ok(futures::stream::pending().boxed());
-        };
-        let mut listener = PgListener::connect_with(&postgres.reads).await?;
-        listener.listen(HINT_CHANNEL).await?;
-        let payloads = futures::stream::unfold(listener, async |mut listener| {
-            let notification = listener.recv().await.ok()?;
-            Some((notification.payload().to_owned(), listener))
-        });
-        Ok(payloads.boxed())
+        match self {
+            Self::Postgres(postgres) => postgres.listen(HINT_CHANNEL).await,
+            Self::Sqlite(_) => Ok(futures::stream::pending().boxed()),
+        }
     }
 }

@@ -4,7 +4,7 @@ use retinue_model::{Run, RunId, wire::Stored};
 use retinue_proto::page;
 use serde_json::Value;
 
-use super::{Database, Error, Param};
+use super::{Database, Error, Lane, Param};
 use crate::engine::Among;
 
 /// The most rows that one sweep or one page of the log takes.
@@ -73,7 +73,7 @@ impl Database {
             bytes += data.len();
             bytes < page::MAX_BYTES
         };
-        let mut items = self.read_while(sql, params, has_room).await?;
+        let mut items = self.read_while(Lane::Shared, sql, params, has_room).await?;
         let more = items.len() > size || bytes >= page::MAX_BYTES;
         items.truncate(size);
         let next = items.last().filter(|_| more).map(|(key, _)| key.clone());

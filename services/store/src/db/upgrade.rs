@@ -12,6 +12,7 @@ use super::{
     Param::{Bytes, Int, Text},
     approvals::{self, record_of},
     rows::CHUNK,
+    rows::json_list,
 };
 
 /// Fewer than runs, because each is written again whole, with its arguments.
@@ -29,7 +30,8 @@ impl Database {
             upgraded += count;
         }
         while self.upgrade_approvals().await? > 0 {}
-        self.upgrade_memories().await
+        while self.upgrade_memories().await? > 0 {}
+        Ok(())
     }
 
     /// A run goes to whoever started it, and a session to whoever started its first run.
@@ -132,17 +134,13 @@ impl Database {
         Ok(rows.len())
     }
 
-    async fn upgrade_memories(&self) -> Result<(), Error> {
-        if self
-            .read::<(String,)>(
-                "SELECT id FROM memories WHERE principal IS NULL LIMIT 1",
-                &[],
-            )
-            .await?
-            .is_empty()
-        {
-            return Ok(());
+    async fn upgrade_memories(&self) -> Result<usize, Error> {
+        let sql = "SELECT id FROM memories WHERE principal IS NULL ORDER BY id LIMIT $1";
+        let rows: Vec<(String,)> = self.read(sql, &[Int(CHUNK)]).await?;
+        if rows.is_empty() {
+            return Ok(0);
         }
+        let ids = json_list(rows.iter().map(|(id,)| id.as_str()));
         let sql = "
             UPDATE memories SET principal = CASE
                 WHEN owner LIKE 'principal:%' THEN substr(owner, length('principal:') + 1)
@@ -152,8 +150,9 @@ impl Database {
                       AND session_id = substr(memories.owner, length('session:') + 1)
                     ORDER BY runs.id || '' LIMIT 1), '')
                 ELSE '' END
-            WHERE principal IS NULL";
-        self.change::<()>(sql, &[]).await.map(drop)
+            WHERE id {in_list} AND principal || '' IS NULL";
+        self.change::<()>(sql, &[Text(&ids)]).await?;
+        Ok(rows.len())
     }
 }
 

@@ -40,7 +40,7 @@ pub trait Storage: Send + Sync + 'static {
     /// Extends leases, and returns the claims that are over.
     async fn renew(&self, claims: &[Claim], lease_ms: u32) -> Result<Vec<ClaimNews>>;
 
-    /// Fails if claims cannot be read.
+    /// Fails unless a lease could be renewed now.
     async fn probe(&self) -> Result<()>;
 
     /// The claims that have not been given up or taken away.
@@ -144,6 +144,9 @@ pub enum StorageError {
     /// The database did not answer. A write may or may not have happened.
     #[error("no answer in time")]
     Silent,
+    /// The query was not sent, because the last probe failed.
+    #[error("it is out of reach, or takes no writes")]
+    Down,
 }
 
 /// How long a task has when its deadline restarts: its lease, or else the wait for a claim.

@@ -24,6 +24,7 @@ use super::{
     links::ReplyTo,
     requests::{Request, Waiter, Work},
 };
+use crate::Runners;
 
 /// A peer that falls this far behind is cut off. It reconnects and reads what it missed.
 const BACKLOG: usize = 65_536;
@@ -157,6 +158,13 @@ where
         let mut requests = pin!(requests);
         while let Some(AttachRequest { id, kind }) = requests.next().await {
             let Some(kind) = kind else { continue };
+            // Another store may still reach the database.
+            if matches!(kind, Kind::Ping(_))
+                && self.engine.options.runners == Runners::Elsewhere
+                && !self.engine.is_healthy()
+            {
+                break;
+            }
             match self.take(id, kind) {
                 Ok(Some(request)) => self.engine.send(request).await,
                 Ok(None) => {}

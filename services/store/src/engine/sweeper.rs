@@ -1,10 +1,7 @@
 //! What nobody asks for: leases that ran out, timers that are due, and queued runs whose turn has
 //! come.
 
-use std::{
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use retinue_ledger::{Blame, Command};
@@ -14,7 +11,11 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Among, DueTurn, Engine, Leases, Mode, OpenClaim, requests::Request};
+use super::{
+    Among, DueTurn, Engine, Leases, Mode, OpenClaim,
+    health::{self, Beginning, Steady},
+    requests::Request,
+};
 use crate::Runners;
 
 const PERIOD: Duration = Duration::from_millis(500);
@@ -22,14 +23,12 @@ const PERIOD: Duration = Duration::from_millis(500);
 /// Timers further off than this are left for a later sweep to find.
 pub(super) const HORIZON_MS: Millis = 2 * PERIOD.as_millis() as Millis;
 
-/// How long one good sweep vouches for the database.
-pub(super) const HEALTHY_FOR_MS: Millis = 5000;
-
 /// Also how long processes have to attach after an outage before a task counts as unclaimable.
 const UNCLAIMED_PERIOD_MS: Millis = 30_000;
 
 pub(super) async fn run(engine: Arc<Engine>) {
     futures::join!(
+        health::keep_probing(&engine),
         watch_leases(&engine),
         ring_alarms(&engine),
         pass_turns(&engine)
@@ -42,69 +41,62 @@ pub(super) async fn expire_inherited(engine: &Engine, among: &Among) -> Result<(
     if engine.options.runners == Runners::Elsewhere || engine.storage.is_shared() {
         return Ok(());
     }
-    expire(engine, among, Leases::Any, Blame::Task).await
+    let claims = engine.storage.open_claims(Leases::Any, among).await?;
+    expire(engine, claims, Blame::Task).await
+}
+
+/// How often leases, and the database that keeps them, are looked at.
+pub(super) fn lease_period(engine: &Engine) -> Duration {
+    PERIOD.min(engine.options.lease / 4)
 }
 
 async fn watch_leases(engine: &Engine) {
-    let lease = engine.options.lease.as_millis() as Millis;
-    let mut last_sweep = engine.clock.now();
-    let mut healthy_since = last_sweep;
-    let mut next_unclaimed_check = last_sweep + UNCLAIMED_PERIOD_MS;
-    // An embedded store restarts with its runner, and a task that causes that must be given up.
-    let mut blame_after_gap = match engine.options.runners {
-        Runners::InThisProcess => Blame::Task,
-        Runners::Elsewhere => Blame::Store,
-    };
+    let mut last_unclaimed_check = engine.clock.now();
     loop {
-        sleep(PERIOD.min(engine.options.lease / 4)).await;
+        sleep(lease_period(engine)).await;
         engine.send(Request::CheckAllQueues).await;
+        // A failure is logged where it happens, and the next pass finds the same tasks.
+        expire_lapsed(engine).await.ok();
         let now = engine.clock.now();
-        let has_stalled = now - last_sweep > lease.max(HORIZON_MS);
-        last_sweep = now;
-
-        // While the store or its database was away nobody could renew, so holders get a lease's
-        // time to come back.
-        let healthy_for = now - healthy_since;
-        let swept = if has_stalled || healthy_for < lease {
-            engine.storage.probe().await.map_err(Failure::from)
-        } else {
-            let blame = if healthy_for > 2 * lease {
-                Blame::Task
-            } else {
-                blame_after_gap
-            };
-            expire(engine, &engine.among(), Leases::Expired, blame).await
-        };
-        let healthy_until = if swept.is_ok() {
-            engine.clock.now() + HEALTHY_FOR_MS
-        } else {
-            0
-        };
-        let was_healthy = engine.healthy_until.swap(healthy_until, Ordering::Relaxed) != 0;
-        if swept.is_ok() && !was_healthy {
-            tracing::info!(
-                "the database answers again; no task is taken from its holder for a lease"
-            );
-        }
-
-        if has_stalled || swept.is_err() {
-            healthy_since = now;
-            blame_after_gap = Blame::Store;
-            next_unclaimed_check = now + UNCLAIMED_PERIOD_MS;
-        } else if now >= next_unclaimed_check && engine.options.mode == Mode::Serving {
-            next_unclaimed_check = now + UNCLAIMED_PERIOD_MS;
+        if let Some(steady) = engine.health.steady(now)
+            && now - steady.since.max(last_unclaimed_check) >= UNCLAIMED_PERIOD_MS
+            && engine.options.mode == Mode::Serving
+        {
+            last_unclaimed_check = now;
             fail_unclaimable(engine).await.ok();
         }
     }
 }
 
-async fn expire(
-    engine: &Engine,
-    among: &Among,
-    leases: Leases,
-    blame: Blame,
-) -> Result<(), Failure> {
-    let claims = engine.storage.open_claims(leases, among).await?;
+async fn expire_lapsed(engine: &Engine) -> Result<(), Failure> {
+    let asked_at = engine.clock.now();
+    let claims = engine
+        .storage
+        .open_claims(Leases::Expired, &engine.among())
+        .await?;
+    // Judged after the query, which may itself have waited out an outage.
+    let Some(Steady { since, began_with }) = engine.health.steady(engine.clock.now()) else {
+        return Ok(());
+    };
+    // While the store or its database was away nobody could renew, so holders get a lease's time to
+    // come back.
+    let lease = engine.options.lease.as_millis() as Millis;
+    let steady_for = asked_at - since;
+    if steady_for < lease {
+        return Ok(());
+    }
+    // An embedded store restarts with its runner, and a task that causes that must be given up.
+    let died_with_runner =
+        began_with == Beginning::Start && engine.options.runners == Runners::InThisProcess;
+    let blame = if steady_for > 2 * lease || died_with_runner {
+        Blame::Task
+    } else {
+        Blame::Store
+    };
+    expire(engine, claims, blame).await
+}
+
+async fn expire(engine: &Engine, claims: Vec<OpenClaim>, blame: Blame) -> Result<(), Failure> {
     let commands = claims.into_iter().map(|OpenClaim { claim, last_commit }| {
         (
             claim.run_id.clone(),
@@ -116,7 +108,7 @@ async fn expire(
         )
     });
     match apply_all(engine, commands).await {
-        // A run that is left to a newer store says nothing about the health of this one.
+        // A run that is left to a newer store is no failure of this one.
         Err(failure) if failure.code == Code::NewerFormat => Ok(()),
         outcome => outcome,
     }
