@@ -44,6 +44,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(".retinue.mesh.v1.Commit.unscreened")
         .boxed(".retinue.mesh.v1.Signal.unscreened")
         .boxed(".retinue.v1.Event.kind.run_done")
+        .boxed(".retinue.v1.Event.kind.wait_start")
+        .boxed(".retinue.mesh.v1.Entry.kind.wait_began")
         .boxed(".retinue.v1.Event.kind.approval_requested")
         .boxed(".retinue.v1.Event.kind.approval_decided")
         .compile_fds_with_config(compiler.file_descriptor_set(), config)?;

@@ -399,7 +399,7 @@ async fn a_catalog_lists_each_run_and_resolves_what_is_picked(mut s: Scenario) {
 async fn policy_that_is_down_fails_closed(mut s: Scenario) {
     let (_socket, nowhere) = refusing_address();
     s.config["extensions"]["ops"] =
-        json!({ "url": format!("http://{nowhere}"), "timeout": "200ms" });
+        json!({ "url": format!("http://{nowhere}"), "timeout": "200ms", "patience": "300ms" });
     let down = json!({ "extension": "ops/f" });
     s.tool("look", json!({}));
     s.tool("maybe", json!({ "needs_approval": down }));

@@ -55,6 +55,7 @@ async fn fuzz_format(api: &str, valid: Answer) {
         generation: 0,
         streamed: true,
         may_be_masked: false,
+        is_trial: false,
         max_output_tokens: None,
         output: None,
         step: 1,

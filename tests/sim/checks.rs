@@ -145,6 +145,7 @@ fn everything_ends_once(kinds: &[&Kind]) -> Result<(), String> {
     let mut calls: HashMap<&str, [u32; 2]> = HashMap::new();
     let mut open_tasks = 0;
     let mut open_steps = 0;
+    let mut open_waits = 0;
     for kind in kinds {
         match kind {
             Kind::RunStart(_) | Kind::RunDone(_) => require(false, "a run starts and ends once")?,
@@ -155,6 +156,8 @@ fn everything_ends_once(kinds: &[&Kind]) -> Result<(), String> {
             Kind::TaskDone(_) => open_tasks -= 1,
             Kind::StepStart(_) => open_steps += 1,
             Kind::StepDone(_) => open_steps -= 1,
+            Kind::WaitStart(_) => open_waits += 1,
+            Kind::WaitDone(_) => open_waits -= 1,
             _ => {}
         }
     }
@@ -162,6 +165,7 @@ fn everything_ends_once(kinds: &[&Kind]) -> Result<(), String> {
         calls.values().all(|counts| *counts == [1, 1]),
         "every call has exactly one result",
     )?;
+    require(open_waits == 0, "every wait ends")?;
     require(
         open_tasks == 0 && open_steps == 0,
         "every task and step ends",

@@ -3,10 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use retinue_agent::{
-    Completion, Consult, Discovery, Prompt, RemoteCall, RemoteReply, RemoteRequest, ToolCall,
+    CallError, Completion, Consult, Discovery, Outage, Prompt, Reach, RemoteCall, RemoteReply,
+    RemoteRequest, ToolCall,
 };
 use retinue_config::Tool;
-use retinue_model::{CallResult, Code, Failure, ProviderRetry, Ruling};
+use retinue_model::{Answer, Code, Content, Dependency, Failure, ProviderRetry, WaitKind};
 use retinue_models::{Listener, Update};
 use retinue_runner::World;
 use retinue_tools::{CallContext, Reservation};
@@ -52,6 +53,26 @@ impl Outside {
             Ok(())
         }
     }
+
+    /// Some outages outlast the patience for them.
+    fn presence(&self, dependency: Option<Dependency>) -> Result<(), CallError> {
+        let dice = &self.host.dice;
+        let Some(dependency) = dependency.filter(|_| dice.one_in(12)) else {
+            return Ok(());
+        };
+        let mut rng = dice.rng();
+        let outage = Outage {
+            dependency,
+            reason: "away".to_owned(),
+            reach: rng.choice([Reach::Unreachable, Reach::Failing]).unwrap(),
+            patience: Duration::from_millis(rng.choice([0, 900, 60_000, 60_000]).unwrap()),
+            retry_after: None,
+        };
+        Err(CallError {
+            failure: Code::ProviderFailed.because("away"),
+            outage: Some(Box::new(outage)),
+        })
+    }
 }
 
 #[tonic::async_trait]
@@ -61,7 +82,7 @@ impl World for Outside {
         prompt: &Prompt,
         context: &CallContext,
         listener: &dyn Listener,
-    ) -> Result<Completion, Failure> {
+    ) -> Result<Completion, CallError> {
         self.send(context).await;
         let is_whole = checks::answers_every_call(prompt);
         self.witness
@@ -71,14 +92,16 @@ impl World for Outside {
             listener.tell(Update::Retry(ProviderRetry::default())).await;
         }
         self.work().await;
+        self.presence(Some(Dependency::new(WaitKind::Provider, "ollama/m")))?;
         self.outcome(Code::ProviderFailed)?;
         let completion = chance::completion(&mut self.host.dice.rng(), prompt);
         listener.tell(Update::Text(completion.text.clone())).await;
         Ok(completion)
     }
 
-    async fn reserve(&self, _: &ToolCall, _: &CallContext) -> Result<Reservation, Failure> {
+    async fn reserve(&self, call: &ToolCall, _: &CallContext) -> Result<Reservation, CallError> {
         self.work().await;
+        self.presence(Some(call.dependency()))?;
         self.outcome(Code::ToolFailed)?;
         Ok(Reservation::NONE)
     }
@@ -88,8 +111,9 @@ impl World for Outside {
         call: &ToolCall,
         _: Reservation,
         context: &CallContext,
-    ) -> CallResult {
+    ) -> Result<Content, CallError> {
         self.send(context).await;
+        self.presence(Some(call.dependency()))?;
         if call.tool.name == "gated" {
             let is_approved = checks::is_approved(&self.database.rows(), context, &call.id);
             self.witness
@@ -99,7 +123,8 @@ impl World for Outside {
             self.witness.count_sending(&context.run.id, &call.id);
         }
         self.work().await;
-        call.result(self.outcome(Code::ToolFailed).map(|()| "ok".into()))
+        self.outcome(Code::ToolFailed)?;
+        Ok("ok".into())
     }
 
     async fn call_remote(&self, call: &RemoteCall, context: &CallContext) -> RemoteReply {
@@ -119,13 +144,14 @@ impl World for Outside {
         }
     }
 
-    async fn consult(&self, consult: &Consult, context: &CallContext) -> Ruling {
+    async fn consult(&self, consult: &Consult, context: &CallContext) -> Result<Answer, CallError> {
         self.send(context).await;
         sleep(self.host.dice.up_to(Duration::from_millis(5))).await;
-        consult.ruling(chance::answer(&mut self.host.dice.rng(), consult))
+        self.presence(consult.request.dependency())?;
+        Ok(chance::answer(&mut self.host.dice.rng(), consult))
     }
 
-    async fn discover(&self, _: &Discovery, _: &CallContext) -> Result<Vec<Arc<Tool>>, Failure> {
+    async fn discover(&self, _: &Discovery, _: &CallContext) -> Result<Vec<Arc<Tool>>, CallError> {
         Ok(Vec::new())
     }
 }

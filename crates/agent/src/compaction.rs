@@ -99,7 +99,11 @@ impl Window {
 impl Compaction {
     /// Ready once the view fits, or is as short as it can be made.
     pub fn fit(&mut self, cx: &mut Context, member: &Member, agent: &LocalAgent) -> Progress<()> {
-        ready!(self.adopt_summary(cx))?;
+        let adopted = self.adopt_summary(cx);
+        if adopted.is_pending() {
+            cx.outbox.keep_claim();
+        }
+        ready!(adopted)?;
         let window = Window::of(cx, agent);
         let mut tokens = cx.log().view.tokens();
         if tokens <= window.tokens(FULL) {

@@ -14,8 +14,11 @@ use retinue_proto::api::EvaluateConditionRequest;
 use serde_json::{Value, json};
 
 use crate::{
-    Consult, ConsultRequest, ExtensionRequest, context::Context, conversation::Call,
+    Consult, ConsultRequest, ExtensionRequest,
+    context::Context,
+    conversation::Call,
     outbox::AnswerPlace,
+    waits::{self, Attempt},
 };
 
 /// Names a consultation, and says how long its answer holds and where it is stored.
@@ -93,6 +96,11 @@ pub(crate) fn consult(
     }
     if !cx.outbox.is_draining() && !cx.outbox.has_consult(&key.text) {
         let request = request(cx);
+        if let Some(dependency) = request.dependency()
+            && !waits::may_try(cx, || dependency, || Attempt::Consult(key.text.clone()))
+        {
+            return Poll::Pending;
+        }
         let Key {
             text,
             lifetime,

@@ -7,7 +7,9 @@ use retinue_model::{
     CallId, Claim, Entry, EntryKind, Millis, RunContext, TaskNumber, TaskSpec, Unscreened,
 };
 
-use crate::{Conversation, Team, outbox::Outbox, policy::Policies, withheld::Withheld};
+use crate::{
+    Conversation, Team, outbox::Outbox, policy::Policies, waits::Waits, withheld::Withheld,
+};
 
 /// What stays the same for as long as a task is claimed.
 #[derive(Debug)]
@@ -23,6 +25,7 @@ pub(crate) struct Context {
     pub scope: Scope,
     pub outbox: Outbox,
     pub withheld: Withheld,
+    pub waits: Waits,
     pub now: Millis,
     /// Private, so that it changes only through [`Context::record`].
     log: Conversation,
@@ -65,6 +68,7 @@ impl Context {
             scope,
             outbox,
             withheld: Withheld::new(unscreened),
+            waits: Waits::default(),
             now,
             log,
         }

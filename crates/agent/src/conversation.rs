@@ -13,9 +13,9 @@ use std::{collections::BTreeMap, mem};
 pub use item::{Item, ShownResult};
 pub(crate) use item::{ItemText, assistant_message, items_of, message};
 use retinue_model::{
-    Answer, ApprovalSettled, CallId, Compacted, Conclusion, Content, Entry, EntryKind, HandedOff,
-    HistoryScreened, InputScreened, Lifetime, Millis, Record, RemoteHandle, Reply, Ruling, RunId,
-    Shortening, StepBegan, StepEnded, TurnBegan, Usage,
+    Answer, ApprovalSettled, CallId, Compacted, Conclusion, Content, Dependency, Entry, EntryKind,
+    HandedOff, HistoryScreened, InputScreened, Lifetime, Millis, Record, RemoteHandle, Reply,
+    Ruling, RunId, Shortening, StepBegan, StepEnded, TurnBegan, Usage, WaitBegan, WaitKind,
 };
 use retinue_proto::api;
 pub(crate) use step::{Call, Phase, Screening, Step};
@@ -56,6 +56,8 @@ pub(crate) struct LatestTurn {
     pub repair_asked: bool,
     pub usage: Usage,
     pub last_text: String,
+    /// What it is waiting for, and since when.
+    pub waits: BTreeMap<Dependency, Millis>,
     pub step: Option<Step>,
     pub remote: Option<RemoteExchange>,
     pub conclusion: Option<Conclusion>,
@@ -174,7 +176,19 @@ impl Conversation {
                 self.set_phase(&asked.call_id.clone(), Phase::Asked(asked));
             }
             EntryKind::ApprovalSettled(settled) => self.settle_approval(settled),
-            EntryKind::CallSent(call) => self.set_phase(&call, Phase::Sent),
+            EntryKind::CallSent(id) => match self.call_mut(&id) {
+                Some(call) => call.mark_sent(),
+                None => self.set_phase(&id, Phase::Sent),
+            },
+            EntryKind::CallUnsent(id) => {
+                if let Some(call) = self.call_mut(&id) {
+                    call.mark_unsent();
+                }
+            }
+            EntryKind::WaitBegan(began) => self.begin_wait(began),
+            EntryKind::WaitEnded(ended) => {
+                self.turn.waits.remove(&ended.dependency);
+            }
             EntryKind::RemoteAttached(handle) => self.attach(handle),
             EntryKind::TaskSpawned(spawned) => {
                 self.set_phase(&spawned.call_id, Phase::Delegated(spawned.task_id.clone()));
@@ -247,6 +261,18 @@ impl Conversation {
             remote,
             ..LatestTurn::default()
         };
+    }
+
+    fn begin_wait(
+        &mut self,
+        WaitBegan {
+            dependency, since, ..
+        }: WaitBegan,
+    ) {
+        if let (Some(step), WaitKind::Provider) = (&mut self.turn.step, dependency.kind) {
+            step.provider_away_since = Some(since);
+        }
+        self.turn.waits.insert(dependency, since);
     }
 
     fn attach(&mut self, handle: RemoteHandle) {

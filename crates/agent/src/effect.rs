@@ -2,20 +2,22 @@
 
 mod consult;
 mod model;
+mod outage;
 mod remote;
 
 use std::sync::Arc;
 
 pub use consult::*;
 pub use model::*;
+pub use outage::*;
 pub use remote::*;
 use retinue_config::{Source, Tool};
 use retinue_model::{
-    CallId, CallResult, ClaimUpdate, Commit, Content, Failure, Millis, ProviderRetry, Ruling,
-    Signal,
+    CallId, CallResult, ClaimUpdate, Commit, Content, Dependency, Failure, Millis, ProviderRetry,
+    Ruling, Signal, WaitKind,
 };
 
-use crate::results;
+use crate::{results, waits::Attempt};
 
 /// News for a machine.
 #[derive(Debug)]
@@ -24,6 +26,10 @@ pub enum Input {
     Model(Result<Completion, Failure>),
     /// The model call is starting again.
     Retry(ProviderRetry),
+    /// The model has begun to answer.
+    Answering,
+    /// An effect has met an outage. The other input is what stands if the task does not wait.
+    Away(Box<Outage>, Box<Input>),
     /// A call's wait is over. The next poll must use the reservation, or it is given up.
     Reserved(CallId, Result<(), Failure>),
     /// A tool has answered.
@@ -115,7 +121,44 @@ impl Effect {
     }
 }
 
+impl Input {
+    /// The input for how an effect ended. `input` makes it from a result or a lasting failure.
+    pub fn of<T>(
+        outcome: Result<T, CallError>,
+        input: impl FnOnce(Result<T, Failure>) -> Self,
+    ) -> Self {
+        match outcome {
+            Ok(value) => input(Ok(value)),
+            Err(CallError {
+                failure,
+                outage: None,
+            }) => input(Err(failure)),
+            Err(CallError {
+                failure,
+                outage: Some(outage),
+            }) => Self::Away(outage, Box::new(input(Err(failure)))),
+        }
+    }
+
+    /// The effect that has got through, or would have if this stood.
+    pub(crate) fn attempt(&self) -> Option<Attempt> {
+        match self {
+            Self::Model(_) | Self::Answering => Some(Attempt::Model),
+            Self::Discovered(_) => Some(Attempt::Discovery),
+            Self::Reserved(id, Err(_)) => Some(Attempt::Call(id.clone())),
+            Self::Tool(result) => Some(Attempt::Call(result.call_id.clone())),
+            Self::Ruled(ruling) => Some(Attempt::Consult(ruling.key.clone())),
+            _ => None,
+        }
+    }
+}
+
 impl ToolCall {
+    /// What a task waits for if the tool's server is away.
+    pub fn dependency(&self) -> Dependency {
+        Dependency::new(WaitKind::Tool, self.name.as_str())
+    }
+
     /// Its result, from what the tool gave.
     pub fn result(&self, output: Result<Content, Failure>) -> CallResult {
         match output {

@@ -40,6 +40,7 @@ mod team;
 mod testing;
 mod toolbox;
 mod turn;
+mod waits;
 mod withheld;
 
 pub use conversation::{Conversation, Delegation, Item, ShownResult};

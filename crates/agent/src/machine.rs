@@ -7,10 +7,12 @@ use retinue_model::{
 };
 
 use crate::{
-    Conversation, Flush, Input, Plan, Team, approvals, consult,
+    Conversation, Flush, Input, Outage, Plan, Team, approvals, consult,
     context::{Context, Scope},
+    model_call::ModelCall,
     tasks::Tasks,
     turn::{ending::Ending, local::LocalTurn, opening, remote::RemoteTurn},
+    waits,
 };
 
 /// The agent loop for one claim on one task.
@@ -40,6 +42,7 @@ impl Machine {
             mut signals,
             mut stop,
             unscreened,
+            was_parked,
             ..
         } = assignment;
         let scope = Scope {
@@ -49,12 +52,20 @@ impl Machine {
             spec,
         };
         let mut cx = Context::new(scope, claim, log, length, unscreened, now);
+        if stop.is_some() {
+            cx.waits.stop();
+        }
         match opening {
             Some(opening) => opening::begin(&mut cx, opening),
             None if stop.is_none() => stop = opening::check_drift(&mut cx),
             None => {}
         }
-        let turn = Turn::of(&cx);
+        let model_call = if was_parked {
+            ModelCall::Own
+        } else {
+            ModelCall::Inherited
+        };
+        let turn = Turn::of(&cx, model_call);
         if stop.is_some() && matches!(turn, Turn::Remote(_)) {
             // It would be the answer of a task that has been stopped.
             signals.retain(|signal| !matches!(signal.kind, SignalKind::LateResult(_)));
@@ -76,7 +87,14 @@ impl Machine {
     pub fn handle(&mut self, input: Input, now: Millis) {
         let cx = &mut self.cx;
         cx.now = now;
+        if !cx.log().turn.waits.is_empty()
+            && let Some(attempt) = input.attempt()
+        {
+            waits::note_answer(cx, &attempt);
+        }
         match (input, &mut self.turn) {
+            (Input::Away(outage, instead), _) => self.take_outage(*outage, *instead),
+            (Input::Answering, _) => {}
             (Input::Accepted(update), _) => {
                 self.tasks.take_reports(update.children);
                 self.read_signals(update.signals);
@@ -85,6 +103,8 @@ impl Machine {
             (Input::Ruled(ruling), _) => consult::take_ruling(cx, ruling),
             (Input::Drain, _) => cx.outbox.drain(),
 
+            // Nothing was streamed, or the wait would be over.
+            (Input::Retry(_), _) if waits::is_waiting_for_model(cx) => {}
             (Input::Retry(retry), Turn::Local(_)) => cx.record_now(EntryKind::Retried(retry)),
             (Input::Model(outcome), Turn::Local(turn)) => {
                 let failure = turn.take_completion(cx, outcome).err();
@@ -155,6 +175,25 @@ impl Machine {
         (self.cx.into_log(), prefix)
     }
 
+    fn take_outage(&mut self, outage: Outage, instead: Input) {
+        let cx = &mut self.cx;
+        let Some(attempt) = instead
+            .attempt()
+            .filter(|attempt| cx.outbox.is_in_flight(attempt))
+        else {
+            return;
+        };
+        let Some(waiting) = waits::assess(cx, outage) else {
+            let now = cx.now;
+            return self.handle(instead, now);
+        };
+        cx.outbox.forget(&attempt);
+        if let Turn::Local(turn) = &mut self.turn {
+            turn.take_back(cx, attempt, &waiting);
+        }
+        waiting.begin(cx);
+    }
+
     fn advance(&mut self) {
         loop {
             let cx = &mut self.cx;
@@ -162,7 +201,10 @@ impl Machine {
                 Turn::Local(turn) => turn.advance(cx, &mut self.tasks),
                 Turn::Remote(turn) => turn.advance(cx),
                 Turn::Ending(ending) => match ending.advance(cx, &mut self.tasks) {
-                    Poll::Ready(Ok(outcome)) => return cx.outbox.end_task(outcome),
+                    Poll::Ready(Ok(outcome)) => {
+                        waits::end_all(cx);
+                        return cx.outbox.end_task(outcome);
+                    }
                     progress => progress.map_ok(drop),
                 },
             };
@@ -213,7 +255,7 @@ impl Machine {
 }
 
 impl Turn {
-    fn of(cx: &Context) -> Self {
+    fn of(cx: &Context, model_call: ModelCall) -> Self {
         let latest = &cx.log().turn;
         match (
             &latest.conclusion,
@@ -222,7 +264,7 @@ impl Turn {
         ) {
             (Some(conclusion), _, _) => Self::Ending(Ending::resume(conclusion.clone())),
             (None, Some(_), Some(call_id)) => Self::Remote(RemoteTurn::new(call_id.clone())),
-            (None, _, _) => Self::Local(LocalTurn::new()),
+            (None, _, _) => Self::Local(LocalTurn::new(model_call)),
         }
     }
 }

@@ -7,8 +7,11 @@ use retinue_model::{
 };
 
 use crate::{
-    Completion, Prompt, context::Context, handoffs, output, permissions, results, screening,
+    Completion, Prompt,
+    context::Context,
+    handoffs, output, permissions, results, screening,
     team::Member,
+    waits::{self, Waiting},
 };
 
 /// Twice the widest fan-out that is benchmarked. A reply with more calls is a model gone wrong.
@@ -57,6 +60,17 @@ impl ModelCall {
     }
 }
 
+/// Tells watchers to drop what the last attempt has streamed.
+pub(crate) fn note_outage(cx: &mut Context, waiting: &Waiting) {
+    if !waits::is_waiting_for_model(cx) {
+        cx.record(EntryKind::Retried(ProviderRetry {
+            reason: waiting.began.reason.clone(),
+            delay_ms: (waiting.next_try - cx.now).try_into().unwrap_or(u32::MAX),
+            model: waiting.began.dependency.name.clone(),
+        }));
+    }
+}
+
 pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Prompt {
     let tools = member
         .tools
@@ -89,6 +103,7 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
         generation: log.view.generation(),
         streamed: !cx.policies().have_guardrail(Stage::Output),
         may_be_masked: screening::output::may_mask_reply(cx),
+        is_trial: waits::is_waiting_for_model(cx),
         max_output_tokens: agent.max_output_tokens,
         output: output::schema(cx).cloned(),
         step: log.turn.steps,

@@ -10,7 +10,9 @@ use retinue_model::{
     Outcome, Spawn, Spending, Wait, WakeOn,
 };
 
-use crate::{Consult, Discovery, Effect, Flush, Plan, Prompt, RemoteCall, ToolCall};
+use crate::{
+    Consult, Discovery, Effect, Flush, Plan, Prompt, RemoteCall, ToolCall, waits::Attempt,
+};
 
 #[derive(Debug)]
 pub(crate) struct Outbox {
@@ -25,6 +27,8 @@ pub(crate) struct Outbox {
     effects: Vec<Effect>,
     /// What the current poll has found to wait for.
     wait: Wait<CallId>,
+    /// Whether the current poll has found something that only this process knows.
+    keeps_claim: bool,
     request: Option<Request>,
     calls: HashMap<CallId, CallState>,
     consults: HashMap<String, AnswerPlace>,
@@ -68,6 +72,7 @@ impl Outbox {
             read_signal: 0,
             effects: Vec::new(),
             wait: Wait::default(),
+            keeps_claim: false,
             request: None,
             calls: HashMap::new(),
             consults: HashMap::new(),
@@ -157,14 +162,21 @@ impl Outbox {
         self.wait.wake_at = Some(self.wait.wake_at.map_or(at, |earlier| earlier.min(at)));
     }
 
+    /// The task does not park after this poll, since it would forget what it has only in memory.
+    pub fn keep_claim(&mut self) {
+        self.keeps_claim = true;
+    }
+
     /// Ends a poll. With nothing in flight, the task gives up its claim.
     pub fn take_plan(&mut self, flush: Flush) -> Plan {
         let wait = mem::take(&mut self.wait);
         let wake_at = wait.wake_at;
+        let keeps_claim = mem::take(&mut self.keeps_claim);
         if !matches!(self.draft.next, Next::End(_)) {
             self.draft.next = match self.activity() {
                 Some(activity) => Next::Continue(activity),
                 None if self.is_draining => Next::Release,
+                None if keeps_claim => Next::Continue(Activity::Queueing),
                 None => Next::Park(wait),
             };
         }
@@ -290,6 +302,26 @@ impl Outbox {
         self.consults.remove(key)
     }
 
+    pub fn is_in_flight(&self, attempt: &Attempt) -> bool {
+        match attempt {
+            Attempt::Model => self.request == Some(Request::Model),
+            Attempt::Discovery => self.request == Some(Request::Discovery),
+            Attempt::Call(id) => self.has_call(id),
+            Attempt::Consult(key) => self.has_consult(key),
+        }
+    }
+
+    /// The effect is over with no result, so a later poll can start it again.
+    pub fn forget(&mut self, attempt: &Attempt) {
+        match attempt {
+            Attempt::Model | Attempt::Discovery => self.request = None,
+            Attempt::Call(id) => self.forget_call(id),
+            Attempt::Consult(key) => {
+                self.consults.remove(key);
+            }
+        }
+    }
+
     /// The turn is over, so nothing starts and no result is wanted.
     pub fn abandon_effects(&mut self) {
         self.effects.clear();
@@ -297,6 +329,7 @@ impl Outbox {
         self.calls.clear();
         self.consults.clear();
         self.wait = Wait::default();
+        self.keeps_claim = false;
     }
 
     /// The process is leaving, and has dropped every effect that another can simply repeat.

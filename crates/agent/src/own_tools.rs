@@ -5,7 +5,13 @@ use std::{collections::HashMap, sync::Arc, task::Poll};
 use retinue_config::Tool;
 use retinue_model::{CallId, CallResult, EntryKind, Failure};
 
-use crate::{ToolCall, arguments::CheckedCall, context::Context, outbox::CallState};
+use crate::{
+    ToolCall,
+    arguments::CheckedCall,
+    context::Context,
+    outbox::CallState,
+    waits::{self, Attempt},
+};
 
 /// A call waits for its place before it is recorded as sent. So a process that loses its task
 /// meanwhile leaves no doubt about the call, and the next one simply makes it.
@@ -33,6 +39,9 @@ impl OwnTools {
             sandboxed: cx.policies().require_sandbox(),
             arguments: checked.arguments.json.clone(),
         };
+        if !waits::may_try(cx, || call.dependency(), || Attempt::Call(call.id.clone())) {
+            return Poll::Pending;
+        }
         if tool.action.needs_reservation() {
             match self.reserved.remove(&call.id) {
                 Some(Ok(())) => {}

@@ -7,7 +7,7 @@ use retinue_model::{CallId, CallOpened, EntryKind, FinishReason, StepEnded};
 use crate::{
     context::Context,
     conversation::{Call, Phase, Screening},
-    results,
+    results, waits,
 };
 
 pub(crate) fn are_used_up(cx: &Context) -> bool {
@@ -37,6 +37,7 @@ pub(crate) fn open_call(cx: &mut Context, id: &CallId) {
 
 /// Moves the step into the model's view. `reason` stands in for that of a reply that never came.
 pub(crate) fn end(cx: &mut Context, reason: FinishReason) {
+    waits::end_all(cx);
     let Some(step) = &cx.log().turn.step else {
         return;
     };

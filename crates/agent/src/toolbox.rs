@@ -9,7 +9,7 @@ use std::{
 
 use indexmap::IndexMap;
 use retinue_config::{Action, LocalAgent, Selection, Tool};
-use retinue_model::{Code, Failure};
+use retinue_model::{Code, Dependency, Failure, WaitKind};
 
 use crate::{
     Discovery, catalog,
@@ -18,6 +18,7 @@ use crate::{
     outbox::Request,
     progress::{Progress, done},
     team::Member,
+    waits::{self, Attempt},
 };
 
 const MAX_NAMES_IN_ERROR: usize = 50;
@@ -98,6 +99,12 @@ impl Toolbox {
                 .iter()
                 .map(|selection| (&selection.source.name, &selection.source))
                 .collect();
+            for name in sources.keys() {
+                let list = || Dependency::new(WaitKind::ToolList, name.as_str());
+                if !waits::may_try(cx, list, || Attempt::Discovery) {
+                    return Poll::Pending;
+                }
+            }
             cx.outbox.discover(Discovery {
                 sources: sources.into_values().cloned().collect(),
                 sandboxed: cx.policies().require_sandbox(),
@@ -120,6 +127,9 @@ fn add_selected(
             _ => false,
         };
         let mut tools: Vec<_> = discovered.iter().filter(is_of_source).collect();
+        if tools.is_empty() && selection.source.is_optional() {
+            continue;
+        }
         if let Some(name) = &selection.tool {
             let Some(named) = tools.iter().find(|tool| tool.name == *name) else {
                 let known = tools

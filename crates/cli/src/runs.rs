@@ -135,6 +135,10 @@ fn show(run: &Run, json: bool) -> io::Result<()> {
         .pending_approvals
         .iter()
         .map(|approval| format!("{} {}", approval.id, approval.tool_name));
+    let outages = run.waits.iter().map(|wait| match &wait.subagent {
+        Some(place) => format!("{} ({} {})", wait.describe(), place.name, place.task_id),
+        None => wait.describe(),
+    });
     listing::fields([
         ("Run", run.id.clone()),
         ("Agent", format!("{}{handed_to}", run.agent)),
@@ -147,7 +151,10 @@ fn show(run: &Run, json: bool) -> io::Result<()> {
             run.usage.as_ref().map(Usage::describe).unwrap_or_default(),
         ),
         ("Trace", run.trace_id.clone()),
-        ("Waits for", pending.collect::<Vec<_>>().join("\n")),
+        (
+            "Waits for",
+            pending.chain(outages).collect::<Vec<_>>().join("\n"),
+        ),
         (
             "Error",
             run.error

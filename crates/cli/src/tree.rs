@@ -90,6 +90,10 @@ impl Tree {
             Kind::ProviderRetry(retry) => {
                 self.node(owner).speech = format!("retrying: {}\n", retry.reason)
             }
+            Kind::WaitStart(wait) => {
+                self.node(owner).speech = format!("waits for {}\n", wait.describe())
+            }
+            Kind::WaitDone(_) => self.node(owner).speech.clear(),
             Kind::TextDelta(delta) => {
                 let speech = &mut self.node(owner).speech;
                 if delta.offset == 0 {

@@ -61,6 +61,9 @@ pub use survey::json_schema;
 pub use tool::{Action, Delegate, Gate, HttpTarget, Tool};
 pub use webhook::Webhook;
 
+/// How long a task waits out an outage, unless the configuration says otherwise.
+pub const PATIENCE: std::time::Duration = std::time::Duration::from_mins(30);
+
 /// A whole configuration, in which every name resolves.
 #[derive(Clone, Debug, Default)]
 pub struct Config {

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use url::Url;
 
 use crate::{
-    Config, Script, Secret,
+    Config, PATIENCE, Script, Secret,
     fields::Fields,
     problem::suggest,
     reader::Item,
@@ -95,6 +95,8 @@ pub struct HttpApi {
     pub idle_timeout: Duration,
     /// Retries of a failed call.
     pub max_retries: u32,
+    /// How long a task waits for it once the retries have failed.
+    pub patience: Duration,
     /// Calls in flight from one process; `None` is no cap.
     pub max_concurrent: Option<u32>,
 }
@@ -109,6 +111,7 @@ impl HttpApi {
             headers: Vec::new(),
             idle_timeout: Duration::from_secs(300),
             max_retries: 4,
+            patience: PATIENCE,
             max_concurrent: None,
         }
     }
@@ -149,6 +152,11 @@ impl HttpApi {
         let max_retries = fields
             .key("max_retries", "Retries of a failed call; 4 by default")
             .read(|item| item.whole(0, 100));
+        let about =
+            "How long a task waits out an outage; 30m by default, but none with `max_retries`";
+        let patience = fields.key("patience", about).read(Item::duration_or_zero);
+        // Whoever counts the retries wants the failure after the last.
+        let patience = patience.or(max_retries.map(|_| Duration::ZERO));
         let max_concurrent = fields
             .key(
                 "max_concurrent",
@@ -164,6 +172,7 @@ impl HttpApi {
             headers,
             idle_timeout: idle_timeout.unwrap_or(usual.idle_timeout),
             max_retries: max_retries.unwrap_or(usual.max_retries),
+            patience: patience.unwrap_or(usual.patience),
             max_concurrent,
         })
     }

@@ -254,17 +254,28 @@ impl<'a> Item<'a> {
     }
 
     pub fn duration(&self) -> Option<Duration> {
+        self.duration_from(Duration::from_millis(1))
+    }
+
+    /// A duration that may be none at all.
+    pub fn duration_or_zero(&self) -> Option<Duration> {
+        self.duration_from(Duration::ZERO)
+    }
+
+    fn duration_from(&self, shortest: Duration) -> Option<Duration> {
         self.note(|| Note::Pattern(r"[0-9]\s*[A-Za-z]"));
         self.note(|| Note::Keyword("examples", ["30s", "10m", "2h"].into()));
         let parsed = self
             .scalar()
             .and_then(Value::as_str)
             .and_then(|text| humantime::parse_duration(text).ok());
-        let usable =
-            parsed.filter(|duration| (Duration::from_millis(1)..=MAX_DURATION).contains(duration));
+        let usable = parsed.filter(|duration| (shortest..=MAX_DURATION).contains(duration));
         self.expect(
             usable,
-            "a duration with its unit, from 1ms to 10 years",
+            &format!(
+                "a duration with its unit, from {} to 10 years",
+                humantime::format_duration(shortest)
+            ),
             "30s, 10m or 2h",
         )
     }

@@ -7,7 +7,7 @@ use serde_json::Value;
 use url::Url;
 
 use crate::{
-    Action, Command, Config, HttpTarget, Schema, Secret, Tool,
+    Action, Command, Config, HttpTarget, PATIENCE, Schema, Secret, Tool,
     fields::Fields,
     links::Names,
     reader::{self, Item},
@@ -48,6 +48,8 @@ pub struct McpServer {
     pub max_instances: usize,
     /// How long an unused instance is kept, unless it is shared.
     pub idle_timeout: Duration,
+    /// Whether agents go on without its tools while it cannot list them.
+    optional: bool,
     /// Whether what it says of its tools' effects is believed.
     trust_annotations: bool,
 }
@@ -190,6 +192,12 @@ fn read_server(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
             "Believe its readOnlyHint and idempotentHint",
         )
         .flag();
+    let optional = fields
+        .key(
+            "optional",
+            "Agents go on without its tools while it cannot list them",
+        )
+        .flag();
     let choices = [
         ("principal", Isolation::Principal),
         ("session", Isolation::Session),
@@ -231,6 +239,7 @@ fn read_server(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
         isolation,
         max_instances,
         idle_timeout,
+        optional,
         trust_annotations,
     };
     Some(Transport::Mcp(Arc::new(server)))
@@ -245,6 +254,16 @@ impl Source {
     /// For every call that is not a tool's.
     pub fn timeout(&self) -> Duration {
         self.settings.timeout.unwrap_or(Duration::from_secs(30))
+    }
+
+    /// How long a task waits for it to come back, for every call that is not a tool's.
+    pub fn patience(&self) -> Duration {
+        self.settings.patience.unwrap_or(PATIENCE)
+    }
+
+    /// Whether agents go on without its tools while it cannot list them.
+    pub fn is_optional(&self) -> bool {
+        matches!(&self.transport, Transport::Mcp(server) if server.optional)
     }
 
     pub(crate) fn settings_of(&self, tool: &str) -> Settings {

@@ -6,8 +6,8 @@ use serde_json::json;
 use url::Url;
 
 use crate::{
-    Command, Condition, Config, Function, MemoryScope, Schema, Secret, Source, agent::MAX_DEPTH,
-    fields::Fields, links::Names, reader::Item, survey::Note,
+    Command, Condition, Config, Function, MemoryScope, PATIENCE, Schema, Secret, Source,
+    agent::MAX_DEPTH, fields::Fields, links::Names, reader::Item, survey::Note,
 };
 
 /// Something that a model can call.
@@ -35,6 +35,8 @@ pub struct Tool {
     pub repeatable: bool,
     /// How long a call may take.
     pub timeout: Duration,
+    /// How long a task waits for its server to come back.
+    pub patience: Duration,
     /// Changes when its definition does.
     pub fingerprint: String,
 }
@@ -105,6 +107,7 @@ pub(crate) struct Settings {
     pub read_only: Option<bool>,
     pub idempotent: Option<bool>,
     pub timeout: Option<Duration>,
+    pub patience: Option<Duration>,
 }
 
 impl Settings {
@@ -149,6 +152,12 @@ impl Settings {
             timeout: fields
                 .key("timeout", "How long a call may take; 2m by default")
                 .read(Item::duration),
+            patience: fields
+                .key(
+                    "patience",
+                    "How long a task waits out an outage; 30m by default",
+                )
+                .read(Item::duration_or_zero),
         }
     }
 
@@ -170,6 +179,7 @@ impl Settings {
             read_only: self.read_only.or(behind.read_only),
             idempotent: self.idempotent.or(behind.idempotent),
             timeout: self.timeout.or(behind.timeout),
+            patience: self.patience.or(behind.patience),
         }
     }
 
@@ -204,6 +214,7 @@ impl Settings {
             read_only,
             repeatable: read_only || self.idempotent.unwrap_or(false),
             timeout: self.timeout.unwrap_or(Duration::from_secs(120)),
+            patience: self.patience.unwrap_or(PATIENCE),
             fingerprint,
         }
     }

@@ -56,6 +56,7 @@ impl Ledger {
         }
         task.epoch = task.epoch.next();
         let queued_at = task.queued_at.take();
+        let was_parked = std::mem::take(&mut task.was_parked);
         let lease = Lease::new(grant.process, grant.lease_ms);
         self.tasks
             .set_state(grant.task, TaskState::Claimed(lease))?;
@@ -71,6 +72,7 @@ impl Ledger {
             signals: self.signals_of(task),
             stop: task.stop.clone(),
             unscreened: task.unscreened.clone(),
+            was_parked,
             queued_at,
         })
     }

@@ -7,7 +7,7 @@ use retinue_model::{
     Outcome, Placement, Record, SignalKind, Spawn, Task, TaskEnded, TaskNumber, TaskState, Wait,
 };
 
-use crate::{BrokenInvariant, Ledger, LogRow, Result};
+use crate::{BrokenInvariant, Ledger, LogRow, Result, waits};
 
 /// Far above real use; it bounds a tree that keeps delegating.
 const MAX_TASKS_PER_RUN: u32 = 20_000;
@@ -78,6 +78,7 @@ impl Ledger {
         if commit.entries.iter().any(is_progress) {
             task.lost_leases = 0;
         }
+        waits::follow(task, &commit.entries);
         let first_event = self.run.last_event + 1;
         let events = commit
             .entries
@@ -195,6 +196,7 @@ impl Ledger {
             wake_on: wait.wake_on,
             wake_at: wait.wake_at,
         };
+        self.tasks.edit(number)?.was_parked = true;
         self.tasks.set_state(number, TaskState::Parked(wait))
     }
 
@@ -225,6 +227,7 @@ impl Ledger {
         let frees_a_slot = task.spec.is_background();
         task.opening = None;
         task.unscreened = None;
+        task.waits.clear();
 
         let signal = self.number_signal(SignalKind::TaskEnded(ended));
         self.tasks

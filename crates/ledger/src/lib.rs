@@ -17,6 +17,7 @@ mod tasks;
 #[cfg(test)]
 mod testing;
 mod turns;
+mod waits;
 mod waking;
 
 use std::{collections::BTreeMap, mem};
@@ -141,6 +142,7 @@ impl Ledger {
     pub fn describe(&self) -> api::Run {
         api::Run {
             pending_approvals: self.describe_pending(),
+            waits: self.describe_waits(),
             ..wire::describe_run(&self.run)
         }
     }

@@ -63,17 +63,24 @@ struct Shared {
 enum State {
     /// Permits are given until this time, if there is one.
     Open(Option<Instant>),
+    Endless,
     Ended,
+}
+
+impl Shared {
+    fn new(state: State) -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::new(state),
+            changed: Notify::new(),
+            renewal_wanted: Notify::new(),
+        })
+    }
 }
 
 impl LeaseKeeper {
     /// `deadline` is how long the lease is already known to stand.
     pub fn new(deadline: Option<Instant>) -> Self {
-        Self(Arc::new(Shared {
-            state: Mutex::new(State::Open(deadline)),
-            changed: Notify::new(),
-            renewal_wanted: Notify::new(),
-        }))
+        Self(Shared::new(State::Open(deadline)))
     }
 
     /// A view for one call.
@@ -112,6 +119,15 @@ impl Drop for LeaseKeeper {
 }
 
 impl Lease {
+    /// For work that no task waits for, and that is safe to do twice. Clippy asks each use for its
+    /// reason.
+    pub fn endless() -> Self {
+        Self {
+            shared: Shared::new(State::Endless),
+            refused: CancellationToken::new(),
+        }
+    }
+
     /// Waits until the lease is known to stand. If it ends first, this never returns:
     /// [`Lease::run`] drops the call.
     pub async fn permit(&self) -> Permit {
@@ -120,6 +136,7 @@ impl Lease {
             let state = *lock(&self.shared.state);
             match state {
                 State::Open(deadline) if is_ahead(deadline) => return Permit(()),
+                State::Endless => return Permit(()),
                 State::Open(_) => self.shared.renewal_wanted.notify_one(),
                 State::Ended => self.refused.cancel(),
             }

@@ -56,6 +56,8 @@ pub struct Assignment {
     pub unscreened: Option<Box<Unscreened>>,
     /// When it began to wait for a slot, if it had to and its run is traced.
     pub queued_at: Option<Millis>,
+    /// Whether its last holder parked it, and so left no call under way.
+    pub was_parked: bool,
 }
 
 /// Whether a process still has a claim.

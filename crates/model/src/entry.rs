@@ -7,7 +7,7 @@ use crate::{
     ApprovalId, ApprovalKind, ApprovalSettled, CallId, CallResult, Conclusion, Content,
     ConversationId, FinishReason, HistoryFilter, HistoryScreened, InputScreened, Millis,
     Overflowed, ProviderRetry, Reply, Ruling, RunId, StepStart, TaskEnded, TaskId, TaskStart,
-    Usage,
+    Usage, WaitBegan, WaitEnded,
 };
 
 /// One fact about a conversation.
@@ -54,6 +54,12 @@ pub enum EntryKind {
     ApprovalSettled(ApprovalSettled),
     /// A request that must not be repeated is about to be sent.
     CallSent(CallId),
+    /// That request never left, so the call is as it was before.
+    CallUnsent(CallId),
+    /// The task begins to wait out an outage.
+    WaitBegan(WaitBegan),
+    /// That wait is over.
+    WaitEnded(WaitEnded),
     /// A remote deployment has taken the request, and said where its work can be found.
     RemoteAttached(RemoteHandle),
     /// A call started a sub-agent.

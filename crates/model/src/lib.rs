@@ -12,6 +12,7 @@ mod delivery;
 mod entry;
 mod ids;
 mod memory;
+mod outage;
 mod outcome;
 mod queue;
 mod record;
@@ -32,6 +33,7 @@ pub use delivery::*;
 pub use entry::*;
 pub use ids::*;
 pub use memory::*;
+pub use outage::*;
 pub use outcome::*;
 pub use queue::*;
 pub use record::*;
@@ -40,7 +42,7 @@ pub use retinue_proto::{
     Code, Failure,
     api::{
         ApprovalKind, BusyPolicy, FinishReason, PermissionMode, ProviderRetry, Question, StepStart,
-        TaskStart, TaskStatus,
+        TaskStart, TaskStatus, WaitKind,
     },
     mesh::{
         HistoryFilter, HistoryScreened, InputScreened, Limits, Overflowed, PassedCall,

@@ -13,6 +13,7 @@ use retinue_proto::{
 use crate::{
     CallId, CallOpened, CallResult, Compacted, Entry, EntryKind, Failure, FinishReason, Handoff,
     Prefix, ProviderRetry, RunId, Shortening, StepEnded, StepStart, Subagent, TaskStart, TurnEnded,
+    WaitBegan, WaitEnded,
 };
 
 const MAX_INPUT_BYTES: usize = 1 << 20;
@@ -37,6 +38,8 @@ enum News<'a> {
     Drift { agent: &'a str },
     StepStart(&'a StepStart),
     Retry(&'a ProviderRetry),
+    WaitStart(&'a WaitBegan),
+    WaitEnd(&'a WaitEnded),
     Compacted(&'a Compacted),
     Text(&'a str),
     CallStart(&'a CallOpened),
@@ -61,6 +64,8 @@ impl Entry {
             }),
             EntryKind::StepBegan(began) => Some(News::StepStart(&began.start)),
             EntryKind::Retried(retry) => Some(News::Retry(retry)),
+            EntryKind::WaitBegan(began) => Some(News::WaitStart(began)),
+            EntryKind::WaitEnded(ended) => Some(News::WaitEnd(ended)),
             EntryKind::Compacted(compacted) => Some(News::Compacted(compacted)),
             EntryKind::Replied(reply) if reply.withheld || reply.text.is_empty() => None,
             EntryKind::Replied(reply) => Some(News::Text(&reply.text)),
@@ -82,6 +87,7 @@ impl Entry {
             | EntryKind::ApprovalAsked(_)
             | EntryKind::ApprovalSettled(_)
             | EntryKind::CallSent(_)
+            | EntryKind::CallUnsent(_)
             | EntryKind::RemoteAttached(_)
             | EntryKind::TaskSpawned(_)
             | EntryKind::TaskEnded(_)
@@ -175,6 +181,8 @@ impl News<'_> {
             }),
             Self::StepStart(start) => Kind::StepStart(start.clone()),
             Self::Retry(retry) => Kind::ProviderRetry(retry.clone()),
+            Self::WaitStart(began) => Kind::WaitStart(Box::new(began.clone().into())),
+            Self::WaitEnd(ended) => Kind::WaitDone(ended.clone().into()),
             Self::Compacted(compacted) => Kind::ContextCompacted(compacted.event()),
             Self::Text(text) => Kind::TextDone(api::TextDone {
                 text: text.to_owned(),

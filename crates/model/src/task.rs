@@ -3,6 +3,7 @@
 use crate::{
     ApprovalSettled, CallId, CallResult, Conclusion, Content, ConversationId, Decision, Epoch,
     Millis, Prefix, ProcessId, Queue, RegisteredAgent, TaskEnded, TaskId, TaskNumber, Unscreened,
+    WaitBegan,
 };
 
 /// A task, as the store keeps it.
@@ -36,6 +37,10 @@ pub struct Task {
     pub unscreened: Option<Box<Unscreened>>,
     /// When it began to wait for a slot, if its run is traced.
     pub queued_at: Option<Millis>,
+    /// The outages that it is waiting out.
+    pub waits: Vec<WaitBegan>,
+    /// Whether it has parked since it was last claimed.
+    pub was_parked: bool,
 }
 
 /// Where a task stands in the queue.
@@ -221,6 +226,8 @@ impl Task {
             children: 0,
             unscreened: None,
             queued_at: None,
+            waits: Vec::new(),
+            was_parked: false,
         }
     }
 

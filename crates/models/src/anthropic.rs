@@ -215,7 +215,7 @@ impl Messages {
         let reason = match text(&end["stop_reason"]) {
             "" => return Ok(()),
             "schema_enforcement_failed" => {
-                return Err(Fault::transient(
+                return Err(Fault::garbled(
                     "the provider could not hold the model to its schema",
                 ));
             }

@@ -68,7 +68,7 @@ impl Format for Chat {
             return Ok(true);
         }
         let chunk: Chunk<'_> = serde_json::from_str(data).map_err(|error| {
-            Fault::transient(format!(
+            Fault::garbled(format!(
                 "not a Chat Completions chunk: {}",
                 clip(&error.to_string(), 200)
             ))
@@ -90,9 +90,7 @@ impl Format for Chat {
         let reason = match choice.finish_reason.as_deref() {
             None | Some("") => return Ok(false),
             Some("error") => {
-                return Err(Fault::transient(
-                    "the provider ended the reply with an error",
-                ));
+                return Err(Fault::failing("the provider ended the reply with an error"));
             }
             Some("length" | "max_tokens" | "model_length") => FinishReason::Length,
             Some("content_filter") => FinishReason::ContentFilter,

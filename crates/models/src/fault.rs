@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use reqwest::{StatusCode, header::HeaderMap};
+use retinue_agent::Reach;
 use retinue_model::{Code, clip};
 
 use serde_json::Value;
@@ -10,38 +11,77 @@ use serde_json::Value;
 /// A provider that asks for a longer wait is treated as down, which lets a fallback take over.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
 
-#[derive(Debug)]
+/// Signs of a 429 that no wait will mend: OpenAI's for a quota and for a request above the limit of
+/// a whole minute, and the name of one of Gemini's daily quotas.
+const LASTING_LIMITS: [&str; 3] = ["insufficient_quota", "Request too large", "PerDay"];
+
+#[derive(Clone, Debug)]
 pub(crate) struct Fault {
     pub code: Code,
     pub cause: String,
-    transient: bool,
-    retry_after: Option<Duration>,
+    pub kind: FaultKind,
+    pub retry_after: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FaultKind {
+    /// The same request would fail again.
+    Permanent,
+    /// The reply makes no sense. Another may, but this is no outage.
+    Garbled,
+    Unreachable,
+    Failing,
+    /// A rate limit refused it.
+    Throttled,
 }
 
 impl Fault {
-    pub fn transient(cause: impl Into<String>) -> Self {
+    pub fn new(kind: FaultKind, cause: impl Into<String>) -> Self {
         Self {
-            transient: true,
-            ..Self::permanent(Code::ProviderFailed, cause)
+            code: Code::ProviderFailed,
+            cause: cause.into(),
+            kind,
+            retry_after: None,
         }
+    }
+
+    pub fn failing(cause: impl Into<String>) -> Self {
+        Self::new(FaultKind::Failing, cause)
+    }
+
+    pub fn garbled(cause: impl Into<String>) -> Self {
+        Self::new(FaultKind::Garbled, cause)
     }
 
     pub fn permanent(code: Code, cause: impl Into<String>) -> Self {
         Self {
             code,
-            cause: cause.into(),
-            transient: false,
-            retry_after: None,
+            ..Self::new(FaultKind::Permanent, cause)
         }
     }
 
     /// An error that arrived inside a 200 response.
     pub fn in_stream(error: &Value) -> Self {
-        Self::transient(format!(
-            "the provider reported an error: {}",
-            message_in(error)
-        ))
-        .unless_overflow(&error.to_string())
+        let said = error.to_string();
+        let status = error["code"].as_u64().or(error["error"]["code"].as_u64());
+        let is_of_the_request =
+            said.contains("\"invalid_") || matches!(status, Some(400..=407 | 410..=428));
+        let kind = match is_of_the_request {
+            _ if is_lasting_limit(&said) => FaultKind::Permanent,
+            true => FaultKind::Garbled,
+            false => FaultKind::Failing,
+        };
+        let cause = format!("the provider reported an error: {}", message_in(error));
+        Self::new(kind, cause).unless_overflow(&said)
+    }
+
+    /// How far the attempt got, if this is a fault that is worth waiting out.
+    pub fn reach(&self) -> Option<Reach> {
+        match self.kind {
+            FaultKind::Permanent | FaultKind::Garbled => None,
+            FaultKind::Unreachable => Some(Reach::Unreachable),
+            FaultKind::Failing | FaultKind::Throttled => Some(Reach::Failing),
+        }
     }
 
     /// No status or field says this, so it is told by the words that servers are known to use.
@@ -66,8 +106,13 @@ impl Fault {
         let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
         let transient = match header("x-should-retry") {
             Some(advice @ ("true" | "false")) => advice == "true",
-            _ if body.contains("insufficient_quota") => false,
+            _ if is_lasting_limit(body) => false,
             _ => status.is_server_error() || matches!(status.as_u16(), 408 | 409 | 429),
+        };
+        let kind = match transient {
+            false => FaultKind::Permanent,
+            true if status == StatusCode::TOO_MANY_REQUESTS => FaultKind::Throttled,
+            true => FaultKind::Failing,
         };
         let seconds = |text: &str, unit: f64| {
             Duration::try_from_secs_f64(text.trim().parse::<f64>().ok()? * unit).ok()
@@ -94,7 +139,7 @@ impl Fault {
         Self {
             code: Code::ProviderFailed,
             cause: format!("HTTP {}: {said}{advice}", status.as_u16()),
-            transient,
+            kind,
             retry_after,
         }
         .unless_overflow(body)
@@ -103,8 +148,12 @@ impl Fault {
     /// `backoff` unless the provider named a time; `None` if trying again is pointless.
     pub fn delay_before_retry(&self, backoff: Duration) -> Option<Duration> {
         let delay = self.retry_after.unwrap_or(backoff);
-        (self.transient && delay <= MAX_RETRY_AFTER).then_some(delay)
+        (self.kind != FaultKind::Permanent && delay <= MAX_RETRY_AFTER).then_some(delay)
     }
+}
+
+fn is_lasting_limit(said: &str) -> bool {
+    LASTING_LIMITS.iter().any(|sign| said.contains(sign))
 }
 
 /// The human part of an error, on one line.

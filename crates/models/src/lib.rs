@@ -15,10 +15,10 @@ use std::collections::HashMap;
 use backon::BackoffBuilder;
 use fault::Fault;
 use futures::future::BoxFuture;
-use retinue_agent::{Completion, Prompt};
+use retinue_agent::{CallError, Completion, Outage, Prompt, Reach};
 use retinue_config::{Api, Config, Format, HttpApi, Model};
 use retinue_mesh::{Backoff, Lease, span};
-use retinue_model::{Code, Failure, ProviderRetry};
+use retinue_model::{Code, Dependency, ProviderRetry, WaitKind};
 use tokio::sync::Semaphore;
 use tracing::Instrument;
 
@@ -69,9 +69,10 @@ impl Models {
         prompt: &Prompt,
         lease: &Lease,
         listener: &dyn Listener,
-    ) -> Result<Completion, Failure> {
+    ) -> Result<Completion, CallError> {
         let models = prompt.agent.local().map_or(&[][..], |agent| &agent.models);
         let mut failure = Code::ProviderFailed.because("the agent has no model");
+        let mut outage: Option<Box<Outage>> = None;
         for (index, model) in models.iter().enumerate() {
             if index > 0 {
                 listener
@@ -90,15 +91,25 @@ impl Models {
                     });
                 }
                 Err(fault) => {
-                    failure = fault.code.because(format!("{}: {}", model.id, fault.cause))
+                    failure = fault.code.because(format!("{}: {}", model.id, fault.cause));
+                    if let (Some(reach), Api::Http(api)) = (fault.reach(), &model.provider.api) {
+                        let found = Outage {
+                            dependency: Dependency::new(WaitKind::Provider, models[0].id.as_str()),
+                            reason: failure.message.clone(),
+                            reach,
+                            patience: api.patience,
+                            retry_after: fault.retry_after,
+                        };
+                        outage = Some(Box::new(either(outage, found)));
+                    }
                 }
             }
             // The agent loop can mend this, and a fallback would then be paid for at every step.
             if failure.code == Code::ContextOverflow {
-                break;
+                return Err(failure.into());
             }
         }
-        Err(failure)
+        Err(CallError { failure, outage })
     }
 
     async fn with_retries(
@@ -112,7 +123,8 @@ impl Models {
             Api::Script(script) => return script::play(script, prompt, listener).await,
             Api::Http(api) => api,
         };
-        let mut delays = Backoff::SLOW.at_most(api.max_retries as usize).build();
+        let retries = if prompt.is_trial { 0 } else { api.max_retries };
+        let mut delays = Backoff::SLOW.at_most(retries as usize).build();
         loop {
             let fault = match self.attempt(api, model, prompt, lease, listener).await {
                 Ok(completion) => return Ok(completion),
@@ -158,5 +170,20 @@ impl Models {
             }
             Format::Anthropic => wire::ask::<anthropic::Messages>(&request, permit, listener).await,
         }
+    }
+}
+
+/// A task waits for as long as any of its models is worth it, and tries when any may be back.
+fn either(earlier: Option<Box<Outage>>, later: Outage) -> Outage {
+    let Some(earlier) = earlier else { return later };
+    Outage {
+        reach: if later.reach == Reach::Failing {
+            later.reach
+        } else {
+            earlier.reach
+        },
+        patience: earlier.patience.max(later.patience),
+        retry_after: earlier.retry_after.min(later.retry_after),
+        ..*earlier
     }
 }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::{Fault, Listener, Update};
+use crate::{Fault, Listener, Update, fault::FaultKind};
 
 /// Several times the longest reply that any model can give. It keeps an event within what gRPC
 /// clients accept.
@@ -132,8 +132,15 @@ pub(crate) async fn ask<F: Format>(
         .map_err(|cause| Fault::permanent(Code::ProviderFailed, cause))?;
     let response = timeout(api.idle_timeout, request.send(permit))
         .await
-        .map_err(|_| Fault::transient(format!("no response within {:?}", api.idle_timeout)))?
-        .map_err(|error| Fault::transient(web::unanswered(&api.base_url, error)))?;
+        .map_err(|_| Fault::failing(format!("no response within {:?}", api.idle_timeout)))?
+        .map_err(|error| {
+            let kind = if error.is_connect() {
+                FaultKind::Unreachable
+            } else {
+                FaultKind::Failing
+            };
+            Fault::new(kind, web::unanswered(&api.base_url, error))
+        })?;
     if !response.status().is_success() {
         let status = response.status();
         let headers = response.headers().clone();
@@ -179,8 +186,8 @@ async fn read<F: Format>(
         )
         .await;
         let (body, _) = body
-            .map_err(|_| Fault::transient("the response did not end"))?
-            .map_err(Fault::transient)?;
+            .map_err(|_| Fault::failing("the response did not end"))?
+            .map_err(Fault::failing)?;
         take(&mut format, body, &mut received)?;
     } else {
         let mut events = web::events(response, api.idle_timeout);
@@ -221,7 +228,7 @@ async fn read<F: Format>(
     }
     received.check_size()?;
     if !format.is_complete() {
-        return Err(Fault::transient(ended.err().unwrap_or_else(|| {
+        return Err(Fault::failing(ended.err().unwrap_or_else(|| {
             "the stream ended before the reply did".to_owned()
         })));
     }
@@ -236,7 +243,7 @@ pub(crate) fn parse(data: &str) -> Result<Value, Fault> {
     serde_json::from_str(data)
         .ok()
         .filter(Value::is_object)
-        .ok_or_else(|| Fault::transient("the stream holds an event that is not a JSON object"))
+        .ok_or_else(|| Fault::garbled("the stream holds an event that is not a JSON object"))
 }
 
 pub(crate) fn text(value: &Value) -> &str {

@@ -2,7 +2,9 @@
 
 use crate::{
     api::RunState,
+    api::Wait,
     api::{Approval, ApprovalKind, Run, Usage, event::Kind},
+    time::Timestamp,
 };
 
 /// The start of a text that may be huge.
@@ -33,6 +35,11 @@ impl Kind {
             Self::ProviderRetry(retry) => {
                 format!("retries in {} ms: {}", retry.delay_ms, retry.reason)
             }
+            Self::WaitStart(wait) => format!("waits for {}", wait.describe()),
+            Self::WaitDone(done) if done.answered => {
+                format!("goes on, since {} is back", done.name)
+            }
+            Self::WaitDone(done) => format!("no longer waits for {}", done.name),
             Self::ContextCompacted(compacted) => {
                 format!(
                     "shortens its context of about {} tokens",
@@ -66,6 +73,20 @@ impl Usage {
             text += &format!(", ${cost:.4}");
         }
         text
+    }
+}
+
+impl Wait {
+    /// What is away, since when, and how that showed.
+    pub fn describe(&self) -> String {
+        let whole_seconds = self.since.map(|since| Timestamp { nanos: 0, ..since });
+        let since = whole_seconds.map_or_else(String::new, |since| format!(" since {since}"));
+        format!(
+            "{} {}{since}: {}",
+            self.kind().word(),
+            self.name,
+            start(&self.reason)
+        )
     }
 }
 

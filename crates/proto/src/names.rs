@@ -1,6 +1,9 @@
 //! The words that models, terminals and the chat protocol use for the contract's enums.
 
-use crate::api::{ApprovalKind, FinishReason, TaskStatus};
+use crate::{
+    api::WaitKind,
+    api::{ApprovalKind, FinishReason, TaskStatus},
+};
 
 impl FinishReason {
     /// As the chat protocol and the command line write it.
@@ -64,6 +67,20 @@ impl ApprovalKind {
             Self::Question => "question",
             Self::Caller => "caller",
             Self::OutcomeUnknown => "outcome-unknown",
+        }
+    }
+}
+
+impl WaitKind {
+    /// As the chat protocol and the command line write it.
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Unspecified => "unknown",
+            Self::Provider => "provider",
+            Self::Tool => "tool",
+            Self::Extension => "extension",
+            Self::ToolList => "tool-list",
+            Self::Memory => "memory",
         }
     }
 }

@@ -6,7 +6,7 @@ use futures::future::BoxFuture;
 use opentelemetry::context::FutureExt as _;
 use retinue_agent::{Effect, Input};
 use retinue_mesh::{span, telemetry};
-use retinue_model::{CallId, Code, Failure};
+use retinue_model::{Answer, CallId, Code, Failure};
 use retinue_models::{Listener, Update};
 use retinue_tools::{CallContext, Reservation};
 use tokio::{
@@ -47,7 +47,7 @@ pub(crate) enum News {
 
 enum Report {
     News(News),
-    Reserved(CallId, Box<Result<Reservation, Failure>>),
+    Reserved(CallId, Box<Reservation>),
 }
 
 #[derive(Clone)]
@@ -106,8 +106,8 @@ impl Calls {
                     let span = ChatSpan::open(&context.run, &prompt, detail);
                     let call = world.ask_model(&prompt, &context, &reporter);
                     let outcome = call.instrument(span.span().clone()).await;
-                    span.close(&prompt, &outcome);
-                    Input::Model(outcome).into()
+                    span.close(&prompt, outcome.as_ref().map_err(|error| &error.failure));
+                    Input::of(outcome, Input::Model).into()
                 })
             }
             Effect::Reserve(call) => Box::pin(async move {
@@ -115,7 +115,12 @@ impl Calls {
                     .reserve(&call, &context)
                     .instrument(span!("queue tool"))
                     .await;
-                Report::Reserved(call.id, Box::new(outcome))
+                match outcome {
+                    Ok(reservation) => Report::Reserved(call.id, Box::new(reservation)),
+                    Err(error) => {
+                        Input::of(Err(error), |outcome| Input::Reserved(call.id, outcome)).into()
+                    }
+                }
             }),
             Effect::CallTool(call) => {
                 let reservation = self
@@ -123,7 +128,8 @@ impl Calls {
                     .remove(&call.id)
                     .unwrap_or(Reservation::NONE);
                 Box::pin(async move {
-                    Input::Tool(world.call_tool(&call, reservation, &context).await).into()
+                    let outcome = world.call_tool(&call, reservation, &context).await;
+                    Input::of(outcome, |output| Input::Tool(call.result(output))).into()
                 })
             }
             Effect::CallRemote(call) => {
@@ -132,12 +138,21 @@ impl Calls {
                 )
             }
             Effect::Consult(consult) => {
-                Box::pin(
-                    async move { Input::Ruled(world.consult(&consult, &context).await).into() },
-                )
+                Box::pin(async move {
+                    let outcome = world.consult(&consult, &context).await;
+                    // A failure is stored as the ruling, and the agent loop fails closed on it.
+                    Input::of(outcome, |answer| {
+                        Input::Ruled(consult.ruling(answer.unwrap_or_else(Answer::Failed)))
+                    })
+                    .into()
+                })
             }
             Effect::Discover(discovery) => Box::pin(async move {
-                Input::Discovered(world.discover(&discovery, &context).await).into()
+                Input::of(
+                    world.discover(&discovery, &context).await,
+                    Input::Discovered,
+                )
+                .into()
             }),
         }
     }
@@ -172,11 +187,9 @@ impl Calls {
     fn unpack(&mut self, report: Report) -> News {
         match report {
             Report::News(news) => news,
-            Report::Reserved(call_id, outcome) => {
-                let outcome = outcome.map(|reservation| {
-                    self.reservations.insert(call_id.clone(), reservation);
-                });
-                News::Done(Box::new(Input::Reserved(call_id, outcome)))
+            Report::Reserved(call_id, reservation) => {
+                self.reservations.insert(call_id.clone(), *reservation);
+                News::Done(Box::new(Input::Reserved(call_id, Ok(()))))
             }
         }
     }

@@ -50,7 +50,7 @@ impl ChatSpan {
         &self.span
     }
 
-    pub fn close(self, prompt: &Prompt, outcome: &Result<Completion, Failure>) {
+    pub fn close(self, prompt: &Prompt, outcome: Result<&Completion, &Failure>) {
         if self.span.is_disabled() {
             return;
         }

@@ -43,6 +43,11 @@ impl Deltas {
         self.reasoning_bytes = 0;
     }
 
+    /// Whether this attempt has yet to say anything.
+    pub fn is_blank(&self) -> bool {
+        self.text_bytes == 0 && self.reasoning_bytes == 0
+    }
+
     pub fn is_holding(&self) -> bool {
         self.held.is_some()
     }

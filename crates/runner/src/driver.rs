@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use retinue_agent::{Effect, Flush, Input, Machine, RemoteEnd, RemoteReply};
 use retinue_mesh::{LeaseKeeper, sleep_until_some, span, telemetry};
 use retinue_model::{
-    CallId, CallResult, Claim, ClaimStatus, ClaimUpdate, Commit, Failure, Millis, Next, RunContext,
-    TaskNumber,
+    CallId, CallResult, Claim, ClaimStatus, ClaimUpdate, Commit, EntryKind, Failure, Millis, Next,
+    RunContext, TaskNumber, WaitBegan,
 };
 use retinue_models::Update;
 use retinue_proto::{api::Event, mesh::LiveDelta, time};
@@ -141,6 +141,7 @@ impl Driver {
             _ => None,
         };
 
+        self.log_waits(&commit);
         let span = self.commit_span(&commit);
         let sent_at = Instant::now();
         let update = self.runner.link.commit(commit).instrument(span).await?;
@@ -160,6 +161,20 @@ impl Driver {
             );
         }
         Ok(update)
+    }
+
+    fn log_waits(&self, commit: &Commit) {
+        for entry in &commit.entries {
+            if let EntryKind::WaitBegan(WaitBegan { dependency, .. }) = &entry.kind {
+                tracing::info!(
+                    run_id = self.run.id.as_str(),
+                    trace_id = trace_id(&self.run),
+                    kind = dependency.kind.word(),
+                    name = dependency.name,
+                    "waiting out an outage"
+                );
+            }
+        }
     }
 
     fn commit_span(&self, commit: &Commit) -> Span {
@@ -233,6 +248,11 @@ impl Driver {
     fn take_news(&mut self, first: News) {
         let mut next = Some(first);
         while let Some(news) = next {
+            if matches!(news, News::Update(Update::Text(_) | Update::Reasoning(_)))
+                && self.deltas.is_blank()
+            {
+                self.handle(Input::Answering);
+            }
             let input = match news {
                 News::Update(Update::Text(text)) => return self.deltas.add_text(text),
                 News::Update(Update::Reasoning(text)) => return self.deltas.add_reasoning(text),

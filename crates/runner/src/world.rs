@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use retinue_agent::{Completion, Consult, Discovery, Prompt, RemoteCall, RemoteReply, ToolCall};
+use retinue_agent::{
+    CallError, Completion, Consult, Discovery, Prompt, RemoteCall, RemoteReply, ToolCall,
+};
 use retinue_config::{Config, Tool};
 use retinue_mesh::Store;
-use retinue_model::{CallResult, Failure, Ruling};
+use retinue_model::{Answer, Content};
 use retinue_models::{Listener, Models};
 use retinue_tools::{CallContext, Reservation, Tools, remote};
 
@@ -19,11 +21,14 @@ pub trait World: Send + Sync {
         prompt: &Prompt,
         context: &CallContext,
         listener: &dyn Listener,
-    ) -> Result<Completion, Failure>;
+    ) -> Result<Completion, CallError>;
 
     /// Waits for what a call needs before it can be sent.
-    async fn reserve(&self, call: &ToolCall, context: &CallContext)
-    -> Result<Reservation, Failure>;
+    async fn reserve(
+        &self,
+        call: &ToolCall,
+        context: &CallContext,
+    ) -> Result<Reservation, CallError>;
 
     /// Calls a tool.
     async fn call_tool(
@@ -31,20 +36,20 @@ pub trait World: Send + Sync {
         call: &ToolCall,
         reservation: Reservation,
         context: &CallContext,
-    ) -> CallResult;
+    ) -> Result<Content, CallError>;
 
     /// Sends one request to a remote agent.
     async fn call_remote(&self, call: &RemoteCall, context: &CallContext) -> RemoteReply;
 
     /// Asks an extension or the memory.
-    async fn consult(&self, consult: &Consult, context: &CallContext) -> Ruling;
+    async fn consult(&self, consult: &Consult, context: &CallContext) -> Result<Answer, CallError>;
 
     /// Asks sources which tools they have.
     async fn discover(
         &self,
         discovery: &Discovery,
         context: &CallContext,
-    ) -> Result<Vec<Arc<Tool>>, Failure>;
+    ) -> Result<Vec<Arc<Tool>>, CallError>;
 }
 
 pub(crate) struct RealWorld {
@@ -68,7 +73,7 @@ impl World for RealWorld {
         prompt: &Prompt,
         context: &CallContext,
         listener: &dyn Listener,
-    ) -> Result<Completion, Failure> {
+    ) -> Result<Completion, CallError> {
         self.models.complete(prompt, &context.lease, listener).await
     }
 
@@ -76,7 +81,7 @@ impl World for RealWorld {
         &self,
         call: &ToolCall,
         context: &CallContext,
-    ) -> Result<Reservation, Failure> {
+    ) -> Result<Reservation, CallError> {
         self.tools.reserve(call, context).await
     }
 
@@ -85,7 +90,7 @@ impl World for RealWorld {
         call: &ToolCall,
         reservation: Reservation,
         context: &CallContext,
-    ) -> CallResult {
+    ) -> Result<Content, CallError> {
         self.tools.call(call, reservation, context).await
     }
 
@@ -93,7 +98,7 @@ impl World for RealWorld {
         remote::call(call, context).await
     }
 
-    async fn consult(&self, consult: &Consult, context: &CallContext) -> Ruling {
+    async fn consult(&self, consult: &Consult, context: &CallContext) -> Result<Answer, CallError> {
         self.tools.consult(consult, context).await
     }
 
@@ -101,7 +106,7 @@ impl World for RealWorld {
         &self,
         discovery: &Discovery,
         context: &CallContext,
-    ) -> Result<Vec<Arc<Tool>>, Failure> {
+    ) -> Result<Vec<Arc<Tool>>, CallError> {
         self.tools.discover(discovery, context).await
     }
 }

@@ -24,6 +24,19 @@ pub struct CallContext {
 }
 
 impl CallContext {
+    /// For listing tools in the background.
+    pub(crate) fn detached(&self) -> Self {
+        #[expect(
+            clippy::disallowed_methods,
+            reason = "a list is for all tasks, and changes nothing"
+        )]
+        let lease = Lease::endless();
+        Self {
+            lease,
+            ..self.clone()
+        }
+    }
+
     pub(crate) fn idempotency_key(&self, request: impl Display) -> String {
         self.run.id.idempotency_key(request)
     }

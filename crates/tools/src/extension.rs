@@ -10,21 +10,20 @@ use std::{
 use retinue_agent::{ExtensionRequest, ToolCall};
 use retinue_config::{Address, Listed, Secret, Source, Transport};
 use retinue_mesh::{Backoff, Channel, Gated, web};
-use retinue_model::{Answer, Code, Failure, clip};
+use retinue_model::{Answer, Code, clip};
 use retinue_proto::api::{
     CallToolRequest, ListToolsRequest, before_tool_response, check_guardrail_response,
     extension_service_client::ExtensionServiceClient,
 };
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
-use tokio::{
-    sync::Mutex,
-    time::{Instant, timeout_at},
-};
+use tokio::time::{Instant, timeout_at};
 use tonic::{Request, Response, Status};
 
 use crate::{
     CallContext, doubt, failed,
+    fault::{Absence, Fault},
+    listing::Asked,
     listing::{Listing, ListingCache},
     within_limit,
 };
@@ -40,7 +39,7 @@ const RESTART_PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) struct Extension {
     source: Arc<Source>,
     channel: OnceLock<Result<Gated<Channel>, String>>,
-    listing: Mutex<ListingCache>,
+    listing: ListingCache,
 }
 
 impl Extension {
@@ -48,24 +47,25 @@ impl Extension {
         Self {
             source,
             channel: OnceLock::new(),
-            listing: Mutex::default(),
+            listing: ListingCache::default(),
         }
     }
 
-    pub async fn tools(&self, context: &CallContext) -> Listing {
-        self.listing
-            .lock()
-            .await
-            .get(&self.source, self.list_tools(context))
-            .await
+    pub fn patience(&self) -> Duration {
+        self.source.patience()
     }
 
-    async fn list_tools(&self, context: &CallContext) -> Result<Vec<Listed>, String> {
+    pub async fn tools(self: &Arc<Self>, context: &CallContext) -> Listing {
+        let ask = || self.clone().list_tools(context.detached());
+        self.listing.get(&self.source, ask).await
+    }
+
+    async fn list_tools(self: Arc<Self>, context: CallContext) -> Asked {
         let ask = |mut client: Client, request| async move { client.list_tools(request).await };
         let listed = self
-            .send(ListToolsRequest {}, context, self.source.timeout(), ask)
+            .send(ListToolsRequest {}, &context, self.source.timeout(), ask)
             .await
-            .map_err(|status| describe(&status))?;
+            .map_err(|status| fault_of(&status))?;
         let tools = listed.tools.into_iter().map(|tool| Listed {
             input: if tool.input_schema_json.is_empty() {
                 json!({})
@@ -78,7 +78,7 @@ impl Extension {
             read_only: tool.read_only,
             idempotent: tool.idempotent,
         });
-        Ok(tools.collect())
+        Ok(Some(tools.collect()))
     }
 
     pub async fn call_tool(
@@ -86,7 +86,7 @@ impl Extension {
         name: &str,
         call: &ToolCall,
         context: &CallContext,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, Fault> {
         let request = CallToolRequest {
             context: Some(context.describe(context.idempotency_key(&call.id))),
             name: name.to_owned(),
@@ -94,7 +94,7 @@ impl Extension {
         };
         let ask = |mut client: Client, request| async move { client.call_tool(request).await };
         match self.send(request, context, call.tool.timeout, ask).await {
-            Ok(response) if response.is_error => Err(failed(response.result)),
+            Ok(response) if response.is_error => Err(failed(response.result).into()),
             Ok(response) => Ok(response.result),
             Err(status) => {
                 let code = if status.code() == tonic::Code::DeadlineExceeded {
@@ -102,16 +102,16 @@ impl Extension {
                 } else {
                     Code::ToolFailed
                 };
-                let doubt = if retinue_mesh::never_connected(&status) {
+                let fault = fault_of(&status);
+                let doubt = if fault.was_never_sent() {
                     ""
                 } else {
                     doubt(call)
                 };
-                Err(code.because(format!(
-                    "Extension `{}` failed: {}.{doubt}",
-                    self.source.name,
-                    describe(&status)
-                )))
+                let name = &self.source.name;
+                Err(fault.map(|cause| {
+                    code.because(format!("Extension `{name}` failed: {cause}.{doubt}"))
+                }))
             }
         }
     }
@@ -123,7 +123,7 @@ impl Extension {
         key: &str,
         request: &ExtensionRequest,
         context: &CallContext,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<Answer, Fault> {
         let described =
             context.describe(context.idempotency_key(format!("{}.{key}", context.task)));
         // The generated requests share these two fields, but no trait.
@@ -136,7 +136,8 @@ impl Extension {
                     |mut client: Client, request| async move { client.$method(request).await };
                 let limit = self.source.timeout();
                 let answered = self.send(request, context, limit, ask).await;
-                answered.map_err(|status| Code::ExtensionFailed.because(describe(&status)))
+                let extension_failed = |cause| Code::ExtensionFailed.because(cause);
+                answered.map_err(|status| fault_of(&status).map(extension_failed))
             }};
         }
         match request {
@@ -177,13 +178,17 @@ impl Extension {
                 })
             }
             ExtensionRequest::EvaluateCondition(request) => {
-                let evaluated = ask!(evaluate_condition, request).inspect_err(|failure| {
-                    let extension = &self.source.name;
+                let evaluated = ask!(evaluate_condition, request);
+                // An outage has events of its own.
+                if let Err(fault) = &evaluated
+                    && (fault.absence.is_none() || self.patience().is_zero())
+                {
                     tracing::warn!(
-                        "the condition `{extension}/{name}` failed, so it takes the safe side: {}",
-                        failure.message
+                        "the condition `{}/{name}` failed, so it takes the safe side: {}",
+                        self.source.name,
+                        fault.error.message
                     );
-                });
+                }
                 Ok(Answer::Text(evaluated?.value_json))
             }
             ExtensionRequest::ListCatalog(request) => {
@@ -274,9 +279,16 @@ fn request<M>(
     Ok(request)
 }
 
-fn describe(status: &Status) -> String {
-    match status.message() {
+fn fault_of(status: &Status) -> Fault<String> {
+    let error = match status.message() {
         "" => format!("{:?}", status.code()),
         message => clip(message, 1000).into_owned(),
-    }
+    };
+    let absence = match status.code() {
+        _ if retinue_mesh::never_connected(status) => Some(Absence::Unreachable(error.clone())),
+        tonic::Code::Unavailable => Some(Absence::Failing("it is unavailable".to_owned())),
+        tonic::Code::DeadlineExceeded => Some(Absence::Silent),
+        _ => None,
+    };
+    Fault { error, absence }
 }

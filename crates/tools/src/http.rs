@@ -3,16 +3,19 @@
 use retinue_agent::ToolCall;
 use retinue_config::{HttpTarget, Secret};
 use retinue_mesh::{Permit, web};
-use retinue_model::Failure;
 
-use crate::{CallContext, MAX_OUTPUT_BYTES, doubt, failed, noting_cut};
+use crate::{
+    CallContext, MAX_OUTPUT_BYTES, doubt, failed,
+    fault::{Absence, Fault},
+    noting_cut,
+};
 
 pub(crate) async fn call(
     target: &HttpTarget,
     call: &ToolCall,
     context: &CallContext,
     permit: Permit,
-) -> Result<String, Failure> {
+) -> Result<String, Fault> {
     let token = target
         .token
         .as_ref()
@@ -33,18 +36,29 @@ pub(crate) async fn call(
         .send(permit)
         .await
         .map_err(|error| {
-            let doubt = if error.is_connect() { "" } else { doubt(call) };
-            failed(format!("{}.{doubt}", web::unanswered(&target.url, error)))
+            let was_never_sent = error.is_connect();
+            let cause = web::unanswered(&target.url, error);
+            if was_never_sent {
+                Fault::away(failed(format!("{cause}.")), Absence::Unreachable(cause))
+            } else {
+                Fault::away(
+                    failed(format!("{cause}.{}", doubt(call))),
+                    Absence::broken(),
+                )
+            }
         })?;
-    let status = response.status();
-    if !status.is_success() {
-        return Err(failed(format!(
-            "HTTP {}: {}",
-            status.as_u16(),
-            web::error_text(response, token.as_ref()).await
-        )));
+    if !response.status().is_success() {
+        let status = response.status().as_u16();
+        let said = web::error_text(response, token.as_ref()).await;
+        return Err(Fault {
+            error: failed(format!("HTTP {status}: {said}")),
+            absence: Absence::of_status(status),
+        });
     }
-    let broken = |cause| failed(format!("The response broke off: {cause}.{}", doubt(call)));
+    let broken = |cause| {
+        let failure = failed(format!("The response broke off: {cause}.{}", doubt(call)));
+        Fault::away(failure, Absence::broken())
+    };
     let (text, whole) = web::read_text(response, MAX_OUTPUT_BYTES)
         .await
         .map_err(broken)?;

@@ -5,6 +5,7 @@ mod call_context;
 mod command;
 mod conditions;
 mod extension;
+mod fault;
 mod http;
 mod listing;
 mod mcp;
@@ -17,10 +18,11 @@ use std::{collections::HashMap, sync::Arc};
 
 pub use call_context::CallContext;
 use extension::Extension;
-use retinue_agent::{Consult, ConsultRequest, Discovery, ToolCall};
-use retinue_config::{Action, Config, Tool, Transport};
+use fault::{Absence, Fault};
+use retinue_agent::{CallError, Consult, ConsultRequest, Discovery, ToolCall};
+use retinue_config::{Action, Config, PATIENCE, Tool, Transport};
 use retinue_mesh::{Permit, Store};
-use retinue_model::{Answer, CallResult, Code, Content, Failure, Ruling};
+use retinue_model::{Answer, Code, Content, Dependency, Failure, WaitKind};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The most of a tool's output that is kept. It keeps an event within what gRPC clients accept.
@@ -28,8 +30,8 @@ const MAX_OUTPUT_BYTES: usize = 3_500_000;
 
 /// The connections that all the runs of a process share.
 pub struct Tools {
-    extensions: HashMap<String, Extension>,
-    servers: HashMap<String, mcp::Server>,
+    extensions: HashMap<String, Arc<Extension>>,
+    servers: HashMap<String, Arc<mcp::Server>>,
     memory: memory::Memory,
     commands: Arc<Semaphore>,
     conditions: conditions::Evaluator,
@@ -58,12 +60,12 @@ impl Tools {
         for (name, source) in &config.sources {
             match &source.transport {
                 Transport::Extension(..) => {
-                    extensions.insert(name.clone(), Extension::new(source.clone()));
+                    extensions.insert(name.clone(), Arc::new(Extension::new(source.clone())));
                 }
                 Transport::Mcp(settings) => {
                     servers.insert(
                         name.clone(),
-                        mcp::Server::new(source.clone(), settings.clone()),
+                        Arc::new(mcp::Server::new(source.clone(), settings.clone())),
                     );
                 }
             }
@@ -82,13 +84,17 @@ impl Tools {
         &self,
         call: &ToolCall,
         context: &CallContext,
-    ) -> Result<Reservation, Failure> {
+    ) -> Result<Reservation, CallError> {
         let reserved = match &call.tool.action {
-            Action::Served(source, _) => Reserved::Mcp(
-                find(&self.servers, &source.name)?
+            Action::Served(source, _) => {
+                let reserved = find(&self.servers, &source.name)?
                     .reserve(call, context)
-                    .await?,
-            ),
+                    .await;
+                Reserved::Mcp(
+                    reserved
+                        .map_err(|fault| fault.awaiting(call.dependency(), call.tool.patience))?,
+                )
+            }
             _ => {
                 let place = self.commands.clone().acquire_owned().await;
                 Reserved::Command {
@@ -105,17 +111,23 @@ impl Tools {
         call: &ToolCall,
         reservation: Reservation,
         context: &CallContext,
-    ) -> CallResult {
+    ) -> Result<Content, CallError> {
         let permit = context.lease.permit().await;
         let limit = call.tool.timeout;
         let output = self.output(call, &reservation.0, context, permit);
-        let output =
-            match tokio::time::timeout(limit, output).await {
-                Ok(output) => output.map(Content::from),
-                Err(_) => Err(Code::ToolTimeout
-                    .because(format!("No result within {limit:?}.{}", doubt(call)))),
-            };
-        call.result(output)
+        let fault = match tokio::time::timeout(limit, output).await {
+            Ok(Ok(output)) => return Ok(output.into()),
+            Ok(Err(fault)) => fault,
+            Err(_) => Code::ToolTimeout
+                .because(format!("No result within {limit:?}.{}", doubt(call)))
+                .into(),
+        };
+        // A call that ran out of time may simply be too much for its tool.
+        let is_failing = matches!(fault.absence, Some(Absence::Failing(_)));
+        if fault.was_never_sent() || (is_failing && call.tool.repeatable) {
+            return Err(fault.awaiting(call.dependency(), call.tool.patience));
+        }
+        Err(fault.error.into())
     }
 
     async fn output(
@@ -124,11 +136,11 @@ impl Tools {
         reserved: &Reserved,
         context: &CallContext,
         permit: Permit,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, Fault> {
         match (&call.tool.action, reserved) {
             (Action::Http(target), _) => http::call(target, call, context, permit).await,
             (Action::Command(command), Reserved::Command { .. }) => {
-                command::run(command, call, context, permit).await
+                Ok(command::run(command, call, context, permit).await?)
             }
             (Action::Served(source, name), Reserved::Mcp(server)) => {
                 let output = server
@@ -152,41 +164,50 @@ impl Tools {
                     .search(slot, *scope, call, context, permit)
                     .await
             }
-            (Action::Command(_) | Action::Caller | Action::Delegate(_), _) => {
-                Err(Code::Internal.because("this call cannot be made from here"))
-            }
+            (Action::Command(_) | Action::Caller | Action::Delegate(_), _) => Err(Code::Internal
+                .because("this call cannot be made from here")
+                .into()),
         }
     }
 
-    /// Asks a question. A failure to get an answer is stored as the ruling, and the agent loop
-    /// fails closed on it.
-    pub async fn consult(&self, consult: &Consult, context: &CallContext) -> Ruling {
-        let answer = self.answer(consult, context).await;
-        consult.ruling(answer.unwrap_or_else(Answer::Failed))
-    }
-
-    async fn answer(&self, consult: &Consult, context: &CallContext) -> Result<Answer, Failure> {
-        match &consult.request {
+    /// Asks a question.
+    pub async fn consult(
+        &self,
+        consult: &Consult,
+        context: &CallContext,
+    ) -> Result<Answer, CallError> {
+        let (answer, patience) = match &consult.request {
             ConsultRequest::Recall(slot, limit) => {
                 let permit = context.lease.permit().await;
-                Ok(Answer::Text(
-                    self.memory.newest(slot, *limit, permit).await?,
-                ))
+                (
+                    self.memory
+                        .newest(slot, *limit, permit)
+                        .await
+                        .map(Answer::Text),
+                    PATIENCE,
+                )
             }
             ConsultRequest::Evaluate(expression, variables) => {
                 let value = self
                     .conditions
                     .evaluate(expression.clone(), variables.clone(), &context.run.caller)
                     .await;
-                Ok(value.map_or(Answer::Proceed, |value| Answer::Text(value.to_string())))
+                return Ok(value.map_or(Answer::Proceed, |value| Answer::Text(value.to_string())));
             }
             ConsultRequest::Extension(function, request) => {
                 let extension = find(&self.extensions, &function.extension)?;
-                extension
-                    .consult(&function.name, &consult.key, request, context)
-                    .await
+                (
+                    extension
+                        .consult(&function.name, &consult.key, request, context)
+                        .await,
+                    extension.patience(),
+                )
             }
-        }
+        };
+        answer.map_err(|fault| match consult.request.dependency() {
+            Some(dependency) => fault.awaiting(dependency, patience),
+            None => fault.error.into(),
+        })
     }
 
     /// Every tool of the sources.
@@ -194,16 +215,24 @@ impl Tools {
         &self,
         discovery: &Discovery,
         context: &CallContext,
-    ) -> Result<Vec<Arc<Tool>>, Failure> {
+    ) -> Result<Vec<Arc<Tool>>, CallError> {
         let lists = discovery.sources.iter().map(|source| async {
-            match source.transport {
+            let listing = match source.transport {
                 Transport::Extension(..) => {
                     find(&self.extensions, &source.name)?.tools(context).await
                 }
                 Transport::Mcp(_) => {
-                    let server = find(&self.servers, &source.name)?;
-                    server.tools(context, discovery.sandboxed).await
+                    find(&self.servers, &source.name)?
+                        .tools(context, discovery.sandboxed)
+                        .await
                 }
+            };
+            match listing {
+                Err(_) if source.is_optional() => Ok(Vec::new()),
+                listing => listing.map_err(|fault| {
+                    let list = Dependency::new(WaitKind::ToolList, source.name.as_str());
+                    fault.awaiting(list, source.patience())
+                }),
             }
         });
         Ok(futures::future::try_join_all(lists).await?.concat())

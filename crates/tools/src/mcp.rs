@@ -1,6 +1,7 @@
 //! MCP servers. A server can keep state, so callers who must not mix each get an instance of their
 //! own.
 
+mod absence;
 mod connection;
 mod pool;
 
@@ -12,9 +13,9 @@ use std::sync::{
 use connection::Connection;
 use pool::{Checkout, Pool};
 use retinue_agent::ToolCall;
-use retinue_config::{Isolation, Listed, McpEndpoint, McpServer, Source};
+use retinue_config::{Isolation, McpEndpoint, McpServer, Source};
 use retinue_mesh::Permit;
-use retinue_model::{Failure, Principal, RunId, SessionId, Tenant};
+use retinue_model::{Principal, RunId, SessionId, Tenant};
 use tokio::{
     sync::{Mutex, OwnedSemaphorePermit, Semaphore},
     time::timeout,
@@ -22,6 +23,8 @@ use tokio::{
 
 use crate::{
     CallContext, failed,
+    fault::{Absence, Fault},
+    listing::Asked,
     listing::{Listing, ListingCache},
 };
 
@@ -33,7 +36,7 @@ pub(crate) struct Server {
     instances: Arc<Pool<InstanceKey, Instance>>,
     /// What an instance lists before its first call. It knows nothing of any caller then, so all
     /// can use this list.
-    common_listing: Mutex<ListingCache>,
+    common_listing: ListingCache,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -52,12 +55,19 @@ enum Users {
     Run(RunId),
 }
 
+/// Who gets to see a list.
+#[derive(PartialEq, Eq)]
+enum Audience {
+    Everybody,
+    ItsUsers,
+}
+
 struct Instance {
     connection: Mutex<Option<Arc<Connection>>>,
     places: Arc<Semaphore>,
     was_called: AtomicBool,
     /// Once it has been called, its list may hold something of its caller's.
-    own_listing: Mutex<ListingCache>,
+    own_listing: ListingCache,
 }
 
 /// A running instance, and a place among its calls.
@@ -76,66 +86,51 @@ impl Server {
             source,
             settings,
             instances,
-            common_listing: Mutex::default(),
+            common_listing: ListingCache::default(),
         }
     }
 
-    pub async fn tools(&self, context: &CallContext, sandboxed: bool) -> Listing {
+    pub async fn tools(self: &Arc<Self>, context: &CallContext, sandboxed: bool) -> Listing {
         let key = self.key(context, sandboxed);
-        let called_instance = || {
-            self.instances
-                .get(&key)
-                .filter(|instance| instance.was_called())
-        };
-        if let Some(instance) = called_instance() {
-            return self.own_tools(&instance, &key, context).await;
+        if let Some(instance) = self
+            .instances
+            .get(&key)
+            .filter(|instance| instance.was_called())
+        {
+            instance.own_listing.inherit(&self.common_listing);
+            let ask = || {
+                self.clone()
+                    .list(key, Audience::ItsUsers, context.detached())
+            };
+            return instance.own_listing.get(&self.source, ask).await;
         }
-        let mut common = self.common_listing.lock().await;
         // A fresher list is not worth a wait, or another caller's state.
-        if let Some(tools) = common
-            .last_tools()
-            .filter(|_| !self.instances.has_room_for(&key))
+        if !self.instances.has_room_for(&key)
+            && let Some(tools) = self.common_listing.last_tools()
         {
             return Ok(tools);
         }
-        let mut refreshed = common.clone();
-        let mut asked = None;
-        let list = async {
-            let instance = asked.insert(self.instances.acquire(&key).await);
-            self.list(instance, &key, context).await
+        let ask = || {
+            self.clone()
+                .list(key, Audience::Everybody, context.detached())
         };
-        let listing = refreshed.get(&self.source, list).await;
-        // Another run of the same caller may have called it meanwhile.
-        if asked.is_none_or(|instance| !instance.was_called()) {
-            *common = refreshed;
-        }
-        listing
-    }
-
-    async fn own_tools(
-        &self,
-        instance: &Instance,
-        key: &InstanceKey,
-        context: &CallContext,
-    ) -> Listing {
-        let mut own = instance.own_listing.lock().await;
-        if own.is_empty()
-            && let Ok(common) = self.common_listing.try_lock()
-        {
-            *own = common.clone();
-        }
-        own.get(&self.source, self.list(instance, key, context))
-            .await
+        self.common_listing.get(&self.source, ask).await
     }
 
     async fn list(
-        &self,
-        instance: &Instance,
-        key: &InstanceKey,
-        context: &CallContext,
-    ) -> Result<Vec<Listed>, String> {
-        let connection = self.connect(instance, key, context).await?;
-        connection.list_tools(context.lease.permit().await).await
+        self: Arc<Self>,
+        key: InstanceKey,
+        audience: Audience,
+        context: CallContext,
+    ) -> Asked {
+        let instance = self.instances.acquire(&key).await;
+        let connection = self.connect(&instance, &key, &context).await?;
+        let listed = connection.list_tools(context.lease.permit().await).await;
+        // Another run of the same caller may have called it meanwhile.
+        if audience == Audience::Everybody && instance.was_called() {
+            return Ok(None);
+        }
+        listed.map(Some)
     }
 
     /// Waits for the caller's instance to be running and to have a place. Only its start has a time
@@ -144,19 +139,23 @@ impl Server {
         &self,
         call: &ToolCall,
         context: &CallContext,
-    ) -> Result<Reservation, Failure> {
+    ) -> Result<Reservation, Fault> {
         let key = self.key(context, call.sandboxed);
         let instance = self.instances.acquire(&key).await;
         let place = instance.places.clone().acquire_owned().await.ok();
         let connected = timeout(call.tool.timeout, self.connect(&instance, &key, context)).await;
+        let late = |_| {
+            Fault::away(
+                format!("it did not start within {:?}", call.tool.timeout),
+                Absence::Silent,
+            )
+        };
+        let name = &self.source.name;
+        let unavailable = |cause| failed(format!("MCP server `{name}` is not available: {cause}"));
         let connection = connected
-            .unwrap_or_else(|_| Err(format!("it did not start within {:?}", call.tool.timeout)))
-            .map_err(|cause| {
-                failed(format!(
-                    "MCP server `{}` is not available: {cause}",
-                    self.source.name
-                ))
-            })?;
+            .map_err(late)
+            .flatten()
+            .map_err(|fault| fault.map(unavailable))?;
         Ok(Reservation {
             instance,
             connection,
@@ -170,7 +169,7 @@ impl Server {
         instance: &Instance,
         key: &InstanceKey,
         context: &CallContext,
-    ) -> Result<Arc<Connection>, String> {
+    ) -> Result<Arc<Connection>, Fault<String>> {
         let mut current = instance.connection.lock().await;
         current.take_if(|connection| !connection.is_usable());
         if let Some(connection) = &*current {
@@ -213,7 +212,7 @@ impl Default for Instance {
             connection: Mutex::default(),
             places: Arc::new(Semaphore::new(MAX_CALLS_PER_INSTANCE)),
             was_called: AtomicBool::new(false),
-            own_listing: Mutex::default(),
+            own_listing: ListingCache::default(),
         }
     }
 }
@@ -227,11 +226,11 @@ impl Reservation {
         call: &ToolCall,
         context: &CallContext,
         permit: Permit,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, Fault> {
         self.instance.was_called.store(true, Ordering::SeqCst);
         self.connection
             .call_tool(server, name, call, context, permit)
             .await
-            .map_err(failed)
+            .map_err(|fault| fault.map(failed))
     }
 }

@@ -7,7 +7,10 @@ use retinue_model::{Failure, MemorySlot};
 use retinue_proto::mesh::{self, RecallRequest, RememberRequest};
 use serde_json::Value;
 
-use crate::{CallContext, failed};
+use crate::{
+    CallContext, failed,
+    fault::{Absence, Fault},
+};
 
 const SEARCH_RESULTS: u32 = 50;
 
@@ -29,7 +32,7 @@ impl Memory {
         call: &ToolCall,
         context: &CallContext,
         permit: Permit,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, Fault> {
         let request = RememberRequest {
             shelf: Some(slot_of(slot, scope, context)?.into()),
             id: context.idempotency_key(&call.id),
@@ -37,7 +40,9 @@ impl Memory {
                 text: argument(call, "text"),
             }),
         };
-        retinue_mesh::call(self.store.open(permit).client().remember(request)).await?;
+        retinue_mesh::call(self.store.open(permit).client().remember(request))
+            .await
+            .map_err(fault_of_store)?;
         Ok("Remembered.".to_owned())
     }
 
@@ -48,7 +53,7 @@ impl Memory {
         call: &ToolCall,
         context: &CallContext,
         permit: Permit,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, Fault> {
         let slot = slot_of(slot, scope, context)?;
         let notes = self
             .recall(slot, argument(call, "query"), SEARCH_RESULTS, permit)
@@ -64,7 +69,7 @@ impl Memory {
         slot: &MemorySlot,
         limit: u32,
         permit: Permit,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, Fault> {
         self.recall(slot.clone(), String::new(), limit, permit)
             .await
     }
@@ -76,14 +81,15 @@ impl Memory {
         query: String,
         limit: u32,
         permit: Permit,
-    ) -> Result<String, Failure> {
+    ) -> Result<String, Fault> {
         let request = RecallRequest {
             shelf: Some(slot.into()),
             query,
             limit,
         };
         let notes = retinue_mesh::call(self.store.open(permit).client().recall(request))
-            .await?
+            .await
+            .map_err(fault_of_store)?
             .memories;
         let line = |note: &mesh::Memory| {
             let words: Vec<_> = note.text.split_whitespace().collect();
@@ -91,6 +97,13 @@ impl Memory {
         };
         Ok(notes.iter().map(line).collect::<Vec<_>>().join("\n"))
     }
+}
+
+fn fault_of_store(error: Failure) -> Fault {
+    let absence = error
+        .is_transient()
+        .then(|| Absence::Failing("the store is unavailable".to_owned()));
+    Fault { error, absence }
 }
 
 fn slot_of(name: &str, scope: MemoryScope, context: &CallContext) -> Result<MemorySlot, Failure> {

@@ -20,6 +20,7 @@ pub(crate) struct Step {
     /// Each time that the provider found the conversation too long. The last window is believed
     /// once it has worked.
     pub overflows: Vec<Overflowed>,
+    pub provider_away_since: Option<Millis>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,6 +39,8 @@ pub(crate) struct Call {
     has_persons_words: bool,
     pub opened_at: Millis,
     pub phase: Phase,
+    /// The phase that it was sent in.
+    before_sending: Option<Box<Phase>>,
     pub screening: Screening,
 }
 
@@ -83,6 +86,7 @@ impl Step {
                 has_persons_words: false,
                 opened_at: 0,
                 phase: Phase::Unopened,
+                before_sending: None,
                 screening: match requested.withheld {
                     true => Screening::Withheld,
                     false => Screening::NotWithheld,
@@ -131,6 +135,16 @@ impl Call {
     /// The last edit, or else the model's.
     pub fn latest_arguments(&self) -> &str {
         self.edits.last().map_or(&self.arguments, Edit::as_str)
+    }
+
+    pub(super) fn mark_sent(&mut self) {
+        self.before_sending = Some(Box::new(mem::replace(&mut self.phase, Phase::Sent)));
+    }
+
+    pub(super) fn mark_unsent(&mut self) {
+        if let Some(phase) = self.before_sending.take() {
+            self.phase = *phase;
+        }
     }
 
     pub(super) fn note_decision(&mut self, decision: &Decision) {

@@ -1,7 +1,7 @@
 //! What the loop asks of extensions and of the memory.
 
 use retinue_config::{Expression, Function};
-use retinue_model::{Answer, CallId, Lifetime, MemorySlot, Ruling};
+use retinue_model::{Answer, CallId, Dependency, Lifetime, MemorySlot, Ruling, WaitKind};
 use retinue_proto::api;
 use serde_json::Value;
 
@@ -43,6 +43,20 @@ pub enum ExtensionRequest {
     EvaluateCondition(api::EvaluateConditionRequest),
     ListCatalog(api::ListCatalogRequest),
     ResolveAgent(api::ResolveAgentRequest),
+}
+
+impl ConsultRequest {
+    /// What a task waits for if nobody answers. A condition needs nothing outside.
+    pub fn dependency(&self) -> Option<Dependency> {
+        match self {
+            Self::Extension(function, _) => Some(Dependency::new(
+                WaitKind::Extension,
+                function.extension.as_str(),
+            )),
+            Self::Recall(slot, _) => Some(Dependency::new(WaitKind::Memory, slot.name.as_str())),
+            Self::Evaluate(..) => None,
+        }
+    }
 }
 
 impl Consult {

@@ -28,6 +28,8 @@ pub struct Prompt {
     pub streamed: bool,
     /// Whether guardrails may mask some of the reply, so that nothing may record it as it comes.
     pub may_be_masked: bool,
+    /// Whether the task is waiting out an outage, so that one attempt at each model is enough.
+    pub is_trial: bool,
     /// The most that the model may write.
     pub max_output_tokens: Option<u32>,
     /// The schema that the final answer must match.

@@ -6,7 +6,9 @@ use std::{
 };
 
 use retinue_config::{LocalAgent, Tool};
-use retinue_model::{CallId, CallResult, Conclusion, Failure, FinishReason};
+use retinue_model::{
+    CallId, CallResult, Conclusion, Dependency, EntryKind, Failure, FinishReason, WaitKind,
+};
 
 use crate::{
     Completion,
@@ -14,6 +16,7 @@ use crate::{
     compaction::Compaction,
     consult::Key,
     context::Context,
+    conversation::Phase,
     handoffs,
     hooks::{self, Purpose},
     model_call::{self, ModelCall},
@@ -25,6 +28,7 @@ use crate::{
     tasks::Tasks,
     team::Member,
     toolbox::Toolbox,
+    waits::{self, Attempt, Waiting},
 };
 
 #[derive(Debug)]
@@ -36,9 +40,9 @@ pub(crate) struct LocalTurn {
 }
 
 impl LocalTurn {
-    pub fn new() -> Self {
+    pub fn new(model_call: ModelCall) -> Self {
         Self {
-            model_call: ModelCall::Inherited,
+            model_call,
             compaction: Compaction::Idle,
             toolbox: Toolbox::default(),
             own_tools: OwnTools::default(),
@@ -84,6 +88,10 @@ impl LocalTurn {
         }
         let member = ready!(self.toolbox.equip(cx, base, agent))?;
         self.model_call.begin(cx, agent);
+        let provider = || Dependency::new(WaitKind::Provider, model_call::own_model(agent));
+        if !waits::may_try(cx, provider, || Attempt::Model) {
+            return Poll::Pending;
+        }
         ready!(self.compaction.fit(cx, &member, agent))?;
         ready!(hooks::before_model(
             cx,
@@ -138,6 +146,21 @@ impl LocalTurn {
         match self.compaction.intercept(cx, agent, outcome)? {
             Some(completion) => model_call::take_reply(cx, completion),
             None => Ok(()),
+        }
+    }
+
+    /// An effect has met an outage, and will be started again.
+    pub fn take_back(&mut self, cx: &mut Context, attempt: Attempt, waiting: &Waiting) {
+        match attempt {
+            Attempt::Model => {
+                self.compaction = Compaction::Idle;
+                model_call::note_outage(cx, waiting);
+            }
+            // Only a call that never left is waited for, unless it is safe to repeat.
+            Attempt::Call(id) if cx.log().phase(&id) == Some(&Phase::Sent) => {
+                cx.record_now(EntryKind::CallUnsent(id))
+            }
+            Attempt::Call(_) | Attempt::Discovery | Attempt::Consult(_) => {}
         }
     }
 

@@ -57,8 +57,10 @@ impl RemoteTurn {
             return Poll::Pending;
         }
         if let Some(pause) = self.pause.clone() {
-            ready!(self.on_behalf_of_remote(cx, pause).raise(cx));
-            self.pause = None;
+            match self.on_behalf_of_remote(cx, pause).raise(cx) {
+                Poll::Ready(()) => self.pause = None,
+                Poll::Pending => cx.outbox.keep_claim(),
+            }
             return Poll::Pending;
         }
         match exchange.phase {

@@ -70,6 +70,7 @@ impl From<Assignment> for mesh::Assignment {
             stop: assignment.stop.map(Into::into),
             unscreened: assignment.unscreened.map(Into::into),
             queued_at: assignment.queued_at,
+            was_parked: assignment.was_parked,
         }
     }
 }
@@ -88,6 +89,7 @@ impl TryFrom<mesh::Assignment> for Assignment {
             stop: optional(assignment.stop)?,
             unscreened: assignment.unscreened.map(Into::into),
             queued_at: assignment.queued_at,
+            was_parked: assignment.was_parked,
         })
     }
 }

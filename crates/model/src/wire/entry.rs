@@ -71,6 +71,11 @@ impl From<Entry> for mesh::Entry {
             EntryKind::CallSent(call) => Kind::CallSent(mesh::CallSent {
                 call_id: call.into(),
             }),
+            EntryKind::CallUnsent(call) => Kind::CallUnsent(mesh::CallSent {
+                call_id: call.into(),
+            }),
+            EntryKind::WaitBegan(began) => Kind::WaitBegan(Box::new(began.into())),
+            EntryKind::WaitEnded(ended) => Kind::WaitEnded(ended.into()),
             EntryKind::RemoteAttached(handle) => Kind::RemoteAttached(handle.into()),
             EntryKind::TaskSpawned(spawned) => Kind::TaskSpawned(spawned.into()),
             EntryKind::TaskEnded(ended) => Kind::TaskEnded(ended.into()),
@@ -118,6 +123,9 @@ impl TryFrom<mesh::Entry> for Entry {
             Kind::ApprovalAsked(asked) => EntryKind::ApprovalAsked(asked.into()),
             Kind::ApprovalSettled(settled) => EntryKind::ApprovalSettled(settled.try_into()?),
             Kind::CallSent(sent) => EntryKind::CallSent(CallId::new(sent.call_id)),
+            Kind::CallUnsent(unsent) => EntryKind::CallUnsent(CallId::new(unsent.call_id)),
+            Kind::WaitBegan(wait) => EntryKind::WaitBegan((*wait).into()),
+            Kind::WaitEnded(done) => EntryKind::WaitEnded(done.into()),
             Kind::RemoteAttached(attached) => EntryKind::RemoteAttached(attached.into()),
             Kind::TaskSpawned(spawned) => EntryKind::TaskSpawned(spawned.into()),
             Kind::TaskEnded(ended) => EntryKind::TaskEnded(ended.try_into()?),

@@ -46,6 +46,8 @@ impl From<Task> for mesh::StoredTask {
             children: task.children,
             unscreened: task.unscreened.map(Into::into),
             queued_at: task.queued_at,
+            waits: all(task.waits),
+            was_parked: task.was_parked,
             ..Self::default()
         };
         match task.last_holder {
@@ -127,6 +129,8 @@ impl TryFrom<mesh::StoredTask> for Task {
             children: row.children,
             unscreened: row.unscreened.map(Into::into),
             queued_at: row.queued_at,
+            waits: all(row.waits),
+            was_parked: row.was_parked,
         })
     }
 }

@@ -23,7 +23,8 @@ use serde_json::Value;
 use tokio::{io::AsyncReadExt, process::ChildStderr};
 use tokio_util::sync::CancellationToken;
 
-use crate::{CallContext, doubt, process, secrets::Secrets};
+use super::absence;
+use crate::{CallContext, doubt, fault::Fault, process, secrets::Secrets};
 
 /// A server that pages on past this is going round in circles.
 const MAX_PAGES: usize = 200;
@@ -44,7 +45,7 @@ impl Connection {
         endpoint: &McpEndpoint,
         sandboxed: bool,
         permit: Permit,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Fault<String>> {
         match endpoint {
             McpEndpoint::Stdio(command) => start(command, sandboxed, permit).await,
             McpEndpoint::Http(target) => reach(target, permit).await,
@@ -55,7 +56,7 @@ impl Connection {
         !self.broken.is_cancelled() && !self.service.is(|service| service.is_transport_closed())
     }
 
-    pub async fn list_tools(&self, permit: Permit) -> Result<Vec<Listed>, String> {
+    pub async fn list_tools(&self, permit: Permit) -> Result<Vec<Listed>, Fault<String>> {
         let listed = self
             .service
             .open(permit)
@@ -86,7 +87,7 @@ impl Connection {
         call: &ToolCall,
         context: &CallContext,
         permit: Permit,
-    ) -> Result<String, String> {
+    ) -> Result<String, Fault<String>> {
         let mut request = CallToolRequestParams::new(name.to_owned());
         request.meta = Some(meta_of(call, context));
         request.arguments = serde_json::from_str(&call.arguments).ok();
@@ -94,36 +95,38 @@ impl Connection {
             Ok(CallToolResponse::Complete(result)) => {
                 let text = self.secrets.redact(text_of(&result));
                 if result.is_error == Some(true) {
-                    Err(text)
+                    Err(text.into())
                 } else {
                     Ok(text)
                 }
             }
-            Ok(_) => Err(format!(
-                "MCP server `{server}` wants more input or a task of its own, and neither is \
-                 supported."
-            )),
+            Ok(_) => {
+                let cause = format!(
+                    "MCP server `{server}` wants more input or a task of its own, and neither is \
+                     supported."
+                );
+                Err(cause.into())
+            }
             Err(error) => {
-                let doubt = if matches!(error, ServiceError::McpError(_)) {
-                    ""
-                } else {
-                    doubt(call)
-                };
-                Err(format!(
-                    "MCP server `{server}` failed: {}.{doubt}",
-                    self.explain(&error)
-                ))
+                let fault = self.explain(&error);
+                let is_certain =
+                    matches!(error, ServiceError::McpError(_)) || fault.was_never_sent();
+                let doubt = if is_certain { "" } else { doubt(call) };
+                Err(fault.map(|cause| format!("MCP server `{server}` failed: {cause}.{doubt}")))
             }
         }
     }
 
     /// After anything but the server's own refusal the connection is in doubt, and the next call
     /// opens another.
-    fn explain(&self, error: &ServiceError) -> String {
+    fn explain(&self, error: &ServiceError) -> Fault<String> {
         if !matches!(error, ServiceError::McpError(_)) {
             self.broken.cancel();
         }
-        describe(error, &self.secrets)
+        Fault {
+            error: describe(error, &self.secrets),
+            absence: absence::of_request(error),
+        }
     }
 }
 
@@ -141,7 +144,11 @@ fn meta_of(call: &ToolCall, context: &CallContext) -> RequestMetaObject {
     RequestMetaObject(MetaObject(meta))
 }
 
-async fn start(command: &Command, sandboxed: bool, permit: Permit) -> Result<Connection, String> {
+async fn start(
+    command: &Command,
+    sandboxed: bool,
+    permit: Permit,
+) -> Result<Connection, Fault<String>> {
     // Servers are mostly started by launchers such as npx and uvx, which need these two.
     let usual = ["PATH", "HOME"]
         .into_iter()
@@ -152,7 +159,7 @@ async fn start(command: &Command, sandboxed: bool, permit: Permit) -> Result<Con
         .stdout
         .take()
         .zip(child.stdin.take())
-        .ok_or("the server has no pipes")?;
+        .ok_or("the server has no pipes".to_owned())?;
     let last_line = tokio::spawn(last_line(child.stderr.take()));
     match handshake(pipes, &secrets).await {
         Ok(service) => Ok(Connection {
@@ -161,15 +168,14 @@ async fn start(command: &Command, sandboxed: bool, permit: Permit) -> Result<Con
             broken: CancellationToken::new(),
             _process: Some((child, group)),
         }),
-        Err(cause) => {
+        Err(mut fault) => {
             drop(group);
-            match tokio::time::timeout(Duration::from_secs(1), last_line).await {
-                Ok(Ok(Some(said))) => Err(format!(
-                    "{cause}; it said: {}",
-                    clip(&secrets.redact(said), 300)
-                )),
-                _ => Err(cause),
+            if let Ok(Ok(Some(said))) =
+                tokio::time::timeout(Duration::from_secs(1), last_line).await
+            {
+                fault.error += &format!("; it said: {}", clip(&secrets.redact(said), 300));
             }
+            Err(fault)
         }
     }
 }
@@ -190,7 +196,7 @@ async fn last_line(stderr: Option<ChildStderr>) -> Option<String> {
         .map(str::to_owned)
 }
 
-async fn reach(target: &HttpTarget, permit: Permit) -> Result<Connection, String> {
+async fn reach(target: &HttpTarget, permit: Permit) -> Result<Connection, Fault<String>> {
     let token = target.token.as_ref().map(Secret::reveal).transpose()?;
     let headers = target
         .headers
@@ -218,7 +224,7 @@ async fn reach(target: &HttpTarget, permit: Permit) -> Result<Connection, String
 async fn handshake<T, E, A>(
     transport: T,
     secrets: &Secrets,
-) -> Result<RunningService<RoleClient, ClientConfig>, String>
+) -> Result<RunningService<RoleClient, ClientConfig>, Fault<String>>
 where
     T: IntoTransport<RoleClient, E, A>,
     E: std::error::Error + Send + Sync + 'static,
@@ -232,7 +238,10 @@ where
     client
         .serve_with_lifecycle(transport, lifecycle)
         .await
-        .map_err(|error| describe(&error, secrets))
+        .map_err(|error| Fault {
+            error: describe(&error, secrets),
+            absence: absence::of_handshake(&error),
+        })
 }
 
 fn describe(error: &(dyn std::error::Error + 'static), secrets: &Secrets) -> String {

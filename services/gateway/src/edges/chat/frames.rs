@@ -62,6 +62,20 @@ pub(super) fn event(event: &Event) -> Option<Value> {
                 "model": retry.model,
             })
         }
+        Kind::WaitStart(wait) => json!({
+            "type": "wait.start",
+            "kind": wait.kind().word(),
+            "name": wait.name,
+            "reason": wait.reason,
+            "since": wait.since.map(|time| time.to_string()),
+            "until": wait.until.map(|time| time.to_string()),
+        }),
+        Kind::WaitDone(done) => json!({
+            "type": "wait.done",
+            "kind": done.kind().word(),
+            "name": done.name,
+            "answered": done.answered,
+        }),
         Kind::AgentDrift(drift) => json!({ "type": "agent.drift", "agentName": drift.agent }),
         Kind::StepDone(done) => {
             let body = json!({
