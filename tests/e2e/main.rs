@@ -54,6 +54,7 @@ mod masking;
 mod mcp;
 mod oidc;
 mod operations;
+mod outages;
 mod owners;
 mod policy;
 mod providers;

@@ -14,7 +14,7 @@ scenarios![
 ];
 
 /// A server with two pages of tools, of the stateless revision or an older one.
-fn server(hit: &Hit, stateless: bool) -> Answer {
+pub fn server(hit: &Hit, stateless: bool) -> Answer {
     let tool = |name: &str| {
         json!({
             "name": name,

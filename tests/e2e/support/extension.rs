@@ -30,7 +30,8 @@ pub struct Called {
 
 type Handler = dyn Fn(&str, &Value) -> Value + Send + Sync;
 
-/// A handler's `"fail"` is a gRPC error, `"hang"` is no answer, and null is an empty response.
+/// A handler's `"fail"` and `"unavailable"` are gRPC errors, `"hang"` is no answer, and null is an
+/// empty response.
 #[derive(Clone)]
 pub struct Extension {
     pub url: String,
@@ -92,6 +93,7 @@ impl Extension {
         match (self.handler)(rpc, &called.request) {
             Value::Null => Ok(R::default().into()),
             answer if answer == "fail" => Err(Status::internal("out of order")),
+            answer if answer == "unavailable" => Err(Status::unavailable("restarting")),
             answer if answer == "hang" => std::future::pending().await,
             answer => {
                 let descriptor = DescriptorPool::decode(PUBLIC_DESCRIPTORS)

@@ -75,6 +75,12 @@ impl Line {
     pub async fn to(&self, target: &Address) -> String {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
+        self.serve(listener, target);
+        address
+    }
+
+    /// The same for the connections that a listener takes.
+    pub fn serve(&self, listener: TcpListener, target: &Address) {
         let line = self.clone();
         let target = target.clone();
         tokio::spawn(async move {
@@ -83,7 +89,6 @@ impl Line {
                 tokio::spawn(line.clone().carry(near, target));
             }
         });
-        address
     }
 
     async fn carry(self, near: TcpStream, target: String) -> io::Result<()> {

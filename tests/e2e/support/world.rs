@@ -294,6 +294,10 @@ impl World {
         world
     }
 
+    pub fn address(&self) -> super::Address {
+        super::Address::new(self.url.replace("http://", "").into())
+    }
+
     /// Returns the URL.
     pub fn serve(
         &self,
