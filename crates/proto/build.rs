@@ -44,6 +44,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(".retinue.mesh.v1.Commit.unscreened")
         .boxed(".retinue.mesh.v1.Signal.unscreened")
         .boxed(".retinue.v1.Event.kind.run_done")
+        .boxed(".retinue.mesh.v1.StoredTask.if_abandoned")
+        .boxed(".retinue.mesh.v1.Commit.if_abandoned")
         .boxed(".retinue.v1.Event.kind.wait_start")
         .boxed(".retinue.mesh.v1.Entry.kind.wait_began")
         .boxed(".retinue.v1.Event.kind.approval_requested")

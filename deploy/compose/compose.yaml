@@ -16,8 +16,8 @@ x-retinue: &retinue
   image: ${RETINUE_IMAGE_NAME:-retinue:0.1.0}
   # Reaps what command tools leave behind.
   init: true
-  # Tools that are under way get 25 seconds.
-  stop_grace_period: 35s
+  # Model calls and tools that are under way get 130 seconds (--drain).
+  stop_grace_period: 150s
   volumes: ["./config:/etc/retinue:ro"]
   # Also makes the store the last of them to stop.
   depends_on: [store]

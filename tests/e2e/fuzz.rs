@@ -56,6 +56,7 @@ async fn fuzz_format(api: &str, valid: Answer) {
         streamed: true,
         may_be_masked: false,
         is_trial: false,
+        estimated_tokens: 1,
         max_output_tokens: None,
         output: None,
         step: 1,

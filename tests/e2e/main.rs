@@ -31,6 +31,7 @@ mod a2a;
 mod api;
 mod approvals;
 mod background;
+mod budgets;
 #[path = "../chaos/mod.rs"]
 mod chaos;
 mod command_line;

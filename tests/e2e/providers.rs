@@ -1,7 +1,5 @@
 //! What goes to a provider, and what is made of its faults.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use crate::support::*;
 
 scenarios![
@@ -25,10 +23,8 @@ async fn passing_faults_are_retried_and_partial_text_is_void(mut s: Scenario) {
         Answer::events([chunk(json!({ "content": "cut" }), None)]),
         say("whole answer"),
     ];
-    let attempt = AtomicUsize::new(0);
-    s.agent("lead", json!({}), move |_| {
-        attempts[attempt.fetch_add(1, Ordering::Relaxed)].clone()
-    });
+
+    s.agent("lead", json!({}), in_turn(attempts));
     s.config["providers"]["lead"]["max_retries"] = 4.into();
     let reply = s.chat("go").await;
     assert_eq!(

@@ -18,7 +18,9 @@ pub use process::{Finished, Server, command_under};
 pub use relay::{Address, Condition, Line};
 pub use scenario::Scenario;
 pub use serde_json::{Value, json};
-pub use world::{Answer, Asked, Gate, Hit, World, call, calls, chunk, say, steps, task, task_with};
+pub use world::{
+    Answer, Asked, Gate, Hit, World, call, calls, chunk, in_turn, say, steps, task, task_with,
+};
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -15,7 +15,7 @@ use retinue_model::{
 use retinue_proto::FORMAT;
 use serde_json::{Value, json};
 
-pub const TOKENS_PER_CALL: u64 = 15;
+pub const TOKENS_PER_CALL: u64 = 1500;
 /// The text of every reply.
 pub const SAID: &str = "said";
 
@@ -115,7 +115,7 @@ pub fn new_run(rng: &mut Rng, team: &Team, turn: u32) -> NewRun {
         .local()
         .unwrap()
         .max_subagent_depth;
-    context.limits.max_tokens = rng.choice([100, 900, 900, 900]);
+    context.limits.max_tokens = rng.choice([10_000, 90_000, 90_000, 90_000]);
     context.limits.max_duration_ms = (rng.u32(..10) == 0).then_some(300);
     NewRun {
         context,

@@ -137,7 +137,17 @@ fn finished_run(run: &RunRows) -> Result<(), String> {
         .is_some_and(|error| error.code == "INTERNAL");
     require(!is_internal, "the ledger's invariants hold")?;
     everything_ends_once(between)?;
-    usage_adds_up(&run.events, result.usage.as_ref().unwrap())
+    let usage = result.usage.as_ref().unwrap();
+    let local_calls = usage
+        .by_model
+        .get("ollama/m")
+        .map_or(0, |usage| usage.model_calls);
+    let before_last_call = u64::from(local_calls.saturating_sub(1)) * TOKENS_PER_CALL;
+    require(
+        before_last_call < run.run.context.limits.max_tokens(),
+        "at most one call passes the limit",
+    )?;
+    usage_adds_up(&run.events, usage)
 }
 
 fn everything_ends_once(kinds: &[&Kind]) -> Result<(), String> {
@@ -188,7 +198,9 @@ fn usage_adds_up(events: &[Event], usage: &api::Usage) -> Result<(), String> {
     let tokens = u64::from(replies) * TOKENS_PER_CALL;
     let by_model: u32 = usage.by_model.values().map(|usage| usage.model_calls).sum();
     require(usage.model_calls == replies, "every reply is counted once")?;
-    require(usage.total_tokens() == Some(tokens), "tokens add up")?;
+    let estimated = usage.total_tokens().unwrap().checked_sub(tokens);
+    let adds_up = estimated.is_some_and(|tokens| (tokens > 0) == (usage.estimated_calls > 0));
+    require(adds_up, "tokens add up")?;
     require(by_model == replies, "usage by model adds up")?;
     require(
         usage.delegated.as_ref().unwrap().model_calls == delegated,

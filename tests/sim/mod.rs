@@ -104,6 +104,7 @@ fn the_simulation_reaches_every_kind_of_event() {
         "Handoff",
         "RunPaused",
         "ProviderRetry",
+        "estimated_calls: 1",
         "kind: Provider",
         "kind: Extension",
         "answered: true",

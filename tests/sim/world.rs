@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use retinue_agent::{
-    CallError, Completion, Consult, Discovery, Outage, Prompt, Reach, RemoteCall, RemoteReply,
-    RemoteRequest, ToolCall,
+    CallError, Completion, Consult, Discovery, ModelProgress, Outage, Prompt, Reach, RemoteCall,
+    RemoteReply, RemoteRequest, ToolCall,
 };
 use retinue_config::Tool;
 use retinue_model::{Answer, Code, Content, Dependency, Failure, ProviderRetry, WaitKind};
@@ -83,13 +83,29 @@ impl World for Outside {
         context: &CallContext,
         listener: &dyn Listener,
     ) -> Result<Completion, CallError> {
+        let model = || "ollama/m".to_owned();
+        if self.host.dice.one_in(10) {
+            listener.tell(Update::Progress(ModelProgress::Unsent)).await;
+            self.work().await;
+        }
+        listener
+            .tell(Update::Progress(ModelProgress::Sent { model: model() }))
+            .await;
         self.send(context).await;
         let is_whole = checks::answers_every_call(prompt);
         self.witness
             .require(is_whole, "a model is shown a result for each call");
         if self.host.dice.one_in(20) {
             listener.tell(Update::Text("void".to_owned())).await;
+            let broken = ModelProgress::Broken {
+                model: model(),
+                output_bytes: 4,
+            };
+            listener.tell(Update::Progress(broken)).await;
             listener.tell(Update::Retry(ProviderRetry::default())).await;
+            listener
+                .tell(Update::Progress(ModelProgress::Sent { model: model() }))
+                .await;
         }
         self.work().await;
         self.presence(Some(Dependency::new(WaitKind::Provider, "ollama/m")))?;

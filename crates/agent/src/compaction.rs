@@ -12,7 +12,7 @@ use std::{
 use retinue_config::{LocalAgent, Stage};
 use retinue_model::{
     BYTES_PER_TOKEN, Code, Compacted, EntryKind, Failure, FinishReason, Overflowed, ProviderRetry,
-    Reply, Shortening, clip,
+    Reply, Shortening, clip, estimate_tokens,
 };
 use retinue_proto::api::AfterModelRequest;
 
@@ -24,7 +24,7 @@ use crate::{
     hooks::{self, Purpose},
     model_call::{self, own_model},
     progress::{Progress, done},
-    results,
+    results, spending,
     team::Member,
 };
 
@@ -146,7 +146,8 @@ impl Compaction {
             Purpose::Summary(&transcript)
         ))?;
         *self = Self::Summarising { items };
-        cx.outbox.ask_model(Prompt {
+        let prompt = Prompt {
+            estimated_tokens: estimate_tokens(INSTRUCTIONS.len() + transcript.len()),
             system: INSTRUCTIONS.to_owned(),
             items: vec![Arc::new(Item::User(transcript.into()))],
             tools: Vec::new(),
@@ -155,7 +156,8 @@ impl Compaction {
             streamed: false,
             max_output_tokens: None,
             ..model_call::prompt(cx, member, agent)
-        });
+        };
+        spending::ask_model(cx, agent, prompt);
         Poll::Pending
     }
 

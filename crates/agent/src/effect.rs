@@ -26,6 +26,10 @@ pub enum Input {
     Model(Result<Completion, Failure>),
     /// The model call is starting again.
     Retry(ProviderRetry),
+    /// The model call has been sent, or is not out any more.
+    Progress(ModelProgress),
+    /// The process is shutting down, and has dropped a model call that had no request out.
+    ModelDropped,
     /// The model has begun to answer.
     Answering,
     /// An effect has met an outage. The other input is what stands if the task does not wait.
@@ -110,13 +114,13 @@ pub struct Discovery {
 }
 
 impl Effect {
-    /// Whether another process could simply do it again, so that it is dropped as soon as this one
-    /// gives the task up.
+    /// Whether another process could do it again at no cost, so that it is dropped as soon as this
+    /// one gives the task up.
     pub fn is_droppable(&self) -> bool {
         match self {
-            Self::AskModel(_) | Self::Reserve(_) | Self::Discover(_) => true,
+            Self::Reserve(_) | Self::Discover(_) => true,
             Self::CallRemote(call) => matches!(call.request, RemoteRequest::Follow { .. }),
-            Self::CallTool(_) | Self::Consult(_) => false,
+            Self::AskModel(_) | Self::CallTool(_) | Self::Consult(_) => false,
         }
     }
 }

@@ -33,6 +33,7 @@ mod policy;
 mod progress;
 mod results;
 mod screening;
+mod spending;
 mod steps;
 mod tasks;
 mod team;

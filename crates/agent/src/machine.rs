@@ -3,13 +3,15 @@
 use std::{sync::Arc, task::Poll};
 
 use retinue_model::{
-    Assignment, CallId, Conclusion, EntryKind, Millis, Prefix, Signal, SignalKind, TaskSpec,
+    Assignment, CallId, Commit, Conclusion, EntryKind, Millis, Prefix, Signal, SignalKind, TaskSpec,
 };
 
 use crate::{
     Conversation, Flush, Input, Outage, Plan, Team, approvals, consult,
     context::{Context, Scope},
     model_call::ModelCall,
+    outbox::Request,
+    spending,
     tasks::Tasks,
     turn::{ending::Ending, local::LocalTurn, opening, remote::RemoteTurn},
     waits,
@@ -95,6 +97,11 @@ impl Machine {
         match (input, &mut self.turn) {
             (Input::Away(outage, instead), _) => self.take_outage(*outage, *instead),
             (Input::Answering, _) => {}
+            (Input::Progress(progress), _) => spending::take_progress(cx, progress),
+            (Input::ModelDropped, _) => {
+                cx.outbox.finish_request(Request::Model);
+                cx.outbox.drain();
+            }
             (Input::Accepted(update), _) => {
                 self.tasks.take_reports(update.children);
                 self.read_signals(update.signals);
@@ -143,9 +150,14 @@ impl Machine {
         plan
     }
 
-    /// Whether entries wait for a commit, which [`Flush::Now`] would bring about.
-    pub fn has_unsaved_entries(&self) -> bool {
-        self.cx.outbox.has_entries()
+    /// Whether anything waits for a commit, which [`Flush::Now`] would bring about.
+    pub fn has_unsaved_news(&self) -> bool {
+        self.cx.outbox.has_unsaved_news()
+    }
+
+    /// A commit that changes nothing, and only renews the lease.
+    pub fn empty_commit(&self) -> Commit {
+        self.cx.outbox.empty_commit()
     }
 
     /// The call that put the current agent to work: a delegation or a transfer. `None` for the

@@ -1,15 +1,17 @@
 //! The model call that begins each step: its prompt, its reply and its cost.
 
+use std::sync::Arc;
+
 use retinue_config::{LocalAgent, Stage};
 use retinue_model::{
-    Code, EntryKind, Failure, ProviderRetry, Reply, RequestedCall, Spending, StepBegan, StepStart,
-    Usage, estimate_tokens, input_for_event,
+    Code, EntryKind, Failure, ProviderRetry, Reply, RequestedCall, StepBegan, StepStart, Usage,
+    estimate_tokens, input_for_event,
 };
 
 use crate::{
-    Completion, Prompt,
+    Completion, Offered, Prompt,
     context::Context,
-    handoffs, output, permissions, results, screening,
+    handoffs, output, permissions, results, screening, spending,
     team::Member,
     waits::{self, Waiting},
 };
@@ -93,9 +95,11 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
     sections.retain(|section| !section.is_empty());
 
     let log = cx.log();
+    let system = sections.join("\n\n");
     Prompt {
         agent: member.agent.clone(),
-        system: sections.join("\n\n"),
+        estimated_tokens: estimated_tokens(cx, &system, &tools),
+        system,
         items: log.view.items().to_vec(),
         tools,
         hosted_tools: hosted_tools.cloned().collect(),
@@ -113,6 +117,17 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
             .get(cx.agent_name())
             .map_or(0, |steps| steps - 1),
     }
+}
+
+fn estimated_tokens(cx: &Context, system: &str, tools: &[Arc<Offered>]) -> u64 {
+    let view = &cx.log().view;
+    if view.has_been_counted() {
+        return view.tokens();
+    }
+    let of_tools = tools
+        .iter()
+        .map(|tool| tool.description.len() + tool.input.json().get().len());
+    view.tokens() + estimate_tokens(system.len() + of_tools.sum::<usize>())
 }
 
 /// Logs the step's reply. One with too many calls is charged for, and fails the turn.
@@ -158,33 +173,8 @@ pub(crate) fn charged_reply(cx: &mut Context, completion: Completion) -> Reply {
         unfinished: completion.unfinished,
         cache_write_tokens: completion.cache_write_tokens,
     };
-    charge(cx, &mut reply);
+    spending::charge(cx, &mut reply);
     reply
-}
-
-/// Prices a reply and charges it. A provider that reports no usage must not escape the budget.
-pub(crate) fn charge(cx: &mut Context, reply: &mut Reply) {
-    let mut usage = reply.usage.unwrap_or(Usage::UNKNOWN);
-    let input = usage.input_tokens.unwrap_or_else(|| cx.log().view.tokens());
-    let output = usage
-        .output_tokens
-        .unwrap_or_else(|| estimate_tokens(reply.bytes()));
-    let cached = usage.cached_tokens.unwrap_or(0);
-
-    let mut models = cx.agent().into_iter().flat_map(|agent| &agent.models);
-    let price = models
-        .find(|model| model.id == reply.model)
-        .and_then(|model| model.price);
-    let cost = price.map(|price| price.cost(input, cached, reply.cache_write_tokens, output));
-    // An estimate is charged to the budget, but not reported as a cost.
-    usage.cost_usd = cost.filter(|_| usage.total_tokens().is_some());
-    reply.usage = Some(usage);
-    cx.outbox.charge(Spending {
-        model: reply.model.clone(),
-        usage,
-        tokens: input.saturating_add(output),
-        usd: cost.unwrap_or(0.0),
-    });
 }
 
 /// The `provider/model` that an agent tries first.

@@ -7,7 +7,7 @@ use std::{collections::HashMap, mem};
 
 use retinue_model::{
     Activity, ApprovalId, Ask, CallId, Claim, Commit, Entry, EntryKind, Failure, Millis, Next,
-    Outcome, Spawn, Spending, Wait, WakeOn,
+    OpenModelCall, Outcome, Spawn, Spending, Wait, WakeOn,
 };
 
 use crate::{
@@ -30,6 +30,11 @@ pub(crate) struct Outbox {
     /// Whether the current poll has found something that only this process knows.
     keeps_claim: bool,
     request: Option<Request>,
+    /// These two are of the latest model call, and count while that is the request.
+    model_call: OpenModelCall,
+    input_tokens: u64,
+    /// The model call as the last commit had it.
+    stored_model_call: OpenModelCall,
     calls: HashMap<CallId, CallState>,
     consults: HashMap<String, AnswerPlace>,
     is_draining: bool,
@@ -74,6 +79,9 @@ impl Outbox {
             wait: Wait::default(),
             keeps_claim: false,
             request: None,
+            model_call: OpenModelCall::default(),
+            input_tokens: 0,
+            stored_model_call: OpenModelCall::default(),
             calls: HashMap::new(),
             consults: HashMap::new(),
             is_draining: false,
@@ -91,6 +99,18 @@ impl Outbox {
 
     pub fn has_entries(&self) -> bool {
         !self.draft.entries.is_empty()
+    }
+
+    pub fn has_unsaved_news(&self) -> bool {
+        self.has_entries()
+            || (self.request == Some(Request::Model) && self.model_call != self.stored_model_call)
+    }
+
+    pub fn empty_commit(&self) -> Commit {
+        Commit {
+            model_call: self.stored_model_call.clone(),
+            ..Commit::empty(self.draft.claim.clone())
+        }
     }
 
     pub fn has_message(&self) -> bool {
@@ -182,7 +202,7 @@ impl Outbox {
         }
         let is_due = self.must_commit
             || self.draft.gives_up_claim()
-            || (flush == Flush::Now && self.has_entries());
+            || (flush == Flush::Now && self.has_unsaved_news());
         let commit = is_due.then(|| self.take_commit());
         Plan {
             commit,
@@ -195,6 +215,11 @@ impl Outbox {
         self.must_commit = false;
         self.has_reply = false;
         self.length += u32::from(self.has_entries());
+        self.stored_model_call = match self.request {
+            Some(Request::Model) => self.model_call.clone(),
+            _ => OpenModelCall::default(),
+        };
+        self.draft.model_call = self.stored_model_call.clone();
         let next_draft = Commit::empty(self.draft.claim.clone());
         Commit {
             read_signal: self.read_signal,
@@ -221,8 +246,21 @@ impl Outbox {
 
 /// Effects. Each `finish_` method says whether its result is still wanted.
 impl Outbox {
-    pub fn ask_model(&mut self, prompt: Prompt) {
+    pub fn ask_model(&mut self, prompt: Prompt, call: OpenModelCall) {
+        // Only an accepted commit shows that the budget has room for it.
+        self.must_commit |= call.reservation.is_some();
+        self.model_call = call;
+        self.input_tokens = prompt.estimated_tokens;
         self.start_request(Request::Model, Effect::AskModel(prompt));
+    }
+
+    /// The estimated input of the model call, if one is in flight.
+    pub fn tokens_in_flight(&self) -> Option<u64> {
+        (self.request == Some(Request::Model)).then_some(self.input_tokens)
+    }
+
+    pub fn set_if_abandoned(&mut self, estimate: Option<Box<Spending>>) {
+        self.model_call.if_abandoned = estimate;
     }
 
     pub fn discover(&mut self, discovery: Discovery) {
@@ -332,10 +370,11 @@ impl Outbox {
         self.keeps_claim = false;
     }
 
-    /// The process is leaving, and has dropped every effect that another can simply repeat.
+    /// The process is leaving, and has dropped every effect that another can repeat at no cost.
     pub fn drain(&mut self) {
         self.is_draining = true;
-        self.request.take_if(|request| *request != Request::Remote);
+        self.request
+            .take_if(|request| !matches!(request, Request::Model | Request::Remote));
         self.calls.retain(|_, state| *state == CallState::Running);
     }
 

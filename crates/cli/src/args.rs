@@ -200,6 +200,16 @@ pub struct Engine {
         value_parser = lease
     )]
     pub lease: Duration,
+    /// How long model calls and tools under way get to finish when the process is told to stop
+    #[arg(
+        long,
+        global = true,
+        env = "RETINUE_DRAIN",
+        default_value = "130s",
+        value_name = "DURATION",
+        value_parser = humantime::parse_duration
+    )]
+    pub drain: Duration,
     /// How many tasks a worker, and how many leads an orchestrator, works on at once
     #[arg(
         long,

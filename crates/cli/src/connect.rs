@@ -1,6 +1,6 @@
 //! Reaching the public API: on a server, or on services that are started here for one command.
 
-use std::{path::Path, process::ExitCode};
+use std::{path::Path, process::ExitCode, time::Duration};
 
 use anyhow::{anyhow, ensure};
 use futures::future::OptionFuture;
@@ -117,8 +117,14 @@ async fn embedded(
     };
     let outcome = command(gateway.into_api()).await;
     let mut signals = Signals::listen()?;
+    let explain_the_wait = async {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        note("Letting the calls under way finish; Ctrl-C leaves at once.");
+        std::future::pending().await
+    };
     tokio::select! {
-        () = running.shut_down() => {}
+        () = running.shut_down(target.engine.drain) => {}
+        () = explain_the_wait => {}
         () = signals.next() => {}
     }
     OptionFuture::from(tracing.map(telemetry::Tracing::shut_down)).await;

@@ -105,7 +105,7 @@ pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
     }
     tracing::info!("shutting down; a second signal ends it at once");
     let farewell = async {
-        running.shut_down().await;
+        running.shut_down(args.engine.drain).await;
         tokio::time::timeout(FAREWELL, server).await.ok();
         futures::future::OptionFuture::from(tracing.map(telemetry::Tracing::shut_down)).await;
         metrics.shut_down().await;

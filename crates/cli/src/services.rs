@@ -14,9 +14,6 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{args::Engine, local_link::LocalLink};
 
-/// How long tools under way get to finish. It leaves room within Kubernetes' usual 30 seconds.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(25);
-
 /// The services that a process runs.
 #[derive(Clone, Default)]
 pub struct Running {
@@ -123,13 +120,13 @@ impl Running {
     }
 
     /// Cancels no run: whatever is unfinished goes back to the queue.
-    pub async fn shut_down(&self) {
+    pub async fn shut_down(&self, drain: Duration) {
         self.closing.cancel();
         let leads = futures::future::OptionFuture::from(
             self.orchestrator.as_ref().map(Orchestrator::drain),
         );
         let tasks = futures::future::OptionFuture::from(self.worker.as_ref().map(Worker::drain));
-        if tokio::time::timeout(DRAIN_TIMEOUT, futures::future::join(leads, tasks))
+        if tokio::time::timeout(drain, futures::future::join(leads, tasks))
             .await
             .is_err()
         {

@@ -1,7 +1,7 @@
 //! The usage and the one budget of a whole tree.
 //!
-//! Every model call follows a claim or a commit, and a breach fences out the whole tree. So only
-//! calls that are already in flight can overshoot.
+//! A breach fences out the whole tree. `reservations.rs` keeps the calls in flight from passing the
+//! limit by much.
 
 use retinue_model::{Code, Conclusion, FinishReason, Millis, Spending, TaskNumber, Usage};
 

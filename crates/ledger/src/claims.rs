@@ -148,6 +148,7 @@ impl Ledger {
     /// Fences out whoever holds the task, and tells them.
     pub(crate) fn revoke(&mut self, number: TaskNumber) -> Result<()> {
         self.tell_holder(number);
+        self.abandon_model_call(number)?;
         let task = self.tasks.edit(number)?;
         task.epoch = task.epoch.next();
         Ok(())

@@ -33,6 +33,7 @@ impl Ledger {
         self.append(commit)?;
         self.forget_signals(number, commit.read_signal)?;
         self.spend(number, &commit.spending);
+        self.close_model_call(commit)?;
         self.spawn(number, &commit.spawns)?;
         for child in self.children_started_by(number, &commit.cancels)? {
             self.stop(child, Conclusion::aborted())?;
@@ -59,6 +60,7 @@ impl Ledger {
             self.stop_run(Conclusion::failed(Code::LimitExceeded.because(cause)))?;
         }
         self.enforce_budget(now)?;
+        self.open_model_call(commit)?;
         Ok(if released {
             ClaimStatus::Released
         } else {
@@ -181,7 +183,7 @@ impl Ledger {
     }
 
     /// Refused while a signal is unread, since its wake-up has come and gone.
-    fn park(&mut self, number: TaskNumber, wait: &Wait<CallId>) -> Result<()> {
+    pub(crate) fn park(&mut self, number: TaskNumber, wait: &Wait<CallId>) -> Result<()> {
         if self
             .tasks
             .unread_signals(self.tasks.get(number)?)

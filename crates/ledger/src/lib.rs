@@ -12,6 +12,7 @@ mod command;
 mod commit;
 mod invariants;
 mod pausing;
+mod reservations;
 mod stopping;
 mod tasks;
 #[cfg(test)]
@@ -66,6 +67,7 @@ impl Ledger {
     /// written. Going on could repeat a call, and a panic would take every other run with it.
     pub fn apply(&mut self, command: &Command, now: Millis) -> Result<Applied> {
         let applied = self.execute(command, now).and_then(|applied| {
+            self.grant_shares()?;
             self.settle(now)?;
             self.check_in_debug_builds()?;
             Ok(applied)

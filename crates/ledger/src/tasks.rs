@@ -5,15 +5,16 @@ use std::{
     mem,
 };
 
-use retinue_model::{LastHolder, Millis, Signal, Task, TaskNumber, TaskState};
+use retinue_model::{BudgetShare, LastHolder, Millis, Signal, Task, TaskNumber, TaskState};
 
-use crate::{BrokenInvariant, Deadline, Result};
+use crate::{BrokenInvariant, Deadline, Result, reservations::Shares};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Tasks {
     /// Boxed, because a node of the map has room for eleven and most runs have a few.
     by_number: BTreeMap<TaskNumber, Box<Task>>,
     runnable: BTreeSet<TaskNumber>,
+    shares: Shares,
     changed: BTreeMap<TaskNumber, Deadline>,
 }
 
@@ -22,6 +23,7 @@ impl Tasks {
         let mut tasks = Self {
             by_number: BTreeMap::new(),
             runnable: BTreeSet::new(),
+            shares: Shares::default(),
             changed: BTreeMap::new(),
         };
         for task in rows {
@@ -59,7 +61,7 @@ impl Tasks {
             .ok_or(BrokenInvariant::MissingTask(number))
     }
 
-    /// For changes to anything but its state.
+    /// For changes to anything but its state and its share.
     pub fn edit(&mut self, number: TaskNumber) -> Result<&mut Task> {
         let task = self
             .by_number
@@ -86,7 +88,19 @@ impl Tasks {
         Ok(())
     }
 
+    pub fn set_share(&mut self, number: TaskNumber, share: Option<BudgetShare>) -> Result<()> {
+        let before = mem::replace(&mut self.edit(number)?.share, share);
+        self.shares.remove(number, before);
+        self.shares.add(number, share);
+        Ok(())
+    }
+
+    pub fn shares(&self) -> &Shares {
+        &self.shares
+    }
+
     pub fn insert(&mut self, task: Task) {
+        self.shares.add(task.number, task.share);
         if task.state == TaskState::Runnable {
             self.runnable.insert(task.number);
         }
@@ -95,7 +109,9 @@ impl Tasks {
     }
 
     pub fn remove(&mut self, number: TaskNumber) {
-        self.by_number.remove(&number);
+        if let Some(task) = self.by_number.remove(&number) {
+            self.shares.remove(number, task.share);
+        }
         self.runnable.remove(&number);
         self.changed.insert(number, Deadline::Keep);
     }

@@ -1,8 +1,8 @@
 //! What a task asks the store to write.
 
 use crate::{
-    Activity, ApprovalId, ApprovalRequest, CallId, Claim, Decision, Entry, Failure, Opening,
-    Outcome, Spending, TaskSpec, Unscreened, Wait, Withholding,
+    Activity, ApprovalId, ApprovalRequest, CallId, Claim, Decision, Entry, Failure, OpenModelCall,
+    Opening, Outcome, Spending, TaskSpec, Unscreened, Wait, Withholding,
 };
 
 /// Everything that a task decided since its last commit. All of it is stored, or none.
@@ -26,6 +26,8 @@ pub struct Commit {
     pub withdrawals: Vec<ApprovalId>,
     /// Usage to add.
     pub spending: Vec<Spending>,
+    /// The model call that the task is making, or makes next.
+    pub model_call: OpenModelCall,
     /// The agent that has the conversation.
     pub agent: String,
     /// The steps of its turn so far.
@@ -90,6 +92,7 @@ impl Commit {
             asks: Vec::new(),
             withdrawals: Vec::new(),
             spending: Vec::new(),
+            model_call: OpenModelCall::default(),
             agent: String::new(),
             steps: 0,
             report_children: false,

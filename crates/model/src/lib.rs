@@ -45,7 +45,7 @@ pub use retinue_proto::{
         TaskStart, TaskStatus, WaitKind,
     },
     mesh::{
-        HistoryFilter, HistoryScreened, InputScreened, Limits, Overflowed, PassedCall,
+        Cost, HistoryFilter, HistoryScreened, InputScreened, Limits, Overflowed, PassedCall,
         RegisteredAgent, Replacement, Withholding,
     },
     time::Millis,

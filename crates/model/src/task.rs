@@ -1,9 +1,9 @@
 //! Tasks: the units of work in the queue. A run has one for its lead and one for each sub-agent.
 
 use crate::{
-    ApprovalSettled, CallId, CallResult, Conclusion, Content, ConversationId, Decision, Epoch,
-    Millis, Prefix, ProcessId, Queue, RegisteredAgent, TaskEnded, TaskId, TaskNumber, Unscreened,
-    WaitBegan,
+    ApprovalSettled, BudgetShare, CallId, CallResult, Conclusion, Content, ConversationId,
+    Decision, Epoch, Millis, Prefix, ProcessId, Queue, RegisteredAgent, Spending, TaskEnded,
+    TaskId, TaskNumber, Unscreened, WaitBegan,
 };
 
 /// A task, as the store keeps it.
@@ -41,6 +41,10 @@ pub struct Task {
     pub waits: Vec<WaitBegan>,
     /// Whether it has parked since it was last claimed.
     pub was_parked: bool,
+    /// Its part of the run's budget.
+    pub share: Option<BudgetShare>,
+    /// What to charge for its model call if it is taken from its process.
+    pub if_abandoned: Option<Box<Spending>>,
 }
 
 /// Where a task stands in the queue.
@@ -228,6 +232,8 @@ impl Task {
             queued_at: None,
             waits: Vec::new(),
             was_parked: false,
+            share: None,
+            if_abandoned: None,
         }
     }
 

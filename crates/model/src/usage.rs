@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::Cost;
+
 /// What some model calls used. A figure is `None` if any of them did not report it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
@@ -15,6 +17,8 @@ pub struct Usage {
     pub reasoning_tokens: Option<u64>,
     /// How many calls completed.
     pub model_calls: u32,
+    /// How many more never did, and are in the figures as estimates.
+    pub estimated_calls: u32,
     /// Cost at the configured prices.
     pub cost_usd: Option<f64>,
 }
@@ -43,6 +47,33 @@ pub struct Spending {
     pub usd: f64,
 }
 
+/// The model call that a task is making, as far as its run's budget and usage need to know.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct OpenModelCall {
+    /// What it needs of the budget; `None` if there is no call, or no limit.
+    pub reservation: Option<Cost>,
+    /// What to charge if the task is taken from its process; `None` while no request is out.
+    pub if_abandoned: Option<Box<Spending>>,
+}
+
+/// A task's part of its run's budget.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum BudgetShare {
+    /// Other calls have reserved all that is left.
+    Wanted(Cost),
+    /// It is set aside for the task's model call.
+    Held(Cost),
+}
+
+impl BudgetShare {
+    /// How much it is.
+    pub fn cost(self) -> Cost {
+        match self {
+            Self::Wanted(cost) | Self::Held(cost) => cost,
+        }
+    }
+}
+
 impl Usage {
     /// The usage of no calls, which is known to be zero.
     pub const ZERO: Self = Self {
@@ -51,6 +82,7 @@ impl Usage {
         cached_tokens: Some(0),
         reasoning_tokens: Some(0),
         model_calls: 0,
+        estimated_calls: 0,
         cost_usd: Some(0.0),
     };
 
@@ -61,6 +93,7 @@ impl Usage {
         cached_tokens: None,
         reasoning_tokens: None,
         model_calls: 0,
+        estimated_calls: 0,
         cost_usd: None,
     };
 
@@ -75,6 +108,7 @@ impl Usage {
             .zip(other.cost_usd)
             .map(|(ours, theirs)| ours + theirs);
         self.model_calls = self.model_calls.saturating_add(other.model_calls);
+        self.estimated_calls = self.estimated_calls.saturating_add(other.estimated_calls);
     }
 
     /// What a running total has added to an earlier one.
@@ -84,6 +118,11 @@ impl Usage {
             input_tokens: added(self.input_tokens, earlier.input_tokens),
             output_tokens: added(self.output_tokens, earlier.output_tokens),
             model_calls: self.model_calls.saturating_sub(earlier.model_calls),
+            estimated_calls: self.estimated_calls.saturating_sub(earlier.estimated_calls),
+            cost_usd: self
+                .cost_usd
+                .zip(earlier.cost_usd)
+                .map(|(now, then)| (now - then).max(0.0)),
             ..Self::default()
         }
     }

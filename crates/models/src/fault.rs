@@ -21,6 +21,8 @@ pub(crate) struct Fault {
     pub cause: String,
     pub kind: FaultKind,
     pub retry_after: Option<Duration>,
+    /// How much of the reply had come, if the provider set to work and so may charge for it.
+    pub output_bytes: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +44,7 @@ impl Fault {
             cause: cause.into(),
             kind,
             retry_after: None,
+            output_bytes: None,
         }
     }
 
@@ -57,6 +60,13 @@ impl Fault {
         Self {
             code,
             ..Self::new(FaultKind::Permanent, cause)
+        }
+    }
+
+    pub fn after_output(self, bytes: usize) -> Self {
+        Self {
+            output_bytes: Some(bytes),
+            ..self
         }
     }
 
@@ -141,6 +151,7 @@ impl Fault {
             cause: format!("HTTP {}: {said}{advice}", status.as_u16()),
             kind,
             retry_after,
+            output_bytes: None,
         }
         .unless_overflow(body)
     }

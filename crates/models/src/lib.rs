@@ -15,7 +15,7 @@ use std::collections::HashMap;
 use backon::BackoffBuilder;
 use fault::Fault;
 use futures::future::BoxFuture;
-use retinue_agent::{CallError, Completion, Outage, Prompt, Reach};
+use retinue_agent::{CallError, Completion, ModelProgress, Outage, Prompt, Reach};
 use retinue_config::{Api, Config, Format, HttpApi, Model};
 use retinue_mesh::{Backoff, Lease, span};
 use retinue_model::{Code, Dependency, ProviderRetry, WaitKind};
@@ -29,6 +29,8 @@ pub enum Update {
     Text(String),
     /// More of the model's reasoning.
     Reasoning(String),
+    /// A request is going out, or is not out any more.
+    Progress(ModelProgress),
     /// The attempt failed and what it streamed is void.
     Retry(ProviderRetry),
 }
@@ -157,19 +159,38 @@ impl Models {
         let _place = match self.caps.get(&model.provider.name) {
             Some(cap) => match cap.try_acquire() {
                 Ok(place) => Some(place),
-                Err(_) => cap.acquire().instrument(span!("queue model")).await.ok(),
+                Err(_) => {
+                    listener.tell(Update::Progress(ModelProgress::Unsent)).await;
+                    cap.acquire().instrument(span!("queue model")).await.ok()
+                }
             },
             None => None,
         };
+        listener
+            .tell(Update::Progress(ModelProgress::Sent {
+                model: model.id.clone(),
+            }))
+            .await;
         let permit = lease.permit().await;
         let request = wire::Request { api, model, prompt };
-        match api.format {
+        let outcome = match api.format {
             Format::OpenAiChat => wire::ask::<chat::Chat>(&request, permit, listener).await,
             Format::OpenAiResponses => {
                 wire::ask::<responses::Responses>(&request, permit, listener).await
             }
             Format::Anthropic => wire::ask::<anthropic::Messages>(&request, permit, listener).await,
+        };
+        if let Err(fault) = &outcome {
+            let progress = match fault.output_bytes {
+                Some(output_bytes) => ModelProgress::Broken {
+                    model: model.id.clone(),
+                    output_bytes,
+                },
+                None => ModelProgress::Unsent,
+            };
+            listener.tell(Update::Progress(progress)).await;
         }
+        outcome
     }
 }
 

@@ -132,7 +132,9 @@ pub(crate) async fn ask<F: Format>(
         .map_err(|cause| Fault::permanent(Code::ProviderFailed, cause))?;
     let response = timeout(api.idle_timeout, request.send(permit))
         .await
-        .map_err(|_| Fault::failing(format!("no response within {:?}", api.idle_timeout)))?
+        .map_err(|_| {
+            Fault::failing(format!("no response within {:?}", api.idle_timeout)).after_output(0)
+        })?
         .map_err(|error| {
             let kind = if error.is_connect() {
                 FaultKind::Unreachable
@@ -151,15 +153,28 @@ pub(crate) async fn ask<F: Format>(
         ));
     }
     // Boxed, because a call spends most of its time waiting for the response.
-    Ok(Box::pin(read::<F>(response, api, key.as_ref(), listener))
-        .await?
-        .into_completion(call))
+    let mut received = Received::default();
+    match Box::pin(read::<F>(
+        response,
+        api,
+        key.as_ref(),
+        &mut received,
+        listener,
+    ))
+    .await
+    {
+        Ok(format) => Ok(format.into_completion(call)),
+        // Some providers say only inside a stream that they have refused the request.
+        Err(fault) if received.total_bytes == 0 => Err(fault),
+        Err(fault) => Err(fault.after_output(received.total_bytes)),
+    }
 }
 
 async fn read<F: Format>(
     response: Response,
     api: &HttpApi,
     key: Option<&SecretString>,
+    received: &mut Received,
     listener: &dyn Listener,
 ) -> Result<F, Fault> {
     // An error is read again without the key, before its message is shortened and could keep a part
@@ -173,7 +188,6 @@ async fn read<F: Format>(
         })
     };
     let mut format = F::default();
-    let mut received = Received::default();
     let mut ended = Ok(());
     if response
         .headers()
@@ -186,9 +200,9 @@ async fn read<F: Format>(
         )
         .await;
         let (body, _) = body
-            .map_err(|_| Fault::failing("the response did not end"))?
+            .map_err(|_| Fault::failing("the response did not end").after_output(0))?
             .map_err(Fault::failing)?;
-        take(&mut format, body, &mut received)?;
+        take(&mut format, body, received)?;
     } else {
         let mut events = web::events(response, api.idle_timeout);
         // Comments keep a connection open, but say nothing of whether the model is at work.
@@ -220,7 +234,7 @@ async fn read<F: Format>(
                 continue;
             };
             heard = Instant::now();
-            if take(&mut format, data, &mut received)? {
+            if take(&mut format, data, received)? {
                 break web::finish_reading(events);
             }
             received.check_size()?;
@@ -228,9 +242,10 @@ async fn read<F: Format>(
     }
     received.check_size()?;
     if !format.is_complete() {
-        return Err(Fault::failing(ended.err().unwrap_or_else(|| {
-            "the stream ended before the reply did".to_owned()
-        })));
+        let cause = ended
+            .err()
+            .unwrap_or_else(|| "the stream ended before the reply did".to_owned());
+        return Err(Fault::failing(cause).after_output(0));
     }
     // The rest of the text follows at once as the stored reply, but reasoning is only ever
     // streamed.

@@ -72,6 +72,12 @@ impl Usage {
         if let Some(cost) = self.cost_usd.filter(|cost| *cost > 0.0) {
             text += &format!(", ${cost:.4}");
         }
+        if self.estimated_calls > 0 {
+            text += &format!(
+                ", with estimates for {} unfinished call(s)",
+                self.estimated_calls
+            );
+        }
         text
     }
 }

@@ -4,15 +4,17 @@ use std::{collections::HashMap, sync::Arc};
 
 use futures::future::BoxFuture;
 use opentelemetry::context::FutureExt as _;
-use retinue_agent::{Effect, Input};
+use retinue_agent::{Effect, Input, ModelProgress};
 use retinue_mesh::{span, telemetry};
 use retinue_model::{Answer, CallId, Code, Failure};
 use retinue_models::{Listener, Update};
 use retinue_tools::{CallContext, Reservation};
 use tokio::{
     sync::mpsc,
+    sync::watch,
     task::{AbortHandle, JoinSet},
 };
+use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 use crate::{Shared, chat_span::ChatSpan};
@@ -23,8 +25,10 @@ const MAX_UNREAD_REPORTS: usize = 32;
 pub(crate) struct Calls {
     /// Dropping the set stops every call in it.
     running: JoinSet<()>,
-    /// The calls that another process could simply make again.
+    /// The calls that another process could make again at no cost.
     droppable: Vec<AbortHandle>,
+    /// The latest. It is of no use once the claim is lost.
+    model_call: Option<AbortHandle>,
     /// What tool calls have waited for since the last poll.
     reservations: HashMap<CallId, Reservation>,
     reporter: Reporter,
@@ -53,12 +57,18 @@ enum Report {
 #[derive(Clone)]
 struct Reporter(mpsc::Sender<Report>);
 
+struct ModelListener {
+    reporter: Reporter,
+    is_sent: watch::Sender<bool>,
+}
+
 impl Calls {
     pub fn new() -> Self {
         let (sender, reports) = mpsc::channel(MAX_UNREAD_REPORTS);
         Self {
             running: JoinSet::new(),
             droppable: Vec::new(),
+            model_call: None,
             reservations: HashMap::new(),
             reporter: Reporter(sender),
             reports,
@@ -67,6 +77,7 @@ impl Calls {
 
     pub fn start(&mut self, runner: &Shared, effect: Effect, context: CallContext) {
         let is_droppable = effect.is_droppable();
+        let is_model_call = matches!(effect, Effect::AskModel(_));
         let parent = match (&runner.resources.tracing, context.span) {
             (Some(_), Some(span)) => Some(telemetry::under(&context.run, span)),
             _ => None,
@@ -86,6 +97,8 @@ impl Calls {
         };
         if is_droppable {
             self.droppable.push(call);
+        } else if is_model_call {
+            self.model_call = Some(call);
         }
     }
 
@@ -99,13 +112,23 @@ impl Calls {
         let world = Arc::clone(&runner.resources.world);
         match effect {
             Effect::AskModel(prompt) => {
-                let reporter = self.reporter.clone();
+                let listener = ModelListener {
+                    reporter: self.reporter.clone(),
+                    is_sent: watch::Sender::new(false),
+                };
+                let draining = runner.draining.clone();
                 let tracing = runner.resources.tracing.as_ref();
                 let detail = tracing.map_or(telemetry::Detail::Outline, |tracing| tracing.detail);
                 Box::pin(async move {
                     let span = ChatSpan::open(&context.run, &prompt, detail);
-                    let call = world.ask_model(&prompt, &context, &reporter);
-                    let outcome = call.instrument(span.span().clone()).await;
+                    let call = world.ask_model(&prompt, &context, &listener);
+                    // A request that is out has to be paid for, so a process that leaves waits for
+                    // it.
+                    let outcome = tokio::select! {
+                        biased;
+                        outcome = call.instrument(span.span().clone()) => outcome,
+                        () = listener.unsent_after(&draining) => return Input::ModelDropped.into(),
+                    };
                     span.close(&prompt, outcome.as_ref().map_err(|error| &error.failure));
                     Input::of(outcome, Input::Model).into()
                 })
@@ -202,6 +225,9 @@ impl Calls {
 
     pub fn into_unfinished(mut self) -> UnfinishedCalls {
         self.stop_droppable();
+        if let Some(call) = self.model_call {
+            call.abort();
+        }
         UnfinishedCalls {
             _running: self.running,
             reports: self.reports,
@@ -227,9 +253,30 @@ impl Reporter {
     }
 }
 
-impl Listener for Reporter {
+impl ModelListener {
+    /// Returns once the process is leaving and no request is out.
+    async fn unsent_after(&self, draining: &CancellationToken) {
+        draining.cancelled().await;
+        self.is_sent
+            .subscribe()
+            .wait_for(|is_sent| !is_sent)
+            .await
+            .ok();
+    }
+}
+
+impl Listener for ModelListener {
     fn tell(&self, update: Update) -> BoxFuture<'_, ()> {
-        Box::pin(self.send(Report::News(News::Update(update))))
+        let is_sent = match &update {
+            Update::Progress(progress) => Some(matches!(progress, ModelProgress::Sent { .. })),
+            _ => None,
+        };
+        Box::pin(async move {
+            self.reporter.send(Report::News(News::Update(update))).await;
+            if let Some(is_sent) = is_sent {
+                self.is_sent.send_replace(is_sent);
+            }
+        })
     }
 }
 

@@ -95,8 +95,10 @@ impl Driver {
             }
             self.act(plan.effects);
 
-            if self.machine.has_unsaved_entries() {
+            if self.machine.has_unsaved_news() {
                 self.flush_at.get_or_insert_with(|| Instant::now() + LINGER);
+            } else {
+                self.flush_at = None;
             }
             let wake_at = plan.wake_at.map(|at| self.instant(at));
             let wake_at = wake_at.into_iter().chain(self.flush_at).min();
@@ -200,7 +202,7 @@ impl Driver {
     /// answered promptly leaves time to act.
     async fn confirm_lease(&mut self) -> Result<ClaimStatus, Failure> {
         while !self.lease.is_confirmed() {
-            let status = Box::pin(self.commit(Commit::empty(self.claim.clone())))
+            let status = Box::pin(self.commit(self.machine.empty_commit()))
                 .await?
                 .status;
             if status != ClaimStatus::Held {
@@ -260,6 +262,7 @@ impl Driver {
                     self.deltas.restart();
                     Input::Retry(retry)
                 }
+                News::Update(Update::Progress(progress)) => Input::Progress(progress),
                 News::Done(input) => *input,
             };
             self.unsaved_results

@@ -122,7 +122,7 @@ impl Runner {
         link.start_run(run).await
     }
 
-    /// Stops claiming, lets the tools under way finish, and hands every task back.
+    /// Stops claiming, lets the calls under way finish, and hands every task back.
     pub async fn drain(&self) {
         self.0.draining.cancel();
         // The reply comes after every assignment that was made before the store knew.

@@ -39,7 +39,7 @@ impl Worker {
         WorkerServiceServer::new(self)
     }
 
-    /// Stops claiming, lets the tools under way finish, and hands every task back.
+    /// Stops claiming, lets the calls under way finish, and hands every task back.
     pub async fn drain(&self) {
         self.0.drain().await;
     }

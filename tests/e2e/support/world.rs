@@ -144,6 +144,15 @@ pub fn steps<const N: usize>(answers: [Answer; N]) -> impl Fn(&Asked) -> Answer 
     move |asked| answers[asked.step.min(N - 1)].clone()
 }
 
+/// A model that gives its nth answer to its nth request, and repeats the last.
+pub fn in_turn<const N: usize>(answers: [Answer; N]) -> impl Fn(&Asked) -> Answer {
+    let requests = std::sync::atomic::AtomicUsize::new(0);
+    move |_| {
+        let request = requests.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        answers[request.min(N - 1)].clone()
+    }
+}
+
 /// A request to a path that a test serves.
 #[derive(Clone, Debug, Default)]
 pub struct Hit {

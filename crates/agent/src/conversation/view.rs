@@ -46,6 +46,11 @@ impl View {
             .saturating_add(later.map(|item| item.estimated_tokens()).sum())
     }
 
+    /// Whether [`View::tokens`] includes the system prompt and the tools.
+    pub fn has_been_counted(&self) -> bool {
+        self.counted.tokens > 0
+    }
+
     pub fn last_user_message(&self) -> Option<usize> {
         self.items
             .iter()

@@ -16,6 +16,8 @@ pub struct Prompt {
     pub system: String,
     /// The conversation.
     pub items: Vec<Arc<Item>>,
+    /// Roughly how many tokens all of this is.
+    pub estimated_tokens: u64,
     /// The tools on offer.
     pub tools: Vec<Arc<Offered>>,
     /// The provider's own tools that it may use.
@@ -38,6 +40,25 @@ pub struct Prompt {
     pub step: u32,
     /// How many steps this agent took earlier in the turn.
     pub own_steps: u32,
+}
+
+/// How a model call stands with its provider, which decides what it costs if it never ends.
+#[derive(Debug)]
+pub enum ModelProgress {
+    /// No request is out: the call waits for its turn, or the last request was refused.
+    Unsent,
+    /// A request is going out.
+    Sent {
+        /// The `provider/model`.
+        model: String,
+    },
+    /// The provider took a request, and never finished its reply.
+    Broken {
+        /// The `provider/model`.
+        model: String,
+        /// How much of the reply had come.
+        output_bytes: usize,
+    },
 }
 
 /// A model's whole reply, as its provider gave it.

@@ -24,7 +24,7 @@ use crate::{
     output,
     own_tools::OwnTools,
     progress::{Progress, done, halt},
-    screening, steps,
+    screening, spending, steps,
     tasks::Tasks,
     team::Member,
     toolbox::Toolbox,
@@ -98,7 +98,8 @@ impl LocalTurn {
             model_call::own_model(agent),
             Purpose::Reply
         ))?;
-        cx.outbox.ask_model(model_call::prompt(cx, &member, agent));
+        let prompt = model_call::prompt(cx, &member, agent);
+        spending::ask_model(cx, agent, prompt);
         Poll::Pending
     }
 

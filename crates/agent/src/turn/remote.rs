@@ -18,9 +18,9 @@ use crate::{
     approvals::{self, NewApproval},
     context::Context,
     conversation::Phase,
-    model_call::charge,
     progress::{Progress, done, halt},
     results, screening,
+    spending::charge,
 };
 
 /// With an `approve` rule, a remote that pauses for ever would otherwise be answered for ever.

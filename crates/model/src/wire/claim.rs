@@ -5,11 +5,15 @@ use std::sync::Arc;
 
 use retinue_proto::mesh::{self, Standing, commit::Then};
 
-use super::{Malformed, all, each, format_of, non_empty, optional, required};
+use super::{
+    Malformed, all, each, format_of, non_empty, optional,
+    outcome::{decode_estimate, encode_estimate},
+    required,
+};
 use crate::{
     Activity, ApprovalId, Assignment, AwaitedApproval, CallId, ChildReport, Claim, ClaimNews,
-    ClaimStatus, ClaimUpdate, Commit, Epoch, Failure, Next, Offer, Opening, ProcessId, Queue,
-    RunId, Spawn, TaskNumber, TaskSpec, Wait, WakeOn,
+    ClaimStatus, ClaimUpdate, Commit, Epoch, Failure, Next, Offer, OpenModelCall, Opening,
+    ProcessId, Queue, RunId, Spawn, TaskNumber, TaskSpec, Wait, WakeOn,
 };
 
 impl From<Claim> for mesh::Claim {
@@ -117,6 +121,8 @@ impl From<Commit> for mesh::Commit {
             asks: all(commit.asks),
             withdrawals: all(commit.withdrawals),
             spending: all(commit.spending),
+            reservation: commit.model_call.reservation,
+            if_abandoned: encode_estimate(commit.model_call.if_abandoned),
             agent: commit.agent,
             steps: commit.steps,
             report_children: commit.report_children,
@@ -157,6 +163,10 @@ impl TryFrom<mesh::Commit> for Commit {
                 .map(ApprovalId::new)
                 .collect(),
             spending: each(commit.spending)?,
+            model_call: OpenModelCall {
+                reservation: commit.reservation,
+                if_abandoned: decode_estimate(commit.if_abandoned)?,
+            },
             agent: commit.agent,
             steps: commit.steps,
             report_children: commit.report_children,

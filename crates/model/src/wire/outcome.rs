@@ -15,6 +15,7 @@ impl From<Usage> for api::Usage {
             cached_tokens: usage.cached_tokens,
             reasoning_tokens: usage.reasoning_tokens,
             model_calls: usage.model_calls,
+            estimated_calls: usage.estimated_calls,
             cost_usd: usage.cost_usd,
             ..Self::default()
         }
@@ -29,6 +30,7 @@ impl From<api::Usage> for Usage {
             cached_tokens: usage.cached_tokens,
             reasoning_tokens: usage.reasoning_tokens,
             model_calls: usage.model_calls,
+            estimated_calls: usage.estimated_calls,
             cost_usd: usage.cost_usd,
         }
     }
@@ -169,4 +171,16 @@ impl TryFrom<mesh::TaskEnded> for TaskEnded {
             ended_at: ended.ended_at,
         })
     }
+}
+
+pub(super) fn encode_estimate(estimate: Option<Box<Spending>>) -> Option<Box<mesh::Spending>> {
+    estimate.map(|spending| Box::new((*spending).into()))
+}
+
+pub(super) fn decode_estimate(
+    estimate: Option<Box<mesh::Spending>>,
+) -> Result<Option<Box<Spending>>, Malformed> {
+    estimate
+        .map(|spending| (*spending).try_into().map(Box::new))
+        .transpose()
 }

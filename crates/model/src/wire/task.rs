@@ -7,11 +7,15 @@ use retinue_proto::{
     mesh::{self, Stage, signal},
 };
 
-use super::{CarriesContent, Malformed, Stored, all, each, optional, required};
+use super::{
+    CarriesContent, Malformed, Stored, all, each, optional,
+    outcome::{decode_estimate, encode_estimate},
+    required,
+};
 use crate::{
-    Activity, CallId, ConversationId, Epoch, LastHolder, Lease, Opening, Placement, Prefix,
-    ProcessId, Queue, Signal, SignalKind, Subagent, Task, TaskId, TaskNumber, TaskSpec, TaskState,
-    Unscreened, Wait, WakeOn,
+    Activity, BudgetShare, CallId, ConversationId, Epoch, LastHolder, Lease, Opening, Placement,
+    Prefix, ProcessId, Queue, Signal, SignalKind, Subagent, Task, TaskId, TaskNumber, TaskSpec,
+    TaskState, Unscreened, Wait, WakeOn,
 };
 
 impl Stored for Task {
@@ -48,6 +52,9 @@ impl From<Task> for mesh::StoredTask {
             queued_at: task.queued_at,
             waits: all(task.waits),
             was_parked: task.was_parked,
+            share: task.share.map(BudgetShare::cost),
+            share_is_wanted: matches!(task.share, Some(BudgetShare::Wanted(_))),
+            if_abandoned: encode_estimate(task.if_abandoned),
             ..Self::default()
         };
         match task.last_holder {
@@ -131,6 +138,11 @@ impl TryFrom<mesh::StoredTask> for Task {
             queued_at: row.queued_at,
             waits: all(row.waits),
             was_parked: row.was_parked,
+            share: match row.share_is_wanted {
+                true => row.share.map(BudgetShare::Wanted),
+                false => row.share.map(BudgetShare::Held),
+            },
+            if_abandoned: decode_estimate(row.if_abandoned)?,
         })
     }
 }

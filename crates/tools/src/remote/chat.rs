@@ -155,13 +155,13 @@ fn read_end(
 }
 
 fn read_usage(usage: &Value) -> Option<Usage> {
+    let count = |key: &str| u32::try_from(usage[key].as_u64()?).ok();
     usage.is_object().then(|| Usage {
         input_tokens: usage["inputTokens"].as_u64(),
         output_tokens: usage["outputTokens"].as_u64(),
-        model_calls: usage["modelCalls"]
-            .as_u64()
-            .and_then(|calls| calls.try_into().ok())
-            .unwrap_or(0),
+        model_calls: count("modelCalls").unwrap_or(0),
+        estimated_calls: count("estimatedCalls").unwrap_or(0),
+        cost_usd: usage["costUsd"].as_f64().filter(|cost| *cost >= 0.0),
         ..Usage::UNKNOWN
     })
 }

@@ -20,8 +20,8 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      # 10 seconds of preStop, up to 25 for tools under way, then the last responses and telemetry.
-      terminationGracePeriodSeconds: 60
+      # 10 seconds of preStop, up to 130 for calls under way (--drain), then the last responses and telemetry.
+      terminationGracePeriodSeconds: 160
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532

@@ -230,6 +230,11 @@ fn usage(figures: &Usage) -> Value {
         "modelCalls": figures.model_calls,
         "costUsd": figures.cost_usd,
     });
+    let body = with(
+        body,
+        "estimatedCalls",
+        Some(figures.estimated_calls).filter(|calls| *calls > 0),
+    );
     let by_model = figures
         .by_model
         .iter()

@@ -1,0 +1,106 @@
+//! What model calls cost: reserving that before a call, and charging it after.
+
+use retinue_config::{LocalAgent, Model};
+use retinue_model::{Cost, OpenModelCall, Reply, Spending, Usage, estimate_tokens};
+
+use crate::{ModelProgress, Prompt, context::Context};
+
+/// What is reserved for a reply if the agent sets no `max_output_tokens`.
+const LONG_REPLY_TOKENS: u32 = 4096;
+
+/// Starts a model call. It counts as sent from the start, since most are sent at once and saying so
+/// later would take a commit.
+pub(crate) fn ask_model(cx: &mut Context, agent: &LocalAgent, prompt: Prompt) {
+    let input_tokens = prompt.estimated_tokens;
+    let limits = cx.scope.run.limits;
+    let is_limited = limits.max_tokens.is_some() || limits.max_cost_usd.is_some();
+    let first = agent.models.first().filter(|model| !model.is_scripted());
+    let call = OpenModelCall {
+        reservation: is_limited.then(|| reservation(agent, &prompt)),
+        if_abandoned: first.map(|model| Box::new(estimate(model, input_tokens, 0))),
+    };
+    cx.outbox.ask_model(prompt, call);
+}
+
+pub(crate) fn take_progress(cx: &mut Context, progress: ModelProgress) {
+    let Some(input_tokens) = cx.outbox.tokens_in_flight() else {
+        return;
+    };
+    let estimate_for =
+        |id: &str, output_tokens| Some(estimate(find_model(cx, id)?, input_tokens, output_tokens));
+    let if_abandoned = match progress {
+        ModelProgress::Unsent => None,
+        ModelProgress::Sent { model } => estimate_for(&model, 0),
+        ModelProgress::Broken {
+            model,
+            output_bytes,
+        } => {
+            if let Some(spending) = estimate_for(&model, estimate_tokens(output_bytes)) {
+                cx.outbox.charge(spending);
+                cx.outbox.require_commit();
+            }
+            None
+        }
+    };
+    cx.outbox.set_if_abandoned(if_abandoned.map(Box::new));
+}
+
+/// Prices a reply and charges it. A provider that reports no usage must not escape the budget.
+pub(crate) fn charge(cx: &mut Context, reply: &mut Reply) {
+    let mut usage = reply.usage.unwrap_or(Usage::UNKNOWN);
+    let input = usage.input_tokens.unwrap_or_else(|| cx.log().view.tokens());
+    let output = usage
+        .output_tokens
+        .unwrap_or_else(|| estimate_tokens(reply.bytes()));
+    let cached = usage.cached_tokens.unwrap_or(0);
+    // A remote agent has no price here, and reports its own cost.
+    let mut usd = usage.cost_usd.unwrap_or(0.0);
+    if let Some(price) = find_model(cx, &reply.model).and_then(|model| model.price) {
+        usd = price.cost(input, cached, reply.cache_write_tokens, output);
+        // What rests on a guess at a whole reply's tokens is charged, but not reported as its cost.
+        usage.cost_usd = usage.total_tokens().map(|_| usd);
+    }
+    reply.usage = Some(usage);
+    cx.outbox.charge(Spending {
+        model: reply.model.clone(),
+        usage,
+        tokens: input.saturating_add(output),
+        usd,
+    });
+}
+
+fn find_model<'a>(cx: &'a Context, id: &str) -> Option<&'a Model> {
+    cx.agent()?.models.iter().find(|model| model.id == id)
+}
+
+/// Enough for a long reply from the dearest of the agent's models.
+fn reservation(agent: &LocalAgent, prompt: &Prompt) -> Cost {
+    let input = prompt.estimated_tokens;
+    let output = prompt.max_output_tokens.unwrap_or(LONG_REPLY_TOKENS).into();
+    let costs = agent
+        .models
+        .iter()
+        .filter_map(|model| Some(model.price?.cost(input, 0, 0, output)));
+    Cost {
+        tokens: input.saturating_add(output),
+        usd: costs.fold(0.0, f64::max),
+    }
+}
+
+/// For a call that never reported its usage, because it never ended.
+fn estimate(model: &Model, input: u64, output: u64) -> Spending {
+    let cost_usd = model.price.map(|price| price.cost(input, 0, 0, output));
+    let usage = Usage {
+        input_tokens: Some(input),
+        output_tokens: Some(output),
+        estimated_calls: 1,
+        cost_usd,
+        ..Usage::ZERO
+    };
+    Spending {
+        model: model.id.clone(),
+        usage,
+        tokens: input.saturating_add(output),
+        usd: cost_usd.unwrap_or(0.0),
+    }
+}
