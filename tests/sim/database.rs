@@ -257,18 +257,24 @@ impl Storage for Connection {
         .await
     }
 
-    async fn oldest_runnable(
+    async fn runnable(
         &self,
         queues: &[Queue],
+        after: Option<&RunId>,
         limit: usize,
         _: &Among,
-    ) -> Result<Vec<Claim>> {
+    ) -> Result<Vec<(RunId, Queue)>> {
         self.query(|database| {
             let rows = database.rows();
-            let runnable = rows.tasks().filter(|(_, TaskRow { task, .. })| {
-                task.state == TaskState::Runnable && queues.contains(&task.spec.queue)
+            let runnable = rows.tasks().filter(|(claim, TaskRow { task, .. })| {
+                task.state == TaskState::Runnable
+                    && queues.contains(&task.spec.queue)
+                    && Some(&claim.run_id) > after
             });
-            runnable.map(|(claim, _)| claim).take(limit).collect()
+            runnable
+                .map(|(claim, row)| (claim.run_id, row.task.spec.queue.clone()))
+                .take(limit)
+                .collect()
         })
         .await
     }

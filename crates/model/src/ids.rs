@@ -45,7 +45,7 @@ macro_rules! text_ids {
 }
 
 text_ids! {
-    /// Names a run. Ids sort by age, which keeps indexes compact and lets claims favour older runs.
+    /// Names a run. Ids sort by age, which keeps indexes compact.
     RunId,
     /// Names a tool call. Providers have ids of their own, which may be empty or reused.
     CallId,

@@ -55,6 +55,12 @@ impl Queue {
         Some(pool)
     }
 
+    /// What it shares with the queues that the same processes pull from: those of all leads, or of
+    /// one pool.
+    pub fn class(&self) -> &str {
+        self.0.rsplit_once('/').map_or("", |(class, _)| class)
+    }
+
     /// The name as it is stored.
     pub fn as_str(&self) -> &str {
         &self.0

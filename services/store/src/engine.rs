@@ -1,6 +1,7 @@
 //! The part of the store that moves runs forward: it applies commands, hands out tasks, and acts on
 //! leases and timers. It reaches the database only through [`Storage`], so a simulation can run it.
 
+mod backlog;
 mod batch;
 mod cache;
 mod duty;

@@ -107,22 +107,28 @@ impl Storage for Database {
         self.ledgers(Lane::Writer, run_ids).await
     }
 
-    async fn oldest_runnable(
+    async fn runnable(
         &self,
         queues: &[Queue],
+        after: Option<&RunId>,
         limit: usize,
         among: &Among,
-    ) -> Result<Vec<Claim>, Error> {
+    ) -> Result<Vec<(RunId, Queue)>, Error> {
         let among = AmongRuns::from(among);
-        let sql = among.fill(
-            "SELECT run_id, number, epoch FROM tasks
-             WHERE stage = {runnable} AND queue {in_list} {among} ORDER BY run_id LIMIT $2",
-            "run_id",
-        );
+        let sql = "
+            SELECT run_id, queue FROM tasks
+            WHERE stage = {runnable} AND run_id > $3 AND queue {in_list} {among}
+            ORDER BY run_id LIMIT $2";
         let queues = json_list(queues.iter().map(Queue::as_str));
-        let params = among.with(&[Text(&queues), Int(limit as i64)]);
-        let rows: Vec<ClaimRow> = self.read_on(Lane::Writer, &sql, &params).await?;
-        Ok(rows.into_iter().map(Claim::from).collect())
+        let after = after.map_or("", RunId::as_str);
+        let params = among.with(&[Text(&queues), Int(limit as i64), Text(after)]);
+        let rows: Vec<(String, String)> = self
+            .read_on(Lane::Writer, &among.fill(sql, "run_id"), &params)
+            .await?;
+        Ok(rows
+            .into_iter()
+            .map(|(run_id, queue)| (RunId::new(run_id), Queue::new(queue)))
+            .collect())
     }
 
     async fn renew(&self, claims: &[Claim], lease_ms: u32) -> Result<Vec<ClaimNews>, Error> {

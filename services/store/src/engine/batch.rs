@@ -1,10 +1,10 @@
 //! One run's part of a batch, from the work that has arrived for it to the rows that must be
 //! written.
 
-use retinue_ledger::{Applied, BrokenInvariant, Changes, Command, Holder, Ledger};
-use retinue_model::{Assignment, Claim, ClaimStatus, Millis, ProcessId, Queue, RunId};
+use retinue_ledger::{Applied, BrokenInvariant, Changes, Command, Grant, Holder, Ledger};
+use retinue_model::{Assignment, Claim, ClaimStatus, Millis, ProcessId, RunId};
 
-use super::{RowState, links::Links, requests::Work};
+use super::{RowState, backlog::Unserved, links::Links, requests::Work};
 
 pub(super) struct RunBatch {
     pub id: RunId,
@@ -15,8 +15,9 @@ pub(super) struct RunBatch {
     /// Whether another store has changed the run in a way that its holders here must hear of.
     pub has_news: bool,
     pub assigned: Vec<(ProcessId, Assignment)>,
-    /// The queues of runnable tasks that no process here has room for.
-    pub unserved: Vec<Queue>,
+    /// The slots that its tasks have been given, until they are claimed.
+    pub grants: Vec<Grant>,
+    pub unserved: Unserved,
     /// Set by [`RunBatch::seal`] if there is something to write.
     pub changes: Option<Changes>,
     /// The claims whose slots this batch has freed.
@@ -40,6 +41,7 @@ impl RunBatch {
             work,
             has_news: false,
             assigned: Vec::new(),
+            grants: Vec::new(),
             unserved: Vec::new(),
             changes: None,
             ended: Vec::new(),
@@ -91,25 +93,16 @@ impl RunBatch {
         }
     }
 
-    /// Claims the runnable tasks for processes with free slots.
-    pub fn assign_tasks(&mut self, links: &mut Links, now: Millis) {
-        let Some(ledger) = &mut self.ledger else {
+    /// Claims the tasks that have been given slots.
+    pub fn claim_tasks(&mut self, now: Millis) {
+        let Some(ledger) = self.ledger.as_mut().filter(|_| !self.grants.is_empty()) else {
             return;
         };
-        let allotment = links.allot(ledger);
-        self.unserved = allotment.unserved;
-        if allotment.grants.is_empty() {
-            return;
-        }
         self.is_changed = true;
-        let processes: Vec<_> = allotment.grants.iter().map(|grant| grant.process).collect();
-        let claimed = apply(
-            ledger,
-            &Command::Claim(allotment.grants),
-            now,
-            &mut self.incidents,
-        );
-        if let Some(Applied::Claimed(assignments)) = claimed {
+        let processes: Vec<_> = self.grants.iter().map(|grant| grant.process).collect();
+        let claim = Command::Claim(std::mem::take(&mut self.grants));
+        if let Some(Applied::Claimed(assignments)) = apply(ledger, &claim, now, &mut self.incidents)
+        {
             self.assigned = processes.into_iter().zip(assignments).collect();
         }
     }

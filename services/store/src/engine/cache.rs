@@ -40,6 +40,19 @@ impl Cache {
         self.entries.remove(run_id).map(|entry| entry.ledger)
     }
 
+    /// Forgets a ledger that has no runnable task in a class of queues where one is expected. With
+    /// nothing to claim it would never be written, so no version check would find it stale.
+    pub fn doubt(&mut self, run_id: &RunId, class: &str) {
+        let has_task = |ledger: &Ledger| {
+            ledger
+                .runnable()
+                .any(|task| task.spec.queue.class() == class)
+        };
+        if !self.get(run_id.as_str()).is_some_and(has_task) {
+            self.entries.remove(run_id);
+        }
+    }
+
     pub fn put(&mut self, run_id: RunId, ledger: Box<Ledger>) {
         let is_at_rest = ledger.run().is_final() || ledger.run().state == RunState::Paused;
         let life = if is_at_rest { RUN_AT_REST } else { RUN_AT_WORK };

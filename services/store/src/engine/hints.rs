@@ -13,8 +13,8 @@ use tokio::sync::mpsc;
 
 use super::{Engine, requests::Request};
 
-/// No hint is longer than 140 bytes, and PostgreSQL takes a payload of 8,000.
-const HINTS_PER_NOTIFICATION: usize = 50;
+/// No hint is longer than 190 bytes, and PostgreSQL takes a payload of 8,000.
+const HINTS_PER_NOTIFICATION: usize = 40;
 
 /// Under a backlog every batch has a hint, and this keeps them from costing a statement each.
 const MIN_INTERVAL: Duration = Duration::from_millis(2);
@@ -23,22 +23,25 @@ const MIN_INTERVAL: Duration = Duration::from_millis(2);
 pub(super) enum Hint {
     /// There is news for a process that is not attached here.
     Run(RunId),
-    /// This queue has tasks that no process attached here can take now.
-    Queue(Queue),
+    /// The run has tasks in this queue that no process attached here can take now.
+    Runnable(RunId, Queue),
 }
 
 impl Hint {
     fn line(&self) -> String {
         match self {
             Self::Run(id) => format!("r{id}"),
-            Self::Queue(queue) => format!("q{}", queue.as_str()),
+            Self::Runnable(id, queue) => format!("t{id} {}", queue.as_str()),
         }
     }
 
     fn parse(line: &str) -> Option<Self> {
         match line.split_at_checked(1)? {
             ("r", id) => Some(Self::Run(RunId::new(id))),
-            ("q", name) => Some(Self::Queue(Queue::new(name))),
+            ("t", rest) => {
+                let (id, queue) = rest.split_once(' ')?;
+                Some(Self::Runnable(RunId::new(id), Queue::new(queue)))
+            }
             _ => None,
         }
     }
@@ -80,7 +83,7 @@ async fn receive(engine: &Engine, signature: &str) {
             for hint in lines.filter_map(Hint::parse) {
                 let request = match hint {
                     Hint::Run(run_id) => Request::Refresh(run_id),
-                    Hint::Queue(queue) => Request::CheckQueue(queue),
+                    Hint::Runnable(run_id, queue) => Request::Runnable(run_id, queue),
                 };
                 engine.send(request).await;
             }

@@ -5,9 +5,9 @@ use std::{
     time::Duration,
 };
 
-use retinue_ledger::{Grant, Holder, Ledger};
+use retinue_ledger::{Grant, Holder};
 use retinue_model::{
-    Claim, ClaimUpdate, Epoch, Failure, LastHolder, Offer, ProcessId, Queue, RunId, Task,
+    Claim, ClaimUpdate, Epoch, Failure, LastHolder, Offer, ProcessId, Queue, Run, RunId, Task,
     TaskNumber,
 };
 use retinue_proto::mesh::{AttachResponse, Verdict, attach_response::Kind};
@@ -24,33 +24,17 @@ pub(super) struct ReplyTo {
 #[derive(Default)]
 pub(super) struct Links {
     links: BTreeMap<ProcessId, Link>,
-    /// Queues that may hold runnable tasks in the database.
-    backlog: BTreeSet<Queue>,
 }
 
 struct Link {
     stream: RunnerStream,
     queues: HashSet<Queue>,
+    classes: HashSet<String>,
     slots: usize,
     lease_ms: u32,
     format: u32,
     last_ping: Instant,
     held: BTreeMap<(RunId, TaskNumber), Epoch>,
-}
-
-/// Who is to have a run's runnable tasks.
-#[derive(Default)]
-pub(super) struct Allotment {
-    pub grants: Vec<Grant>,
-    /// The queues of the tasks that no process here has room for.
-    pub unserved: Vec<Queue>,
-}
-
-/// Queues to look for tasks in, and how many tasks there is room for.
-#[derive(Default)]
-pub(super) struct Vacancies {
-    pub queues: Vec<Queue>,
-    pub slots: usize,
 }
 
 impl ReplyTo {
@@ -75,6 +59,10 @@ impl ReplyTo {
 }
 
 impl Link {
+    fn serves(&self, queue: &Queue, format: u32) -> bool {
+        self.format >= format && self.queues.contains(queue)
+    }
+
     /// A process that has missed two pings may be frozen or cut off, and each task given to it
     /// would lose a lease.
     fn free_slots(&self) -> usize {
@@ -88,13 +76,17 @@ impl Link {
 
 impl Links {
     pub fn attach(&mut self, offer: Offer, stream: RunnerStream) {
-        self.backlog.extend(offer.queues.iter().cloned());
         let held = offer
             .held
             .into_iter()
             .map(|claim| ((claim.run_id, claim.task), claim.epoch));
         let link = Link {
             stream,
+            classes: offer
+                .queues
+                .iter()
+                .map(|queue| queue.class().to_owned())
+                .collect(),
             queues: offer.queues.into_iter().collect(),
             slots: offer.slots as usize,
             lease_ms: offer.lease_ms,
@@ -174,64 +166,45 @@ impl Links {
         queues.into_iter().cloned().collect()
     }
 
-    pub fn note_backlog(&mut self, queues: impl IntoIterator<Item = Queue>) {
-        self.backlog.extend(queues);
+    /// Whether any process here would take such a task once it has room.
+    pub fn could_serve(&self, queue: &Queue, format: u32) -> bool {
+        self.links.values().any(|link| link.serves(queue, format))
     }
 
-    /// Takes the backlogged queues that somebody could serve.
-    ///
-    /// `leaving` counts the slots that the batch at hand will free.
-    pub fn take_backlog(&mut self, leaving: &HashMap<ProcessId, usize>) -> Vacancies {
-        let mut queues = BTreeSet::new();
-        let mut slots = 0;
-        for (process, link) in &self.links {
-            let free = (link.free_slots() + leaving.get(process).unwrap_or(&0)).min(link.slots);
-            let mut served = self
-                .backlog
-                .iter()
-                .filter(|queue| link.queues.contains(*queue))
-                .peekable();
-            if free > 0 && served.peek().is_some() {
-                slots += free;
-                queues.extend(served.cloned());
-            }
-        }
-        self.backlog.retain(|queue| !queues.contains(queue));
-        Vacancies {
-            queues: queues.into_iter().collect(),
-            slots,
-        }
+    pub fn has_room(&self, class: &str) -> bool {
+        self.links
+            .values()
+            .any(|link| link.free_slots() > 0 && link.classes.contains(class))
     }
 
-    /// Chooses a process for each of a run's runnable tasks, and takes a slot of it.
-    pub fn allot(&mut self, ledger: &Ledger) -> Allotment {
-        let mut allotment = Allotment::default();
-        let run = ledger.run();
-        for task in ledger.runnable() {
-            let queue = &task.spec.queue;
-            if allotment.unserved.contains(queue) {
-                continue;
-            }
-            let able = self.links.iter_mut().filter(|(_, link)| {
-                link.free_slots() > 0 && link.format >= run.format && link.queues.contains(queue)
-            });
-            let best =
-                able.max_by_key(|(process, link)| (suits(task, **process), link.free_slots()));
-            let Some((process, link)) = best else {
-                allotment.unserved.push(queue.clone());
-                continue;
-            };
-            link.held
-                .insert((run.id().clone(), task.number), task.epoch.next());
-            allotment.grants.push(Grant {
-                task: task.number,
-                process: *process,
-                lease_ms: link.lease_ms,
-                format: link.format,
-            });
-        }
-        self.backlog.extend(allotment.unserved.iter().cloned());
-        allotment
+    /// The free slots for a class of queues. `leaving` counts those that the batch at hand will
+    /// free.
+    pub fn vacancies(&self, class: &str, leaving: &HashMap<ProcessId, usize>) -> usize {
+        let serving = self
+            .links
+            .iter()
+            .filter(|(_, link)| link.classes.contains(class));
+        serving
+            .map(|(process, link)| link.free_slots() + leaving.get(process).unwrap_or(&0))
+            .sum()
+    }
+
+    /// Chooses a process for a runnable task, and takes a slot of it.
+    pub fn grant(&mut self, run: &Run, task: &Task) -> Option<Grant> {
+        let able = self
+            .links
+            .iter_mut()
+            .filter(|(_, link)| link.free_slots() > 0 && link.serves(&task.spec.queue, run.format));
+        let (process, link) =
+            able.max_by_key(|(process, link)| (suits(task, **process), link.free_slots()))?;
+        link.held
+            .insert((run.id().clone(), task.number), task.epoch.next());
+        Some(Grant {
+            task: task.number,
+            process: *process,
+            lease_ms: link.lease_ms,
+            format: link.format,
+        })
     }
 }
 

@@ -18,8 +18,8 @@ pub(super) enum Request {
     Dropped(ProcessId, Claim),
     /// A follower is new to a topic, and may have missed what was just written.
     CatchUp(Topic, Follower),
-    /// Tasks may be waiting in this queue.
-    CheckQueue(Queue),
+    /// Another store has no room for this run's tasks in this queue.
+    Runnable(RunId, Queue),
     /// Tasks may be waiting in any queue.
     CheckAllQueues,
     /// Another store changed this run under a process that may be attached here.

@@ -29,13 +29,14 @@ pub trait Storage: Send + Sync + 'static {
     /// Reads a consistent snapshot of each of these runs that exists.
     async fn load(&self, run_ids: &[&RunId]) -> Result<Vec<Loaded>>;
 
-    /// Runnable tasks, those of the oldest runs first, each with its epoch.
-    async fn oldest_runnable(
+    /// The run and the queue of runnable tasks, in the order of the runs' ids from after this one.
+    async fn runnable(
         &self,
         queues: &[Queue],
+        after: Option<&RunId>,
         limit: usize,
         among: &Among,
-    ) -> Result<Vec<Claim>>;
+    ) -> Result<Vec<(RunId, Queue)>>;
 
     /// Extends leases, and returns the claims that are over.
     async fn renew(&self, claims: &[Claim], lease_ms: u32) -> Result<Vec<ClaimNews>>;

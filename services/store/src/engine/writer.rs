@@ -13,12 +13,13 @@ use std::{
 use opentelemetry::metrics::Histogram;
 use retinue_ledger::{Command, Holder, Ledger};
 use retinue_mesh::sleep_until_some;
-use retinue_model::{Claim, ClaimNews, ClaimStatus, Code, Failure, RunId, TaskState};
+use retinue_model::{ClaimNews, ClaimStatus, Code, Failure, Queue, RunId};
 use retinue_proto::mesh::attach_response::Kind;
 use tokio::{sync::mpsc, time::Instant};
 
 use super::{
     Engine, Loaded, RowState, StorageError,
+    backlog::{Backlog, Dealt},
     batch::RunBatch,
     cache::Cache,
     hints::Hint,
@@ -37,7 +38,9 @@ pub(super) struct Writer {
     engine: Arc<Engine>,
     cache: Cache,
     links: Links,
-    /// The next batch. Run ids sort by age, and both claims and row locks follow that order.
+    backlog: Backlog,
+    scan: Scan,
+    /// The next batch. Row locks are taken in the order of its ids.
     pending: BTreeMap<RunId, Vec<Work>>,
     /// The runs of the next batch in which another store has news for a process attached here.
     with_news: BTreeSet<RunId>,
@@ -48,12 +51,22 @@ pub(super) struct Writer {
     commit_seconds: Histogram<f64>,
 }
 
+/// The search of the database for runnable tasks that this store has not heard of.
+#[derive(Default)]
+struct Scan {
+    is_due: bool,
+    /// Where the last page ended, if there may be more.
+    after: Option<RunId>,
+}
+
 impl Writer {
     pub fn new(engine: Arc<Engine>) -> Self {
         Self {
             engine,
             cache: Cache::new(),
             links: Links::default(),
+            backlog: Backlog::default(),
+            scan: Scan::default(),
             pending: BTreeMap::new(),
             with_news: BTreeSet::new(),
             deferred: VecDeque::new(),
@@ -90,6 +103,10 @@ impl Writer {
             Request::Offer(offer, reply) => {
                 reply.acknowledge();
                 self.links.attach(offer, reply.stream);
+                self.scan = Scan {
+                    is_due: true,
+                    after: None,
+                };
             }
             Request::Ping(reply) => {
                 reply.acknowledge();
@@ -102,8 +119,8 @@ impl Writer {
             Request::CatchUp(topic, follower) => {
                 follower.catch_up(self.cache.get(&topic.key), topic);
             }
-            Request::CheckQueue(queue) => self.links.note_backlog([queue]),
-            Request::CheckAllQueues => self.links.note_backlog(self.links.served_queues()),
+            Request::Runnable(run_id, queue) => self.look_at(run_id, &queue),
+            Request::CheckAllQueues => self.scan.is_due = true,
             Request::Refresh(run_id) => {
                 self.cache.take(&run_id);
                 if !self.links.holders_of(&run_id).is_empty() {
@@ -132,7 +149,10 @@ impl Writer {
     }
 
     async fn flush(&mut self) {
-        let left_some_behind = self.pull_backlog().await;
+        if mem::take(&mut self.scan.is_due) {
+            self.scan_page().await;
+        }
+        self.pull_backlog();
         let mut runs = self.take_pending();
         if let Err(error) = self.load(&mut runs).await {
             return self.fail(runs, &error.into());
@@ -145,64 +165,74 @@ impl Writer {
                 "a newer Retinue has written run {}; upgrade this store",
                 run.id
             );
+            self.backlog.remove(&run.id);
             self.fail(vec![run], &Code::NewerFormat.because(cause));
         }
         let now = self.engine.clock.now();
         for run in &mut runs {
             run.apply_work(&mut self.links, now);
         }
+        for run in runs
+            .iter_mut()
+            .filter(|run| self.engine.duty.covers(&run.id))
+        {
+            self.backlog.admit(run, &mut self.links);
+        }
+        let dealt = self.backlog.deal(&mut runs, &mut self.links);
         for run in &mut runs {
-            if self.engine.duty.covers(&run.id) {
-                run.assign_tasks(&mut self.links, now);
-            }
+            run.claim_tasks(now);
             run.seal(now);
         }
-        self.has_more_backlog = left_some_behind && runs.iter().any(|run| !run.assigned.is_empty());
+        self.scan.is_due = self.scan.after.is_some() && self.backlog.is_empty();
+        self.has_more_backlog = dealt == Dealt::UpToAnotherRun || self.scan.is_due;
         self.write(runs).await;
     }
 
-    /// Adds the runs that have waited longest for a slot, so that newer ones cannot pass them.
-    /// Returns whether there are more.
-    async fn pull_backlog(&mut self) -> bool {
-        let mut leaving = HashMap::new();
-        for (process, commit) in self.pending.values().flatten().filter_map(Work::as_commit) {
-            *leaving.entry(process).or_default() += usize::from(commit.gives_up_claim());
+    async fn scan_page(&mut self) {
+        let queues = self.links.served_queues();
+        let after = self.scan.after.take();
+        if queues.is_empty() {
+            return;
         }
-        let vacancies = self.links.take_backlog(&leaving);
-        if vacancies.slots == 0 {
-            return false;
-        }
-        let limit = vacancies.slots.min(MAX_BATCH) + 1;
         let among = self.engine.among();
         let found = self
             .engine
             .storage
-            .oldest_runnable(&vacancies.queues, limit, &among)
+            .runnable(&queues, after.as_ref(), MAX_BATCH, &among)
             .await;
-        // After a failure, the next sweep brings the backlog up again.
-        let Ok(found) = found else { return false };
-        let has_more = found.len() == limit;
-        if has_more {
-            self.links.note_backlog(vacancies.queues);
+        // After a failure, the next sweep starts again.
+        let Ok(mut found) = found else { return };
+        self.scan.after = found.get(MAX_BATCH - 1).map(|(run_id, _)| run_id.clone());
+        found.dedup();
+        for (run_id, queue) in found {
+            self.look_at(run_id, &queue);
         }
-        for Claim {
-            run_id,
-            task,
-            epoch,
-        } in found
-        {
-            // A stale ledger with nothing to assign is never written, so no version check finds it.
-            let cached = self
-                .cache
-                .get(run_id.as_str())
-                .and_then(|ledger| ledger.task(task));
-            if !cached.is_some_and(|task| task.state == TaskState::Runnable && task.epoch == epoch)
-            {
-                self.cache.take(&run_id);
-            }
+    }
+
+    /// Has the next batch deal with a run that is said to have runnable tasks, unless it is in
+    /// line.
+    fn look_at(&mut self, run_id: RunId, queue: &Queue) {
+        let is_ours = self.engine.duty.covers(&run_id) && self.links.could_serve(queue, 0);
+        if is_ours && !self.backlog.contains(queue, &run_id) {
+            self.cache.doubt(&run_id, queue.class());
             self.pending.entry(run_id).or_default();
         }
-        has_more
+    }
+
+    /// Adds the runs whose turn it is for the slots that are free, or that this batch will free.
+    fn pull_backlog(&mut self) {
+        if self.backlog.is_empty() {
+            return;
+        }
+        let mut leaving = HashMap::new();
+        for (process, commit) in self.pending.values().flatten().filter_map(Work::as_commit) {
+            *leaving.entry(process).or_default() += usize::from(commit.gives_up_claim());
+        }
+        let vacancies = |class: &str| self.links.vacancies(class, &leaving).min(MAX_BATCH);
+        for (class, run_id) in self.backlog.upcoming(vacancies) {
+            self.cache.doubt(run_id, class);
+            self.pending.entry(run_id.clone()).or_default();
+        }
     }
 
     fn take_pending(&mut self) -> Vec<RunBatch> {
@@ -334,8 +364,8 @@ impl Writer {
             self.links
                 .push(process, Kind::Assignment(Box::new(assignment.into())));
         }
-        for queue in run.unserved {
-            self.hint(Hint::Queue(queue));
+        for (queue, _) in run.unserved.into_iter().filter(|_| run.changes.is_some()) {
+            self.hint(Hint::Runnable(run.id.clone(), queue));
         }
         self.wake_sweeper(&ledger);
         self.cache.put(run.id, ledger);
