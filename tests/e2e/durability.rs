@@ -18,6 +18,7 @@ scenarios![
     slow_work_is_not_taken_for_dead_work,
     the_stores_absence_costs_no_work,
     a_worker_that_is_told_to_leave_finishes_its_tool_and_hands_the_rest_on,
+    a_worker_that_leaves_finishes_the_model_calls_that_it_has_sent,
     a_gateway_that_leaves_cancels_nothing,
     a_task_that_keeps_killing_its_worker_fails,
     a_task_waits_for_a_worker_that_knows_its_agent,
@@ -329,6 +330,31 @@ async fn a_worker_that_is_told_to_leave_finishes_its_tool_and_hands_the_rest_on(
     assert_eq!(
         (&s.finished(&run).await["text"], s.last("a").results),
         (&json!("done"), vec!["written".to_owned()])
+    );
+}
+
+async fn a_worker_that_leaves_finishes_the_model_calls_that_it_has_sent(mut s: Scenario) {
+    s.mesh = true;
+    s.lease = "1h";
+    let gate = Gate::default();
+    s.agent("a", json!({}), steps([gate.then(say("ok"))]));
+    s.config["providers"]["a"]["max_concurrent"] = 1.into();
+    let lead = steps([calls(vec![task("a", "x"); 2]), say("done")]);
+    s.agent("lead", json!({ "subagents": ["a"] }), lead);
+    let run = s.start_run("go").await;
+    s.until_asked("a", 1).await;
+    let mut leaving = s.take("worker");
+    leaving.signal(Signal::TERM);
+    s.add("worker").await;
+    // The call that was only waiting for its place moves at once.
+    s.until_asked("a", 2).await;
+    gate.open();
+    assert!(leaving.exits_cleanly().await);
+    let usage = &s.finished(&run).await["usage"]["delegated"];
+    assert_eq!(s.asked("a").len(), 2);
+    assert_eq!(
+        (&usage["modelCalls"], &usage["estimatedCalls"]),
+        (&json!(2), &Value::Null)
     );
 }
 

@@ -45,6 +45,12 @@ async fn fuzz_format(api: &str, valid: Answer) {
     };
     let (world, next, config) = stand_in(provider).await;
     let models = Models::new(&config);
+    let owner = Caller {
+        tenant: Tenant::new("t"),
+        principal: Principal::new("p"),
+        roles: Vec::new(),
+    };
+    let run = RunContext::new(RunId::generate(), owner, "lead".to_owned());
     let mut prompt = Prompt {
         agent: config.agents["a"].clone(),
         system: String::new(),
@@ -66,7 +72,12 @@ async fn fuzz_format(api: &str, valid: Answer) {
     each_case(async |damage| {
         *next.lock().unwrap() = damage.stream(&valid);
         let listener = StreamedText::default();
-        let outcome = models.complete(&prompt, &keeper.lease(), &listener).await;
+        let caller = retinue_models::Caller {
+            run: &run,
+            lease: &keeper.lease(),
+            listener: &listener,
+        };
+        let outcome = models.complete(&prompt, &caller).await;
         assert!(
             world.hits("any")[0].body.is_object(),
             "the last reply, sent back, is not JSON"

@@ -59,6 +59,7 @@ mod outages;
 mod owners;
 mod policy;
 mod providers;
+mod rate_limits;
 mod remote;
 mod reviewers;
 mod runs;

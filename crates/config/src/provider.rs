@@ -99,6 +99,10 @@ pub struct HttpApi {
     pub patience: Duration,
     /// Calls in flight from one process; `None` is no cap.
     pub max_concurrent: Option<u32>,
+    /// Requests that all processes together may send in a minute.
+    pub requests_per_minute: Option<u32>,
+    /// The same for input plus output tokens.
+    pub tokens_per_minute: Option<u32>,
 }
 
 impl HttpApi {
@@ -113,6 +117,8 @@ impl HttpApi {
             max_retries: 4,
             patience: PATIENCE,
             max_concurrent: None,
+            requests_per_minute: None,
+            tokens_per_minute: None,
         }
     }
 
@@ -163,6 +169,14 @@ impl HttpApi {
                 "Calls in flight from one process; no cap by default",
             )
             .read(Item::count);
+        let about = "Requests that all processes together send in a minute; no limit by default";
+        let requests_per_minute = fields
+            .key("requests_per_minute", about)
+            .read(|item| item.whole(1, u32::MAX.into()));
+        let about = "The same for input plus output tokens; no limit by default";
+        let tokens_per_minute = fields
+            .key("tokens_per_minute", about)
+            .read(|item| item.whole(1, u32::MAX.into()));
         let usual = known.or_else(|| Some(Self::new(format?, url.clone()?)))?;
         Some(Self {
             format: format.unwrap_or(usual.format),
@@ -174,6 +188,8 @@ impl HttpApi {
             max_retries: max_retries.unwrap_or(usual.max_retries),
             patience: patience.unwrap_or(usual.patience),
             max_concurrent,
+            requests_per_minute,
+            tokens_per_minute,
         })
     }
 }

@@ -1,26 +1,30 @@
 //! Calls to model providers, with their retries and fallbacks.
 
 mod anthropic;
+mod attempts;
 mod chat;
 mod fault;
+mod gate;
 mod history;
 mod layout;
 mod options;
 mod responses;
 mod script;
+mod sharing;
 mod wire;
 
-use std::collections::HashMap;
+use std::sync::Arc;
 
-use backon::BackoffBuilder;
+use attempts::Attempts;
 use fault::Fault;
 use futures::future::BoxFuture;
+use gate::Gate;
 use retinue_agent::{CallError, Completion, ModelProgress, Outage, Prompt, Reach};
-use retinue_config::{Api, Config, Format, HttpApi, Model};
-use retinue_mesh::{Backoff, Lease, span};
-use retinue_model::{Code, Dependency, ProviderRetry, WaitKind};
-use tokio::sync::Semaphore;
-use tracing::Instrument;
+use retinue_config::{Api, Config, Model};
+use retinue_mesh::{Lease, Store, spawn_core};
+use retinue_model::{Code, Dependency, ProviderRetry, RunContext, WaitKind};
+use sharing::Gates;
+use tokio::sync::Notify;
 
 /// What happens during a model call, before its reply.
 #[derive(Debug)]
@@ -41,43 +45,56 @@ pub trait Listener: Sync {
     fn tell(&self, update: Update) -> BoxFuture<'_, ()>;
 }
 
-/// The providers of one process.
-pub struct Models {
-    /// Places for calls in flight, for the providers that cap them.
-    caps: HashMap<String, Semaphore>,
+/// Whom a model call is made for.
+pub struct Caller<'a> {
+    /// The run, which takes turns with others where calls must wait.
+    pub run: &'a RunContext,
+    /// Gives the permit for each request.
+    pub lease: &'a Lease,
+    /// Is told of the call's updates.
+    pub listener: &'a dyn Listener,
 }
+
+/// The providers of one process.
+pub struct Models(Arc<Gates>);
 
 impl Models {
     /// Nothing is connected until it is first needed.
     pub fn new(config: &Config) -> Self {
-        let caps = config
+        let gates = config
             .providers
             .values()
             .filter_map(|provider| match &provider.api {
-                Api::Http(api) => Some((
-                    provider.name.clone(),
-                    Semaphore::new(api.max_concurrent? as usize),
-                )),
+                Api::Http(api) => Some((provider.name.clone(), Gate::new(api))),
                 Api::Script(_) => None,
             });
-        Self {
-            caps: caps.collect(),
-        }
+        Self(Arc::new(Gates {
+            by_provider: gates.collect(),
+            used: Notify::new(),
+            urgent: Notify::new(),
+        }))
+    }
+
+    /// Shares pauses and rate limits with the other processes. A provider with limits gets no
+    /// request without this.
+    pub fn share_limits(&self, store: Store) {
+        let sharing = sharing::keep_sharing(self.0.clone(), store, fastrand::u64(..));
+        spawn_core("the sharing of providers' limits", sharing);
     }
 
     /// Asks the agent's model, then each of its fallbacks, until one gives a whole reply.
     pub async fn complete(
         &self,
         prompt: &Prompt,
-        lease: &Lease,
-        listener: &dyn Listener,
+        caller: &Caller<'_>,
     ) -> Result<Completion, CallError> {
         let models = prompt.agent.local().map_or(&[][..], |agent| &agent.models);
         let mut failure = Code::ProviderFailed.because("the agent has no model");
         let mut outage: Option<Box<Outage>> = None;
         for (index, model) in models.iter().enumerate() {
             if index > 0 {
-                listener
+                caller
+                    .listener
                     .tell(Update::Retry(ProviderRetry {
                         reason: failure.message,
                         delay_ms: 0,
@@ -85,7 +102,7 @@ impl Models {
                     }))
                     .await;
             }
-            match self.with_retries(model, prompt, lease, listener).await {
+            match self.ask(model, &models[index + 1..], prompt, caller).await {
                 Ok(reply) => {
                     return Ok(Completion {
                         model: model.id.clone(),
@@ -114,83 +131,30 @@ impl Models {
         Err(CallError { failure, outage })
     }
 
-    async fn with_retries(
+    async fn ask(
         &self,
         model: &Model,
+        fallbacks: &[Model],
         prompt: &Prompt,
-        lease: &Lease,
-        listener: &dyn Listener,
+        caller: &Caller<'_>,
     ) -> Result<Completion, Fault> {
         let api = match &model.provider.api {
-            Api::Script(script) => return script::play(script, prompt, listener).await,
+            Api::Script(script) => return script::play(script, prompt, caller.listener).await,
             Api::Http(api) => api,
         };
-        let retries = if prompt.is_trial { 0 } else { api.max_retries };
-        let mut delays = Backoff::SLOW.at_most(retries as usize).build();
-        loop {
-            let fault = match self.attempt(api, model, prompt, lease, listener).await {
-                Ok(completion) => return Ok(completion),
-                Err(fault) => fault,
-            };
-            let Some(delay) = delays
-                .next()
-                .and_then(|backoff| fault.delay_before_retry(backoff))
-            else {
-                return Err(fault);
-            };
-            let retry = ProviderRetry {
-                reason: fault.cause,
-                delay_ms: delay.as_millis() as u32,
-                model: model.id.clone(),
-            };
-            listener.tell(Update::Retry(retry)).await;
-            tokio::time::sleep(delay).await;
-        }
-    }
-
-    async fn attempt(
-        &self,
-        api: &HttpApi,
-        model: &Model,
-        prompt: &Prompt,
-        lease: &Lease,
-        listener: &dyn Listener,
-    ) -> Result<Completion, Fault> {
-        let _place = match self.caps.get(&model.provider.name) {
-            Some(cap) => match cap.try_acquire() {
-                Ok(place) => Some(place),
-                Err(_) => {
-                    listener.tell(Update::Progress(ModelProgress::Unsent)).await;
-                    cap.acquire().instrument(span!("queue model")).await.ok()
-                }
-            },
-            None => None,
+        let unknown = || Fault::permanent(Code::Internal, "its provider is not configured");
+        let attempts = Attempts {
+            request: wire::Request { api, model, prompt },
+            caller,
+            gates: &self.0,
+            gate: self
+                .0
+                .by_provider
+                .get(&model.provider.name)
+                .ok_or_else(unknown)?,
+            has_fallback: !fallbacks.is_empty(),
         };
-        listener
-            .tell(Update::Progress(ModelProgress::Sent {
-                model: model.id.clone(),
-            }))
-            .await;
-        let permit = lease.permit().await;
-        let request = wire::Request { api, model, prompt };
-        let outcome = match api.format {
-            Format::OpenAiChat => wire::ask::<chat::Chat>(&request, permit, listener).await,
-            Format::OpenAiResponses => {
-                wire::ask::<responses::Responses>(&request, permit, listener).await
-            }
-            Format::Anthropic => wire::ask::<anthropic::Messages>(&request, permit, listener).await,
-        };
-        if let Err(fault) = &outcome {
-            let progress = match fault.output_bytes {
-                Some(output_bytes) => ModelProgress::Broken {
-                    model: model.id.clone(),
-                    output_bytes,
-                },
-                None => ModelProgress::Unsent,
-            };
-            listener.tell(Update::Progress(progress)).await;
-        }
-        outcome
+        attempts.until_answered().await
     }
 }
 

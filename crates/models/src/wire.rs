@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::{Fault, Listener, Update, fault::FaultKind};
+use crate::{Fault, Listener, Update, fault::FaultKind, gate::Pass};
 
 /// Several times the longest reply that any model can give. It keeps an event within what gRPC
 /// clients accept.
@@ -112,6 +112,7 @@ impl Received {
 
 pub(crate) async fn ask<F: Format>(
     call: &Request<'_>,
+    pass: &Pass<'_>,
     permit: Permit,
     listener: &dyn Listener,
 ) -> Result<Completion, Fault> {
@@ -152,6 +153,7 @@ pub(crate) async fn ask<F: Format>(
             &Box::pin(web::error_text(response, key.as_ref())).await,
         ));
     }
+    pass.note_accepted();
     // Boxed, because a call spends most of its time waiting for the response.
     let mut received = Received::default();
     match Box::pin(read::<F>(

@@ -8,7 +8,7 @@ use retinue_agent::{
 use retinue_config::{Config, Tool};
 use retinue_mesh::Store;
 use retinue_model::{Answer, Content};
-use retinue_models::{Listener, Models};
+use retinue_models::{Caller, Listener, Models};
 use retinue_tools::{CallContext, Reservation, Tools, remote};
 
 /// One method for each kind of [`retinue_agent::Effect`]. Each must take a permit from the
@@ -59,8 +59,10 @@ pub(crate) struct RealWorld {
 
 impl RealWorld {
     pub fn new(config: &Config, store: Store, max_commands: usize) -> Self {
+        let models = Models::new(config);
+        models.share_limits(store.clone());
         Self {
-            models: Models::new(config),
+            models,
             tools: Tools::new(config, store, max_commands),
         }
     }
@@ -74,7 +76,12 @@ impl World for RealWorld {
         context: &CallContext,
         listener: &dyn Listener,
     ) -> Result<Completion, CallError> {
-        self.models.complete(prompt, &context.lease, listener).await
+        let caller = Caller {
+            run: &context.run,
+            lease: &context.lease,
+            listener,
+        };
+        self.models.complete(prompt, &caller).await
     }
 
     async fn reserve(

@@ -16,6 +16,7 @@ mod columns;
 mod deliveries;
 mod erasure;
 mod ledgers;
+mod limits;
 mod log;
 mod memories;
 mod postgres;

@@ -5,6 +5,7 @@ mod admission;
 mod census;
 mod db;
 pub mod engine;
+mod limits;
 mod reading;
 mod retention;
 mod service;

@@ -76,6 +76,13 @@ impl StoreService for Store {
         .into())
     }
 
+    async fn share_limits(
+        &self,
+        request: Request<ShareLimitsRequest>,
+    ) -> Answer<ShareLimitsResponse> {
+        Ok(self.0.share_limits(request.get_ref()).await?.into())
+    }
+
     async fn load_run(&self, request: Request<LoadRunRequest>) -> Answer<LoadRunResponse> {
         let LoadRunRequest {
             tenant,

@@ -27,7 +27,7 @@ use super::{
 };
 use crate::Mode;
 
-const MIGRATIONS: [(&str, &str); 2] = [
+const MIGRATIONS: [(&str, &str); 3] = [
     (
         "schema",
         include_str!("../../migrations/postgres/0001_schema.sql"),
@@ -35,6 +35,10 @@ const MIGRATIONS: [(&str, &str); 2] = [
     (
         "owners",
         include_str!("../../migrations/postgres/0002_owners.sql"),
+    ),
+    (
+        "limits",
+        include_str!("../../migrations/postgres/0003_limits.sql"),
     ),
 ];
 

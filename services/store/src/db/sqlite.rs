@@ -20,7 +20,7 @@ use super::{
     sqlite_files,
 };
 
-const MIGRATIONS: [(&str, &str); 2] = [
+const MIGRATIONS: [(&str, &str); 3] = [
     (
         "schema",
         include_str!("../../migrations/sqlite/0001_schema.sql"),
@@ -28,6 +28,10 @@ const MIGRATIONS: [(&str, &str); 2] = [
     (
         "owners",
         include_str!("../../migrations/sqlite/0002_owners.sql"),
+    ),
+    (
+        "limits",
+        include_str!("../../migrations/sqlite/0003_limits.sql"),
     ),
 ];
 
