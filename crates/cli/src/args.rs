@@ -219,6 +219,15 @@ pub struct Engine {
         value_parser = value_parser!(u32).range(1..=30_000)
     )]
     pub slots: u32,
+    /// Take fewer tasks to stay within this much memory; by default, the container's or machine's
+    #[arg(
+        long,
+        global = true,
+        env = "RETINUE_MAX_MEMORY_MIB",
+        value_name = "MIB",
+        value_parser = value_parser!(u64).range(1..=1 << 32)
+    )]
+    pub max_memory_mib: Option<u64>,
     /// How many `command` tools one process runs at once; the others wait
     #[arg(
         long,

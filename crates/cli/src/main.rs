@@ -3,6 +3,7 @@
 mod approvals;
 mod args;
 mod ask;
+mod capacity;
 mod connect;
 mod follow;
 mod listing;

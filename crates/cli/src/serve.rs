@@ -21,6 +21,7 @@ use url::Url;
 
 use crate::{
     args::{Role, Serve},
+    capacity::Capacity,
     operations,
     services::{Running, script_notice},
 };
@@ -152,6 +153,7 @@ async fn start_role(
         let max_commands = args.engine.max_commands as usize;
         Resources::new(config, store, tracing, args.engine.lease, max_commands)
     };
+    let mut capacity = Capacity::new(&args.engine);
     let token = token.as_ref();
     let closing = running.closing.clone();
     match role {
@@ -167,15 +169,17 @@ async fn start_role(
         Role::Orchestrator => {
             let store = store()?;
             let resources = resources(config, store.clone());
-            let orchestrator = Orchestrator::start(resources, store, args.engine.slots);
+            let orchestrator = Orchestrator::start(resources, store, capacity.first_slots());
             running.orchestrator = Some(orchestrator.clone());
+            capacity.watch(running.runners());
             Ok(internal(orchestrator.into_service(), token).await)
         }
         Role::Worker => {
             check_pools(&args.pool, &config)?;
             let resources = resources(config, store()?);
-            let worker = Worker::start(resources, Some(&args.pool), args.engine.slots);
+            let worker = Worker::start(resources, Some(&args.pool), capacity.first_slots());
             running.worker = Some(worker.clone());
+            capacity.watch(running.runners());
             Ok(internal(worker.into_service(), token).await)
         }
         Role::Approvals => {

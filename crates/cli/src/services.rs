@@ -7,12 +7,12 @@ use retinue_config::Config;
 use retinue_gateway::Gateway;
 use retinue_mesh::{Peer, Trust, in_memory, telemetry::Tracing};
 use retinue_orchestrator::Orchestrator;
-use retinue_runner::Resources;
+use retinue_runner::{Resources, Runner};
 use retinue_store::{Mode, Runners, Store};
 use retinue_worker::Worker;
 use tokio_util::sync::CancellationToken;
 
-use crate::{args::Engine, local_link::LocalLink};
+use crate::{args::Engine, capacity::Capacity, local_link::LocalLink};
 
 /// The services that a process runs.
 #[derive(Clone, Default)]
@@ -74,9 +74,12 @@ impl Running {
             store: service,
             channel: store.clone(),
         });
-        let orchestrator = Orchestrator::start(resources.clone(), store.clone(), engine.slots);
+        let mut capacity = Capacity::new(engine);
+        let slots = capacity.first_slots();
+        let orchestrator = Orchestrator::start(resources.clone(), store.clone(), slots);
         self.orchestrator = Some(orchestrator.clone());
-        self.worker = Some(Worker::start(resources, None, engine.slots));
+        self.worker = Some(Worker::start(resources, None, slots));
+        capacity.watch(self.runners());
 
         let orchestrator = Peer::local(in_memory(orchestrator.into_service()));
         let approvals = Peer::local(in_memory(approvals.into_service()));
@@ -103,6 +106,14 @@ impl Running {
             approvals,
             self.closing.clone(),
         ))
+    }
+
+    pub fn runners(&self) -> Vec<Runner> {
+        let leads = self.orchestrator.iter().map(Orchestrator::runner);
+        leads
+            .chain(self.worker.iter().map(Worker::runner))
+            .cloned()
+            .collect()
     }
 
     /// Whether it should be sent work. Unlike being alive, this takes the services and database

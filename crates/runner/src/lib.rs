@@ -18,7 +18,11 @@ mod store_link;
 mod task;
 mod world;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::Arc,
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
 
 use retinue_agent::Team;
 use retinue_config::Config;
@@ -84,7 +88,7 @@ struct Shared {
     usage: metrics::UsageMeter,
     process: ProcessId,
     queues: Vec<Queue>,
-    slots: u32,
+    slots: AtomicU32,
     link: link::Link,
     claims: claims::Claims,
     cache: cache::Cache,
@@ -101,7 +105,7 @@ impl Runner {
             resources,
             usage: metrics::UsageMeter::new(),
             process: ProcessId(fastrand::u64(1..)),
-            slots,
+            slots: AtomicU32::new(slots),
             link: link::Link::default(),
             claims: claims::Claims::default(),
             cache: cache::Cache::default(),
@@ -149,7 +153,14 @@ impl Runner {
 
     /// How many tasks it holds at most.
     pub fn slots(&self) -> u32 {
-        self.0.slots
+        self.0.slots.load(Ordering::Relaxed)
+    }
+
+    /// Changes that. It keeps the tasks that it holds already.
+    pub fn resize(&self, slots: u32) {
+        if self.0.slots.swap(slots, Ordering::Relaxed) != slots {
+            self.0.link.resize(slots);
+        }
     }
 
     /// How many tasks it holds now.
@@ -167,7 +178,7 @@ impl Shared {
             } else {
                 self.queues.clone()
             },
-            slots: self.slots,
+            slots: self.slots.load(Ordering::Relaxed),
             lease_ms: self.lease_ms(),
             held: self.claims.held(),
             format: FORMAT,

@@ -114,6 +114,11 @@ impl Link {
         lock(&self.state).send(UNPAIRED, Request::Dropped(claim.into()));
     }
 
+    /// If this is lost, the next stream's offer says the same.
+    pub fn resize(&self, slots: u32) {
+        lock(&self.state).send(UNPAIRED, Request::Resize(slots));
+    }
+
     /// Dropped if the stream is far behind, since watchers get the whole text later.
     pub fn relay(&self, delta: LiveDelta) {
         let state = lock(&self.state);

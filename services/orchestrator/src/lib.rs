@@ -64,6 +64,11 @@ impl Orchestrator {
         }))
     }
 
+    /// What drives its leads.
+    pub fn runner(&self) -> &Runner {
+        &self.0.runner
+    }
+
     /// Its gRPC service.
     pub fn into_service(self) -> OrchestratorServiceServer<Self> {
         OrchestratorServiceServer::new(self).max_decoding_message_size(usize::MAX)

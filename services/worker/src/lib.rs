@@ -34,6 +34,11 @@ impl Worker {
         self.0.is_ready()
     }
 
+    /// What drives its tasks.
+    pub fn runner(&self) -> &Runner {
+        &self.0
+    }
+
     /// Its gRPC service.
     pub fn into_service(self) -> WorkerServiceServer<Self> {
         WorkerServiceServer::new(self)

@@ -97,6 +97,12 @@ impl Links {
         self.links.insert(offer.process, link);
     }
 
+    pub fn resize(&mut self, process: ProcessId, slots: u32) {
+        if let Some(link) = self.links.get_mut(&process) {
+            link.slots = slots as usize;
+        }
+    }
+
     pub fn note_ping(&mut self, stream: &RunnerStream) {
         for link in self
             .links

@@ -13,6 +13,7 @@ pub(super) enum Request {
     Work(RunId, Work),
     Offer(Offer, ReplyTo),
     Ping(ReplyTo),
+    Resize(ProcessId, u32),
     Detach(RunnerStream),
     /// A process no longer works on a claim, so its slot is free.
     Dropped(ProcessId, Claim),

@@ -193,6 +193,7 @@ where
                 Some(Request::Offer(offer, self.reply_to(id)))
             }
             Kind::Ping(_) => Some(Request::Ping(self.reply_to(id))),
+            Kind::Resize(slots) => Some(Request::Resize(self.process()?, slots)),
             Kind::Dropped(claim) => Some(Request::Dropped(self.process()?, claim.into())),
             Kind::Commit(commit) => {
                 let commit = Box::new(Commit::try_from(*commit)?);

@@ -112,6 +112,7 @@ impl Writer {
                 reply.acknowledge();
                 self.links.note_ping(&reply.stream);
             }
+            Request::Resize(process, slots) => self.links.resize(process, slots),
             Request::Detach(stream) => self.links.detach(&stream),
             Request::Dropped(process, claim) => {
                 self.links.free_slot(process, &claim);
