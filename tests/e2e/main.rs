@@ -32,6 +32,7 @@ mod api;
 mod approvals;
 mod background;
 mod budgets;
+mod capacity;
 #[path = "../chaos/mod.rs"]
 mod chaos;
 mod command_line;
@@ -61,6 +62,7 @@ mod policy;
 mod providers;
 mod rate_limits;
 mod remote;
+mod retries;
 mod reviewers;
 mod runs;
 mod sessions;

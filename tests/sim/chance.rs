@@ -119,10 +119,7 @@ pub fn new_run(rng: &mut Rng, team: &Team, turn: u32) -> NewRun {
     context.limits.max_duration_ms = (rng.u32(..10) == 0).then_some(300);
     NewRun {
         context,
-        opening: Opening {
-            message: "go".into(),
-            base: None,
-        },
+        opening: Opening::with("go"),
         if_busy: BusyPolicy::Queue,
         format: FORMAT,
     }

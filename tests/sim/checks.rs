@@ -7,7 +7,7 @@ use std::{
 
 use retinue_agent::{Item, Prompt};
 use retinue_mesh::lock;
-use retinue_model::{Approval, ApprovalKind, CallId, ProcessId, RunId};
+use retinue_model::{Approval, ApprovalKind, CallId, ProcessId};
 use retinue_proto::api::{self, Event, event::Kind};
 use retinue_tools::CallContext;
 
@@ -21,7 +21,7 @@ use super::{
 pub struct Witness {
     first_finding: OnceLock<String>,
     /// How often each call really left a runner, as the tools and remotes would count.
-    sendings: Mutex<BTreeMap<(RunId, CallId), usize>>,
+    sendings: Mutex<BTreeMap<CallId, usize>>,
 }
 
 impl Witness {
@@ -39,10 +39,8 @@ impl Witness {
         self.first_finding.get().cloned()
     }
 
-    pub fn count_sending(&self, run_id: &RunId, call: &CallId) {
-        *lock(&self.sendings)
-            .entry((run_id.clone(), call.clone()))
-            .or_default() += 1;
+    pub fn count_sending(&self, call: &CallId) {
+        *lock(&self.sendings).entry(call.clone()).or_default() += 1;
     }
 }
 
@@ -92,14 +90,14 @@ pub fn finished_runs(rows: &Rows, witness: &Witness) -> Result<Vec<Event>, Strin
     if let Some(finding) = witness.first_finding() {
         return Err(finding);
     }
-    for ((run_id, call), times) in &*lock(&witness.sendings) {
+    for (call, times) in &*lock(&witness.sendings) {
         let allows_another = |approval: &&Approval| match approval.request.kind {
             ApprovalKind::OutcomeUnknown => was_granted(approval),
             _ => approval.request.tool_name == "remote",
         };
-        let allowed = 1 + approvals_of(&rows.runs[run_id], call)
-            .filter(allows_another)
-            .count();
+        // A retry goes on with the calls of the run before it.
+        let approvals = rows.runs.values().flat_map(|run| approvals_of(run, call));
+        let allowed = 1 + approvals.filter(allows_another).count();
         require(
             *times <= allowed,
             "a call is repeated only when somebody asks for that",

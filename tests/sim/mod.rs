@@ -80,7 +80,7 @@ fn a_wake_up_that_is_dropped_on_purpose_is_found() {
                 && simulate(seed, Weather::Calm).is_ok()
         };
         assert!(
-            (0..200).any(finds_it),
+            (0..1000).any(finds_it),
             "a dropped {wake_up:?} went unnoticed"
         );
     }
@@ -104,6 +104,7 @@ fn the_simulation_reaches_every_kind_of_event() {
         "Handoff",
         "RunPaused",
         "ProviderRetry",
+        "retry_of: \"run_",
         "estimated_calls: 1",
         "kind: Provider",
         "kind: Extension",

@@ -1,9 +1,10 @@
-//! The user who starts and cancels runs, and the reviewer who decides their approvals.
+//! The user who starts, cancels and retries runs, and the reviewer who decides their approvals.
 
 use std::time::Duration;
 
+use retinue_agent::Conversation;
 use retinue_ledger::{Command, Ledger};
-use retinue_model::{NewRun, RunId};
+use retinue_model::{NewRun, Opening, RunId, RunState};
 use tokio::time::sleep;
 
 use super::{chance, cluster::Cluster};
@@ -16,7 +17,15 @@ const GLANCE: Duration = Duration::from_millis(100);
 pub async fn hold_a_conversation(cluster: &Cluster) {
     let mut previous = None;
     for turn in 1..=TURNS {
-        let new = chance::new_run(&mut cluster.dice.rng(), &cluster.team, turn);
+        let mut new = chance::new_run(&mut cluster.dice.rng(), &cluster.team, turn);
+        if previous
+            .as_ref()
+            .is_some_and(|previous| can_be_retried(cluster, previous))
+            && !cluster.dice.one_in(4)
+        {
+            new.context.retry_of = previous.clone();
+            new.opening = Opening::retry();
+        }
         start(cluster, &new, previous.as_ref()).await;
         let run_id = new.context.id;
         if cluster.dice.one_in(6) {
@@ -34,6 +43,19 @@ pub async fn hold_a_conversation(cluster: &Cluster) {
         }
         previous = Some(run_id);
     }
+}
+
+fn can_be_retried(cluster: &Cluster, run_id: &RunId) -> bool {
+    let rows = cluster.database.rows();
+    let run = &rows.runs[run_id].run;
+    let (RunState::Done { outcome, .. }, Some(prefix)) = (&run.state, &run.conversation) else {
+        return false;
+    };
+    let mut conversation = Conversation::default();
+    for record in rows.log.get(&prefix.conversation).into_iter().flatten() {
+        conversation.replay(record.clone());
+    }
+    outcome.finish_reason().is_retryable() && conversation.can_be_retried(run_id)
 }
 
 async fn start(cluster: &Cluster, new: &NewRun, previous: Option<&RunId>) {

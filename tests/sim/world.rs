@@ -136,7 +136,7 @@ impl World for Outside {
                 .require(is_approved, "a gated call runs only once it is approved");
         }
         if !call.tool.repeatable {
-            self.witness.count_sending(&context.run.id, &call.id);
+            self.witness.count_sending(&call.id);
         }
         self.work().await;
         self.outcome(Code::ToolFailed)?;
@@ -147,7 +147,7 @@ impl World for Outside {
         if !matches!(call.request, RemoteRequest::Abandon { .. }) {
             self.send(context).await;
             let started_by = &context.subagent.as_ref().unwrap().call_id;
-            self.witness.count_sending(&context.run.id, started_by);
+            self.witness.count_sending(started_by);
         }
         self.work().await;
         match self.outcome(Code::RemoteRequestFailed) {

@@ -4,6 +4,7 @@ mod approvals;
 mod coverage;
 mod handoffs;
 mod item;
+mod retry;
 mod step;
 mod tasks;
 mod view;
@@ -12,10 +13,12 @@ use std::{collections::BTreeMap, mem};
 
 pub use item::{Item, ShownResult};
 pub(crate) use item::{ItemText, assistant_message, items_of, message};
+use retinue_config::builtin_tools;
 use retinue_model::{
-    Answer, ApprovalSettled, CallId, Compacted, Conclusion, Content, Dependency, Entry, EntryKind,
-    HandedOff, HistoryScreened, InputScreened, Lifetime, Millis, Record, RemoteHandle, Reply,
-    Ruling, RunId, Shortening, StepBegan, StepEnded, TurnBegan, Usage, WaitBegan, WaitKind,
+    Answer, ApprovalSettled, CallId, CallResult, Compacted, Conclusion, Content, Dependency, Entry,
+    EntryKind, HandedOff, HistoryScreened, InputScreened, Lifetime, Millis, Record, RemoteHandle,
+    Reply, Ruling, RunId, Shortening, StepBegan, StepEnded, TaskSpawned, TurnBegan, Usage,
+    WaitBegan, WaitKind,
 };
 use retinue_proto::api;
 pub(crate) use step::{Call, Phase, Screening, Step};
@@ -59,6 +62,7 @@ pub(crate) struct LatestTurn {
     /// What it is waiting for, and since when.
     pub waits: BTreeMap<Dependency, Millis>,
     pub step: Option<Step>,
+    last_step: retry::LastStep,
     pub remote: Option<RemoteExchange>,
     pub conclusion: Option<Conclusion>,
 }
@@ -138,6 +142,11 @@ impl Conversation {
     pub(crate) fn apply(&mut self, Entry { at, kind }: Entry) {
         match kind {
             EntryKind::TurnBegan(began) => self.begin_turn(began, at),
+            EntryKind::TurnRetried(retried) => {
+                self.close_abandoned_turn(at);
+                self.retry_turn(retried);
+            }
+            EntryKind::StepReopened(_) => self.reopen_step(),
             EntryKind::Drifted(drift) => self.turn.fingerprint = drift.fingerprint,
             EntryKind::InputScreened(screened) => self.admit_input(screened),
             EntryKind::HistoryScreened(screened) => self.admit_history(screened),
@@ -148,6 +157,7 @@ impl Conversation {
                 self.turn.steps = start.step;
                 *self.turn.steps_by_agent.entry(start.agent).or_default() += 1;
                 self.turn.step = Some(Step::default());
+                self.turn.last_step = retry::LastStep::Finished;
             }
             EntryKind::Overflowed(overflowed) => {
                 if let Some(step) = &mut self.turn.step {
@@ -164,7 +174,7 @@ impl Conversation {
             }
             EntryKind::CallOpened(opened) => {
                 if let Some(call) = self.call_mut(&opened.call_id) {
-                    call.phase = Phase::Open;
+                    call.phase = call.resumes_in.take().map_or(Phase::Open, |phase| *phase);
                     call.opened_at = at;
                 }
             }
@@ -190,12 +200,7 @@ impl Conversation {
                 self.turn.waits.remove(&ended.dependency);
             }
             EntryKind::RemoteAttached(handle) => self.attach(handle),
-            EntryKind::TaskSpawned(spawned) => {
-                self.set_phase(&spawned.call_id, Phase::Delegated(spawned.task_id.clone()));
-                if let Some(run_id) = &self.turn.run_id {
-                    self.tasks.add(spawned, run_id.clone(), at);
-                }
-            }
+            EntryKind::TaskSpawned(spawned) => self.spawn_task(spawned, at),
             EntryKind::TaskEnded(ended) => {
                 self.add_usage(ended.outcome.usage);
                 self.tasks.end(ended);
@@ -203,13 +208,12 @@ impl Conversation {
             EntryKind::CallReturned(result) => {
                 self.set_phase(&result.call_id.clone(), Phase::Returned(result));
             }
-            EntryKind::CallEnded(result) => {
-                self.set_phase(&result.call_id.clone(), Phase::Ended(result));
-            }
+            EntryKind::CallEnded(result) => self.end_call(result),
             EntryKind::StepEnded(ended) => self.end_step(ended),
             EntryKind::HandedOff(handed) => self.hand_off(handed),
             EntryKind::RepairAsked(text) => {
                 self.turn.repair_asked = true;
+                self.turn.last_step = retry::LastStep::Finished;
                 self.view.push(Item::Note(text));
             }
             EntryKind::Concluded(conclusion) => self.turn.conclusion = Some(conclusion),
@@ -218,10 +222,8 @@ impl Conversation {
     }
 
     fn begin_turn(&mut self, mut began: TurnBegan, at: Millis) {
-        // The store ends a task unwritten if even closing it keeps killing processes.
-        if self.turn.conclusion.is_none() && began.base.is_none() {
-            self.end_step(StepEnded::default());
-            self.tasks.abandon_unfinished(at);
+        if began.base.is_none() {
+            self.close_abandoned_turn(at);
         }
         self.view.suspend_coverage();
         if began.base.is_some() {
@@ -261,6 +263,49 @@ impl Conversation {
             remote,
             ..LatestTurn::default()
         };
+    }
+
+    /// The store ends a task unwritten if even closing it keeps killing processes.
+    fn close_abandoned_turn(&mut self, at: Millis) {
+        if self.turn.conclusion.is_none() {
+            self.end_step(StepEnded::default());
+            self.tasks.abandon_unfinished(at);
+        }
+    }
+
+    fn spawn_task(&mut self, spawned: TaskSpawned, at: Millis) {
+        let Some(run_id) = self.turn.run_id.clone() else {
+            return;
+        };
+        if self.tasks.resume(&spawned.task_id, &run_id, at) {
+            return;
+        }
+        self.set_phase(&spawned.call_id, Phase::Delegated(spawned.task_id.clone()));
+        let call_number = self.call(&spawned.call_id).map_or(0, |call| call.number);
+        self.tasks.add(spawned, call_number, run_id, at);
+    }
+
+    fn end_call(&mut self, result: CallResult) {
+        let id = result.call_id.clone();
+        let Some(call) = self.call(&id) else {
+            return self.set_phase(&id, Phase::Ended(result));
+        };
+        let is_interrupted = result
+            .error
+            .as_ref()
+            .is_some_and(|error| self.is_interruption(&call.phase, error.code));
+        if call.name == builtin_tools::AGENT_CANCEL
+            && result.error.is_none()
+            && let Ok(arguments) =
+                serde_json::from_str::<serde_json::Value>(call.latest_arguments())
+            && let Some(task_id) = arguments["taskId"].as_str()
+        {
+            self.tasks.dismiss(task_id);
+        }
+        if let Some(call) = self.call_mut(&id) {
+            let phase = mem::replace(&mut call.phase, Phase::Ended(result));
+            call.interrupted_in = is_interrupted.then(|| Box::new(phase));
+        }
     }
 
     fn begin_wait(
@@ -415,6 +460,7 @@ impl Conversation {
     }
 
     fn end_step(&mut self, ended: StepEnded) {
+        self.note_last_step();
         self.turn
             .rulings
             .retain(|_, ruling| ruling.lifetime == Lifetime::Turn);
@@ -439,6 +485,7 @@ impl Conversation {
 
     fn hand_off(&mut self, handed: HandedOff) {
         self.handoffs.note(&handed);
+        self.turn.last_step = retry::LastStep::Finished;
         self.approvals.revoke_all();
         self.turn.agent.clone_from(&handed.handoff.to);
         self.turn.fingerprint = handed.fingerprint;

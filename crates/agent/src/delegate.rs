@@ -38,8 +38,8 @@ pub(crate) fn call(
         in_background: false,
         max_steps: delegate.max_steps,
         opening: Opening {
-            message: message.into(),
             base,
+            ..Opening::with(message)
         },
         resumes: None,
         supplied: None,

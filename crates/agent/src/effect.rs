@@ -94,6 +94,8 @@ pub enum Effect {
 pub struct ToolCall {
     /// Its id.
     pub id: CallId,
+    /// The same for every attempt at it, in any run.
+    pub idempotency_key: String,
     /// The name that the model used.
     pub name: String,
     /// The tool.

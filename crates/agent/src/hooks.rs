@@ -18,6 +18,8 @@ use crate::{
     results::MAX_ERROR_CHARS,
 };
 
+const RUN_END: &str = "end";
+
 /// What a model is called for.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose<'a> {
@@ -191,7 +193,7 @@ pub(crate) fn on_run_end(cx: &mut Context, outcome: &Outcome) -> Progress<()> {
     for function in cx.policies().hooks(Hook::OnRunEnd) {
         let answered = ready!(run(
             cx,
-            &Key::of_turn("end"),
+            &Key::of_turn(RUN_END),
             Hook::OnRunEnd,
             &function,
             |_| {
@@ -210,6 +212,10 @@ pub(crate) fn on_run_end(cx: &mut Context, outcome: &Outcome) -> Progress<()> {
         first_failure = first_failure.or(answered.err());
     }
     Poll::Ready(first_failure.map_or(Ok(()), Err))
+}
+
+pub(crate) fn is_about_run_end(key: &str) -> bool {
+    key.split('.').next() == Some(RUN_END)
 }
 
 fn describe_call(id: &CallId, name: &str, arguments_json: &str) -> api::ToolCall {

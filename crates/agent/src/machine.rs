@@ -13,6 +13,7 @@ use crate::{
     outbox::Request,
     spending,
     tasks::Tasks,
+    turn::retry,
     turn::{ending::Ending, local::LocalTurn, opening, remote::RemoteTurn},
     waits,
 };
@@ -58,6 +59,7 @@ impl Machine {
             cx.waits.stop();
         }
         match opening {
+            Some(opening) if opening.is_retry => stop = stop.or(retry::begin(&mut cx)),
             Some(opening) => opening::begin(&mut cx, opening),
             None if stop.is_none() => stop = opening::check_drift(&mut cx),
             None => {}

@@ -32,8 +32,16 @@ impl OwnTools {
         if cx.outbox.is_draining() {
             return Poll::Pending;
         }
+        let first_run = cx
+            .log()
+            .turn
+            .step
+            .as_ref()
+            .and_then(|step| step.run_id.as_ref())
+            .unwrap_or(&cx.scope.run.id);
         let call = ToolCall {
             id: checked.call.id.clone(),
+            idempotency_key: first_run.idempotency_key(&checked.call.id),
             name: checked.tool.name.clone(),
             tool: tool.clone(),
             sandboxed: cx.policies().require_sandbox(),

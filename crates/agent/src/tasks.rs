@@ -63,22 +63,9 @@ impl Tasks {
         if cx.scope.team.is_remote(&new.agent) {
             permissions::refuse_while_planning(cx)?;
         }
-        let spec = spec_of(cx, checked, &new);
-        cx.record_now(EntryKind::TaskSpawned(TaskSpawned {
-            call_id: checked.call.id.clone(),
-            task_id: new.task_id.clone(),
-            agent: new.agent,
-            description: new.description,
-            background: new.in_background,
-            conversation: spec.conversation.clone(),
-        }));
-        let length = new.resumes.map_or(0, |earlier| earlier.length);
-        cx.outbox.spawn(Spawn {
-            spec,
-            opening: new.opening,
-            length,
-        });
-        self.result_of(cx, checked.call, &new.task_id)
+        let task_id = new.task_id.clone();
+        spawn(cx, &checked.call.id, checked.call.number, new);
+        self.result_of(cx, checked.call, &task_id)
     }
 
     /// The result of the call that started a task, once there is one.
@@ -192,6 +179,25 @@ impl Tasks {
     }
 }
 
+/// Creates the task that a call starts. `call_number` is that call's place in the turn.
+pub(crate) fn spawn(cx: &mut Context, call_id: &CallId, call_number: u32, new: NewTask) {
+    let spec = spec_of(cx, call_id, call_number, &new);
+    cx.record_now(EntryKind::TaskSpawned(TaskSpawned {
+        call_id: call_id.clone(),
+        task_id: new.task_id,
+        agent: new.agent,
+        description: new.description,
+        background: new.in_background,
+        conversation: spec.conversation.clone(),
+    }));
+    let length = new.resumes.map_or(0, |earlier| earlier.length);
+    cx.outbox.spawn(Spawn {
+        spec,
+        opening: new.opening,
+        length,
+    });
+}
+
 pub(crate) fn find<'a>(cx: &'a Context, task_id: &str) -> Result<&'a Delegation, Refusal> {
     cx.log().task(task_id).ok_or_else(|| {
         let cause = format!(
@@ -254,7 +260,7 @@ fn delegate_answer(outcome: &Outcome) -> String {
     json!({ "text": outcome.answer(), "usage": usage }).to_string()
 }
 
-fn spec_of(cx: &Context, checked: &CheckedCall<'_>, new: &NewTask) -> TaskSpec {
+fn spec_of(cx: &Context, call_id: &CallId, call_number: u32, new: &NewTask) -> TaskSpec {
     let scope = &cx.scope;
     let known = scope.team.member(&new.agent).map(|member| &member.agent);
     let pool = known
@@ -271,7 +277,7 @@ fn spec_of(cx: &Context, checked: &CheckedCall<'_>, new: &NewTask) -> TaskSpec {
         subagent: Some(Subagent {
             name: new.agent.clone(),
             depth: scope.spec.depth() + 1,
-            call_id: checked.call.id.clone(),
+            call_id: call_id.clone(),
             task_id: new.task_id.clone(),
             description: new.description.clone(),
             parent: scope.spec.subagent.clone().map(Box::new),
@@ -282,7 +288,7 @@ fn spec_of(cx: &Context, checked: &CheckedCall<'_>, new: &NewTask) -> TaskSpec {
         },
         conversation: match &new.resumes {
             Some(earlier) => earlier.conversation.clone(),
-            None => scope.run.id.conversation(scope.task, checked.call.number),
+            None => scope.run.id.conversation(scope.task, call_number),
         },
         placement: match cx.agent() {
             Some(parent) if new.in_background => Placement::Background {
@@ -292,7 +298,7 @@ fn spec_of(cx: &Context, checked: &CheckedCall<'_>, new: &NewTask) -> TaskSpec {
         },
         max_steps: new.max_steps,
         tool_concurrency: cx.tool_concurrency(),
-        call_path: scope.call_path(checked.call.number),
+        call_path: scope.call_path(call_number),
         ancestors: cx
             .policies()
             .agents()

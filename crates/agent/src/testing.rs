@@ -63,13 +63,7 @@ pub fn context(lead: Value) -> Context {
         run: Arc::new(run),
     };
     let mut cx = Context::new(scope, claim(), Conversation::default(), 0, None, 0);
-    opening::begin(
-        &mut cx,
-        Opening {
-            message: MESSAGE.into(),
-            base: None,
-        },
-    );
+    opening::begin(&mut cx, Opening::with(MESSAGE));
     cx
 }
 
@@ -130,6 +124,7 @@ pub fn call_builtin(cx: &mut Context, tasks: &mut Tasks, id: &CallId) -> Progres
 pub fn tool_call(name: &str) -> ToolCall {
     ToolCall {
         id: CallId::new("call_1"),
+        idempotency_key: "key".to_owned(),
         name: name.to_owned(),
         tool: member(&context(json!({ "tools": [name] })))
             .own_tool(name)

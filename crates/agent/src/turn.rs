@@ -4,6 +4,7 @@ pub(crate) mod ending;
 pub(crate) mod local;
 pub(crate) mod opening;
 pub(crate) mod remote;
+pub(crate) mod retry;
 
 use std::sync::Arc;
 

@@ -185,8 +185,10 @@ fn earlier_in_step(cx: &Context, outage: &Outage) -> Option<Millis> {
 /// A run that has done nothing yet loses nothing by failing, and its user is likely to be watching.
 fn may_be_wrong_address(cx: &Context, outage: &Outage) -> bool {
     let log = cx.log();
-    let has_stored_a_step =
-        !cx.scope.is_lead() || log.turn.steps > 1 || log.turn.usage.model_calls > 0;
+    let has_stored_a_step = !cx.scope.is_lead()
+        || log.turn.steps > 1
+        || log.turn.usage.model_calls > 0
+        || log.reply().is_some();
     outage.reach == Reach::Unreachable && !has_stored_a_step
 }
 

@@ -11,6 +11,7 @@ use retinue_proto::{
 use crate::{
     args::Target,
     args::{Group, RunsAction},
+    ask::Keyboard,
     connect::{Need, ensure_runnable, with_api},
     follow::{self, Follower, Stance},
     listing::{self, age, word},
@@ -76,6 +77,17 @@ pub async fn run(
             }
             RunsAction::Show { id } => show(&api.run(&id).await?, json)?,
             RunsAction::Cancel { id } => show(&api.cancel(&id).await?, json)?,
+            RunsAction::Retry { id } => {
+                let principal = api.run(&id).await?.principal;
+                anyhow::ensure!(
+                    principal == LOCAL_PRINCIPAL || target.server.is_some(),
+                    "`{}` started this run, so only a server takes it further; give --server URL",
+                    terminal::one_line(&principal, 64)
+                );
+                let follower = Follower::new(&api, Stance::Owner(Keyboard::Stdin))?;
+                let run = follower.join(api.retry(&id).await?.id).await?;
+                return follow::report(&run, &target, json);
+            }
             RunsAction::Watch { id } => {
                 ensure_watchable(&api, &target, &id).await?;
                 let run = Follower::new(&api, Stance::Onlooker { json })?
@@ -145,6 +157,7 @@ fn show(run: &Run, json: bool) -> io::Result<()> {
         ("State", state_of(run)),
         ("Principal", run.principal.clone()),
         ("Session", run.session_id.clone()),
+        ("Retry of", run.retry_of.clone()),
         ("Started", age(run.created_at)),
         (
             "Usage",

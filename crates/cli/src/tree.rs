@@ -122,9 +122,23 @@ impl Tree {
                 node.detail = one_line(&start.arguments_json, DETAIL_WIDTH);
             }
             Kind::TaskStart(_) => {
-                let Subagent {
-                    name, description, ..
-                } = place.cloned().unwrap_or_default();
+                let Some(Subagent {
+                    name,
+                    description,
+                    parent,
+                    ..
+                }) = place.cloned()
+                else {
+                    return;
+                };
+                // A retry resumes background tasks whose calls were in another run.
+                if !self.nodes.contains_key(owner) {
+                    let above = parent.map_or(ROOT.to_owned(), |parent| parent.tool_call_id);
+                    self.children
+                        .entry(above)
+                        .or_default()
+                        .push(owner.to_owned());
+                }
                 *self.node(owner) = Node {
                     label: name,
                     detail: one_line(&description, DETAIL_WIDTH),

@@ -9,8 +9,16 @@ use retinue_proto::api::{self, event};
 use crate::Ledger;
 
 impl Ledger {
-    /// A new run. `previous` is the latest run of its session.
+    /// A new run. `previous` is the latest run of its session, or else the one that it retries.
     pub fn open(new: &NewRun, previous: Option<&Run>, now: Millis) -> Result<Self, Failure> {
+        if let Some(retried) = &new.context.retry_of
+            && previous.map(Run::id) != Some(retried)
+        {
+            let cause = format!(
+                "run {retried} is no longer the last of its conversation; send a new message"
+            );
+            return Err(Code::RunNotRetryable.because(cause));
+        }
         let busy = previous.filter(|previous| !previous.is_final());
         if let Some(busy) = busy
             && new.if_busy == BusyPolicy::Unspecified

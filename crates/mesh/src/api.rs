@@ -4,6 +4,7 @@
 use retinue_model::wire;
 use retinue_proto::{
     Failure,
+    api::RetryRunRequest,
     api::{
         Approval, CancelRunRequest, GetIdentityRequest, GetRunRequest, ListApprovalsRequest,
         ListRunsRequest, Run, StartRunRequest, agent_service_client::AgentServiceClient,
@@ -167,6 +168,14 @@ impl Api {
     /// Returns as soon as the run is stored.
     pub async fn start(&self, request: StartRunRequest) -> Result<Run, Failure> {
         the_run(call(self.runs().start_run(request)).await?.run)
+    }
+
+    /// Returns the new run as soon as it is stored.
+    pub async fn retry(&self, run_id: &str) -> Result<Run, Failure> {
+        let request = RetryRunRequest {
+            run_id: run_id.to_owned(),
+        };
+        the_run(call(self.runs().retry_run(request)).await?.run)
     }
 
     /// Returns the run as it stands afterwards.

@@ -24,6 +24,10 @@ pub struct Entry {
 pub enum EntryKind {
     /// A user turn begins.
     TurnBegan(TurnBegan),
+    /// The last turn goes on in another run.
+    TurnRetried(TurnRetried),
+    /// So does its last step.
+    StepReopened(StepStart),
     /// The turn goes on under a changed definition.
     Drifted(Drifted),
     /// The user's message has been through the guardrails.
@@ -115,6 +119,17 @@ pub struct TurnBegan {
     pub withheld: bool,
     /// First turns only: the conversation whose messages this one starts from.
     pub base: Option<Prefix>,
+    /// Sub-agents only: how the task runs.
+    pub task: Option<TaskStart>,
+}
+
+/// See [`EntryKind::TurnRetried`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct TurnRetried {
+    /// That run.
+    pub run_id: RunId,
+    /// A digest of the agent's definition.
+    pub fingerprint: String,
     /// Sub-agents only: how the task runs.
     pub task: Option<TaskStart>,
 }

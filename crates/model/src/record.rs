@@ -59,6 +59,8 @@ impl Entry {
     fn news(&self) -> Option<News<'_>> {
         match &self.kind {
             EntryKind::TurnBegan(began) => began.task.map(News::TaskStart),
+            EntryKind::TurnRetried(retried) => retried.task.map(News::TaskStart),
+            EntryKind::StepReopened(start) => Some(News::StepStart(start)),
             EntryKind::Drifted(drift) => Some(News::Drift {
                 agent: &drift.agent,
             }),

@@ -49,6 +49,8 @@ pub struct RunContext {
     pub max_subagent_depth: u32,
     /// The restriction that its caller asked for.
     pub permission_mode: PermissionMode,
+    /// The run that it goes on with.
+    pub retry_of: Option<RunId>,
 }
 
 /// Names a session within a tenant.
@@ -95,7 +97,7 @@ pub struct Run {
     pub state: RunState,
     /// Its place in its session, from 1.
     pub turn: u32,
-    /// The session's run before this one.
+    /// The run whose conversation it takes over: the session's last, or the one that it retries.
     pub previous: Option<RunId>,
     /// The lead's conversation as far as this run has written it; `None` until its turn has come.
     pub conversation: Option<Prefix>,
@@ -164,6 +166,7 @@ impl RunContext {
             created_at: 0,
             max_subagent_depth: 0,
             permission_mode: PermissionMode::Unspecified,
+            retry_of: None,
         }
     }
 

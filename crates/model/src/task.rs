@@ -176,6 +176,8 @@ pub struct Opening {
     pub message: Content,
     /// The conversation that a new one starts from.
     pub base: Option<Prefix>,
+    /// Whether there is no message, because the conversation's last turn goes on.
+    pub is_retry: bool,
 }
 
 /// News for a task. It is kept until a commit of that task acknowledges it.
@@ -258,6 +260,24 @@ impl Task {
         match &self.state {
             TaskState::Ended(signal) => Some(signal),
             _ => None,
+        }
+    }
+}
+
+impl Opening {
+    /// A turn that begins with this message, and starts from no other conversation.
+    pub fn with(message: impl Into<Content>) -> Self {
+        Self {
+            message: message.into(),
+            ..Self::default()
+        }
+    }
+
+    /// The conversation's last turn goes on.
+    pub fn retry() -> Self {
+        Self {
+            is_retry: true,
+            ..Self::default()
         }
     }
 }

@@ -45,6 +45,7 @@ codes! {
     SessionBusy "SESSION_BUSY" Aborted,
     SessionAwaitingApproval "SESSION_AWAITING_APPROVAL" Aborted,
     ApprovalAlreadyDecided "APPROVAL_ALREADY_DECIDED" Aborted,
+    RunNotRetryable "RUN_NOT_RETRYABLE" Aborted,
     RequestIdReused "REQUEST_ID_REUSED" InvalidArgument,
     RequestTooLarge "REQUEST_TOO_LARGE" OutOfRange,
     UnsupportedMediaType "UNSUPPORTED_MEDIA_TYPE" InvalidArgument,

@@ -29,6 +29,11 @@ impl FinishReason {
         matches!(self, Self::Stop | Self::Length)
     }
 
+    /// Whether a run that ended for this reason was cut short, so that a retry can go on with it.
+    pub fn is_retryable(self) -> bool {
+        matches!(self, Self::Error | Self::Aborted | Self::BudgetExceeded)
+    }
+
     /// The status of a task that ended for this reason.
     pub fn task_status(self) -> TaskStatus {
         match self {

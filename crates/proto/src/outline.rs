@@ -79,6 +79,7 @@ impl StoredRun {
             agent: context.agent,
             session_id: context.session_id,
             trace: context.trace,
+            retry_of: context.retry_of,
             created_at: context.created_at,
             ..RunContext::default()
         });

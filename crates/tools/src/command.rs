@@ -24,7 +24,7 @@ pub(crate) async fn run(
     permit: Permit,
 ) -> Result<String, Failure> {
     let of_call = [
-        ("RETINUE_IDEMPOTENCY_KEY", context.idempotency_key(&call.id)),
+        ("RETINUE_IDEMPOTENCY_KEY", call.idempotency_key.clone()),
         ("TRACEPARENT", wire::or_empty(context.traceparent())),
     ];
     let named = of_call

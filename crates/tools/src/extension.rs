@@ -88,7 +88,7 @@ impl Extension {
         context: &CallContext,
     ) -> Result<String, Fault> {
         let request = CallToolRequest {
-            context: Some(context.describe(context.idempotency_key(&call.id))),
+            context: Some(context.describe(call.idempotency_key.clone())),
             name: name.to_owned(),
             arguments_json: call.arguments.clone(),
         };

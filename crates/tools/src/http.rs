@@ -24,7 +24,7 @@ pub(crate) async fn call(
         .map_err(failed)?;
     let mut request =
         web::post(target.url.clone(), &target.headers, token.as_ref()).map_err(failed)?;
-    request = request.header("idempotency-key", context.idempotency_key(&call.id));
+    request = request.header("idempotency-key", &call.idempotency_key);
     for (name, value) in context.trace_headers() {
         request = request.header(name, value);
     }

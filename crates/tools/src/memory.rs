@@ -35,7 +35,7 @@ impl Memory {
     ) -> Result<String, Fault> {
         let request = RememberRequest {
             shelf: Some(slot_of(slot, scope, context)?.into()),
-            id: context.idempotency_key(&call.id),
+            id: call.idempotency_key.clone(),
             memory: Some(mesh::Memory {
                 text: argument(call, "text"),
             }),

@@ -6,6 +6,7 @@ mod approvals;
 pub(crate) mod checks;
 mod identity;
 mod memory;
+mod retries;
 mod runs;
 mod sessions;
 mod texts;

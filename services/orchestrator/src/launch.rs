@@ -71,6 +71,7 @@ impl Shared {
             traceparent,
             tracestate,
             rights,
+            retry_of,
         } = request;
         let caller: Caller = wire::required(caller, "the caller")?;
         let mut start: StartRunRequest = wire::required(start, "the request")?;
@@ -79,7 +80,12 @@ impl Shared {
 
         let mut run = RunContext::new(RunId::new(run_id), caller, start.agent.clone());
         self.apply_agent(&mut run, &rights).await?;
-        run.request = request_key(&start);
+        run.retry_of = wire::non_empty(retry_of).map(RunId::new);
+        run.request = run
+            .retry_of
+            .as_ref()
+            .map(retry_key)
+            .or_else(|| request_key(&start));
         run.permission_mode = start.permission_mode();
         run.trace = Some(self.sampling.trace(
             traceparent,
@@ -87,7 +93,10 @@ impl Shared {
             self.resources.tracing.as_ref(),
         ));
         let if_busy = start.if_busy();
-        let message = start.take_content();
+        let opening = match run.retry_of {
+            Some(_) => Opening::retry(),
+            None => Opening::with(start.take_content()),
+        };
         run.metadata = start.metadata;
         run.session = wire::non_empty(start.session_id).map(|id| Session {
             owner: run.caller.principal.clone(),
@@ -96,10 +105,7 @@ impl Shared {
 
         Ok(NewRun {
             context: run,
-            opening: Opening {
-                message,
-                base: None,
-            },
+            opening,
             if_busy,
             format: FORMAT,
         })
@@ -130,6 +136,14 @@ fn request_key(start: &StartRunRequest) -> Option<RequestKey> {
         id,
         digest: Some(retinue_config::fingerprint([request.encode_to_vec()])),
     })
+}
+
+/// A run has one retry, however often that is asked for.
+fn retry_key(run_id: &RunId) -> RequestKey {
+    RequestKey {
+        id: format!("retry:{run_id}"),
+        digest: Some("retry".to_owned()),
+    }
 }
 
 fn apply_settings(run: &mut RunContext, config: &Config) -> Result<(), Failure> {

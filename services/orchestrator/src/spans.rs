@@ -3,6 +3,7 @@
 
 use std::{
     collections::HashMap,
+    collections::HashSet,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -29,6 +30,8 @@ pub(crate) struct Spans<'a> {
     now: SystemTime,
     /// The span of the agent that has the conversation: the lead's, or the last handoff target's.
     leading: u64,
+    /// The span of every call so far.
+    calls: HashSet<u64>,
     open: HashMap<u64, SpanData>,
     closed: Vec<SpanData>,
 }
@@ -43,6 +46,7 @@ impl<'a> Spans<'a> {
             trace,
             detail,
             now: UNIX_EPOCH,
+            calls: HashSet::new(),
             open: HashMap::new(),
             closed: Vec::new(),
         })
@@ -60,12 +64,16 @@ impl<'a> Spans<'a> {
                 let parent = self.trace.parent_span.unwrap_or(NO_PARENT);
                 self.open_agent(agent, parent, &start.agent, SpanKind::Internal);
                 self.set(agent, "retinue.run.id", self.run.id.to_string());
+                if let Some(retried) = &self.run.retry_of {
+                    self.set(agent, "retinue.run.retry_of", retried.to_string());
+                }
             }
             Kind::TaskStart(start) => {
                 let Some(Subagent {
                     name,
                     tool_call_id,
                     task_id,
+                    parent,
                     ..
                 }) = event.subagent
                 else {
@@ -76,7 +84,12 @@ impl<'a> Spans<'a> {
                 } else {
                     SpanKind::Internal
                 };
-                self.open_agent(agent, self.tool_span(&tool_call_id), &name, kind);
+                // A retry resumes background tasks whose calls are in another run's trace.
+                let call =
+                    Some(self.tool_span(&tool_call_id)).filter(|span| self.calls.contains(span));
+                let above =
+                    parent.map_or(self.leading, |parent| self.agent_span(&parent.tool_call_id));
+                self.open_agent(agent, call.unwrap_or(above), &name, kind);
                 self.set(agent, "retinue.task.id", task_id);
             }
             Kind::Handoff(handoff) => {
@@ -100,6 +113,7 @@ impl<'a> Spans<'a> {
             }
             Kind::ToolStart(start) => {
                 let span = self.tool_span(&start.tool_call_id);
+                self.calls.insert(span);
                 self.open(
                     span,
                     agent,

@@ -101,7 +101,12 @@ impl StoreService for Store {
             .authorize(ledger.run(), &Tenant::new(tenant), viewer.as_ref())
             .await?;
         let owner = ledger.context().conversation_owner();
+        let context = model::RunContext {
+            registered: Vec::new(),
+            ..ledger.context().clone()
+        };
         let response = LoadRunResponse {
+            context: Some(context.into()),
             run: Some(ledger.describe()),
             lead: ledger.run().conversation.clone().map(Into::into),
             children: wire::all(ledger.report_children(TaskNumber::LEAD)),

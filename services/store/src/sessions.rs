@@ -60,9 +60,10 @@ impl Shared {
         attempt: u32,
     ) -> Result<Option<Started>, Failure> {
         let context = &new.context;
-        let previous = match SessionKey::of(context) {
-            Some(session) => self.find_run(RunKey::LastOfSession(session)).await?,
-            None => None,
+        let previous = match (SessionKey::of(context), &context.retry_of) {
+            (Some(session), _) => self.find_run(RunKey::LastOfSession(session)).await?,
+            (None, Some(retried)) => self.find_run(RunKey::Id(retried)).await?,
+            (None, None) => None,
         };
         let opened = Ledger::open(new, previous.as_ref(), time::now());
 
@@ -89,7 +90,7 @@ impl Shared {
 
         let ledger = match (opened, previous) {
             // The run to wait for is the one that has the conversation, not one queued behind it.
-            (Err(_), Some(last)) => {
+            (Err(failure), Some(last)) if failure.code != Code::RunNotRetryable => {
                 return Err(refuse_busy_session(&self.current_run(last).await?));
             }
             (opened, _) => opened?,

@@ -72,10 +72,7 @@ fn call(cx: &mut Context, tasks: &mut Tasks, checked: &CheckedCall<'_>) -> Progr
             .map_or_else(String::new, results::label),
         in_background: arguments.value["background"] == true,
         max_steps: None,
-        opening: Opening {
-            message: tasks::prompt_of(checked)?.into(),
-            base: None,
-        },
+        opening: Opening::with(tasks::prompt_of(checked)?),
         resumes: None,
         supplied: None,
     };

@@ -5,7 +5,7 @@ use std::mem;
 use indexmap::IndexMap;
 use retinue_model::{
     ApprovalAsked, ArgumentsScreened, CallId, CallResult, Code, Decision, Edit, Millis, Overflowed,
-    Reply, StepEnded, TaskId, clip,
+    Reply, RunId, StepEnded, TaskId, clip,
 };
 
 use super::ShownResult;
@@ -21,6 +21,8 @@ pub(crate) struct Step {
     /// once it has worked.
     pub overflows: Vec<Overflowed>,
     pub provider_away_since: Option<Millis>,
+    /// The run that it began in, if a retry has reopened it.
+    pub run_id: Option<RunId>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -41,6 +43,10 @@ pub(crate) struct Call {
     pub phase: Phase,
     /// The phase that it was sent in.
     before_sending: Option<Box<Phase>>,
+    /// The phase that it was in, if it ended only because its turn did.
+    pub(super) interrupted_in: Option<Box<Phase>>,
+    /// The phase that it goes on in once a retry has opened it again.
+    pub resumes_in: Option<Box<Phase>>,
     pub screening: Screening,
 }
 
@@ -87,6 +93,8 @@ impl Step {
                 opened_at: 0,
                 phase: Phase::Unopened,
                 before_sending: None,
+                interrupted_in: None,
+                resumes_in: None,
                 screening: match requested.withheld {
                     true => Screening::Withheld,
                     false => Screening::NotWithheld,

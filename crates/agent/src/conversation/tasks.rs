@@ -1,5 +1,7 @@
 //! The tasks that a conversation has started.
 
+use std::collections::VecDeque;
+
 use indexmap::IndexMap;
 use retinue_model::{
     CallId, Code, Conclusion, Failure, FinishReason, LogRange, Millis, Outcome, Prefix, RunId,
@@ -14,15 +16,21 @@ pub(crate) struct Delegations {
     last_number: u32,
     /// Those that this turn ran in the background.
     background: Vec<TaskId>,
+    /// Those that a retry has yet to resume.
+    to_resume: VecDeque<TaskId>,
 }
 
 /// A task, as the conversation that started it knows it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Delegation {
     pub(crate) spawned: TaskSpawned,
+    /// The place of that call in its turn.
+    pub(crate) call_number: u32,
     run_id: RunId,
     started_at: Millis,
     end: Option<End>,
+    /// Whether the model has cancelled it.
+    is_dismissed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -64,9 +72,16 @@ impl Delegations {
 
     pub(super) fn begin_turn(&mut self) {
         self.background.clear();
+        self.to_resume.clear();
     }
 
-    pub(super) fn add(&mut self, spawned: TaskSpawned, run_id: RunId, at: Millis) {
+    pub(super) fn add(
+        &mut self,
+        spawned: TaskSpawned,
+        call_number: u32,
+        run_id: RunId,
+        at: Millis,
+    ) {
         let id = spawned.task_id.clone();
         if let Some(number) = id.number() {
             self.last_number = self.last_number.max(number);
@@ -78,9 +93,11 @@ impl Delegations {
             id,
             Delegation {
                 spawned,
+                call_number,
                 run_id,
                 started_at: at,
                 end: None,
+                is_dismissed: false,
             },
         );
     }
@@ -94,6 +111,60 @@ impl Delegations {
                 length,
             });
         }
+    }
+
+    pub(super) fn dismiss(&mut self, task_id: &str) {
+        if let Some(task) = self.by_id.get_mut(task_id) {
+            task.is_dismissed = true;
+        }
+    }
+
+    /// Whether it ended only because its run did, and can go on from where it was.
+    pub(super) fn was_interrupted(&self, task_id: &TaskId) -> bool {
+        let Some(Delegation {
+            end: Some(end),
+            is_dismissed: false,
+            ..
+        }) = self.by_id.get(task_id)
+        else {
+            return false;
+        };
+        let conclusion = &end.outcome.conclusion;
+        let has_failed_the_run = conclusion
+            .error
+            .as_ref()
+            .is_some_and(|error| error.code == Code::HookFailed);
+        (conclusion.finish_reason == FinishReason::Aborted || has_failed_the_run)
+            && end.length > Some(0)
+    }
+
+    pub(super) fn note_retry(&mut self, of_run: &RunId) {
+        let of_that_run = self
+            .by_id
+            .iter()
+            .filter(|(_, task)| task.run_id == *of_run)
+            .map(|(id, _)| id);
+        let interrupted: Vec<_> = of_that_run
+            .filter(|id| self.was_interrupted(id))
+            .cloned()
+            .collect();
+        self.to_resume.extend(interrupted);
+    }
+
+    pub fn next_to_resume(&self) -> Option<&Delegation> {
+        self.by_id.get(self.to_resume.front()?)
+    }
+
+    /// Returns false if the task is not the next that a retry must resume.
+    pub(super) fn resume(&mut self, task_id: &TaskId, run_id: &RunId, at: Millis) -> bool {
+        let due = self.to_resume.pop_front_if(|next| next == task_id);
+        let Some(task) = due.and_then(|id| self.by_id.get_mut(&id)) else {
+            return false;
+        };
+        task.run_id = run_id.clone();
+        task.started_at = at;
+        task.end = None;
+        true
     }
 
     pub(super) fn abandon_unfinished(&mut self, at: Millis) {

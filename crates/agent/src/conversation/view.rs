@@ -88,6 +88,17 @@ impl View {
         self.items.push(Arc::new(item));
     }
 
+    /// Takes back the last item.
+    pub(super) fn pop(&mut self) -> Option<Item> {
+        let last = self.items.pop()?;
+        let items = self.items.len();
+        if self.counted.items > items {
+            self.counted = Counted::default();
+        }
+        self.coverage.remap(|covered| covered.min(items));
+        Some(Arc::unwrap_or_clone(last))
+    }
+
     pub(super) fn note_size(&mut self, tokens: u64) {
         self.counted = Counted {
             items: self.items.len(),

@@ -65,6 +65,7 @@ impl LocalTurn {
             .agent
             .local()
             .ok_or_else(|| super::changed_placement(&base))?;
+        ready!(super::retry::resume_tasks(cx, &base))?;
         ready!(handoffs::announce(cx))?;
         ready!(screening::input::screen_message(cx))?;
         ready!(screening::history::screen_history(cx))?;

@@ -3,15 +3,17 @@
 use retinue_config::{DriftPolicy, Stage};
 use retinue_model::{Code, Conclusion, Drifted, EntryKind, Opening, TaskStart, TurnBegan};
 
-use crate::{context::Context, handoffs, policy::Policies};
+use crate::{context::Context, context::Scope, handoffs, policy::Policies};
 
-pub(crate) fn begin(cx: &mut Context, Opening { mut message, base }: Opening) {
+pub(crate) fn begin(
+    cx: &mut Context,
+    Opening {
+        mut message, base, ..
+    }: Opening,
+) {
     let agent = handoffs::starting_agent(cx).to_owned();
     let scope = &cx.scope;
-    let task = (!scope.is_lead()).then(|| TaskStart {
-        background: scope.spec.is_background(),
-        remote: scope.team.is_remote(&agent),
-    });
+    let task = task_start(scope, &agent);
     // The message stays out of the log until it is screened, or a cancelled turn would carry it
     // into the next. An agent that this process does not know may have guardrails too.
     let may_screen = |name| {
@@ -34,6 +36,14 @@ pub(crate) fn begin(cx: &mut Context, Opening { mut message, base }: Opening) {
         base,
         task,
     }));
+}
+
+/// `None` for the lead.
+pub(super) fn task_start(scope: &Scope, agent: &str) -> Option<TaskStart> {
+    (!scope.is_lead()).then(|| TaskStart {
+        background: scope.spec.is_background(),
+        remote: scope.team.is_remote(agent),
+    })
 }
 
 /// Returns how the turn must end, if the agent's definition has changed and it does not allow that.

@@ -164,6 +164,8 @@ pub enum RunsAction {
     Watch { id: String },
     /// Stop a run's whole tree
     Cancel { id: String },
+    /// Go on with a run that failed, was cancelled or reached its budget, as a new run
+    Retry { id: String },
 }
 
 #[derive(Subcommand)]

@@ -9,7 +9,8 @@ use super::{CarriesContent, Malformed, Stored, all, each, non_empty, or_empty, r
 use crate::{
     ApprovalAsked, ApprovalId, ArgumentsScreened, CallId, CallOpened, Compacted, ConversationId,
     Drifted, Entry, EntryKind, HandedOff, Handoff, LogRange, Prefix, Record, RemoteHandle, RunId,
-    Shortening, StepBegan, StepEnded, Subagent, TaskId, TaskSpawned, TurnBegan, TurnEnded, Usage,
+    Shortening, StepBegan, StepEnded, Subagent, TaskId, TaskSpawned, TurnBegan, TurnEnded,
+    TurnRetried, Usage,
 };
 
 /// The length that asks the store for all that it has of a conversation.
@@ -55,6 +56,12 @@ impl From<Entry> for mesh::Entry {
             EntryKind::Drifted(Drifted { agent, fingerprint }) => {
                 Kind::Drifted(mesh::Drifted { agent, fingerprint })
             }
+            EntryKind::TurnRetried(retried) => Kind::TurnRetried(mesh::TurnRetried {
+                run_id: retried.run_id.into(),
+                fingerprint: retried.fingerprint,
+                task: retried.task,
+            }),
+            EntryKind::StepReopened(start) => Kind::StepReopened(start),
             EntryKind::InputScreened(screened) => Kind::InputScreened(screened),
             EntryKind::HistoryScreened(screened) => Kind::HistoryScreened(screened),
             EntryKind::Ruled(ruling) => Kind::Ruled(ruling.into()),
@@ -123,6 +130,12 @@ impl TryFrom<mesh::Entry> for Entry {
             Kind::ApprovalAsked(asked) => EntryKind::ApprovalAsked(asked.into()),
             Kind::ApprovalSettled(settled) => EntryKind::ApprovalSettled(settled.try_into()?),
             Kind::CallSent(sent) => EntryKind::CallSent(CallId::new(sent.call_id)),
+            Kind::TurnRetried(retried) => EntryKind::TurnRetried(TurnRetried {
+                run_id: RunId::new(retried.run_id),
+                fingerprint: retried.fingerprint,
+                task: retried.task,
+            }),
+            Kind::StepReopened(start) => EntryKind::StepReopened(start),
             Kind::CallUnsent(unsent) => EntryKind::CallUnsent(CallId::new(unsent.call_id)),
             Kind::WaitBegan(wait) => EntryKind::WaitBegan((*wait).into()),
             Kind::WaitEnded(done) => EntryKind::WaitEnded(done.into()),

@@ -27,6 +27,7 @@ pub fn describe_run(run: &Run) -> api::Run {
         trace_id: or_empty(context.trace.as_ref().map(Trace::hex_id)),
         metadata: context.metadata.clone(),
         principal: context.caller.principal.to_string(),
+        retry_of: or_empty(context.retry_of.clone()),
         ..api::Run::default()
     };
     match &run.state {
@@ -187,6 +188,7 @@ impl From<RunContext> for mesh::RunContext {
             created_at: context.created_at,
             max_subagent_depth: context.max_subagent_depth,
             permission_mode: context.permission_mode.into(),
+            retry_of: or_empty(context.retry_of),
             ..Self::default()
         };
         if let Some(session) = context.session {
@@ -234,6 +236,7 @@ impl TryFrom<mesh::RunContext> for RunContext {
             created_at: context.created_at,
             max_subagent_depth: context.max_subagent_depth,
             permission_mode,
+            retry_of: non_empty(context.retry_of).map(RunId::new),
         })
     }
 }

@@ -217,6 +217,7 @@ impl From<Opening> for mesh::Opening {
     fn from(opening: Opening) -> Self {
         Self {
             base: opening.base.map(Into::into),
+            is_retry: opening.is_retry,
             ..Self::carrying(opening.message)
         }
     }
@@ -227,6 +228,7 @@ impl From<mesh::Opening> for Opening {
         Self {
             message: opening.take_content(),
             base: opening.base.map(Prefix::from),
+            is_retry: opening.is_retry,
         }
     }
 }

@@ -136,7 +136,7 @@ fn meta_of(call: &ToolCall, context: &CallContext) -> RequestMetaObject {
     for (name, value) in context.trace_headers() {
         meta.insert(name.to_owned(), value.into());
     }
-    let key = context.idempotency_key(&call.id);
+    let key = call.idempotency_key.clone();
     meta.insert("dev.retinue/idempotency-key".to_owned(), key.into());
     for (name, value) in context.identity() {
         meta.insert(format!("dev.retinue/{name}"), value.into());

@@ -12,7 +12,7 @@ use retinue_proto::{
     api::{run_service_server::RunService, *},
     mesh::{self, LaunchRequest, LoadRunResponse, Subject, follow_response::Kind},
 };
-use tonic::{Request, Status};
+use tonic::{Request, Status, metadata::MetadataMap};
 
 use super::{Answer, Streamed, checks, present, watch::REREAD_AFTER};
 use crate::{
@@ -34,18 +34,25 @@ fn admit(request: Request<impl wire::StartsRun>) -> Result<LaunchRequest, Failur
     let identity = Identity::of(&extensions, &[Scope::Run])?;
     let start = message.into_start();
     checks::start(&start)?;
+    Ok(LaunchRequest {
+        start: Some(start),
+        ..launch_request(&identity, &metadata)
+    })
+}
+
+fn launch_request(identity: &Identity, metadata: &MetadataMap) -> LaunchRequest {
     let header = |name| {
         let text = metadata.get(name).and_then(|value| value.to_str().ok());
         wire::or_empty(text.filter(|text| text.len() <= MAX_TRACE_HEADER_BYTES))
     };
-    Ok(LaunchRequest {
+    LaunchRequest {
         run_id: RunId::generate().into(),
         caller: Some(identity.caller.clone()),
         rights: Some(identity.start_rights()),
-        start: Some(start),
         traceparent: header("traceparent"),
         tracestate: header("tracestate"),
-    })
+        ..LaunchRequest::default()
+    }
 }
 
 /// A run that was just started or found again.
@@ -270,6 +277,14 @@ impl RunService for Gateway {
         }))
         .await?;
         Ok(present(found.page)?.into())
+    }
+
+    async fn retry_run(&self, request: Request<RetryRunRequest>) -> Answer<RetryRunResponse> {
+        let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Admin])?;
+        let launch = launch_request(&identity, request.metadata());
+        let run_id = checks::id("run_id", request.into_inner().run_id)?;
+        let run = self.retry(&identity, run_id, launch).await?;
+        Ok(RetryRunResponse { run: Some(run) }.into())
     }
 
     async fn cancel_run(&self, request: Request<CancelRunRequest>) -> Answer<CancelRunResponse> {

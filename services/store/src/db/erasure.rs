@@ -94,9 +94,16 @@ impl Database {
         self.change_together(&statements, &params).await
     }
 
-    /// Only for finished runs that have no session.
+    /// Only for finished runs that have no session. Those that they retried go with them.
     pub async fn erase_runs(&self, run_ids: &[&str]) -> Result<(), Error> {
-        self.change_together(&erase("id {in_list}"), &[Text(&json!(run_ids).to_string())])
+        let with_retried = "id IN (
+            WITH RECURSIVE chain (id, previous_id) AS (
+                SELECT id, previous_id FROM runs WHERE id {in_list}
+                UNION ALL
+                SELECT retried.id, retried.previous_id FROM chain CROSS JOIN runs retried
+                WHERE retried.id = chain.previous_id)
+            SELECT id FROM chain)";
+        self.change_together(&erase(with_retried), &[Text(&json!(run_ids).to_string())])
             .await
     }
 
@@ -210,8 +217,8 @@ impl Database {
         }
     }
 
-    /// Finished runs with ids in a range, oldest first, leaving out those that a later run of their
-    /// session follows.
+    /// Finished runs with ids in a range, oldest first, leaving out those that a retry or a later
+    /// run of their session follows.
     pub async fn last_finished_runs(
         &self,
         after: &str,
