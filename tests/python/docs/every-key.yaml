@@ -5,6 +5,7 @@ skill_folders: []
 providers:
   local: { api: openai-chat, base_url: "http://127.0.0.1:8080/v1", headers: { X-Team: shop }, max_retries: 0 }
   openai: { api_key_file: key.txt, idle_timeout: 1h 30m, structured_output: false, max_concurrent: 1 }
+  anthropic: { patience: 0s, requests_per_minute: 50, tokens_per_minute: 30000 }
   demo: { api: script, file: script.yaml }
 prices:
   local/large: { input: 1.25, output: 10, cached_input: 0, cache_write: 2 }
@@ -20,10 +21,11 @@ webhooks:
   desk: { url: "http://127.0.0.1:8081", secret_env: HOOK_SECRET, events: [run.done] }
 extensions:
   ops: { url: "http://127.0.0.1:50051", timeout: 500ms, tools: { roll.back: { needs_approval: once } } }
-  other: { url_env: OTHER_URL }
+  other: { url_env: OTHER_URL, patience: 5m }
 mcp_servers:
   time: { command: [mcp-server-time], trust_annotations: true, isolation: session, max_instances: 8, idle_timeout: 1m }
   tickets: { http: { url: "http://127.0.0.1:8082/mcp" }, approval_roles: [finance], approval_expires: 2 days }
+  notes: { command: [mcp-server-notes], optional: true, tools: { search: { patience: 0s } } }
 tools:
   find: { http: { url: "http://127.0.0.1:8081", token_env: TOKEN }, needs_approval: { extension: ops/risky } }
   count: { command: { run: [wc], env: [LANG], sandbox: true, read: [a.csv] }, needs_approval: true, caller: false }
