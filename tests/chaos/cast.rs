@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::{
+    outside::{Outside, Provider, ToolServer},
     plan::{self, Move},
     records::{Effect, Records, Request, input_tokens, stamp},
 };
@@ -11,7 +12,7 @@ use crate::support::*;
 /// Each process gets its own name as the provider's key, so that the model knows who asks.
 pub const NAME_VARIABLE: &str = "PROCESS_NAME";
 
-pub fn define(s: &mut Scenario, records: &Records) {
+pub fn define(s: &mut Scenario, records: &Records) -> Outside {
     let tools = [
         ("read", json!({ "idempotent": true })),
         ("write", json!({})),
@@ -21,6 +22,10 @@ pub fn define(s: &mut Scenario, records: &Records) {
         let records = records.clone();
         s.tool_with(name, options, move |hit| perform(name, hit, &records));
     }
+    let tool_server = ToolServer::start(s.address());
+    s.config["tools"]["read"]["http"]["url"] =
+        format!("http://{}/read", tool_server.address).into();
+    let provider = Provider::default();
     // These two run as commands, for which each process has one place. So calls queue, and faults
     // find them waiting.
     for name in ["write", "pay"] {
@@ -42,10 +47,17 @@ pub fn define(s: &mut Scenario, records: &Records) {
             "subagents": ["helper"],
             "max_subagent_depth": 2,
         });
-        s.agent(name, options, move |asked| reply(asked, &records));
+        let provider = provider.clone();
+        s.agent(name, options, move |asked| {
+            provider.refusal().unwrap_or_else(|| reply(asked, &records))
+        });
         s.config["providers"][name]["api_key_env"] = NAME_VARIABLE.into();
     }
     s.config["agents"]["lead"]["handoffs"] = json!(["desk"]);
+    Outside {
+        provider,
+        tool_server,
+    }
 }
 
 /// Slow enough that faults find calls in flight.

@@ -14,6 +14,9 @@ use crate::support::*;
 /// How long after a freeze a request that was under way may arrive.
 const THAW: Duration = Duration::from_secs(2);
 
+/// More than any prompt here is taken for.
+const MAX_ESTIMATED_TOKENS: u64 = 2000;
+
 /// A run as its client saw it.
 pub struct Outcome {
     pub id: String,
@@ -25,10 +28,27 @@ pub struct Outcome {
     /// A digest of the stored events that each of its watchers saw.
     pub seen: Vec<u64>,
     pub faults_in_events: Vec<String>,
+    /// How many outages its tasks waited out.
+    pub waits: usize,
+    /// The run that it retried.
+    pub earlier: Option<Box<Outcome>>,
 }
 
 impl Outcome {
-    fn was_aborted(&self) -> bool {
+    /// Itself, and the run that it retried.
+    pub fn runs(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(self.earlier.as_deref())
+    }
+
+    fn used(&self, figure: &str) -> u64 {
+        let of_run = |run: &Self| {
+            let figure = &run.result["usage"][figure];
+            figure.as_u64().or_else(|| figure.as_str()?.parse().ok())
+        };
+        self.runs().filter_map(of_run).sum()
+    }
+
+    pub fn was_aborted(&self) -> bool {
         self.cancelled && self.result["finishReason"] == "FINISH_REASON_ABORTED"
     }
 }
@@ -73,6 +93,10 @@ pub fn check_events(events: &[Value]) -> Vec<String> {
             positions("taskStart").len() == positions("taskDone").len(),
             "a task did not end once",
         ),
+        (
+            positions("waitStart").len() == positions("waitDone").len(),
+            "a wait did not end once",
+        ),
     ];
     checks
         .into_iter()
@@ -111,9 +135,12 @@ pub fn violations(notes: &Notes, outcomes: &[Outcome]) -> Vec<String> {
 fn check_run(notes: &Notes, outcome: &Outcome, replies: &[usize]) -> Vec<String> {
     let expected = plan::expect(&outcome.path, outcome.job);
     let result = &outcome.result;
-    let mut faults = outcome.faults_in_events.clone();
-    if outcome.seen.iter().any(|digest| *digest != outcome.seen[0]) {
-        faults.push("its watchers saw different events".to_owned());
+    let mut faults = Vec::new();
+    for run in outcome.runs() {
+        faults.extend_from_slice(&run.faults_in_events);
+        if run.seen.iter().any(|digest| *digest != run.seen[0]) {
+            faults.push("its watchers saw different events".to_owned());
+        }
     }
     let stored: Vec<_> = replies
         .iter()
@@ -126,22 +153,18 @@ fn check_run(notes: &Notes, outcome: &Outcome, replies: &[usize]) -> Vec<String>
             replies.iter().copied().map(input_tokens).sum::<u64>(),
         )
     };
-    let tokens = result["usage"]["inputTokens"]
-        .as_str()
-        .and_then(|tokens| tokens.parse().ok());
-    let reported = (
-        result["usage"]["modelCalls"].as_u64().unwrap_or(0),
-        tokens.unwrap_or(0),
-    );
+    let reported = (outcome.used("modelCalls"), outcome.used("inputTokens"));
     let least = sum(&stored);
-    let most = sum(replies);
     // A cancelled run may have stored replies that it never got to quote.
-    let adds_up = match outcome.was_aborted() {
-        true => {
-            (least.0..=most.0).contains(&reported.0) && (least.1..=most.1).contains(&reported.1)
-        }
-        false => reported == least && stored.len() == expected.model_calls,
+    let most = if outcome.was_aborted() {
+        sum(replies)
+    } else {
+        least
     };
+    let estimated = outcome.used("estimatedCalls") * MAX_ESTIMATED_TOKENS;
+    let adds_up = (least.0..=most.0).contains(&reported.0)
+        && (least.1..=most.1 + estimated).contains(&reported.1)
+        && (outcome.was_aborted() || stored.len() == expected.model_calls);
     if !adds_up {
         faults.push(format!(
             "it reports {reported:?} calls and tokens, and used {least:?}"
@@ -254,12 +277,22 @@ pub fn summary(notes: &Notes, outcomes: &[Outcome]) -> String {
         .collect();
     let tool_calls: usize = notes.effects.values().map(Vec::len).sum();
     format!(
-        "{} cancelled; {} model calls, {} of them repeats; {tool_calls} tool calls, {} of them \
+        "{} cancelled for good, {} retried, {} waits; \
+         {} model calls, {} of them repeats; {tool_calls} tool calls, {} of them \
          repeats; {} unknown outcomes",
         outcomes
             .iter()
             .filter(|outcome| outcome.was_aborted())
             .count(),
+        outcomes
+            .iter()
+            .filter(|outcome| outcome.earlier.is_some())
+            .count(),
+        outcomes
+            .iter()
+            .flat_map(Outcome::runs)
+            .map(|run| run.waits)
+            .sum::<usize>(),
         notes.requests.len(),
         notes.requests.len() - steps.len(),
         tool_calls - notes.effects.len(),
@@ -308,6 +341,7 @@ fn each_kind_of_violation_is_found() {
     let events = [
         json!({ "number": 1, "toolStart": { "toolCallId": "c" } }),
         json!({ "number": 3, "taskStart": {} }),
+        json!({ "number": 4, "waitStart": {} }),
     ];
     let outcome = Outcome {
         id: "run".to_owned(),
@@ -316,6 +350,8 @@ fn each_kind_of_violation_is_found() {
         cancelled: false,
         result: json!({ "finishReason": "FINISH_REASON_STOP", "text": "wrong" }),
         seen: vec![1, 2],
+        waits: 0,
+        earlier: None,
         faults_in_events: check_events(&events),
     };
     let found = violations(&notes, &[outcome]).join("\n");
@@ -324,6 +360,7 @@ fn each_kind_of_violation_is_found() {
         "start and end once",
         "no result",
         "task did not end",
+        "wait did not end",
         "saw different events",
         "it reports",
         "it ended with",

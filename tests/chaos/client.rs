@@ -1,5 +1,5 @@
-//! A user and reviewer who starts runs, watches them through any gateway, decides and sometimes
-//! cancels.
+//! A user and reviewer who starts runs, watches them through any gateway, decides, and sometimes
+//! cancels and retries.
 
 use std::{
     cell::RefCell,
@@ -167,10 +167,31 @@ impl<'a> Api<'a> {
             .read()
             .starts
             .insert(path.clone(), Instant::now());
+        let first = self
+            .follow(("RunService/StartRun", start), &path, job, cancel_after)
+            .await?;
+        if !first.was_aborted() || chance.u8(..4) == 0 {
+            return Ok(first);
+        }
+        let retry = ("RunService/RetryRun", json!({ "runId": first.id }));
+        let retried = self.follow(retry, &path, job, None).await?;
+        Ok(Outcome {
+            earlier: Some(Box::new(first)),
+            ..retried
+        })
+    }
+
+    async fn follow(
+        &self,
+        (method, request): (&str, Value),
+        path: &str,
+        job: &'static str,
+        cancel_after: Option<Duration>,
+    ) -> Result<Outcome, String> {
         let first = RefCell::default();
         let second = RefCell::default();
         let all = async {
-            let id = text(&self.rpc("RunService/StartRun", start).await["run"]["id"]).to_owned();
+            let id = text(&self.rpc(method, request).await["run"]["id"]).to_owned();
             let review = async |event: &Value| {
                 if event["approvalRequested"].is_object() {
                     self.decide(&event["approvalRequested"]).await;
@@ -190,25 +211,31 @@ impl<'a> Api<'a> {
             );
             id
         };
-        let id = timeout(STUCK_AFTER, all).await;
+        let id = timeout(STUCK_AFTER + 2 * super::longest_outage(), all).await;
         let mut events = first.take();
         let other = second.take();
         let id =
             id.map_err(|_| format!("{path} ({job}) is stuck after {}", json!(events.last())))?;
         let seen = vec![digest(&events), digest(&other)];
         let faults_in_events = checker::check_events(&events);
+        let waits = events
+            .iter()
+            .filter(|event| event["waitStart"].is_object())
+            .count();
         let result = events.pop().unwrap()["runDone"].take();
         self.records
             .read()
             .quote(result["text"].as_str().unwrap_or_default());
         Ok(Outcome {
             id,
-            path,
+            path: path.to_owned(),
             job,
             cancelled: cancel_after.is_some(),
             result,
             seen,
             faults_in_events,
+            waits,
+            earlier: None,
         })
     }
 
@@ -225,9 +252,15 @@ impl<'a> Api<'a> {
                     .then(|| format!("{id}: its stored events have changed"))
             }
         };
-        let replays = stream::iter(outcomes).map(replay).buffer_unordered(8);
+        let replays = stream::iter(outcomes.iter().flat_map(Outcome::runs))
+            .map(replay)
+            .buffer_unordered(8);
         let mut violations: Vec<_> = replays.filter_map(std::future::ready).collect().await;
-        let accepted: HashSet<_> = outcomes.iter().map(|outcome| outcome.id.as_str()).collect();
+        let accepted: HashSet<_> = outcomes
+            .iter()
+            .flat_map(Outcome::runs)
+            .map(|outcome| outcome.id.as_str())
+            .collect();
         let mut request = json!({ "pageSize": 1000, "pageToken": "" });
         while request["pageToken"].is_string() {
             let mut page = self.rpc("RunService/ListRuns", request.clone()).await;

@@ -5,7 +5,10 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use super::cluster::{Cluster, LEASE, Member, Storage};
+use super::{
+    cluster::{Cluster, LEASE, Member, Storage},
+    outside::Outside,
+};
 use crate::support::{Condition, until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,12 +21,17 @@ pub enum Kind {
     RollingRestart,
     RestartDatabase,
     KillDatabase,
+    SilenceConnections,
     FillDisk,
+    ProviderOutage,
+    RateLimit,
+    RestartToolServer,
 }
 
 pub struct Fault {
     pub kind: Kind,
     member: usize,
+    outage: Duration,
     /// How long a process or the database stays down, and which way a cut ends.
     chance: fastrand::Rng,
 }
@@ -32,6 +40,7 @@ pub struct Fault {
 pub struct Schedule {
     deck: Vec<(Kind, usize)>,
     rest: Vec<(Kind, usize)>,
+    outages: u32,
     chance: fastrand::Rng,
 }
 
@@ -39,7 +48,7 @@ impl Schedule {
     pub fn new(cluster: &Cluster, seed: u64) -> Self {
         use Kind::*;
         let mut chance = fastrand::Rng::with_seed(seed);
-        let deck = match cluster.storage {
+        let mut deck: Vec<_> = match cluster.storage {
             Storage::Sqlite(_) => [
                 Kill,
                 Kill,
@@ -69,13 +78,15 @@ impl Schedule {
                 deck.extend(
                     [Kill, Kill, Freeze, CutOff, CutOff, LoseReplies].map(|kind| (kind, worker)),
                 );
-                deck.extend([(LoseReplies, 0); 2]);
+                deck.extend([(LoseReplies, 0), (LoseReplies, 0), (SilenceConnections, 0)]);
                 deck
             }
         };
+        deck.extend([ProviderOutage, RateLimit, RestartToolServer].map(|kind| (kind, 0)));
         Self {
             deck,
             rest: Vec::new(),
+            outages: 0,
             chance: chance.fork(),
         }
     }
@@ -86,16 +97,23 @@ impl Schedule {
             self.chance.shuffle(&mut self.rest);
         }
         let (kind, member) = self.rest.pop().unwrap();
+        self.outages += u32::from(kind == Kind::ProviderOutage);
+        let outage = if self.outages <= 2 {
+            super::longest_outage()
+        } else {
+            super::USUAL_OUTAGE
+        };
         Fault {
             kind,
             member,
+            outage,
             chance: self.chance.fork(),
         }
     }
 }
 
 impl Fault {
-    pub async fn inflict(mut self, cluster: &Cluster) {
+    pub async fn inflict(mut self, cluster: &Cluster, outside: &Outside) {
         let replicas: Vec<_> = cluster
             .members
             .iter()
@@ -144,6 +162,18 @@ impl Fault {
                     member.line.reset();
                     sleep(Duration::from_millis(300)).await;
                 }
+            }
+            (Kind::SilenceConnections, _) => {
+                let _alone = member.server.lock().await;
+                member.line.fail_over();
+                sleep(Duration::from_secs(10)).await;
+                // Or the database would run out of connections.
+                member.line.reset();
+            }
+            (Kind::ProviderOutage, _) => outside.provider.be_down(self.outage).await,
+            (Kind::RateLimit, _) => outside.provider.limit_rate(past_the_lease + pause).await,
+            (Kind::RestartToolServer, _) => {
+                outside.tool_server.restart(past_the_lease + pause).await
             }
             (Kind::RestartDatabase | Kind::KillDatabase, Storage::Postgres(postgres, address)) => {
                 let postgres = postgres.lock().await;

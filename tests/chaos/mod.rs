@@ -1,7 +1,8 @@
 //! A mixed load under seeded faults, judged by what the stand-in model and tools saw.
 //!
 //! `CHAOS_SEED` repeats a schedule of faults and work, though not their timing. `CHAOS_RUNS` and
-//! `CHAOS_FAULTS` make it go on until both are reached.
+//! `CHAOS_FAULTS` make it go on until both are reached. `CHAOS_OUTAGE` is how many seconds the
+//! provider's first two outages last.
 
 mod cast;
 mod checker;
@@ -9,6 +10,7 @@ mod client;
 mod cluster;
 mod disk;
 mod faults;
+mod outside;
 mod plan;
 mod records;
 
@@ -26,14 +28,21 @@ use crate::support::*;
 
 const CLIENTS: u64 = 64;
 
+/// Longer than a model call's quick retries.
+const USUAL_OUTAGE: Duration = Duration::from_secs(10);
+
+fn longest_outage() -> Duration {
+    setting("CHAOS_OUTAGE").map_or(USUAL_OUTAGE, Duration::from_secs)
+}
+
 #[tokio::test]
 #[ignore = "needs Docker"]
 async fn a_mesh_on_postgres_loses_nothing_and_repeats_nothing() {
     let mut s = Scenario::embedded().await;
     let records = Records::default();
-    cast::define(&mut s, &records);
+    let outside = cast::define(&mut s, &records);
     let mesh = Cluster::mesh(&s, &records).await;
-    endure(&s, &mesh, &records, 36).await;
+    endure(&s, &mesh, &outside, &records, 40).await;
 }
 
 #[tokio::test]
@@ -41,12 +50,18 @@ async fn a_mesh_on_postgres_loses_nothing_and_repeats_nothing() {
 async fn one_process_on_sqlite_loses_nothing_and_repeats_nothing() {
     let mut s = Scenario::embedded().await;
     let records = Records::default();
-    cast::define(&mut s, &records);
+    let outside = cast::define(&mut s, &records);
     let embedded = Cluster::embedded(&s, &records).await;
-    endure(&s, &embedded, &records, 8).await;
+    endure(&s, &embedded, &outside, &records, 11).await;
 }
 
-async fn endure(s: &Scenario, cluster: &Cluster, records: &Records, usual_faults: u64) {
+async fn endure(
+    s: &Scenario,
+    cluster: &Cluster,
+    outside: &outside::Outside,
+    records: &Records,
+    usual_faults: u64,
+) {
     let seed = setting("CHAOS_SEED").unwrap_or_else(|| fastrand::u64(..));
     let least_runs = setting("CHAOS_RUNS").unwrap_or(200);
     let least_faults = setting("CHAOS_FAULTS").unwrap_or(usual_faults);
@@ -75,7 +90,7 @@ async fn endure(s: &Scenario, cluster: &Cluster, records: &Records, usual_faults
                 .borrow_mut()
                 .entry(format!("{:?}", fault.kind))
                 .or_default() += 1;
-            fault.inflict(cluster).await;
+            fault.inflict(cluster, outside).await;
             inflicted.set(inflicted.get() + 1);
             tokio::time::sleep(Duration::from_millis(500)).await;
         }

@@ -80,7 +80,7 @@ impl Line {
     }
 
     /// The same for the connections that a listener takes.
-    pub fn serve(&self, listener: TcpListener, target: &Address) {
+    pub fn serve(&self, listener: TcpListener, target: &Address) -> tokio::task::JoinHandle<()> {
         let line = self.clone();
         let target = target.clone();
         tokio::spawn(async move {
@@ -88,7 +88,7 @@ impl Line {
                 let target = target.lock().unwrap().clone();
                 tokio::spawn(line.clone().carry(near, target));
             }
-        });
+        })
     }
 
     async fn carry(self, near: TcpStream, target: String) -> io::Result<()> {
