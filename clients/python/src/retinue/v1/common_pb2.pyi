@@ -208,6 +208,7 @@ class Usage(_message.Message):
     COST_USD_FIELD_NUMBER: _builtins.int
     BY_MODEL_FIELD_NUMBER: _builtins.int
     DELEGATED_FIELD_NUMBER: _builtins.int
+    ESTIMATED_CALLS_FIELD_NUMBER: _builtins.int
     input_tokens: _builtins.int
     """Tokens sent, cached ones included."""
     output_tokens: _builtins.int
@@ -220,6 +221,10 @@ class Usage(_message.Message):
     """Model calls that completed."""
     cost_usd: _builtins.float
     """Cost at the configured prices."""
+    estimated_calls: _builtins.int
+    """On a run's total and its parts: model calls that broke off, were cancelled or lost their process. They report no
+    usage, so the figures include an estimate for each. They are not in `model_calls`.
+    """
     @_builtins.property
     def by_model(self) -> _containers.MessageMap[_builtins.str, Global___Usage]:
         """On a run's total: the same figures for each `provider/model`."""
@@ -239,10 +244,11 @@ class Usage(_message.Message):
         cost_usd: _builtins.float | None = ...,
         by_model: _abc.Mapping[_builtins.str, Global___Usage] | None = ...,
         delegated: Global___Usage | None = ...,
+        estimated_calls: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_cost_usd", b"_cost_usd", "_input_tokens", b"_input_tokens", "_output_tokens", b"_output_tokens", "_reasoning_tokens", b"_reasoning_tokens", "cached_tokens", b"cached_tokens", "cost_usd", b"cost_usd", "delegated", b"delegated", "input_tokens", b"input_tokens", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_cost_usd", b"_cost_usd", "_input_tokens", b"_input_tokens", "_output_tokens", b"_output_tokens", "_reasoning_tokens", b"_reasoning_tokens", "by_model", b"by_model", "cached_tokens", b"cached_tokens", "cost_usd", b"cost_usd", "delegated", b"delegated", "input_tokens", b"input_tokens", "model_calls", b"model_calls", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens", "_cost_usd", b"_cost_usd", "_input_tokens", b"_input_tokens", "_output_tokens", b"_output_tokens", "_reasoning_tokens", b"_reasoning_tokens", "by_model", b"by_model", "cached_tokens", b"cached_tokens", "cost_usd", b"cost_usd", "delegated", b"delegated", "estimated_calls", b"estimated_calls", "input_tokens", b"input_tokens", "model_calls", b"model_calls", "output_tokens", b"output_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cached_tokens: _TypeAlias = _typing.Literal["cached_tokens"]  # noqa: Y015
     _WhichOneofArgType__cached_tokens: _TypeAlias = _typing.Literal["_cached_tokens", b"_cached_tokens"]  # noqa: Y015

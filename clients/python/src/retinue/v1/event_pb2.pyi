@@ -53,6 +53,8 @@ class Event(_message.Message):
     TASK_START_FIELD_NUMBER: _builtins.int
     TASK_DONE_FIELD_NUMBER: _builtins.int
     CONTEXT_COMPACTED_FIELD_NUMBER: _builtins.int
+    WAIT_START_FIELD_NUMBER: _builtins.int
+    WAIT_DONE_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     number: _builtins.int
@@ -149,6 +151,14 @@ class Event(_message.Message):
     def context_compacted(self) -> Global___ContextCompacted:
         """The model's view of a long conversation was shortened. The log keeps everything."""
 
+    @_builtins.property
+    def wait_start(self) -> _run_pb2.Wait:
+        """A task begins to wait out an outage. Exactly one `wait_done` follows."""
+
+    @_builtins.property
+    def wait_done(self) -> Global___WaitDone:
+        """That wait is over."""
+
     def __init__(
         self,
         *,
@@ -177,12 +187,14 @@ class Event(_message.Message):
         task_start: Global___TaskStart | None = ...,
         task_done: Global___TaskDone | None = ...,
         context_compacted: Global___ContextCompacted | None = ...,
+        wait_start: _run_pb2.Wait | None = ...,
+        wait_done: Global___WaitDone | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_drift", b"agent_drift", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "context_compacted", b"context_compacted", "error", b"error", "handoff", b"handoff", "kind", b"kind", "provider_retry", b"provider_retry", "reasoning_delta", b"reasoning_delta", "run_done", b"run_done", "run_paused", b"run_paused", "run_resumed", b"run_resumed", "run_start", b"run_start", "step_done", b"step_done", "step_start", b"step_start", "subagent", b"subagent", "task_done", b"task_done", "task_start", b"task_start", "text_delta", b"text_delta", "text_done", b"text_done", "time", b"time", "tool_done", b"tool_done", "tool_error", b"tool_error", "tool_start", b"tool_start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent_drift", b"agent_drift", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "context_compacted", b"context_compacted", "error", b"error", "handoff", b"handoff", "kind", b"kind", "provider_retry", b"provider_retry", "reasoning_delta", b"reasoning_delta", "run_done", b"run_done", "run_paused", b"run_paused", "run_resumed", b"run_resumed", "run_start", b"run_start", "step_done", b"step_done", "step_start", b"step_start", "subagent", b"subagent", "task_done", b"task_done", "task_start", b"task_start", "text_delta", b"text_delta", "text_done", b"text_done", "time", b"time", "tool_done", b"tool_done", "tool_error", b"tool_error", "tool_start", b"tool_start", "wait_done", b"wait_done", "wait_start", b"wait_start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_drift", b"agent_drift", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "context_compacted", b"context_compacted", "error", b"error", "handoff", b"handoff", "kind", b"kind", "number", b"number", "provider_retry", b"provider_retry", "reasoning_delta", b"reasoning_delta", "run_done", b"run_done", "run_id", b"run_id", "run_paused", b"run_paused", "run_resumed", b"run_resumed", "run_start", b"run_start", "step_done", b"step_done", "step_start", b"step_start", "subagent", b"subagent", "task_done", b"task_done", "task_start", b"task_start", "text_delta", b"text_delta", "text_done", b"text_done", "time", b"time", "tool_done", b"tool_done", "tool_error", b"tool_error", "tool_start", b"tool_start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_drift", b"agent_drift", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "context_compacted", b"context_compacted", "error", b"error", "handoff", b"handoff", "kind", b"kind", "number", b"number", "provider_retry", b"provider_retry", "reasoning_delta", b"reasoning_delta", "run_done", b"run_done", "run_id", b"run_id", "run_paused", b"run_paused", "run_resumed", b"run_resumed", "run_start", b"run_start", "step_done", b"step_done", "step_start", b"step_start", "subagent", b"subagent", "task_done", b"task_done", "task_start", b"task_start", "text_delta", b"text_delta", "text_done", b"text_done", "time", b"time", "tool_done", b"tool_done", "tool_error", b"tool_error", "tool_start", b"tool_start", "wait_done", b"wait_done", "wait_start", b"wait_start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run_start", "step_start", "text_delta", "text_done", "reasoning_delta", "tool_start", "tool_done", "tool_error", "approval_requested", "approval_decided", "run_paused", "run_resumed", "handoff", "provider_retry", "agent_drift", "step_done", "error", "run_done", "task_start", "task_done", "context_compacted"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run_start", "step_start", "text_delta", "text_done", "reasoning_delta", "tool_start", "tool_done", "tool_error", "approval_requested", "approval_decided", "run_paused", "run_resumed", "handoff", "provider_retry", "agent_drift", "step_done", "error", "run_done", "task_start", "task_done", "context_compacted", "wait_start", "wait_done"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -472,6 +484,36 @@ class ProviderRetry(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ProviderRetry: _TypeAlias = ProviderRetry  # noqa: Y015
+
+@_typing.final
+class WaitDone(_message.Message):
+    """A task no longer waits out an outage."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ANSWERED_FIELD_NUMBER: _builtins.int
+    kind: _run_pb2.WaitKind.ValueType
+    """What kind of thing was away."""
+    name: _builtins.str
+    """Which one."""
+    answered: _builtins.bool
+    """False if the task gave up, was stopped, or has no more use for it."""
+    def __init__(
+        self,
+        *,
+        kind: _run_pb2.WaitKind.ValueType = ...,
+        name: _builtins.str = ...,
+        answered: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answered", b"answered", "kind", b"kind", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitDone: _TypeAlias = WaitDone  # noqa: Y015
 
 @_typing.final
 class AgentDrift(_message.Message):

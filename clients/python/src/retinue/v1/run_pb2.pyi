@@ -54,6 +54,42 @@ RUN_STATE_DONE: RunState.ValueType  # 4
 """Ended, for the reason in `finish_reason`. Final."""
 Global___RunState: _TypeAlias = RunState  # noqa: Y015
 
+class _WaitKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _WaitKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WaitKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    WAIT_KIND_UNSPECIFIED: _WaitKind.ValueType  # 0
+    """Never sent."""
+    WAIT_KIND_PROVIDER: _WaitKind.ValueType  # 1
+    """An agent's model and all its fallbacks. The name is the first `provider/model`."""
+    WAIT_KIND_TOOL: _WaitKind.ValueType  # 2
+    """The server of a tool. The name is the tool's."""
+    WAIT_KIND_EXTENSION: _WaitKind.ValueType  # 3
+    """An extension, for a hook, a guardrail, a condition, a filter or a catalog."""
+    WAIT_KIND_TOOL_LIST: _WaitKind.ValueType  # 4
+    """The list of tools of an extension or an MCP server. The name is that source's."""
+    WAIT_KIND_MEMORY: _WaitKind.ValueType  # 5
+    """The store, for the notes of a memory slot. The name is the slot's."""
+
+class WaitKind(_WaitKind, metaclass=_WaitKindEnumTypeWrapper):
+    """What a task can wait for."""
+
+WAIT_KIND_UNSPECIFIED: WaitKind.ValueType  # 0
+"""Never sent."""
+WAIT_KIND_PROVIDER: WaitKind.ValueType  # 1
+"""An agent's model and all its fallbacks. The name is the first `provider/model`."""
+WAIT_KIND_TOOL: WaitKind.ValueType  # 2
+"""The server of a tool. The name is the tool's."""
+WAIT_KIND_EXTENSION: WaitKind.ValueType  # 3
+"""An extension, for a hook, a guardrail, a condition, a filter or a catalog."""
+WAIT_KIND_TOOL_LIST: WaitKind.ValueType  # 4
+"""The list of tools of an extension or an MCP server. The name is that source's."""
+WAIT_KIND_MEMORY: WaitKind.ValueType  # 5
+"""The store, for the notes of a memory slot. The name is the slot's."""
+Global___WaitKind: _TypeAlias = WaitKind  # noqa: Y015
+
 @_typing.final
 class Run(_message.Message):
     """One user turn, with all the work that it caused."""
@@ -100,6 +136,8 @@ class Run(_message.Message):
     TRACE_ID_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     PRINCIPAL_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
+    RETRY_OF_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     agent: _builtins.str
@@ -124,6 +162,8 @@ class Run(_message.Message):
     """Its OpenTelemetry trace id, in hex."""
     principal: _builtins.str
     """The principal that started it."""
+    retry_of: _builtins.str
+    """The run that it goes on with, if `RetryRun` started it."""
     @_builtins.property
     def usage(self) -> _common_pb2.Usage:
         """Usage of the whole tree so far."""
@@ -156,6 +196,10 @@ class Run(_message.Message):
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The caller's labels."""
 
+    @_builtins.property
+    def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Wait]:
+        """The outages that its tasks are waiting out: the first 100, oldest task first."""
+
     def __init__(
         self,
         *,
@@ -179,13 +223,63 @@ class Run(_message.Message):
         trace_id: _builtins.str = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         principal: _builtins.str = ...,
+        waits: _abc.Iterable[Global___Wait] | None = ...,
+        retry_of: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_object_json", b"_object_json", "created_at", b"created_at", "error", b"error", "finished_at", b"finished_at", "object_json", b"object_json", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_object_json", b"_object_json", "agent", b"agent", "agent_name", b"agent_name", "background_tasks", b"background_tasks", "created_at", b"created_at", "error", b"error", "finish_reason", b"finish_reason", "finished_at", b"finished_at", "id", b"id", "last_event", b"last_event", "messages", b"messages", "metadata", b"metadata", "object_json", b"object_json", "pending_approvals", b"pending_approvals", "principal", b"principal", "session_id", b"session_id", "state", b"state", "steps", b"steps", "text", b"text", "trace_id", b"trace_id", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_object_json", b"_object_json", "agent", b"agent", "agent_name", b"agent_name", "background_tasks", b"background_tasks", "created_at", b"created_at", "error", b"error", "finish_reason", b"finish_reason", "finished_at", b"finished_at", "id", b"id", "last_event", b"last_event", "messages", b"messages", "metadata", b"metadata", "object_json", b"object_json", "pending_approvals", b"pending_approvals", "principal", b"principal", "retry_of", b"retry_of", "session_id", b"session_id", "state", b"state", "steps", b"steps", "text", b"text", "trace_id", b"trace_id", "usage", b"usage", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__object_json: _TypeAlias = _typing.Literal["object_json"]  # noqa: Y015
     _WhichOneofArgType__object_json: _TypeAlias = _typing.Literal["_object_json", b"_object_json"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__object_json) -> _WhichOneofReturnType__object_json | None: ...
 
 Global___Run: _TypeAlias = Run  # noqa: Y015
+
+@_typing.final
+class Wait(_message.Message):
+    """A task waits out an outage. It holds no slot meanwhile, and tries again from time to time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    SUBAGENT_FIELD_NUMBER: _builtins.int
+    kind: Global___WaitKind.ValueType
+    """What kind of thing is away."""
+    name: _builtins.str
+    """Which one."""
+    reason: _builtins.str
+    """How the first failure showed."""
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """Since when."""
+
+    @_builtins.property
+    def until(self) -> _timestamp_pb2.Timestamp:
+        """When the task gives up."""
+
+    @_builtins.property
+    def subagent(self) -> _common_pb2.Subagent:
+        """In a `Run`: the sub-agent that waits; absent for the lead. An event has its own `subagent`."""
+
+    def __init__(
+        self,
+        *,
+        kind: Global___WaitKind.ValueType = ...,
+        name: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        until: _timestamp_pb2.Timestamp | None = ...,
+        subagent: _common_pb2.Subagent | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "subagent", b"subagent", "until", b"until"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "name", b"name", "reason", b"reason", "since", b"since", "subagent", b"subagent", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Wait: _TypeAlias = Wait  # noqa: Y015

@@ -72,6 +72,11 @@ class RunServiceStub:
                 request_serializer=retinue_dot_v1_dot_run__service__pb2.CancelRunRequest.SerializeToString,
                 response_deserializer=retinue_dot_v1_dot_run__service__pb2.CancelRunResponse.FromString,
                 _registered_method=True)
+        self.RetryRun = channel.unary_unary(
+                '/retinue.v1.RunService/RetryRun',
+                request_serializer=retinue_dot_v1_dot_run__service__pb2.RetryRunRequest.SerializeToString,
+                response_deserializer=retinue_dot_v1_dot_run__service__pb2.RetryRunResponse.FromString,
+                _registered_method=True)
 
 
 class RunServiceServicer:
@@ -130,6 +135,15 @@ class RunServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RetryRun(self, request, context):
+        """Goes on with a run that failed, was cancelled or reached its budget, from its last stored step. The retry is a new
+        run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the same.
+        In a session, only the latest run can be retried. The `admin` scope retries the runs of others, in their name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RunServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -167,6 +181,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.CancelRun,
                     request_deserializer=retinue_dot_v1_dot_run__service__pb2.CancelRunRequest.FromString,
                     response_serializer=retinue_dot_v1_dot_run__service__pb2.CancelRunResponse.SerializeToString,
+            ),
+            'RetryRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.RetryRun,
+                    request_deserializer=retinue_dot_v1_dot_run__service__pb2.RetryRunRequest.FromString,
+                    response_serializer=retinue_dot_v1_dot_run__service__pb2.RetryRunResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -361,6 +380,33 @@ class RunService:
             '/retinue.v1.RunService/CancelRun',
             retinue_dot_v1_dot_run__service__pb2.CancelRunRequest.SerializeToString,
             retinue_dot_v1_dot_run__service__pb2.CancelRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RetryRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retinue.v1.RunService/RetryRun',
+            retinue_dot_v1_dot_run__service__pb2.RetryRunRequest.SerializeToString,
+            retinue_dot_v1_dot_run__service__pb2.RetryRunResponse.FromString,
             options,
             channel_credentials,
             insecure,

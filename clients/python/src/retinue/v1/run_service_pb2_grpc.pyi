@@ -52,6 +52,11 @@ class RunServiceStub:
     """Lists runs, newest first."""
     CancelRun: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.CancelRunRequest, _run_service_pb2.CancelRunResponse]
     """Stops a run's whole tree and withdraws its approvals. A run that is done stays as it is."""
+    RetryRun: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.RetryRunRequest, _run_service_pb2.RetryRunResponse]
+    """Goes on with a run that failed, was cancelled or reached its budget, from its last stored step. The retry is a new
+    run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the same.
+    In a session, only the latest run can be retried. The `admin` scope retries the runs of others, in their name.
+    """
 
 @_typing.type_check_only
 class RunServiceAsyncStub(RunServiceStub):
@@ -77,6 +82,11 @@ class RunServiceAsyncStub(RunServiceStub):
     """Lists runs, newest first."""
     CancelRun: _aio.UnaryUnaryMultiCallable[_run_service_pb2.CancelRunRequest, _run_service_pb2.CancelRunResponse]  # type: ignore[assignment]
     """Stops a run's whole tree and withdraws its approvals. A run that is done stays as it is."""
+    RetryRun: _aio.UnaryUnaryMultiCallable[_run_service_pb2.RetryRunRequest, _run_service_pb2.RetryRunResponse]  # type: ignore[assignment]
+    """Goes on with a run that failed, was cancelled or reached its budget, from its last stored step. The retry is a new
+    run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the same.
+    In a session, only the latest run can be retried. The `admin` scope retries the runs of others, in their name.
+    """
 
 class RunServiceServicer(metaclass=_abc_1.ABCMeta):
     """Starts, follows and cancels runs. A run belongs to the principal that started it, who needs the `run` scope. The
@@ -141,5 +151,16 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_run_service_pb2.CancelRunResponse, _abc.Awaitable[_run_service_pb2.CancelRunResponse]]:
         """Stops a run's whole tree and withdraws its approvals. A run that is done stays as it is."""
+
+    @_abc_1.abstractmethod
+    def RetryRun(
+        self,
+        request: _run_service_pb2.RetryRunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_run_service_pb2.RetryRunResponse, _abc.Awaitable[_run_service_pb2.RetryRunResponse]]:
+        """Goes on with a run that failed, was cancelled or reached its budget, from its last stored step. The retry is a new
+        run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the same.
+        In a session, only the latest run can be retried. The `admin` scope retries the runs of others, in their name.
+        """
 
 def add_RunServiceServicer_to_server(servicer: RunServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
