@@ -1,5 +1,7 @@
 """What an extension puts on the wire, where the mesh would not show it."""
 
+import asyncio
+import concurrent.futures
 import functools
 import json
 import sys
@@ -13,7 +15,7 @@ from pydantic import Field
 from retinue import Block, Context, Deny
 from retinue.v1 import extension_pb2 as wire
 from retinue.v1.extension_pb2_grpc import ExtensionServiceStub
-from support import in_background
+from support import PATIENCE, in_background
 
 
 @pytest.fixture
@@ -81,6 +83,55 @@ def test_whatever_goes_wrong_in_a_tool_is_an_error_result(ext, dial, arguments, 
     response = dial().CallTool(wire.CallToolRequest(name="misbehave", arguments_json=arguments))
     assert response.is_error
     assert cause in response.result
+
+
+@pytest.mark.parametrize("name", ["in_a_thread", "on_the_loop"])
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (TimeoutError(), "TimeoutError"),
+        (grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata()), "UNAVAILABLE"),
+        (asyncio.CancelledError(), "CancelledError"),
+        (concurrent.futures.CancelledError(), "CancelledError"),
+        (GeneratorExit(), "GeneratorExit"),
+        (BaseExceptionGroup("workers", [SystemExit(3)]), "workers"),
+        (OSError("no caf\udce9.txt"), r"no caf\udce9.txt"),
+    ],
+)
+def test_no_exception_looks_like_an_outage(ext, dial, name, error, cause):
+    def in_a_thread(request=None):
+        raise error
+
+    async def on_the_loop(request=None):
+        raise error
+
+    for function in (in_a_thread, on_the_loop):
+        ext.tool(ext.before_tool(function))
+    stub = dial()
+    hook = stub.BeforeTool.future(wire.BeforeToolRequest(name=name), timeout=PATIENCE)
+    assert hook.code() == grpc.StatusCode.INTERNAL
+    assert cause in hook.details()
+    response = stub.CallTool(wire.CallToolRequest(name=name), timeout=PATIENCE)
+    assert response.is_error
+    assert cause in response.result
+
+
+@pytest.mark.parametrize("name", ["cancels_itself", "exits_while_yielding", "interrupts_its_thread"])
+def test_a_function_cannot_drop_its_call_or_stop_the_server(ext, dial, name):
+    @ext.input_filter
+    async def cancels_itself(request):
+        asyncio.current_task().cancel()
+        await asyncio.Event().wait()
+
+    @ext.input_filter
+    def exits_while_yielding(request):
+        yield sys.exit(3)
+
+    @ext.input_filter
+    def interrupts_its_thread(request):
+        raise KeyboardInterrupt
+
+    assert status(dial().FilterInput, wire.FilterInputRequest(name=name), timeout=PATIENCE) == grpc.StatusCode.INTERNAL
 
 
 def test_an_async_function_may_be_behind_a_plain_decorator(ext, dial):

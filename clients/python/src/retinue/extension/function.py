@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from retinue.extension.context import Context
+from retinue.extension.failures import ordinary
 
 
 @dataclass(frozen=True)
@@ -39,29 +40,22 @@ class Function:
     async def __call__(self, invocation: Invocation, /, *values: object, **arguments: object) -> object:
         arguments |= {each.name: value for each, value in zip(self.parameters, values, strict=False)}
         arguments |= dict.fromkeys(self._context_names, invocation.context)
-        try:
-            if inspect.iscoroutinefunction(self._target):
-                return await self._target(**arguments)
-            run = contextvars.copy_context().run
-            result = await asyncio.get_running_loop().run_in_executor(invocation.threads, run, self._call, arguments)
-            # An async function behind a plain decorator looks sync until it is called.
-            return await result if inspect.isawaitable(result) else result
-        except SystemExit as error:
-            raise RuntimeError(f"`{self.name}` exited with {error.code}") from error
+        if inspect.iscoroutinefunction(self._target):
+            return await self._target(**arguments)
+        run = contextvars.copy_context().run
+        result = await asyncio.get_running_loop().run_in_executor(invocation.threads, run, self._call, arguments)
+        # An async function behind a plain decorator looks sync until it is called.
+        return await result if inspect.isawaitable(result) else result
 
     def _call(self, arguments: dict[str, object]) -> object:
         try:
             return self._target(**arguments)
-        except StopIteration as error:
-            # A future cannot hold this exception, and would never finish.
-            raise RuntimeError(f"`{self.name}` raised StopIteration") from error
+        except (StopIteration, GeneratorExit, KeyboardInterrupt) as error:
+            # A future cannot deliver the first two. The last would stop the server, and Ctrl-C never comes to a thread.
+            raise ordinary(error) from error
 
 
 def _is_context(parameter: inspect.Parameter) -> bool:
     if parameter.annotation is parameter.empty:
         return parameter.name == "context"
     return parameter.annotation in (Context, Context | None)
-
-
-def describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"

@@ -16,7 +16,8 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from retinue.extension.context import Context
-from retinue.extension.function import Invocation, describe
+from retinue.extension.failures import contained, describe
+from retinue.extension.function import Invocation
 from retinue.extension.replies import Fields
 from retinue.v1.extension_pb2 import DESCRIPTOR, ToolDefinition
 
@@ -103,12 +104,14 @@ class _Service:
                 await rpc.abort(grpc.StatusCode.NOT_FOUND, f"there is no {method.name} function named `{request.name}`")
             context = Context(request.context, rpc.time_remaining())
             try:
-                return response_type(**await handler(request, Invocation(context, self.threads))).SerializeToString()
+                fields = await contained(handler, request, Invocation(context, self.threads))
+                return response_type(**fields).SerializeToString()
             except asyncio.CancelledError:
                 context.cancelled.set()
                 raise
             except Exception as error:
                 _log.exception("The %s function %s failed", method.name, request.name)
+                # Never the status of a call that the function made: the mesh waits out UNAVAILABLE and timeouts.
                 await rpc.abort(grpc.StatusCode.INTERNAL, describe(error)[:_MAX_ERROR_CHARS])
 
         return grpc.unary_unary_rpc_method_handler(handle, GetMessageClass(method.input_type).FromString)

@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
-from retinue.extension.function import Function, Invocation, describe
+from retinue.extension.failures import contained, describe
+from retinue.extension.function import Function, Invocation
 from retinue.extension.replies import Fields
 from retinue.v1.extension_pb2 import CallToolRequest
 from retinue.values import to_json, to_text
@@ -28,7 +29,7 @@ class Tool:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             return {"result": f"Invalid arguments: {'; '.join(faults)}", "is_error": True}
         try:
-            return {"result": to_text(await self._function(invocation, **arguments))}
+            return {"result": to_text(await contained(self._function, invocation, **arguments))}
         except Exception as error:
             _log.warning("The tool %s failed", request.name, exc_info=True)
             return {"result": describe(error), "is_error": True}
