@@ -85,13 +85,13 @@ class Mesh:
 
 
 @contextmanager
-def in_background(extension, **options):
+def in_background(extension, address="127.0.0.1:0", **options):
     """Serves an extension from another thread, and gives its URL."""
     started = queue.Queue()
     done = threading.Event()
 
     async def serve():
-        async with extension.serving("127.0.0.1:0", **options) as url:
+        async with extension.serving(address, **options) as url:
             started.put(url)
             await asyncio.to_thread(done.wait)
 

@@ -54,7 +54,7 @@ def test_the_hook_of_the_example_refuses_a_rollback_during_a_freeze(mesh, ops):
         assert "Releases are frozen." in client.run("lead", "Checkout is failing.", metadata={"freeze": "true"}).text
 
 
-@pytest.mark.parametrize("heading", ["A first program", "Streaming", "Approvals"])
+@pytest.mark.parametrize("heading", ["A first program", "Streaming", "Retrying a run", "Approvals"])
 def test_the_programs_in_the_manual_run(mesh, ops, heading):
     section = (ROOT / "docs/python.md").read_text(encoding="utf-8").split(f"## {heading}\n")[1]
     program = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1].replace("Client()", f"Client({mesh.url!r})")

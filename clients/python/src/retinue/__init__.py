@@ -12,7 +12,7 @@ from retinue.v1.approval_pb2 import Approval, ApprovalKind, ApprovalState
 from retinue.v1.common_pb2 import FinishReason, Image, Message, Role
 from retinue.v1.event_pb2 import Event
 from retinue.v1.memory_pb2 import Memory, MemoryScope
-from retinue.v1.run_pb2 import Run, RunState
+from retinue.v1.run_pb2 import Run, RunState, Wait, WaitKind
 
 __all__ = [
     "Approval",
@@ -40,4 +40,6 @@ __all__ = [
     "RunOptions",
     "RunState",
     "SupplyResult",
+    "Wait",
+    "WaitKind",
 ]

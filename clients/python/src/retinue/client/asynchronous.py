@@ -50,6 +50,7 @@ class AsyncClient:
     start = _method(plans.start)
     get = _method(plans.get)
     cancel = _method(plans.cancel)
+    retry = _method(plans.retry)
     wait = _method(plans.wait)
     stream = _stream(plans.stream)
     watch = _stream(plans.watch)

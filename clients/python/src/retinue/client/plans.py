@@ -18,6 +18,7 @@ from retinue.v1.run_pb2 import Run, RunState
 from retinue.v1.run_service_pb2 import (
     CancelRunRequest,
     GetRunRequest,
+    RetryRunRequest,
     RunRequest,
     StartRunRequest,
     StreamRunRequest,
@@ -67,8 +68,17 @@ def cancel(run_id: str) -> Plan[Run]:
     return (yield from _run_from("CancelRun", CancelRunRequest(run_id=run_id)))
 
 
+def retry(run_id: str) -> Plan[Run]:
+    """Goes on with a run that failed, was cancelled or reached its budget, from its last stored step.
+
+    Returns a new run as soon as it is stored, for `wait` or `watch`. A run has one retry, so asking again gives the
+    same. Raises `RUN_NOT_RETRYABLE` for any other run, and for one that is not the latest of its session.
+    """
+    return (yield from _run_from("RetryRun", RetryRunRequest(run_id=run_id)))
+
+
 def wait(run_id: str, *, include_messages: bool = False) -> Plan[Run]:
-    """Returns a run once it is done or paused, such as after `start` or a decision.
+    """Returns a run once it is done or paused, such as after `start`, `retry` or a decision.
 
     A reviewer who has yet to decide one of its approvals cannot follow it, and gets it as it stands.
     """
