@@ -13,6 +13,7 @@ BINARY = Path(os.environ.get("RETINUE_BIN", ROOT / "target/debug/retinue")).reso
 # Only a test that is going to fail waits this long.
 PATIENCE = 60
 
+HOSTILE = "<img src=x onerror=window.hit=1><script>window.hit=1</script><a href=javascript:hit=1>x</a>"
 REFUND = {
     "description": "Refunds a charge",
     "input": {"type": "object", "properties": {"amount": {"type": "number"}}, "required": ["amount"]},

@@ -1,9 +1,8 @@
 from playwright.sync_api import expect
 
-from mesh import REFUND, calls, tasks
+from mesh import HOSTILE, REFUND, calls, tasks
 from steps import button, row, say
 
-HOSTILE = "<img src=x onerror=window.hit=1><script>window.hit=1</script><a href=javascript:hit=1>x</a>"
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
