@@ -13,6 +13,7 @@ const SERVICES = {
   StartRun: 'RunService',
   StreamRun: 'RunService',
   CancelRun: 'RunService',
+  RetryRun: 'RunService',
   WatchRun: 'RunService',
   ListMemories: 'MemoryService',
   DeleteMemories: 'MemoryService',

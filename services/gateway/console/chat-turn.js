@@ -1,27 +1,35 @@
 import { approvalList } from './approval-list.js';
-import { fill, h, setText } from './dom.js';
+import { every, fill, h, setText } from './dom.js';
 import { duration } from './format.js';
 import { setIcon } from './icons.js';
+import { outageList } from './outage-list.js';
+import { retryControl, retryOf } from './retry.js';
 import { href } from './routes.js';
 import { RunModel } from './run-model.js';
 import { inputReader } from './run-watch.js';
 import { transcript } from './transcript.js';
-import { spendInWords } from './usage.js';
+import { estimateNote, spendInWords } from './usage.js';
 import { textBlock } from './widgets.js';
+
+/** @import {Run} from './types.js' */
+
+const CLOCK_MS = 1000;
 
 /**
  * One run as a turn of a chat. It is drawn from events, which keep what handoffs and summaries drop from the messages.
- * @param {import('./types.js').Run} run @param {AbortSignal} signal @param {string} [knownInput]
+ * @param {Run} run @param {(retry: Run) => void} retried @param {AbortSignal} signal @param {string} [knownInput]
  */
-export function chatTurn(run, signal, knownInput) {
+export function chatTurn(run, retried, signal, knownInput) {
   const model = new RunModel(run);
   const { lead } = model;
   const bubble = h('div', 'bubble', !!knownInput && textBlock(knownInput));
   const readInput = inputReader(model, (text) => fill(bubble, textBlock(text)), signal);
   const story = transcript(lead);
+  const outages = outageList(() => model.openWaits, model);
   const approvals = approvalList(() => model.approvals, { atOnce: 3 });
   const [mark, progress] = [h('span', 'mark'), h('span', { role: 'status' })];
-  const footer = h('footer', '', mark, progress, h('a', { href: href('runs', run.id) }, 'Open run'));
+  const retry = retryControl(model, retried, signal);
+  const footer = h('footer', '', mark, progress, h('a', { href: href('runs', run.id) }, 'Open run'), retry.element);
 
   function progressInWords() {
     if (!lead.outcome) return lead.isWriting ? 'Writing' : lead.activity;
@@ -29,14 +37,22 @@ export function chatTurn(run, signal, knownInput) {
   }
 
   function draw() {
-    if (!knownInput) readInput();
+    // A retry has no message of its own.
+    if (!knownInput && !run.retryOf) readInput();
     story.draw(model.changed);
+    outages.draw();
     approvals.draw();
+    retry.draw();
     footer.dataset.state = model.status.state;
     setIcon(mark, model.status.state);
     setText(progress, progressInWords());
+    progress.title = estimateNote(lead.spend);
   }
 
+  // No event comes during a wait.
+  if (!run.finishedAt) every(CLOCK_MS, outages.draw, signal);
   draw();
-  return { element: h('article', 'stack turn', bubble, story.element, approvals.element, footer), model, draw };
+  const opening = run.retryOf ? h('p', 'notice', retryOf(run.retryOf)) : bubble;
+  const parts = [opening, story.element, outages.element, approvals.element, footer, retry.problem];
+  return { element: h('article', 'stack turn', ...parts), model, draw };
 }

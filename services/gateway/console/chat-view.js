@@ -131,7 +131,7 @@ async function converse(page, { name, description, startable }, sessionId, signa
       { sessionId, principal: me.principal, pageSize: TURNS_AT_ONCE, pageToken },
       signal,
     );
-    const loaded = runs.reverse().map((run) => chatTurn(run, signal));
+    const loaded = runs.reverse().map((run) => chatTurn(run, addRetry, signal));
     turns.prepend(...loaded.map(({ element }) => element));
     for (const run of runs) shownRuns.add(run.id);
     loaded.forEach(watch);
@@ -139,15 +139,21 @@ async function converse(page, { name, description, startable }, sessionId, signa
     earlier.hidden = !pageToken;
   }
 
-  /** @param {Run} run @param {string} input */
+  /** @param {Run} run @param {string} [input] */
   function addTurn(run, input) {
-    const turn = chatTurn(run, signal, input);
+    const turn = chatTurn(run, addRetry, signal, input);
     welcome.remove();
     // A draft that is sent again after a reload gives a run that is already there.
     if (!shownRuns.has(run.id)) turns.append(turn.element);
     shownRuns.add(run.id);
     scroller.scrollTop = scroller.scrollHeight;
     return turn;
+  }
+
+  /** @param {Run} run */
+  function addRetry(run) {
+    if (!shownRuns.has(run.id)) watch(addTurn(run));
+    box.input.focus();
   }
 
   /** @param {string} input @param {string} requestId @returns {Promise<void>} */

@@ -1,5 +1,7 @@
 const whole = new Intl.NumberFormat('en');
 const relative = new Intl.RelativeTimeFormat('en', { style: 'short' });
+const timeOfDay = new Intl.DateTimeFormat(undefined, { timeStyle: 'short' });
+const dayAndTime = new Intl.DateTimeFormat(undefined, { dateStyle: 'medium', timeStyle: 'short' });
 
 /** @param {number} value */
 export const number = (value) => whole.format(value);
@@ -14,6 +16,11 @@ export function duration(ms) {
   if (seconds < 60) return `${(ms / 1000).toFixed(1)} s`;
   if (seconds < 3600) return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
   return `${Math.floor(seconds / 3600)} h ${Math.floor(seconds / 60) % 60} min`;
+}
+
+/** The time of day, with the date unless that is today's. @param {number} ms */
+export function clock(ms) {
+  return (new Date(ms).toDateString() === new Date().toDateString() ? timeOfDay : dayAndTime).format(ms);
 }
 
 /** @param {string} time */

@@ -1,12 +1,14 @@
 // Folds a run's events into a tree. An event touches one branch and its ancestors, however large the run is.
 
 import { parseObject } from './json.js';
+import { endedWaitInWords, subjectOf } from './outages.js';
 import { Span } from './span.js';
 import { ending, isPending, RUN_STATES } from './status.js';
 import { NOTHING, plus, spendOf } from './usage.js';
 
 /**
  * @import {Approval, Delta, Failure, Run, RunEvent, Subagent, Usage} from './types.js'
+ * @import {Wait} from './outages.js'
  * @import {Entry, Speech} from './span.js'
  * @import {Status} from './status.js'
  */
@@ -24,6 +26,8 @@ export class RunModel {
   approvals = new Map();
   /** @type {Set<string>} Who has decided any of its approvals. */
   deciders = new Set();
+  /** @type {Set<Wait>} Those of all its agents. The events have every one, and `Run.waits` only the first 100. */
+  openWaits = new Set();
   /** @type {Set<Span | Entry>} What a view has yet to draw. */
   changed = new Set();
   /** @type {Map<string, Span>} */
@@ -80,6 +84,8 @@ export class RunModel {
     else if (event.runPaused || event.runResumed) this.#paused = !!event.runPaused;
     else if (event.handoff) this.#handOff(branch, event.handoff);
     else if (event.providerRetry) this.#retry(branch, event.providerRetry);
+    else if (event.waitStart) this.#beginWait(branch, event.waitStart, at);
+    else if (event.waitDone) this.#endWait(branch, subjectOf(event.waitDone), at, event.waitDone.answered);
     else if (event.error) this.#fail(branch, event.error);
     else if (event.agentDrift) this.#note(branch, `The definition of ${event.agentDrift.agent} changed`);
     else if (event.contextCompacted) this.#note(branch, 'The conversation was shortened to fit the model');
@@ -89,9 +95,20 @@ export class RunModel {
   #branch(place, at) {
     if (!place) return this.lead;
     const { toolCallId, name, description } = place;
-    const span = this.#calls.get(toolCallId) ?? this.#openCall(this.#branch(place.parent, at), { toolCallId }, at);
+    const span = this.#calls.get(toolCallId) ?? this.#inherit(this.#branch(place.parent, at), toolCallId, at);
     if (!span.begun) this.#makeBranch(span, name, description);
     return span;
+  }
+
+  /**
+   * A background task that goes on in a retry. Its call ended in the earlier run, so it is not open in this one.
+   * @param {Span} parent @param {string} toolCallId @param {number} at
+   */
+  #inherit(parent, toolCallId, at) {
+    const span = this.#openCall(parent, { toolCallId }, at);
+    parent.openCalls.delete(span);
+    this.changed.add(parent);
+    return Object.assign(span, { inherited: true, background: true });
   }
 
   /** @param {Span} span @param {string} name @param {unknown} description */
@@ -120,7 +137,8 @@ export class RunModel {
   /** @param {Span} branch @param {{usage?: Usage}} step */
   #endStep(branch, { usage }) {
     branch.inStep = false;
-    this.#charge(branch, spendOf(usage));
+    // A step has none if its model call never finished, or did so in the run that this one retries.
+    if (usage) this.#charge(branch, spendOf(usage));
   }
 
   /** @param {Span} branch @param {Speech['kind']} kind */
@@ -164,6 +182,29 @@ export class RunModel {
     for (const partial of [branch.speech, branch.reasoning]) if (partial) this.#say(partial, '');
     Object.assign(branch, { model, retrying: true, speech: undefined, reasoning: undefined });
     this.#note(branch, `Trying ${model} again: ${reason}`);
+  }
+
+  /** @param {Span} branch @param {NonNullable<RunEvent['waitStart']>} start @param {number} at */
+  #beginWait(branch, start, at) {
+    const { reason = '', since, until } = start;
+    const subject = subjectOf(start);
+    const wait = { branch, subject, reason, since: Date.parse(since), until: Date.parse(until), from: at };
+    branch.waits.push(wait);
+    branch.openWaits.set(subject, wait);
+    this.openWaits.add(wait);
+    for (const call of branch.openCalls) this.changed.add(call);
+  }
+
+  /** @param {Span} branch @param {string} subject @param {number} at */
+  #endWait(branch, subject, at, answered = false) {
+    const wait = branch.openWaits.get(subject);
+    if (!wait) return;
+    wait.to = at;
+    branch.openWaits.delete(subject);
+    branch.retrying = false;
+    this.openWaits.delete(wait);
+    for (const call of branch.openCalls) this.changed.add(call);
+    this.#note(branch, endedWaitInWords(wait, at, answered));
   }
 
   /** @param {Span} branch @param {NonNullable<RunEvent['toolStart']>} start @param {number} at */
@@ -276,6 +317,7 @@ export class RunModel {
       this.changed.add(span.parent);
     }
     this.changed.add(Object.assign(span, { outcome, end: at }));
+    for (const subject of span.openWaits.keys()) this.#endWait(span, subject, at);
     // Nothing outlives its parent, but a task that never began or was abandoned has no last event.
     for (const child of span.children) if (!child.outcome) this.#end(child, CANCELLED, at);
   }

@@ -4,13 +4,15 @@ import { ask } from './connection.js';
 import { every, fill, h, setText } from './dom.js';
 import { duration, number } from './format.js';
 import { hasScope, me, owns } from './identity.js';
+import { outageList } from './outage-list.js';
+import { retryControl, retryOf } from './retry.js';
 import { href } from './routes.js';
 import { RunModel } from './run-model.js';
 import { cancelRun, inputReader, reviewRun, watchRun } from './run-watch.js';
 import { spanPanel } from './span-panel.js';
 import { taskTree } from './task-tree.js';
-import { cost, spendOf, tokens } from './usage.js';
-import { confirmedButton, emptyState, linkButton, pageHeader, pill, textBlock, timeAgo } from './widgets.js';
+import { cost, estimateNote, spendOf, tokens } from './usage.js';
+import { confirmedButton, emptyState, linkButton, pageHeader, pill, textBlock, timeAgo, toast } from './widgets.js';
 
 const CLOCK_MS = 200;
 const TOTAL_MS = 2000;
@@ -31,6 +33,13 @@ function closedToReviewer() {
   );
 }
 
+/** @param {import('./types.js').Run} retry */
+function openRetry({ id, principal }) {
+  // The admin scope retries runs that it may not read.
+  if (owns(principal) || hasScope('inspect')) location.hash = href('runs', id);
+  else toast(`Retried as ${id}, which this key may not read.`);
+}
+
 /** @param {RunModel} model */
 function totals(model) {
   const { lead } = model;
@@ -40,9 +49,14 @@ function totals(model) {
     Tokens: () => tokens(lead.spend),
     Cost: () => cost(lead.spend),
   }).map(([label, read]) => ({ label, read, value: h('dd') }));
+  const list = h('dl', 'totals', ...figures.map(({ label, value }) => h('div', '', h('dt', '', label), value)));
+  const note = h('p', 'notice');
   return {
-    element: h('dl', 'totals', ...figures.map(({ label, value }) => h('div', '', h('dt', '', label), value))),
-    draw: () => figures.forEach(({ read, value }) => setText(value, read())),
+    element: h('div', 'run-figures', list, note),
+    draw() {
+      for (const { read, value } of figures) setText(value, read());
+      setText(note, estimateNote(lead.spend));
+    },
   };
 }
 
@@ -55,10 +69,12 @@ export async function runView(page, { path: [runId], signal }) {
   const input = h('div', 'run-input');
   const readInput = inputReader(model, (text) => fill(input, h('h4', '', 'Message'), textBlock(text)), signal);
   const cancel = confirmedButton(CANCELLING, () => cancelRun(runId));
+  const retry = retryControl(model, openRetry, signal);
   const mayReview = hasScope('approve') && !hasScope('inspect');
   const isReviewer = mayReview && run.principal !== me.principal;
   const reviewNote = h('p', 'muted', 'This is the run as it stands. It is followed live once you have decided.');
   const figures = totals(model);
+  const outages = outageList(() => model.openWaits, model);
   const approvals = approvalList(() => model.approvals, { atOnce: 2 });
   let panel = spanPanel(model.lead, model);
   const details = h('section', { class: 'card stack panel', tabindex: 0, 'aria-label': 'Details' }, ...panel.parts);
@@ -76,7 +92,7 @@ export async function runView(page, { path: [runId], signal }) {
     if (model.isOver || run.finishedAt) cancel.remove();
     reviewNote.hidden = !isReviewer || !model.approvals.size || model.deciders.has(me.principal);
     readInput();
-    for (const part of [figures, approvals, tree, panel]) part.draw();
+    for (const part of [retry, figures, outages, approvals, tree, panel]) part.draw();
   }
 
   async function refreshTotal() {
@@ -92,16 +108,20 @@ export async function runView(page, { path: [runId], signal }) {
       'facts',
       h('code', '', run.id),
       h('span', '', 'Started ', timeAgo(run.createdAt), ' by ', h('strong', '', run.principal)),
+      !!run.retryOf && retryOf(run.retryOf),
     ),
     !!run.sessionId && owns(run.principal) && linkButton('Open chat', href('chat', run.agent, run.sessionId)),
     (owns(run.principal) || hasScope('inspect')) && cancel,
+    retry.element,
   );
   page.classList.add('wide');
   fill(
     page,
     header,
+    retry.problem,
     reviewNote,
     h('div', 'card run-summary', input, figures.element),
+    outages.element,
     approvals.element,
     h('div', 'run-body', tree.element, details),
   );

@@ -4,7 +4,7 @@ import { duration } from './format.js';
 import { hasScope } from './identity.js';
 import { href, runsHref } from './routes.js';
 import { RUN_STATES, runStatus } from './status.js';
-import { cost, spendOf, tokens } from './usage.js';
+import { cost, estimateNote, spendOf, tokens } from './usage.js';
 import { emptyState, labelled, linkButton, pageHeader, pill, select, timeAgo } from './widgets.js';
 
 /** @import {Run, Visit} from './types.js' */
@@ -24,9 +24,8 @@ function cells(run) {
     h('span', 'run-name', h('span', '', h('strong', '', agents), starter), h('code', 'muted', run.id)),
     h('span', '', pill(runStatus(run))),
     h('span', 'muted', timeAgo(run.createdAt)),
-    ...[duration(end - Date.parse(run.createdAt)), tokens(spend), cost(spend)].map((figure) =>
-      h('span', 'figure', figure),
-    ),
+    h('span', 'figure', duration(end - Date.parse(run.createdAt))),
+    ...[tokens(spend), cost(spend)].map((figure) => h('span', { class: 'figure', title: estimateNote(spend) }, figure)),
   ];
 }
 

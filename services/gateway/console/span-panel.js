@@ -1,6 +1,7 @@
 import { fill, h, setText } from './dom.js';
 import { duration } from './format.js';
 import { parseObject } from './json.js';
+import { outageList } from './outage-list.js';
 import { callDetails, transcript } from './transcript.js';
 import { cost, tokenCount } from './usage.js';
 import { textBlock } from './widgets.js';
@@ -13,7 +14,13 @@ export function spanPanel(span, model) {
   const [title, facts, usage, body] = [h('h2'), h('p', 'muted'), h('p', 'muted'), h('div', 'stack')];
   const activity = h('p', { class: 'activity', dir: 'auto' });
   const story = transcript(span);
+  const outages = outageList(waits, model);
   let shownPhase = '';
+
+  function waits() {
+    if (span.kind === 'agent') return span.openWaits.values();
+    return span.outage ? [span.outage] : [];
+  }
 
   function brief() {
     if (!span.parent) return [];
@@ -26,11 +33,11 @@ export function spanPanel(span, model) {
     const { spend } = span;
     setText(title, span.name);
     setText(facts, [span.model, duration((span.end ?? model.now) - span.start)].filter(Boolean).join(' · '));
-    setText(
-      usage,
-      spend ? `Tokens ${tokenCount(spend.input)} in, ${tokenCount(spend.output)} out · Cost ${cost(spend)}` : '',
-    );
-    setText(activity, span.outcome || span.isWriting ? '' : span.activity);
+    const counts = spend && `${tokenCount(spend.input, spend)} in, ${tokenCount(spend.output, spend)} out`;
+    setText(usage, spend ? `Tokens ${counts} · Cost ${cost(spend)}` : '');
+    const isSaidAbove = span.isWriting || (span.outage && !span.ownApprovals && !span.awaitsPerson);
+    setText(activity, span.outcome || isSaidAbove ? '' : span.activity);
+    outages.draw();
     story.draw(model.changed);
     const phase = `${span.state} ${span.result !== undefined}`;
     if (phase !== shownPhase) fill(body, ...brief());
@@ -38,5 +45,5 @@ export function spanPanel(span, model) {
   }
 
   draw();
-  return { parts: [h('header', '', title, facts, usage), body, story.element, activity], draw };
+  return { parts: [h('header', '', title, facts, usage), outages.element, body, story.element, activity], draw };
 }

@@ -1,11 +1,13 @@
 import { counted, tail } from './format.js';
 import { members } from './json.js';
+import { subjectOf, waitInWords } from './outages.js';
 import { Outline } from './outline.js';
 import { isPending, verdict } from './status.js';
 import { larger, NOTHING } from './usage.js';
 
 /**
  * @import {Approval} from './types.js'
+ * @import {Wait} from './outages.js'
  * @import {State, Status} from './status.js'
  * @import {Spend} from './usage.js'
  * @typedef {{kind: 'text' | 'reasoning', agent: string, text: string, bytes: number}} Speech
@@ -42,6 +44,8 @@ export class Span extends Outline {
   begun = false;
   background = false;
   remote = false;
+  /** Its call was made in the run that this one retries. */
+  inherited = false;
   model = '';
   inStep = false;
   retrying = false;
@@ -54,6 +58,10 @@ export class Span extends Outline {
   /** @type {Set<Span>} */
   openCalls = new Set();
   openTasks = 0;
+  /** @type {Wait[]} Every outage that it has waited out, or still does. */
+  waits = [];
+  /** @type {Map<string, Wait>} By subject. */
+  openWaits = new Map();
   /** Pending approvals, of its own calls and of all below it. */
   ownApprovals = 0;
   approvalsBelow = 0;
@@ -79,14 +87,21 @@ export class Span extends Outline {
     return !!this.approval && isPending(this.approval);
   }
 
+  /** @returns {Wait | undefined} An agent's oldest open wait, or the one for a call's tool. */
+  get outage() {
+    if (this.outcome) return undefined;
+    if (this.kind === 'agent') return this.openWaits.values().next().value;
+    return this.parent?.openWaits.get(subjectOf({ kind: 'WAIT_KIND_TOOL', name: this.name }));
+  }
+
   get isWriting() {
-    return this.inStep && !this.outcome && !!this.speech?.text && !this.openCalls.size;
+    return this.inStep && !this.outcome && !!this.speech?.text && !this.openCalls.size && !this.outage;
   }
 
   /** @returns {State} */
   get state() {
     if (this.outcome) return this.outcome.state;
-    if (this.awaitsPerson || this.ownApprovals) return 'waiting';
+    if (this.awaitsPerson || this.ownApprovals || this.outage) return 'waiting';
     return this.kind === 'agent' && !this.begun ? 'queued' : 'running';
   }
 
@@ -102,9 +117,10 @@ export class Span extends Outline {
   get activity() {
     if (this.outcome) return this.problem.slice(0, EXCERPT) || this.#lastWords(this.outcome);
     if (this.awaitsPerson) return NEEDS[this.approval?.kind ?? ''] ?? 'Waiting for approval';
+    if (this.ownApprovals) return `Waiting for a person to decide ${counted(this.ownApprovals, 'call')}`;
+    if (this.outage) return waitInWords(this.outage);
     if (this.kind !== 'agent') return 'Running';
     if (!this.begun) return this.#reasonNotBegun();
-    if (this.ownApprovals) return `Waiting for a person to decide ${counted(this.ownApprovals, 'call')}`;
     if (this.isWriting) return tail(this.speech?.text ?? '', EXCERPT);
     if (this.openCalls.size || (!this.inStep && this.openTasks)) return this.#awaitedWork();
     if (this.remote) return 'Waiting for the remote deployment';

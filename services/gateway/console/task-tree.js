@@ -29,6 +29,8 @@ function treeRow(span, model, select) {
   ].map((style) => h('span', style));
   const activity = h('div', { class: 'activity', dir: 'auto' });
   const track = h('div', 'track', bar, held);
+  /** @type {HTMLElement[]} */
+  const gaps = [];
   description.dir = 'auto';
   const element = h(
     'div',
@@ -70,6 +72,11 @@ function treeRow(span, model, select) {
     track.title = duration((span.end ?? model.now) - span.start);
     held.hidden = !span.held;
     if (span.held) place(held, span.held.from, span.held.to ?? model.now);
+    span.waits.forEach(({ subject, from, to = model.now }, index) => {
+      gaps[index] ??= track.appendChild(h('span', 'bar away'));
+      gaps[index].title = `Waited ${duration(to - from)} for ${subject}`;
+      place(gaps[index], from, to);
+    });
   }
 
   return { element, draw };

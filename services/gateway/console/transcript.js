@@ -15,8 +15,9 @@ const MORE_CALLS = 50;
 export function callDetails(call) {
   const result = call.kind === 'agent' ? call.speech?.text || call.result : call.result;
   return [
-    h('h4', '', 'Arguments'),
-    argumentList(call.argumentsJson),
+    ...(call.inherited
+      ? [h('p', 'muted', 'An earlier run started this task, and has its prompt.')]
+      : [h('h4', '', 'Arguments'), argumentList(call.argumentsJson)]),
     !!call.decision && h('p', 'muted', call.decision),
     result !== undefined && h('h4', '', 'Result'),
     result !== undefined && textBlock(indented(result) || 'Empty', 'prose output'),

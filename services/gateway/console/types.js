@@ -2,7 +2,7 @@
 
 /**
  * @typedef {{code?: string, message?: string}} Failure
- * @typedef {{inputTokens?: string, outputTokens?: string, costUsd?: number}} Usage
+ * @typedef {{inputTokens?: string, outputTokens?: string, costUsd?: number, estimatedCalls?: number}} Usage
  * @typedef {{name: string, toolCallId: string, description?: string, parent?: Subagent}} Subagent
  * @typedef {{text?: string, offset?: number}} Delta
  */
@@ -71,6 +71,7 @@
  * @property {string} [sessionId]
  * @property {string} [finishReason]
  * @property {string} [agentName]
+ * @property {string} [retryOf]
  * @property {Usage} [usage]
  * @property {Failure} [error]
  * @property {{role: string, content?: string}[]} [messages]
@@ -102,6 +103,8 @@
  * @property {{background?: boolean, remote?: boolean}} [taskStart]
  * @property {{finishReason?: string, usage?: Usage}} [taskDone]
  * @property {{}} [contextCompacted]
+ * @property {{kind?: string, name?: string, reason?: string, since: string, until: string}} [waitStart]
+ * @property {{kind?: string, name?: string, answered?: boolean}} [waitDone]
  */
 
 /**
@@ -114,6 +117,7 @@
  * @property {{run: Run}} GetRun
  * @property {{run: Run}} StartRun
  * @property {{run: Run}} CancelRun
+ * @property {{run: Run}} RetryRun
  * @property {{event: RunEvent}} StreamRun
  * @property {{event: RunEvent}} WatchRun
  * @property {{memories?: Memory[], nextPageToken?: string}} ListMemories

@@ -178,7 +178,7 @@ def test_a_reviewer_sees_the_run_as_it_stands_and_follows_it_after_deciding(page
     expect(page.get_by_role("heading", level=1)).to_contain_text("Paused")
     expect(page.get_by_text("Refund and write")).to_be_visible()
     expect(page.get_by_text("as it stands")).to_be_visible()
-    expect(page.locator(".page-header :is(a, button)")).to_have_count(0)
+    expect(page.locator(".page-header :is(a, button):visible")).to_have_count(0)
     with page.expect_request_finished(lambda request: len(watches) > 1 and request == watches[-1]):
         pass
     assert watches[1].timing["startTime"] - watches[0].timing["startTime"] > 4000

@@ -1,7 +1,9 @@
+import re
+
 from playwright.sync_api import expect
 
 from mesh import REFUND, calls, tasks
-from steps import button, row, tab_to, total
+from steps import button, row, say, tab_to, total
 
 
 def serve_fan_out(mesh, model, prompts):
@@ -37,12 +39,13 @@ def test_a_branch_streams_its_text_into_its_row(page, mesh, model):
         expect(row(page, name).locator(".activity")).to_have_text(f"Looking at {name}")
 
 
-def test_the_total_includes_a_step_that_still_waits_for_its_calls(page, mesh):
-    mesh.serve_clerk()
-    page.goto(mesh.at(f"runs/{mesh.run('clerk')['id']}"))
-    # A script reports no tokens and has no price.
-    expect(total(page, "Tokens")).to_have_text("0")
-    expect(total(page, "Cost")).to_have_text("unknown")
+def test_the_total_includes_a_step_that_still_waits_for_its_calls(page, mesh, model):
+    model.may_finish.set()
+    mesh.serve({}, {"clerk": {"model": "slow/model", "tools": ["refund"]}}, tools={"refund": REFUND}, **model.config)
+    page.goto(mesh.at(f"runs/{mesh.run('clerk', 'a refund')['id']}"))
+    expect(row(page, "refund")).to_contain_text("Waiting for approval")
+    expect(total(page, "Tokens")).to_have_text("1,200")
+    expect(total(page, "Cost")).to_have_text("$0.0120")
 
 
 def test_unreported_usage_is_unknown_and_not_zero(page, mesh, model):
@@ -54,6 +57,23 @@ def test_unreported_usage_is_unknown_and_not_zero(page, mesh, model):
     expect(total(page, "Tokens")).to_have_text("unknown")
     page.get_by_role("link", name="Runs").click()
     expect(page.locator("a.run-row .figure").last).to_have_text("unknown")
+
+
+def test_figures_that_include_an_estimate_are_marked(page, mesh, model):
+    # With a budget, a call is stored before it is sent, so no cancel is too early to charge it.
+    mesh.serve({}, {"writer": {"model": "slow/model", "limits": {"max_tokens": 100_000}}}, **model.config)
+    page.goto(mesh.at("chat/writer"))
+    say(page, "this")
+    expect(page.locator(".speech .prose")).to_have_text("Looking at this")
+    button(page, "Stop").click()
+    expect(page.locator(".turn footer")).to_contain_text(re.compile(r"≈\d+ tokens · ≈"))
+
+    page.get_by_role("link", name="Open run").click()
+    expect(page.get_by_text("Includes an estimate for 1 model call")).to_be_visible()
+    for figure in (total(page, "Tokens"), total(page, "Cost"), row(page, "writer").locator(".spend")):
+        expect(figure).to_contain_text("≈")
+    page.get_by_role("link", name="Runs").click()
+    expect(page.locator("a.run-row").get_by_title("Includes an estimate")).to_contain_text(["≈", "≈"])
 
 
 def test_each_branch_says_why_it_waits_until_the_run_is_cancelled(page, mesh):
