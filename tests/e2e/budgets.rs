@@ -36,7 +36,10 @@ async fn broken_and_cancelled_calls_are_estimated(mut s: Scenario) {
     let attempts = [
         Answer::refusal(503, "free"),
         cut,
-        Gate::default().then(say("never")),
+        Answer {
+            held_after: 1,
+            ..Gate::default().then(say("y".repeat(16_000)))
+        },
     ];
     s.agent("lead", json!({}), in_turn(attempts));
     s.config["prices"] = json!({ "lead/m": { "input": 1, "output": 0 } });
@@ -48,7 +51,7 @@ async fn broken_and_cancelled_calls_are_estimated(mut s: Scenario) {
     assert_eq!(run["usage"]["estimatedCalls"], 2);
     assert!(run["usage"]["modelCalls"].is_null());
     assert!((2000..2020).contains(&estimated_input(run)), "{run}");
-    assert_eq!(run["usage"]["outputTokens"], "100");
+    assert_eq!(run["usage"]["outputTokens"], "2100");
     assert!(run["usage"]["costUsd"].as_f64().unwrap() >= 0.002);
 }
 

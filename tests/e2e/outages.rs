@@ -17,6 +17,7 @@ scenarios![
     a_cancellation_ends_a_wait,
     an_mcp_server_that_restarts_is_waited_for,
     an_optional_mcp_server_is_left_out,
+    a_run_that_reaches_its_budget_still_waits_to_tell_its_hook,
 ];
 
 /// Whether a stand-in is down. It starts so.
@@ -127,14 +128,17 @@ async fn mistakes_fail_at_once(mut s: Scenario) {
         ("streamed-quota", Answer::events([quota])),
         ("counted", Answer::refusal(503, "down")),
         ("address", say("never reached")),
+        ("page", Answer::plain("<html></html>")),
     ];
     for (name, answer) in refusals.clone() {
         s.agent(name, json!({}), steps([answer]));
     }
     s.config["providers"]["counted"]["max_retries"] = 2.into();
+    s.config["providers"]["page"]["max_retries"] = 1.into();
+    s.config["providers"]["page"]["patience"] = "1h".into();
     let (_socket, nowhere) = refusing_address();
     s.config["providers"]["address"]["base_url"] = format!("http://{nowhere}").into();
-    for ((name, _), requests) in refusals.into_iter().zip([1, 1, 1, 1, 3, 0]) {
+    for ((name, _), requests) in refusals.into_iter().zip([1, 1, 1, 1, 3, 0, 2]) {
         let run = s.run("go", json!({ "agent": name })).await;
         assert_eq!(run["error"]["code"], "PROVIDER_FAILED", "{name}");
         assert_eq!(s.asked(name).len(), requests, "{name}");
@@ -270,4 +274,27 @@ async fn an_optional_mcp_server_is_left_out(mut s: Scenario) {
     );
     s.chat("go").await.assert_answers("done");
     assert_eq!(s.last("lead").tools, ["look"]);
+}
+
+async fn a_run_that_reaches_its_budget_still_waits_to_tell_its_hook(mut s: Scenario) {
+    let (_extension, outage) = audited_lead(&mut s);
+    s.config["agents"]["lead"]["limits"] = json!({ "max_tokens": 1 });
+    let id = s.start_run("go").await;
+    next_wait(&mut s, &id).await;
+    let impatient = s
+        .rpc(
+            "RunService/StartRun",
+            json!({ "agent": "lead", "input": "go" }),
+        )
+        .await;
+    let impatient = text(&impatient["run"]["id"]);
+    next_wait(&mut s, impatient).await;
+    s.rpc("RunService/CancelRun", json!({ "runId": impatient }))
+        .await;
+    s.finished(impatient).await;
+    outage.end();
+    assert_eq!(
+        s.finished(&id).await["finishReason"],
+        "FINISH_REASON_BUDGET_EXCEEDED"
+    );
 }

@@ -14,6 +14,8 @@ scenarios![
     requests_per_minute_hold_across_processes,
     slots_go_round_tenants,
     a_providers_cap_goes_round_tenants,
+    a_call_that_waits_for_its_provider_lets_others_have_its_slot,
+    patience_does_not_run_out_while_others_are_served,
 ];
 
 type Times = Arc<Mutex<Vec<Instant>>>;
@@ -163,4 +165,46 @@ async fn slots_go_round_tenants(s: Scenario) {
 async fn a_providers_cap_goes_round_tenants(s: Scenario) {
     let cap = |s: &mut Scenario| s.config["providers"]["a"]["max_concurrent"] = 1.into();
     assert_that_the_small_run_is_served_early(s, cap).await;
+}
+
+async fn a_call_that_waits_for_its_provider_lets_others_have_its_slot(mut s: Scenario) {
+    s.flags = vec!["--slots", "1"];
+    s.agent("lead", json!({}), |_| say("ok"));
+    s.config["providers"]["lead"]["requests_per_minute"] = 1.into();
+    s.agent("other", json!({}), |_| say("quick"));
+    s.run("first", json!({})).await;
+    let mut held_back = s.open_chat("second").await;
+    Reply::read_until(&mut held_back, "step.start").await;
+    assert_eq!(
+        s.run("go", json!({ "agent": "other" })).await["text"],
+        "quick"
+    );
+    assert_eq!(s.asked("lead").len(), 1);
+}
+
+async fn patience_does_not_run_out_while_others_are_served(mut s: Scenario) {
+    // Two requests get through between pauses, and two pauses are longer than the patience.
+    let paused_until = Mutex::new((Instant::now(), 0));
+    s.agent("a", json!({}), move |_| {
+        let (until, served) = &mut *paused_until.lock().unwrap();
+        if Instant::now() < *until {
+            return throttled("11");
+        }
+        *served += 1;
+        if *served % 2 == 0 {
+            *until = Instant::now() + Duration::from_secs(10);
+        }
+        say("ok")
+    });
+    s.config["providers"]["a"]["patience"] = "20s".into();
+    s.config["providers"]["a"]["max_concurrent"] = 1.into();
+    s.agent(
+        "lead",
+        json!({ "subagents": ["a"] }),
+        steps([calls(vec![task("a", "x"); 6]), say("done")]),
+    );
+    assert_eq!(
+        s.run("go", json!({})).await["usage"]["delegated"]["modelCalls"],
+        6
+    );
 }

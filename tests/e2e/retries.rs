@@ -11,6 +11,11 @@ scenarios![
     only_the_owner_retries_and_only_what_can_go_on,
     the_command_line_retries_and_follows,
     retention_deletes_a_run_with_its_retry,
+    sub_agents_that_the_same_fault_stopped_go_on,
+    a_resumed_task_stays_under_the_agent_that_started_it,
+    a_yes_to_one_call_does_not_cover_another_that_was_waiting,
+    a_task_that_never_began_gets_its_prompt_as_the_guardrails_left_it,
+    a_reply_with_too_many_calls_is_not_taken_for_an_answer,
 ];
 
 async fn retry(s: &mut Scenario, id: &str) -> String {
@@ -163,7 +168,7 @@ async fn an_answer_whose_hook_failed_is_not_asked_for_again(mut s: Scenario) {
     s.config["extensions"]["ops"] = json!({ "url": ops.url });
     s.agent(
         "lead",
-        json!({ "hooks": { "on_run_end": "ops/f" } }),
+        json!({ "hooks": { "after_model": "ops/f", "on_run_end": "ops/f" } }),
         |_| say("done"),
     );
     let failed = s.run("go", json!({})).await;
@@ -175,6 +180,7 @@ async fn an_answer_whose_hook_failed_is_not_asked_for_again(mut s: Scenario) {
         (&json!("FINISH_REASON_STOP"), &json!("done"))
     );
     assert_eq!((s.asked("lead").len(), ops.got("on_run_end").len()), (1, 2));
+    assert_eq!(ops.got("after_model").len(), 1);
 }
 
 async fn background_tasks_go_on_unless_the_model_cancelled_them(mut s: Scenario) {
@@ -217,7 +223,8 @@ async fn only_the_owner_retries_and_only_what_can_go_on(mut s: Scenario) {
     });
     s.key("owner", json!({}));
     s.key("other", json!({ "scopes": ["run", "inspect"] }));
-    s.key("admin", json!({ "scopes": ["admin"] }));
+    s.key("admin", json!({ "scopes": ["admin", "inspect"] }));
+    s.key("blind", json!({ "scopes": ["admin"] }));
     let refusal = async |s: &mut Scenario, run: &Value| {
         let reply = s
             .try_rpc("RunService/RetryRun", json!({ "runId": run["id"] }))
@@ -243,6 +250,7 @@ async fn only_the_owner_retries_and_only_what_can_go_on(mut s: Scenario) {
 
     let failed = s.run("fail", json!({})).await;
     assert_contains(refusal(s.call_as("other"), &failed).await, "RUN_NOT_FOUND");
+    assert_contains(refusal(s.call_as("blind"), &failed).await, "RUN_NOT_FOUND");
     let id = retry(s.call_as("admin"), text(&failed["id"])).await;
     assert_eq!(s.call_as("owner").get_run(&id).await["principal"], "owner");
 }
@@ -289,4 +297,117 @@ async fn retention_deletes_a_run_with_its_retry(mut s: Scenario) {
     })
     .await;
     assert_eq!(left, 0);
+}
+
+async fn sub_agents_that_the_same_fault_stopped_go_on(mut s: Scenario) {
+    s.tool("pay", json!({}));
+    let replies = [
+        calls([call("pay", json!({}))]),
+        Answer::refusal(401, "no"),
+        say("found"),
+    ];
+    s.agent("a", json!({ "tools": ["pay"] }), in_turn(replies));
+    let replies = [
+        calls([task("a", "x")]),
+        Answer::refusal(401, "no"),
+        say("done"),
+    ];
+    s.agent("lead", json!({ "subagents": ["a"] }), in_turn(replies));
+    let failed = s.run("go", json!({})).await;
+    let id = retry(&mut s, text(&failed["id"])).await;
+    assert_eq!(s.finished(&id).await["steps"], 2);
+    assert!(s.last("lead").results[0].starts_with("found"));
+    assert_eq!(s.hits("pay").len(), 1);
+}
+
+async fn a_resumed_task_stays_under_the_agent_that_started_it(mut s: Scenario) {
+    let gate = Gate::default();
+    s.tool("pay", json!({}));
+    s.agent(
+        "kid",
+        json!({ "tools": ["pay"] }),
+        steps([gate.then(calls([call("pay", json!({}))])), say("ok")]),
+    );
+    let waiting = in_turn([
+        Answer::refusal(400, "no"),
+        calls([call("agent_await", json!({ "taskId": "task_1" }))]),
+        say("done"),
+    ]);
+    s.agent("last", json!({ "subagents": ["kid"] }), waiting);
+    let rules = json!([{ "tool": "pay", "action": "deny" }]);
+    let replies = [
+        calls([task_with("kid", "x", json!({ "background": true }))]),
+        calls([call("transfer_to_last", json!({}))]),
+    ];
+    s.agent(
+        "mid",
+        json!({ "subagents": ["kid"], "handoffs": ["last"], "permissions": rules }),
+        in_turn(replies),
+    );
+    s.agent("lead", json!({ "handoffs": ["mid"] }), |_| {
+        calls([call("transfer_to_mid", json!({}))])
+    });
+    let failed = s.run("go", json!({})).await;
+    gate.open();
+    let id = retry(&mut s, text(&failed["id"])).await;
+    assert_eq!(s.finished(&id).await["text"], "done");
+    assert_contains(&s.last("kid").results[0], "TOOL_DENIED");
+}
+
+async fn a_yes_to_one_call_does_not_cover_another_that_was_waiting(mut s: Scenario) {
+    s.tool("pay", json!({ "needs_approval": "once" }));
+    let wanted = calls([1, 9999].map(|amount| call("pay", json!({ "amount": amount }))));
+    s.agent(
+        "lead",
+        json!({ "tools": ["pay"] }),
+        steps([wanted, say("done")]),
+    );
+    let paused = s.run("go", json!({})).await;
+    let yes = json!({ "approvalId": paused["pendingApprovals"][0]["id"], "approved": true });
+    s.rpc("ApprovalService/DecideApproval", yes).await;
+    let first = text(&paused["id"]);
+    until("the first call", async || {
+        let run = s.get_run(first).await;
+        (run["state"] == "RUN_STATE_PAUSED" && s.hits("pay").len() == 1).then_some(())
+    })
+    .await;
+    cancel(&mut s, first).await;
+    retry(&mut s, first).await;
+    assert_contains(&s.next_approval().await["argumentsJson"], "9999");
+    assert_eq!(s.hits("pay").len(), 1);
+}
+
+async fn a_task_that_never_began_gets_its_prompt_as_the_guardrails_left_it(mut s: Scenario) {
+    let gate = Gate::default();
+    s.agent("a", json!({}), steps([gate.then(say("ok"))]));
+    let in_background = |prompt| task_with("a", prompt, json!({ "background": true }));
+    let replies = [
+        calls([in_background("first"), in_background("card 1234")]),
+        Answer::refusal(400, "no"),
+        calls([call("agent_await", json!({ "taskId": "task_2" }))]),
+        say("done"),
+    ];
+    let options = json!({
+        "subagents": ["a"],
+        "subagent_options": { "max_concurrent": 1 },
+        "guardrails": [{ "on": "input", "pattern": "[0-9]{4}", "replace": "####" }],
+    });
+    s.agent("lead", options, in_turn(replies));
+    let failed = s.run("go", json!({})).await;
+    gate.open();
+    let id = retry(&mut s, text(&failed["id"])).await;
+    s.finished(&id).await;
+    assert_eq!(s.last("lead").result(0)["status"], "done");
+    assert_eq!(s.last("a").users, ["card ####"]);
+}
+
+async fn a_reply_with_too_many_calls_is_not_taken_for_an_answer(mut s: Scenario) {
+    let too_many = calls(vec![
+        call("look", json!({}));
+        retinue_agent::MAX_CALLS_PER_STEP + 1
+    ]);
+    s.agent("lead", json!({}), in_turn([too_many, say("done")]));
+    let failed = s.run("go", json!({})).await;
+    let id = retry(&mut s, text(&failed["id"])).await;
+    assert_eq!(s.finished(&id).await["text"], "done");
 }

@@ -67,6 +67,7 @@ impl Outside {
             reach: rng.choice([Reach::Unreachable, Reach::Failing]).unwrap(),
             patience: Duration::from_millis(rng.choice([0, 900, 60_000, 60_000]).unwrap()),
             retry_after: None,
+            last_served: None,
         };
         Err(CallError {
             failure: Code::ProviderFailed.because("away"),

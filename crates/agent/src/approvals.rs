@@ -178,7 +178,7 @@ pub(crate) fn needed(
             let is_covered = was_seen && asked.fingerprint == tool.fingerprint();
             return Poll::Ready((!is_covered).then_some(asked.kind));
         }
-        _ if rules == RulesSay::Ask => true,
+        _ if rules == RulesSay::Ask || call.needs_approval_again => true,
         (_, None | Some(Gate::Never)) => false,
         (_, Some(Gate::Always)) => true,
         (_, Some(Gate::Once)) => !cx

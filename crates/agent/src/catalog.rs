@@ -42,13 +42,19 @@ pub(crate) fn list(cx: &mut Context, catalog: &Function) -> Progress<Vec<Catalog
     halt(Code::ExtensionFailed.because(format!("catalog `{catalog}` failed: {cause}")))
 }
 
-/// The definition that the agent's catalog supplies for a sub-agent, checked as any other would be.
+/// The definition that `parent`'s catalog supplies for a sub-agent, checked as any other would be.
 pub(crate) fn resolve(
     cx: &mut Context,
+    parent: &str,
     call: &CallId,
     name: &str,
 ) -> Progress<Option<RegisteredAgent>> {
-    let Some(catalog) = cx.agent().and_then(|agent| agent.catalog.clone()) else {
+    let Some(catalog) = cx
+        .scope
+        .team
+        .local(parent)
+        .and_then(|agent| agent.catalog.clone())
+    else {
         return done(None);
     };
     let key = Key::of_call(call, "resolve").part(name);

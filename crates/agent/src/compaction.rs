@@ -181,7 +181,7 @@ impl Compaction {
         Ok(None)
     }
 
-    fn adopt_summary(&mut self, cx: &mut Context) -> Progress<()> {
+    pub fn adopt_summary(&mut self, cx: &mut Context) -> Progress<()> {
         let Self::Screening(summary) = self else {
             return done(());
         };

@@ -13,7 +13,6 @@ use std::{collections::BTreeMap, mem};
 
 pub use item::{Item, ShownResult};
 pub(crate) use item::{ItemText, assistant_message, items_of, message};
-use retinue_config::builtin_tools;
 use retinue_model::{
     Answer, ApprovalSettled, CallId, CallResult, Compacted, Conclusion, Content, Dependency, Entry,
     EntryKind, HandedOff, HistoryScreened, InputScreened, Lifetime, Millis, Record, RemoteHandle,
@@ -23,6 +22,7 @@ use retinue_model::{
 use retinue_proto::api;
 pub(crate) use step::{Call, Phase, Screening, Step};
 pub use tasks::Delegation;
+use tasks::Origin;
 
 use crate::RemoteRequest;
 
@@ -63,6 +63,9 @@ pub(crate) struct LatestTurn {
     pub waits: BTreeMap<Dependency, Millis>,
     pub step: Option<Step>,
     last_step: retry::LastStep,
+    void_step: Option<retry::VoidStep>,
+    /// How it ended, if a hook then failed to hear of that.
+    pub unannounced: Option<Conclusion>,
     pub remote: Option<RemoteExchange>,
     pub conclusion: Option<Conclusion>,
 }
@@ -157,7 +160,6 @@ impl Conversation {
                 self.turn.steps = start.step;
                 *self.turn.steps_by_agent.entry(start.agent).or_default() += 1;
                 self.turn.step = Some(Step::default());
-                self.turn.last_step = retry::LastStep::Finished;
             }
             EntryKind::Overflowed(overflowed) => {
                 if let Some(step) = &mut self.turn.step {
@@ -216,7 +218,7 @@ impl Conversation {
                 self.turn.last_step = retry::LastStep::Finished;
                 self.view.push(Item::Note(text));
             }
-            EntryKind::Concluded(conclusion) => self.turn.conclusion = Some(conclusion),
+            EntryKind::Concluded(conclusion) => self.conclude(conclusion),
             EntryKind::Retried(_) | EntryKind::TurnEnded(_) => {}
         }
     }
@@ -280,31 +282,28 @@ impl Conversation {
         if self.tasks.resume(&spawned.task_id, &run_id, at) {
             return;
         }
-        self.set_phase(&spawned.call_id, Phase::Delegated(spawned.task_id.clone()));
-        let call_number = self.call(&spawned.call_id).map_or(0, |call| call.number);
-        self.tasks.add(spawned, call_number, run_id, at);
+        let mut origin = Origin {
+            agent: self.turn.agent.clone(),
+            call_number: 0,
+            screened_arguments: None,
+        };
+        if let Some(call) = self.call_mut(&spawned.call_id) {
+            call.phase = Phase::Delegated(spawned.task_id.clone());
+            call.task_id = Some(spawned.task_id.clone());
+            origin.call_number = call.number;
+            if call.screening != Screening::NotWithheld {
+                origin.screened_arguments = Some(call.latest_arguments().to_owned());
+            }
+        }
+        self.tasks.add(spawned, origin, run_id, at);
     }
 
     fn end_call(&mut self, result: CallResult) {
         let id = result.call_id.clone();
-        let Some(call) = self.call(&id) else {
-            return self.set_phase(&id, Phase::Ended(result));
-        };
-        let is_interrupted = result
-            .error
-            .as_ref()
-            .is_some_and(|error| self.is_interruption(&call.phase, error.code));
-        if call.name == builtin_tools::AGENT_CANCEL
-            && result.error.is_none()
-            && let Ok(arguments) =
-                serde_json::from_str::<serde_json::Value>(call.latest_arguments())
-            && let Some(task_id) = arguments["taskId"].as_str()
-        {
-            self.tasks.dismiss(task_id);
-        }
+        let interrupted_in = self.note_result(&result);
+        self.set_phase(&id, Phase::Ended(result));
         if let Some(call) = self.call_mut(&id) {
-            let phase = mem::replace(&mut call.phase, Phase::Ended(result));
-            call.interrupted_in = is_interrupted.then(|| Box::new(phase));
+            call.interrupted_in = interrupted_in.map(Box::new);
         }
     }
 
@@ -393,6 +392,7 @@ impl Conversation {
             Shortening::Pruned { keep_chars, .. } => self.view.prune(items, keep_chars as usize),
             Shortening::Summarised { summary, usage } => {
                 self.add_usage(usage);
+                self.turn.last_step = retry::LastStep::Finished;
                 self.view.summarise(items, summary);
             }
         }
@@ -405,6 +405,8 @@ impl Conversation {
     }
 
     fn take_reply(&mut self, reply: Reply) {
+        self.turn.last_step = retry::LastStep::Finished;
+        self.tasks.note_reply();
         self.add_usage(reply.usage);
         self.turn.last_text = if reply.withheld {
             String::new()

@@ -30,6 +30,9 @@ pub enum Input {
     Progress(ModelProgress),
     /// The process is shutting down, and has dropped a model call that had no request out.
     ModelDropped,
+    /// The process is full, and has dropped a model call that was not sent so that others get a
+    /// turn.
+    Yielded,
     /// The model has begun to answer.
     Answering,
     /// An effect has met an outage. The other input is what stands if the task does not wait.

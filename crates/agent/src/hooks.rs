@@ -218,6 +218,14 @@ pub(crate) fn is_about_run_end(key: &str) -> bool {
     key.split('.').next() == Some(RUN_END)
 }
 
+pub(crate) fn is_about_result(key: &str, call: &CallId) -> bool {
+    key.starts_with(
+        Key::of_call(call, "hook")
+            .part(Hook::AfterTool.word())
+            .as_str(),
+    )
+}
+
 fn describe_call(id: &CallId, name: &str, arguments_json: &str) -> api::ToolCall {
     api::ToolCall {
         id: id.to_string(),

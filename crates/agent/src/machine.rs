@@ -3,7 +3,8 @@
 use std::{sync::Arc, task::Poll};
 
 use retinue_model::{
-    Assignment, CallId, Commit, Conclusion, EntryKind, Millis, Prefix, Signal, SignalKind, TaskSpec,
+    Assignment, CallId, Commit, Conclusion, EntryKind, FinishReason, Millis, Prefix, Signal,
+    SignalKind, TaskSpec,
 };
 
 use crate::{
@@ -55,11 +56,16 @@ impl Machine {
             spec,
         };
         let mut cx = Context::new(scope, claim, log, length, unscreened, now);
-        if stop.is_some() {
+        if stop
+            .as_ref()
+            .is_some_and(|stop| stop.finish_reason == FinishReason::Aborted)
+        {
             cx.waits.stop();
         }
         match opening {
-            Some(opening) if opening.is_retry => stop = stop.or(retry::begin(&mut cx)),
+            Some(opening) if opening.is_retry => {
+                stop = stop.or(retry::begin(&mut cx, opening.message))
+            }
             Some(opening) => opening::begin(&mut cx, opening),
             None if stop.is_none() => stop = opening::check_drift(&mut cx),
             None => {}
@@ -100,6 +106,11 @@ impl Machine {
             (Input::Away(outage, instead), _) => self.take_outage(*outage, *instead),
             (Input::Answering, _) => {}
             (Input::Progress(progress), _) => spending::take_progress(cx, progress),
+            (Input::Yielded, _) => {
+                if cx.outbox.finish_request(Request::Model) {
+                    cx.outbox.yield_slot();
+                }
+            }
             (Input::ModelDropped, _) => {
                 cx.outbox.finish_request(Request::Model);
                 cx.outbox.drain();

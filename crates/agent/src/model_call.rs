@@ -32,6 +32,7 @@ impl ModelCall {
     pub fn begin(&mut self, cx: &mut Context, agent: &LocalAgent) {
         let model = own_model(agent).to_owned();
         if cx.log().turn.step.is_none() {
+            cx.waits.begin_step();
             let step = cx.log().turn.steps + 1;
             let agent = cx.agent_name().to_owned();
             let mut start = StepStart {

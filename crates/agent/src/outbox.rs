@@ -37,7 +37,8 @@ pub(crate) struct Outbox {
     stored_model_call: OpenModelCall,
     calls: HashMap<CallId, CallState>,
     consults: HashMap<String, AnswerPlace>,
-    is_draining: bool,
+    /// How the task leaves this process, once it must.
+    leaves_by: Option<Next>,
 }
 
 /// A request that the whole turn waits for. There is one at a time.
@@ -84,7 +85,7 @@ impl Outbox {
             stored_model_call: OpenModelCall::default(),
             calls: HashMap::new(),
             consults: HashMap::new(),
-            is_draining: false,
+            leaves_by: None,
         }
     }
 
@@ -193,11 +194,11 @@ impl Outbox {
         let wake_at = wait.wake_at;
         let keeps_claim = mem::take(&mut self.keeps_claim);
         if !matches!(self.draft.next, Next::End(_)) {
-            self.draft.next = match self.activity() {
-                Some(activity) => Next::Continue(activity),
-                None if self.is_draining => Next::Release,
-                None if keeps_claim => Next::Continue(Activity::Queueing),
-                None => Next::Park(wait),
+            self.draft.next = match (self.activity(), &self.leaves_by) {
+                (Some(activity), _) => Next::Continue(activity),
+                (None, Some(leaving)) => leaving.clone(),
+                (None, None) if keeps_claim => Next::Continue(Activity::Queueing),
+                (None, None) => Next::Park(wait),
             };
         }
         let is_due = self.must_commit
@@ -257,6 +258,10 @@ impl Outbox {
     /// The estimated input of the model call, if one is in flight.
     pub fn tokens_in_flight(&self) -> Option<u64> {
         (self.request == Some(Request::Model)).then_some(self.input_tokens)
+    }
+
+    pub fn if_abandoned(&self) -> Option<&Spending> {
+        self.model_call.if_abandoned.as_deref()
     }
 
     pub fn set_if_abandoned(&mut self, estimate: Option<Box<Spending>>) {
@@ -372,15 +377,19 @@ impl Outbox {
 
     /// The process is leaving, and has dropped every effect that another can repeat at no cost.
     pub fn drain(&mut self) {
-        self.is_draining = true;
+        self.leaves_by = Some(Next::Release);
         self.request
             .take_if(|request| !matches!(request, Request::Model | Request::Remote));
         self.calls.retain(|_, state| *state == CallState::Running);
     }
 
+    pub fn yield_slot(&mut self) {
+        self.leaves_by = Some(Next::Yield);
+    }
+
     /// Nothing new may start while this holds.
     pub fn is_draining(&self) -> bool {
-        self.is_draining
+        self.leaves_by.is_some()
     }
 }
 

@@ -5,9 +5,6 @@ use retinue_model::{Cost, OpenModelCall, Reply, Spending, Usage, estimate_tokens
 
 use crate::{ModelProgress, Prompt, context::Context};
 
-/// What is reserved for a reply if the agent sets no `max_output_tokens`.
-const LONG_REPLY_TOKENS: u32 = 4096;
-
 /// Starts a model call. It counts as sent from the start, since most are sent at once and saying so
 /// later would take a commit.
 pub(crate) fn ask_model(cx: &mut Context, agent: &LocalAgent, prompt: Prompt) {
@@ -31,6 +28,10 @@ pub(crate) fn take_progress(cx: &mut Context, progress: ModelProgress) {
     let if_abandoned = match progress {
         ModelProgress::Unsent => None,
         ModelProgress::Sent { model } => estimate_for(&model, 0),
+        ModelProgress::Writing { output_bytes } => {
+            let model = cx.outbox.if_abandoned().map(|sent| sent.model.as_str());
+            model.and_then(|model| estimate_for(model, estimate_tokens(output_bytes)))
+        }
         ModelProgress::Broken {
             model,
             output_bytes,
@@ -55,10 +56,13 @@ pub(crate) fn charge(cx: &mut Context, reply: &mut Reply) {
     let cached = usage.cached_tokens.unwrap_or(0);
     // A remote agent has no price here, and reports its own cost.
     let mut usd = usage.cost_usd.unwrap_or(0.0);
-    if let Some(price) = find_model(cx, &reply.model).and_then(|model| model.price) {
-        usd = price.cost(input, cached, reply.cache_write_tokens, output);
+    if let Some(model) = find_model(cx, &reply.model) {
+        let cost = model
+            .price
+            .map(|price| price.cost(input, cached, reply.cache_write_tokens, output));
+        usd = cost.unwrap_or(0.0);
         // What rests on a guess at a whole reply's tokens is charged, but not reported as its cost.
-        usage.cost_usd = usage.total_tokens().map(|_| usd);
+        usage.cost_usd = cost.filter(|_| usage.total_tokens().is_some());
     }
     reply.usage = Some(usage);
     cx.outbox.charge(Spending {
@@ -76,7 +80,7 @@ fn find_model<'a>(cx: &'a Context, id: &str) -> Option<&'a Model> {
 /// Enough for a long reply from the dearest of the agent's models.
 fn reservation(agent: &LocalAgent, prompt: &Prompt) -> Cost {
     let input = prompt.estimated_tokens;
-    let output = prompt.max_output_tokens.unwrap_or(LONG_REPLY_TOKENS).into();
+    let output = prompt.longest_likely_reply();
     let costs = agent
         .models
         .iter()
@@ -97,10 +101,5 @@ fn estimate(model: &Model, input: u64, output: u64) -> Spending {
         cost_usd,
         ..Usage::ZERO
     };
-    Spending {
-        model: model.id.clone(),
-        usage,
-        tokens: input.saturating_add(output),
-        usd: cost_usd.unwrap_or(0.0),
-    }
+    Spending::as_reported(model.id.clone(), usage)
 }

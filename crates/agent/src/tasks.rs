@@ -16,8 +16,10 @@ use crate::{
     Delegation,
     arguments::CheckedCall,
     context::Context,
+    context::Scope,
     conversation::Call,
     permissions,
+    policy::Policies,
     progress::{Progress, done},
     results::{self, Refusal},
     screening::input::screen_task,
@@ -64,7 +66,8 @@ impl Tasks {
             permissions::refuse_while_planning(cx)?;
         }
         let task_id = new.task_id.clone();
-        spawn(cx, &checked.call.id, checked.call.number, new);
+        let parent = cx.agent_name().to_owned();
+        spawn(cx, &parent, &checked.call.id, checked.call.number, new);
         self.result_of(cx, checked.call, &task_id)
     }
 
@@ -179,9 +182,16 @@ impl Tasks {
     }
 }
 
-/// Creates the task that a call starts. `call_number` is that call's place in the turn.
-pub(crate) fn spawn(cx: &mut Context, call_id: &CallId, call_number: u32, new: NewTask) {
-    let spec = spec_of(cx, call_id, call_number, &new);
+/// Creates the task that a call of the agent `parent` starts. `call_number` is that call's place in
+/// the turn.
+pub(crate) fn spawn(
+    cx: &mut Context,
+    parent: &str,
+    call_id: &CallId,
+    call_number: u32,
+    new: NewTask,
+) {
+    let spec = spec_of(&cx.scope, parent, call_id, call_number, &new);
     cx.record_now(EntryKind::TaskSpawned(TaskSpawned {
         call_id: call_id.clone(),
         task_id: new.task_id,
@@ -260,8 +270,14 @@ fn delegate_answer(outcome: &Outcome) -> String {
     json!({ "text": outcome.answer(), "usage": usage }).to_string()
 }
 
-fn spec_of(cx: &Context, call_id: &CallId, call_number: u32, new: &NewTask) -> TaskSpec {
-    let scope = &cx.scope;
+fn spec_of(
+    scope: &Scope,
+    parent: &str,
+    call_id: &CallId,
+    call_number: u32,
+    new: &NewTask,
+) -> TaskSpec {
+    let settings = scope.team.local(parent);
     let known = scope.team.member(&new.agent).map(|member| &member.agent);
     let pool = known
         .and_then(|agent| agent.pool.as_deref())
@@ -290,17 +306,17 @@ fn spec_of(cx: &Context, call_id: &CallId, call_number: u32, new: &NewTask) -> T
             Some(earlier) => earlier.conversation.clone(),
             None => scope.run.id.conversation(scope.task, call_number),
         },
-        placement: match cx.agent() {
+        placement: match settings {
             Some(parent) if new.in_background => Placement::Background {
                 slots: parent.max_background,
             },
             _ => Placement::Foreground,
         },
         max_steps: new.max_steps,
-        tool_concurrency: cx.tool_concurrency(),
+        tool_concurrency: settings
+            .and_then(|parent| parent.tool_concurrency.or(scope.spec.tool_concurrency)),
         call_path: scope.call_path(call_number),
-        ancestors: cx
-            .policies()
+        ancestors: Policies::new(scope, parent)
             .agents()
             .iter()
             .map(|agent| agent.name.clone())

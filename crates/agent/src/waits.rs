@@ -42,7 +42,11 @@ pub(crate) struct Waiting {
 }
 
 impl Waits {
-    /// A task that has been told to stop waits for nothing.
+    pub fn begin_step(&mut self) {
+        self.given_up.clear();
+    }
+
+    /// A task that has been cancelled waits for nothing.
     pub fn stop(&mut self) {
         self.is_stopping = true;
         self.next_try.clear();
@@ -94,21 +98,32 @@ pub(crate) fn is_waiting_for_model(cx: &Context) -> bool {
 /// `None` if the outage is to be taken for a failure.
 pub(crate) fn assess(cx: &mut Context, outage: Outage) -> Option<Waiting> {
     let open = cx.log().turn.waits.get(&outage.dependency).copied();
-    let since = open
+    let mut since = open
         .or_else(|| earlier_in_step(cx, &outage))
         .unwrap_or(cx.now);
-    let until = since.saturating_add(outage.patience.as_millis() as Millis);
+    let patience = outage.patience.as_millis() as Millis;
     let earliest = cx.now.saturating_add(
         outage
             .retry_after
             .map_or(0, |wait| wait.as_millis() as Millis),
     );
+    // Patience is for a provider that serves nobody, so a long line begins the wait anew.
+    let served_at = outage
+        .last_served
+        .map(|ago| cx.now - ago.as_millis() as Millis);
+    if let Some(served_at) = served_at.filter(|at| *at > since && earliest > since + patience / 2) {
+        since = served_at;
+        if open.is_some() {
+            end(cx, outage.dependency.clone(), Ending::Unanswered);
+        }
+    }
+    let until = since.saturating_add(patience);
     let is_hopeless = earliest >= until
         || cx.waits.is_stopping
         || cx.waits.given_up.contains(&outage.dependency)
         || (open.is_none() && may_be_wrong_address(cx, &outage));
     if is_hopeless {
-        if open.is_some() {
+        if cx.log().turn.waits.contains_key(&outage.dependency) {
             end(cx, outage.dependency.clone(), Ending::Unanswered);
             cx.waits.given_up.insert(outage.dependency);
         }
@@ -144,9 +159,19 @@ impl Waiting {
 
 /// An effect has got through, whatever its result.
 pub(crate) fn note_answer(cx: &mut Context, attempt: &Attempt) {
-    let answered = cx.waits.trials.extract_if(|_, trial| trial == attempt);
-    let mut answered: Vec<_> = answered.map(|(dependency, _)| dependency).collect();
-    answered.sort();
+    // The agent's model may have been changed for another while the task waited.
+    let is_answered = |dependency: &&Dependency| match dependency.kind {
+        WaitKind::Provider => *attempt == Attempt::Model,
+        _ => cx.waits.trials.get(*dependency) == Some(attempt),
+    };
+    let answered: Vec<_> = cx
+        .log()
+        .turn
+        .waits
+        .keys()
+        .filter(is_answered)
+        .cloned()
+        .collect();
     for dependency in answered {
         end(cx, dependency, Ending::Answered);
     }
@@ -157,7 +182,6 @@ pub(crate) fn end_all(cx: &mut Context) {
     while let Some(dependency) = cx.log().turn.waits.keys().next() {
         end(cx, dependency.clone(), Ending::Unanswered);
     }
-    cx.waits.given_up.clear();
 }
 
 #[derive(PartialEq, Eq)]

@@ -1,6 +1,9 @@
 //! Taking on no more tasks than the process has memory and open files for.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use retinue_runner::Runner;
 use rustix::process::{Resource, getrlimit};
@@ -15,9 +18,10 @@ const WARNING_PERIOD: Duration = Duration::from_mins(1);
 /// already grow into the rest.
 const USABLE: u64 = 80;
 
-/// What a task is taken to need, as far as the memory in use says nothing better.
-const SMALLEST_TASK_BYTES: u64 = 256 << 10;
-const LARGEST_TASK_BYTES: u64 = 2 << 20;
+/// A new task is taken to need this much, until it has run for so many periods and shows in the
+/// readings. That is a few copies of a conversation that fills a large context window.
+const NEW_TASK_BYTES: u64 = 2 << 20;
+const NEW_FOR_PERIODS: usize = 10;
 
 /// So that work goes on when what fills the process is not its tasks.
 const FEWEST_SLOTS: u64 = 4;
@@ -63,28 +67,27 @@ impl Capacity {
 
     /// What a runner starts with.
     pub fn first_slots(&mut self) -> u32 {
-        let room = self
-            .read()
-            .map_or(u64::MAX, |reading| self.room(reading, 0).0);
-        self.slots(0, room / 2)
+        match self.read() {
+            Some(reading) => self.slots(reading, &VecDeque::from([0]), 2).0,
+            None => self.most_slots as u32,
+        }
     }
 
     /// Keeps the runners' slots within the limits, on a thread of its own since it reads files.
     pub fn watch(mut self, runners: Vec<Runner>) {
         std::thread::spawn(move || {
             let mut warned_at: Option<Instant> = None;
+            let mut loads = vec![VecDeque::from([0]); runners.len()];
             loop {
                 std::thread::sleep(PERIOD);
                 let Some(reading) = self.read() else { continue };
-                let busy: Vec<_> = runners.iter().map(Runner::busy).collect();
-                let (room, mut shortage) = self.room(reading, busy.iter().sum::<u32>().into());
-                for (runner, busy) in runners.iter().zip(busy) {
+                for (runner, load) in runners.iter().zip(&mut loads) {
+                    let busy = runner.busy();
+                    load.push_front(busy);
+                    load.truncate(NEW_FOR_PERIODS);
                     let was_full = busy >= runner.slots();
-                    let slots = self.slots(busy, room / runners.len() as u64);
+                    let (slots, shortage) = self.slots(reading, load, runners.len() as u64);
                     runner.resize(slots);
-                    if u64::from(slots) == self.most_slots {
-                        shortage = Shortage::Files;
-                    }
                     let is_held_back = was_full && slots <= busy && slots < self.wanted_slots;
                     if is_held_back && warned_at.is_none_or(|at| at.elapsed() > WARNING_PERIOD) {
                         warned_at = Some(Instant::now());
@@ -95,28 +98,27 @@ impl Capacity {
         });
     }
 
-    fn slots(&self, busy: u32, room: u64) -> u32 {
-        u64::from(busy)
-            .saturating_add(room)
-            .max(FEWEST_SLOTS)
-            .min(self.most_slots) as u32
-    }
-
-    /// How many more tasks fit, and what runs out first.
-    fn room(&self, reading: Reading, busy: u64) -> (u64, Shortage) {
-        let by_files = (self.max_files / 100 * USABLE).saturating_sub(reading.files);
-        let task_bytes = reading
-            .memory
-            .checked_div(busy)
-            .unwrap_or(0)
-            .clamp(SMALLEST_TASK_BYTES, LARGEST_TASK_BYTES);
-        let by_memory =
-            (reading.memory_limit / 100 * USABLE).saturating_sub(reading.memory) / task_bytes;
-        if by_files < by_memory {
-            (by_files, Shortage::Files)
+    /// The slots for one of so many `runners`, and what runs out first. `load` is how many tasks it
+    /// has had in the last periods, the latest first.
+    fn slots(&self, reading: Reading, load: &VecDeque<u32>, runners: u64) -> (u32, Shortage) {
+        let busy = u64::from(load[0]);
+        let settled = load.iter().copied().min().map_or(0, u64::from);
+        let free_files = (self.max_files / 100 * USABLE).saturating_sub(reading.files);
+        let free_memory = (reading.memory_limit / 100 * USABLE).saturating_sub(reading.memory);
+        let by_files = (busy + free_files / runners).min(self.most_slots);
+        let by_memory = settled + free_memory / NEW_TASK_BYTES / runners;
+        let shortage = if by_files <= by_memory {
+            Shortage::Files
         } else {
-            (by_memory, Shortage::Memory)
-        }
+            Shortage::Memory
+        };
+        (
+            by_files
+                .min(by_memory)
+                .max(FEWEST_SLOTS)
+                .min(self.most_slots) as u32,
+            shortage,
+        )
     }
 
     fn read(&mut self) -> Option<Reading> {
@@ -156,8 +158,8 @@ impl Capacity {
                 self.max_files
             ),
             Shortage::Memory => tracing::warn!(
-                "taking no more than {tasks} tasks, since {} of {} MiB of memory are in use; raise \
-                 that limit, or add processes",
+                "taking no more than {tasks} tasks, since {} of {} MiB of memory are in use and new \
+                 tasks grow; raise that limit, or add processes",
                 reading.memory >> 20,
                 reading.memory_limit >> 20
             ),

@@ -143,6 +143,9 @@ impl Running {
         {
             tracing::warn!("leaving with work under way; it is taken over when its leases run out");
         }
+        if let Some(runner) = self.runners().first() {
+            runner.leave().await;
+        }
         self.store_closing.cancel();
         if let Some(store) = &self.store {
             store.scrub().await;

@@ -21,7 +21,7 @@ impl Ledger {
         };
         let activity = match commit.next {
             Next::Continue(activity) => activity,
-            Next::Park(_) | Next::Release | Next::End(_) => Activity::Working,
+            Next::Park(_) | Next::Release | Next::Yield | Next::End(_) => Activity::Working,
         };
         let renewed = Lease {
             last_commit: commit.sequence,
@@ -48,6 +48,7 @@ impl Ledger {
             Next::Continue(_) => {}
             Next::Park(wait) => self.park(number, wait)?,
             Next::Release => self.tasks.set_state(number, TaskState::Runnable)?,
+            Next::Yield => self.requeue(number)?,
             Next::End(outcome) => self.end_task(number, Outcome::clone(outcome), now)?,
         }
         let released = self.lease_of(&commit.claim).is_none();
@@ -180,6 +181,12 @@ impl Ledger {
             .filter(is_named)
             .map(|child| child.number)
             .collect())
+    }
+
+    /// For a task that has left no call under way.
+    pub(crate) fn requeue(&mut self, number: TaskNumber) -> Result<()> {
+        self.tasks.edit(number)?.was_parked = true;
+        self.tasks.set_state(number, TaskState::Runnable)
     }
 
     /// Refused while a signal is unread, since its wake-up has come and gone.

@@ -86,8 +86,7 @@ impl Ledger {
                 self.park(number, &Wait::default())?;
                 // With an unread signal it cannot park, and still must not make the call.
                 if self.lease_of(&commit.claim).is_some() {
-                    self.tasks.edit(number)?.was_parked = true;
-                    self.tasks.set_state(number, TaskState::Runnable)?;
+                    self.requeue(number)?;
                 }
                 return Ok(());
             }

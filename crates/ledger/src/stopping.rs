@@ -5,7 +5,9 @@
 
 use std::collections::HashSet;
 
-use retinue_model::{Code, Conclusion, Millis, Queue, RunState, TaskNumber, TaskState, Wait};
+use retinue_model::{
+    Code, Conclusion, FinishReason, Millis, Queue, RunState, TaskNumber, TaskState, Wait,
+};
 
 use crate::{Ledger, Result};
 
@@ -14,6 +16,17 @@ impl Ledger {
         if let RunState::Queued(_) = self.run.state {
             self.finish(Conclusion::aborted().into(), now);
             return Ok(());
+        }
+        // A lead that was stopped for another reason may still be waiting to tell its hooks.
+        if self
+            .tasks
+            .find(TaskNumber::LEAD)
+            .is_some_and(|lead| !lead.waits.is_empty())
+        {
+            self.tasks
+                .edit(TaskNumber::LEAD)?
+                .stop
+                .take_if(|stop| stop.finish_reason != FinishReason::Aborted);
         }
         self.stop_run(Conclusion::aborted())
     }

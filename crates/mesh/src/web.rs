@@ -8,6 +8,7 @@ use std::{
         atomic::{AtomicUsize, Ordering},
     },
     time::Duration,
+    time::SystemTime,
 };
 
 use bytes::Bytes;
@@ -140,6 +141,25 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
         .last()
         .map(ToString::to_string)
         .unwrap_or_default()
+}
+
+/// The wait that a response's headers ask for.
+pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let header = |name: &str| headers.get(name)?.to_str().ok();
+    let number = |text: &str, unit: f64| {
+        Duration::try_from_secs_f64(text.trim().parse::<f64>().ok()? * unit).ok()
+    };
+    if let Some(wait) = header("retry-after-ms").and_then(|text| number(text, 1e-3)) {
+        return Some(wait);
+    }
+    let text = header("retry-after")?;
+    number(text, 1.0).or_else(|| {
+        let date = httpdate::parse_http_date(text).ok()?;
+        Some(
+            date.duration_since(SystemTime::now())
+                .unwrap_or(Duration::ZERO),
+        )
+    })
 }
 
 /// Why a request to `url` got no response.

@@ -51,6 +51,8 @@ pub enum Next {
     Park(Wait<CallId>),
     /// It goes back to the queue, because its process is shutting down.
     Release,
+    /// It goes back to the queue before a model call, so that others get a turn.
+    Yield,
     /// It is over.
     End(Box<Outcome>),
 }

@@ -176,7 +176,8 @@ pub struct Opening {
     pub message: Content,
     /// The conversation that a new one starts from.
     pub base: Option<Prefix>,
-    /// Whether there is no message, because the conversation's last turn goes on.
+    /// Whether the conversation's last turn goes on. The message is then used only if that turn
+    /// lost its own.
     pub is_retry: bool,
 }
 

@@ -65,6 +65,18 @@ pub enum BudgetShare {
     Held(Cost),
 }
 
+impl Spending {
+    /// Charges the budget what `usage` says.
+    pub fn as_reported(model: String, usage: Usage) -> Self {
+        Self {
+            model,
+            usage,
+            tokens: usage.total_tokens().unwrap_or(0),
+            usd: usage.cost_usd.unwrap_or(0.0),
+        }
+    }
+}
+
 impl BudgetShare {
     /// How much it is.
     pub fn cost(self) -> Cost {

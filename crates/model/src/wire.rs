@@ -103,6 +103,11 @@ where
     field.map(TryInto::try_into).transpose()
 }
 
+#[expect(clippy::boxed_local, reason = "both fields are boxed")]
+fn rebox<T: Into<M>, M>(value: Box<T>) -> Box<M> {
+    Box::new((*value).into())
+}
+
 /// Rows of format 1 have no field for their format.
 fn format_of(field: u32) -> u32 {
     field.max(1)

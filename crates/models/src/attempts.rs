@@ -7,19 +7,21 @@ use futures::FutureExt;
 use retinue_agent::{Completion, ModelProgress};
 use retinue_config::Format;
 use retinue_mesh::{Backoff, span};
-use retinue_model::{ProviderRetry, estimate_tokens};
+use retinue_model::{ProviderRetry, Usage, estimate_tokens};
 use tracing::Instrument;
 
 use crate::{
     Caller, Update, anthropic, chat,
     fault::{Fault, FaultKind},
-    gate::{Gate, LONGEST_WAIT_IN_SLOT, Pass, USUAL_PAUSE},
+    gate::{Gate, LONGEST_WAIT_IN_SLOT, Pass, Refusal, USUAL_PAUSE, Waiters},
     responses,
     sharing::Gates,
     wire::{self, Request},
 };
 
 /// A call that is refused this often while others get through may be too large for the limit.
+const SUSPECT_AFTER: u32 = 2;
+/// After this many, its task gives up its slot.
 const MAX_REFUSALS: u32 = 20;
 
 pub(crate) struct Attempts<'a> {
@@ -35,23 +37,45 @@ impl Attempts<'_> {
         let Request { api, model, prompt } = self.request;
         let retries = if prompt.is_trial { 0 } else { api.max_retries };
         let mut delays = Backoff::SLOW.at_most(retries as usize).build();
-        let mut refusals_left = if self.has_fallback {
+        let max_refusals = if self.has_fallback {
             retries
         } else {
             MAX_REFUSALS
         };
+        let mut refusals = 0;
+        let mut last_refusal = None;
         loop {
-            let fault = match self.send(self.enter().await?).await {
-                Ok(completion) => return Ok(completion),
+            // The provider's own words say more than ours.
+            let pass = self.enter().await.map_err(|fault| Fault {
+                cause: last_refusal.take().unwrap_or(fault.cause),
+                ..fault
+            })?;
+            let mut fault = match self.send(&pass).await {
+                Ok(completion) => {
+                    let usage = completion.usage.unwrap_or(Usage::UNKNOWN);
+                    let input = usage.input_tokens.unwrap_or(prompt.estimated_tokens);
+                    pass.settle(
+                        input,
+                        usage
+                            .output_tokens
+                            .unwrap_or_else(|| estimate_tokens(completion.text.len())),
+                    );
+                    return Ok(completion);
+                }
                 Err(fault) => fault,
             };
-            if self.may_wait() && fault.retry_after > Some(LONGEST_WAIT_IN_SLOT) {
-                return Err(fault);
-            }
-            let is_paused = self.may_wait() && fault.kind == FaultKind::Throttled;
-            let delay = if is_paused {
-                refusals_left = refusals_left.checked_sub(1).ok_or_else(|| fault.clone())?;
-                Some(fault.retry_after.unwrap_or(USUAL_PAUSE))
+            let is_refusal = self.may_wait() && fault.kind == FaultKind::Throttled;
+            let waiters = match is_refusal {
+                true => self.share_refusal(&pass, &mut fault, refusals),
+                false => Waiters::OnlyItsCall,
+            };
+            self.account_for(pass, &fault).await;
+            let delay = if self.may_wait() && fault.retry_after > Some(LONGEST_WAIT_IN_SLOT) {
+                None
+            } else if is_refusal {
+                refusals += 1;
+                last_refusal = Some(fault.cause.clone());
+                (refusals <= max_refusals).then(|| fault.retry_after.unwrap_or(USUAL_PAUSE))
             } else {
                 delays
                     .next()
@@ -66,10 +90,24 @@ impl Attempts<'_> {
                 model: model.id.clone(),
             };
             self.caller.listener.tell(Update::Retry(retry)).await;
-            if !is_paused {
+            if waiters == Waiters::OnlyItsCall {
                 tokio::time::sleep(delay).await;
             }
         }
+    }
+
+    fn share_refusal(&self, pass: &Pass<'_>, fault: &mut Fault, earlier_refusals: u32) -> Waiters {
+        let prompt = self.request.prompt;
+        let waiters = pass.note_refused(&Refusal {
+            retry_after: fault.retry_after,
+            conversation: &prompt.conversation,
+            is_suspect: prompt.is_trial || earlier_refusals >= SUSPECT_AFTER,
+        });
+        if waiters == Waiters::EveryTask {
+            fault.last_served = pass.last_served();
+            self.gates.urgent.notify_one();
+        }
+        waiters
     }
 
     /// Without patience, a 429 is a failure like any other and concerns only its own call.
@@ -97,55 +135,40 @@ impl Attempts<'_> {
         entering.instrument(span!("queue model")).await
     }
 
-    async fn send(&self, pass: Pass<'_>) -> Result<Completion, Fault> {
+    async fn send(&self, pass: &Pass<'_>) -> Result<Completion, Fault> {
         let request = &self.request;
-        let model = || request.model.id.clone();
         let listener = self.caller.listener;
-        self.report(ModelProgress::Sent { model: model() }).await;
+        self.report(ModelProgress::Sent {
+            model: request.model.id.clone(),
+        })
+        .await;
         let permit = self.caller.lease.permit().await;
-        let outcome = match request.api.format {
-            Format::OpenAiChat => wire::ask::<chat::Chat>(request, &pass, permit, listener).await,
+        match request.api.format {
+            Format::OpenAiChat => wire::ask::<chat::Chat>(request, pass, permit, listener).await,
             Format::OpenAiResponses => {
-                wire::ask::<responses::Responses>(request, &pass, permit, listener).await
+                wire::ask::<responses::Responses>(request, pass, permit, listener).await
             }
             Format::Anthropic => {
-                wire::ask::<anthropic::Messages>(request, &pass, permit, listener).await
-            }
-        };
-        let fault = match &outcome {
-            Err(fault) => fault,
-            Ok(completion) => {
-                if let Some((input, output)) = completion
-                    .usage
-                    .and_then(|usage| usage.input_tokens.zip(usage.output_tokens))
-                {
-                    pass.settle(input, output);
-                }
-                return outcome;
-            }
-        };
-        if fault.kind == FaultKind::Throttled && self.may_wait() {
-            pass.note_throttled(fault.retry_after);
-            self.gates.urgent.notify_one();
-        }
-        match fault.output_bytes {
-            Some(output_bytes) => {
-                pass.settle(
-                    request.prompt.estimated_tokens,
-                    estimate_tokens(output_bytes),
-                );
-                self.report(ModelProgress::Broken {
-                    model: model(),
-                    output_bytes,
-                })
-                .await;
-            }
-            None => {
-                pass.settle(0, 0);
-                self.report(ModelProgress::Unsent).await;
+                wire::ask::<anthropic::Messages>(request, pass, permit, listener).await
             }
         }
-        outcome
+    }
+
+    async fn account_for(&self, pass: Pass<'_>, fault: &Fault) {
+        let Some(output_bytes) = fault.output_bytes else {
+            pass.settle(0, 0);
+            return self.report(ModelProgress::Unsent).await;
+        };
+        pass.settle(
+            self.request.prompt.estimated_tokens,
+            estimate_tokens(output_bytes),
+        );
+        let model = self.request.model.id.clone();
+        self.report(ModelProgress::Broken {
+            model,
+            output_bytes,
+        })
+        .await;
     }
 
     async fn report(&self, progress: ModelProgress) {

@@ -1,9 +1,10 @@
 //! Why an attempt failed, and whether and when to try again.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use reqwest::{StatusCode, header::HeaderMap};
 use retinue_agent::Reach;
+use retinue_mesh::web;
 use retinue_model::{Code, clip};
 
 use serde_json::Value;
@@ -11,9 +12,31 @@ use serde_json::Value;
 /// A provider that asks for a longer wait is treated as down, which lets a fallback take over.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
 
-/// Signs of a 429 that no wait will mend: OpenAI's for a quota and for a request above the limit of
-/// a whole minute, and the name of one of Gemini's daily quotas.
-const LASTING_LIMITS: [&str; 3] = ["insufficient_quota", "Request too large", "PerDay"];
+/// Signs of a 429 that no short wait will mend: of OpenAI's quota, and of a request above its limit
+/// for a whole minute; of Anthropic's and xAI's limits on spending; and of daily quotas at Gemini
+/// and OpenRouter.
+const LASTING_LIMITS: [&str; 7] = [
+    "insufficient_quota",
+    "Request too large",
+    "spend limit",
+    "spending limit",
+    "Extra usage is required",
+    "PerDay",
+    "per-day",
+];
+
+/// An error inside a stream has no status. These, in lower case, tell a rate limit and an outage.
+const RATE_LIMITS: [&str; 3] = ["rate_limit", "rate limit", "too_many_requests"];
+const OUTAGES: [&str; 8] = [
+    "overloaded",
+    "server_error",
+    "api_error",
+    "internal",
+    "unavailable",
+    "timeout",
+    "timed out",
+    "try again",
+];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Fault {
@@ -23,13 +46,15 @@ pub(crate) struct Fault {
     pub retry_after: Option<Duration>,
     /// How much of the reply had come, if the provider set to work and so may charge for it.
     pub output_bytes: Option<usize>,
+    /// See [`retinue_agent::Outage::last_served`].
+    pub last_served: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum FaultKind {
     /// The same request would fail again.
     Permanent,
-    /// The reply makes no sense. Another may, but this is no outage.
+    /// The reply makes no sense, or is an unknown error. Another may do, but this is no outage.
     Garbled,
     Unreachable,
     Failing,
@@ -45,6 +70,7 @@ impl Fault {
             kind,
             retry_after: None,
             output_bytes: None,
+            last_served: None,
         }
     }
 
@@ -74,12 +100,16 @@ impl Fault {
     pub fn in_stream(error: &Value) -> Self {
         let said = error.to_string();
         let status = error["code"].as_u64().or(error["error"]["code"].as_u64());
-        let is_of_the_request =
-            said.contains("\"invalid_") || matches!(status, Some(400..=407 | 410..=428));
-        let kind = match is_of_the_request {
+        let lower_case = said.to_lowercase();
+        let says = |signs: &[&str]| signs.iter().any(|sign| lower_case.contains(sign));
+        let kind = match status {
             _ if is_lasting_limit(&said) => FaultKind::Permanent,
-            true => FaultKind::Garbled,
-            false => FaultKind::Failing,
+            Some(429) => FaultKind::Throttled,
+            Some(408 | 500..=599) => FaultKind::Failing,
+            Some(400..=499) => FaultKind::Garbled,
+            _ if says(&RATE_LIMITS) => FaultKind::Throttled,
+            _ if says(&OUTAGES) => FaultKind::Failing,
+            _ => FaultKind::Garbled,
         };
         let cause = format!("the provider reported an error: {}", message_in(error));
         Self::new(kind, cause).unless_overflow(&said)
@@ -124,22 +154,7 @@ impl Fault {
             true if status == StatusCode::TOO_MANY_REQUESTS => FaultKind::Throttled,
             true => FaultKind::Failing,
         };
-        let seconds = |text: &str, unit: f64| {
-            Duration::try_from_secs_f64(text.trim().parse::<f64>().ok()? * unit).ok()
-        };
-        let until = |date: &str| {
-            Some(
-                httpdate::parse_http_date(date)
-                    .ok()?
-                    .duration_since(SystemTime::now())
-                    .unwrap_or_default(),
-            )
-        };
-        let retry_after = header("retry-after-ms")
-            .and_then(|text| seconds(text, 1e-3))
-            .or_else(|| {
-                header("retry-after").and_then(|text| seconds(text, 1.0).or_else(|| until(text)))
-            });
+        let retry_after = web::retry_after(headers);
         let said = message_in(&serde_json::from_str(body).unwrap_or_else(|_| Value::from(body)));
         let advice = if status == StatusCode::UNAUTHORIZED {
             " (check the provider's API key)"
@@ -152,6 +167,7 @@ impl Fault {
             kind,
             retry_after,
             output_bytes: None,
+            last_served: None,
         }
         .unless_overflow(body)
     }
@@ -188,6 +204,8 @@ fn message_in(error: &Value) -> String {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     const BACKOFF: Duration = Duration::from_millis(123);
@@ -214,6 +232,35 @@ mod tests {
             None
         );
         assert_eq!(delay(500, &[("x-should-retry", "false")], ""), None);
+    }
+
+    #[test]
+    fn only_errors_that_are_known_to_pass_are_waited_out() {
+        let in_stream = |error: Value| Fault::in_stream(&error).kind;
+        assert_eq!(
+            in_stream(json!({ "type": "overloaded_error" })),
+            FaultKind::Failing
+        );
+        assert_eq!(
+            in_stream(json!({ "code": 502, "message": "gone" })),
+            FaultKind::Failing
+        );
+        assert_eq!(
+            in_stream(json!({ "code": "rate_limit_exceeded" })),
+            FaultKind::Throttled
+        );
+        assert_eq!(
+            in_stream(json!({ "code": "content_policy" })),
+            FaultKind::Garbled
+        );
+        assert_eq!(
+            in_stream(json!("Unexpected endpoint or method")),
+            FaultKind::Garbled
+        );
+        assert_eq!(
+            delay(429, &[], "would exceed your account's monthly spend limit"),
+            None
+        );
     }
 
     #[test]

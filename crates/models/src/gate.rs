@@ -7,13 +7,14 @@ mod quota;
 
 use std::{
     collections::HashMap,
+    sync::atomic::{AtomicBool, Ordering},
     sync::{Arc, Mutex},
     time::Duration,
 };
 
 use fair_semaphore::{FairSemaphore, Place};
 use pace::{Episode, Pace, Verdict};
-pub(crate) use pace::{LONGEST_WAIT_IN_SLOT, USUAL_PAUSE};
+pub(crate) use pace::{LONGEST_WAIT_IN_SLOT, Refusal, USUAL_PAUSE, Waiters};
 pub(crate) use quota::{Quota, Share};
 use retinue_agent::Prompt;
 use retinue_config::HttpApi;
@@ -35,6 +36,8 @@ pub(crate) struct Gate {
 
 struct ModelGate {
     pace: Mutex<Pace>,
+    /// The average length of its recent replies, in tokens.
+    usual_output: Mutex<Option<f64>>,
     /// Its holder is the next to be sent.
     turn: FairSemaphore,
 }
@@ -43,6 +46,7 @@ struct ModelGate {
 pub(crate) struct Pass<'a> {
     model: Arc<ModelGate>,
     episode: Episode,
+    is_accepted: AtomicBool,
     charge: Option<quota::Charge<'a>>,
     _place: Option<Place>,
 }
@@ -77,13 +81,18 @@ impl Gate {
                 continue;
             }
             let charge = match &self.quota {
-                Some(quota) => Some(quota.charge(prompt, run).await),
+                Some(quota) => Some(
+                    quota
+                        .charge(prompt.estimated_tokens, model.expected_output(prompt), run)
+                        .await,
+                ),
                 None => None,
             };
             if model.is_still(episode) {
                 return Ok(Pass {
                     model,
                     episode,
+                    is_accepted: AtomicBool::new(false),
                     charge,
                     _place,
                 });
@@ -121,6 +130,7 @@ impl Gate {
         }
         let model = ModelGate {
             pace: Mutex::new(Pace::new(now)),
+            usual_output: Mutex::default(),
             turn: FairSemaphore::new(1),
         };
         models
@@ -132,10 +142,12 @@ impl Gate {
 
 impl ModelGate {
     async fn keep_pace(&self, run: &RunContext) -> Result<Episode, Fault> {
-        if let Some(episode) = lock(&self.pace).admit_if_free(Instant::now()) {
-            return Ok(episode);
-        }
-        let _turn = self.turn.acquire(run).await;
+        let is_free = lock(&self.pace).is_free(Instant::now());
+        let _turn = if is_free {
+            None
+        } else {
+            Some(self.turn.acquire(run).await)
+        };
         loop {
             let verdict = lock(&self.pace).admit(Instant::now());
             match verdict {
@@ -145,11 +157,21 @@ impl ModelGate {
                     let cause = "the provider's rate limit is refusing requests (HTTP 429)";
                     return Err(Fault {
                         retry_after: Some(wait),
+                        last_served: self.last_served(),
                         ..Fault::new(FaultKind::Throttled, cause)
                     });
                 }
             }
         }
+    }
+
+    fn last_served(&self) -> Option<Duration> {
+        Some(lock(&self.pace).last_accepted()?.elapsed())
+    }
+
+    fn expected_output(&self, prompt: &Prompt) -> u64 {
+        let longest = prompt.longest_likely_reply();
+        lock(&self.usual_output).map_or(longest, |usual| longest.min(usual as u64))
     }
 
     fn is_still(&self, episode: Episode) -> bool {
@@ -160,17 +182,30 @@ impl ModelGate {
 impl Pass<'_> {
     /// The provider has begun to answer.
     pub fn note_accepted(&self) {
-        lock(&self.model.pace).note_accepted(Instant::now());
+        if !self.is_accepted.swap(true, Ordering::Relaxed) {
+            lock(&self.model.pace).note_accepted(Instant::now());
+        }
     }
 
-    pub fn note_throttled(&self, retry_after: Option<Duration>) {
-        lock(&self.model.pace).note_refused(Instant::now(), self.episode, retry_after);
+    pub fn note_refused(&self, refusal: &Refusal<'_>) -> Waiters {
+        lock(&self.model.pace).note_refused(Instant::now(), self.episode, refusal)
+    }
+
+    /// How long ago the model last took a request.
+    pub fn last_served(&self) -> Option<Duration> {
+        self.model.last_served()
     }
 
     /// Corrects the estimate of the request's tokens.
     pub fn settle(self, input_tokens: u64, output_tokens: u64) {
-        if let Some(charge) = self.charge {
-            charge.settle(input_tokens, output_tokens);
+        let Some(mut charge) = self.charge else {
+            return;
+        };
+        charge.used_tokens = input_tokens.saturating_add(output_tokens);
+        if output_tokens > 0 {
+            let mut usual = lock(&self.model.usual_output);
+            let usual = usual.get_or_insert(output_tokens as f64);
+            *usual += (output_tokens as f64 - *usual) / 5.0;
         }
     }
 }

@@ -13,7 +13,7 @@ mod script;
 mod sharing;
 mod wire;
 
-use std::sync::Arc;
+use std::{sync::Arc, sync::OnceLock};
 
 use attempts::Attempts;
 use fault::Fault;
@@ -72,14 +72,22 @@ impl Models {
             by_provider: gates.collect(),
             used: Notify::new(),
             urgent: Notify::new(),
+            store: OnceLock::new(),
+            process: fastrand::u64(..),
         }))
     }
 
     /// Shares pauses and rate limits with the other processes. A provider with limits gets no
     /// request without this.
     pub fn share_limits(&self, store: Store) {
-        let sharing = sharing::keep_sharing(self.0.clone(), store, fastrand::u64(..));
+        let store = self.0.store.get_or_init(|| store).clone();
+        let sharing = sharing::keep_sharing(self.0.clone(), store);
         spawn_core("the sharing of providers' limits", sharing);
+    }
+
+    /// Lets other processes have this one's shares now, and not only once they run out.
+    pub async fn give_up_shares(&self) {
+        sharing::leave(&self.0).await;
     }
 
     /// Asks the agent's model, then each of its fallbacks, until one gives a whole reply.
@@ -118,6 +126,7 @@ impl Models {
                             reach,
                             patience: api.patience,
                             retry_after: fault.retry_after,
+                            last_served: fault.last_served,
                         };
                         outage = Some(Box::new(either(outage, found)));
                     }
@@ -169,6 +178,7 @@ fn either(earlier: Option<Box<Outage>>, later: Outage) -> Outage {
         },
         patience: earlier.patience.max(later.patience),
         retry_after: earlier.retry_after.min(later.retry_after),
+        last_served: earlier.last_served.or(later.last_served),
         ..*earlier
     }
 }

@@ -3,7 +3,7 @@
 //! It goes on in the background while models are being called, so no call waits for the store
 //! except the first after a quiet time, and that only if its provider has limits.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, sync::OnceLock, time::Duration};
 
 use retinue_mesh::{Store, call};
 use retinue_model::Failure;
@@ -33,20 +33,30 @@ pub(crate) struct Gates {
     pub used: Notify,
     /// A model has been paused, or a call waits for a first share.
     pub urgent: Notify,
+    pub store: OnceLock<Store>,
+    pub process: u64,
 }
 
-pub(crate) async fn keep_sharing(gates: Arc<Gates>, store: Store, process: u64) {
+pub(crate) async fn keep_sharing(gates: Arc<Gates>, store: Store) {
+    let mut was_answered = true;
     loop {
         gates.used.notified().await;
         let mut last_used = Instant::now();
         let mut has_share = true;
         while has_share || last_used.elapsed() < LISTENS_FOR {
-            let request = request(&gates, process);
+            let request = request(&gates);
             has_share = !request.demands.is_empty();
             // Without an answer its shares run out, and the next round asks again.
-            timeout(LISTENS_FOR, exchange(&gates, &store, request))
-                .await
-                .ok();
+            let is_answered = matches!(
+                timeout(LISTENS_FOR, exchange(&gates, &store, request)).await,
+                Ok(Ok(()))
+            );
+            if was_answered && !is_answered && has_share {
+                tracing::warn!(
+                    "cannot get a share of providers' rate limits from the store; calls wait"
+                );
+            }
+            was_answered = is_answered;
             sleep(SHORTEST_PERIOD).await;
             timeout(PERIOD - SHORTEST_PERIOD, gates.urgent.notified())
                 .await
@@ -58,9 +68,22 @@ pub(crate) async fn keep_sharing(gates: Arc<Gates>, store: Store, process: u64) 
     }
 }
 
-fn request(gates: &Gates, process: u64) -> ShareLimitsRequest {
+pub(crate) async fn leave(gates: &Gates) {
+    let quotas = gates
+        .by_provider
+        .values()
+        .filter_map(|gate| gate.quota.as_ref());
+    let shares = quotas.filter(|quota| quota.give_up()).count();
+    if let Some(store) = gates.store.get().filter(|_| shares > 0) {
+        timeout(PERIOD, exchange(gates, store, request(gates)))
+            .await
+            .ok();
+    }
+}
+
+fn request(gates: &Gates) -> ShareLimitsRequest {
     let mut request = ShareLimitsRequest {
-        process,
+        process: gates.process,
         ..Default::default()
     };
     for (provider, gate) in &gates.by_provider {

@@ -153,21 +153,28 @@ pub(crate) async fn ask<F: Format>(
             &Box::pin(web::error_text(response, key.as_ref())).await,
         ));
     }
-    pass.note_accepted();
+    let retry_after = web::retry_after(response.headers());
     // Boxed, because a call spends most of its time waiting for the response.
     let mut received = Received::default();
     match Box::pin(read::<F>(
         response,
         api,
         key.as_ref(),
+        pass,
         &mut received,
         listener,
     ))
     .await
     {
-        Ok(format) => Ok(format.into_completion(call)),
+        Ok(format) => {
+            pass.note_accepted();
+            Ok(format.into_completion(call))
+        }
         // Some providers say only inside a stream that they have refused the request.
-        Err(fault) if received.total_bytes == 0 => Err(fault),
+        Err(fault) if received.total_bytes == 0 => Err(Fault {
+            retry_after,
+            ..fault
+        }),
         Err(fault) => Err(fault.after_output(received.total_bytes)),
     }
 }
@@ -176,6 +183,7 @@ async fn read<F: Format>(
     response: Response,
     api: &HttpApi,
     key: Option<&SecretString>,
+    pass: &Pass<'_>,
     received: &mut Received,
     listener: &dyn Listener,
 ) -> Result<F, Fault> {
@@ -191,11 +199,14 @@ async fn read<F: Format>(
     };
     let mut format = F::default();
     let mut ended = Ok(());
-    if response
-        .headers()
-        .get(CONTENT_TYPE)
-        .is_some_and(|kind| kind.as_bytes().starts_with(b"application/json"))
-    {
+    let is_of_type = |name: &str| {
+        response
+            .headers()
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(name.as_bytes()))
+    };
+    let is_event_stream = is_of_type("text/event-stream");
+    if is_of_type("application/json") {
         let body = timeout(
             api.idle_timeout,
             web::read_text(response, 2 * MAX_REPLY_BYTES),
@@ -216,6 +227,9 @@ async fn read<F: Format>(
             let next = match events.next().now_or_never() {
                 Some(next) => next,
                 None => {
+                    if received.total_bytes > 0 {
+                        pass.note_accepted();
+                    }
                     received.report(listener).await;
                     let next =
                         timeout_at((heard + api.idle_timeout).min(give_up), events.next()).await;
@@ -243,6 +257,12 @@ async fn read<F: Format>(
         }
     }
     received.check_size()?;
+    if !format.is_complete() && !is_event_stream && received.total_bytes == 0 {
+        let cause = ended.err().unwrap_or_else(|| {
+            "the response is no model's reply (check the provider's base_url)".to_owned()
+        });
+        return Err(Fault::garbled(cause));
+    }
     if !format.is_complete() {
         let cause = ended
             .err()

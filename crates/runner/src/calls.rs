@@ -4,20 +4,18 @@ use std::{collections::HashMap, sync::Arc};
 
 use futures::future::BoxFuture;
 use opentelemetry::context::FutureExt as _;
-use retinue_agent::{Effect, Input, ModelProgress};
+use retinue_agent::{Effect, Input};
 use retinue_mesh::{span, telemetry};
 use retinue_model::{Answer, CallId, Code, Failure};
-use retinue_models::{Listener, Update};
+use retinue_models::Update;
 use retinue_tools::{CallContext, Reservation};
 use tokio::{
     sync::mpsc,
-    sync::watch,
     task::{AbortHandle, JoinSet},
 };
-use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use crate::{Shared, chat_span::ChatSpan};
+use crate::{Shared, chat_span::ChatSpan, model_listener::ModelListener};
 
 /// A model that streams faster than its task can commit waits once this many reports are unread.
 const MAX_UNREAD_REPORTS: usize = 32;
@@ -55,12 +53,7 @@ enum Report {
 }
 
 #[derive(Clone)]
-struct Reporter(mpsc::Sender<Report>);
-
-struct ModelListener {
-    reporter: Reporter,
-    is_sent: watch::Sender<bool>,
-}
+pub(crate) struct Reporter(mpsc::Sender<Report>);
 
 impl Calls {
     pub fn new() -> Self {
@@ -75,7 +68,7 @@ impl Calls {
         }
     }
 
-    pub fn start(&mut self, runner: &Shared, effect: Effect, context: CallContext) {
+    pub fn start(&mut self, runner: &Arc<Shared>, effect: Effect, context: CallContext) {
         let is_droppable = effect.is_droppable();
         let is_model_call = matches!(effect, Effect::AskModel(_));
         let parent = match (&runner.resources.tracing, context.span) {
@@ -105,29 +98,28 @@ impl Calls {
     /// Each kind of call is a future of its own, so that none takes the memory of the largest.
     fn perform(
         &mut self,
-        runner: &Shared,
+        runner: &Arc<Shared>,
         effect: Effect,
         context: CallContext,
     ) -> BoxFuture<'static, Report> {
         let world = Arc::clone(&runner.resources.world);
         match effect {
+            // A task makes at least one call for each claim, so that yielding cannot keep it from
+            // all work.
+            Effect::AskModel(_) if self.model_call.is_some() && runner.wants_a_slot_back() => {
+                Box::pin(async { Input::Yielded.into() })
+            }
             Effect::AskModel(prompt) => {
-                let listener = ModelListener {
-                    reporter: self.reporter.clone(),
-                    is_sent: watch::Sender::new(false),
-                };
-                let draining = runner.draining.clone();
+                let listener = ModelListener::new(self.reporter.clone(), runner.clone());
                 let tracing = runner.resources.tracing.as_ref();
                 let detail = tracing.map_or(telemetry::Detail::Outline, |tracing| tracing.detail);
                 Box::pin(async move {
                     let span = ChatSpan::open(&context.run, &prompt, detail);
                     let call = world.ask_model(&prompt, &context, &listener);
-                    // A request that is out has to be paid for, so a process that leaves waits for
-                    // it.
                     let outcome = tokio::select! {
                         biased;
                         outcome = call.instrument(span.span().clone()) => outcome,
-                        () = listener.unsent_after(&draining) => return Input::ModelDropped.into(),
+                        input = listener.reason_to_leave() => return input.into(),
                     };
                     span.close(&prompt, outcome.as_ref().map_err(|error| &error.failure));
                     Input::of(outcome, Input::Model).into()
@@ -247,36 +239,13 @@ impl UnfinishedCalls {
 }
 
 impl Reporter {
+    pub async fn tell(&self, update: Update) {
+        self.send(Report::News(News::Update(update))).await;
+    }
+
     /// Fails only if the task has gone, and its calls are then being stopped.
     async fn send(&self, report: Report) {
         self.0.send(report).await.ok();
-    }
-}
-
-impl ModelListener {
-    /// Returns once the process is leaving and no request is out.
-    async fn unsent_after(&self, draining: &CancellationToken) {
-        draining.cancelled().await;
-        self.is_sent
-            .subscribe()
-            .wait_for(|is_sent| !is_sent)
-            .await
-            .ok();
-    }
-}
-
-impl Listener for ModelListener {
-    fn tell(&self, update: Update) -> BoxFuture<'_, ()> {
-        let is_sent = match &update {
-            Update::Progress(progress) => Some(matches!(progress, ModelProgress::Sent { .. })),
-            _ => None,
-        };
-        Box::pin(async move {
-            self.reporter.send(Report::News(News::Update(update))).await;
-            if let Some(is_sent) = is_sent {
-                self.is_sent.send_replace(is_sent);
-            }
-        })
     }
 }
 

@@ -95,6 +95,10 @@ impl Holder {
 }
 
 impl Claims {
+    pub fn count(&self) -> u32 {
+        lock(&self.0).len() as u32
+    }
+
     pub fn held(&self) -> Vec<Claim> {
         let claims = lock(&self.0);
         let held = claims.iter().map(|((run_id, task), holder)| Claim {

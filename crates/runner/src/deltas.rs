@@ -3,6 +3,9 @@
 use retinue_agent::Prompt;
 use retinue_proto::api::{Delta, event};
 
+/// Most replies are shorter, and so take no commit for this.
+const ESTIMATE_STEP_BYTES: u32 = 4096;
+
 /// The current attempt at a step.
 #[derive(Default)]
 pub(crate) struct Deltas {
@@ -11,6 +14,8 @@ pub(crate) struct Deltas {
     is_streamed: bool,
     text_bytes: u32,
     reasoning_bytes: u32,
+    /// How much of the reply the estimate of its cost covers.
+    estimated_bytes: u32,
     /// A delta that waits for its step's start to be stored.
     held: Option<event::Kind>,
 }
@@ -41,6 +46,18 @@ impl Deltas {
     pub fn restart(&mut self) {
         self.text_bytes = 0;
         self.reasoning_bytes = 0;
+        self.estimated_bytes = 0;
+    }
+
+    /// The reply's size, if it has grown enough to be worth a commit.
+    pub fn take_growth(&mut self) -> Option<usize> {
+        let bytes = self.text_bytes.saturating_add(self.reasoning_bytes);
+        let has_grown =
+            bytes - self.estimated_bytes > ESTIMATE_STEP_BYTES.max(self.estimated_bytes / 4);
+        has_grown.then(|| {
+            self.estimated_bytes = bytes;
+            bytes as usize
+        })
     }
 
     /// Whether this attempt has yet to say anything.

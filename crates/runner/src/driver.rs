@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use retinue_agent::{Effect, Flush, Input, Machine, RemoteEnd, RemoteReply};
+use retinue_agent::{Effect, Flush, Input, Machine, ModelProgress, RemoteEnd, RemoteReply};
 use retinue_mesh::{LeaseKeeper, sleep_until_some, span, telemetry};
 use retinue_model::{
     CallId, CallResult, Claim, ClaimStatus, ClaimUpdate, Commit, EntryKind, Failure, Millis, Next,
@@ -115,7 +115,12 @@ impl Driver {
                     ClaimStatus::Held => {}
                     status => return Ok(status),
                 },
-                news = self.calls.next() => self.take_news(news?),
+                news = self.calls.next() => {
+                    self.take_news(news?);
+                    if let Some(output_bytes) = self.deltas.take_growth() {
+                        self.handle(Input::Progress(ModelProgress::Writing { output_bytes }));
+                    }
+                }
                 () = draining.cancelled(), if !has_drained => {}
                 () = sleep_until_some(wake_at) => {}
             }

@@ -14,19 +14,21 @@ mod driver;
 mod link;
 mod loading;
 mod metrics;
+mod model_listener;
 mod store_link;
 mod task;
 mod world;
 
 use std::{
     sync::Arc,
+    sync::Mutex,
     sync::atomic::{AtomicU32, Ordering},
     time::Duration,
 };
 
 use retinue_agent::Team;
 use retinue_config::Config;
-use retinue_mesh::{Clock, Store, spawn_core, telemetry::Tracing};
+use retinue_mesh::{Clock, Store, lock, spawn_core, telemetry::Tracing};
 use retinue_model::{Code, Failure, NewRun, Offer, ProcessId, Queue};
 use retinue_proto::{FORMAT, api};
 pub use store_link::{Attachment, Requests, StoreLink};
@@ -36,6 +38,9 @@ pub use world::World;
 
 /// How long a start waits for the store before its caller is told.
 const START_PATIENCE: Duration = Duration::from_secs(3);
+
+/// How often a full runner hands a task back. Each time costs a commit and a claim.
+const YIELD_PERIOD: Duration = Duration::from_millis(50);
 
 /// What all the runners of a process share.
 #[derive(Clone)]
@@ -94,6 +99,7 @@ struct Shared {
     cache: cache::Cache,
     drivers: TaskTracker,
     draining: CancellationToken,
+    next_yield: Mutex<Instant>,
 }
 
 impl Runner {
@@ -111,6 +117,7 @@ impl Runner {
             cache: cache::Cache::default(),
             drivers: TaskTracker::new(),
             draining: CancellationToken::new(),
+            next_yield: Mutex::new(Instant::now()),
         });
         spawn_core("the link to the store", link::maintain(shared.clone()));
         spawn_core("the renewal of leases", claims::renew(shared.clone()));
@@ -133,6 +140,12 @@ impl Runner {
         self.0.link.offer(self.0.offer()).await.ok();
         self.0.drivers.close();
         self.0.drivers.wait().await;
+    }
+
+    /// Gives back what the process holds of providers' limits. Call it once all its runners have
+    /// drained.
+    pub async fn leave(&self) {
+        self.0.resources.world.leave().await;
     }
 
     /// Whether it is attached to the store and taking work.
@@ -165,11 +178,26 @@ impl Runner {
 
     /// How many tasks it holds now.
     pub fn busy(&self) -> u32 {
-        self.0.claims.held().len() as u32
+        self.0.claims.count()
     }
 }
 
 impl Shared {
+    /// Whether a task that is between model calls should go back to the queue. While a runner is
+    /// full that happens now and then, so that long tasks cannot keep other runs from every slot.
+    fn wants_a_slot_back(&self) -> bool {
+        if self.claims.count() < self.slots.load(Ordering::Relaxed) {
+            return false;
+        }
+        let now = Instant::now();
+        let mut next_yield = lock(&self.next_yield);
+        let is_due = *next_yield <= now;
+        if is_due {
+            *next_yield = now + YIELD_PERIOD;
+        }
+        is_due
+    }
+
     fn offer(&self) -> Offer {
         Offer {
             process: self.process,

@@ -44,6 +44,9 @@ pub trait World: Send + Sync {
     /// Asks an extension or the memory.
     async fn consult(&self, consult: &Consult, context: &CallContext) -> Result<Answer, CallError>;
 
+    /// The process is about to end.
+    async fn leave(&self) {}
+
     /// Asks sources which tools they have.
     async fn discover(
         &self,
@@ -70,6 +73,10 @@ impl RealWorld {
 
 #[tonic::async_trait]
 impl World for RealWorld {
+    async fn leave(&self) {
+        self.models.give_up_shares().await;
+    }
+
     async fn ask_model(
         &self,
         prompt: &Prompt,

@@ -20,6 +20,8 @@ pub(crate) enum Absence {
     Unreachable(String),
     /// The request may have been carried out.
     Failing(String),
+    /// The same, and the server has said how long to wait.
+    Busy(String, Duration),
     /// The same, and its time ran out.
     Silent,
 }
@@ -48,7 +50,12 @@ impl Fault {
     /// For a request that is safe to repeat.
     pub fn awaiting(self, dependency: Dependency, patience: Duration) -> CallError {
         let outage = self.absence.map(|absence| {
+            let mut retry_after = None;
             let (reach, reason) = match absence {
+                Absence::Busy(reason, wait) => {
+                    retry_after = Some(wait);
+                    (Reach::Failing, reason)
+                }
                 Absence::Unreachable(reason) => (Reach::Unreachable, reason),
                 Absence::Failing(reason) => (Reach::Failing, reason),
                 Absence::Silent => (Reach::Failing, "it did not answer in time".to_owned()),
@@ -58,7 +65,8 @@ impl Fault {
                 reason,
                 reach,
                 patience,
-                retry_after: None,
+                retry_after,
+                last_served: None,
             })
         });
         CallError {
@@ -80,8 +88,12 @@ impl<E> From<E> for Fault<E> {
 impl Absence {
     /// A plain 500 is left out: it mostly says that this request made the server fail, which is
     /// for the model to hear.
-    pub fn of_status(status: u16) -> Option<Self> {
-        matches!(status, 429 | 502..=504).then(|| Self::Failing(format!("HTTP {status}")))
+    pub fn of_status(status: u16, retry_after: Option<Duration>) -> Option<Self> {
+        let reason = format!("HTTP {status}");
+        matches!(status, 429 | 502..=504).then_some(match retry_after {
+            Some(wait) => Self::Busy(reason, wait),
+            None => Self::Failing(reason),
+        })
     }
 
     pub fn broken() -> Self {

@@ -49,10 +49,11 @@ pub(crate) async fn call(
         })?;
     if !response.status().is_success() {
         let status = response.status().as_u16();
+        let absence = Absence::of_status(status, web::retry_after(response.headers()));
         let said = web::error_text(response, token.as_ref()).await;
         return Err(Fault {
             error: failed(format!("HTTP {status}: {said}")),
-            absence: Absence::of_status(status),
+            absence,
         });
     }
     let broken = |cause| {

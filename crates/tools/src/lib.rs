@@ -123,7 +123,7 @@ impl Tools {
                 .into(),
         };
         // A call that ran out of time may simply be too much for its tool.
-        let is_failing = matches!(fault.absence, Some(Absence::Failing(_)));
+        let is_failing = matches!(fault.absence, Some(Absence::Failing(_) | Absence::Busy(..)));
         if fault.was_never_sent() || (is_failing && call.tool.repeatable) {
             return Err(fault.awaiting(call.dependency(), call.tool.patience));
         }

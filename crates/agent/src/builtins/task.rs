@@ -97,7 +97,8 @@ fn call(cx: &mut Context, tasks: &mut Tasks, checked: &CheckedCall<'_>) -> Progr
             new.task_id = TaskId::new(task_id);
         }
     }
-    new.supplied = ready!(catalog::resolve(cx, &checked.call.id, agent))?;
+    let parent = cx.agent_name().to_owned();
+    new.supplied = ready!(catalog::resolve(cx, &parent, &checked.call.id, agent))?;
     tasks.start(cx, checked, new)
 }
 

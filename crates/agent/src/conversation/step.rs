@@ -47,6 +47,11 @@ pub(crate) struct Call {
     pub(super) interrupted_in: Option<Box<Phase>>,
     /// The phase that it goes on in once a retry has opened it again.
     pub resumes_in: Option<Box<Phase>>,
+    /// Whether an earlier run asked for its approval. A yes to another call does not stand for
+    /// that.
+    pub needs_approval_again: bool,
+    /// The task that it started.
+    pub(super) task_id: Option<TaskId>,
     pub screening: Screening,
 }
 
@@ -95,6 +100,8 @@ impl Step {
                 before_sending: None,
                 interrupted_in: None,
                 resumes_in: None,
+                needs_approval_again: false,
+                task_id: None,
                 screening: match requested.withheld {
                     true => Screening::Withheld,
                     false => Screening::NotWithheld,

@@ -1,6 +1,6 @@
 //! The tasks that a conversation has started.
 
-use std::collections::VecDeque;
+use std::{collections::HashSet, collections::VecDeque};
 
 use indexmap::IndexMap;
 use retinue_model::{
@@ -18,19 +18,31 @@ pub(crate) struct Delegations {
     background: Vec<TaskId>,
     /// Those that a retry has yet to resume.
     to_resume: VecDeque<TaskId>,
+    /// Those that a fault has ended since the model last replied.
+    faulted: HashSet<TaskId>,
 }
 
 /// A task, as the conversation that started it knows it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Delegation {
     pub(crate) spawned: TaskSpawned,
-    /// The place of that call in its turn.
-    pub(crate) call_number: u32,
+    pub(crate) origin: Origin,
     run_id: RunId,
     started_at: Millis,
     end: Option<End>,
     /// Whether the model has cancelled it.
     is_dismissed: bool,
+}
+
+/// What a retry needs to know of the call that started a task.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Origin {
+    /// The agent that made it, whose policy binds the task.
+    pub agent: String,
+    /// Its place in its turn.
+    pub call_number: u32,
+    /// What guardrails left of its arguments, if there are any.
+    pub screened_arguments: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -73,15 +85,10 @@ impl Delegations {
     pub(super) fn begin_turn(&mut self) {
         self.background.clear();
         self.to_resume.clear();
+        self.faulted.clear();
     }
 
-    pub(super) fn add(
-        &mut self,
-        spawned: TaskSpawned,
-        call_number: u32,
-        run_id: RunId,
-        at: Millis,
-    ) {
+    pub(super) fn add(&mut self, spawned: TaskSpawned, origin: Origin, run_id: RunId, at: Millis) {
         let id = spawned.task_id.clone();
         if let Some(number) = id.number() {
             self.last_number = self.last_number.max(number);
@@ -93,7 +100,7 @@ impl Delegations {
             id,
             Delegation {
                 spawned,
-                call_number,
+                origin,
                 run_id,
                 started_at: at,
                 end: None,
@@ -102,7 +109,26 @@ impl Delegations {
         );
     }
 
+    pub(super) fn note_reply(&mut self) {
+        self.faulted.clear();
+    }
+
     pub(super) fn end(&mut self, ended: TaskEnded) {
+        // A retry ends a task that it cannot resume.
+        let is_refused = self
+            .to_resume
+            .pop_front_if(|next| *next == ended.task_id)
+            .is_some();
+        if !is_refused
+            && ended
+                .outcome
+                .conclusion
+                .error
+                .as_ref()
+                .is_some_and(is_a_fault_outside)
+        {
+            self.faulted.insert(ended.task_id.clone());
+        }
         if let Some(task) = self.by_id.get_mut(&ended.task_id) {
             let length = Some(ended.length);
             task.end = Some(End {
@@ -119,7 +145,8 @@ impl Delegations {
         }
     }
 
-    /// Whether it ended only because its run did, and can go on from where it was.
+    /// Whether it can go on from where it was. So it can if it ended only because its run did, or
+    /// by a fault that the model has not acted on.
     pub(super) fn was_interrupted(&self, task_id: &TaskId) -> bool {
         let Some(Delegation {
             end: Some(end),
@@ -134,20 +161,22 @@ impl Delegations {
             .error
             .as_ref()
             .is_some_and(|error| error.code == Code::HookFailed);
-        (conclusion.finish_reason == FinishReason::Aborted || has_failed_the_run)
-            && end.length > Some(0)
+        let was_stopped = conclusion.finish_reason == FinishReason::Aborted || has_failed_the_run;
+        (was_stopped || self.faulted.contains(task_id)) && end.length > Some(0)
     }
 
-    pub(super) fn note_retry(&mut self, of_run: &RunId) {
+    pub(super) fn has_faulted_in_background(&self) -> bool {
+        !self.faulted.is_empty() && self.background.iter().any(|id| self.faulted.contains(id))
+    }
+
+    /// `is_reopened` says whether a call will wait for its task again.
+    pub(super) fn note_retry(&mut self, of_run: &RunId, is_reopened: impl Fn(&CallId) -> bool) {
+        let is_awaited = |task: &Delegation| task.spawned.background || is_reopened(task.call_id());
         let of_that_run = self
-            .by_id
-            .iter()
-            .filter(|(_, task)| task.run_id == *of_run)
-            .map(|(id, _)| id);
-        let interrupted: Vec<_> = of_that_run
-            .filter(|id| self.was_interrupted(id))
-            .cloned()
-            .collect();
+            .all()
+            .filter(|task| task.run_id == *of_run && is_awaited(task));
+        let ids = of_that_run.map(|task| &task.spawned.task_id);
+        let interrupted: Vec<_> = ids.filter(|id| self.was_interrupted(id)).cloned().collect();
         self.to_resume.extend(interrupted);
     }
 
@@ -164,6 +193,7 @@ impl Delegations {
         task.run_id = run_id.clone();
         task.started_at = at;
         task.end = None;
+        self.faulted.remove(task_id);
         true
     }
 
@@ -257,6 +287,19 @@ impl Delegation {
         let TaskSpawned { agent, task_id, .. } = &self.spawned;
         Some(code.because(format!("Sub-agent '{agent}' (taskId '{task_id}') {what}")))
     }
+}
+
+/// Whether a task failed for a cause that somebody may since have mended.
+fn is_a_fault_outside(error: &Failure) -> bool {
+    matches!(
+        error.code,
+        Code::ProviderFailed
+            | Code::ProviderKeyMissing
+            | Code::ToolSourceFailed
+            | Code::ExtensionFailed
+            | Code::TaskUnclaimed
+            | Code::TaskAbandoned
+    )
 }
 
 fn is_of_a_remote(error: &Failure) -> bool {

@@ -42,6 +42,13 @@ pub struct Prompt {
     pub own_steps: u32,
 }
 
+impl Prompt {
+    /// How many tokens to allow for the reply before it has come.
+    pub fn longest_likely_reply(&self) -> u64 {
+        self.max_output_tokens.unwrap_or(4096).into()
+    }
+}
+
 /// How a model call stands with its provider, which decides what it costs if it never ends.
 #[derive(Debug)]
 pub enum ModelProgress {
@@ -51,6 +58,11 @@ pub enum ModelProgress {
     Sent {
         /// The `provider/model`.
         model: String,
+    },
+    /// A long reply is coming.
+    Writing {
+        /// How much of it has come.
+        output_bytes: usize,
     },
     /// The provider took a request, and never finished its reply.
     Broken {

@@ -26,6 +26,8 @@ pub struct Outage {
     pub patience: Duration,
     /// How long it has asked to be left alone.
     pub retry_after: Option<Duration>,
+    /// Set if the task only waits its turn under a rate limit: how long ago another got through.
+    pub last_served: Option<Duration>,
 }
 
 /// How far an attempt got before it failed.

@@ -65,7 +65,7 @@ impl LocalTurn {
             .agent
             .local()
             .ok_or_else(|| super::changed_placement(&base))?;
-        ready!(super::retry::resume_tasks(cx, &base))?;
+        ready!(super::retry::resume_tasks(cx));
         ready!(handoffs::announce(cx))?;
         ready!(screening::input::screen_message(cx))?;
         ready!(screening::history::screen_history(cx))?;
@@ -82,6 +82,8 @@ impl LocalTurn {
         agent: &LocalAgent,
     ) -> Progress<()> {
         if cx.outbox.is_draining() {
+            // A summary that has been paid for must not be written again.
+            ready!(self.compaction.adopt_summary(cx))?;
             return Poll::Pending;
         }
         if cx.log().turn.step.is_none() && steps::are_used_up(cx) {

@@ -1,33 +1,45 @@
 //! Going on with a turn that an earlier run left unfinished.
 
-use std::task::ready;
+use std::task::{Poll, ready};
 
 use retinue_config::Action;
+use retinue_config::Hook;
 use retinue_model::{
-    Code, Conclusion, EntryKind, LogRange, Opening, StepStart, TaskId, TurnRetried,
+    Code, Conclusion, Content, EntryKind, LogRange, Opening, Prefix, StepStart, TaskEnded, TaskId,
+    TurnRetried,
 };
+use serde_json::Value;
 
 use crate::{
-    Delegation, catalog,
+    Delegation,
+    arguments::is_plain_prompt,
+    catalog,
     context::Context,
     conversation::Phase,
-    progress::{Progress, done},
+    policy::Policies,
+    progress::{Progress, done, halt},
     steps,
     tasks::{self, NewTask},
-    team::Member,
 };
 
-/// Returns how the turn must end, if it cannot go on.
-pub(crate) fn begin(cx: &mut Context) -> Option<Conclusion> {
+/// Returns how the turn ends, if it takes no more steps. `prompt` stands in for a message that was
+/// lost before the guardrails had seen it.
+pub(crate) fn begin(cx: &mut Context, mut prompt: Content) -> Option<Conclusion> {
     let agent = cx.agent_name().to_owned();
     cx.record(EntryKind::TurnRetried(TurnRetried {
         run_id: cx.scope.run.id.clone(),
         fingerprint: cx.scope.team.fingerprint(&agent),
         task: super::opening::task_start(&cx.scope, &agent),
     }));
+    if let Some(conclusion) = &cx.log().turn.unannounced {
+        return Some(conclusion.clone());
+    }
     if cx.log().turn.withheld.is_some() {
-        let cause = "it was stopped before its prompt was stored; start a new task";
-        return Some(Conclusion::failed(Code::SubagentFailed.because(cause)));
+        if prompt.text().is_empty() {
+            let cause = "it was stopped before its prompt was stored; start a new task";
+            return Some(Conclusion::failed(Code::SubagentFailed.because(cause)));
+        }
+        cx.withheld.set_input(Some(prompt.take_text()));
     }
     if cx.log().has_step_to_reopen() {
         let model = cx
@@ -57,17 +69,49 @@ pub(crate) fn begin(cx: &mut Context) -> Option<Conclusion> {
     None
 }
 
-/// Has the sub-agents that were stopped with the earlier run go on too.
-pub(crate) fn resume_tasks(cx: &mut Context, member: &Member) -> Progress<()> {
+/// Has the sub-agents that were stopped with the earlier run go on too. One that cannot fails, and
+/// the model hears of that as of any failure.
+pub(crate) fn resume_tasks(cx: &mut Context) -> Poll<()> {
     while let Some(task) = cx.log().tasks.next_to_resume().cloned() {
-        let new = ready!(continuation(cx, member, &task))?;
-        tasks::spawn(cx, task.call_id(), task.call_number, new);
+        let LogRange::Prefix(conversation) = task.conversation() else {
+            unreachable!("only a task whose end was read is resumed")
+        };
+        let length = conversation.length;
+        match ready!(continuation(cx, &task, conversation)) {
+            Ok(new) => tasks::spawn(
+                cx,
+                &task.origin.agent,
+                task.call_id(),
+                task.origin.call_number,
+                new,
+            ),
+            Err(refusal) => cx.record(EntryKind::TaskEnded(TaskEnded {
+                task_id: task.spawned.task_id,
+                outcome: refusal.into_conclusion().into(),
+                length,
+                ended_at: cx.now,
+            })),
+        }
     }
-    done(())
+    Poll::Ready(())
 }
 
-fn continuation(cx: &mut Context, member: &Member, task: &Delegation) -> Progress<NewTask> {
-    let spawned = &task.spawned;
+fn continuation(cx: &mut Context, task: &Delegation, conversation: Prefix) -> Progress<NewTask> {
+    let Delegation {
+        spawned, origin, ..
+    } = task;
+    let gone = || {
+        Code::SubagentNotFound.because(format!(
+            "'{}' can no longer give work to '{}'.",
+            origin.agent, spawned.agent
+        ))
+    };
+    let parent = cx
+        .scope
+        .team
+        .member(&origin.agent)
+        .ok_or_else(gone)?
+        .clone();
     let mut new = NewTask {
         agent: spawned.agent.clone(),
         task_id: spawned.task_id.clone(),
@@ -75,19 +119,42 @@ fn continuation(cx: &mut Context, member: &Member, task: &Delegation) -> Progres
         in_background: spawned.background,
         max_steps: None,
         opening: Opening::retry(),
-        resumes: match task.conversation() {
-            LogRange::Prefix(prefix) => Some(prefix),
-            LogRange::Whole(_) => unreachable!("only a task whose end was read is resumed"),
-        },
+        resumes: Some(conversation),
         supplied: None,
     };
-    if spawned.task_id != TaskId::of_delegate(&spawned.call_id) {
-        new.supplied = ready!(catalog::resolve(cx, &spawned.call_id, &spawned.agent))?;
-    } else if let Some(call) = cx.log().call(&spawned.call_id)
-        && let Some(Action::Delegate(delegate)) =
-            member.own_tool(&call.name).map(|tool| &tool.action)
+    let is_of_a_delegate = spawned.task_id == TaskId::of_delegate(&spawned.call_id);
+    if is_of_a_delegate {
+        // Such a task is described by its tool's name.
+        match parent
+            .own_tool(&spawned.description)
+            .map(|tool| &tool.action)
+        {
+            Some(Action::Delegate(delegate)) if delegate.agent == spawned.agent => {
+                new.max_steps = delegate.max_steps
+            }
+            _ => return halt(gone()),
+        }
+    } else {
+        let parent = parent.agent.local().ok_or_else(gone)?;
+        if parent.catalog.is_none() && !parent.subagents.contains(&spawned.agent) {
+            return halt(gone());
+        }
+        new.supplied = ready!(catalog::resolve(
+            cx,
+            &origin.agent,
+            &spawned.call_id,
+            &spawned.agent
+        ))?;
+    }
+    // The log does not have what a hook made of such arguments.
+    if let Some(json) = &origin.screened_arguments
+        && !Policies::new(&cx.scope, &origin.agent).have_hook(Hook::BeforeTool)
     {
-        new.max_steps = delegate.max_steps;
+        let arguments = serde_json::from_str(json).unwrap_or(Value::Null);
+        let prompt = arguments["prompt"]
+            .as_str()
+            .filter(|_| !is_of_a_delegate || is_plain_prompt(&arguments));
+        new.opening.message = prompt.unwrap_or(json).into();
     }
     done(new)
 }

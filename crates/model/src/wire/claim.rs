@@ -5,11 +5,7 @@ use std::sync::Arc;
 
 use retinue_proto::mesh::{self, Standing, commit::Then};
 
-use super::{
-    Malformed, all, each, format_of, non_empty, optional,
-    outcome::{decode_estimate, encode_estimate},
-    required,
-};
+use super::{Malformed, all, each, format_of, non_empty, optional, rebox, required};
 use crate::{
     Activity, ApprovalId, Assignment, AwaitedApproval, CallId, ChildReport, Claim, ClaimNews,
     ClaimStatus, ClaimUpdate, Commit, Epoch, Failure, Next, Offer, OpenModelCall, Opening,
@@ -108,7 +104,8 @@ impl From<Commit> for mesh::Commit {
                 eager: wait.wake_on == WakeOn::Any,
                 wake_at: wait.wake_at,
             })),
-            Next::Release => Some(Then::Release(mesh::Release {})),
+            Next::Release => Some(Then::Release(mesh::Release { yields: false })),
+            Next::Yield => Some(Then::Release(mesh::Release { yields: true })),
             Next::End(outcome) => Some(Then::End((*outcome).into())),
         };
         Self {
@@ -122,7 +119,7 @@ impl From<Commit> for mesh::Commit {
             withdrawals: all(commit.withdrawals),
             spending: all(commit.spending),
             reservation: commit.model_call.reservation,
-            if_abandoned: encode_estimate(commit.model_call.if_abandoned),
+            if_abandoned: commit.model_call.if_abandoned.map(rebox),
             agent: commit.agent,
             steps: commit.steps,
             report_children: commit.report_children,
@@ -146,6 +143,7 @@ impl TryFrom<mesh::Commit> for Commit {
                 wake_on: if wait.eager { WakeOn::Any } else { WakeOn::All },
                 wake_at: wait.wake_at,
             }),
+            Some(Then::Release(release)) if release.yields => Next::Yield,
             Some(Then::Release(_)) => Next::Release,
             Some(Then::End(outcome)) => Next::End(Box::new(outcome.into())),
         };
@@ -165,7 +163,7 @@ impl TryFrom<mesh::Commit> for Commit {
             spending: each(commit.spending)?,
             model_call: OpenModelCall {
                 reservation: commit.reservation,
-                if_abandoned: decode_estimate(commit.if_abandoned)?,
+                if_abandoned: commit.if_abandoned.map(rebox),
             },
             agent: commit.agent,
             steps: commit.steps,

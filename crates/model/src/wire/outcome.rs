@@ -173,14 +173,20 @@ impl TryFrom<mesh::TaskEnded> for TaskEnded {
     }
 }
 
-pub(super) fn encode_estimate(estimate: Option<Box<Spending>>) -> Option<Box<mesh::Spending>> {
-    estimate.map(|spending| Box::new((*spending).into()))
+impl From<Spending> for mesh::Estimate {
+    fn from(estimate: Spending) -> Self {
+        Self {
+            model: estimate.model,
+            usage: Some(estimate.usage.into()),
+        }
+    }
 }
 
-pub(super) fn decode_estimate(
-    estimate: Option<Box<mesh::Spending>>,
-) -> Result<Option<Box<Spending>>, Malformed> {
-    estimate
-        .map(|spending| (*spending).try_into().map(Box::new))
-        .transpose()
+impl From<mesh::Estimate> for Spending {
+    fn from(estimate: mesh::Estimate) -> Self {
+        Self::as_reported(
+            estimate.model,
+            estimate.usage.map_or(Usage::UNKNOWN, Usage::from),
+        )
+    }
 }

@@ -7,11 +7,7 @@ use retinue_proto::{
     mesh::{self, Stage, signal},
 };
 
-use super::{
-    CarriesContent, Malformed, Stored, all, each, optional,
-    outcome::{decode_estimate, encode_estimate},
-    required,
-};
+use super::{CarriesContent, Malformed, Stored, all, each, optional, rebox, required};
 use crate::{
     Activity, BudgetShare, CallId, ConversationId, Epoch, LastHolder, Lease, Opening, Placement,
     Prefix, ProcessId, Queue, Signal, SignalKind, Subagent, Task, TaskId, TaskNumber, TaskSpec,
@@ -54,7 +50,7 @@ impl From<Task> for mesh::StoredTask {
             was_parked: task.was_parked,
             share: task.share.map(BudgetShare::cost),
             share_is_wanted: matches!(task.share, Some(BudgetShare::Wanted(_))),
-            if_abandoned: encode_estimate(task.if_abandoned),
+            if_abandoned: task.if_abandoned.map(rebox),
             ..Self::default()
         };
         match task.last_holder {
@@ -142,7 +138,7 @@ impl TryFrom<mesh::StoredTask> for Task {
                 true => row.share.map(BudgetShare::Wanted),
                 false => row.share.map(BudgetShare::Held),
             },
-            if_abandoned: decode_estimate(row.if_abandoned)?,
+            if_abandoned: row.if_abandoned.map(rebox),
         })
     }
 }

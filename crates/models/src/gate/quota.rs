@@ -6,7 +6,6 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use retinue_agent::Prompt;
 use retinue_mesh::lock;
 use retinue_model::RunContext;
 use tokio::{
@@ -19,9 +18,6 @@ use super::fair_semaphore::FairSemaphore;
 /// A minute's limit is spread over this long, which leaves room for what a bucket holds and for
 /// requests that take different times to arrive.
 const SPREAD_SECONDS: f64 = 62.0;
-
-/// What a reply is expected to take before any has been seen.
-const FIRST_EXPECTED_OUTPUT: f64 = 1000.0;
 
 pub(crate) struct Quota {
     state: Mutex<State>,
@@ -44,8 +40,6 @@ struct State {
     tokens: Option<Bucket>,
     share: Share,
     filled_at: Instant,
-    /// The average of recent replies.
-    expected_output: f64,
     /// Until when a call has had to wait, or will.
     short_until: Option<Instant>,
     last_used: Option<Instant>,
@@ -56,9 +50,11 @@ struct Bucket {
     balance: f64,
 }
 
-/// What a request has been charged on an estimate.
+/// What a request has been charged on an estimate. Dropping it corrects that.
 pub(super) struct Charge<'a> {
     quota: &'a Quota,
+    /// Its input, until more is known.
+    pub used_tokens: u64,
     requests: f64,
     tokens: f64,
 }
@@ -81,7 +77,7 @@ impl Quota {
                 until: now,
             },
             filled_at: now,
-            expected_output: FIRST_EXPECTED_OUTPUT,
+
             short_until: None,
             last_used: None,
         };
@@ -92,7 +88,12 @@ impl Quota {
         })
     }
 
-    pub(super) async fn charge(&self, prompt: &Prompt, run: &RunContext) -> Charge<'_> {
+    pub(super) async fn charge(
+        &self,
+        input_tokens: u64,
+        output_tokens: u64,
+        run: &RunContext,
+    ) -> Charge<'_> {
         let _turn = self.turn.acquire(run).await;
         loop {
             let changed = self.changed.notified();
@@ -100,7 +101,7 @@ impl Quota {
                 let now = Instant::now();
                 let mut state = lock(&self.state);
                 let Some(at) = state.wait(now) else {
-                    return self.debit(&mut state, prompt);
+                    return self.debit(&mut state, input_tokens, output_tokens);
                 };
                 at
             };
@@ -108,12 +109,12 @@ impl Quota {
         }
     }
 
-    fn debit(&self, state: &mut State, prompt: &Prompt) -> Charge<'_> {
-        let most_output = prompt.max_output_tokens.map_or(f64::MAX, f64::from);
-        let tokens = prompt.estimated_tokens as f64 + state.expected_output.min(most_output);
+    fn debit(&self, state: &mut State, input_tokens: u64, output_tokens: u64) -> Charge<'_> {
+        let tokens = input_tokens.saturating_add(output_tokens) as f64;
         let holders = state.share.holders;
         Charge {
             quota: self,
+            used_tokens: input_tokens,
             requests: state
                 .requests
                 .as_mut()
@@ -148,6 +149,11 @@ impl Quota {
         lock(&self.state)
             .short_until
             .is_some_and(|at| at.elapsed() < period)
+    }
+
+    /// Returns whether the process had any use for a share.
+    pub fn give_up(&self) -> bool {
+        lock(&self.state).last_used.take().is_some()
     }
 
     /// A call is on its way here, so the process must ask for a share.
@@ -206,22 +212,21 @@ impl Bucket {
 
 impl Charge<'_> {
     /// The request was never sent.
-    pub fn refund(self) {
+    pub fn refund(mut self) {
         if let Some(bucket) = &mut lock(&self.quota.state).requests {
             bucket.balance += self.requests;
         }
-        self.settle(0, 0);
+        self.used_tokens = 0;
     }
+}
 
-    pub fn settle(self, input_tokens: u64, output_tokens: u64) {
+impl Drop for Charge<'_> {
+    fn drop(&mut self) {
         let mut state = lock(&self.quota.state);
         let holders = state.share.holders;
-        if output_tokens > 0 {
-            state.expected_output += (output_tokens as f64 - state.expected_output) / 5.0;
-        }
         if let Some(bucket) = &mut state.tokens {
             bucket.balance += self.tokens;
-            bucket.debit(input_tokens.saturating_add(output_tokens) as f64, holders);
+            bucket.debit(self.used_tokens as f64, holders);
         }
         self.quota.changed.notify_waiters();
     }

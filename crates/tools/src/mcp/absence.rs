@@ -1,5 +1,7 @@
 //! Which of the MCP library's errors show a server to be away.
 
+use std::time::Duration;
+
 use rmcp::{
     ServiceError,
     service::ClientInitializeError,
@@ -40,7 +42,13 @@ fn of_transport(error: &DynamicTransportError) -> Option<Absence> {
         StreamableHttpError::SessionExpired => Some(Absence::Unreachable(
             "it has forgotten the session".to_owned(),
         )),
-        StreamableHttpError::HttpStatus(refusal) => Absence::of_status(refusal.status),
+        StreamableHttpError::HttpStatus(refusal) => {
+            let seconds = refusal
+                .retry_after
+                .as_ref()
+                .and_then(|text| text.parse().ok());
+            Absence::of_status(refusal.status, seconds.map(Duration::from_secs))
+        }
         StreamableHttpError::Client(_)
         | StreamableHttpError::Io(_)
         | StreamableHttpError::Sse(_)

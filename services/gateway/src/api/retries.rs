@@ -26,9 +26,11 @@ impl Gateway {
             principal: identity.principal(),
             ..Viewer::default()
         };
+        // The reply shows the run, and `admin` alone reads none.
+        let may_retry_any = identity.has(Scope::Admin) && identity.has(Scope::Inspect);
         let reader = Reader {
             tenant: identity.tenant(),
-            viewer: (!identity.has(Scope::Admin)).then_some(viewer),
+            viewer: (!may_retry_any).then_some(viewer),
         };
         let loaded = self.load_run(&reader, &run_id).await?;
         check_ending(present(loaded.run.as_ref())?)?;

@@ -5,3 +5,10 @@ CREATE TABLE provider_limits (
     data    bytea NOT NULL
 ) WITH (fillfactor = 10);
 INSERT INTO provider_limits VALUES (1, 0, '');
+
+-- One row, which each store writes to find out whether the database commits.
+CREATE TABLE heartbeat (
+    id    bigint PRIMARY KEY,
+    beats bigint NOT NULL
+) WITH (fillfactor = 10);
+INSERT INTO heartbeat VALUES (1, 0);

@@ -230,9 +230,12 @@ impl Postgres {
             .await
     }
 
-    /// A write, so that a database which has turned read-only fails it too.
+    /// A real write, which fails if the database is read-only, waits for a standby that is gone, or
+    /// has the queue locked.
     pub(super) async fn probe(&self) -> Result<(), Error> {
-        let sql = "UPDATE tasks SET deadline = deadline WHERE false";
+        let sql = "
+            WITH renewed AS (UPDATE tasks SET deadline = deadline WHERE false)
+            UPDATE heartbeat SET beats = beats + 1 WHERE id = 1";
         let mut outcome = self.change::<()>(Lane::Leases, sql, &[]).await;
         if outcome.is_err() {
             // The fault may have been only that connection's.

@@ -12,7 +12,7 @@ use retinue_model::{FairQueue, Queue, RunContext, RunId, TaskNumber};
 
 use super::{batch::RunBatch, links::Links};
 
-/// By [`Queue::class`], since the queues of a class compete for the same slots.
+/// By the names that [`Links::line_for`] gives.
 #[derive(Default)]
 pub(super) struct Backlog(BTreeMap<String, Line>);
 
@@ -46,9 +46,10 @@ impl Backlog {
     }
 
     pub fn contains(&self, queue: &Queue, run_id: &RunId) -> bool {
-        self.0
-            .get(queue.class())
-            .is_some_and(|line| line.members.contains(run_id))
+        let mut lines = [queue.class(), queue.as_str()]
+            .into_iter()
+            .filter_map(|name| self.0.get(name));
+        lines.any(|line| line.members.contains(run_id))
     }
 
     /// For a run that this store must leave alone. It loses its place when its turn comes.
@@ -58,14 +59,14 @@ impl Backlog {
         }
     }
 
-    /// The runs that are next for the slots which `vacancies` counts, each with its class.
+    /// The runs that are next for the slots which `vacancies` counts, each with its line's name.
     pub fn upcoming(
         &self,
         vacancies: impl Fn(&str) -> usize,
     ) -> impl Iterator<Item = (&str, &RunId)> {
-        self.0.iter().flat_map(move |(class, line)| {
-            let runs = line.turns.upcoming(vacancies(class));
-            runs.into_iter().map(move |run| (class.as_str(), &run.id))
+        self.0.iter().flat_map(move |(name, line)| {
+            let runs = line.turns.upcoming(vacancies(name));
+            runs.into_iter().map(move |run| (name.as_str(), &run.id))
         })
     }
 
@@ -78,9 +79,9 @@ impl Backlog {
                 tasks.push_back(task.number);
                 continue;
             }
-            if !self.0.contains_key(queue.class())
-                && let Some(grant) = links.grant(ledger.run(), task)
-            {
+            let nobody_waits =
+                !self.0.contains_key(queue.class()) && !self.0.contains_key(queue.as_str());
+            if nobody_waits && let Some(grant) = links.grant(ledger.run(), task) {
                 run.grants.push(grant);
                 continue;
             }
@@ -88,7 +89,7 @@ impl Backlog {
                 .push((queue.clone(), VecDeque::from([task.number])));
             if links.could_serve(queue, ledger.run().format) {
                 self.0
-                    .entry(queue.class().to_owned())
+                    .entry(links.line_for(queue, ledger.run().format).to_owned())
                     .or_default()
                     .join(&ledger.run().context);
             }
@@ -98,9 +99,10 @@ impl Backlog {
     /// Gives out the free slots, one for each turn. `runs` are in the order of their ids.
     pub fn deal(&mut self, runs: &mut [RunBatch], links: &mut Links) -> Dealt {
         let mut dealt = Dealt::AsFarAsPossible;
-        for (class, line) in &mut self.0 {
+        // A queue's own line comes before that of its class, which other processes serve too.
+        for (name, line) in self.0.iter_mut().rev() {
             let mut missed = Vec::new();
-            while links.has_room(class)
+            while links.has_room(name)
                 && let Some(next) = line.turns.upcoming(1).pop().cloned()
             {
                 if !line.members.contains(&next.id) {
@@ -117,8 +119,13 @@ impl Backlog {
                 line.turns.pop();
                 line.members.remove(&next.id);
                 let run = &mut runs[index];
-                match take_turn(run, class, links) {
-                    Turn::Taken if run.unserved.iter().any(|(queue, _)| queue.class() == class) => {
+                match take_turn(run, name, links) {
+                    Turn::Taken
+                        if run
+                            .unserved
+                            .iter()
+                            .any(|(queue, _)| is_in_line(queue, name)) =>
+                    {
                         line.join(&next)
                     }
                     Turn::Missed => missed.push(next),
@@ -142,8 +149,8 @@ impl Line {
     }
 }
 
-/// Finds a slot for the run's oldest task of this class that can have one.
-fn take_turn(run: &mut RunBatch, class: &str, links: &mut Links) -> Turn {
+/// Finds a slot for the run's oldest task of this line that can have one.
+fn take_turn(run: &mut RunBatch, name: &str, links: &mut Links) -> Turn {
     let Some(ledger) = &run.ledger else {
         return Turn::Needless;
     };
@@ -153,7 +160,7 @@ fn take_turn(run: &mut RunBatch, class: &str, links: &mut Links) -> Turn {
     for (queue, tasks) in run
         .unserved
         .iter_mut()
-        .filter(|(queue, _)| queue.class() == class)
+        .filter(|(queue, _)| is_in_line(queue, name))
     {
         let oldest = tasks.front().and_then(|number| ledger.task(*number));
         if let Some(grant) = oldest.and_then(|task| links.grant(ledger.run(), task)) {
@@ -162,10 +169,15 @@ fn take_turn(run: &mut RunBatch, class: &str, links: &mut Links) -> Turn {
             turn = Turn::Taken;
             break;
         }
-        if links.could_serve(queue, ledger.run().format) {
+        let format = ledger.run().format;
+        if links.could_serve(queue, format) && links.line_for(queue, format) == name {
             turn = Turn::Missed;
         }
     }
     run.unserved.retain(|(_, tasks)| !tasks.is_empty());
     turn
+}
+
+pub(super) fn is_in_line(queue: &Queue, name: &str) -> bool {
+    queue.class() == name || queue.as_str() == name
 }

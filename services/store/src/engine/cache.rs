@@ -9,6 +9,8 @@ use retinue_ledger::Ledger;
 use retinue_model::{RunId, RunState};
 use tokio::time::Instant;
 
+use super::backlog::is_in_line;
+
 const RUN_AT_WORK: Duration = Duration::from_secs(30);
 
 /// Long enough to answer a follower that subscribed just as the run ended or paused.
@@ -40,13 +42,13 @@ impl Cache {
         self.entries.remove(run_id).map(|entry| entry.ledger)
     }
 
-    /// Forgets a ledger that has no runnable task in a class of queues where one is expected. With
-    /// nothing to claim it would never be written, so no version check would find it stale.
-    pub fn doubt(&mut self, run_id: &RunId, class: &str) {
+    /// Forgets a ledger that has no runnable task in a line of the backlog where one is expected.
+    /// With nothing to claim it would never be written, so no version check would find it stale.
+    pub fn doubt(&mut self, run_id: &RunId, line: &str) {
         let has_task = |ledger: &Ledger| {
             ledger
                 .runnable()
-                .any(|task| task.spec.queue.class() == class)
+                .any(|task| is_in_line(&task.spec.queue, line))
         };
         if !self.get(run_id.as_str()).is_some_and(has_task) {
             self.entries.remove(run_id);

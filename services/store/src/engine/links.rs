@@ -29,7 +29,8 @@ pub(super) struct Links {
 struct Link {
     stream: RunnerStream,
     queues: HashSet<Queue>,
-    classes: HashSet<String>,
+    /// The lines of the backlog that it takes from: its queues, and their classes.
+    lines: HashSet<String>,
     slots: usize,
     lease_ms: u32,
     format: u32,
@@ -82,10 +83,11 @@ impl Links {
             .map(|claim| ((claim.run_id, claim.task), claim.epoch));
         let link = Link {
             stream,
-            classes: offer
+            lines: offer
                 .queues
                 .iter()
-                .map(|queue| queue.class().to_owned())
+                .flat_map(|queue| [queue.class(), queue.as_str()])
+                .map(str::to_owned)
                 .collect(),
             queues: offer.queues.into_iter().collect(),
             slots: offer.slots as usize,
@@ -177,19 +179,34 @@ impl Links {
         self.links.values().any(|link| link.serves(queue, format))
     }
 
-    pub fn has_room(&self, class: &str) -> bool {
-        self.links
+    /// The line of the backlog for such a task. The queues of a class share one, since they compete
+    /// for the same slots. But one that only some of those processes serve would hold the others
+    /// up.
+    pub fn line_for<'a>(&self, queue: &'a Queue, format: u32) -> &'a str {
+        let mut of_class = self
+            .links
             .values()
-            .any(|link| link.free_slots() > 0 && link.classes.contains(class))
+            .filter(|link| link.lines.contains(queue.class()));
+        if of_class.all(|link| link.serves(queue, format)) {
+            queue.class()
+        } else {
+            queue.as_str()
+        }
     }
 
-    /// The free slots for a class of queues. `leaving` counts those that the batch at hand will
+    pub fn has_room(&self, line: &str) -> bool {
+        self.links
+            .values()
+            .any(|link| link.free_slots() > 0 && link.lines.contains(line))
+    }
+
+    /// The free slots for a line of the backlog. `leaving` counts those that the batch at hand will
     /// free.
-    pub fn vacancies(&self, class: &str, leaving: &HashMap<ProcessId, usize>) -> usize {
+    pub fn vacancies(&self, line: &str, leaving: &HashMap<ProcessId, usize>) -> usize {
         let serving = self
             .links
             .iter()
-            .filter(|(_, link)| link.classes.contains(class));
+            .filter(|(_, link)| link.lines.contains(line));
         serving
             .map(|(process, link)| link.free_slots() + leaving.get(process).unwrap_or(&0))
             .sum()

@@ -145,6 +145,9 @@ pub enum StorageError {
     /// The database did not answer. A write may or may not have happened.
     #[error("no answer in time")]
     Silent,
+    /// The query was not sent, because others had all the connections.
+    #[error("no connection was free in time")]
+    Busy,
     /// The query was not sent, because the last probe failed.
     #[error("it is out of reach, or takes no writes")]
     Down,

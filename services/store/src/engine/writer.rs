@@ -215,7 +215,7 @@ impl Writer {
     fn look_at(&mut self, run_id: RunId, queue: &Queue) {
         let is_ours = self.engine.duty.covers(&run_id) && self.links.could_serve(queue, 0);
         if is_ours && !self.backlog.contains(queue, &run_id) {
-            self.cache.doubt(&run_id, queue.class());
+            self.cache.doubt(&run_id, queue.as_str());
             self.pending.entry(run_id).or_default();
         }
     }
@@ -229,9 +229,9 @@ impl Writer {
         for (process, commit) in self.pending.values().flatten().filter_map(Work::as_commit) {
             *leaving.entry(process).or_default() += usize::from(commit.gives_up_claim());
         }
-        let vacancies = |class: &str| self.links.vacancies(class, &leaving).min(MAX_BATCH);
-        for (class, run_id) in self.backlog.upcoming(vacancies) {
-            self.cache.doubt(run_id, class);
+        let vacancies = |line: &str| self.links.vacancies(line, &leaving).min(MAX_BATCH);
+        for (line, run_id) in self.backlog.upcoming(vacancies) {
+            self.cache.doubt(run_id, line);
             self.pending.entry(run_id.clone()).or_default();
         }
     }

@@ -217,7 +217,7 @@ impl Pool {
         .await
         {
             Ok(Ok(place)) => Ok(place),
-            _ => Err(Error::Silent),
+            _ => Err(Error::Busy),
         }
     }
 
