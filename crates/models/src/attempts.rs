@@ -103,8 +103,8 @@ impl Attempts<'_> {
             conversation: &prompt.conversation,
             is_suspect: prompt.is_trial || earlier_refusals >= SUSPECT_AFTER,
         });
+        fault.last_served = pass.last_served();
         if waiters == Waiters::EveryTask {
-            fault.last_served = pass.last_served();
             self.gates.urgent.notify_one();
         }
         waiters

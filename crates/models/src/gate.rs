@@ -166,7 +166,7 @@ impl ModelGate {
     }
 
     fn last_served(&self) -> Option<Duration> {
-        Some(lock(&self.pace).last_accepted()?.elapsed())
+        lock(&self.pace).last_served(Instant::now())
     }
 
     fn expected_output(&self, prompt: &Prompt) -> u64 {

@@ -134,8 +134,10 @@ impl Pace {
         self.episode
     }
 
-    pub fn last_accepted(&self) -> Option<Instant> {
-        self.last_accepted
+    /// How long ago a request got through, if requests have lately had to wait for that.
+    pub fn last_served(&self, now: Instant) -> Option<Duration> {
+        let was_paused = self.episode != Episode(0) && now < self.paused_until + BELIEVED_FOR;
+        self.last_accepted.filter(|_| was_paused).map(|at| now - at)
     }
 
     pub fn is_free(&mut self, now: Instant) -> bool {
@@ -368,7 +370,7 @@ mod tests {
     }
 
     #[test]
-    fn a_backlog_goes_at_about_the_limit_with_fewer_refusals_than_calls() {
+    fn a_backlog_goes_at_about_the_limit_with_few_refusals() {
         let cases = [
             (500, 8.33, 50.0),
             (5000, 8.33, 50.0),
@@ -382,7 +384,13 @@ mod tests {
                 seconds < ideal * 1.1,
                 "{calls} calls took {seconds} s, not {ideal}"
             );
-            assert!(refused < calls, "{refused} refusals for {calls} calls");
+            // The first requests are all sent before any refusal has come.
+            let later = refused - (calls.min(1000) - burst as u32);
+            assert!(
+                later < calls / 4,
+                "{later} later refusals for {calls} calls"
+            );
+            assert!(calls != 500 || refused < calls, "{refused} refusals");
         }
     }
 
