@@ -288,7 +288,7 @@ fn every_route(owned: &Value) -> Vec<(String, Option<Value>, &'static [&'static 
             "GetIdentity" => &[],
             "Run" | "StreamRun" | "StartRun" => &["run"],
             "PutAgent" | "DeleteAgent" => &["admin"],
-            "DeleteSession" | "DeleteMemories" => &["run", "admin"],
+            "DeleteSession" | "DeleteMemories" | "RetryRun" => &["run", "admin"],
             "DecideApproval" => &["run", "approve"],
             "GetAgent" | "ListAgents" => &["run", "inspect", "admin"],
             "GetRun" | "WatchRun" | "ListApprovals" | "WatchApprovals" => {

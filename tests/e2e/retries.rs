@@ -159,11 +159,11 @@ async fn a_call_that_was_sent_is_repeated_only_if_somebody_says_so(mut s: Scenar
 
 async fn an_answer_whose_hook_failed_is_not_asked_for_again(mut s: Scenario) {
     let has_failed = std::sync::atomic::AtomicBool::new(false);
-    let ops = Extension::start(move |_, _| {
-        match has_failed.swap(true, std::sync::atomic::Ordering::SeqCst) {
-            false => json!("fail"),
-            true => Value::Null,
+    let ops = Extension::start(move |rpc, _| {
+        if rpc == "on_run_end" && !has_failed.swap(true, std::sync::atomic::Ordering::SeqCst) {
+            return json!("fail");
         }
+        Value::Null
     });
     s.config["extensions"]["ops"] = json!({ "url": ops.url });
     s.agent(
@@ -238,7 +238,12 @@ async fn only_the_owner_retries_and_only_what_can_go_on(mut s: Scenario) {
     assert_contains(refusal(&mut s, &failed).await, "no longer the last");
     assert_contains(refusal(&mut s, &answered).await, "ended as `stop`");
 
-    let start = json!({ "agent": "lead", "input": "hang", "sessionId": "s", "ifBusy": "BUSY_POLICY_QUEUE" });
+    let start = json!({
+        "agent": "lead",
+        "input": "hang",
+        "sessionId": "s",
+        "ifBusy": "BUSY_POLICY_QUEUE",
+    });
     let running = s.rpc("RunService/StartRun", start.clone()).await["run"].take();
     let queued = s.rpc("RunService/StartRun", start).await["run"].take();
     cancel(&mut s, text(&queued["id"])).await;
@@ -390,7 +395,7 @@ async fn a_task_that_never_began_gets_its_prompt_as_the_guardrails_left_it(mut s
     let options = json!({
         "subagents": ["a"],
         "subagent_options": { "max_concurrent": 1 },
-        "guardrails": [{ "on": "input", "pattern": "[0-9]{4}", "replace": "####" }],
+        "guardrails": [{ "on": "input", "regex": "[0-9]{4}", "replace": "####" }],
     });
     s.agent("lead", options, in_turn(replies));
     let failed = s.run("go", json!({})).await;

@@ -158,8 +158,8 @@ impl Capacity {
                 self.max_files
             ),
             Shortage::Memory => tracing::warn!(
-                "taking no more than {tasks} tasks, since {} of {} MiB of memory are in use and new \
-                 tasks grow; raise that limit, or add processes",
+                "taking no more than {tasks} tasks, since {} of {} MiB of memory are in use and \
+                 new tasks grow; raise that limit, or add processes",
                 reading.memory >> 20,
                 reading.memory_limit >> 20
             ),

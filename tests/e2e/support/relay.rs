@@ -101,11 +101,15 @@ impl Line {
         let (requests, to_near) = near.into_split();
         let (replies, to_far) = far.into_split();
         let mut state = self.0.subscribe();
+        let passes_requests =
+            |state: &State| state.failovers == failovers && state.condition != Condition::Cut;
+        let passes_replies =
+            |state: &State| state.failovers == failovers && state.condition == Condition::Open;
         tokio::select! {
             biased;
             _ = state.wait_for(|state| state.resets != resets).map(drop) => Ok(()),
-            ended = self.pump(requests, to_far, |state| state.failovers == failovers && state.condition != Condition::Cut) => ended,
-            ended = self.pump(replies, to_near, |state| state.failovers == failovers && state.condition == Condition::Open) => ended,
+            ended = self.pump(requests, to_far, passes_requests) => ended,
+            ended = self.pump(replies, to_near, passes_replies) => ended,
         }
     }
 

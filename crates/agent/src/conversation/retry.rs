@@ -121,7 +121,10 @@ impl Conversation {
                 self.view.pop();
             }
         }
-        let is_reopened = |id: &CallId| matches!(&turn.last_step, LastStep::Interrupted(step, _) if step.calls.contains_key(id));
+        let is_reopened = |id: &CallId| match &turn.last_step {
+            LastStep::Interrupted(step, _) => step.calls.contains_key(id),
+            LastStep::Finished | LastStep::Answered(_) => false,
+        };
         if let (Some(run_id), None) = (&turn.run_id, &turn.unannounced) {
             self.tasks.note_retry(run_id, is_reopened);
         }

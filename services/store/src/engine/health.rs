@@ -55,7 +55,10 @@ impl Health {
     }
 
     pub fn is_good(&self, now: Millis) -> bool {
-        matches!(*lock(&self.state), State::Up { last_probe, .. } if now - last_probe < HEALTHY_FOR_MS)
+        match *lock(&self.state) {
+            State::Up { last_probe, .. } => now - last_probe < HEALTHY_FOR_MS,
+            State::Down => false,
+        }
     }
 
     /// The stretch that reaches up to now, if there is one.
