@@ -10,7 +10,7 @@ const RETRYABLE = ['FINISH_REASON_ERROR', 'FINISH_REASON_ABORTED', 'FINISH_REASO
 
 /** @param {Run} run */
 const mayRetry = ({ finishReason = '', principal }) =>
-  RETRYABLE.includes(finishReason) && (owns(principal) || hasScope('admin'));
+  RETRYABLE.includes(finishReason) && (owns(principal) || (hasScope('admin') && hasScope('inspect')));
 
 /**
  * A button that shows once the user may retry the run, and a line for a refusal.

@@ -12,7 +12,7 @@ import { cancelRun, inputReader, reviewRun, watchRun } from './run-watch.js';
 import { spanPanel } from './span-panel.js';
 import { taskTree } from './task-tree.js';
 import { cost, estimateNote, spendOf, tokens } from './usage.js';
-import { confirmedButton, emptyState, linkButton, pageHeader, pill, textBlock, timeAgo, toast } from './widgets.js';
+import { confirmedButton, emptyState, linkButton, pageHeader, pill, textBlock, timeAgo } from './widgets.js';
 
 const CLOCK_MS = 200;
 const TOTAL_MS = 2000;
@@ -34,10 +34,8 @@ function closedToReviewer() {
 }
 
 /** @param {import('./types.js').Run} retry */
-function openRetry({ id, principal }) {
-  // The admin scope retries runs that it may not read.
-  if (owns(principal) || hasScope('inspect')) location.hash = href('runs', id);
-  else toast(`Retried as ${id}, which this key may not read.`);
+function openRetry({ id }) {
+  location.hash = href('runs', id);
 }
 
 /** @param {RunModel} model */
