@@ -552,7 +552,7 @@ class StepDone(_message.Message):
     """Why its model call ended."""
     @_builtins.property
     def usage(self) -> _common_pb2.Usage:
-        """That call's usage."""
+        """That call's usage. It is absent if the call never ended, or if the run that this one retries made it."""
 
     def __init__(
         self,

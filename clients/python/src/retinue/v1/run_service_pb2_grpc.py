@@ -137,8 +137,9 @@ class RunServiceServicer:
 
     def RetryRun(self, request, context):
         """Goes on with a run that failed, was cancelled or reached its budget, from its last stored step. The retry is a new
-        run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the same.
-        In a session, only the latest run can be retried. The `admin` scope retries the runs of others, in their name.
+        run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the
+        same. In a session, only the latest run can be retried. A caller with both the `admin` and the `inspect` scope can
+        retry the run of another principal, in that principal's name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

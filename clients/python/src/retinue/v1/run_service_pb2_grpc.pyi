@@ -54,8 +54,9 @@ class RunServiceStub:
     """Stops a run's whole tree and withdraws its approvals. A run that is done stays as it is."""
     RetryRun: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.RetryRunRequest, _run_service_pb2.RetryRunResponse]
     """Goes on with a run that failed, was cancelled or reached its budget, from its last stored step. The retry is a new
-    run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the same.
-    In a session, only the latest run can be retried. The `admin` scope retries the runs of others, in their name.
+    run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the
+    same. In a session, only the latest run can be retried. A caller with both the `admin` and the `inspect` scope can
+    retry the run of another principal, in that principal's name.
     """
 
 @_typing.type_check_only
@@ -84,8 +85,9 @@ class RunServiceAsyncStub(RunServiceStub):
     """Stops a run's whole tree and withdraws its approvals. A run that is done stays as it is."""
     RetryRun: _aio.UnaryUnaryMultiCallable[_run_service_pb2.RetryRunRequest, _run_service_pb2.RetryRunResponse]  # type: ignore[assignment]
     """Goes on with a run that failed, was cancelled or reached its budget, from its last stored step. The retry is a new
-    run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the same.
-    In a session, only the latest run can be retried. The `admin` scope retries the runs of others, in their name.
+    run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the
+    same. In a session, only the latest run can be retried. A caller with both the `admin` and the `inspect` scope can
+    retry the run of another principal, in that principal's name.
     """
 
 class RunServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -159,8 +161,9 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_run_service_pb2.RetryRunResponse, _abc.Awaitable[_run_service_pb2.RetryRunResponse]]:
         """Goes on with a run that failed, was cancelled or reached its budget, from its last stored step. The retry is a new
-        run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the same.
-        In a session, only the latest run can be retried. The `admin` scope retries the runs of others, in their name.
+        run with a new budget, and is returned as soon as it is stored. A run has one retry, so asking again gives the
+        same. In a session, only the latest run can be retried. A caller with both the `admin` and the `inspect` scope can
+        retry the run of another principal, in that principal's name.
         """
 
 def add_RunServiceServicer_to_server(servicer: RunServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
