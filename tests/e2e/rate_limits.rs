@@ -16,6 +16,7 @@ scenarios![
     a_providers_cap_goes_round_tenants,
     a_call_that_waits_for_its_provider_lets_others_have_its_slot,
     patience_does_not_run_out_while_others_are_served,
+    a_call_that_is_always_refused_gives_up_its_slot_and_then_fails,
 ];
 
 type Times = Arc<Mutex<Vec<Instant>>>;
@@ -207,4 +208,12 @@ async fn patience_does_not_run_out_while_others_are_served(mut s: Scenario) {
         s.run("go", json!({})).await["usage"]["delegated"]["modelCalls"],
         6
     );
+}
+
+async fn a_call_that_is_always_refused_gives_up_its_slot_and_then_fails(mut s: Scenario) {
+    s.agent("lead", json!({}), |_| throttled("3"));
+    s.config["providers"]["lead"]["patience"] = "5s".into();
+    let run = s.run("go", json!({})).await;
+    assert_eq!(run["error"]["code"], "PROVIDER_FAILED");
+    assert!(s.asked("lead").len() < 10, "{}", s.asked("lead").len());
 }

@@ -1,6 +1,6 @@
 //! Asking one model, with its retries.
 
-use std::pin::pin;
+use std::{pin::pin, time::Duration};
 
 use backon::BackoffBuilder;
 use futures::FutureExt;
@@ -44,6 +44,7 @@ impl Attempts<'_> {
         };
         let mut refusals = 0;
         let mut last_refusal = None;
+        let mut waited_alone = Duration::ZERO;
         loop {
             // The provider's own words say more than ours.
             let pass = self.enter().await.map_err(|fault| Fault {
@@ -75,7 +76,15 @@ impl Attempts<'_> {
             } else if is_refusal {
                 refusals += 1;
                 last_refusal = Some(fault.cause.clone());
-                (refusals <= max_refusals).then(|| fault.retry_after.unwrap_or(USUAL_PAUSE))
+                let pause = fault.retry_after.unwrap_or(USUAL_PAUSE);
+                let keeps_slot = match waiters {
+                    Waiters::EveryTask => true,
+                    Waiters::OnlyItsCall => {
+                        waited_alone += pause;
+                        !prompt.is_trial && waited_alone <= LONGEST_WAIT_IN_SLOT
+                    }
+                };
+                (keeps_slot && refusals <= max_refusals).then_some(pause)
             } else {
                 delays
                     .next()

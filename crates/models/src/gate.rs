@@ -19,7 +19,7 @@ pub(crate) use quota::{Quota, Share};
 use retinue_agent::Prompt;
 use retinue_config::HttpApi;
 use retinue_mesh::lock;
-use retinue_model::RunContext;
+use retinue_model::{ConversationId, RunContext};
 use tokio::time::{Instant, sleep_until};
 
 use crate::fault::{Fault, FaultKind};
@@ -45,6 +45,7 @@ struct ModelGate {
 /// Leave to send one request.
 pub(crate) struct Pass<'a> {
     model: Arc<ModelGate>,
+    conversation: &'a ConversationId,
     episode: Episode,
     is_accepted: AtomicBool,
     charge: Option<quota::Charge<'a>>,
@@ -63,12 +64,12 @@ impl Gate {
     }
 
     /// Fails if the model is paused for so long that its task should give up its slot.
-    pub async fn enter(
-        &self,
+    pub async fn enter<'a>(
+        &'a self,
         model: &str,
-        prompt: &Prompt,
+        prompt: &'a Prompt,
         run: &RunContext,
-    ) -> Result<Pass<'_>, Fault> {
+    ) -> Result<Pass<'a>, Fault> {
         let model = self.model(model);
         loop {
             let episode = model.keep_pace(run).await?;
@@ -91,6 +92,7 @@ impl Gate {
             if model.is_still(episode) {
                 return Ok(Pass {
                     model,
+                    conversation: &prompt.conversation,
                     episode,
                     is_accepted: AtomicBool::new(false),
                     charge,
@@ -183,7 +185,7 @@ impl Pass<'_> {
     /// The provider has begun to answer.
     pub fn note_accepted(&self) {
         if !self.is_accepted.swap(true, Ordering::Relaxed) {
-            lock(&self.model.pace).note_accepted(Instant::now());
+            lock(&self.model.pace).note_accepted(Instant::now(), self.conversation);
         }
     }
 
@@ -191,8 +193,11 @@ impl Pass<'_> {
         lock(&self.model.pace).note_refused(Instant::now(), self.episode, refusal)
     }
 
-    /// How long ago the model last took a request.
+    /// How long ago the model last took a request, if this call is only waiting for its turn.
     pub fn last_served(&self) -> Option<Duration> {
+        if lock(&self.model.pace).is_at_fault(self.conversation) {
+            return None;
+        }
         self.model.last_served()
     }
 

@@ -5,7 +5,10 @@
 //! together, requests are also spaced out. Their rate grows with each one, and every refusal cuts
 //! it back. After a minute it is let rise again, until refusals show anew that there is a limit.
 
-use std::time::Duration;
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use retinue_model::ConversationId;
 use tokio::time::Instant;
@@ -22,6 +25,10 @@ const LONGEST_PAUSE: Duration = Duration::from_mins(10);
 const TELLING_REFUSALS: u32 = 5;
 const TELLING_SHARE: f64 = 1.0 / 3.0;
 const BELIEVED_FOR: Duration = Duration::from_mins(1);
+
+/// A call that is refused so often, with others served in between, is at fault itself.
+const STRIKES: u32 = 3;
+const MAX_REMEMBERED_CALLS: usize = 10_000;
 
 /// In requests a second.
 const FIRST_RATE: f64 = 2.0;
@@ -40,6 +47,8 @@ pub(super) struct Pace {
     volley: Volley,
     /// Set while the last answer was a refusal.
     refusing: Option<Refusing>,
+    /// The calls that have been refused and not yet served.
+    strikes: HashMap<ConversationId, Strikes>,
     paused_until: Instant,
     /// Whether other processes have yet to hear of the pause.
     is_news: bool,
@@ -66,6 +75,11 @@ pub(crate) enum Waiters {
     OnlyItsCall,
 }
 
+struct Strikes {
+    count: u32,
+    last: Instant,
+}
+
 #[derive(Default)]
 struct Volley {
     sent: f64,
@@ -74,7 +88,8 @@ struct Volley {
 
 struct Refusing {
     since: Instant,
-    last: ConversationId,
+    /// As many as it takes to show a limit.
+    calls: HashSet<ConversationId>,
 }
 
 struct Spacing {
@@ -124,6 +139,7 @@ impl Pace {
             last_accepted: None,
             volley: Volley::default(),
             refusing: None,
+            strikes: HashMap::new(),
             paused_until: now,
             is_news: false,
             spacing: None,
@@ -168,7 +184,14 @@ impl Pace {
         Verdict::Go(self.episode)
     }
 
-    pub fn note_accepted(&mut self, now: Instant) {
+    pub fn is_at_fault(&self, conversation: &ConversationId) -> bool {
+        self.strikes
+            .get(conversation)
+            .is_some_and(|strikes| strikes.count >= STRIKES)
+    }
+
+    pub fn note_accepted(&mut self, now: Instant, conversation: &ConversationId) {
+        self.strikes.remove(conversation);
         self.accepted.count(now);
         self.last_accepted = Some(now);
         self.refusing = None;
@@ -181,22 +204,27 @@ impl Pace {
         sent_in: Episode,
         refusal: &Refusal<'_>,
     ) -> Waiters {
-        let before = self.refusing.take();
-        let follows_another = before
-            .as_ref()
-            .is_some_and(|before| before.last != *refusal.conversation);
-        let since = before.map_or(now, |before| before.since);
-        self.refusing = Some(Refusing {
-            since,
-            last: refusal.conversation.clone(),
+        self.strike(now, refusal.conversation);
+        if self.is_at_fault(refusal.conversation) {
+            return Waiters::OnlyItsCall;
+        }
+        let calls_needed = if refusal.is_suspect {
+            TELLING_REFUSALS as usize
+        } else if refusal.retry_after.is_none() && self.spacing.is_none() {
+            2
+        } else {
+            1
+        };
+        let refusing = self.refusing.get_or_insert_with(|| Refusing {
+            since: now,
+            calls: HashSet::new(),
         });
-        let names_no_wait = refusal.retry_after.is_none() && self.spacing.is_none();
-        if (refusal.is_suspect || names_no_wait) && !follows_another {
+        if refusing.calls.len() < TELLING_REFUSALS as usize {
+            refusing.calls.insert(refusal.conversation.clone());
+        }
+        if refusing.calls.len() < calls_needed {
             // Nor does it count towards sending others away.
-            self.refusing = Some(Refusing {
-                since: now,
-                last: refusal.conversation.clone(),
-            });
+            refusing.since = now;
             return Waiters::OnlyItsCall;
         }
         if sent_in == self.episode {
@@ -227,6 +255,21 @@ impl Pace {
     pub fn take_new_pause(&mut self, now: Instant) -> Option<Duration> {
         let is_news = std::mem::take(&mut self.is_news);
         (is_news && self.paused_until > now).then(|| self.paused_until - now)
+    }
+
+    fn strike(&mut self, now: Instant, conversation: &ConversationId) {
+        if self.strikes.len() >= MAX_REMEMBERED_CALLS {
+            self.strikes.clear();
+        }
+        let first = Strikes {
+            count: 1,
+            last: now,
+        };
+        let strikes = self.strikes.entry(conversation.clone()).or_insert(first);
+        if self.last_accepted > Some(strikes.last) {
+            strikes.count += 1;
+        }
+        strikes.last = now;
     }
 
     fn begin_episode(&mut self, now: Instant) {
@@ -307,6 +350,10 @@ mod tests {
     const LATENCY: Duration = Duration::from_millis(20);
     const MINUTE: Duration = Duration::from_mins(1);
 
+    fn served() -> ConversationId {
+        ConversationId::new("served")
+    }
+
     fn refuse(
         pace: &mut Pace,
         now: Instant,
@@ -347,7 +394,7 @@ mod tests {
             {
                 if is_accepted {
                     accepted += 1;
-                    pace.note_accepted(now);
+                    pace.note_accepted(now, &served());
                 } else {
                     refused += 1;
                     refuse(&mut pace, now, episode, refused, USUAL_PAUSE);
@@ -419,6 +466,28 @@ mod tests {
             refuse(&mut pace, now, Episode(0), 1, MINUTE),
             Waiters::EveryTask
         );
+    }
+
+    #[test]
+    fn many_calls_that_are_refused_while_others_are_served_stop_pausing_them() {
+        let mut now = Instant::now();
+        let mut pace = Pace::new(now);
+        let mut waiters = Vec::new();
+        for _ in 0..STRIKES {
+            waiters.clear();
+            for task in 1..=20 {
+                let episode = pace.episode();
+                waiters.push(refuse(&mut pace, now, episode, task, USUAL_PAUSE));
+            }
+            now += MINUTE;
+            pace.note_accepted(now, &served());
+            now += MINUTE;
+        }
+        assert_eq!(waiters, [Waiters::OnlyItsCall; 20]);
+
+        let pardoned = ConversationId::new("1");
+        pace.note_accepted(now, &pardoned);
+        assert!(!pace.is_at_fault(&pardoned));
     }
 
     #[test]
