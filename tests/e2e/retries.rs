@@ -224,7 +224,10 @@ async fn only_the_owner_retries_and_only_what_can_go_on(mut s: Scenario) {
     s.key("owner", json!({}));
     s.key("other", json!({ "scopes": ["run", "inspect"] }));
     s.key("admin", json!({ "scopes": ["admin", "inspect"] }));
-    s.key("blind", json!({ "scopes": ["admin"] }));
+    s.key(
+        "blind",
+        json!({ "scopes": ["admin"], "principal": "owner" }),
+    );
     let refusal = async |s: &mut Scenario, run: &Value| {
         let reply = s
             .try_rpc("RunService/RetryRun", json!({ "runId": run["id"] }))
@@ -255,7 +258,7 @@ async fn only_the_owner_retries_and_only_what_can_go_on(mut s: Scenario) {
 
     let failed = s.run("fail", json!({})).await;
     assert_contains(refusal(s.call_as("other"), &failed).await, "RUN_NOT_FOUND");
-    assert_contains(refusal(s.call_as("blind"), &failed).await, "RUN_NOT_FOUND");
+    assert_contains(refusal(s.call_as("blind"), &failed).await, "scope");
     let id = retry(s.call_as("admin"), text(&failed["id"])).await;
     assert_eq!(s.call_as("owner").get_run(&id).await["principal"], "owner");
 }

@@ -28,6 +28,9 @@ impl Gateway {
         };
         // The reply shows the run, and `admin` alone reads none.
         let may_retry_any = identity.has(Scope::Admin) && identity.has(Scope::Inspect);
+        if !may_retry_any {
+            identity.require_any(&[Scope::Run])?;
+        }
         let reader = Reader {
             tenant: identity.tenant(),
             viewer: (!may_retry_any).then_some(viewer),
