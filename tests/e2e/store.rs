@@ -26,6 +26,7 @@ scenarios![
     a_lease_that_runs_out_fences_its_holder,
     a_child_that_ends_first_keeps_its_parent_from_parking,
     slots_bound_claims_and_older_runs_go_first,
+    agents_that_only_some_processes_know_take_turns,
     a_renewal_names_cancelled_claims,
     a_delivery_comes_round_until_it_is_settled,
 ];
@@ -61,6 +62,11 @@ struct Process {
 
 impl Process {
     async fn attach(client: &Client, slots: u32, lease_ms: u32) -> Self {
+        let queues = vec![Queue::leads("a").into(), "children".to_owned()];
+        Self::attach_for(client, queues, slots, lease_ms).await
+    }
+
+    async fn attach_for(client: &Client, queues: Vec<String>, slots: u32, lease_ms: u32) -> Self {
         let (up, requests) = mpsc::unbounded_channel();
         let down = client
             .clone()
@@ -73,7 +79,6 @@ impl Process {
             down,
             assigned: Vec::new(),
         };
-        let queues = vec![Queue::leads("a").into(), "children".to_owned()];
         process
             .request(Up::Offer(Offer {
                 format: 0,
@@ -114,6 +119,8 @@ impl Process {
     }
 
     async fn assignment(&mut self) -> Assignment {
+        // A process that has not been heard from for a second is given nothing.
+        self.request(Up::Ping(Ping {})).await;
         while self.assigned.is_empty() {
             self.receive().await;
         }
@@ -121,6 +128,10 @@ impl Process {
     }
 
     async fn start(&mut self, run_webhooks: &[&str]) -> String {
+        self.start_agent("a", run_webhooks).await
+    }
+
+    async fn start_agent(&mut self, agent: &str, run_webhooks: &[&str]) -> String {
         let caller = Some(Caller {
             tenant: "t".to_owned(),
             ..Caller::default()
@@ -129,7 +140,7 @@ impl Process {
         let context = RunContext {
             id: RunId::generate().into(),
             caller,
-            agent: "a".to_owned(),
+            agent: agent.to_owned(),
             run_webhooks,
             ..RunContext::default()
         };
@@ -320,6 +331,23 @@ async fn slots_bound_claims_and_older_runs_go_first(s: Scenario) {
         );
         process.commit(&oldest, 1, ending()).await;
     }
+}
+
+async fn agents_that_only_some_processes_know_take_turns(s: Scenario) {
+    let client = open(&s).await;
+    let _old = Process::attach(&client, 0, LONG_LEASE).await;
+    let queues = ["b", "z"].map(|agent| Queue::leads(agent).into()).to_vec();
+    let mut new = Process::attach_for(&client, queues, 1, LONG_LEASE).await;
+    for agent in ["z", "z", "z", "b", "b"] {
+        new.start_agent(agent, &[]).await;
+    }
+    let mut order = String::new();
+    for _ in 0..5 {
+        let next = new.assignment().await;
+        order += &next.run.as_ref().unwrap().agent;
+        new.commit(&next, 1, ending()).await;
+    }
+    assert_eq!(order, "zbzbz");
 }
 
 async fn a_renewal_names_cancelled_claims(s: Scenario) {

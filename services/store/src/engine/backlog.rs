@@ -5,6 +5,7 @@
 
 use std::{
     collections::{BTreeMap, HashSet, VecDeque},
+    ops::ControlFlow,
     sync::Arc,
 };
 
@@ -12,14 +13,20 @@ use retinue_model::{FairQueue, Queue, RunContext, RunId, TaskNumber};
 
 use super::{batch::RunBatch, links::Links};
 
-/// By the names that [`Links::line_for`] gives.
 #[derive(Default)]
-pub(super) struct Backlog(BTreeMap<String, Line>);
+pub(super) struct Backlog {
+    /// By the names that [`Links::line_for`] gives.
+    lines: BTreeMap<String, Line>,
+    /// How many slots have been dealt.
+    deals: u64,
+}
 
 #[derive(Default)]
 struct Line {
     turns: FairQueue<Arc<RunContext>>,
     members: HashSet<RunId>,
+    /// Lines that compete for the same slots take turns too.
+    last_deal: u64,
 }
 
 /// A run's runnable tasks that have no slot, oldest first in each queue.
@@ -42,19 +49,19 @@ enum Turn {
 
 impl Backlog {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.lines.is_empty()
     }
 
     pub fn contains(&self, queue: &Queue, run_id: &RunId) -> bool {
         let mut lines = [queue.class(), queue.as_str()]
             .into_iter()
-            .filter_map(|name| self.0.get(name));
+            .filter_map(|name| self.lines.get(name));
         lines.any(|line| line.members.contains(run_id))
     }
 
     /// For a run that this store must leave alone. It loses its place when its turn comes.
     pub fn remove(&mut self, run_id: &RunId) {
-        for line in self.0.values_mut() {
+        for line in self.lines.values_mut() {
             line.members.remove(run_id);
         }
     }
@@ -64,7 +71,7 @@ impl Backlog {
         &self,
         vacancies: impl Fn(&str) -> usize,
     ) -> impl Iterator<Item = (&str, &RunId)> {
-        self.0.iter().flat_map(move |(name, line)| {
+        self.lines.iter().flat_map(move |(name, line)| {
             let runs = line.turns.upcoming(vacancies(name));
             runs.into_iter().map(move |run| (name.as_str(), &run.id))
         })
@@ -80,7 +87,7 @@ impl Backlog {
                 continue;
             }
             let nobody_waits =
-                !self.0.contains_key(queue.class()) && !self.0.contains_key(queue.as_str());
+                !self.lines.contains_key(queue.class()) && !self.lines.contains_key(queue.as_str());
             if nobody_waits && let Some(grant) = links.grant(ledger.run(), task) {
                 run.grants.push(grant);
                 continue;
@@ -88,7 +95,7 @@ impl Backlog {
             run.unserved
                 .push((queue.clone(), VecDeque::from([task.number])));
             if links.could_serve(queue, ledger.run().format) {
-                self.0
+                self.lines
                     .entry(links.line_for(queue, ledger.run().format).to_owned())
                     .or_default()
                     .join(&ledger.run().context);
@@ -99,45 +106,83 @@ impl Backlog {
     /// Gives out the free slots, one for each turn. `runs` are in the order of their ids.
     pub fn deal(&mut self, runs: &mut [RunBatch], links: &mut Links) -> Dealt {
         let mut dealt = Dealt::AsFarAsPossible;
-        // A queue's own line comes before that of its class, which other processes serve too.
-        for (name, line) in self.0.iter_mut().rev() {
-            let mut missed = Vec::new();
-            while links.has_room(name)
-                && let Some(next) = line.turns.upcoming(1).pop().cloned()
-            {
-                if !line.members.contains(&next.id) {
-                    line.turns.pop();
-                    continue;
+        let mut round: Vec<_> = self
+            .lines
+            .iter_mut()
+            .map(|(name, line)| Dealing {
+                name,
+                line,
+                missed: Vec::new(),
+            })
+            .collect();
+        round.sort_by_key(|dealing| dealing.line.last_deal);
+        let mut round = VecDeque::from(round);
+        while let Some(mut dealing) = round.pop_front() {
+            match dealing.deal_one(runs, links) {
+                ControlFlow::Continue(()) => {
+                    self.deals += 1;
+                    dealing.line.last_deal = self.deals;
+                    round.push_back(dealing);
                 }
-                let Ok(index) = runs.binary_search_by(|run| run.id.cmp(&next.id)) else {
-                    // Passing over the same runs again would lead nowhere.
-                    if missed.is_empty() {
-                        dealt = Dealt::UpToAnotherRun;
+                ControlFlow::Break(ending) => {
+                    if ending == Dealt::UpToAnotherRun {
+                        dealt = ending;
                     }
-                    break;
-                };
-                line.turns.pop();
-                line.members.remove(&next.id);
-                let run = &mut runs[index];
-                match take_turn(run, name, links) {
-                    Turn::Taken
-                        if run
-                            .unserved
-                            .iter()
-                            .any(|(queue, _)| is_in_line(queue, name)) =>
-                    {
-                        line.join(&next)
+                    for run in dealing.missed {
+                        dealing.line.join(&run);
                     }
-                    Turn::Missed => missed.push(next),
-                    Turn::Taken | Turn::Needless => {}
                 }
-            }
-            for run in missed {
-                line.join(&run);
             }
         }
-        self.0.retain(|_, line| !line.turns.is_empty());
+        self.lines.retain(|_, line| !line.turns.is_empty());
         dealt
+    }
+}
+
+/// A line while slots are being dealt.
+struct Dealing<'a> {
+    name: &'a str,
+    line: &'a mut Line,
+    /// They join the line again afterwards.
+    missed: Vec<Arc<RunContext>>,
+}
+
+impl Dealing<'_> {
+    fn deal_one(&mut self, runs: &mut [RunBatch], links: &mut Links) -> ControlFlow<Dealt> {
+        let Self { name, line, missed } = self;
+        while links.has_room(name)
+            && let Some(next) = line.turns.upcoming(1).pop().cloned()
+        {
+            if !line.members.contains(&next.id) {
+                line.turns.pop();
+                continue;
+            }
+            let Ok(index) = runs.binary_search_by(|run| run.id.cmp(&next.id)) else {
+                // Passing over the same runs again would lead nowhere.
+                if missed.is_empty() {
+                    return ControlFlow::Break(Dealt::UpToAnotherRun);
+                }
+                break;
+            };
+            line.turns.pop();
+            line.members.remove(&next.id);
+            let run = &mut runs[index];
+            match take_turn(run, name, links) {
+                Turn::Taken => {
+                    if run
+                        .unserved
+                        .iter()
+                        .any(|(queue, _)| is_in_line(queue, name))
+                    {
+                        line.join(&next);
+                    }
+                    return ControlFlow::Continue(());
+                }
+                Turn::Missed => missed.push(next),
+                Turn::Needless => {}
+            }
+        }
+        ControlFlow::Break(Dealt::AsFarAsPossible)
     }
 }
 
