@@ -13,6 +13,7 @@ scenarios![
     one_oversized_message_does_not_shrink_the_window_for_good,
     a_summary_is_screened_and_an_empty_one_drops_nothing,
     a_blocked_summary_does_not_end_the_session,
+    a_summary_that_arrives_during_a_shutdown_is_kept,
 ];
 
 fn write(s: &Scenario, path: &str, text: &str) {
@@ -298,4 +299,36 @@ async fn a_blocked_summary_does_not_end_the_session(mut s: Scenario) {
         );
     }
     assert_contains(&s.last("lead").users[0], "blocked by a guardrail");
+}
+
+async fn a_summary_that_arrives_during_a_shutdown_is_kept(mut s: Scenario) {
+    s.mesh = true;
+    s.lease = "1h";
+    let ops = Extension::start(|_, _| Value::Null);
+    s.config["extensions"]["ops"] = json!({ "url": ops.url });
+    let options = json!({ "context_window": 2000, "hooks": { "after_model": "ops/f" } });
+    let gate = Gate::default();
+    let summary = gate.then(say("in short"));
+    s.agent("lead", options, move |asked| {
+        match asked.system.starts_with("Summarise") {
+            true => summary.clone(),
+            false => counting(asked, 2000, say("fine")),
+        }
+    });
+    let in_session = json!({ "sessionId": "s" });
+    s.run(&"x".repeat(4000), in_session).await;
+    let start = json!({ "agent": "lead", "input": "y".repeat(3000), "sessionId": "s" });
+    let run = s.rpc("RunService/StartRun", start).await["run"].take();
+    s.until_asked("lead", 2).await;
+    let mut leaving = s.take("orchestrator");
+    leaving.signal(rustix::process::Signal::TERM);
+    until("the drain", async || {
+        leaving.log().contains("shutting down").then_some(())
+    })
+    .await;
+    gate.open();
+    assert!(leaving.exits_cleanly().await);
+    s.add("orchestrator").await;
+    assert_eq!(s.finished(text(&run["id"])).await["text"], "fine");
+    assert_eq!(s.asked("lead").len(), 3);
 }

@@ -387,11 +387,23 @@ impl Outbox {
         self.leaves_by = Some(Next::Yield);
     }
 
+    /// Lets effects start again until [`Self::resume_draining`], for work that must be finished.
+    pub fn suspend_draining(&mut self) -> Suspended {
+        Suspended(self.leaves_by.take())
+    }
+
+    pub fn resume_draining(&mut self, suspended: Suspended) {
+        self.leaves_by = suspended.0;
+    }
+
     /// Nothing new may start while this holds.
     pub fn is_draining(&self) -> bool {
         self.leaves_by.is_some()
     }
 }
+
+#[must_use]
+pub(crate) struct Suspended(Option<Next>);
 
 #[cfg(test)]
 mod tests {

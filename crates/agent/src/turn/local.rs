@@ -83,7 +83,10 @@ impl LocalTurn {
     ) -> Progress<()> {
         if cx.outbox.is_draining() {
             // A summary that has been paid for must not be written again.
-            ready!(self.compaction.adopt_summary(cx))?;
+            let suspended = cx.outbox.suspend_draining();
+            let adoption = self.compaction.adopt_summary(cx);
+            cx.outbox.resume_draining(suspended);
+            ready!(adoption)?;
             return Poll::Pending;
         }
         if cx.log().turn.step.is_none() && steps::are_used_up(cx) {
