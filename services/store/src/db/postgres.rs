@@ -18,7 +18,7 @@ use sqlx::{
     migrate::Migrate,
     postgres::{PgConnectOptions, PgListener, PgPoolOptions},
 };
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Error, Lane, OpenError, Param, Row,
@@ -67,6 +67,11 @@ const QUERY_LIMIT: Duration = Duration::from_secs(10);
 const LEASE_QUERY_LIMIT: Duration = Duration::from_secs(5);
 /// The deadline of a change outside a batch, which may delete a whole session.
 const CHANGE_LIMIT: Duration = Duration::from_secs(60);
+
+/// How long a query that was refused a connection goes on asking, and how often. The server takes
+/// a moment to notice one that has been closed.
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(5);
+const ASK_FOR_ROOM_EVERY: Duration = Duration::from_millis(20);
 
 /// How long the connection that listens may hear nothing before it asks whether anybody is there.
 const HEARTBEAT: Duration = Duration::from_secs(5);
@@ -221,13 +226,18 @@ impl Postgres {
         statements: &[String],
         params: &[Param<'_>],
     ) -> Result<(), Error> {
-        let statements = statements
-            .iter()
-            .map(|statement| dialect(statement))
-            .collect();
-        self.pool(Lane::Shared)?
-            .transact(CHANGE_LIMIT, statements, params)
-            .await
+        let began = Instant::now();
+        loop {
+            let statements = statements.iter().map(|statement| dialect(statement));
+            let pool = self.pool(Lane::Shared)?;
+            match pool
+                .transact(CHANGE_LIMIT, statements.collect(), params)
+                .await
+            {
+                Err(error) if self.make_room(&error, began).await => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     /// A real write, which fails if the database is read-only, waits for a standby that is gone, or
@@ -257,8 +267,14 @@ impl Postgres {
             listener.listen(channel).await?;
             Ok(listener)
         };
-        let listener = within(QUERY_LIMIT, &generation, connecting).await;
-        let listener = self.make_room_if_crowded(listener).await?;
+        let listener = match within(QUERY_LIMIT, &generation, connecting).await {
+            Ok(listener) => listener,
+            Err(error) => {
+                // For the caller's next try.
+                self.make_room(&error, Instant::now()).await;
+                return Err(error);
+            }
+        };
         let payloads = futures::stream::unfold(listener, async |mut listener| {
             Some((next_payload(&mut listener).await?, listener))
         });
@@ -271,7 +287,7 @@ impl Postgres {
         limit: Duration,
         sql: SqlStr,
         params: &[Param<'_>],
-        more: impl FnMut(&T) -> bool,
+        mut more: impl FnMut(&T) -> bool,
     ) -> Result<Vec<T>, Error> {
         let limit = if lane == Lane::Leases {
             LEASE_QUERY_LIMIT
@@ -279,7 +295,17 @@ impl Postgres {
             limit
         };
         let generation = self.connector.generation();
-        let outcome = self.pool(lane)?.fetch(limit, sql, params, more).await;
+        let began = Instant::now();
+        let outcome = loop {
+            match self
+                .pool(lane)?
+                .fetch(limit, sql.clone(), params, &mut more)
+                .await
+            {
+                Err(error) if self.make_room(&error, began).await => {}
+                outcome => break outcome,
+            }
+        };
         if lane == Lane::Leases
             && matches!(outcome, Err(Error::Silent))
             && !generation.is_cancelled()
@@ -287,15 +313,18 @@ impl Postgres {
             tracing::warn!("the database has gone silent; connecting to it anew");
             self.connector.give_up_all_connections();
         }
-        self.make_room_if_crowded(outcome).await
+        outcome
     }
 
-    /// The shared connections give way to those that have a job of their own.
-    async fn make_room_if_crowded<T>(&self, outcome: Result<T, Error>) -> Result<T, Error> {
-        if outcome.as_ref().is_err_and(is_crowded) {
-            self.shared.shrink().await;
+    /// The shared connections give way to those that have a job of their own. Returns whether to
+    /// try again, which is safe since a query that got no connection was never sent.
+    async fn make_room(&self, error: &Error, began: Instant) -> bool {
+        if !is_crowded(error) || began.elapsed() > WAIT_FOR_ROOM {
+            return false;
         }
-        outcome
+        self.shared.shrink().await;
+        sleep(ASK_FOR_ROOM_EVERY).await;
+        true
     }
 
     fn pool(&self, lane: Lane) -> Result<&Pool, Error> {
