@@ -2,6 +2,7 @@
 //! and the configured rate limits. At each, those who wait take turns.
 
 mod fair_semaphore;
+mod outliers;
 mod pace;
 mod quota;
 
@@ -46,6 +47,7 @@ struct ModelGate {
 pub(crate) struct Pass<'a> {
     model: Arc<ModelGate>,
     conversation: &'a ConversationId,
+    sent_at: Instant,
     episode: Episode,
     is_accepted: AtomicBool,
     charge: Option<quota::Charge<'a>>,
@@ -72,7 +74,7 @@ impl Gate {
     ) -> Result<Pass<'a>, Fault> {
         let model = self.model(model);
         loop {
-            let episode = model.keep_pace(run).await?;
+            let episode = model.keep_pace(run, &prompt.conversation).await?;
             let _place = match &self.cap {
                 Some(cap) => Some(cap.acquire(run).await),
                 None => None,
@@ -93,6 +95,7 @@ impl Gate {
                 return Ok(Pass {
                     model,
                     conversation: &prompt.conversation,
+                    sent_at: Instant::now(),
                     episode,
                     is_accepted: AtomicBool::new(false),
                     charge,
@@ -143,7 +146,11 @@ impl Gate {
 }
 
 impl ModelGate {
-    async fn keep_pace(&self, run: &RunContext) -> Result<Episode, Fault> {
+    async fn keep_pace(
+        &self,
+        run: &RunContext,
+        conversation: &ConversationId,
+    ) -> Result<Episode, Fault> {
         let is_free = lock(&self.pace).is_free(Instant::now());
         let _turn = if is_free {
             None
@@ -159,7 +166,7 @@ impl ModelGate {
                     let cause = "the provider's rate limit is refusing requests (HTTP 429)";
                     return Err(Fault {
                         retry_after: Some(wait),
-                        last_served: self.last_served(),
+                        last_served: self.last_served(conversation),
                         ..Fault::new(FaultKind::Throttled, cause)
                     });
                 }
@@ -167,8 +174,13 @@ impl ModelGate {
         }
     }
 
-    fn last_served(&self) -> Option<Duration> {
-        lock(&self.pace).last_served(Instant::now())
+    fn last_served(&self, conversation: &ConversationId) -> Option<Duration> {
+        let now = Instant::now();
+        let pace = lock(&self.pace);
+        if pace.outliers.contains(now, conversation) {
+            return None;
+        }
+        pace.last_served(now)
     }
 
     fn expected_output(&self, prompt: &Prompt) -> u64 {
@@ -185,7 +197,9 @@ impl Pass<'_> {
     /// The provider has begun to answer.
     pub fn note_accepted(&self) {
         if !self.is_accepted.swap(true, Ordering::Relaxed) {
-            lock(&self.model.pace).note_accepted(Instant::now(), self.conversation);
+            let mut pace = lock(&self.model.pace);
+            pace.note_accepted(Instant::now());
+            pace.outliers.note_accepted(self.sent_at, self.conversation);
         }
     }
 
@@ -195,10 +209,7 @@ impl Pass<'_> {
 
     /// How long ago the model last took a request, if this call is only waiting for its turn.
     pub fn last_served(&self) -> Option<Duration> {
-        if lock(&self.model.pace).is_at_fault(self.conversation) {
-            return None;
-        }
-        self.model.last_served()
+        self.model.last_served(self.conversation)
     }
 
     /// Corrects the estimate of the request's tokens.

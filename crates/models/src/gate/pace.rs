@@ -5,13 +5,12 @@
 //! together, requests are also spaced out. Their rate grows with each one, and every refusal cuts
 //! it back. After a minute it is let rise again, until refusals show anew that there is a limit.
 
-use std::{
-    collections::{HashMap, HashSet},
-    time::Duration,
-};
+use std::{collections::HashSet, time::Duration};
 
 use retinue_model::ConversationId;
 use tokio::time::Instant;
+
+use super::outliers::Outliers;
 
 /// A task gives up its slot for any longer wait, and a fallback takes over.
 pub(crate) const LONGEST_WAIT_IN_SLOT: Duration = Duration::from_secs(10);
@@ -25,10 +24,6 @@ const LONGEST_PAUSE: Duration = Duration::from_mins(10);
 const TELLING_REFUSALS: u32 = 5;
 const TELLING_SHARE: f64 = 1.0 / 3.0;
 const BELIEVED_FOR: Duration = Duration::from_mins(1);
-
-/// A call that is refused so often, with others served in between, is at fault itself.
-const STRIKES: u32 = 3;
-const MAX_REMEMBERED_CALLS: usize = 10_000;
 
 /// In requests a second.
 const FIRST_RATE: f64 = 2.0;
@@ -47,8 +42,7 @@ pub(super) struct Pace {
     volley: Volley,
     /// Set while the last answer was a refusal.
     refusing: Option<Refusing>,
-    /// The calls that have been refused and not yet served.
-    strikes: HashMap<ConversationId, Strikes>,
+    pub outliers: Outliers,
     paused_until: Instant,
     /// Whether other processes have yet to hear of the pause.
     is_news: bool,
@@ -73,11 +67,6 @@ pub(crate) struct Refusal<'a> {
 pub(crate) enum Waiters {
     EveryTask,
     OnlyItsCall,
-}
-
-struct Strikes {
-    count: u32,
-    last: Instant,
 }
 
 #[derive(Default)]
@@ -139,7 +128,7 @@ impl Pace {
             last_accepted: None,
             volley: Volley::default(),
             refusing: None,
-            strikes: HashMap::new(),
+            outliers: Outliers::default(),
             paused_until: now,
             is_news: false,
             spacing: None,
@@ -184,14 +173,7 @@ impl Pace {
         Verdict::Go(self.episode)
     }
 
-    pub fn is_at_fault(&self, conversation: &ConversationId) -> bool {
-        self.strikes
-            .get(conversation)
-            .is_some_and(|strikes| strikes.count >= STRIKES)
-    }
-
-    pub fn note_accepted(&mut self, now: Instant, conversation: &ConversationId) {
-        self.strikes.remove(conversation);
+    pub fn note_accepted(&mut self, now: Instant) {
         self.accepted.count(now);
         self.last_accepted = Some(now);
         self.refusing = None;
@@ -204,8 +186,9 @@ impl Pace {
         sent_in: Episode,
         refusal: &Refusal<'_>,
     ) -> Waiters {
-        self.strike(now, refusal.conversation);
-        if self.is_at_fault(refusal.conversation) {
+        let wait = refusal.retry_after.unwrap_or(USUAL_PAUSE);
+        if self.outliers.contains(now, refusal.conversation) {
+            self.outliers.note_refused(now, refusal.conversation, wait);
             return Waiters::OnlyItsCall;
         }
         let calls_needed = if refusal.is_suspect {
@@ -225,6 +208,7 @@ impl Pace {
         if refusing.calls.len() < calls_needed {
             // Nor does it count towards sending others away.
             refusing.since = now;
+            self.outliers.note_refused(now, refusal.conversation, wait);
             return Waiters::OnlyItsCall;
         }
         if sent_in == self.episode {
@@ -237,7 +221,7 @@ impl Pace {
         if self.volley.shows_a_limit() {
             self.believe_in_a_limit(now);
         }
-        self.pause(now, refusal.retry_after.unwrap_or(USUAL_PAUSE));
+        self.pause(now, wait);
         self.is_news = true;
         Waiters::EveryTask
     }
@@ -255,21 +239,6 @@ impl Pace {
     pub fn take_new_pause(&mut self, now: Instant) -> Option<Duration> {
         let is_news = std::mem::take(&mut self.is_news);
         (is_news && self.paused_until > now).then(|| self.paused_until - now)
-    }
-
-    fn strike(&mut self, now: Instant, conversation: &ConversationId) {
-        if self.strikes.len() >= MAX_REMEMBERED_CALLS {
-            self.strikes.clear();
-        }
-        let first = Strikes {
-            count: 1,
-            last: now,
-        };
-        let strikes = self.strikes.entry(conversation.clone()).or_insert(first);
-        if self.last_accepted > Some(strikes.last) {
-            strikes.count += 1;
-        }
-        strikes.last = now;
     }
 
     fn begin_episode(&mut self, now: Instant) {
@@ -350,10 +319,6 @@ mod tests {
     const LATENCY: Duration = Duration::from_millis(20);
     const MINUTE: Duration = Duration::from_mins(1);
 
-    fn served() -> ConversationId {
-        ConversationId::new("served")
-    }
-
     fn refuse(
         pace: &mut Pace,
         now: Instant,
@@ -394,7 +359,7 @@ mod tests {
             {
                 if is_accepted {
                     accepted += 1;
-                    pace.note_accepted(now, &served());
+                    pace.note_accepted(now);
                 } else {
                     refused += 1;
                     refuse(&mut pace, now, episode, refused, USUAL_PAUSE);
@@ -466,28 +431,6 @@ mod tests {
             refuse(&mut pace, now, Episode(0), 1, MINUTE),
             Waiters::EveryTask
         );
-    }
-
-    #[test]
-    fn many_calls_that_are_refused_while_others_are_served_stop_pausing_them() {
-        let mut now = Instant::now();
-        let mut pace = Pace::new(now);
-        let mut waiters = Vec::new();
-        for _ in 0..STRIKES {
-            waiters.clear();
-            for task in 1..=20 {
-                let episode = pace.episode();
-                waiters.push(refuse(&mut pace, now, episode, task, USUAL_PAUSE));
-            }
-            now += MINUTE;
-            pace.note_accepted(now, &served());
-            now += MINUTE;
-        }
-        assert_eq!(waiters, [Waiters::OnlyItsCall; 20]);
-
-        let pardoned = ConversationId::new("1");
-        pace.note_accepted(now, &pardoned);
-        assert!(!pace.is_at_fault(&pardoned));
     }
 
     #[test]
