@@ -347,7 +347,7 @@ async fn agents_that_only_some_processes_know_take_turns(s: Scenario) {
         order += &next.run.as_ref().unwrap().agent;
         new.commit(&next, 1, ending()).await;
     }
-    assert_eq!(order, "zbzbz");
+    assert_eq!(order, "zzbzb");
 }
 
 async fn a_renewal_names_cancelled_claims(s: Scenario) {

@@ -17,16 +17,16 @@ use super::{batch::RunBatch, links::Links};
 pub(super) struct Backlog {
     /// By the names that [`Links::line_for`] gives.
     lines: BTreeMap<String, Line>,
-    /// How many slots have been dealt.
-    deals: u64,
+    /// The highest of the lines' places.
+    last_place: u64,
 }
 
 #[derive(Default)]
 struct Line {
     turns: FairQueue<Arc<RunContext>>,
     members: HashSet<RunId>,
-    /// Lines that compete for the same slots take turns too.
-    last_deal: u64,
+    /// Lines that compete for the same slots take turns too, the lowest place first.
+    place: u64,
 }
 
 /// A run's runnable tasks that have no slot, oldest first in each queue.
@@ -95,12 +95,21 @@ impl Backlog {
             run.unserved
                 .push((queue.clone(), VecDeque::from([task.number])));
             if links.could_serve(queue, ledger.run().format) {
-                self.lines
-                    .entry(links.line_for(queue, ledger.run().format).to_owned())
-                    .or_default()
+                self.line(links.line_for(queue, ledger.run().format))
                     .join(&ledger.run().context);
             }
         }
+    }
+
+    /// A new line comes after all the others, or lines that come and go could starve them.
+    fn line(&mut self, name: &str) -> &mut Line {
+        self.lines.entry(name.to_owned()).or_insert_with(|| {
+            self.last_place += 1;
+            Line {
+                place: self.last_place,
+                ..Line::default()
+            }
+        })
     }
 
     /// Gives out the free slots, one for each turn. `runs` are in the order of their ids.
@@ -115,13 +124,13 @@ impl Backlog {
                 missed: Vec::new(),
             })
             .collect();
-        round.sort_by_key(|dealing| dealing.line.last_deal);
+        round.sort_by_key(|dealing| dealing.line.place);
         let mut round = VecDeque::from(round);
         while let Some(mut dealing) = round.pop_front() {
             match dealing.deal_one(runs, links) {
                 ControlFlow::Continue(()) => {
-                    self.deals += 1;
-                    dealing.line.last_deal = self.deals;
+                    self.last_place += 1;
+                    dealing.line.place = self.last_place;
                     round.push_back(dealing);
                 }
                 ControlFlow::Break(ending) => {
