@@ -70,8 +70,8 @@ const CHANGE_LIMIT: Duration = Duration::from_secs(60);
 
 /// How long a query that was refused a connection goes on asking, and how often. The server takes
 /// a moment to notice one that has been closed.
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(5);
-const ASK_FOR_ROOM_EVERY: Duration = Duration::from_millis(20);
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(1);
+const ASK_FOR_ROOM_EVERY: Duration = Duration::from_millis(50);
 
 /// How long the connection that listens may hear nothing before it asks whether anybody is there.
 const HEARTBEAT: Duration = Duration::from_secs(5);
