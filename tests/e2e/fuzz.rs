@@ -325,7 +325,7 @@ async fn redaction() {
     let secret = "sk/a+b".into();
     each_case(async |damage: &mut Damage| {
         let echoed = damage.text(r"نعم sk/a+b, sk\/a\u002Bb and sk%2Fa%2bb 100%");
-        let clean = web::redact(echoed, Some(&secret));
+        let clean = web::redact(echoed, std::slice::from_ref(&secret));
         assert!(
             ["sk/a+b", r"sk\/a\u002Bb", "sk%2Fa%2bb"]
                 .iter()

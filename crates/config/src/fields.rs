@@ -73,28 +73,6 @@ impl<'a> Fields<'a> {
             alternative: None,
         }
     }
-
-    /// HTTP headers with fixed values.
-    pub fn headers(&mut self) -> Vec<(String, String)> {
-        let mut headers = Vec::new();
-        let key = self.key("headers", "Fixed HTTP headers, other than Authorization");
-        for (name, item) in key.pairs_named_like("^[A-Za-z0-9_.-]+$") {
-            let Some(value) = item.text() else { continue };
-            let is_token = !name.is_empty()
-                && name
-                    .bytes()
-                    .all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
-            if !is_token || value.chars().any(char::is_control) {
-                let fix = "use a name of letters, digits and `-`, and a value on one line";
-                item.reject("not a valid HTTP header", fix);
-            } else if name.eq_ignore_ascii_case("authorization") {
-                let fix = "name it with the `*_env` or `*_file` key beside `headers`";
-                item.reject("a secret is written in the file", fix);
-            }
-            headers.push((name.to_owned(), value));
-        }
-        headers
-    }
 }
 
 impl Drop for Fields<'_> {
@@ -160,7 +138,7 @@ impl<'a> Key<'a> {
     }
 
     /// The pattern is for the schema. The caller checks the names, so as to say what is wrong.
-    fn pairs_named_like(self, pattern: &'static str) -> Vec<(&'a str, Item<'a>)> {
+    pub fn pairs_named_like(self, pattern: &'static str) -> Vec<(&'a str, Item<'a>)> {
         if let Some(map) = &self.value {
             map.note(|| Note::EntryNames(pattern));
         }

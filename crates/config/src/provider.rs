@@ -2,11 +2,12 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
+use http::HeaderName;
 use indexmap::IndexMap;
 use url::Url;
 
 use crate::{
-    Config, PATIENCE, Script, Secret,
+    Config, Credentials, Headers, PATIENCE, Script, Secret,
     fields::Fields,
     problem::suggest,
     reader::Item,
@@ -88,8 +89,8 @@ pub struct HttpApi {
     pub base_url: Url,
     /// Where its API key is kept.
     pub key: Option<Secret>,
-    /// Fixed headers.
-    pub headers: Vec<(String, String)>,
+    /// Its other headers.
+    pub headers: Headers,
     /// How long a stream may be silent. Reasoning models can think for minutes before their first
     /// byte.
     pub idle_timeout: Duration,
@@ -106,13 +107,28 @@ pub struct HttpApi {
 }
 
 impl HttpApi {
+    /// Its headers and its key as they are now, or a sentence that says why they cannot be had.
+    pub fn credentials(&self) -> Result<Credentials, String> {
+        let mut credentials = self.headers.reveal()?;
+        match (&self.key, self.format) {
+            (None, _) => {}
+            (Some(key), Format::Anthropic) => {
+                credentials.add(HeaderName::from_static("x-api-key"), "", key)?;
+            }
+            (Some(key), Format::OpenAiChat | Format::OpenAiResponses) => {
+                credentials.add_bearer(key)?;
+            }
+        }
+        Ok(credentials)
+    }
+
     fn new(format: Format, base_url: Url) -> Self {
         Self {
             format,
             structured_output: format != Format::OpenAiChat,
             base_url,
             key: None,
-            headers: Vec::new(),
+            headers: Headers::default(),
             idle_timeout: Duration::from_secs(300),
             max_retries: 4,
             patience: PATIENCE,
@@ -145,7 +161,7 @@ impl HttpApi {
         }
         let url = url.read(Item::url);
         let key = Secret::named(fields, "api_key", "the key", folder);
-        let headers = fields.headers();
+        let headers = Headers::read(fields, folder);
         let about = "Whether it is sent `output` schemas to enforce; \
             true by default, but false for an added openai-chat provider";
         let structured_output = fields.key("structured_output", about).read(Item::flag);

@@ -6,8 +6,8 @@ use serde_json::json;
 use url::Url;
 
 use crate::{
-    Command, Condition, Config, Function, MemoryScope, PATIENCE, Schema, Secret, Source,
-    agent::MAX_DEPTH, fields::Fields, links::Names, reader::Item, survey::Note,
+    Command, Condition, Config, Credentials, Function, Headers, MemoryScope, PATIENCE, Schema,
+    Secret, Source, agent::MAX_DEPTH, fields::Fields, links::Names, reader::Item, survey::Note,
 };
 
 /// Something that a model can call.
@@ -67,8 +67,8 @@ pub struct HttpTarget {
     pub url: Url,
     /// Where its bearer token is kept.
     pub token: Option<Secret>,
-    /// Fixed headers.
-    pub headers: Vec<(String, String)>,
+    /// Its other headers.
+    pub headers: Headers,
 }
 
 /// An agent behind a tool.
@@ -317,9 +317,18 @@ impl Action {
 }
 
 impl HttpTarget {
+    /// Its headers and its token as they are now, or a sentence that says why they cannot be had.
+    pub fn credentials(&self) -> Result<Credentials, String> {
+        let mut credentials = self.headers.reveal()?;
+        if let Some(token) = &self.token {
+            credentials.add_bearer(token)?;
+        }
+        Ok(credentials)
+    }
+
     pub(crate) fn read(fields: &mut Fields<'_>, folder: &Path) -> Option<Self> {
         let token = Secret::named(fields, "token", "the bearer token", folder);
-        let headers = fields.headers();
+        let headers = Headers::read(fields, folder);
         Some(Self {
             url: fields
                 .key("url", "The http or https URL")

@@ -108,22 +108,10 @@ pub fn get(url: Url) -> Result<Request, String> {
     Ok(Request(shared_client(&url)?.get(url)))
 }
 
-/// A POST of JSON, with fixed headers and an optional bearer token.
-pub fn post(
-    url: Url,
-    headers: &[(String, String)],
-    token: Option<&SecretString>,
-) -> Result<Request, String> {
-    let mut request = shared_client(&url)?
-        .post(url)
-        .header(CONTENT_TYPE, "application/json");
-    for (name, value) in headers {
-        request = request.header(name, value);
-    }
-    if let Some(token) = token {
-        request = request.bearer_auth(token.expose_secret());
-    }
-    Ok(Request(request))
+/// A POST of JSON.
+pub fn post(url: Url) -> Result<Request, String> {
+    let request = shared_client(&url)?.post(url);
+    Ok(Request(request.header(CONTENT_TYPE, "application/json")))
 }
 
 /// `base` with more path segments, each escaped.
@@ -176,13 +164,9 @@ pub fn unanswered(url: &Url, error: reqwest::Error) -> String {
     )
 }
 
-/// Removes a secret that a server has echoed, as it is or with any of the escapes of JSON and URLs.
-pub fn redact(text: String, secret: Option<&SecretString>) -> String {
-    redact_all(text, secret.map_or(&[], std::slice::from_ref))
-}
-
-/// The same for several. Those that overlap are removed as one.
-pub fn redact_all(text: String, secrets: &[SecretString]) -> String {
+/// Removes secrets that a server has echoed, as they are or with any of the escapes of JSON and
+/// URLs. Those that overlap are removed as one.
+pub fn redact(text: String, secrets: &[SecretString]) -> String {
     let secrets = secrets.iter().map(ExposeSecret::expose_secret);
     if !text.contains(['\\', '%']) && secrets.clone().all(|secret| !text.contains(secret)) {
         return text;
@@ -263,7 +247,7 @@ pub async fn read_text(mut response: Response, limit: usize) -> Result<(String, 
 }
 
 /// The start of a refusal's body, or nothing if it does not come soon.
-pub async fn error_text(response: Response, secret: Option<&SecretString>) -> String {
+pub async fn error_text(response: Response, secrets: &[SecretString]) -> String {
     let read = timeout(
         Duration::from_secs(5),
         read_text(response, ERROR_BODY_BYTES),
@@ -274,7 +258,7 @@ pub async fn error_text(response: Response, secret: Option<&SecretString>) -> St
             .and_then(Result::ok)
             .map(|(text, _)| text)
             .unwrap_or_default(),
-        secret,
+        secrets,
     )
 }
 
@@ -335,7 +319,7 @@ mod tests {
         let secret = SecretString::from("a/b+c");
         let echoed = r"a/b+c, a\/b\u002Bc, a%2Fb%2bc and 100% of a/b".to_owned();
         assert_eq!(
-            redact(echoed, Some(&secret)),
+            redact(echoed, &[secret]),
             "[redacted], [redacted], [redacted] and 100% of a/b"
         );
     }

@@ -2,11 +2,9 @@
 
 mod request;
 
-use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use retinue_agent::{Completion, ProposedCall};
 use retinue_mesh::web;
 use retinue_model::{FinishReason, Usage};
-use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value, json};
 
 use crate::{
@@ -28,7 +26,7 @@ pub(crate) struct Messages {
 }
 
 impl Format for Messages {
-    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<web::Request, String> {
+    fn request(request: &Request<'_>) -> Result<web::Request, String> {
         // Anthropic's own SDKs take a base URL without the version, so people write it both ways.
         let path = if request
             .api
@@ -41,23 +39,8 @@ impl Format for Messages {
         } else {
             "v1/messages"
         };
-        let mut post = request.post(path, None, &request::body(request))?;
-        if !request
-            .api
-            .headers
-            .iter()
-            .any(|(name, _)| name.eq_ignore_ascii_case("anthropic-version"))
-        {
-            post = post.header("anthropic-version", VERSION);
-        }
-        let Some(key) = key else { return Ok(post) };
-        let mut key = HeaderValue::try_from(key.expose_secret())
-            .map_err(|_| "the API key cannot be sent in a header")?;
-        key.set_sensitive(true);
-        Ok(post.headers(HeaderMap::from_iter([(
-            HeaderName::from_static("x-api-key"),
-            key,
-        )])))
+        let post = request.post(path, &request::body(request))?;
+        Ok(post.header("anthropic-version", VERSION))
     }
 
     fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault> {

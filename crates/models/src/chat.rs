@@ -8,7 +8,6 @@ use std::borrow::Cow;
 use retinue_agent::Completion;
 use retinue_mesh::web;
 use retinue_model::{FinishReason, Usage, clip};
-use secrecy::SecretString;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -58,8 +57,8 @@ struct Delta {
 }
 
 impl Format for Chat {
-    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<web::Request, String> {
-        request.post("chat/completions", key, &request::body(request))
+    fn request(request: &Request<'_>) -> Result<web::Request, String> {
+        request.post("chat/completions", &request::body(request))
     }
 
     fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault> {

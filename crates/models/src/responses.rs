@@ -5,7 +5,6 @@ mod request;
 use retinue_agent::{Completion, ProposedCall};
 use retinue_mesh::web;
 use retinue_model::{FinishReason, Usage};
-use secrecy::SecretString;
 use serde_json::{Map, Value};
 
 use crate::{
@@ -18,8 +17,8 @@ use crate::{
 pub(crate) struct Responses(Assembly);
 
 impl Format for Responses {
-    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<web::Request, String> {
-        request.post("responses", key, &request::body(request))
+    fn request(request: &Request<'_>) -> Result<web::Request, String> {
+        request.post("responses", &request::body(request))
     }
 
     fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault> {

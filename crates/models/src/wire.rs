@@ -3,7 +3,7 @@
 use futures::{FutureExt, StreamExt};
 use reqwest::{Response, header::CONTENT_TYPE};
 use retinue_agent::{Completion, Prompt};
-use retinue_config::{HttpApi, Model, Secret};
+use retinue_config::{Credentials, HttpApi, Model};
 use retinue_mesh::{Permit, web};
 use retinue_model::Code;
 use secrecy::SecretString;
@@ -28,24 +28,16 @@ pub(crate) struct Request<'a> {
 }
 
 impl Request<'_> {
-    pub fn post(
-        &self,
-        path: &str,
-        bearer: Option<&SecretString>,
-        body: &impl Serialize,
-    ) -> Result<web::Request, String> {
-        let post = web::post(
-            web::join(&self.api.base_url, path.split('/')),
-            &self.api.headers,
-            bearer,
-        )?;
+    pub fn post(&self, path: &str, body: &impl Serialize) -> Result<web::Request, String> {
+        let post = web::post(web::join(&self.api.base_url, path.split('/')))?;
         Ok(post.body(serde_json::to_vec(body).map_err(|error| error.to_string())?))
     }
 }
 
 /// A wire format. A value of it assembles one reply.
 pub(crate) trait Format: Default {
-    fn request(request: &Request<'_>, key: Option<&SecretString>) -> Result<web::Request, String>;
+    /// Without its credentials.
+    fn request(request: &Request<'_>) -> Result<web::Request, String>;
 
     /// Takes one event's data, or a whole body that was not streamed. Returns whether the stream is
     /// over.
@@ -123,14 +115,10 @@ pub(crate) async fn ask<F: Format>(
             format!("{cause}; put the provider's API key there"),
         )
     };
-    let key = api
-        .key
-        .as_ref()
-        .map(Secret::reveal)
-        .transpose()
-        .map_err(missing)?;
-    let request = F::request(call, key.as_ref())
-        .map_err(|cause| Fault::permanent(Code::ProviderFailed, cause))?;
+    let Credentials { headers, secrets } = api.credentials().map_err(missing)?;
+    let request = F::request(call)
+        .map_err(|cause| Fault::permanent(Code::ProviderFailed, cause))?
+        .headers(headers);
     let response = timeout(api.idle_timeout, request.send(permit))
         .await
         .map_err(|_| {
@@ -150,7 +138,7 @@ pub(crate) async fn ask<F: Format>(
         return Err(Fault::refusal(
             status,
             &headers,
-            &Box::pin(web::error_text(response, key.as_ref())).await,
+            &Box::pin(web::error_text(response, &secrets)).await,
         ));
     }
     let retry_after = web::retry_after(response.headers());
@@ -159,7 +147,7 @@ pub(crate) async fn ask<F: Format>(
     match Box::pin(read::<F>(
         response,
         api,
-        key.as_ref(),
+        &secrets,
         pass,
         &mut received,
         listener,
@@ -182,7 +170,7 @@ pub(crate) async fn ask<F: Format>(
 async fn read<F: Format>(
     response: Response,
     api: &HttpApi,
-    key: Option<&SecretString>,
+    secrets: &[SecretString],
     pass: &Pass<'_>,
     received: &mut Received,
     listener: &dyn Listener,
@@ -192,7 +180,7 @@ async fn read<F: Format>(
     let take = |format: &mut F, data: String, received: &mut Received| {
         format.take(&data, received).map_err(|fault| {
             F::default()
-                .take(&web::redact(data, key), received)
+                .take(&web::redact(data, secrets), received)
                 .err()
                 .unwrap_or(fault)
         })

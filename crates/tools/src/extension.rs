@@ -238,7 +238,7 @@ impl Extension {
             if Instant::now() + Duration::from_millis(5) >= deadline {
                 return Err(late());
             }
-            let message = web::redact(status.message().to_owned(), token.as_ref());
+            let message = web::redact(status.message().to_owned(), token.as_slice());
             return Err(Status::new(status.code(), message));
         }
     }

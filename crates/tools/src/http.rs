@@ -1,7 +1,7 @@
 //! Tools that are a POST to a URL.
 
 use retinue_agent::ToolCall;
-use retinue_config::{HttpTarget, Secret};
+use retinue_config::{Credentials, HttpTarget};
 use retinue_mesh::{Permit, web};
 
 use crate::{
@@ -16,14 +16,10 @@ pub(crate) async fn call(
     context: &CallContext,
     permit: Permit,
 ) -> Result<String, Fault> {
-    let token = target
-        .token
-        .as_ref()
-        .map(Secret::reveal)
-        .transpose()
-        .map_err(failed)?;
-    let mut request =
-        web::post(target.url.clone(), &target.headers, token.as_ref()).map_err(failed)?;
+    let Credentials { headers, secrets } = target.credentials().map_err(failed)?;
+    let mut request = web::post(target.url.clone())
+        .map_err(failed)?
+        .headers(headers);
     request = request.header("idempotency-key", &call.idempotency_key);
     for (name, value) in context.trace_headers() {
         request = request.header(name, value);
@@ -50,7 +46,7 @@ pub(crate) async fn call(
     if !response.status().is_success() {
         let status = response.status().as_u16();
         let absence = Absence::of_status(status, web::retry_after(response.headers()));
-        let said = web::error_text(response, token.as_ref()).await;
+        let said = web::error_text(response, &secrets).await;
         return Err(Fault {
             error: failed(format!("HTTP {status}: {said}")),
             absence,
@@ -63,5 +59,5 @@ pub(crate) async fn call(
     let (text, whole) = web::read_text(response, MAX_OUTPUT_BYTES)
         .await
         .map_err(broken)?;
-    Ok(noting_cut(web::redact(text, token.as_ref()), whole))
+    Ok(noting_cut(web::redact(text, &secrets), whole))
 }

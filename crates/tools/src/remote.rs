@@ -5,12 +5,11 @@ mod chat;
 
 use std::time::Duration;
 
-use reqwest::{Response, StatusCode};
+use reqwest::{Response, StatusCode, header::HeaderMap};
 use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
-use retinue_config::{Protocol, RemoteAgent, Secret};
+use retinue_config::{Credentials, Protocol, RemoteAgent};
 use retinue_mesh::{Permit, web};
 use retinue_model::{ApprovalKind, Code, Decision, Failure, FinishReason, Question, clip, wire};
-use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};
 use tokio::{sync::oneshot, time::timeout};
 
@@ -69,12 +68,12 @@ async fn exchange(call: &RemoteCall, context: &CallContext, authority: Authority
         return ended(Err(failed("the agent is not remote")));
     };
     let exchange = async {
-        let token = remote.target.token.as_ref().map(Secret::reveal).transpose();
+        let credentials = remote.target.credentials();
         let link = Link {
             remote,
             context,
             authority,
-            token: token.map_err(|cause| Code::RemoteUnauthorized.because(cause))?,
+            credentials: credentials.map_err(|cause| Code::RemoteUnauthorized.because(cause))?,
         };
         match remote.protocol {
             Protocol::Chat => chat::exchange(&link, call).await,
@@ -121,7 +120,7 @@ struct Link<'a> {
     authority: Authority,
     remote: &'a RemoteAgent,
     context: &'a CallContext,
-    token: Option<SecretString>,
+    credentials: Credentials,
 }
 
 impl Link<'_> {
@@ -133,45 +132,24 @@ impl Link<'_> {
         }
     }
 
-    /// The configured headers, the trace and the token.
-    fn headers(&self) -> Result<reqwest::header::HeaderMap, Failure> {
-        let bearer = self.token.as_ref().map(|token| {
-            (
-                "authorization".to_owned(),
-                format!("Bearer {}", token.expose_secret()),
-            )
-        });
-        let trace = self
-            .context
-            .trace_headers()
-            .into_iter()
-            .map(|(name, value)| (name.to_owned(), value));
-        let header = |(name, value): (String, String)| {
-            let mut value = reqwest::header::HeaderValue::try_from(value).ok()?;
-            value.set_sensitive(name == "authorization");
-            Some((name.parse().ok()?, value))
-        };
-        let headers: Option<_> = self
-            .remote
-            .target
-            .headers
-            .iter()
-            .cloned()
-            .chain(trace)
-            .chain(bearer)
-            .map(header)
-            .collect();
+    /// The configured headers, the token and the trace.
+    fn headers(&self) -> HeaderMap {
+        let mut headers = self.credentials.headers.clone();
+        for (name, value) in self.context.trace_headers() {
+            if let Ok(value) = value.parse() {
+                headers.insert(name, value);
+            }
+        }
         headers
-            .ok_or_else(|| Code::RemoteUnauthorized.because("the token cannot be sent in a header"))
     }
 
     /// A POST of `body`, or without one a GET.
     fn request(&self, url: url::Url, body: Option<&Value>) -> Result<web::Request, Failure> {
         let request = match body {
-            Some(body) => web::post(url, &[], None).map(|post| post.body(body.to_string())),
+            Some(body) => web::post(url).map(|post| post.body(body.to_string())),
             None => web::get(url),
         };
-        Ok(request.map_err(failed)?.headers(self.headers()?))
+        Ok(request.map_err(failed)?.headers(self.headers()))
     }
 
     async fn send(&self, request: web::Request) -> Result<Response, Failure> {
@@ -186,13 +164,13 @@ impl Link<'_> {
             status => Err(failed(format!(
                 "HTTP {}: {}",
                 status.as_u16(),
-                web::error_text(response, self.token.as_ref()).await
+                web::error_text(response, &self.credentials.secrets).await
             ))),
         }
     }
 
     fn redact(&self, text: String) -> String {
-        web::redact(text, self.token.as_ref())
+        web::redact(text, &self.credentials.secrets)
     }
 
     /// All that a remote says comes in here, so that the token is gone before any of it is kept or

@@ -38,8 +38,8 @@ const SWITCHES: [&str; 8] = [
 pub(crate) struct Secrets(Vec<SecretString>);
 
 impl Secrets {
-    pub fn of_token(token: Option<SecretString>) -> Self {
-        Self(token.into_iter().collect())
+    pub fn new(secrets: Vec<SecretString>) -> Self {
+        Self(secrets)
     }
 
     pub fn of_command(command: &Command) -> Self {
@@ -64,7 +64,7 @@ impl Secrets {
     }
 
     pub fn redact(&self, text: String) -> String {
-        web::redact_all(text, &self.0)
+        web::redact(text, &self.0)
     }
 
     /// The same for a text that was cut short, and so may end in the first part of a secret.

@@ -92,7 +92,7 @@ async fn send(webhook: &Webhook, store: &Store, delivery: &Delivery) -> Result<(
         webhook.secret.reveal()?.expose_secret(),
         &format!("{}.{sent_at}.{body}", delivery.id),
     )?;
-    let request = web::post(webhook.url.clone(), &[], None)?
+    let request = web::post(webhook.url.clone())?
         .header("webhook-id", &delivery.id)
         .header("webhook-timestamp", sent_at)
         .header("webhook-signature", signature)

@@ -3,7 +3,7 @@
 use std::{env, sync::Arc, time::Duration};
 
 use retinue_agent::ToolCall;
-use retinue_config::{Command, HttpTarget, Listed, McpEndpoint, Secret};
+use retinue_config::{Command, Credentials, HttpTarget, Listed, McpEndpoint};
 use retinue_mesh::{Gated, Permit, web};
 use retinue_model::{clip, wire};
 use rmcp::{
@@ -18,7 +18,6 @@ use rmcp::{
         streamable_http_client::StreamableHttpClientTransportConfig,
     },
 };
-use secrecy::ExposeSecret;
 use serde_json::Value;
 use tokio::{io::AsyncReadExt, process::ChildStderr};
 use tokio_util::sync::CancellationToken;
@@ -197,20 +196,18 @@ async fn last_line(stderr: Option<ChildStderr>) -> Option<String> {
 }
 
 async fn reach(target: &HttpTarget, permit: Permit) -> Result<Connection, Fault<String>> {
-    let token = target.token.as_ref().map(Secret::reveal).transpose()?;
-    let headers = target
-        .headers
+    let Credentials { headers, secrets } = target.credentials()?;
+    let headers = headers
         .iter()
-        .filter_map(|(name, value)| Some((name.parse().ok()?, value.parse().ok()?)));
-    let mut config = StreamableHttpClientTransportConfig::with_uri(target.url.as_str())
+        .map(|(name, value)| (name.clone(), value.clone()));
+    let config = StreamableHttpClientTransportConfig::with_uri(target.url.as_str())
         .custom_headers(headers.collect())
         .max_concurrent_requests(MAX_CONCURRENT_REQUESTS);
-    config.auth_header = token.as_ref().map(|token| token.expose_secret().to_owned());
     let transport = StreamableHttpClientTransport::with_client(
         web::client_for(&target.url, permit)?.clone(),
         config,
     );
-    let secrets = Secrets::of_token(token);
+    let secrets = Secrets::new(secrets);
     let service = handshake(transport, &secrets).await?;
     Ok(Connection {
         service: Gated::new(service),

@@ -301,7 +301,7 @@ impl<'a> Binding<'a> {
     }
 
     fn wrap<T: ProtoJsonPayload>(&self, message: &T) -> Result<tonic::Request<T::Proto>, Failure> {
-        let mut headers = self.link.headers()?;
+        let mut headers = self.link.headers();
         headers.insert(
             "a2a-version",
             reqwest::header::HeaderValue::from_static(a2a::VERSION),
