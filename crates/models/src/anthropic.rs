@@ -4,11 +4,11 @@ mod request;
 
 use retinue_agent::{Completion, ProposedCall};
 use retinue_mesh::web;
-use retinue_model::{FinishReason, Usage};
+use retinue_model::Usage;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    Fault,
+    Fault, finish,
     layout::Assembly,
     wire::{Format, Received, Request, count, items, parse, text},
 };
@@ -197,14 +197,7 @@ impl Messages {
         self.take_counts(usage);
         let reason = match text(&end["stop_reason"]) {
             "" => return Ok(()),
-            "schema_enforcement_failed" => {
-                return Err(Fault::garbled(
-                    "the provider could not hold the model to its schema",
-                ));
-            }
-            "max_tokens" | "model_context_window_exceeded" => FinishReason::Length,
-            "refusal" => FinishReason::ContentFilter,
-            _ => FinishReason::Stop,
+            said => finish::reason(said)?,
         };
         self.end_block(received);
         self.reply.finish_reason = Some(reason);

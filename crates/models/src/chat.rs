@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::{
-    Fault,
+    Fault, finish,
     wire::{Format, Received, Request, count},
 };
 
@@ -86,19 +86,10 @@ impl Format for Chat {
         if let Some(delta) = choice.delta.or(choice.message) {
             self.take_delta(delta, received);
         }
-        let reason = match choice.finish_reason.as_deref() {
-            None | Some("") => return Ok(false),
-            Some("error") => {
-                return Err(Fault::failing("the provider ended the reply with an error"));
-            }
-            Some("length" | "max_tokens" | "model_length") => FinishReason::Length,
-            Some("content_filter") => FinishReason::ContentFilter,
-            // Whether there are calls to run is read from the reply itself, which servers get right
-            // more often.
-            Some(_) => FinishReason::Stop,
-        };
-        self.finish_reason = Some(reason);
-        self.complete = true;
+        if let Some(said) = choice.finish_reason.filter(|said| !said.is_empty()) {
+            self.finish_reason = Some(finish::reason(&said)?);
+            self.complete = true;
+        }
         Ok(false)
     }
 

@@ -4,6 +4,7 @@ mod anthropic;
 mod attempts;
 mod chat;
 mod fault;
+mod finish;
 mod gate;
 mod history;
 mod layout;

@@ -8,7 +8,7 @@ use retinue_model::{FinishReason, Usage};
 use serde_json::{Map, Value};
 
 use crate::{
-    Fault,
+    Fault, finish,
     layout::Assembly,
     wire::{Format, Received, Request, count, items, parse, text},
 };
@@ -118,11 +118,15 @@ impl Responses {
             reasoning_tokens: count(&usage["output_tokens_details"]["reasoning_tokens"]),
             ..Usage::UNKNOWN
         });
-        self.0.finish_reason = Some(match text(&response["incomplete_details"]["reason"]) {
-            "content_filter" => FinishReason::ContentFilter,
-            "" if response["status"] != "incomplete" => FinishReason::Stop,
-            _ => FinishReason::Length,
-        });
+        let reason = match (
+            text(&response["incomplete_details"]["reason"]),
+            text(&response["status"]),
+        ) {
+            ("", "") => FinishReason::Stop,
+            ("", "incomplete") => FinishReason::Length,
+            ("", said) | (said, _) => finish::reason(said)?,
+        };
+        self.0.finish_reason = Some(reason);
         Ok(())
     }
 }
