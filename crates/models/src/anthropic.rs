@@ -83,10 +83,8 @@ impl Format for Messages {
             reasoning_tokens: count(&counts["output_tokens_details"]["thinking_tokens"]),
             ..Usage::UNKNOWN
         });
-        Completion {
-            cache_write_tokens: written.unwrap_or(0),
-            ..self.reply.into_completion(request)
-        }
+        self.reply.cache_write_tokens = written.unwrap_or(0);
+        self.reply.into_completion(request)
     }
 }
 

@@ -25,6 +25,7 @@ pub(crate) struct Chat {
     reasoning_details: Vec<Value>,
     calls: calls::CallAssembler,
     usage: Option<Usage>,
+    cache_write_tokens: u64,
     finish_reason: Option<FinishReason>,
     has_choices: bool,
     complete: bool,
@@ -119,22 +120,35 @@ impl Chat {
             calls: self.calls.finish(finish_reason),
             finish_reason,
             usage: self.usage,
+            cache_write_tokens: self.cache_write_tokens,
             provider_json: json_unless_empty(attached),
             ..Completion::default()
         }
     }
 
     fn take_usage(&mut self, reported: &Value) {
+        let input_tokens = count(&reported["prompt_tokens"]);
+        let details = &reported["prompt_tokens_details"];
+        let cached = [
+            &details["cached_tokens"],
+            &reported["num_cached_tokens"],
+            &reported["prompt_cache_hit_tokens"],
+        ];
+        // Gemini and xAI count reasoning only in the total.
+        let beyond_input = count(&reported["total_tokens"])
+            .zip(input_tokens)
+            .and_then(|(total, input)| total.checked_sub(input));
         let usage = Usage {
-            input_tokens: count(&reported["prompt_tokens"]),
-            output_tokens: count(&reported["completion_tokens"]),
-            cached_tokens: count(&reported["prompt_tokens_details"]["cached_tokens"]),
+            input_tokens,
+            output_tokens: count(&reported["completion_tokens"]).max(beyond_input),
+            cached_tokens: cached.into_iter().find_map(count),
             reasoning_tokens: count(&reported["completion_tokens_details"]["reasoning_tokens"]),
             ..Usage::UNKNOWN
         };
         // No real request is empty: zeros are how some servers say that they do not count.
         if usage.input_tokens.max(usage.output_tokens) > Some(0) {
             self.usage = Some(usage);
+            self.cache_write_tokens = count(&details["cache_write_tokens"]).unwrap_or(0);
         }
     }
 

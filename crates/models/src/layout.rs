@@ -48,6 +48,7 @@ pub(crate) struct Assembly {
     calls: Vec<ProposedCall>,
     parts: Vec<Segment>,
     pub usage: Option<Usage>,
+    pub cache_write_tokens: u64,
     pub finish_reason: Option<FinishReason>,
     pub unfinished: bool,
 }
@@ -103,6 +104,7 @@ impl Assembly {
             calls: self.calls,
             finish_reason,
             usage: self.usage,
+            cache_write_tokens: self.cache_write_tokens,
             provider_json: serde_json::to_string(&layout).unwrap_or_default(),
             unfinished: self.unfinished,
             ..Completion::default()

@@ -118,6 +118,8 @@ impl Responses {
             reasoning_tokens: count(&usage["output_tokens_details"]["reasoning_tokens"]),
             ..Usage::UNKNOWN
         });
+        self.0.cache_write_tokens =
+            count(&usage["input_tokens_details"]["cache_write_tokens"]).unwrap_or(0);
         let reason = match (
             text(&response["incomplete_details"]["reason"]),
             text(&response["status"]),

@@ -234,3 +234,21 @@ fn reasoning_blocks_are_kept_whole() {
         ])
     );
 }
+
+#[test]
+fn tokens_are_counted_wherever_a_server_reports_them() {
+    let usage = json!({
+        "prompt_tokens": 100,
+        "completion_tokens": 10,
+        "total_tokens": 410,
+        "num_cached_tokens": 60,
+        "prompt_tokens_details": { "cache_write_tokens": 30 },
+    });
+    let reply = assemble(&[finish("stop"), json!({ "usage": usage })])
+        .unwrap()
+        .unwrap();
+    let usage = reply.usage.unwrap();
+    assert_eq!(usage.output_tokens, Some(310));
+    assert_eq!(usage.cached_tokens, Some(60));
+    assert_eq!(reply.cache_write_tokens, 30);
+}
