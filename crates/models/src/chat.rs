@@ -1,6 +1,7 @@
 //! OpenAI Chat Completions, and the servers that call themselves compatible.
 
 mod calls;
+mod content;
 mod request;
 
 use std::borrow::Cow;
@@ -13,12 +14,12 @@ use serde_json::{Map, Value};
 
 use crate::{
     Fault, finish,
-    wire::{Format, Received, Request, count},
+    wire::{Format, Received, Request, count, items, text},
 };
 
 #[derive(Default)]
 pub(crate) struct Chat {
-    text: String,
+    content: content::Content,
     reasoning: String,
     /// Servers differ on the field that carries reasoning, and want it back in the same one.
     reasoning_field: &'static str,
@@ -116,7 +117,7 @@ impl Chat {
         }
         let finish_reason = self.finish_reason.unwrap_or(FinishReason::Stop);
         Completion {
-            text: self.text,
+            text: self.content.into_text(finish_reason),
             calls: self.calls.finish(finish_reason),
             finish_reason,
             usage: self.usage,
@@ -167,23 +168,26 @@ impl Chat {
         for detail in delta.reasoning_details.into_iter().flatten() {
             self.take_reasoning_detail(detail, received);
         }
-        let parts = delta
-            .content
-            .iter()
-            .filter_map(Value::as_array)
-            .flatten()
-            .map(|part| &part["text"]);
-        for piece in delta
-            .content
-            .iter()
-            .chain(parts)
-            .filter_map(Value::as_str)
-            .chain(delta.refusal.as_deref())
-        {
-            received.text(&mut self.text, piece);
+        match &delta.content {
+            Some(Value::String(piece)) => self.content.take(piece, received),
+            Some(Value::Array(parts)) => self.take_parts(parts, received),
+            _ => {}
+        }
+        if let Some(piece) = &delta.refusal {
+            self.content.take(piece, received);
         }
         for (position, fragment) in delta.tool_calls.into_iter().flatten().enumerate() {
             self.calls.take(fragment, position > 0, received);
+        }
+    }
+
+    /// Mistral gives its reasoning as a part with parts of its own.
+    fn take_parts(&mut self, parts: &[Value], received: &mut Received) {
+        for part in parts {
+            for thought in items(&part["thinking"]) {
+                received.reasoning(&mut String::new(), text(&thought["text"]));
+            }
+            self.content.take(text(&part["text"]), received);
         }
     }
 

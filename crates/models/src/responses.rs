@@ -14,9 +14,22 @@ use crate::{
 };
 
 #[derive(Default)]
-pub(crate) struct Responses(Assembly);
+pub(crate) struct Responses {
+    reply: Assembly,
+    /// Whether the text must be one JSON value, so that commentary counts as reasoning.
+    is_structured: bool,
+    /// Whether the message that is arriving is such commentary.
+    is_in_commentary: bool,
+}
 
 impl Format for Responses {
+    fn for_reply_to(request: &Request<'_>) -> Self {
+        Self {
+            is_structured: request.prompt.output.is_some(),
+            ..Self::default()
+        }
+    }
+
     fn request(request: &Request<'_>) -> Result<web::Request, String> {
         request.post("responses", &request::body(request))
     }
@@ -27,8 +40,14 @@ impl Format for Responses {
         }
         let mut event = parse(data)?;
         match text(&event["type"]) {
+            "response.output_item.added" => {
+                self.is_in_commentary = self.is_set_aside(&event["item"]);
+            }
+            "response.output_text.delta" if self.is_in_commentary => {
+                received.reasoning(&mut String::new(), text(&event["delta"]))
+            }
             "response.output_text.delta" | "response.refusal.delta" => {
-                received.text(&mut self.0.text, text(&event["delta"]))
+                received.text(&mut self.reply.text, text(&event["delta"]))
             }
             "response.reasoning_summary_text.delta" | "response.reasoning_text.delta" => {
                 received.reasoning(&mut String::new(), text(&event["delta"]))
@@ -46,15 +65,19 @@ impl Format for Responses {
     }
 
     fn is_complete(&self) -> bool {
-        self.0.finish_reason.is_some()
+        self.reply.finish_reason.is_some()
     }
 
     fn into_completion(self, request: &Request<'_>) -> Completion {
-        self.0.into_completion(request)
+        self.reply.into_completion(request)
     }
 }
 
 impl Responses {
+    fn is_set_aside(&self, item: &Value) -> bool {
+        self.is_structured && item["phase"] == "commentary"
+    }
+
     /// Only a finished item is trusted: some servers number no deltas, and only it has the
     /// encrypted reasoning.
     fn take_item(&mut self, item: Value, received: &mut Received) {
@@ -65,14 +88,17 @@ impl Responses {
                 .collect::<Map<_, _>>()
         };
         match text(&item["type"]) {
+            "message" if self.is_set_aside(&item) && !self.reply.has_open_text() => {
+                self.reply.add_opaque(item, received);
+            }
             "message" => {
-                if !self.0.has_open_text() {
+                if !self.reply.has_open_text() {
                     for part in items(&item["content"]) {
                         let said = [text(&part["text"]), text(&part["refusal"])].concat();
-                        received.text(&mut self.0.text, &said);
+                        received.text(&mut self.reply.text, &said);
                     }
                 }
-                self.0.end_text(keep(&["id", "phase"]), received);
+                self.reply.end_text(keep(&["id", "phase"]), received);
             }
             "function_call" => {
                 let provider_id = text(&item["call_id"]).to_owned();
@@ -82,7 +108,7 @@ impl Responses {
                 } else {
                     text(&item["arguments"]).to_owned()
                 };
-                self.0.add_call(
+                self.reply.add_call(
                     ProposedCall {
                         provider_id,
                         name,
@@ -97,7 +123,7 @@ impl Responses {
             // not store.
             "reasoning" if text(&item["encrypted_content"]).is_empty() => {}
             "" => {}
-            _ => self.0.add_opaque(item, received),
+            _ => self.reply.add_opaque(item, received),
         }
     }
 
@@ -105,20 +131,20 @@ impl Responses {
         if response["status"] == "failed" || !response["error"].is_null() {
             return Err(Fault::in_stream(&response["error"]));
         }
-        if self.0.is_empty() {
+        if self.reply.is_empty() {
             for item in items(&response["output"]) {
                 self.take_item(item.clone(), received);
             }
         }
         let usage = &response["usage"];
-        self.0.usage = usage.is_object().then(|| Usage {
+        self.reply.usage = usage.is_object().then(|| Usage {
             input_tokens: count(&usage["input_tokens"]),
             output_tokens: count(&usage["output_tokens"]),
             cached_tokens: count(&usage["input_tokens_details"]["cached_tokens"]),
             reasoning_tokens: count(&usage["output_tokens_details"]["reasoning_tokens"]),
             ..Usage::UNKNOWN
         });
-        self.0.cache_write_tokens =
+        self.reply.cache_write_tokens =
             count(&usage["input_tokens_details"]["cache_write_tokens"]).unwrap_or(0);
         let reason = match (
             text(&response["incomplete_details"]["reason"]),
@@ -128,7 +154,7 @@ impl Responses {
             ("", "incomplete") => FinishReason::Length,
             ("", said) | (said, _) => finish::reason(said)?,
         };
-        self.0.finish_reason = Some(reason);
+        self.reply.finish_reason = Some(reason);
         Ok(())
     }
 }

@@ -39,6 +39,10 @@ pub(crate) trait Format: Default {
     /// Without its credentials.
     fn request(request: &Request<'_>) -> Result<web::Request, String>;
 
+    fn for_reply_to(_: &Request<'_>) -> Self {
+        Self::default()
+    }
+
     /// Takes one event's data, or a whole body that was not streamed. Returns whether the stream is
     /// over.
     fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault>;
@@ -146,7 +150,7 @@ pub(crate) async fn ask<F: Format>(
     let mut received = Received::default();
     match Box::pin(read::<F>(
         response,
-        api,
+        call,
         &secrets,
         pass,
         &mut received,
@@ -169,7 +173,7 @@ pub(crate) async fn ask<F: Format>(
 
 async fn read<F: Format>(
     response: Response,
-    api: &HttpApi,
+    call: &Request<'_>,
     secrets: &[SecretString],
     pass: &Pass<'_>,
     received: &mut Received,
@@ -185,7 +189,8 @@ async fn read<F: Format>(
                 .unwrap_or(fault)
         })
     };
-    let mut format = F::default();
+    let api = call.api;
+    let mut format = F::for_reply_to(call);
     let mut ended = Ok(());
     let is_of_type = |name: &str| {
         response

@@ -141,7 +141,12 @@ fn output(said: &AssistantMessage<'_>) -> Vec<Value> {
                 .into(),
             )
         }
-        Block::Opaque(item) => Some(item),
+        Block::Opaque(mut item) => {
+            if !tied && item["type"] == "message" {
+                item.as_object_mut()?.remove("id");
+            }
+            Some(item)
+        }
     };
     let mut items: Vec<Value> = blocks.into_iter().filter_map(item).collect();
     // Reasoning is refused without the item that followed it.
