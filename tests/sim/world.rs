@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use retinue_agent::{
-    CallError, Completion, Consult, Discovery, ModelProgress, Outage, Prompt, Reach, RemoteCall,
-    RemoteReply, RemoteRequest, ToolCall,
+    CallError, Completion, Consult, Discovery, ModelFailure, ModelProgress, Outage, Prompt, Reach,
+    RemoteCall, RemoteReply, RemoteRequest, ToolCall,
 };
 use retinue_config::Tool;
 use retinue_model::{Answer, Code, Content, Dependency, Failure, ProviderRetry, WaitKind};
@@ -55,7 +55,10 @@ impl Outside {
     }
 
     /// Some outages outlast the patience for them.
-    fn presence(&self, dependency: Option<Dependency>) -> Result<(), CallError> {
+    fn presence<F: From<Failure>>(
+        &self,
+        dependency: Option<Dependency>,
+    ) -> Result<(), CallError<F>> {
         let dice = &self.host.dice;
         let Some(dependency) = dependency.filter(|_| dice.one_in(12)) else {
             return Ok(());
@@ -70,7 +73,7 @@ impl Outside {
             last_served: None,
         };
         Err(CallError {
-            failure: Code::ProviderFailed.because("away"),
+            failure: Code::ProviderFailed.because("away").into(),
             outage: Some(Box::new(outage)),
         })
     }
@@ -83,7 +86,7 @@ impl World for Outside {
         prompt: &Prompt,
         context: &CallContext,
         listener: &dyn Listener,
-    ) -> Result<Completion, CallError> {
+    ) -> Result<Completion, CallError<ModelFailure>> {
         let model = || "ollama/m".to_owned();
         if self.host.dice.one_in(10) {
             listener.tell(Update::Progress(ModelProgress::Unsent)).await;

@@ -17,7 +17,7 @@ use retinue_model::{
 use retinue_proto::api::AfterModelRequest;
 
 use crate::{
-    Completion, Item, Prompt,
+    Completion, Item, ModelFailure, Prompt,
     consult::Key,
     context::Context,
     guardrails::Subject,
@@ -167,9 +167,9 @@ impl Compaction {
         &mut self,
         cx: &mut Context,
         agent: &LocalAgent,
-        outcome: Result<Completion, Failure>,
+        outcome: Result<Completion, ModelFailure>,
     ) -> Result<Option<Completion>, Failure> {
-        match (mem::take(self), outcome) {
+        match (mem::take(self), outcome.map_err(|failed| failed.failure)) {
             (Self::Summarising { items }, Ok(completion)) => {
                 *self = Self::Screening(Box::new(take_summary(cx, agent, completion, items)?));
             }

@@ -23,7 +23,7 @@ use crate::{results, waits::Attempt};
 #[derive(Debug)]
 pub enum Input {
     /// The model call ended, after any retries.
-    Model(Result<Completion, Failure>),
+    Model(Result<Completion, ModelFailure>),
     /// The model call is starting again.
     Retry(ProviderRetry),
     /// The model call has been sent, or is not out any more.
@@ -132,9 +132,9 @@ impl Effect {
 
 impl Input {
     /// The input for how an effect ended. `input` makes it from a result or a lasting failure.
-    pub fn of<T>(
-        outcome: Result<T, CallError>,
-        input: impl FnOnce(Result<T, Failure>) -> Self,
+    pub fn of<T, F>(
+        outcome: Result<T, CallError<F>>,
+        input: impl FnOnce(Result<T, F>) -> Self,
     ) -> Self {
         match outcome {
             Ok(value) => input(Ok(value)),

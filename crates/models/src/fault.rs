@@ -1,53 +1,39 @@
 //! Why an attempt failed, and whether and when to try again.
 
+mod signs;
+
 use std::time::Duration;
 
 use reqwest::{StatusCode, header::HeaderMap};
-use retinue_agent::Reach;
+use retinue_agent::{Ground, Reach};
 use retinue_mesh::web;
 use retinue_model::{Code, clip};
-
 use serde_json::Value;
+pub(crate) use signs::{Signs, Wording};
+
+use crate::wire::items;
 
 /// A provider that asks for a longer wait is treated as down, which lets a fallback take over.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(120);
-
-/// Signs of a 429 that no short wait will mend: of OpenAI's quota, and of a request above its limit
-/// for a whole minute; of Anthropic's and xAI's limits on spending; and of daily quotas at Gemini
-/// and OpenRouter.
-const LASTING_LIMITS: [&str; 7] = [
-    "insufficient_quota",
-    "Request too large",
-    "spend limit",
-    "spending limit",
-    "Extra usage is required",
-    "PerDay",
-    "per-day",
-];
-
-/// An error inside a stream has no status. These, in lower case, tell a rate limit and an outage.
-const RATE_LIMITS: [&str; 3] = ["rate_limit", "rate limit", "too_many_requests"];
-const OUTAGES: [&str; 8] = [
-    "overloaded",
-    "server_error",
-    "api_error",
-    "internal",
-    "unavailable",
-    "timeout",
-    "timed out",
-    "try again",
-];
 
 #[derive(Clone, Debug)]
 pub(crate) struct Fault {
     pub code: Code,
     pub cause: String,
     pub kind: FaultKind,
+    /// Set if the provider objects to the request itself, so that another might do.
+    pub objection: Option<Box<Objection>>,
     pub retry_after: Option<Duration>,
     /// How much of the reply had come, if the provider set to work and so may charge for it.
     pub output_bytes: Option<usize>,
     /// See [`retinue_agent::Outage::last_served`].
     pub last_served: Option<Duration>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Objection {
+    pub ground: Ground,
+    pub wording: Wording,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +54,7 @@ impl Fault {
             code: Code::ProviderFailed,
             cause: cause.into(),
             kind,
+            objection: None,
             retry_after: None,
             output_bytes: None,
             last_served: None,
@@ -98,21 +85,23 @@ impl Fault {
 
     /// An error that arrived inside a 200 response.
     pub fn in_stream(error: &Value) -> Self {
-        let said = error.to_string();
+        let wording = Wording::of(&error.to_string());
         let status = error["code"].as_u64().or(error["error"]["code"].as_u64());
-        let lower_case = said.to_lowercase();
-        let says = |signs: &[&str]| signs.iter().any(|sign| lower_case.contains(sign));
         let kind = match status {
-            _ if is_lasting_limit(&said) => FaultKind::Permanent,
+            _ if wording.has(signs::LASTING_LIMIT) => FaultKind::Permanent,
             Some(429) => FaultKind::Throttled,
             Some(408 | 500..=599) => FaultKind::Failing,
             Some(400..=499) => FaultKind::Garbled,
-            _ if says(&RATE_LIMITS) => FaultKind::Throttled,
-            _ if says(&OUTAGES) => FaultKind::Failing,
+            _ if wording.has(signs::RATE_LIMIT) => FaultKind::Throttled,
+            _ if wording.has(signs::OUTAGE) => FaultKind::Failing,
             _ => FaultKind::Garbled,
         };
         let cause = format!("the provider reported an error: {}", message_in(error));
-        Self::new(kind, cause).unless_overflow(&said)
+        let fault = Self {
+            retry_after: delay_in(error),
+            ..Self::new(kind, cause)
+        };
+        fault.with_objection(status, wording)
     }
 
     /// How far the attempt got, if this is a fault that is worth waiting out.
@@ -124,29 +113,34 @@ impl Fault {
         }
     }
 
-    /// No status or field says this, so it is told by the words that servers are known to use.
-    fn unless_overflow(self, said: &str) -> Self {
-        const SIGNS: [&str; 7] = [
-            "context_length_exceeded",
-            "exceed_context_size",
-            "maximum context length",
-            "exceeds the context window",
-            "prompt is too long",
-            "exceed context limit",
-            "exceeds the maximum number of tokens",
-        ];
-        if SIGNS.iter().any(|sign| said.contains(sign)) {
-            Self::permanent(Code::ContextOverflow, self.cause)
-        } else {
-            self
+    fn with_objection(mut self, status: Option<u64>, wording: Wording) -> Self {
+        let is_server_error = status.is_some_and(|status| status >= 500);
+        let named = match status {
+            _ if wording.has(signs::OVERFLOW) => Some(Ground::Overflow),
+            Some(413) => Some(Ground::TooLarge),
+            _ if wording.has(signs::TOO_LARGE) => Some(Ground::TooLarge),
+            _ if wording.has(signs::FILTER) && !is_server_error => Some(Ground::Filter),
+            Some(500) if wording.has(signs::UNREADABLE_PICTURE) => Some(Ground::Invalid),
+            _ => None,
+        };
+        if named.is_some() {
+            self.kind = FaultKind::Permanent;
         }
+        if named == Some(Ground::Overflow) {
+            self.code = Code::ContextOverflow;
+        }
+        let is_invalid = matches!(status, Some(400 | 415 | 422));
+        let ground = named.or(is_invalid.then_some(Ground::Invalid));
+        self.objection = ground.map(|ground| Box::new(Objection { ground, wording }));
+        self
     }
 
     pub fn refusal(status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
         let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
+        let wording = Wording::of(body);
         let transient = match header("x-should-retry") {
             Some(advice @ ("true" | "false")) => advice == "true",
-            _ if is_lasting_limit(body) => false,
+            _ if wording.has(signs::LASTING_LIMIT) => false,
             _ => status.is_server_error() || matches!(status.as_u16(), 408 | 409 | 429),
         };
         let kind = match transient {
@@ -154,22 +148,18 @@ impl Fault {
             true if status == StatusCode::TOO_MANY_REQUESTS => FaultKind::Throttled,
             true => FaultKind::Failing,
         };
-        let retry_after = web::retry_after(headers);
-        let said = message_in(&serde_json::from_str(body).unwrap_or_else(|_| Value::from(body)));
+        let error = serde_json::from_str(body).unwrap_or_else(|_| Value::from(body));
+        let said = message_in(&error);
         let advice = if status == StatusCode::UNAUTHORIZED {
             " (check the provider's API key)"
         } else {
             ""
         };
-        Self {
-            code: Code::ProviderFailed,
-            cause: format!("HTTP {}: {said}{advice}", status.as_u16()),
-            kind,
-            retry_after,
-            output_bytes: None,
-            last_served: None,
-        }
-        .unless_overflow(body)
+        let fault = Self {
+            retry_after: web::retry_after(headers).or(delay_in(&error)),
+            ..Self::new(kind, format!("HTTP {}: {said}{advice}", status.as_u16()))
+        };
+        fault.with_objection(Some(status.as_u16().into()), wording)
     }
 
     /// `backoff` unless the provider named a time; `None` if trying again is pointless.
@@ -179,23 +169,35 @@ impl Fault {
     }
 }
 
-fn is_lasting_limit(said: &str) -> bool {
-    LASTING_LIMITS.iter().any(|sign| said.contains(sign))
+/// The error itself, out of the list and the object that some servers put around it.
+fn unwrapped(body: &Value) -> &Value {
+    let body = body.get(0).unwrap_or(body);
+    let error = body.get("error").filter(|error| error.is_object());
+    error.unwrap_or(body)
+}
+
+/// Gemini gives its wait in the body, such as `"retryDelay": "10.5s"`.
+fn delay_in(body: &Value) -> Option<Duration> {
+    let details = items(&unwrapped(body)["details"]);
+    let delay = details
+        .iter()
+        .find_map(|detail| detail["retryDelay"].as_str())?;
+    Duration::try_from_secs_f64(delay.strip_suffix('s')?.parse().ok()?).ok()
 }
 
 /// The human part of an error, on one line.
-fn message_in(error: &Value) -> String {
-    let error = if error.is_array() { &error[0] } else { error };
-    let places = [
-        &error["error"]["message"],
-        &error["message"],
-        &error["error"],
-        error,
-    ];
-    let message = places
+fn message_in(body: &Value) -> String {
+    let error = unwrapped(body);
+    let places = [&error["message"], &error["error"], error];
+    let mut message = places
         .into_iter()
         .find_map(Value::as_str)
         .map_or_else(|| error.to_string(), str::to_owned);
+    // OpenRouter puts the error of the provider behind it there.
+    if let Some(raw) = error["metadata"]["raw"].as_str() {
+        let behind = serde_json::from_str(raw).unwrap_or_else(|_| Value::from(raw));
+        message = format!("{message}: {}", message_in(&behind));
+    }
     clip(&message, 500)
         .split_whitespace()
         .collect::<Vec<_>>()
@@ -250,8 +252,8 @@ mod tests {
             FaultKind::Throttled
         );
         assert_eq!(
-            in_stream(json!({ "code": "content_policy" })),
-            FaultKind::Garbled
+            in_stream(json!({ "code": "invalid_prompt", "message": "Try again with another." })),
+            FaultKind::Permanent
         );
         assert_eq!(
             in_stream(json!("Unexpected endpoint or method")),
@@ -264,7 +266,54 @@ mod tests {
     }
 
     #[test]
+    fn an_objection_to_the_request_is_told_from_other_faults() {
+        for (status, body, expected) in [
+            (
+                400,
+                "The Maximum Prompt Length is 9000",
+                Some(Ground::Overflow),
+            ),
+            (
+                400,
+                r#"{"type": "invalid_request_prompt_too_long"}"#,
+                Some(Ground::Overflow),
+            ),
+            (413, "<html>", Some(Ground::TooLarge)),
+            (
+                429,
+                "Request too large for this model",
+                Some(Ground::TooLarge),
+            ),
+            (403, "Your input was flagged", Some(Ground::Filter)),
+            (422, "no", Some(Ground::Invalid)),
+            (500, "image input is not supported", Some(Ground::Invalid)),
+            (503, "the content_filter is down", None),
+            (401, "no", None),
+        ] {
+            let status = StatusCode::from_u16(status).unwrap();
+            let objection = Fault::refusal(status, &HeaderMap::new(), body).objection;
+            assert_eq!(
+                objection.map(|objection| objection.ground),
+                expected,
+                "{body}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_routers_error_has_the_cause_behind_it() {
+        let raw = json!({ "error": { "message": "bad schema" } }).to_string();
+        let body = json!({ "error": { "message": "Provider error", "metadata": { "raw": raw } } });
+        assert_eq!(message_in(&body), "Provider error: bad schema");
+    }
+
+    #[test]
     fn the_providers_own_delay_is_honoured() {
+        let in_body = json!([{ "error": { "details": [{}, { "retryDelay": "1.5s" }] } }]);
+        assert_eq!(
+            delay(429, &[], &in_body.to_string()),
+            Some(Duration::from_millis(1500))
+        );
         assert_eq!(
             delay(429, &[("retry-after", "7")], ""),
             Some(Duration::from_secs(7))

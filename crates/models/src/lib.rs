@@ -20,7 +20,9 @@ use attempts::Attempts;
 use fault::Fault;
 use futures::future::BoxFuture;
 use gate::Gate;
-use retinue_agent::{CallError, Completion, ModelProgress, Outage, Prompt, Reach};
+use retinue_agent::{
+    CallError, Completion, Ground, ModelFailure, ModelProgress, Objection, Outage, Prompt, Reach,
+};
 use retinue_config::{Api, Config, Model};
 use retinue_mesh::{Lease, Store, spawn_core};
 use retinue_model::{Code, Dependency, ProviderRetry, RunContext, WaitKind};
@@ -96,10 +98,11 @@ impl Models {
         &self,
         prompt: &Prompt,
         caller: &Caller<'_>,
-    ) -> Result<Completion, CallError> {
+    ) -> Result<Completion, CallError<ModelFailure>> {
         let models = prompt.agent.local().map_or(&[][..], |agent| &agent.models);
         let mut failure = Code::ProviderFailed.because("the agent has no model");
         let mut outage: Option<Box<Outage>> = None;
+        let mut objection: Option<Objection> = None;
         for (index, model) in models.iter().enumerate() {
             if index > 0 {
                 caller
@@ -131,13 +134,25 @@ impl Models {
                         };
                         outage = Some(Box::new(either(outage, found)));
                     }
+                    let made = fault.objection.map(|made| Objection {
+                        model: model.id.clone(),
+                        ground: made.ground,
+                    });
+                    // The agent loop can mend this, and a fallback would then be paid for at every
+                    // step.
+                    if made
+                        .as_ref()
+                        .is_some_and(|made| made.ground == Ground::Overflow)
+                    {
+                        objection = made;
+                        outage = None;
+                        break;
+                    }
+                    objection = objection.or(made);
                 }
             }
-            // The agent loop can mend this, and a fallback would then be paid for at every step.
-            if failure.code == Code::ContextOverflow {
-                return Err(failure.into());
-            }
         }
+        let failure = ModelFailure { failure, objection };
         Err(CallError { failure, outage })
     }
 

@@ -164,7 +164,7 @@ pub(crate) async fn ask<F: Format>(
         }
         // Some providers say only inside a stream that they have refused the request.
         Err(fault) if received.total_bytes == 0 => Err(Fault {
-            retry_after,
+            retry_after: retry_after.or(fault.retry_after),
             ..fault
         }),
         Err(fault) => Err(fault.after_output(received.total_bytes)),

@@ -121,7 +121,10 @@ impl Calls {
                         outcome = call.instrument(span.span().clone()) => outcome,
                         input = listener.reason_to_leave() => return input.into(),
                     };
-                    span.close(&prompt, outcome.as_ref().map_err(|error| &error.failure));
+                    span.close(
+                        &prompt,
+                        outcome.as_ref().map_err(|error| &error.failure.failure),
+                    );
                     Input::of(outcome, Input::Model).into()
                 })
             }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use retinue_agent::{
-    CallError, Completion, Consult, Discovery, Prompt, RemoteCall, RemoteReply, ToolCall,
+    CallError, Completion, Consult, Discovery, ModelFailure, Prompt, RemoteCall, RemoteReply,
+    ToolCall,
 };
 use retinue_config::{Config, Tool};
 use retinue_mesh::Store;
@@ -21,7 +22,7 @@ pub trait World: Send + Sync {
         prompt: &Prompt,
         context: &CallContext,
         listener: &dyn Listener,
-    ) -> Result<Completion, CallError>;
+    ) -> Result<Completion, CallError<ModelFailure>>;
 
     /// Waits for what a call needs before it can be sent.
     async fn reserve(
@@ -82,7 +83,7 @@ impl World for RealWorld {
         prompt: &Prompt,
         context: &CallContext,
         listener: &dyn Listener,
-    ) -> Result<Completion, CallError> {
+    ) -> Result<Completion, CallError<ModelFailure>> {
         let caller = Caller {
             run: &context.run,
             lease: &context.lease,

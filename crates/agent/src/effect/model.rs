@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use retinue_config::{Agent, Schema};
-use retinue_model::{ConversationId, FinishReason, Usage};
+use retinue_model::{ConversationId, Failure, FinishReason, Usage};
 
 use crate::{Item, Offered};
 
@@ -71,6 +71,46 @@ pub enum ModelProgress {
         /// How much of the reply had come.
         output_bytes: usize,
     },
+}
+
+/// Why a model call has no reply.
+#[derive(Clone, Debug)]
+pub struct ModelFailure {
+    /// What stands if nothing can be done about it.
+    pub failure: Failure,
+    /// Set if a provider objected to the request itself, so that another might do.
+    pub objection: Option<Objection>,
+}
+
+/// A provider's objection to a request.
+#[derive(Clone, Debug)]
+pub struct Objection {
+    /// The `provider/model` that made it.
+    pub model: String,
+    /// What it objects to.
+    pub ground: Ground,
+}
+
+/// What a provider has against a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ground {
+    /// It has more tokens than the model's context window.
+    Overflow,
+    /// It is over a limit on a request's size.
+    TooLarge,
+    /// Something in it is against the provider's policy.
+    Filter,
+    /// Anything else, such as a picture that cannot be read.
+    Invalid,
+}
+
+impl From<Failure> for ModelFailure {
+    fn from(failure: Failure) -> Self {
+        Self {
+            failure,
+            objection: None,
+        }
+    }
 }
 
 /// A model's whole reply, as its provider gave it.

@@ -6,9 +6,9 @@ use retinue_model::{Dependency, Failure};
 
 /// Why an effect has no result.
 #[derive(Clone, Debug)]
-pub struct CallError {
+pub struct CallError<F = Failure> {
     /// What stands if the task does not wait, or gives up.
-    pub failure: Failure,
+    pub failure: F,
     /// Set if the cause may pass, and the effect is safe to repeat.
     pub outage: Option<Box<Outage>>,
 }
@@ -39,10 +39,10 @@ pub enum Reach {
     Failing,
 }
 
-impl From<Failure> for CallError {
+impl<F: From<Failure>> From<Failure> for CallError<F> {
     fn from(failure: Failure) -> Self {
         Self {
-            failure,
+            failure: failure.into(),
             outage: None,
         }
     }

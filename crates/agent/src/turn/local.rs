@@ -11,7 +11,7 @@ use retinue_model::{
 };
 
 use crate::{
-    Completion,
+    Completion, ModelFailure,
     calls::{self, CallPass},
     compaction::Compaction,
     consult::Key,
@@ -140,7 +140,7 @@ impl LocalTurn {
     pub fn take_completion(
         &mut self,
         cx: &mut Context,
-        outcome: Result<Completion, Failure>,
+        outcome: Result<Completion, ModelFailure>,
     ) -> Result<(), Failure> {
         if !cx.outbox.finish_request(Request::Model) {
             return Ok(());
