@@ -56,6 +56,7 @@ async fn fuzz_format(api: &str, valid: Answer) {
         system: String::new(),
         items: vec![Item::User("go".into()).into()],
         tools: Vec::new(),
+        tool_choice: retinue_config::ToolChoice::Auto,
         hosted_tools: Vec::new(),
         conversation: ConversationId::new("c"),
         generation: 0,

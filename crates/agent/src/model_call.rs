@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use retinue_config::{LocalAgent, Stage};
+use retinue_config::{LocalAgent, Stage, ToolChoice};
 use retinue_model::{
     Code, EntryKind, Failure, ProviderRetry, Reply, RequestedCall, StepBegan, StepStart, Usage,
     estimate_tokens, input_for_event,
@@ -100,6 +100,7 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
     Prompt {
         agent: member.agent.clone(),
         estimated_tokens: estimated_tokens(cx, &system, &tools),
+        tool_choice: tool_choice(cx, agent, &tools),
         system,
         items: log.view.items().to_vec(),
         tools,
@@ -112,11 +113,22 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
         max_output_tokens: agent.max_output_tokens,
         output: output::schema(cx).cloned(),
         step: log.turn.steps,
-        own_steps: log
-            .turn
-            .steps_by_agent
-            .get(cx.agent_name())
-            .map_or(0, |steps| steps - 1),
+        own_steps: own_steps(cx),
+    }
+}
+
+/// How many steps the agent took in this turn before the open one.
+fn own_steps(cx: &Context) -> u32 {
+    let steps = cx.log().turn.steps_by_agent.get(cx.agent_name());
+    steps.map_or(0, |steps| steps - 1)
+}
+
+/// A call is forced only at the agent's first step, since it could otherwise never answer.
+fn tool_choice(cx: &Context, agent: &LocalAgent, tools: &[Arc<Offered>]) -> ToolChoice {
+    match &agent.tool_choice {
+        choice if choice.forces_a_call() && own_steps(cx) > 0 => ToolChoice::Auto,
+        ToolChoice::Tool(name) if tools.iter().all(|tool| tool.name != *name) => ToolChoice::Auto,
+        choice => choice.clone(),
     }
 }
 

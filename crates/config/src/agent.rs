@@ -5,7 +5,7 @@ mod reading;
 use std::{sync::Arc, time::Duration};
 
 pub(crate) use reading::Origin;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{
     Action, Condition, Function, Handoff, HttpTarget, Model, Policy, Schema, Selection, Skill,
@@ -79,6 +79,10 @@ pub struct LocalAgent {
     pub max_output_tokens: Option<u32>,
     /// How much the model should reason.
     pub reasoning: Option<Reasoning>,
+    /// Whether the model must call a tool.
+    pub tool_choice: ToolChoice,
+    /// Fields in the provider's own form, which are merged into each request.
+    pub model_options: Map<String, Value>,
     /// Tools that the provider runs: names, or objects in the provider's own form.
     pub hosted_tools: Vec<Value>,
     /// In tokens. A provider's refusal can lower it for a conversation.
@@ -157,6 +161,27 @@ pub enum Reasoning {
     Effort(&'static str),
     /// Settings in the provider's own form.
     Verbatim(Value),
+}
+
+/// Whether a model must call a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    /// It decides.
+    #[default]
+    Auto,
+    /// It must call some tool.
+    Required,
+    /// It must not call any.
+    None,
+    /// It must call this one.
+    Tool(String),
+}
+
+impl ToolChoice {
+    /// Whether it leaves the model no way to answer.
+    pub fn forces_a_call(&self) -> bool {
+        matches!(self, Self::Required | Self::Tool(_))
+    }
 }
 
 impl Agent {

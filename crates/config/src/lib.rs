@@ -34,7 +34,7 @@ use std::{
 
 use agent::Origin;
 pub use agent::{
-    Agent, DriftPolicy, Limits, LocalAgent, Placement, Protocol, Reasoning, RemoteAgent,
+    Agent, DriftPolicy, Limits, LocalAgent, Placement, Protocol, Reasoning, RemoteAgent, ToolChoice,
 };
 pub use auth::{ApiKey, Auth, Issuer, Scope, Tenancy};
 pub use command::Command;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use indexmap::IndexSet;
 
-use crate::{Agent, Config, LocalAgent, builtin_tools, reader::Item};
+use crate::{Agent, Config, LocalAgent, ToolChoice, builtin_tools, problem::suggest, reader::Item};
 
 /// The names that the file defines, including those whose definitions have mistakes.
 pub(crate) struct Names<'a> {
@@ -70,6 +70,7 @@ pub(crate) fn check(config: &Config, name: &str, item: &Item<'_>) {
     check_subagents(config, agent, &item.at("subagents"));
     check_handoffs(config, name, agent, &item.at("handoffs"));
     check_tool_names(agent, item);
+    check_tool_choice(agent, &item.at("tool_choice"));
     if agent.limits.max_cost_usd.is_some() {
         let models = config
             .reachable(name)
@@ -169,5 +170,26 @@ fn check_tool_names(agent: &LocalAgent, item: &Item<'_>) {
                 "remove one, or set the handoff's `tool_name`",
             );
         }
+    }
+}
+
+fn check_tool_choice(agent: &LocalAgent, place: &Item<'_>) {
+    let ToolChoice::Tool(name) = &agent.tool_choice else {
+        return;
+    };
+    let of_memory = agent.memory.iter().flat_map(|slot| &slot.tools);
+    let tools = agent.tools.iter().chain(of_memory).map(|tool| &tool.name);
+    let transfers = agent.handoffs.iter().map(|handoff| &handoff.tool_name);
+    let names: Vec<_> = tools.chain(transfers).map(String::as_str).collect();
+    let is_known =
+        names.contains(&name.as_str()) || builtin_tools::key_that_brings(name, agent).is_some();
+    // What a source serves is known only once it has been asked.
+    if !is_known && agent.selections.is_empty() {
+        let hint = suggest(name, names.into_iter().chain(["auto", "required", "none"]));
+        let usual = "write auto, required, none or the name of one of its tools";
+        place.reject(
+            format!("the agent has no tool `{name}`"),
+            hint.unwrap_or_else(|| usual.to_owned()),
+        );
     }
 }

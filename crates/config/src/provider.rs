@@ -129,7 +129,7 @@ impl HttpApi {
             base_url,
             key: None,
             headers: Headers::default(),
-            idle_timeout: Duration::from_secs(300),
+            idle_timeout: Duration::from_mins(10),
             max_retries: 4,
             patience: PATIENCE,
             max_concurrent: None,
@@ -168,7 +168,7 @@ impl HttpApi {
         let idle_timeout = fields
             .key(
                 "idle_timeout",
-                "How long a stream may go without data; 5m by default",
+                "How long a stream may go without data; 10m by default",
             )
             .read(Item::duration);
         let max_retries = fields

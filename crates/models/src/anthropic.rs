@@ -2,6 +2,7 @@
 
 mod request;
 
+pub(crate) use request::body;
 use retinue_agent::{Completion, ProposedCall};
 use retinue_mesh::web;
 use retinue_model::Usage;
@@ -39,7 +40,7 @@ impl Format for Messages {
         } else {
             "v1/messages"
         };
-        let post = request.post(path, &request::body(request))?;
+        let post = request.post(path)?;
         Ok(post.header("anthropic-version", VERSION))
     }
 

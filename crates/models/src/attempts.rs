@@ -34,7 +34,9 @@ pub(crate) struct Attempts<'a> {
 
 impl Attempts<'_> {
     pub async fn until_answered(&self) -> Result<Completion, Fault> {
-        let Request { api, model, prompt } = self.request;
+        let Request {
+            api, model, prompt, ..
+        } = self.request;
         let retries = if prompt.is_trial { 0 } else { api.max_retries };
         let mut delays = Backoff::SLOW.at_most(retries as usize).build();
         let max_refusals = if self.has_fallback {

@@ -6,6 +6,7 @@ mod request;
 
 use std::borrow::Cow;
 
+pub(crate) use request::body;
 use retinue_agent::Completion;
 use retinue_mesh::web;
 use retinue_model::{FinishReason, Usage, clip};
@@ -60,7 +61,7 @@ struct Delta {
 
 impl Format for Chat {
     fn request(request: &Request<'_>) -> Result<web::Request, String> {
-        request.post("chat/completions", &request::body(request))
+        request.post("chat/completions")
     }
 
     fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault> {

@@ -3,6 +3,7 @@
 mod anthropic;
 mod attempts;
 mod chat;
+mod concessions;
 mod fault;
 mod finish;
 mod gate;
@@ -17,6 +18,7 @@ mod wire;
 use std::{sync::Arc, sync::OnceLock};
 
 use attempts::Attempts;
+use concessions::{Concession, Concessions, KnownConcessions};
 use fault::Fault;
 use futures::future::BoxFuture;
 use gate::Gate;
@@ -59,7 +61,10 @@ pub struct Caller<'a> {
 }
 
 /// The providers of one process.
-pub struct Models(Arc<Gates>);
+pub struct Models {
+    gates: Arc<Gates>,
+    concessions: KnownConcessions,
+}
 
 impl Models {
     /// Nothing is connected until it is first needed.
@@ -71,26 +76,30 @@ impl Models {
                 Api::Http(api) => Some((provider.name.clone(), Gate::new(api))),
                 Api::Script(_) => None,
             });
-        Self(Arc::new(Gates {
+        let gates = Arc::new(Gates {
             by_provider: gates.collect(),
             used: Notify::new(),
             urgent: Notify::new(),
             store: OnceLock::new(),
             process: fastrand::u64(..),
-        }))
+        });
+        Self {
+            gates,
+            concessions: KnownConcessions::default(),
+        }
     }
 
     /// Shares pauses and rate limits with the other processes. A provider with limits gets no
     /// request without this.
     pub fn share_limits(&self, store: Store) {
-        let store = self.0.store.get_or_init(|| store).clone();
-        let sharing = sharing::keep_sharing(self.0.clone(), store);
+        let store = self.gates.store.get_or_init(|| store).clone();
+        let sharing = sharing::keep_sharing(self.gates.clone(), store);
         spawn_core("the sharing of providers' limits", sharing);
     }
 
     /// Lets other processes have this one's shares now, and not only once they run out.
     pub async fn give_up_shares(&self) {
-        sharing::leave(&self.0).await;
+        sharing::leave(&self.gates).await;
     }
 
     /// Asks the agent's model, then each of its fallbacks, until one gives a whole reply.
@@ -168,18 +177,49 @@ impl Models {
             Api::Http(api) => api,
         };
         let unknown = || Fault::permanent(Code::Internal, "its provider is not configured");
-        let attempts = Attempts {
-            request: wire::Request { api, model, prompt },
-            caller,
-            gates: &self.0,
-            gate: self
-                .0
-                .by_provider
-                .get(&model.provider.name)
-                .ok_or_else(unknown)?,
-            has_fallback: !fallbacks.is_empty(),
+        let gate = self
+            .gates
+            .by_provider
+            .get(&model.provider.name)
+            .ok_or_else(unknown)?;
+        let mut request = wire::Request {
+            api,
+            model,
+            prompt,
+            concessions: Concessions::default(),
         };
-        attempts.until_answered().await
+        let known = self.concessions.get(&request);
+        request.concessions = known;
+        loop {
+            let attempts = Attempts {
+                request,
+                caller,
+                gates: &self.gates,
+                gate,
+                has_fallback: !fallbacks.is_empty(),
+            };
+            let fault = match attempts.until_answered().await {
+                Ok(completion) => {
+                    if request.concessions != known {
+                        self.concessions.remember(&request);
+                    }
+                    return Ok(completion);
+                }
+                Err(fault) => fault,
+            };
+            let Some(concession) = Concession::to(&fault, &request) else {
+                return Err(fault);
+            };
+            request.concessions = request.concessions.with(concession);
+            let change = concession.words();
+            tracing::warn!("{} refused a request; going on {change}", model.id);
+            let retry = ProviderRetry {
+                reason: format!("{} (going on {change})", fault.cause),
+                delay_ms: 0,
+                model: model.id.clone(),
+            };
+            caller.listener.tell(Update::Retry(retry)).await;
+        }
     }
 }
 

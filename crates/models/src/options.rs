@@ -1,9 +1,9 @@
 //! An agent's settings, as far as they apply to the model that is being asked.
 
-use retinue_config::{LocalAgent, Reasoning};
+use retinue_config::{LocalAgent, Reasoning, ToolChoice};
 use serde_json::{Map, Value};
 
-use crate::wire::Request;
+use crate::{concessions::Concession, wire::Request};
 
 impl<'a> Request<'a> {
     pub fn agent(&self) -> Option<&'a LocalAgent> {
@@ -17,7 +17,43 @@ impl<'a> Request<'a> {
             .is_some_and(|own| own.provider.name == self.model.provider.name)
     }
 
+    pub fn concedes(&self, concession: Concession) -> bool {
+        self.concessions.has(concession)
+    }
+
+    pub fn temperature(&self) -> Option<f64> {
+        let temperature = self.agent()?.temperature;
+        temperature.filter(|_| !self.concedes(Concession::NoTemperature))
+    }
+
+    pub fn output_cap(&self) -> Option<u32> {
+        let cap = self.prompt.max_output_tokens;
+        cap.filter(|_| !self.concedes(Concession::NoOutputCap))
+    }
+
+    /// What asks a provider to cache, unless it refuses that.
+    pub fn cache_hint<T>(&self, hint: T) -> Option<T> {
+        (!self.concedes(Concession::NoCacheHints)).then_some(hint)
+    }
+
+    pub fn tool_choice(&self) -> &'a ToolChoice {
+        if self.prompt.tools.is_empty() || self.concedes(Concession::NoToolChoice) {
+            return &ToolChoice::Auto;
+        }
+        &self.prompt.tool_choice
+    }
+
+    /// Call it last, since what an operator wrote wins over all else.
+    pub fn add_model_options(&self, body: &mut Map<String, Value>) {
+        if let Some(agent) = self.agent().filter(|_| self.takes_verbatim()) {
+            merge(body, &agent.model_options);
+        }
+    }
+
     pub fn reasoning(&self) -> Option<&'a Reasoning> {
+        if self.concedes(Concession::NoReasoning) {
+            return None;
+        }
         self.agent()?
             .reasoning
             .as_ref()
@@ -41,6 +77,7 @@ impl<'a> Request<'a> {
     pub fn output_schema(&self) -> Option<Value> {
         let schema: Value = serde_json::from_str(self.prompt.output.as_ref()?.json().get()).ok()?;
         (self.api.structured_output
+            && !self.concedes(Concession::NoOutputSchema)
             && schema["type"] == "object"
             && schema["properties"].is_object())
         .then_some(schema)
@@ -61,4 +98,19 @@ pub(crate) fn without_nulls(object: Value) -> Map<String, Value> {
     };
     keys.retain(|_, value| !value.is_null());
     keys
+}
+
+/// Objects are merged key by key, and a null removes its key.
+fn merge(target: &mut Map<String, Value>, patch: &Map<String, Value>) {
+    for (key, value) in patch {
+        match (target.get_mut(key), value) {
+            (Some(Value::Object(inner)), Value::Object(patch)) => merge(inner, patch),
+            (_, Value::Null) => {
+                target.remove(key);
+            }
+            _ => {
+                target.insert(key.clone(), value.clone());
+            }
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 mod request;
 
+pub(crate) use request::body;
 use retinue_agent::{Completion, ProposedCall};
 use retinue_mesh::web;
 use retinue_model::{FinishReason, Usage};
@@ -31,7 +32,7 @@ impl Format for Responses {
     }
 
     fn request(request: &Request<'_>) -> Result<web::Request, String> {
-        request.post("responses", &request::body(request))
+        request.post("responses")
     }
 
     fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault> {

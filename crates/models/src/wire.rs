@@ -3,15 +3,17 @@
 use futures::{FutureExt, StreamExt};
 use reqwest::{Response, header::CONTENT_TYPE};
 use retinue_agent::{Completion, Prompt};
-use retinue_config::{Credentials, HttpApi, Model};
+use retinue_config::{self as config, Credentials, HttpApi, Model};
 use retinue_mesh::{Permit, web};
 use retinue_model::Code;
 use secrecy::SecretString;
-use serde::Serialize;
 use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use crate::{Fault, Listener, Update, fault::FaultKind, gate::Pass};
+use crate::{
+    Fault, Listener, Update, anthropic, chat, concessions::Concessions, fault::FaultKind,
+    gate::Pass, responses,
+};
 
 /// Several times the longest reply that any model can give. It keeps an event within what gRPC
 /// clients accept.
@@ -21,16 +23,26 @@ pub(crate) const MAX_REPLY_BYTES: usize = 3_500_000;
 const MAX_STREAM_TIME: std::time::Duration = std::time::Duration::from_secs(2 * 3600);
 
 /// One call to one model.
+#[derive(Clone, Copy)]
 pub(crate) struct Request<'a> {
     pub api: &'a HttpApi,
     pub model: &'a Model,
     pub prompt: &'a Prompt,
+    pub concessions: Concessions,
 }
 
 impl Request<'_> {
-    pub fn post(&self, path: &str, body: &impl Serialize) -> Result<web::Request, String> {
+    pub fn body(&self) -> serde_json::Result<Vec<u8>> {
+        match self.api.format {
+            config::Format::OpenAiChat => serde_json::to_vec(&chat::body(self)),
+            config::Format::OpenAiResponses => serde_json::to_vec(&responses::body(self)),
+            config::Format::Anthropic => serde_json::to_vec(&anthropic::body(self)),
+        }
+    }
+
+    pub fn post(&self, path: &str) -> Result<web::Request, String> {
         let post = web::post(web::join(&self.api.base_url, path.split('/')))?;
-        Ok(post.body(serde_json::to_vec(body).map_err(|error| error.to_string())?))
+        Ok(post.body(self.body().map_err(|error| error.to_string())?))
     }
 }
 

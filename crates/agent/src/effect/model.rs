@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use retinue_config::{Agent, Schema};
+use retinue_config::{Agent, Schema, ToolChoice};
 use retinue_model::{ConversationId, Failure, FinishReason, Usage};
 
 use crate::{Item, Offered};
@@ -20,6 +20,8 @@ pub struct Prompt {
     pub estimated_tokens: u64,
     /// The tools on offer.
     pub tools: Vec<Arc<Offered>>,
+    /// Whether it must call one.
+    pub tool_choice: ToolChoice,
     /// The provider's own tools that it may use.
     pub hosted_tools: Vec<serde_json::Value>,
     /// For providers that route by it, so that its requests meet their cache.

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{
     Agent, DriftPolicy, Limits, LocalAgent, MAX_DEPTH, Placement, Protocol, Reasoning, RemoteAgent,
+    ToolChoice,
 };
 use crate::{
     Condition, Config, Function, Handoff, HttpTarget, Model, Policy, Schema, Selection, Slot,
@@ -119,6 +120,11 @@ impl Agent {
                 format!("write `web_search`, or {fix}"),
             );
         }
+        // They can choose a dearer tier, or another place to send the conversation.
+        if !local.model_options.is_empty() {
+            item.at("model_options")
+                .reject("a registered agent cannot have `model_options`", fix);
+        }
         // It could lift any approval that an operator has put on a tool.
         if local.approve.is_some() {
             item.at("approve")
@@ -179,6 +185,14 @@ impl LocalAgent {
                 "An effort, or an object in the provider's own form",
             )
             .read(Reasoning::read);
+        let about = "auto, none, or for its first step of a turn required or a tool's name; \
+            auto by default";
+        let tool_choice = fields.key("tool_choice", about).read(ToolChoice::read);
+        self.tool_choice = tool_choice.unwrap_or(ToolChoice::Auto);
+        let about = "Fields in the provider's own form, merged into each request";
+        if let Some(item) = fields.key("model_options", about).get() {
+            self.model_options = read_model_options(&item);
+        }
         self.context_window = fields
             .key(
                 "context_window",
@@ -328,6 +342,47 @@ impl Reasoning {
                 .map(|effort| (effort, Self::Effort(effort))),
         )
     }
+}
+
+impl ToolChoice {
+    fn read(item: &Item<'_>) -> Option<Self> {
+        item.note(|| Note::Keyword("examples", json!(["auto", "required", "none"])));
+        Some(match item.str()? {
+            "auto" => Self::Auto,
+            "required" => Self::Required,
+            "none" => Self::None,
+            name => Self::Tool(name.to_owned()),
+        })
+    }
+}
+
+fn read_model_options(item: &Item<'_>) -> Map<String, Value> {
+    /// With another value for one of these, the log would not hold what the model was asked, or its
+    /// reply could not be read.
+    const RESERVED: [&str; 12] = [
+        "model",
+        "messages",
+        "input",
+        "system",
+        "instructions",
+        "tools",
+        "tool_choice",
+        "stream",
+        "n",
+        "background",
+        "conversation",
+        "previous_response_id",
+    ];
+    item.note(|| Note::Map);
+    let Value::Object(options) = item.json() else {
+        item.reject("not a map", "write it like `{ top_p: 0.9 }`");
+        return Map::new();
+    };
+    for key in RESERVED.iter().filter(|key| options.contains_key(**key)) {
+        item.at(key)
+            .reject(format!("Retinue sets `{key}` itself"), "remove it");
+    }
+    options
 }
 
 fn read_hosted_tool(item: &Item<'_>) -> Option<Value> {

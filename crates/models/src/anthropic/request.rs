@@ -3,40 +3,31 @@
 use std::collections::BTreeSet;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use retinue_config::Reasoning;
+use retinue_config::{Reasoning, ToolChoice};
 use retinue_model::{Image, Part};
 use retinue_proto::ids;
 use serde_json::{Map, Value, json};
 
 use crate::{
+    concessions::Concession,
     history::{self, AssistantMessage, HistoryItem},
     layout::{self, Block},
     options::without_nulls,
     wire::{Request, items, text},
 };
 
-/// The API requires a cap, and this is the highest that every current model takes.
+/// The API requires a cap. This one every current model takes, and those that think longest twice
+/// as much.
 const DEFAULT_MAX_TOKENS: u32 = 32_000;
+/// For a model that has refused a higher one.
+const MODEST_MAX_TOKENS: u32 = 8192;
 
-pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
+pub(crate) fn body(request: &Request<'_>) -> Map<String, Value> {
     let prompt = request.prompt;
-    let agent = request.agent();
     let turns = history::turns(request, ids::is_valid);
     let shown = layout::shown(request);
     let (tools, tool_choice) = tools(request, &turns);
-    let (thinking, effort) = match request.reasoning() {
-        None => (None, None),
-        Some(Reasoning::Effort("none")) => (Some(json!({ "type": "disabled" })), None),
-        Some(Reasoning::Effort(effort)) => (
-            Some(json!({ "type": "adaptive" })),
-            Some(if *effort == "minimal" { "low" } else { effort }),
-        ),
-        Some(Reasoning::Verbatim(settings)) => (
-            Some(settings.clone())
-                .filter(|settings| settings["type"] != "enabled" || may_think(&turns, &shown)),
-            None,
-        ),
-    };
+    let (thinking, effort) = thinking(request, &turns, &shown);
     let format = request
         .output_schema()
         .filter(is_enforceable)
@@ -47,13 +38,14 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
         .is_some_and(|thinking| thinking["type"] != "disabled");
     // One cache point after the system prompt and tools, which every task of an agent shares, and
     // one at the end.
-    let cached = json!({ "type": "ephemeral" });
+    let cached = request.cache_hint(json!({ "type": "ephemeral" }));
     let system = Some(&prompt.system)
         .filter(|system| !system.trim().is_empty())
-        .map(|system| json!([{ "type": "text", "text": system, "cache_control": cached }]));
+        .map(|system| json!({ "type": "text", "text": system, "cache_control": cached }))
+        .map(|block| [without_nulls(block)]);
     let mut body = without_nulls(json!({
         "model": request.model.name,
-        "max_tokens": request.prompt.max_output_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
+        "max_tokens": max_tokens(request, effort),
         "stream": true,
         "system": system,
         "cache_control": cached,
@@ -61,10 +53,52 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
         "tool_choice": tool_choice,
         "thinking": thinking,
         "output_config": Some(output_config).filter(|config| !config.is_empty()),
-        "temperature": agent.and_then(|agent| agent.temperature).filter(|_| !thinks),
+        "temperature": request.temperature().filter(|_| !thinks),
     }));
     body.insert("messages".to_owned(), messages(&turns, &shown).into());
+    request.add_model_options(&mut body);
     body
+}
+
+/// The `thinking` settings, and the effort.
+fn thinking(
+    request: &Request<'_>,
+    turns: &[HistoryItem<'_>],
+    shown: &str,
+) -> (Option<Value>, Option<&'static str>) {
+    // A call cannot be forced on a model that thinks.
+    let reasoning = request
+        .reasoning()
+        .filter(|_| !request.tool_choice().forces_a_call());
+    match reasoning {
+        None => (None, None),
+        Some(Reasoning::Effort("none")) => (Some(json!({ "type": "disabled" })), None),
+        Some(Reasoning::Effort(effort)) => {
+            let mut settings = json!({ "type": "adaptive" });
+            if !request.concedes(Concession::NoReasoningSummary) {
+                settings["display"] = "summarized".into();
+            }
+            let effort = if *effort == "minimal" { "low" } else { effort };
+            (Some(settings), Some(effort))
+        }
+        Some(Reasoning::Verbatim(settings)) => {
+            let is_allowed = settings["type"] != "enabled" || may_think(turns, shown);
+            (is_allowed.then(|| settings.clone()), None)
+        }
+    }
+}
+
+fn max_tokens(request: &Request<'_>, effort: Option<&str>) -> u32 {
+    let usual = match effort {
+        Some("xhigh" | "max") => 2 * DEFAULT_MAX_TOKENS,
+        _ => DEFAULT_MAX_TOKENS,
+    };
+    let cap = request.prompt.max_output_tokens.unwrap_or(usual);
+    if request.concedes(Concession::NoOutputCap) {
+        cap.min(MODEST_MAX_TOKENS)
+    } else {
+        cap
+    }
 }
 
 /// Turns of one role are merged, which puts a step's results first in the user's message.
@@ -176,7 +210,13 @@ fn tools(request: &Request<'_>, turns: &[HistoryItem<'_>]) -> (Vec<Value>, Optio
     });
     let called: BTreeSet<_> = calls.map(|call| &call.name).collect();
     if !tools.is_empty() || called.is_empty() {
-        return (tools, None);
+        let choice = match request.tool_choice() {
+            ToolChoice::Auto => None,
+            ToolChoice::Required => Some(json!({ "type": "any" })),
+            ToolChoice::None => Some(json!({ "type": "none" })),
+            ToolChoice::Tool(name) => Some(json!({ "type": "tool", "name": name })),
+        };
+        return (tools, choice);
     }
     let retired = |name| {
         json!({
@@ -216,7 +256,11 @@ fn is_enforceable(schema: &Value) -> bool {
         return false;
     };
     let closed = schema["type"] != "object" || schema["additionalProperties"] == false;
+    let is_typed = ["type", "anyOf"]
+        .iter()
+        .any(|keyword| keywords.contains_key(*keyword));
     closed
+        && is_typed
         && keywords
             .iter()
             .all(|(keyword, value)| match keyword.as_str() {

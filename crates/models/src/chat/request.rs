@@ -2,32 +2,27 @@
 
 use std::borrow::Cow;
 
-use retinue_config::Reasoning;
+use retinue_config::{Reasoning, ToolChoice};
 use retinue_model::Part;
 use serde::Serialize;
 use serde_json::{Map, Value, json, value::RawValue};
 
 use crate::{
+    concessions::Concession,
     history::{self, AssistantMessage, HistoryItem},
     options::without_nulls,
     wire::Request,
 };
 
 #[derive(Serialize)]
-pub(super) struct Body<'a> {
+pub(crate) struct Body<'a> {
     model: &'a str,
     messages: Vec<Message<'a>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tools: Vec<Function<Declared<'a>>>,
     stream: bool,
-    stream_options: StreamOptions,
     #[serde(flatten)]
     options: Map<String, Value>,
-}
-
-#[derive(Serialize)]
-struct StreamOptions {
-    include_usage: bool,
 }
 
 #[derive(Serialize)]
@@ -84,7 +79,7 @@ struct Called<'a> {
     arguments: &'a str,
 }
 
-pub(super) fn body<'a>(request: &Request<'a>) -> Body<'a> {
+pub(crate) fn body<'a>(request: &Request<'a>) -> Body<'a> {
     let prompt = request.prompt;
     let tools = prompt.tools.iter().map(|tool| Function {
         function: Declared {
@@ -112,9 +107,7 @@ pub(super) fn body<'a>(request: &Request<'a>) -> Body<'a> {
         messages,
         tools: tools.collect(),
         stream: true,
-        stream_options: StreamOptions {
-            include_usage: true,
-        },
+
         options: options(request),
     }
 }
@@ -157,10 +150,11 @@ fn add_step<'a>(
         first.attached.entry("extra_content").or_insert(unsigned);
     }
     let content = Some(said.reply.text.as_str()).filter(|text| !text.is_empty());
+    let attached = reasoning_of(said, request);
     messages.push(Message::Assistant {
         content,
         tool_calls,
-        attached: history::attached(&said.reply.provider_json, said.own),
+        attached,
     });
     messages.extend(said.calls.iter().map(|call| Message::Tool {
         tool_call_id: call.id,
@@ -168,10 +162,20 @@ fn add_step<'a>(
     }));
 }
 
+fn reasoning_of(said: &AssistantMessage<'_>, request: &Request<'_>) -> Map<String, Value> {
+    if request.concedes(Concession::NoReplayedReasoning) {
+        return Map::new();
+    }
+    let mut fields = history::attached(&said.reply.provider_json, said.own);
+    if request.concedes(Concession::EmptyReasoningContent) && !said.calls.is_empty() {
+        fields.entry("reasoning_content").or_insert("".into());
+    }
+    fields
+}
+
 fn options(request: &Request<'_>) -> Map<String, Value> {
-    let agent = request.agent();
     let is_openai = request.is_at("openai.com") || request.is_at("azure.com");
-    let limit_key = if is_openai {
+    let limit_key = if is_openai != request.concedes(Concession::OtherNameForOutputCap) {
         "max_completion_tokens"
     } else {
         "max_tokens"
@@ -184,16 +188,26 @@ fn options(request: &Request<'_>) -> Map<String, Value> {
     let schema = request
         .output_schema()
         .filter(|_| is_openai || request.prompt.tools.is_empty());
+    let tool_choice = match request.tool_choice() {
+        ToolChoice::Auto => Value::Null,
+        ToolChoice::Required => "required".into(),
+        ToolChoice::None => "none".into(),
+        ToolChoice::Tool(name) => json!({ "type": "function", "function": { "name": name } }),
+    };
+    let asks_for_usage = !request.concedes(Concession::NoStreamOptions);
+    let cached = request.cache_hint(json!({ "type": "ephemeral" }));
     let mut options = without_nulls(json!({
-        "temperature": agent.and_then(|agent| agent.temperature),
+        "stream_options": asks_for_usage.then(|| json!({ "include_usage": true })),
+        "tool_choice": tool_choice,
+        "temperature": request.temperature(),
         // OpenAI's reasoning models refuse the old name, and many other servers know no other.
-        (limit_key): request.prompt.max_output_tokens,
+        (limit_key): request.output_cap(),
         "response_format": schema.map(|schema| json!({
             "type": "json_schema",
             "json_schema": { "name": "answer", "schema": schema, "strict": false },
         })),
         // Anthropic's models cache only when asked to.
-        "cache_control": is_claude_on_openrouter.then(|| json!({ "type": "ephemeral" })),
+        "cache_control": cached.filter(|_| is_claude_on_openrouter),
     }));
     match request.reasoning() {
         Some(Reasoning::Effort(effort)) => {
@@ -213,5 +227,6 @@ fn options(request: &Request<'_>) -> Map<String, Value> {
                 .flat_map(without_nulls),
         );
     }
+    request.add_model_options(&mut options);
     options
 }

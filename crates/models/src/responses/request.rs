@@ -1,10 +1,11 @@
 //! The body of a Responses request.
 
-use retinue_config::Reasoning;
+use retinue_config::{Reasoning, ToolChoice};
 use retinue_model::Part;
 use serde_json::{Map, Value, json};
 
 use crate::{
+    concessions::Concession,
     history::{self, AssistantMessage, HistoryItem},
     layout::{self, Block},
     options::without_nulls,
@@ -14,9 +15,8 @@ use crate::{
 /// The API refuses a lower cap.
 const MIN_OUTPUT_TOKENS: u32 = 16;
 
-pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
+pub(crate) fn body(request: &Request<'_>) -> Map<String, Value> {
     let prompt = request.prompt;
-    let agent = request.agent();
     // Strict mode, which is the default here, refuses ordinary schemas.
     let functions = prompt.tools.iter().map(|tool| {
         json!({
@@ -32,6 +32,9 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
         .collect();
     let reasoning = request.reasoning().map(|reasoning| match reasoning {
         Reasoning::Effort("none") => json!({ "effort": "none" }),
+        Reasoning::Effort(effort) if request.concedes(Concession::NoReasoningSummary) => {
+            json!({ "effort": effort })
+        }
         Reasoning::Effort(effort) => json!({ "effort": effort, "summary": "auto" }),
         Reasoning::Verbatim(settings) => settings.clone(),
     });
@@ -45,26 +48,33 @@ pub(super) fn body(request: &Request<'_>) -> Map<String, Value> {
             },
         })
     });
+    let tool_choice = match request.tool_choice() {
+        ToolChoice::Auto => Value::Null,
+        ToolChoice::Required => "required".into(),
+        ToolChoice::None => "none".into(),
+        ToolChoice::Tool(name) => json!({ "type": "function", "name": name }),
+    };
     let mut body = without_nulls(json!({
         "model": request.model.name,
-        "instructions": Some(&prompt.system).filter(|system| !system.is_empty()),
+        "tool_choice": tool_choice,
         "tools": Some(tools).filter(|tools| !tools.is_empty()),
         "stream": true,
         "store": false,
         "include": reasoning.as_ref().map(|_| ["reasoning.encrypted_content"]),
         "reasoning": reasoning,
         "text": format,
-        "prompt_cache_key": prompt.conversation.as_str(),
-        "temperature": agent.and_then(|agent| agent.temperature),
-        "max_output_tokens": request.prompt.max_output_tokens.map(|cap| cap.max(MIN_OUTPUT_TOKENS)),
+        "prompt_cache_key": request.cache_hint(prompt.conversation.as_str()),
+        "temperature": request.temperature(),
+        "max_output_tokens": request.output_cap().map(|cap| cap.max(MIN_OUTPUT_TOKENS)),
     }));
-    body.insert(
-        "input".to_owned(),
-        history::turns(request, |id| id.len() <= 64)
-            .iter()
-            .flat_map(input)
-            .collect(),
-    );
+    // As a message, because the newest models put `instructions` last and never cache them.
+    let system = Some(&prompt.system)
+        .filter(|system| !system.is_empty())
+        .map(|system| json!({ "type": "message", "role": "system", "content": system }));
+    let turns = history::turns(request, |id| id.len() <= 64);
+    let messages = system.into_iter().chain(turns.iter().flat_map(input));
+    body.insert("input".to_owned(), messages.collect());
+    request.add_model_options(&mut body);
     body
 }
 
