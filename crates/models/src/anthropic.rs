@@ -1,5 +1,6 @@
 //! Anthropic Messages.
 
+mod messages;
 mod request;
 
 pub(crate) use request::body;

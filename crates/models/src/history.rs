@@ -4,15 +4,14 @@ use std::{borrow::Cow, collections::HashSet};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use retinue_agent::{Item, ShownResult};
-use retinue_model::{Image, Part, Reply, RequestedCall};
+use retinue_model::{CallId, Image, Part, Reply, RequestedCall};
 use retinue_proto::ids;
 use serde_json::{Map, Value, value::RawValue};
 
 use crate::wire::Request;
 
-/// AssistantMessage for the user wherever a filter has left the model nothing to answer. Many
-/// providers refuse that.
-const GO_ON: &str = "Continue.";
+/// Said for the user wherever the model would have nothing to answer. Many providers refuse that.
+pub(crate) const GO_ON: &str = "Continue.";
 
 pub(crate) enum HistoryItem<'a> {
     /// Its text, and its other parts.
@@ -23,13 +22,13 @@ pub(crate) enum HistoryItem<'a> {
 /// A reply, with the results of its calls.
 pub(crate) struct AssistantMessage<'a> {
     pub reply: &'a Reply,
-    /// Whether it came from this provider, which alone may see its ids and attachments again.
+    /// Whether it came from this model, which alone may see its ids and attachments again.
     pub own: bool,
     pub calls: Vec<Call<'a>>,
 }
 
 pub(crate) struct Call<'a> {
-    pub id: &'a str,
+    pub id: Cow<'a, str>,
     /// A model can make up a name that its own provider would refuse to read back.
     pub name: Cow<'a, str>,
     /// Always an object, since many servers refuse anything else. The call's result says what was
@@ -61,10 +60,7 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
             }
             Item::Step { reply, results, .. } => (reply, results),
         };
-        let own = reply
-            .model
-            .split_once('/')
-            .is_some_and(|(provider, _)| provider == request.model.provider.name);
+        let own = reply.model == request.model.id;
         let goes_on = own && reply.unfinished;
         if reply.text.trim().is_empty() && reply.calls.is_empty() && !goes_on {
             continue;
@@ -79,9 +75,9 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
                 && taken.insert(&call.provider_id);
             Call {
                 id: if kept {
-                    &call.provider_id
+                    call.provider_id.as_str().into()
                 } else {
-                    call.id.as_str()
+                    portable_id(&call.id).into()
                 },
                 name: ids::tool_name(&call.name),
                 arguments: if is_object(&call.arguments) {
@@ -102,6 +98,14 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
     }
     turns.extend(needs_user.then_some(HistoryItem::User(GO_ON, &[])));
     turns
+}
+
+/// Nine letters and digits, which is all that the strictest servers take.
+fn portable_id(id: &CallId) -> String {
+    const DIGITS: &[u8; 62] = b"0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ";
+    let digest = ids::digest(0, [id.as_str()]);
+    let digit = |place| char::from(DIGITS[(digest / 62_u64.pow(place) % 62) as usize]);
+    (0..9).map(digit).collect()
 }
 
 /// Fields that a provider attached, if it is the one being asked.

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use retinue_config::{Reasoning, ToolChoice};
-use retinue_model::{Image, Part};
 use retinue_proto::ids;
 use serde_json::{Map, Value, json};
 
+use super::messages::{content, messages};
 use crate::{
     concessions::Concession,
-    history::{self, AssistantMessage, HistoryItem},
-    layout::{self, Block},
+    history::{self, HistoryItem},
+    layout,
     options::without_nulls,
     wire::{Request, items, text},
 };
@@ -98,93 +97,6 @@ fn max_tokens(request: &Request<'_>, effort: Option<&str>) -> u32 {
         cap.min(MODEST_MAX_TOKENS)
     } else {
         cap
-    }
-}
-
-/// Turns of one role are merged, which puts a step's results first in the user's message.
-fn messages(turns: &[HistoryItem<'_>], shown: &str) -> Vec<Value> {
-    let mut messages: Vec<(&str, Vec<Value>)> = Vec::new();
-    let mut add = |role, blocks: Vec<Value>| match messages.last_mut() {
-        _ if blocks.is_empty() => {}
-        Some((last, earlier)) if *last == role => earlier.extend(blocks),
-        _ => messages.push((role, blocks)),
-    };
-    for turn in turns {
-        match turn {
-            HistoryItem::User(text, attachments) => add(
-                "user",
-                attachments
-                    .iter()
-                    .filter_map(part)
-                    .chain(text_block(text, Map::new()))
-                    .collect(),
-            ),
-            HistoryItem::Assistant(said) => {
-                add("assistant", content(said, shown));
-                let result = |call: &history::Call<'_>| {
-                    let content = Some(call.result.content.text())
-                        .filter(|content| !content.trim().is_empty());
-                    without_nulls(json!({
-                        "type": "tool_result",
-                        "tool_use_id": call.id,
-                        "content": content,
-                        "is_error": call.result.is_error,
-                    }))
-                    .into()
-                };
-                add("user", said.calls.iter().map(result).collect());
-            }
-        }
-    }
-    messages
-        .into_iter()
-        .map(|(role, content)| {
-            [("role", role.into()), ("content", Value::from(content))]
-                .into_iter()
-                .collect()
-        })
-        .collect()
-}
-
-fn content(said: &AssistantMessage<'_>, shown: &str) -> Vec<Value> {
-    let block = |block| match block {
-        Block::Text(text, fields) => text_block(text, fields),
-        Block::Call(call, _) => {
-            let input: Value = serde_json::from_str(call.arguments).unwrap_or_else(|_| json!({}));
-            Some(json!({ "type": "tool_use", "id": call.id, "name": call.name, "input": input }))
-        }
-        Block::Opaque(block) => Some(block),
-    };
-    layout::blocks(said, Some(shown))
-        .into_iter()
-        .filter_map(block)
-        .collect()
-}
-
-/// Blank text is refused.
-fn text_block(text: &str, mut fields: Map<String, Value>) -> Option<Value> {
-    fields.extend([
-        ("type".to_owned(), "text".into()),
-        ("text".to_owned(), text.into()),
-    ]);
-    (!text.trim().is_empty()).then(|| fields.into())
-}
-
-fn part(part: &Part) -> Option<Value> {
-    match part {
-        Part::Text(text) => text_block(text, Map::new()),
-        Part::Image(image) => Some(json!({ "type": "image", "source": image_source(image) })),
-    }
-}
-
-fn image_source(image: &Image) -> Value {
-    match image {
-        Image::Inline { media_type, data } => json!({
-            "type": "base64",
-            "media_type": media_type,
-            "data": BASE64_STANDARD.encode(data),
-        }),
-        Image::Url(url) => json!({ "type": "url", "url": url }),
     }
 }
 

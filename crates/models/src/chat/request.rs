@@ -14,6 +14,9 @@ use crate::{
     wire::Request,
 };
 
+/// Said for the assistant where the user speaks straight after results.
+const NO_ANSWER: &str = "[No answer was given here.]";
+
 #[derive(Serialize)]
 pub(crate) struct Body<'a> {
     model: &'a str,
@@ -32,7 +35,7 @@ enum Message<'a> {
         content: &'a str,
     },
     User {
-        content: &'a str,
+        content: Cow<'a, str>,
     },
     #[serde(rename = "user")]
     UserWithParts {
@@ -46,7 +49,7 @@ enum Message<'a> {
         attached: Map<String, Value>,
     },
     Tool {
-        tool_call_id: &'a str,
+        tool_call_id: Cow<'a, str>,
         content: &'a str,
     },
 }
@@ -67,7 +70,7 @@ struct Declared<'a> {
 #[derive(Serialize)]
 #[serde(tag = "type", rename = "function")]
 struct Call<'a> {
-    id: &'a str,
+    id: Cow<'a, str>,
     function: Called<'a>,
     #[serde(flatten)]
     attached: Map<String, Value>,
@@ -93,12 +96,7 @@ pub(crate) fn body<'a>(request: &Request<'a>) -> Body<'a> {
     }));
     for turn in history::turns(request, |_| true) {
         match turn {
-            HistoryItem::User(text, []) => messages.push(Message::User { content: text }),
-            HistoryItem::User(text, attachments) => {
-                let mut content = vec![text_part(text)];
-                content.extend(attachments.iter().map(part));
-                messages.push(Message::UserWithParts { content });
-            }
+            HistoryItem::User(text, attachments) => add_user(&mut messages, text, attachments),
             HistoryItem::Assistant(said) => add_step(&mut messages, &said, request),
         }
     }
@@ -110,6 +108,41 @@ pub(crate) fn body<'a>(request: &Request<'a>) -> Body<'a> {
 
         options: options(request),
     }
+}
+
+/// Many chat templates want the user and the assistant to speak strictly in turn, and count neither
+/// calls nor results.
+fn add_user<'a>(messages: &mut Vec<Message<'a>>, text: &'a str, attachments: &[Part]) {
+    let parts = || {
+        let text = (!text.is_empty()).then(|| text_part(text));
+        text.into_iter().chain(attachments.iter().map(part))
+    };
+    match messages.last_mut() {
+        Some(Message::User { content }) if attachments.is_empty() => {
+            content.to_mut().extend(["\n\n", text]);
+            return;
+        }
+        Some(Message::User { content }) => {
+            let content = [text_part(content)].into_iter().chain(parts()).collect();
+            messages.pop();
+            return messages.push(Message::UserWithParts { content });
+        }
+        Some(Message::UserWithParts { content }) => return content.extend(parts()),
+        Some(Message::Tool { .. }) => messages.push(Message::Assistant {
+            content: Some(NO_ANSWER),
+            tool_calls: Vec::new(),
+            attached: Map::new(),
+        }),
+        Some(Message::System { .. } | Message::Assistant { .. }) | None => {}
+    }
+    messages.push(match attachments {
+        [] => Message::User {
+            content: text.into(),
+        },
+        _ => Message::UserWithParts {
+            content: parts().collect(),
+        },
+    });
 }
 
 fn text_part(text: &str) -> Value {
@@ -131,7 +164,7 @@ fn add_step<'a>(
     request: &Request<'_>,
 ) {
     let calls = said.calls.iter().map(|call| Call {
-        id: call.id,
+        id: call.id.clone(),
         function: Called {
             name: call.name.clone(),
             arguments: call.arguments,
@@ -157,7 +190,7 @@ fn add_step<'a>(
         attached,
     });
     messages.extend(said.calls.iter().map(|call| Message::Tool {
-        tool_call_id: call.id,
+        tool_call_id: call.id.clone(),
         content: call.result.content.text(),
     }));
 }
