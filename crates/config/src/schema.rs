@@ -1,5 +1,7 @@
 //! JSON Schemas, compiled once.
 
+mod portable;
+
 use std::sync::Arc;
 
 use jsonschema::{ValidationError, Validator, error::ValidationErrorKind};
@@ -14,6 +16,7 @@ const REPORTED_MISMATCHES: usize = 5;
 #[derive(Clone, Debug)]
 pub struct Schema {
     text: Arc<RawValue>,
+    shown: Arc<RawValue>,
     validator: Arc<Validator>,
 }
 
@@ -32,9 +35,10 @@ impl Schema {
     /// Fails with the cause if it is not a usable schema.
     pub fn compile(schema: &Value) -> Result<Self, String> {
         let validator = jsonschema::validator_for(schema).map_err(|error| error.to_string())?;
-        let text = serde_json::value::to_raw_value(schema).map_err(|error| error.to_string())?;
+        let text = as_text(schema)?;
         Ok(Self {
-            text: text.into(),
+            shown: text.clone(),
+            text,
             validator: Arc::new(validator),
         })
     }
@@ -63,7 +67,11 @@ impl Schema {
         let keys = keys.ok_or("arguments must be of type `object`")?;
         keys.entry("type").or_insert(json!("object"));
         keys.entry("properties").or_insert(json!({}));
-        Self::compile(&schema)
+        let compiled = Self::compile(&schema)?;
+        Ok(Self {
+            shown: as_text(&portable::portable(&schema))?,
+            ..compiled
+        })
     }
 
     pub(crate) fn read_input(item: &Item<'_>) -> Option<Self> {
@@ -79,9 +87,14 @@ impl Schema {
             .ok()
     }
 
-    /// As it is sent to a model.
+    /// As it was written.
     pub fn json(&self) -> &RawValue {
         &self.text
+    }
+
+    /// As a model is shown it, if it is a tool's.
+    pub fn portable_json(&self) -> &RawValue {
+        &self.shown
     }
 
     /// Fails if the value does not fit.
@@ -104,6 +117,11 @@ impl Schema {
             allowed,
         })
     }
+}
+
+fn as_text(schema: &Value) -> Result<Arc<RawValue>, String> {
+    let text = serde_json::value::to_raw_value(schema).map_err(|error| error.to_string())?;
+    Ok(text.into())
 }
 
 fn place(error: &ValidationError<'_>) -> String {
@@ -136,6 +154,11 @@ fn describe(error: &ValidationError<'_>) -> String {
     match error.kind() {
         ValidationErrorKind::Enum { options } => format!("{subject} must be one of {options}"),
         ValidationErrorKind::Required { .. } => format!("`{}` is required", property(error)),
+        ValidationErrorKind::AnyOf { context } | ValidationErrorKind::OneOfNotValid { context } => {
+            let firsts = context.iter().filter_map(|errors| errors.first());
+            let faults: Vec<_> = firsts.take(REPORTED_MISMATCHES).map(describe).collect();
+            format!("{subject} fits none of its forms: {}", faults.join(", or "))
+        }
         _ => error.masked_with(subject).to_string(),
     }
 }

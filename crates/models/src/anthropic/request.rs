@@ -107,7 +107,7 @@ fn tools(request: &Request<'_>, turns: &[HistoryItem<'_>]) -> (Vec<Value>, Optio
         json!({
             "name": tool.name,
             "description": tool.description,
-            "input_schema": tool.input.json(),
+            "input_schema": tool.input.portable_json(),
         })
     });
     let tools: Vec<_> = own

@@ -88,7 +88,7 @@ pub(crate) fn body<'a>(request: &Request<'a>) -> Body<'a> {
         function: Declared {
             name: &tool.name,
             description: &tool.description,
-            parameters: tool.input.json(),
+            parameters: tool.input.portable_json(),
         },
     });
     let mut messages = Vec::from_iter((!prompt.system.is_empty()).then_some(Message::System {

@@ -23,7 +23,7 @@ pub(crate) fn body(request: &Request<'_>) -> Map<String, Value> {
             "type": "function",
             "name": tool.name,
             "description": tool.description,
-            "parameters": tool.input.json(),
+            "parameters": tool.input.portable_json(),
             "strict": false,
         })
     });
