@@ -12,7 +12,7 @@ use std::{
 use retinue_config::{LocalAgent, Stage};
 use retinue_model::{
     BYTES_PER_TOKEN, Code, Compacted, EntryKind, Failure, FinishReason, Overflowed, ProviderRetry,
-    Reply, Shortening, clip, estimate_tokens,
+    Reply, Shortening, clip, estimate_tokens, fair_share,
 };
 use retinue_proto::api::AfterModelRequest;
 
@@ -24,7 +24,7 @@ use crate::{
     hooks::{self, Purpose},
     model_call::{self, own_model},
     progress::{Progress, done},
-    results, spending,
+    spending,
     team::Member,
 };
 
@@ -126,7 +126,7 @@ impl Compaction {
         // Nothing old is left, so the newest results are too large by themselves.
         let results = view.items().iter().flat_map(|item| item.results());
         let sizes = results.map(|result| result.content.text().len()).collect();
-        let keep = results::fair_share(sizes, window.bytes(SUMMARY_INPUT));
+        let keep = fair_share(sizes, window.bytes(SUMMARY_INPUT));
         prune(cx, all, keep.clamp(PRUNED_CHARS, u32::MAX as usize), tokens);
         done(())
     }
@@ -308,7 +308,7 @@ fn transcript(items: &[Arc<Item>], room: usize) -> String {
         }
     };
     let parts: Vec<_> = items.iter().map(describe).collect();
-    let share = results::fair_share(parts.iter().map(String::len).collect(), room);
+    let share = fair_share(parts.iter().map(String::len).collect(), room);
     parts
         .iter()
         .map(|part| clip(part, share))

@@ -4,7 +4,8 @@ use std::task::{Poll, ready};
 
 use retinue_config::{Function, Hook};
 use retinue_model::{
-    Answer, CallId, CallResult, Code, Conclusion, EntryKind, Lifetime, Outcome, Reply, Ruling, clip,
+    Answer, CallId, CallResult, Code, Conclusion, EntryKind, Lifetime, MAX_ERROR_CHARS, Outcome,
+    Reply, Ruling, excerpt,
 };
 use retinue_proto::api::{self, Role};
 
@@ -15,7 +16,6 @@ use crate::{
     context::Context,
     conversation::{Call, Screening, assistant_message, message},
     progress::{Progress, done, halt},
-    results::MAX_ERROR_CHARS,
 };
 
 const RUN_END: &str = "end";
@@ -176,7 +176,7 @@ pub(crate) fn after_tool(cx: &mut Context, mut result: CallResult) -> Progress<C
         // An error's message is in events too, and the hook may have taken something out of it.
         let error = result
             .error
-            .map(|error| error.code.because(clip(&text, MAX_ERROR_CHARS)));
+            .map(|error| error.code.because(excerpt(&text, MAX_ERROR_CHARS)));
         let mut content = result.content;
         content.set_text(text);
         result = CallResult {

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use retinue_config::Mismatch;
-use retinue_model::{CallId, CallResult, Code, Failure, clip};
+use retinue_model::{
+    CallId, CallResult, Code, Failure, MAX_ERROR_CHARS, clip, excerpt, fair_share,
+};
 use serde_json::{Map, Value};
 
-pub(crate) const MAX_ERROR_CHARS: usize = 4000;
 const MAX_NAME_CHARS: usize = 200;
 
 /// A failure, with details that help the model to correct its call.
@@ -51,7 +52,7 @@ pub(crate) fn failure(call_id: &CallId, tool_name: &str, refusal: Refusal) -> Ca
     let failure = refusal
         .failure
         .code
-        .because(clip(&refusal.failure.message, MAX_ERROR_CHARS));
+        .because(excerpt(&refusal.failure.message, MAX_ERROR_CHARS));
     let mut content = Map::new();
     content.insert("error".to_owned(), failure.message.as_str().into());
     content.insert("code".to_owned(), failure.code.name().into());
@@ -66,19 +67,6 @@ pub(crate) fn failure(call_id: &CallId, tool_name: &str, refusal: Refusal) -> Ca
 /// Bounds a name or label that a model or a remote made up.
 pub(crate) fn label(text: &str) -> String {
     clip(text, MAX_NAME_CHARS).into_owned()
-}
-
-/// The largest share that keeps `sizes` within `total`, so that short results stay whole.
-pub(crate) fn fair_share(mut sizes: Vec<usize>, mut total: usize) -> usize {
-    sizes.sort_unstable();
-    for (taken, size) in sizes.iter().enumerate() {
-        let share = total / (sizes.len() - taken);
-        if *size > share {
-            return share;
-        }
-        total -= size;
-    }
-    usize::MAX
 }
 
 /// The limit for each of a step's results that must be cut.

@@ -121,20 +121,16 @@ impl Content {
         self.parts.iter().map(Part::estimated_tokens).sum()
     }
 
-    /// Cuts the text to about `limit` characters, says so, and keeps its last `footer_bytes`.
+    /// Cuts the middle out of the text so that about `limit` characters are left. Its last
+    /// `footer_bytes` stay whole.
     pub fn cut(&mut self, limit: usize, footer_bytes: usize) {
         let text = self.text();
         let footer_start = text.len().saturating_sub(footer_bytes);
         let (body, footer) = text.split_at_checked(footer_start).unwrap_or((text, ""));
-        let total = body.chars().count();
         let room = limit.saturating_sub(footer.chars().count());
-        if total <= room.max(NOTICE_CHARS) {
-            return;
+        if let Cow::Owned(shorter) = excerpt(body, room) {
+            self.set_text(shorter + footer);
         }
-        let kept = room.saturating_sub(NOTICE_CHARS);
-        let head: String = body.chars().take(kept).collect();
-        let notice = format!("[Result cut: this is the first {kept} of its {total} characters.]");
-        self.set_text(format!("{head}\n{notice}{footer}"));
     }
 }
 
@@ -155,6 +151,35 @@ pub fn estimate_tokens(bytes: usize) -> u64 {
     (bytes as u64).div_ceil(BYTES_PER_TOKEN)
 }
 
+/// The start and the end of `text` in about `chars` characters, with a notice of what is between.
+pub fn excerpt(text: &str, chars: usize) -> Cow<'_, str> {
+    let total = text.chars().count();
+    if total <= chars.max(NOTICE_CHARS) {
+        return text.into();
+    }
+    let kept = chars.saturating_sub(NOTICE_CHARS);
+    let left_out = total - kept;
+    let head_chars = kept - kept / 3;
+    let mut letters = text.chars();
+    let head: String = letters.by_ref().take(head_chars).collect();
+    letters.nth(left_out - 1);
+    let notice = format!("[Result cut: {left_out} of its {total} characters are left out here.]");
+    format!("{head}\n{notice}\n{}", letters.as_str()).into()
+}
+
+/// The largest share that keeps `sizes` within `total`, so that short texts stay whole.
+pub fn fair_share(mut sizes: Vec<usize>, mut total: usize) -> usize {
+    sizes.sort_unstable();
+    for (taken, size) in sizes.iter().enumerate() {
+        let share = total / (sizes.len() - taken);
+        if *size > share {
+            return share;
+        }
+        total -= size;
+    }
+    usize::MAX
+}
+
 /// At most `chars` characters of `text`, with an ellipsis if there were more.
 pub fn clip(text: &str, chars: usize) -> Cow<'_, str> {
     match text.char_indices().nth(chars) {
@@ -172,19 +197,21 @@ mod tests {
     }
 
     #[test]
-    fn a_cut_counts_characters_and_keeps_the_footer() {
-        let whole = Content::from(format!("{}\n\n[footer]", "é".repeat(1000)));
+    fn a_cut_counts_characters_and_keeps_the_end_and_the_footer() {
+        let whole = Content::from(format!("{}end\n\n[footer]", "é".repeat(997)));
         let mut content = whole.clone();
         content.cut(1010, 10);
         assert_eq!(content, whole);
 
         content.cut(300, 10);
         assert!(content.text().chars().count() <= 300);
-        assert!(
-            content
-                .text()
-                .ends_with("the first 190 of its 1000 characters.]\n\n[footer]")
+        let notice = "[Result cut: 810 of its 1000 characters are left out here.]";
+        let expected = format!(
+            "{}\n{notice}\n{}end\n\n[footer]",
+            "é".repeat(127),
+            "é".repeat(60)
         );
+        assert_eq!(content.text(), expected);
     }
 
     #[test]

@@ -2,6 +2,9 @@
 
 use crate::{CallId, Content, Failure, FinishReason, Usage};
 
+/// How much of a failed call's message is kept.
+pub const MAX_ERROR_CHARS: usize = 16_000;
+
 /// A model's completed reply.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Reply {

@@ -6,13 +6,11 @@ use std::{io, time::Duration};
 use retinue_agent::ToolCall;
 use retinue_config::Command;
 use retinue_mesh::Permit;
-use retinue_model::{Failure, wire};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use retinue_model::{Failure, MAX_ERROR_CHARS, excerpt, fair_share, wire};
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWriteExt, BufReader};
 use tokio_util::sync::CancellationToken;
 
-use crate::{CallContext, MAX_OUTPUT_BYTES, failed, noting_cut, process, secrets::Secrets};
-
-const MAX_STDERR_BYTES: usize = 16 * 1024;
+use crate::{CallContext, failed, output::Output, process, secrets::Secrets};
 
 /// How long after a program's exit its pipes are still read.
 const DRAIN: Duration = Duration::from_secs(1);
@@ -47,8 +45,8 @@ pub(crate) async fn run(
     let abandoned = CancellationToken::new();
     let pipes = async {
         let fed = abandoned.run_until_cancelled(feed);
-        let stdout = read(stdout, MAX_OUTPUT_BYTES, &abandoned);
-        let stderr = read(stderr, MAX_STDERR_BYTES, &abandoned);
+        let stdout = read(stdout, &abandoned);
+        let stderr = read(stderr, &abandoned);
         let (_, stdout, stderr) = tokio::join!(fed, stdout, stderr);
         abandoned.cancel();
         (stdout, stderr)
@@ -66,51 +64,43 @@ pub(crate) async fn run(
     let ((stdout, stderr), status) = tokio::join!(biased; pipes, exit);
     let status = status.map_err(cannot_run)?;
     let secrets = Secrets::of_command(command);
-    let redact = |text, whole| {
-        if whole {
-            secrets.redact(text)
-        } else {
-            secrets.redact_cut(text)
-        }
-    };
-    let (output, whole) = stdout.map_err(cannot_run)?;
-    let output = redact(output, whole);
-    let (complaint, complaint_is_whole) = stderr.map_err(cannot_run)?;
-    let complaint = redact(complaint, complaint_is_whole);
-    if !status.success() {
-        let said = if complaint.trim().is_empty() {
-            &output
-        } else {
-            &complaint
-        };
-        return Err(failed(format!(
-            "The command failed ({status}): {}",
-            said.trim()
-        )));
+    let stdout = stdout.map_err(cannot_run)?.into_text(&secrets);
+    if status.success() {
+        return Ok(stdout);
     }
-    Ok(noting_cut(output, whole))
+    let stderr = stderr.map_err(cannot_run)?.into_text(&secrets);
+    let said = both_streams(stdout.trim(), stderr.trim());
+    Err(failed(format!("The command failed ({status}): {said}")))
 }
 
-/// Keeps up to `limit` bytes, and reads the rest only so that the program is not blocked.
+/// Programs differ on which stream tells what went wrong, and on which end of it.
+fn both_streams(stdout: &str, stderr: &str) -> String {
+    const LABEL_CHARS: usize = 200;
+    let sizes = vec![stdout.chars().count(), stderr.chars().count()];
+    let share = fair_share(sizes, MAX_ERROR_CHARS - LABEL_CHARS);
+    match (&*excerpt(stdout, share), &*excerpt(stderr, share)) {
+        (only, "") | ("", only) => only.to_owned(),
+        (stdout, stderr) => format!("\n[stdout]\n{stdout}\n[stderr]\n{stderr}"),
+    }
+}
+
 async fn read(
     pipe: Option<impl AsyncRead + Unpin>,
-    limit: usize,
     abandoned: &CancellationToken,
-) -> io::Result<(String, bool)> {
-    let Some(mut pipe) = pipe else {
-        return Ok((String::new(), true));
+) -> io::Result<Output> {
+    let mut output = Output::default();
+    let Some(pipe) = pipe else {
+        return Ok(output);
     };
-    let mut kept = Vec::new();
+    let mut pipe = BufReader::new(pipe);
     let all = async {
-        (&mut pipe)
-            .take(limit as u64 + 1)
-            .read_to_end(&mut kept)
-            .await?;
-        tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await
+        while let chunk @ [_, ..] = pipe.fill_buf().await? {
+            let size = chunk.len();
+            output.push(chunk);
+            pipe.consume(size);
+        }
+        io::Result::Ok(())
     };
     abandoned.run_until_cancelled(all).await.transpose()?;
-    Ok((
-        String::from_utf8_lossy(&kept[..kept.len().min(limit)]).into_owned(),
-        kept.len() <= limit,
-    ))
+    Ok(output)
 }

@@ -7,7 +7,7 @@ use retinue_mesh::{Permit, web};
 use crate::{
     CallContext, MAX_OUTPUT_BYTES, doubt, failed,
     fault::{Absence, Fault},
-    noting_cut,
+    secrets::Secrets,
 };
 
 pub(crate) async fn call(
@@ -59,5 +59,11 @@ pub(crate) async fn call(
     let (text, whole) = web::read_text(response, MAX_OUTPUT_BYTES)
         .await
         .map_err(broken)?;
-    Ok(noting_cut(web::redact(text, &secrets), whole))
+    let secrets = Secrets::new(secrets);
+    if whole {
+        return Ok(secrets.redact(text));
+    }
+    // The rest is not read, since it may never end.
+    let head = secrets.redact_head(text);
+    Ok(format!("{head}\n[Output cut at {MAX_OUTPUT_BYTES} bytes.]"))
 }

@@ -10,6 +10,7 @@ mod http;
 mod listing;
 mod mcp;
 mod memory;
+mod output;
 mod process;
 pub mod remote;
 mod secrets;
@@ -19,6 +20,7 @@ use std::{collections::HashMap, sync::Arc};
 pub use call_context::CallContext;
 use extension::Extension;
 use fault::{Absence, Fault};
+use output::within_limit;
 use retinue_agent::{CallError, Consult, ConsultRequest, Discovery, ToolCall};
 use retinue_config::{Action, Config, PATIENCE, Tool, Transport};
 use retinue_mesh::{Permit, Store};
@@ -256,19 +258,4 @@ fn doubt(call: &ToolCall) -> &'static str {
 
 fn failed(cause: impl Into<String>) -> Failure {
     Code::ToolFailed.because(cause)
-}
-
-fn within_limit(mut text: String) -> String {
-    let whole = text.len() <= MAX_OUTPUT_BYTES;
-    text.truncate(text.floor_char_boundary(MAX_OUTPUT_BYTES));
-    noting_cut(text, whole)
-}
-
-/// The call did succeed, so too much output is cut and not refused.
-fn noting_cut(text: String, whole: bool) -> String {
-    if whole {
-        text
-    } else {
-        format!("{text}\n[Output cut at {MAX_OUTPUT_BYTES} bytes.]")
-    }
 }

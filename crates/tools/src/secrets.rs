@@ -68,13 +68,26 @@ impl Secrets {
     }
 
     /// The same for a text that was cut short, and so may end in the first part of a secret.
-    pub fn redact_cut(&self, text: String) -> String {
+    pub fn redact_head(&self, text: String) -> String {
         let mut text = self.redact(text);
         for secret in &self.0 {
             let secret = secret.expose_secret();
             let mut starts = secret.char_indices().rev().map(|(end, _)| &secret[..end]);
             if let Some(start) = starts.find(|start| text.ends_with(start)) {
                 text.truncate(text.len() - start.len());
+            }
+        }
+        text
+    }
+
+    /// The same for a text whose start was cut off.
+    pub fn redact_tail(&self, text: String) -> String {
+        let mut text = self.redact(text);
+        for secret in &self.0 {
+            let secret = secret.expose_secret();
+            let mut ends = secret.char_indices().map(|(start, _)| &secret[start..]);
+            if let Some(end) = ends.find(|end| text.starts_with(end)) {
+                text.drain(..end.len());
             }
         }
         text
@@ -202,7 +215,7 @@ mod tests {
     #[test]
     fn a_cut_leaves_no_part_of_a_secret() {
         assert_eq!(
-            secrets(&[("TOKEN", "abcdefghij")]).redact_cut("use abcdefg".to_owned()),
+            secrets(&[("TOKEN", "abcdefghij")]).redact_head("use abcdefg".to_owned()),
             "use "
         );
     }

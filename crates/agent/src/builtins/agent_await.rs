@@ -7,7 +7,7 @@ use std::{
 
 use indexmap::IndexSet;
 use retinue_config::{Schema, builtin_tools};
-use retinue_model::{CallResult, Code, Content, Millis};
+use retinue_model::{CallResult, Code, Content, Millis, fair_share};
 use serde_json::{Value, json};
 
 use super::{Availability, Builtin, ResultSource, schema};
@@ -16,7 +16,6 @@ use crate::{
     arguments::CheckedCall,
     context::Context,
     progress::{Progress, done, halt},
-    results,
     tasks::{self, Tasks},
 };
 
@@ -115,7 +114,7 @@ fn add_answers(cx: &Context, tasks: &[Delegation], statuses: &mut [Value]) {
         }
     }
     let sizes = answers.iter().map(|(_, _, size)| *size).collect();
-    let share = results::fair_share(sizes, even_share.saturating_sub(frame));
+    let share = fair_share(sizes, even_share.saturating_sub(frame));
     for (status, answer, size) in answers {
         let unescaped_share = share.saturating_mul(answer.text.chars().count()) / size;
         let mut content = Content::from(answer.text);
