@@ -6,7 +6,7 @@
 
 use std::task::ready;
 
-use retinue_model::{ApprovalKind, CallResult, Code, PassedCall};
+use retinue_model::{ApprovalKind, CallResult, Code, FinishReason, PassedCall};
 
 use crate::{
     Offered,
@@ -53,6 +53,15 @@ pub(crate) fn check<'a>(
     if call.screening == Screening::Withheld {
         ready!(reveal_arguments(cx, call, tool, &cleared))?;
     }
+    if let Err(Halt::Refuse(refusal)) = &cleared
+        && refusal.failure.code == Code::ToolArgumentsInvalid
+        && was_cut_off(cx, call)
+    {
+        return halt(Code::ToolArgumentsInvalid.because(
+            "Your reply reached its limit on output tokens and this call was cut off, so it did \
+             not run. Make it shorter, or do the work in several smaller calls.",
+        ));
+    }
     let (checked, rules) = match cleared? {
         Clearance::Passed(checked, rules) => (checked, rules),
         Clearance::Answered(text) => {
@@ -67,6 +76,14 @@ pub(crate) fn check<'a>(
         Some(kind) => Verdict::Ask(checked, kind),
         None => Verdict::Run(checked),
     })
+}
+
+fn was_cut_off(cx: &Context, call: &Call) -> bool {
+    let Some(reply) = cx.log().reply() else {
+        return false;
+    };
+    reply.finish_reason == FinishReason::Length
+        && reply.calls.last().is_some_and(|last| last.id == call.id)
 }
 
 /// The schema, hooks, rules and guardrails.

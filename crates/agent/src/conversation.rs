@@ -15,9 +15,9 @@ pub use item::{Item, ShownResult};
 pub(crate) use item::{ItemText, assistant_message, items_of, message};
 use retinue_model::{
     Answer, ApprovalSettled, CallId, CallResult, Compacted, Conclusion, Content, Dependency, Entry,
-    EntryKind, HandedOff, HistoryScreened, InputScreened, Lifetime, Millis, Record, RemoteHandle,
-    Reply, Ruling, RunId, Shortening, StepBegan, StepEnded, TaskSpawned, TurnBegan, Usage,
-    WaitBegan, WaitKind,
+    EntryKind, FinishReason, HandedOff, HistoryScreened, InputScreened, Lifetime, Millis, Record,
+    RemoteHandle, Reply, Ruling, RunId, Shortening, StepBegan, StepEnded, TaskSpawned, TurnBegan,
+    Usage, WaitBegan, WaitKind,
 };
 use retinue_proto::api;
 pub(crate) use step::{Call, Phase, Screening, Step};
@@ -58,7 +58,9 @@ pub(crate) struct LatestTurn {
     pub calls: u32,
     pub repair_asked: bool,
     pub usage: Usage,
-    pub last_text: String,
+    last_text: String,
+    /// The last text before that which was not blank, if the same agent wrote it.
+    earlier_text: String,
     /// What it is waiting for, and since when.
     pub waits: BTreeMap<Dependency, Millis>,
     pub step: Option<Step>,
@@ -68,6 +70,25 @@ pub(crate) struct LatestTurn {
     pub unannounced: Option<Conclusion>,
     pub remote: Option<RemoteExchange>,
     pub conclusion: Option<Conclusion>,
+}
+
+impl LatestTurn {
+    /// Its text, if it ends now for this reason. A model that writes its report beside a last call
+    /// often has nothing to add after it.
+    pub fn text(&self, reason: FinishReason) -> &str {
+        if reason == FinishReason::Stop && self.last_text.trim().is_empty() {
+            &self.earlier_text
+        } else {
+            &self.last_text
+        }
+    }
+
+    fn note_text(&mut self, text: String) {
+        let before = mem::replace(&mut self.last_text, text);
+        if !before.trim().is_empty() {
+            self.earlier_text = before;
+        }
+    }
 }
 
 /// A remote turn has no steps, only one call that may pause and go on.
@@ -408,11 +429,8 @@ impl Conversation {
         self.turn.last_step = retry::LastStep::Finished;
         self.tasks.note_reply();
         self.add_usage(reply.usage);
-        self.turn.last_text = if reply.withheld {
-            String::new()
-        } else {
-            reply.text.clone()
-        };
+        let text = if reply.withheld { "" } else { &reply.text };
+        self.turn.note_text(text.to_owned());
         if let Some(step) = &mut self.turn.step {
             if let Some(worked) = step.overflows.pop() {
                 self.windows.insert(worked.model, worked.window);
@@ -489,6 +507,8 @@ impl Conversation {
         self.handoffs.note(&handed);
         self.turn.last_step = retry::LastStep::Finished;
         self.approvals.revoke_all();
+        self.turn.earlier_text.clear();
+        self.turn.last_text.clear();
         self.turn.agent.clone_from(&handed.handoff.to);
         self.turn.fingerprint = handed.fingerprint;
         let filtered = self.turn.rulings.remove(handed.handoff.call_id.as_str());

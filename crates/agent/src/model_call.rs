@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use retinue_config::{LocalAgent, Stage, ToolChoice};
 use retinue_model::{
-    Code, EntryKind, Failure, ProviderRetry, Reply, RequestedCall, StepBegan, StepStart, Usage,
-    estimate_tokens, input_for_event,
+    Code, EntryKind, Failure, FinishReason, ProviderRetry, Reply, RequestedCall, StepBegan,
+    StepStart, Usage, estimate_tokens, input_for_event,
 };
 
 use crate::{
@@ -146,6 +146,11 @@ fn estimated_tokens(cx: &Context, system: &str, tools: &[Arc<Offered>]) -> u64 {
 /// Logs the step's reply. One with too many calls is charged for, and fails the turn.
 pub(crate) fn take_reply(cx: &mut Context, completion: Completion) -> Result<(), Failure> {
     let mut reply = charged_reply(cx, completion);
+    // What a provider has refused to finish is not to be acted on.
+    if reply.finish_reason == FinishReason::ContentFilter {
+        reply.calls.clear();
+        reply.provider_json.clear();
+    }
     let calls = reply.calls.len();
     if calls > MAX_CALLS_PER_STEP {
         reply.calls.clear();

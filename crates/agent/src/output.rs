@@ -24,7 +24,7 @@ pub(crate) fn take_answer(cx: &mut Context, reason: FinishReason) -> Option<Conc
     let Some(schema) = schema(cx).filter(|_| reason.answered()) else {
         return Some(Conclusion::because(reason));
     };
-    let fault = match validate(schema, &cx.log().turn.last_text) {
+    let fault = match validate(schema, cx.log().turn.text(reason)) {
         Ok(json) => {
             return Some(Conclusion {
                 object_json: Some(json),

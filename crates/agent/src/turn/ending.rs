@@ -118,7 +118,7 @@ impl Ending {
                 });
         Outcome {
             conclusion: self.conclusion.clone(),
-            text: log.turn.last_text.clone(),
+            text: log.turn.text(self.conclusion.finish_reason).to_owned(),
             steps: log.turn.steps,
             usage: Some(log.turn.usage),
             background_tasks: log
