@@ -16,8 +16,8 @@ use retinue_proto::api::{self, Role};
 pub enum Item {
     /// A message from the user, or from the delegating agent.
     User(Content),
-    /// Sent in the user's role, but not the user's: a summary if it comes first, or else a request
-    /// for a repair.
+    /// Sent in the user's role, but not the user's: a summary, a request for a repair, or a
+    /// notice of what was left out.
     Note(String),
     /// A step that has ended.
     Step {
@@ -136,7 +136,7 @@ impl Item {
     pub(super) fn add_messages(&self, messages: &mut Vec<api::Message>) {
         match self {
             Self::User(content) => messages.push(message(Role::User, content.clone())),
-            Self::Note(text) => messages.push(message(Role::User, text.as_str())),
+            Self::Note(text) => messages.push(message(Role::Note, text.as_str())),
             Self::Step { reply, results, .. } => {
                 messages.push(assistant_message(reply));
                 for (call, result) in reply.calls.iter().zip(results) {
@@ -164,6 +164,10 @@ pub(crate) fn items_of(messages: Vec<api::Message>) -> Vec<Item> {
     let mut kept_calls = 0;
     let mut items = Vec::new();
     for mut message in said {
+        if message.role() == Role::Note {
+            items.push(Item::Note(message.content));
+            continue;
+        }
         if message.role() != Role::Assistant {
             items.push(Item::User(message.take_content()));
             continue;

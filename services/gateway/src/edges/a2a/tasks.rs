@@ -143,7 +143,8 @@ pub(super) fn task(run: &Run, history_length: usize) -> Task {
         .iter()
         .enumerate()
         .skip(turn)
-        .filter(|(_, said)| said.role() != api::Role::Tool && !said.content.is_empty());
+        .filter(|(_, said)| matches!(said.role(), api::Role::User | api::Role::Assistant))
+        .filter(|(_, said)| !said.content.is_empty());
     let mut history: Vec<_> = texts
         .map(|(place, said)| {
             let role = if said.role() == api::Role::User {

@@ -191,7 +191,8 @@ pub(super) fn message(message: &Message) -> Value {
     let role = match message.role() {
         Role::Assistant => "assistant",
         Role::Tool => "tool",
-        _ => "user",
+        Role::Note => "note",
+        Role::User | Role::Unspecified => "user",
     };
     let calls = message.tool_calls.iter().map(
         |call| json!({ "id": call.id, "name": call.name, "args": parsed(&call.arguments_json) }),
