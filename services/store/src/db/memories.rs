@@ -79,7 +79,14 @@ fn principal_column(slot: &MemorySlot) -> &str {
     slot.owner.principal().map_or("", Principal::as_str)
 }
 
+/// What two notes must share to say the same thing.
+fn gist(text: &str) -> String {
+    let words: Vec<_> = text.split_whitespace().collect();
+    words.join(" ").trim_end_matches('.').to_lowercase()
+}
+
 impl Database {
+    /// A note takes the place of older ones that say the same, which would crowd out others.
     pub async fn remember(
         &self,
         slot: &MemorySlot,
@@ -99,7 +106,17 @@ impl Database {
             Text(&slot.name),
             Bytes(&data),
         ];
-        self.change::<()>(sql, &params).await.map(drop)
+        self.change::<()>(sql, &params).await?;
+
+        let said = gist(&memory.text);
+        let notes = self.newest_notes(slot, SEARCHED_MEMORIES).await?;
+        let same = notes.iter().filter(|(_, note)| gist(&note.text) == said);
+        for (older, _) in same.skip(1) {
+            let sql = "DELETE FROM memories WHERE tenant = $1 AND id = $2";
+            self.change::<()>(sql, &[Text(slot.tenant.as_str()), Text(older)])
+                .await?;
+        }
+        Ok(())
     }
 
     /// The newest `limit` items that contain each word of `query`.
@@ -109,35 +126,45 @@ impl Database {
         query: &str,
         limit: usize,
     ) -> Result<Vec<Memory>, Error> {
-        let sql = "
-            SELECT data FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $3
-                AND slot = $4
-            ORDER BY created_at DESC, id DESC LIMIT $5";
         let query = query.to_lowercase();
         let scanned = if query.trim().is_empty() {
             limit as i64
         } else {
             SEARCHED_MEMORIES
         };
+        let matches = |memory: &Memory| {
+            let text = memory.text.to_lowercase();
+            query.split_whitespace().all(|word| text.contains(word))
+        };
+        let notes = self.newest_notes(slot, scanned).await?.into_iter();
+        Ok(notes
+            .map(|(_, note)| note)
+            .filter(matches)
+            .take(limit)
+            .collect())
+    }
+
+    /// Each with its id, and the newest first. A damaged one is left out.
+    async fn newest_notes(
+        &self,
+        slot: &MemorySlot,
+        limit: i64,
+    ) -> Result<Vec<(String, Memory)>, Error> {
+        let sql = "
+            SELECT id, data FROM memories WHERE tenant = $1 AND principal = $2 AND owner = $3
+                AND slot = $4
+            ORDER BY created_at DESC, id DESC LIMIT $5";
         let owner = wire::owner_column(&slot.owner);
         let params = [
             Text(slot.tenant.as_str()),
             Text(principal_column(slot)),
             Text(&owner),
             Text(&slot.name),
-            Int(scanned),
+            Int(limit),
         ];
-        let rows: Vec<(Vec<u8>,)> = self.read(sql, &params).await?;
-        let matches = |memory: &Memory| {
-            let text = memory.text.to_lowercase();
-            query.split_whitespace().all(|word| text.contains(word))
-        };
-        Ok(rows
-            .iter()
-            .filter_map(|(data,)| Memory::decode(&**data).ok())
-            .filter(matches)
-            .take(limit)
-            .collect())
+        let rows: Vec<(String, Vec<u8>)> = self.read(sql, &params).await?;
+        let decode = |(id, data): (String, Vec<u8>)| Some((id, Memory::decode(&*data).ok()?));
+        Ok(rows.into_iter().filter_map(decode).collect())
     }
 
     /// By principal and then by id. A page's key holds both. A damaged item is listed without its
