@@ -128,11 +128,7 @@ fn step_of(completion: Completion) -> Item {
             provider_json: call.provider_json,
             withheld: false,
         });
-        results.push(ShownResult {
-            content: "ok".into(),
-            is_error: false,
-            has_persons_words: false,
-        });
+        results.push(ShownResult::new("ok".into(), false));
     }
     Item::Step {
         author: None,

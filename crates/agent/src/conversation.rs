@@ -4,7 +4,9 @@ mod approvals;
 mod coverage;
 mod handoffs;
 mod item;
+mod removal;
 mod retry;
+mod shortening;
 mod step;
 mod tasks;
 mod view;
@@ -12,17 +14,18 @@ mod view;
 use std::{collections::BTreeMap, mem};
 
 pub use item::{Item, ShownResult};
-pub(crate) use item::{ItemText, assistant_message, items_of, message};
+pub(crate) use item::{ItemText, Worth, assistant_message, items_of, message};
 use retinue_model::{
-    Answer, ApprovalSettled, CallId, CallResult, Compacted, Conclusion, Content, Dependency, Entry,
-    EntryKind, FinishReason, HandedOff, HistoryScreened, InputScreened, Lifetime, Millis, Record,
-    RemoteHandle, Reply, Ruling, RunId, Shortening, StepBegan, StepEnded, TaskSpawned, TurnBegan,
-    Usage, WaitBegan, WaitKind,
+    Answer, ApprovalSettled, CallId, CallResult, Conclusion, Content, Dependency, Entry, EntryKind,
+    FinishReason, HandedOff, HistoryScreened, InputScreened, Lifetime, Millis, Record,
+    RemoteHandle, Reply, Ruling, RunId, StepBegan, StepEnded, TaskSpawned, TurnBegan, Usage,
+    WaitBegan, WaitKind,
 };
 use retinue_proto::api;
 pub(crate) use step::{Call, Phase, Screening, Step};
 pub use tasks::Delegation;
 use tasks::Origin;
+pub(crate) use view::View;
 
 use crate::RemoteRequest;
 
@@ -187,6 +190,8 @@ impl Conversation {
                     step.overflows.push(overflowed);
                 }
             }
+            EntryKind::Refused(refused) => self.note_refusal(refused),
+            EntryKind::SummaryRejected(usage) => self.note_rejected_summary(usage),
             EntryKind::Compacted(compacted) => self.compact(compacted),
             EntryKind::Replied(reply) => self.take_reply(reply),
             EntryKind::OutputScreened(text) => self.admit_output(text),
@@ -407,18 +412,6 @@ impl Conversation {
         }
     }
 
-    fn compact(&mut self, compacted: Compacted) {
-        let items = compacted.items as usize;
-        match compacted.method {
-            Shortening::Pruned { keep_chars, .. } => self.view.prune(items, keep_chars as usize),
-            Shortening::Summarised { summary, usage } => {
-                self.add_usage(usage);
-                self.turn.last_step = retry::LastStep::Finished;
-                self.view.summarise(items, summary);
-            }
-        }
-    }
-
     fn add_usage(&mut self, usage: Option<Usage>) {
         if let Some(usage) = usage {
             self.turn.usage.add(&usage);
@@ -432,7 +425,7 @@ impl Conversation {
         let text = if reply.withheld { "" } else { &reply.text };
         self.turn.note_text(text.to_owned());
         if let Some(step) = &mut self.turn.step {
-            if let Some(worked) = step.overflows.pop() {
+            if let Some(worked) = step.overflows.pop_if(|tried| tried.model == reply.model) {
                 self.windows.insert(worked.model, worked.window);
             }
             let first_number = self.turn.calls + 1;
@@ -488,7 +481,8 @@ impl Conversation {
         else {
             return;
         };
-        let counted = reply.usage.as_ref().and_then(Usage::total_tokens);
+        let usage = reply.usage.filter(|_| !reply.used_hosted_tools);
+        let counted = usage.and_then(|usage| usage.total_tokens());
         let added: u64 = results
             .iter()
             .map(|result| result.content.estimated_tokens())

@@ -31,6 +31,7 @@ mod own_tools;
 mod permissions;
 mod policy;
 mod progress;
+mod refusals;
 mod results;
 mod screening;
 mod spending;

@@ -11,7 +11,7 @@ use retinue_model::{
 use crate::{
     Completion, Offered, Prompt,
     context::Context,
-    handoffs, output, permissions, results, screening, spending,
+    handoffs, output, permissions, refusals, results, screening, spending,
     team::Member,
     waits::{self, Waiting},
 };
@@ -53,14 +53,23 @@ impl ModelCall {
             }));
         } else if let Self::Inherited = self {
             let reason = "the process that was calling the model stopped".to_owned();
-            cx.record(EntryKind::Retried(ProviderRetry {
-                reason,
-                delay_ms: 0,
-                model,
-            }));
+            cx.record(retry(agent, reason));
         }
         *self = Self::Own;
     }
+}
+
+/// The step's model call starts again at once.
+pub(crate) fn note_retry(cx: &mut Context, agent: &LocalAgent, reason: String) {
+    cx.record_now(retry(agent, reason));
+}
+
+fn retry(agent: &LocalAgent, reason: String) -> EntryKind {
+    EntryKind::Retried(ProviderRetry {
+        reason,
+        delay_ms: 0,
+        model: own_model(agent).to_owned(),
+    })
 }
 
 /// Tells watchers to drop what the last attempt has streamed.
@@ -96,17 +105,19 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
     sections.retain(|section| !section.is_empty());
 
     let log = cx.log();
+    let on_trial = refusals::on_trial(cx).map(|removal| log.view.without(removal));
+    let view = on_trial.as_ref().unwrap_or(&log.view);
     let system = sections.join("\n\n");
     Prompt {
         agent: member.agent.clone(),
         estimated_tokens: estimated_tokens(cx, &system, &tools),
         tool_choice: tool_choice(cx, agent, &tools),
         system,
-        items: log.view.items().to_vec(),
+        items: view.items().to_vec(),
         tools,
         hosted_tools: hosted_tools.cloned().collect(),
         conversation: cx.scope.spec.conversation.clone(),
-        generation: log.view.generation(),
+        generation: view.generation(),
         streamed: !cx.policies().have_guardrail(Stage::Output),
         may_be_masked: screening::output::may_mask_reply(cx),
         is_trial: waits::is_waiting_for_model(cx),
@@ -144,8 +155,15 @@ fn estimated_tokens(cx: &Context, system: &str, tools: &[Arc<Offered>]) -> u64 {
 }
 
 /// Logs the step's reply. One with too many calls is charged for, and fails the turn.
-pub(crate) fn take_reply(cx: &mut Context, completion: Completion) -> Result<(), Failure> {
+pub(crate) fn take_reply(
+    cx: &mut Context,
+    agent: &LocalAgent,
+    completion: Completion,
+) -> Result<(), Failure> {
     let mut reply = charged_reply(cx, completion);
+    if !refusals::take_reply(cx, agent, &reply) {
+        return Ok(());
+    }
     // What a provider has refused to finish is not to be acted on.
     if reply.finish_reason == FinishReason::ContentFilter {
         reply.calls.clear();
@@ -190,6 +208,7 @@ pub(crate) fn charged_reply(cx: &mut Context, completion: Completion) -> Reply {
         withheld: false,
         unfinished: completion.unfinished,
         cache_write_tokens: completion.cache_write_tokens,
+        used_hosted_tools: completion.used_hosted_tools,
     };
     spending::charge(cx, &mut reply);
     reply

@@ -40,14 +40,16 @@ pub enum Image {
 }
 
 impl Part {
-    fn bytes(&self) -> usize {
+    /// Its size in memory and on disk, roughly.
+    pub fn bytes(&self) -> usize {
         match self {
             Self::Text(text) | Self::Image(Image::Url(text)) => text.len(),
             Self::Image(Image::Inline { data, .. }) => data.len(),
         }
     }
 
-    fn estimated_tokens(&self) -> u64 {
+    /// Its size in a model's context window, roughly.
+    pub fn estimated_tokens(&self) -> u64 {
         match self {
             Self::Text(text) => estimate_tokens(text.len()),
             Self::Image(_) => TOKENS_PER_IMAGE,

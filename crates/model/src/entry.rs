@@ -4,10 +4,10 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    ApprovalId, ApprovalKind, ApprovalSettled, CallId, CallResult, Conclusion, Content,
+    ApprovalId, ApprovalKind, ApprovalSettled, CallId, CallResult, Compacted, Conclusion, Content,
     ConversationId, FinishReason, HistoryFilter, HistoryScreened, InputScreened, Millis,
-    Overflowed, ProviderRetry, Reply, Ruling, RunId, StepStart, TaskEnded, TaskId, TaskStart,
-    Usage, WaitBegan, WaitEnded,
+    Overflowed, ProviderRetry, Refused, Reply, Ruling, RunId, StepStart, TaskEnded, TaskId,
+    TaskStart, Usage, WaitBegan, WaitEnded,
 };
 
 /// One fact about a conversation.
@@ -42,6 +42,10 @@ pub enum EntryKind {
     Retried(ProviderRetry),
     /// The provider found the conversation too long.
     Overflowed(Overflowed),
+    /// The provider refused the conversation, so the step is tried without some of it.
+    Refused(Refused),
+    /// A summary could not be used. Writing it used this much.
+    SummaryRejected(Option<Usage>),
     /// The model's view is shortened.
     Compacted(Compacted),
     /// The model call completed.
@@ -150,36 +154,6 @@ pub struct Drifted {
     pub agent: String,
     /// A digest of its new definition.
     pub fingerprint: String,
-}
-
-/// See [`EntryKind::Compacted`].
-#[derive(Clone, Debug, PartialEq)]
-pub struct Compacted {
-    /// How many of the view's items it concerns, from the oldest.
-    pub items: u32,
-    /// The estimated size of the view before.
-    pub tokens_before: u64,
-    /// What becomes of those items.
-    pub method: Shortening,
-}
-
-/// The ways to shorten a view.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Shortening {
-    /// Their results are cut.
-    Pruned {
-        /// How many characters each keeps.
-        keep_chars: u32,
-        /// How many were longer than that.
-        results: u32,
-    },
-    /// A summary takes their place.
-    Summarised {
-        /// The summary, which is never empty.
-        summary: String,
-        /// What writing it used.
-        usage: Option<Usage>,
-    },
 }
 
 /// See [`EntryKind::ArgumentsScreened`].

@@ -20,6 +20,7 @@ mod record;
 mod reply;
 mod ruling;
 mod run;
+mod shortening;
 mod task;
 mod trace;
 mod unscreened;
@@ -48,12 +49,13 @@ pub use retinue_proto::{
     },
     mesh::{
         Cost, HistoryFilter, HistoryScreened, InputScreened, Limits, Overflowed, PassedCall,
-        RegisteredAgent, Replacement, Withholding,
+        Pruning, RegisteredAgent, RemovalKind, Replacement, Withholding,
     },
     time::Millis,
 };
 pub use ruling::*;
 pub use run::*;
+pub use shortening::*;
 pub use task::*;
 pub use trace::*;
 pub use unscreened::*;

@@ -12,8 +12,8 @@ use retinue_proto::{
 
 use crate::{
     CallId, CallOpened, CallResult, Compacted, Entry, EntryKind, Failure, FinishReason, Handoff,
-    Prefix, ProviderRetry, RunId, Shortening, StepEnded, StepStart, Subagent, TaskStart, TurnEnded,
-    WaitBegan, WaitEnded,
+    Prefix, ProviderRetry, RunId, StepEnded, StepStart, Subagent, TaskStart, TurnEnded, WaitBegan,
+    WaitEnded,
 };
 
 const MAX_INPUT_BYTES: usize = 1 << 20;
@@ -85,6 +85,8 @@ impl Entry {
             | EntryKind::HistoryScreened(_)
             | EntryKind::Ruled(_)
             | EntryKind::Overflowed(_)
+            | EntryKind::Refused(_)
+            | EntryKind::SummaryRejected(_)
             | EntryKind::ArgumentsScreened(_)
             | EntryKind::ApprovalAsked(_)
             | EntryKind::ApprovalSettled(_)
@@ -221,20 +223,6 @@ fn result_event(result: &CallResult) -> Kind {
             tool_name,
             error: Some(error.clone().into()),
         }),
-    }
-}
-
-impl Compacted {
-    pub(crate) fn event(&self) -> api::ContextCompacted {
-        let mut event = api::ContextCompacted {
-            tokens_before: self.tokens_before,
-            ..Default::default()
-        };
-        match &self.method {
-            Shortening::Pruned { results, .. } => event.pruned_results = *results,
-            Shortening::Summarised { summary, .. } => event.summary.clone_from(summary),
-        }
-        event
     }
 }
 

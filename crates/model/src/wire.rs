@@ -10,6 +10,7 @@ mod memory;
 mod outcome;
 mod reply;
 mod run;
+mod shortening;
 mod task;
 
 pub use approval::{describe_approval, encode_approval};

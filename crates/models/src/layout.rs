@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use crate::{
     history::{AssistantMessage, Call},
-    wire::{Received, Request},
+    wire::{Received, Request, text},
 };
 
 type Fields = Map<String, Value>;
@@ -30,6 +30,18 @@ enum Segment {
     Text { bytes: usize, fields: Fields },
     Call { fields: Fields },
     Opaque(Value),
+}
+
+impl Segment {
+    fn is_of_hosted_tool(&self) -> bool {
+        let Self::Opaque(block) = self else {
+            return false;
+        };
+        let kind = text(&block["type"]);
+        ["_call", "_tool_use", "_tool_result"]
+            .iter()
+            .any(|ending| kind.ends_with(ending))
+    }
 }
 
 /// One block of a reply, to send back.
@@ -95,6 +107,7 @@ impl Assembly {
         {
             "{}".clone_into(&mut call.arguments);
         }
+        let used_hosted_tools = self.parts.iter().any(Segment::is_of_hosted_tool);
         let layout = Layout {
             shown: shown(request),
             parts: self.parts,
@@ -107,6 +120,7 @@ impl Assembly {
             cache_write_tokens: self.cache_write_tokens,
             provider_json: serde_json::to_string(&layout).unwrap_or_default(),
             unfinished: self.unfinished,
+            used_hosted_tools,
             ..Completion::default()
         }
     }

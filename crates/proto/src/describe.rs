@@ -40,6 +40,9 @@ impl Kind {
                 format!("goes on, since {} is back", done.name)
             }
             Self::WaitDone(done) => format!("no longer waits for {}", done.name),
+            Self::ContextCompacted(compacted) if !compacted.notice.is_empty() => {
+                compacted.notice.clone()
+            }
             Self::ContextCompacted(compacted) => {
                 format!(
                     "shortens its context of about {} tokens",

@@ -16,6 +16,7 @@ import { NOTHING, plus, spendOf } from './usage.js';
 const DONE = ending('FINISH_REASON_STOP');
 const CANCELLED = ending('FINISH_REASON_ABORTED');
 const FAILED = ending('FINISH_REASON_ERROR');
+const SHORTENED = 'The conversation was shortened to fit the model';
 const encoder = new TextEncoder();
 
 export class RunModel {
@@ -88,7 +89,7 @@ export class RunModel {
     else if (event.waitDone) this.#endWait(branch, subjectOf(event.waitDone), at, event.waitDone.answered);
     else if (event.error) this.#fail(branch, event.error);
     else if (event.agentDrift) this.#note(branch, `The definition of ${event.agentDrift.agent} changed`);
-    else if (event.contextCompacted) this.#note(branch, 'The conversation was shortened to fit the model');
+    else if (event.contextCompacted) this.#note(branch, event.contextCompacted.notice ?? SHORTENED);
   }
 
   /** @param {Subagent | undefined} place @param {number} at @returns {Span} */

@@ -102,7 +102,7 @@
  * @property {Run} [runDone]
  * @property {{background?: boolean, remote?: boolean}} [taskStart]
  * @property {{finishReason?: string, usage?: Usage}} [taskDone]
- * @property {{}} [contextCompacted]
+ * @property {{notice?: string}} [contextCompacted]
  * @property {{kind?: string, name?: string, reason?: string, since: string, until: string}} [waitStart]
  * @property {{kind?: string, name?: string, answered?: boolean}} [waitDone]
  */

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use retinue_model::{
-    CallId, Content, Replacement, Reply, RequestedCall, estimate_tokens, wire::CarriesContent,
+    CallId, Content, Part, Pruning, Replacement, Reply, RequestedCall, estimate_tokens,
+    wire::CarriesContent,
 };
 use retinue_proto::api::{self, Role};
 
@@ -39,6 +40,51 @@ pub struct ShownResult {
     pub is_error: bool,
     /// Whether some of it came from a decision on the call.
     pub has_persons_words: bool,
+    pub(crate) worth: Worth,
+    /// How many bytes at the end of its text survive a cut.
+    pub(crate) footer_bytes: usize,
+    /// What it was before it was pruned, for a summary.
+    pub(crate) unpruned: Option<Content>,
+}
+
+/// How much would be lost with a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Worth {
+    /// A call can fetch it again.
+    Replaceable,
+    /// A sub-agent's work. A summary can stand for it.
+    Finding,
+    /// A person's words or a skill, which count word for word.
+    Lasting,
+}
+
+impl ShownResult {
+    /// A result that a call can fetch again.
+    pub fn new(content: Content, is_error: bool) -> Self {
+        Self {
+            content,
+            is_error,
+            has_persons_words: false,
+            worth: Worth::Replaceable,
+            footer_bytes: 0,
+            unpruned: None,
+        }
+    }
+
+    pub(crate) fn whole(&self) -> &Content {
+        self.unpruned.as_ref().unwrap_or(&self.content)
+    }
+
+    pub(crate) fn is_cut_by(&self, pruning: Pruning, keep_chars: usize) -> bool {
+        (pruning == Pruning::Unspecified || self.worth == Worth::Replaceable)
+            && self.content.text().chars().nth(keep_chars).is_some()
+    }
+
+    pub(super) fn prune(&mut self, keep_chars: usize) {
+        let whole = self.unpruned.get_or_insert_with(|| self.content.clone());
+        self.content = whole.clone();
+        self.content.cut(keep_chars, self.footer_bytes);
+    }
 }
 
 /// One of an item's texts.
@@ -61,6 +107,20 @@ impl Item {
         match self {
             Self::Step { results, .. } => results,
             Self::User(_) | Self::Note(_) => &[],
+        }
+    }
+
+    pub(super) fn results_mut(&mut self) -> &mut [ShownResult] {
+        match self {
+            Self::Step { results, .. } => results,
+            Self::User(_) | Self::Note(_) => &mut [],
+        }
+    }
+
+    pub(crate) fn pictures(&self) -> &[Part] {
+        match self {
+            Self::User(message) => message.attachments(),
+            Self::Step { .. } | Self::Note(_) => &[],
         }
     }
 
@@ -114,6 +174,7 @@ impl Item {
         if of_calls % 2 == 1 {
             if let Some(result) = results.get_mut(index) {
                 rewrite(&mut result.content, text);
+                result.unpruned = None;
             }
         } else if let Some(call) = reply.calls.get_mut(index) {
             call.arguments = text;
@@ -190,12 +251,7 @@ pub(crate) fn items_of(messages: Vec<api::Message>) -> Vec<Item> {
                 provider_json: String::new(),
                 withheld: false,
             });
-            let content = answer.content.into();
-            results.push(ShownResult {
-                content,
-                is_error: answer.is_error,
-                has_persons_words: false,
-            });
+            results.push(ShownResult::new(answer.content.into(), answer.is_error));
         }
         items.push(Item::Step {
             author: None,

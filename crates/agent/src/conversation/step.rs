@@ -3,12 +3,13 @@
 use std::mem;
 
 use indexmap::IndexMap;
+use retinue_config::builtin_tools;
 use retinue_model::{
     ApprovalAsked, ArgumentsScreened, CallId, CallResult, Code, Decision, Edit, Millis, Overflowed,
-    Reply, RunId, StepEnded, TaskId, clip,
+    Removal, Reply, RunId, StepEnded, TaskId, clip,
 };
 
-use super::ShownResult;
+use super::{ShownResult, Worth};
 use crate::results;
 
 const MAX_EDIT_CHARS_SHOWN: usize = 2000;
@@ -20,6 +21,9 @@ pub(crate) struct Step {
     /// Each time that the provider found the conversation too long. The last window is believed
     /// once it has worked.
     pub overflows: Vec<Overflowed>,
+    /// What it has been tried without since the view last changed. The last is on trial.
+    pub trials: Vec<Removal>,
+    pub rejected_summaries: usize,
     pub provider_away_since: Option<Millis>,
     /// The run that it began in, if a retry has reopened it.
     pub run_id: Option<RunId>,
@@ -174,7 +178,18 @@ impl Call {
             !decision.approved || decision.result.is_some() || decision.edit.is_some();
     }
 
+    fn worth(&self) -> Worth {
+        match self.name.as_str() {
+            _ if self.has_persons_words => Worth::Lasting,
+            builtin_tools::LOAD_SKILL => Worth::Lasting,
+            builtin_tools::AGENT_AWAIT => Worth::Finding,
+            _ if self.task_id.is_some() => Worth::Finding,
+            _ => Worth::Replaceable,
+        }
+    }
+
     fn into_shown(self, limit: Option<u32>) -> ShownResult {
+        let worth = self.worth();
         let result = match self.phase {
             Phase::Ended(result) => result,
             _ => {
@@ -194,9 +209,10 @@ impl Call {
             ));
         }
         ShownResult {
-            content,
-            is_error: result.error.is_some(),
             has_persons_words: self.has_persons_words,
+            worth,
+            footer_bytes: result.footer_bytes as usize,
+            ..ShownResult::new(content, result.error.is_some())
         }
     }
 }

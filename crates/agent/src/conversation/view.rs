@@ -2,10 +2,15 @@
 
 use std::{mem, sync::Arc};
 
-use retinue_model::{Content, Handoff, HistoryFilter, Replacement, Reply};
+use retinue_model::{
+    Content, Handoff, HistoryFilter, Pruning, Removal, RemovalKind, Replacement, Reply,
+};
 use retinue_proto::api;
 
-use super::{Item, coverage::Coverage, items_of};
+use super::{Item, coverage::Coverage, items_of, removal};
+
+/// Several times what the summaries of one shortening can read.
+const MAX_UNPRUNED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct View {
@@ -57,14 +62,29 @@ impl View {
             .rposition(|item| matches!(**item, Item::User(_)))
     }
 
-    /// How many items at the start another summary would leave as they are.
-    pub fn irreducible(&self) -> usize {
-        let has_summary = self
-            .items
-            .first()
-            .is_some_and(|item| matches!(**item, Item::Note(_)));
-        let summaries = usize::from(has_summary);
-        summaries + usize::from(self.last_user_message() == Some(summaries))
+    /// The place of the first item that a summary could stand for, if those in `kept` must stay.
+    pub fn first_reducible(&self, kept: &[usize]) -> usize {
+        let request = self.last_user_message();
+        let stays = |(place, item): &(usize, &Arc<Item>)| {
+            let is_summary = *place == 0 && matches!(***item, Item::Note(_));
+            is_summary || Some(*place) == request || kept.contains(place)
+        };
+        self.items.iter().enumerate().take_while(stays).count()
+    }
+
+    /// Whether the removal would change anything.
+    pub fn has(&self, removal: &Removal) -> bool {
+        let items = self.items.get(removal.items.clone()).unwrap_or(&[]);
+        items
+            .iter()
+            .any(|item| removal::without(removal.kind, item).is_some())
+    }
+
+    /// What the view would be after it.
+    pub fn without(&self, removal: &Removal) -> Self {
+        let mut view = self.clone();
+        view.remove(removal);
+        view
     }
 
     pub fn messages(&self) -> Vec<api::Message> {
@@ -111,6 +131,17 @@ impl View {
     }
 
     pub(super) fn extend_coverage(&mut self, guards: Vec<String>, items: usize) {
+        // Guards that are new to an item have seen only what is left of its results.
+        let seen_before = guards
+            .iter()
+            .map(|guard| self.coverage.items(guard).unwrap_or(0))
+            .min();
+        let newly_seen = self
+            .items
+            .iter_mut()
+            .take(items)
+            .skip(seen_before.unwrap_or(0));
+        newly_seen.for_each(forget_unpruned);
         self.coverage.extend(guards, items, self.items.len());
     }
 
@@ -125,7 +156,7 @@ impl View {
             // The target has another system prompt and other tools.
             HistoryFilter::Unspecified => self.counted = Counted::default(),
             HistoryFilter::Extension => {
-                self.rewrite(|_, _| None);
+                self.rewrite(|_, _| []);
                 self.items = items_of(kept).into_iter().map(Arc::new).collect();
             }
             HistoryFilter::RemoveToolCalls => self.rewrite(|_, item| without_calls(item)),
@@ -165,20 +196,21 @@ impl View {
 
     /// Puts one message in place of the first `count` items. What the user last asked for is too
     /// important to survive only in a model's words, so it stays.
-    pub(super) fn summarise(&mut self, count: usize, summary: String) {
+    pub(super) fn summarise(&mut self, count: usize, kept: &[u32], summary: String) {
         let request = self.last_user_message();
-        let kept = usize::from(request.is_some_and(|request| request < count));
+        let stays = |index: usize| Some(index) == request || kept.contains(&(index as u32));
+        let staying = (0..count).filter(|index| stays(*index)).count();
         // A summary is covered only by the guards that covered all which it stands for.
         let mut coverage = self.coverage.clone();
         coverage.remap(|covered| {
             if covered < count {
                 0
             } else {
-                1 + kept + (covered - count)
+                1 + staying + (covered - count)
             }
         });
 
-        self.rewrite(|index, item| (index >= count || Some(index) == request).then_some(item));
+        self.rewrite(|index, item| (index >= count || stays(index)).then_some(item));
         self.items.insert(0, Arc::new(Item::Note(summary)));
         self.coverage = coverage;
         for (place, _) in &mut self.handoffs {
@@ -187,15 +219,37 @@ impl View {
     }
 
     /// Cuts the results in the first `count` items.
-    pub(super) fn prune(&mut self, count: usize, keep_chars: usize) {
+    pub(super) fn prune(&mut self, count: usize, pruning: Pruning, keep_chars: usize) {
         self.note_rewrite();
-        for item in self.items.iter_mut().take(count) {
-            if let Item::Step { results, .. } = Arc::make_mut(item) {
-                for result in results {
-                    result.content.cut(keep_chars, 0);
+        let mut unpruned_bytes = 0;
+        for item in self.items.iter_mut().take(count).rev() {
+            for place in 0..item.results().len() {
+                if item.results()[place].is_cut_by(pruning, keep_chars) {
+                    Arc::make_mut(item).results_mut()[place].prune(keep_chars);
                 }
             }
+            let unpruned = item.results().iter().flat_map(|result| &result.unpruned);
+            unpruned_bytes += unpruned.map(Content::bytes).sum::<usize>();
+            if unpruned_bytes > MAX_UNPRUNED_BYTES {
+                forget_unpruned(item);
+            }
         }
+    }
+
+    pub(super) fn remove(&mut self, removal: &Removal) {
+        if removal.kind == RemovalKind::Items {
+            return self.summarise(removal.items.end, &[], removal::NO_HISTORY.to_owned());
+        }
+        self.rewrite(|index, item| {
+            let is_concerned = removal.items.contains(&index);
+            match is_concerned
+                .then(|| removal::without(removal.kind, &item))
+                .flatten()
+            {
+                Some(left) => left.into_iter().map(Arc::new).collect(),
+                None => vec![item],
+            }
+        });
     }
 
     fn note_rewrite(&mut self) {
@@ -204,7 +258,10 @@ impl View {
     }
 
     /// Replaces or drops each item, and moves each handoff to the last item before it that is left.
-    fn rewrite(&mut self, keep: impl Fn(usize, Arc<Item>) -> Option<Arc<Item>>) {
+    fn rewrite<I>(&mut self, keep: impl Fn(usize, Arc<Item>) -> I)
+    where
+        I: IntoIterator<Item = Arc<Item>>,
+    {
         self.note_rewrite();
         let mut kept_before = vec![0];
         for (index, item) in mem::take(&mut self.items).into_iter().enumerate() {
@@ -216,6 +273,18 @@ impl View {
             *place = moved(*place);
         }
         self.coverage.remap(moved);
+    }
+}
+
+fn forget_unpruned(item: &mut Arc<Item>) {
+    if item
+        .results()
+        .iter()
+        .any(|result| result.unpruned.is_some())
+    {
+        for result in Arc::make_mut(item).results_mut() {
+            result.unpruned = None;
+        }
     }
 }
 

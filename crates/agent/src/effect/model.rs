@@ -134,6 +134,9 @@ pub struct Completion {
     pub unfinished: bool,
     /// How many of its input tokens were written to a cache that charges for that.
     pub cache_write_tokens: u64,
+    /// Whether the provider ran tools of its own, so that its input tokens are a sum over several
+    /// readings.
+    pub used_hosted_tools: bool,
 }
 
 /// A call in a [`Completion`], before it has an id of ours.

@@ -24,7 +24,7 @@ use crate::{
     output,
     own_tools::OwnTools,
     progress::{Progress, done, halt},
-    screening, spending, steps,
+    refusals, screening, spending, steps,
     tasks::Tasks,
     team::Member,
     toolbox::Toolbox,
@@ -150,9 +150,12 @@ impl LocalTurn {
             .agent
             .local()
             .ok_or_else(|| super::changed_placement(&member))?;
-        match self.compaction.intercept(cx, agent, outcome)? {
-            Some(completion) => model_call::take_reply(cx, completion),
-            None => Ok(()),
+        if self.compaction.is_summarising() {
+            return self.compaction.take_outcome(cx, agent, outcome);
+        }
+        match outcome {
+            Ok(completion) => model_call::take_reply(cx, agent, completion),
+            Err(failed) => refusals::take_failure(cx, agent, failed),
         }
     }
 

@@ -7,10 +7,9 @@ use retinue_proto::{
 
 use super::{CarriesContent, Malformed, Stored, all, each, non_empty, or_empty, required};
 use crate::{
-    ApprovalAsked, ApprovalId, ArgumentsScreened, CallId, CallOpened, Compacted, ConversationId,
-    Drifted, Entry, EntryKind, HandedOff, Handoff, LogRange, Prefix, Record, RemoteHandle, RunId,
-    Shortening, StepBegan, StepEnded, Subagent, TaskId, TaskSpawned, TurnBegan, TurnEnded,
-    TurnRetried, Usage,
+    ApprovalAsked, ApprovalId, ArgumentsScreened, CallId, CallOpened, ConversationId, Drifted,
+    Entry, EntryKind, HandedOff, Handoff, LogRange, Prefix, Record, RemoteHandle, RunId, StepBegan,
+    StepEnded, Subagent, TaskId, TaskSpawned, TurnBegan, TurnEnded, TurnRetried, Usage,
 };
 
 /// The length that asks the store for all that it has of a conversation.
@@ -68,6 +67,10 @@ impl From<Entry> for mesh::Entry {
             EntryKind::StepBegan(began) => Kind::StepBegan(began.start),
             EntryKind::Retried(retry) => Kind::Retried(retry),
             EntryKind::Overflowed(overflowed) => Kind::Overflowed(overflowed),
+            EntryKind::Refused(refused) => Kind::Refused(refused.into()),
+            EntryKind::SummaryRejected(usage) => Kind::SummaryRejected(mesh::SummaryRejected {
+                usage: usage.map(Into::into),
+            }),
             EntryKind::Compacted(compacted) => Kind::Compacted(compacted.into()),
             EntryKind::Replied(reply) => Kind::Replied(reply.into()),
             EntryKind::OutputScreened(text) => Kind::OutputScreened(api::TextDone { text }),
@@ -122,6 +125,10 @@ impl TryFrom<mesh::Entry> for Entry {
             }),
             Kind::Retried(retry) => EntryKind::Retried(retry),
             Kind::Overflowed(overflowed) => EntryKind::Overflowed(overflowed),
+            Kind::Refused(refused) => EntryKind::Refused(refused.try_into()?),
+            Kind::SummaryRejected(rejected) => {
+                EntryKind::SummaryRejected(rejected.usage.map(Usage::from))
+            }
             Kind::Compacted(compacted) => EntryKind::Compacted(compacted.try_into()?),
             Kind::Replied(reply) => EntryKind::Replied(reply.into()),
             Kind::OutputScreened(passed) => EntryKind::OutputScreened(passed.text),
@@ -209,44 +216,6 @@ impl From<mesh::TurnBegan> for TurnBegan {
             base: began.base.map(Prefix::from),
             task: began.task,
         }
-    }
-}
-
-impl From<Compacted> for mesh::Compacted {
-    fn from(compacted: Compacted) -> Self {
-        let mut message = Self {
-            event: Some(compacted.event()),
-            items: compacted.items,
-            ..Self::default()
-        };
-        match compacted.method {
-            Shortening::Pruned { keep_chars, .. } => message.keep_chars = keep_chars,
-            Shortening::Summarised { usage, .. } => message.usage = usage.map(Into::into),
-        }
-        message
-    }
-}
-
-impl TryFrom<mesh::Compacted> for Compacted {
-    type Error = Malformed;
-
-    fn try_from(compacted: mesh::Compacted) -> Result<Self, Malformed> {
-        let event: api::ContextCompacted = required(compacted.event, "a compaction's event")?;
-        let method = match non_empty(event.summary) {
-            Some(summary) => Shortening::Summarised {
-                summary,
-                usage: compacted.usage.map(Usage::from),
-            },
-            None => Shortening::Pruned {
-                keep_chars: compacted.keep_chars,
-                results: event.pruned_results,
-            },
-        };
-        Ok(Self {
-            items: compacted.items,
-            tokens_before: event.tokens_before,
-            method,
-        })
     }
 }
 

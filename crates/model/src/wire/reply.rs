@@ -20,6 +20,7 @@ impl From<Reply> for mesh::Reply {
             withheld: reply.withheld,
             unfinished: reply.unfinished,
             cache_write_tokens: reply.cache_write_tokens,
+            used_hosted_tools: reply.used_hosted_tools,
         }
     }
 }
@@ -36,6 +37,7 @@ impl From<mesh::Reply> for Reply {
             withheld: reply.withheld,
             unfinished: reply.unfinished,
             cache_write_tokens: reply.cache_write_tokens,
+            used_hosted_tools: reply.used_hosted_tools,
         }
     }
 }

@@ -90,6 +90,7 @@ pub(super) fn event(event: &Event) -> Option<Value> {
                 "type": "context.compacted",
                 "prunedResults": compacted.pruned_results,
                 "summary": compacted.summary,
+                "notice": compacted.notice,
             })
         }
         Kind::Error(cause) => json!({ "type": "error", "error": error(cause) }),
