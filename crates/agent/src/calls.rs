@@ -14,7 +14,7 @@ use crate::{
     conversation::{Call, Phase},
     delegate,
     handoffs::Transfers,
-    hooks,
+    hooks, loops,
     own_tools::OwnTools,
     progress::{Halt, Progress, done, halt},
     results, screening, steps,
@@ -42,12 +42,7 @@ impl<'a> CallPass<'a> {
 
     /// Ready once every call has its result, and the step has ended.
     pub fn advance(mut self, cx: &mut Context) -> Progress<()> {
-        let calls = cx
-            .log()
-            .turn
-            .step
-            .iter()
-            .flat_map(|step| step.calls.values());
+        let calls = cx.log().open_calls();
         let unfinished = calls.filter(|call| !matches!(call.phase, Phase::Ended(_)));
         let unfinished: Vec<_> = unfinished.map(|call| call.id.clone()).collect();
         let places = cx.tool_concurrency();
@@ -60,7 +55,7 @@ impl<'a> CallPass<'a> {
             }
             steps::open_call(cx, id);
             match self.advance_call(cx, id)? {
-                Poll::Ready(result) => cx.record(EntryKind::CallEnded(result)),
+                Poll::Ready(result) => cx.record(EntryKind::CallEnded(loops::advise(cx, result))),
                 // A transfer waits for all the others, so it must not hold a place that they need.
                 Poll::Pending if self.transfers.has_accepted(id) => {}
                 Poll::Pending => waiting += 1,
@@ -165,7 +160,7 @@ pub(crate) fn record_result(cx: &mut Context, member: Option<&Member>, result: C
     if may_be_notes || cx.policies().have_hook(Hook::AfterTool) {
         cx.record_now(EntryKind::CallReturned(result));
     } else {
-        cx.record_now(EntryKind::CallEnded(result));
+        cx.record_now(EntryKind::CallEnded(loops::advise(cx, result)));
     }
 }
 

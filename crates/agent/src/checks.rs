@@ -15,7 +15,7 @@ use crate::{
     context::Context,
     conversation::{Call, Screening},
     hooks::{self, BeforeTool},
-    permissions,
+    offers, permissions,
     progress::{Halt, Progress, done, halt},
     results::Refusal,
     screening,
@@ -168,10 +168,7 @@ fn reveal_arguments(
 }
 
 fn no_such_tool(cx: &Context, member: &Member, name: &str) -> Refusal {
-    let available = member
-        .tools
-        .values()
-        .filter(|tool| tool.is_available(&cx.scope));
+    let available = offers::to_model(cx, member);
     let names: Vec<_> = available.map(|tool| tool.name.as_str()).collect();
     let failure = Code::ToolNotFound.because(format!("There is no tool named '{name}'."));
     Refusal::from(failure).with("available", names)

@@ -5,6 +5,7 @@ mod coverage;
 mod handoffs;
 mod item;
 mod removal;
+mod repeats;
 mod retry;
 mod shortening;
 mod step;
@@ -60,6 +61,7 @@ pub(crate) struct LatestTurn {
     pub steps_by_agent: BTreeMap<String, u32>,
     pub calls: u32,
     pub repair_asked: bool,
+    pub repeats: repeats::Repeats,
     pub usage: Usage,
     last_text: String,
     /// The last text before that which was not blank, if the same agent wrote it.
@@ -144,6 +146,11 @@ impl Conversation {
     /// A call of the open step.
     pub(crate) fn call(&self, id: &CallId) -> Option<&Call> {
         self.turn.step.as_ref()?.calls.get(id)
+    }
+
+    /// All calls of the open step, in order.
+    pub(crate) fn open_calls(&self) -> impl Iterator<Item = &Call> {
+        self.turn.step.iter().flat_map(|step| step.calls.values())
     }
 
     /// The phase of such a call, or of a remote turn's only one.
@@ -474,6 +481,9 @@ impl Conversation {
 
     fn end_step(&mut self, ended: StepEnded) {
         self.note_last_step();
+        if let Some(step) = &self.turn.step {
+            self.turn.repeats.note(step);
+        }
         self.turn
             .rulings
             .retain(|_, ruling| ruling.lifetime == Lifetime::Turn);
@@ -501,6 +511,7 @@ impl Conversation {
         self.handoffs.note(&handed);
         self.turn.last_step = retry::LastStep::Finished;
         self.approvals.revoke_all();
+        self.turn.repeats = repeats::Repeats::default();
         self.turn.earlier_text.clear();
         self.turn.last_text.clear();
         self.turn.agent.clone_from(&handed.handoff.to);

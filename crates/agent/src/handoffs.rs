@@ -53,7 +53,7 @@ impl Transfers {
                 first.handoff.to
             )));
         }
-        let limit = cx.scope.first_agent().map_or(0, |agent| agent.max_handoffs);
+        let limit = limit(cx);
         if cx.log().handoffs.count_in_turn() >= limit {
             return Err(Code::HandoffRefused.because(format!(
                 "This run has had its {limit} handoffs (max_handoffs). Answer the user yourself."
@@ -153,6 +153,16 @@ impl Transfer {
             Code::ExtensionFailed.because(format!("input filter `{filter}` failed: {cause}"));
         halt(Conclusion::failed(failure))
     }
+}
+
+fn limit(cx: &Context) -> u32 {
+    cx.scope.first_agent().map_or(0, |agent| agent.max_handoffs)
+}
+
+/// A conversation that has come back from an agent in this turn would only go round in circles.
+pub(crate) fn is_worth_offering(cx: &Context, target: &str) -> bool {
+    let handoffs = &cx.log().handoffs;
+    handoffs.count_in_turn() < limit(cx) && !handoffs.has_gone_in_turn(cx.agent_name(), target)
 }
 
 /// A session stays with the target of its last handoff for as long as the lead could reach it.

@@ -11,7 +11,7 @@ use retinue_model::{
 use crate::{
     Completion, Offered, Prompt,
     context::Context,
-    handoffs, output, permissions, refusals, results, screening, spending,
+    handoffs, loops, offers, output, permissions, refusals, results, screening, spending,
     team::Member,
     waits::{self, Waiting},
 };
@@ -84,11 +84,7 @@ pub(crate) fn note_outage(cx: &mut Context, waiting: &Waiting) {
 }
 
 pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Prompt {
-    let tools = member
-        .tools
-        .values()
-        .filter(|tool| tool.is_available(&cx.scope));
-    let tools: Vec<_> = tools.cloned().collect();
+    let tools: Vec<_> = offers::to_model(cx, member).cloned().collect();
     let hosted_tools = agent
         .hosted_tools
         .iter()
@@ -137,6 +133,7 @@ fn own_steps(cx: &Context) -> u32 {
 /// A call is forced only at the agent's first step, since it could otherwise never answer.
 fn tool_choice(cx: &Context, agent: &LocalAgent, tools: &[Arc<Offered>]) -> ToolChoice {
     match &agent.tool_choice {
+        _ if loops::must_answer(cx) => ToolChoice::None,
         choice if choice.forces_a_call() && own_steps(cx) > 0 => ToolChoice::Auto,
         ToolChoice::Tool(name) if tools.iter().all(|tool| tool.name != *name) => ToolChoice::Auto,
         choice => choice.clone(),

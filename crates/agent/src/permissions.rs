@@ -58,6 +58,19 @@ pub(crate) fn rules_ask(
     done(asks)
 }
 
+/// Whether the rules deny a call whatever its arguments are.
+pub(crate) fn is_always_denied(cx: &Context, tool: &Offered) -> bool {
+    let mut with_rules = cx
+        .policies()
+        .all()
+        .filter(|policy| !policy.rules.is_empty());
+    with_rules.any(|policy| {
+        let names = tool.aliases();
+        let first = policy.rules.iter().find(|rule| rule.covers(&names));
+        first.is_some_and(|rule| rule.action == Permission::Deny && rule.when.is_none())
+    })
+}
+
 /// Delegating is allowed while planning, since a local sub-agent inherits the mode.
 pub(crate) fn check_mode(cx: &Context, offered: &Offered) -> Result<(), Failure> {
     match offered.definition() {

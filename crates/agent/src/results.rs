@@ -10,6 +10,9 @@ use serde_json::{Map, Value};
 
 const MAX_NAME_CHARS: usize = 200;
 
+/// Where an error result says what to do next.
+pub(crate) const ADVICE_KEY: &str = "next";
+
 /// A failure, with details that help the model to correct its call.
 #[derive(Debug)]
 pub(crate) struct Refusal {
@@ -58,9 +61,32 @@ pub(crate) fn failure(call_id: &CallId, tool_name: &str, refusal: Refusal) -> Ca
     content.insert("code".to_owned(), failure.code.name().into());
     content.insert("toolName".to_owned(), tool_name.into());
     content.extend(refusal.details);
+    content.insert(ADVICE_KEY.to_owned(), advice(failure.code).into());
     CallResult {
         error: Some(failure),
         ..CallResult::success(call_id, tool_name, Value::Object(content).to_string())
+    }
+}
+
+fn advice(code: Code) -> &'static str {
+    match code {
+        Code::ToolArgumentsInvalid => "Correct the arguments, and call it again.",
+        Code::ToolNotFound => "Use one of the available tools, or answer without one.",
+        Code::ToolRejected => "Do not repeat it unchanged. Follow any note, or tell the user.",
+        Code::ToolDenied | Code::GuardrailBlocked | Code::SubagentDepthExceeded => {
+            "Do not try this again. Go on without it, or say that it is not allowed."
+        }
+        Code::HandoffRefused => "Do not try this transfer again.",
+        Code::SubagentTaskNotFound => {
+            "To start a new task, call `task` with only `agent` and `prompt`. \
+             A taskId must be one that an earlier result gave you."
+        }
+        Code::SubagentTaskBusy => "Wait for that task's answer, or start a new task.",
+        Code::Cancelled => "Make the call again only if it is still needed and took no effect.",
+        _ => {
+            "If it took no effect and you can avoid the cause, try once more. \
+             Otherwise go on without it, or say what failed."
+        }
     }
 }
 

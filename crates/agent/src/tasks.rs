@@ -25,6 +25,8 @@ use crate::{
     screening::input::screen_task,
 };
 
+const MAX_IDS_IN_ERROR: usize = 50;
+
 /// What this claim knows of the task's children beyond the log.
 #[derive(Debug, Default)]
 pub(crate) struct Tasks {
@@ -214,7 +216,13 @@ pub(crate) fn find<'a>(cx: &'a Context, task_id: &str) -> Result<&'a Delegation,
             "There is no task '{}' in this conversation.",
             results::label(task_id)
         );
-        Code::SubagentTaskNotFound.because(cause).into()
+        let ids = cx.log().tasks().map(|task| &task.spawned.task_id);
+        let ids: Vec<_> = ids
+            .filter(|id| id.number().is_some())
+            .map(TaskId::as_str)
+            .collect();
+        let newest = &ids[ids.len().saturating_sub(MAX_IDS_IN_ERROR)..];
+        Refusal::from(Code::SubagentTaskNotFound.because(cause)).with("available", newest)
     })
 }
 

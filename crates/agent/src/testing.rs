@@ -79,8 +79,10 @@ pub fn reply_with(cx: &mut Context, calls: &[(&str, Value)]) -> Vec<CallId> {
         arguments: arguments.to_string(),
         ..ProposedCall::default()
     });
+    let member = member(cx);
     model_call::take_reply(
         cx,
+        member.agent.local().unwrap(),
         Completion {
             calls: calls.collect(),
             ..Completion::default()

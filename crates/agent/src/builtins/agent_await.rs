@@ -21,7 +21,8 @@ use crate::{
 
 pub(super) static TOOL: Builtin = Builtin {
     name: builtin_tools::AGENT_AWAIT,
-    description: "Waits for background tasks to end and returns their results.",
+    description: "Waits for tasks that you started with `background: true`, and returns their \
+        results. It starts nothing.",
     define: |abilities| (!abilities.subagents.is_empty()).then(|| INPUT.clone().into()),
     availability: Availability::WhereDelegationIsAllowed,
     result_source: ResultSource::Relayed,

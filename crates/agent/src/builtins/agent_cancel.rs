@@ -20,7 +20,7 @@ use crate::{
 
 pub(super) static TOOL: Builtin = Builtin {
     name: builtin_tools::AGENT_CANCEL,
-    description: "Cancels a background task.",
+    description: "Cancels a background task that you have started.",
     define: |abilities| (!abilities.subagents.is_empty()).then(|| INPUT.clone().into()),
     availability: Availability::WhereDelegationIsAllowed,
     result_source: ResultSource::Own,

@@ -16,7 +16,7 @@ use crate::{
 
 pub(super) static TOOL: Builtin = Builtin {
     name: builtin_tools::AGENT_STATUS,
-    description: "Reports on one task, or on all background tasks.",
+    description: "Reports on a task that you have started, or on all your background tasks.",
     define: |abilities| (!abilities.subagents.is_empty()).then(|| INPUT.clone().into()),
     availability: Availability::WhereDelegationIsAllowed,
     result_source: ResultSource::Relayed,

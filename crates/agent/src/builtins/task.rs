@@ -19,8 +19,8 @@ use crate::{
 
 pub(super) static TOOL: Builtin = Builtin {
     name: builtin_tools::TASK,
-    description: "Gives a task to a sub-agent and returns its answer. With a taskId, continues \
-        that task's conversation; with mode `fork`, continues a copy of it.",
+    description: "Gives a task to a sub-agent and returns its answer. A new task needs only \
+        `agent` and `prompt`.",
     define,
     availability: Availability::WhereDelegationIsAllowed,
     result_source: ResultSource::Relayed,
@@ -31,6 +31,9 @@ const RULES: &str = "Give a sub-agent work with the `task` tool. It sees only th
     it, so put in everything that it needs. Tasks that you start in one reply run in parallel. A \
     finished task can be resumed or forked by its taskId. Await background tasks with \
     `agent_await` before you answer, or their results are lost.";
+
+const EARLIER_TASK: &str = "Leave this out for a new task. To continue a finished one, the id \
+    that its result gave";
 
 fn define(Abilities { subagents, .. }: &Abilities<'_>) -> Option<Definition> {
     if subagents.is_empty() {
@@ -48,8 +51,12 @@ fn define(Abilities { subagents, .. }: &Abilities<'_>) -> Option<Definition> {
             "type": "boolean",
             "description": "Return at once and let it work meanwhile",
         },
-        "taskId": { "type": "string", "description": "An earlier task to resume or fork" },
-        "mode": { "type": "string", "enum": ["new", "resume", "fork"] },
+        "taskId": { "type": "string", "description": EARLIER_TASK },
+        "mode": {
+            "type": "string",
+            "enum": ["new", "resume", "fork"],
+            "description": "With a taskId: `resume` continues that task, and `fork` a copy of it",
+        },
     });
     let list: String = subagents
         .iter()

@@ -5,7 +5,7 @@ use retinue_model::{CallId, HandedOff, Handoff};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Handoffs {
     in_force: Option<HandoffInForce>,
-    in_turn: u32,
+    in_turn: Vec<Handoff>,
 }
 
 /// The last handoff, for as long as its target keeps the conversation.
@@ -21,22 +21,31 @@ impl Handoffs {
     }
 
     pub fn count_in_turn(&self) -> u32 {
+        self.in_turn.len() as u32
+    }
+
+    pub fn has_gone_in_turn(&self, from: &str, to: &str) -> bool {
         self.in_turn
+            .iter()
+            .any(|handoff| handoff.from == from && handoff.to == to)
     }
 
     /// The call that made this turn's latest handoff.
     pub fn last_transfer(&self) -> Option<&CallId> {
-        let latest = self.in_force.as_ref().filter(|_| self.in_turn > 0)?;
+        let latest = self
+            .in_force
+            .as_ref()
+            .filter(|_| !self.in_turn.is_empty())?;
         Some(&latest.handoff.call_id)
     }
 
     pub(super) fn begin_turn(&mut self, agent: &str) {
-        self.in_turn = 0;
+        self.in_turn.clear();
         self.in_force.take_if(|latest| latest.handoff.to != agent);
     }
 
     pub(super) fn note(&mut self, handed: &HandedOff) {
-        self.in_turn += 1;
+        self.in_turn.push(handed.handoff.clone());
         self.in_force = Some(HandoffInForce {
             handoff: handed.handoff.clone(),
             arguments_json: handed.arguments_json.clone(),

@@ -11,7 +11,7 @@ use retinue_model::{
 };
 use serde_json::Value;
 
-use super::{Call, Conversation, Item, Phase, Screening, Step};
+use super::{Call, Conversation, Item, Phase, Screening, Step, repeats::Repeats};
 use crate::{RemoteRequest, hooks};
 
 /// What a retry must do about the last step that had a reply.
@@ -132,6 +132,7 @@ impl Conversation {
         turn.fingerprint = retried.fingerprint;
         turn.usage = Usage::ZERO;
         turn.waits.clear();
+        turn.repeats = Repeats::default();
         turn.rulings.retain(|_, ruling| stands(ruling));
         if let Some(remote) = &mut turn.remote {
             // The remote was told to stop, and may have done some of the work by then.

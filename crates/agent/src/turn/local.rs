@@ -19,6 +19,7 @@ use crate::{
     conversation::Phase,
     handoffs,
     hooks::{self, Purpose},
+    loops,
     model_call::{self, ModelCall},
     outbox::{CallState, Request},
     output,
@@ -92,6 +93,7 @@ impl LocalTurn {
         if cx.log().turn.step.is_none() && steps::are_used_up(cx) {
             return halt(Conclusion::because(FinishReason::MaxSteps));
         }
+        loops::check(cx)?;
         let member = ready!(self.toolbox.equip(cx, base, agent))?;
         self.model_call.begin(cx, agent);
         let provider = || Dependency::new(WaitKind::Provider, model_call::own_model(agent));

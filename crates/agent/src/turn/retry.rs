@@ -55,12 +55,7 @@ pub(crate) fn begin(cx: &mut Context, mut prompt: Content) -> Option<Conclusion>
         }));
     }
     // Watchers hear of a call before they hear of its sub-agent.
-    let calls = cx
-        .log()
-        .turn
-        .step
-        .iter()
-        .flat_map(|step| step.calls.values());
+    let calls = cx.log().open_calls();
     let delegated =
         calls.filter(|call| matches!(call.resumes_in.as_deref(), Some(Phase::Delegated(_))));
     for id in delegated.map(|call| call.id.clone()).collect::<Vec<_>>() {
