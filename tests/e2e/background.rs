@@ -144,9 +144,10 @@ async fn awaited_answers_are_cut_without_breaking_their_json(mut s: Scenario) {
     s.chat("go").await.assert_answers("done");
     let last = s.last("lead");
     assert!(last.results[0].len() <= 4000);
+    assert_contains(&last.results[0], "of its 7000 characters");
     assert_contains(
         text(&last.result(0)["tasks"][1]["result"]),
-        "of its 7000 characters.]\n\n[sub-agent 'a'",
+        "\"line\"\n\n\n[sub-agent 'a'",
     );
 }
 

@@ -205,7 +205,7 @@ async fn a_providers_refusal_teaches_the_window_and_old_turns_are_summarised(mut
             .sum::<u64>(),
         26 + count("context.compacted") as u64
     );
-    assert!(s.last("lead").users[0].ends_with("The word is swordfish."));
+    assert!(s.last("lead").users[0].contains("\nThe word is swordfish."));
 }
 
 async fn a_message_that_can_never_fit_fails_clearly(mut s: Scenario) {
@@ -259,13 +259,14 @@ async fn a_summary_is_screened_and_an_empty_one_drops_nothing(mut s: Scenario) {
         }
     });
     s.chat(&"x".repeat(4000)).await.assert_answers("fine");
-    let failed = s.chat(&"y".repeat(3000)).await;
+    let unshortened = s.chat(&"y".repeat(3000)).await;
     assert!(
-        failed
-            .assert_ends("error")
+        unshortened
+            .assert_answers("fine")
             .of("context.compacted")
             .is_empty()
     );
+    assert_contains(unshortened.of("provider.retry")[0], "it is empty");
     assert!(
         !s.chat("again")
             .await
@@ -274,7 +275,7 @@ async fn a_summary_is_screened_and_an_empty_one_drops_nothing(mut s: Scenario) {
             .contains("SECRET")
     );
     assert!(
-        s.last("lead").users[0].ends_with("\n?, capped at null"),
+        s.last("lead").users[0].contains("\n?, capped at null"),
         "{:?}",
         s.last("lead").users[0]
     );

@@ -128,14 +128,17 @@ async fn one_conversation_with_reasoning_passes_through_all_three_formats(mut s:
         ("second", "private-b"),
         ("model-third", "private-c"),
     ] {
-        let sent = body(&s, name).to_string();
+        let sent = Value::from_iter(s.hits(name).into_iter().map(|hit| hit.body)).to_string();
         assert!(
             sent.contains(own) && sent.matches("private-").count() == sent.matches(own).count(),
             "{name} got {sent}"
         );
     }
     assert_eq!(
-        pluck(items(&body(&s, "lead")["messages"][1]["content"]), "type"),
+        pluck(
+            items(&s.hits("lead")[1].body["messages"][1]["content"]),
+            "type"
+        ),
         json!(["thinking", "text", "tool_use"])
     );
     assert_eq!(
@@ -237,7 +240,11 @@ async fn settings_and_images_go_to_each_provider_in_its_own_form(mut s: Scenario
 
     let data_url = format!("data:image/png;base64,{png}");
     for (name, pointer, expected) in [
-        ("claude", "/thinking", json!({ "type": "adaptive" })),
+        (
+            "claude",
+            "/thinking",
+            json!({ "type": "adaptive", "display": "summarized" }),
+        ),
         (
             "claude",
             "/output_config",
@@ -254,7 +261,7 @@ async fn settings_and_images_go_to_each_provider_in_its_own_form(mut s: Scenario
         ("gpt", "/include", json!(["reasoning.encrypted_content"])),
         ("gpt", "/tools", json!([{ "type": "web_search" }])),
         ("gpt", "/text/format/schema", schema.clone()),
-        ("gpt", "/input/0/content/1/image_url", json!(data_url)),
+        ("gpt", "/input/1/content/1/image_url", json!(data_url)),
         ("model-chat", "/reasoning_effort", json!("high")),
         ("model-chat", "/web_search_options", json!({})),
         (

@@ -101,18 +101,15 @@ async fn a_servers_paged_tools_are_renamed_gated_and_called_over_http(mut s: Sce
     let last = s.last("lead");
     assert_eq!(
         last.tools,
-        ["look", "files_delete", "files_read", &long, "disk_look"]
+        ["look", "files_delete", "files_read", "disk_look"]
     );
     assert_eq!(
         last.results[0],
         "files.read\n[image content, which cannot be shown here]"
     );
     assert_eq!(
-        (last.result(1), &last.result(3)["code"]),
-        (
-            json!({ "error": "no such file", "code": "TOOL_FAILED", "toolName": "disk_look" }),
-            &json!("TOOL_DENIED")
-        )
+        (&last.result(1)["error"], &last.result(3)["code"]),
+        (&json!("no such file"), &json!("TOOL_DENIED"))
     );
     let hit = s.hits("disk").pop().unwrap();
     assert_eq!(

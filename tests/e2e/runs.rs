@@ -140,6 +140,7 @@ async fn each_bad_call_gets_an_error_result_and_spares_the_rest(mut s: Scenario)
     let expected = json!({
         "error": "Invalid arguments: `size` must be one of [\"S\",\"L\"]",
         "code": "TOOL_ARGUMENTS_INVALID", "toolName": "order", "property": "size", "allowed": ["S", "L"],
+        "next": "Correct the arguments, and call it again.",
     });
     assert_eq!(last.result(0), expected);
     assert!(
@@ -473,10 +474,11 @@ async fn results_are_capped_for_the_model_and_whole_in_events(mut s: Scenario) {
         "{:?}",
         sizes(&asked[1])
     );
-    assert!(asked[1].results[1].ends_with(
-        "of its 150000 characters.]\n\n[sub-agent 'a': 1 step(s), finish reason 'stop', \
-             taskId 'task_1']"
-    ));
+    assert!(
+        asked[1].results[1]
+            .ends_with("\n\n[sub-agent 'a': 1 step(s), finish reason 'stop', taskId 'task_1']")
+    );
+    assert_contains(&asked[1].results[1], "of its 150000 characters");
     assert!((399_000..=400_000).contains(&sizes(&asked[2]).iter().sum::<usize>()));
     assert!(
         reply

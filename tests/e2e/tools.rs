@@ -53,8 +53,8 @@ async fn an_http_tool_gets_the_callers_identity_and_its_failures_are_results(mut
 
     assert_eq!(last.results[0], "a\0b Bearer [redacted]");
     assert_eq!(
-        last.result(1),
-        json!({ "error": "HTTP 422: no such order", "code": "TOOL_FAILED", "toolName": "refuses" })
+        ["error", "code", "toolName"].map(|key| last.result(1)[key].take()),
+        ["HTTP 422: no such order", "TOOL_FAILED", "refuses"]
     );
     assert_eq!(
         (

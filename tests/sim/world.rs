@@ -4,10 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use retinue_agent::{
     CallError, Completion, Consult, Discovery, ModelFailure, ModelProgress, Outage, Prompt, Reach,
-    RemoteCall, RemoteReply, RemoteRequest, ToolCall,
+    RemoteCall, RemoteReply, RemoteRequest, ToolCall, ToolOutput,
 };
 use retinue_config::Tool;
-use retinue_model::{Answer, Code, Content, Dependency, Failure, ProviderRetry, WaitKind};
+use retinue_model::{Answer, Code, Dependency, Failure, ProviderRetry, WaitKind};
 use retinue_models::{Listener, Update};
 use retinue_runner::World;
 use retinue_tools::{CallContext, Reservation};
@@ -131,7 +131,7 @@ impl World for Outside {
         call: &ToolCall,
         _: Reservation,
         context: &CallContext,
-    ) -> Result<Content, CallError> {
+    ) -> Result<ToolOutput, CallError> {
         self.send(context).await;
         self.presence(Some(call.dependency()))?;
         if call.tool.name == "gated" {
@@ -144,7 +144,7 @@ impl World for Outside {
         }
         self.work().await;
         self.outcome(Code::ToolFailed)?;
-        Ok("ok".into())
+        Ok(ToolOutput::Result("ok".into()))
     }
 
     async fn call_remote(&self, call: &RemoteCall, context: &CallContext) -> RemoteReply {

@@ -76,9 +76,7 @@ impl NewApproval {
         let Some(tool) = tool.definition() else {
             return Poll::Ready(new);
         };
-        new.request.expires_at = tool
-            .approval_expiry
-            .map(|wait| cx.now + wait.as_millis() as Millis);
+        new.request.expires_at = expiry(cx, tool);
         new.request.reviewers = reviewers_of(tool);
         if kind == ApprovalKind::Caller {
             // Once a reviewer has approved the call, its result is for the client to supply.
@@ -115,8 +113,19 @@ impl NewApproval {
 
     /// Ready once it is raised, which can wait for the lead's `approve` rule.
     pub fn raise(self, cx: &mut Context) -> Poll<()> {
+        let decision = ready!(decide_by_rule(cx, &self.request));
+        self.record(cx, decision);
+        Poll::Ready(())
+    }
+
+    /// No rule decides a question.
+    pub fn raise_question(self, cx: &mut Context) {
+        self.record(cx, None);
+    }
+
+    fn record(self, cx: &mut Context, by_rule: Option<Decision>) {
         let Self { request, asked } = self;
-        let decision = ready!(decide_by_rule(cx, &request)).or_else(|| decide_by_mode(cx));
+        let decision = by_rule.or_else(|| decide_by_mode(cx));
         // A decision for a remote goes there, and no model here reads it.
         let is_read_here = cx.log().turn.remote.is_none();
         let words = is_read_here && cx.policies().have_guardrail(Stage::Input);
@@ -139,7 +148,6 @@ impl NewApproval {
             withholding,
             decision,
         });
-        Poll::Ready(())
     }
 
     /// The same for a call, which then waits for the decision.
@@ -268,6 +276,11 @@ fn pending<'a>(cx: &'a Context, call: &CallId) -> Option<&'a ApprovalId> {
         Phase::Asked(asked) => Some(&asked.approval_id),
         _ => None,
     }
+}
+
+pub(crate) fn expiry(cx: &Context, tool: &Tool) -> Option<Millis> {
+    tool.approval_expiry
+        .map(|wait| cx.now + wait.as_millis() as Millis)
 }
 
 fn reviewers_of(tool: &Tool) -> Reviewers {

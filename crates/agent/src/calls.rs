@@ -14,7 +14,7 @@ use crate::{
     conversation::{Call, Phase},
     delegate,
     handoffs::Transfers,
-    hooks, loops,
+    hooks, inquiries, loops,
     own_tools::OwnTools,
     progress::{Halt, Progress, done, halt},
     results, screening, steps,
@@ -73,6 +73,7 @@ impl<'a> CallPass<'a> {
 
     /// A refusal becomes the call's result, so this halts only to end the turn.
     fn advance_call(&mut self, cx: &mut Context, id: &CallId) -> Progress<CallResult> {
+        ready!(inquiries::take_decision(cx, id))?;
         let Some(call) = cx.log().call(id).filter(|_| !cx.outbox.has_call(id)) else {
             return Poll::Pending;
         };

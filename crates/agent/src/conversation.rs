@@ -230,6 +230,16 @@ impl Conversation {
                     call.mark_unsent();
                 }
             }
+            EntryKind::ToolAsked(asked) => {
+                if let Some(call) = self.call_mut(&asked.call_id) {
+                    call.note_inquiry(asked.state);
+                }
+            }
+            EntryKind::ToolAnswered(answered) => {
+                if let Some(call) = self.call_mut(&answered.call_id) {
+                    call.note_answer(answered.answer);
+                }
+            }
             EntryKind::WaitBegan(began) => self.begin_wait(began),
             EntryKind::WaitEnded(ended) => {
                 self.turn.waits.remove(&ended.dependency);

@@ -1,6 +1,7 @@
 //! What goes into the machine and what comes out.
 
 mod consult;
+mod inquiry;
 mod model;
 mod outage;
 mod remote;
@@ -8,13 +9,14 @@ mod remote;
 use std::sync::Arc;
 
 pub use consult::*;
+pub use inquiry::*;
 pub use model::*;
 pub use outage::*;
 pub use remote::*;
 use retinue_config::{Source, Tool};
 use retinue_model::{
-    CallId, CallResult, ClaimUpdate, Commit, Content, Dependency, Failure, Millis, ProviderRetry,
-    Ruling, Signal, WaitKind,
+    CallId, CallResult, ClaimUpdate, Commit, Dependency, Failure, Millis, ProviderRetry, Ruling,
+    Signal, WaitKind,
 };
 
 use crate::{results, waits::Attempt};
@@ -41,6 +43,10 @@ pub enum Input {
     Reserved(CallId, Result<(), Failure>),
     /// A tool has answered.
     Tool(CallResult),
+    /// A tool has a question for a person.
+    ToolAsked(CallId, Box<Inquiry>),
+    /// Nobody knows what became of a call that had asked one.
+    ToolLost(CallId),
     /// A remote agent has answered.
     Remote(RemoteReply),
     /// A consultation has its answer.
@@ -107,6 +113,10 @@ pub struct ToolCall {
     pub sandboxed: bool,
     /// JSON that matches the tool's schema.
     pub arguments: String,
+    /// Set if the tool has asked a person something.
+    pub resumption: Option<Resumption>,
+    /// Whether it may start over, by its definition or because a person has said so.
+    pub may_be_repeated: bool,
 }
 
 /// Extensions and MCP servers whose tools an agent uses.
@@ -154,7 +164,9 @@ impl Input {
         match self {
             Self::Model(_) | Self::Answering => Some(Attempt::Model),
             Self::Discovered(_) => Some(Attempt::Discovery),
-            Self::Reserved(id, Err(_)) => Some(Attempt::Call(id.clone())),
+            Self::Reserved(id, Err(_)) | Self::ToolAsked(id, _) | Self::ToolLost(id) => {
+                Some(Attempt::Call(id.clone()))
+            }
             Self::Tool(result) => Some(Attempt::Call(result.call_id.clone())),
             Self::Ruled(ruling) => Some(Attempt::Consult(ruling.key.clone())),
             _ => None,
@@ -168,11 +180,21 @@ impl ToolCall {
         Dependency::new(WaitKind::Tool, self.name.as_str())
     }
 
-    /// Its result, from what the tool gave.
-    pub fn result(&self, output: Result<Content, Failure>) -> CallResult {
+    /// The input for what the tool gave.
+    pub fn news(&self, output: Result<ToolOutput, Failure>) -> Input {
         match output {
-            Ok(content) => CallResult::success(&self.id, &self.name, content),
-            Err(failure) => results::failure(&self.id, &self.name, failure.into()),
+            Ok(ToolOutput::Result(content)) => {
+                Input::Tool(CallResult::success(&self.id, &self.name, content))
+            }
+            Ok(ToolOutput::Inquiry(inquiry)) => {
+                Input::ToolAsked(self.id.clone(), Box::new(inquiry))
+            }
+            Ok(ToolOutput::Lost) => Input::ToolLost(self.id.clone()),
+            Err(failure) => Input::Tool(self.failed(failure)),
         }
+    }
+
+    pub(crate) fn failed(&self, failure: Failure) -> CallResult {
+        results::failure(&self.id, &self.name, failure.into())
     }
 }

@@ -22,6 +22,7 @@ mod effect;
 mod guardrails;
 mod handoffs;
 mod hooks;
+mod inquiries;
 mod loops;
 mod machine;
 mod memory;

@@ -11,7 +11,7 @@ use crate::{
     Conversation, Flush, Input, Outage, Plan, Team, approvals, consult,
     context::{Context, Scope},
     model_call::ModelCall,
-    outbox::Request,
+    outbox::{CallState, Request},
     spending,
     tasks::Tasks,
     turn::retry,
@@ -135,6 +135,13 @@ impl Machine {
                 turn.take_reservation(cx, id, outcome)
             }
             (Input::Tool(result), Turn::Local(turn)) => turn.take_result(cx, result),
+            (Input::ToolAsked(id, inquiry), Turn::Local(turn)) => {
+                turn.take_inquiry(cx, id, *inquiry)
+            }
+            // It stays as sent, so a person is asked what to do about it.
+            (Input::ToolLost(id), Turn::Local(_)) => {
+                cx.outbox.finish_call(&id, CallState::Running);
+            }
 
             (Input::Remote(reply), Turn::Remote(turn)) => {
                 let conclusion = turn.take_reply(cx, reply);

@@ -46,6 +46,8 @@ impl OwnTools {
             tool: tool.clone(),
             sandboxed: cx.policies().require_sandbox(),
             arguments: checked.arguments.json.clone(),
+            resumption: checked.call.resumption.as_deref().cloned(),
+            may_be_repeated: tool.repeatable || checked.call.is_approved_for_repeat(),
         };
         if !waits::may_try(cx, || call.dependency(), || Attempt::Call(call.id.clone())) {
             return Poll::Pending;
@@ -55,7 +57,7 @@ impl OwnTools {
                 Some(Ok(())) => {}
                 Some(Err(failure)) => {
                     cx.outbox.require_commit();
-                    return Poll::Ready(call.result(Err(failure)));
+                    return Poll::Ready(call.failed(failure));
                 }
                 None => {
                     cx.outbox.reserve(call);

@@ -26,7 +26,7 @@ pub struct Team {
 pub(crate) struct Member {
     pub agent: Arc<Agent>,
     pub tools: IndexMap<String, Arc<Offered>>,
-    /// The sections of its system prompt that show its memory slots.
+    /// The sections of its system prompt with its MCP servers' instructions and its memory slots.
     pub notes: Vec<String>,
 }
 

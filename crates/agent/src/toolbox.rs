@@ -3,11 +3,12 @@
 
 use std::{
     collections::HashSet,
+    mem,
     sync::Arc,
     task::{Poll, ready},
 };
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use retinue_config::{Action, LocalAgent, Selection, Tool};
 use retinue_model::{Code, Dependency, Failure, WaitKind};
 
@@ -28,6 +29,8 @@ const MAX_NAMES_IN_ERROR: usize = 50;
 pub(crate) struct Toolbox {
     discovered: Option<Result<Vec<Arc<Tool>>, Failure>>,
     equipped: Option<Arc<Member>>,
+    /// Whether an MCP server has been called since, which may have changed its tools.
+    may_be_stale: bool,
 }
 
 impl Toolbox {
@@ -80,6 +83,24 @@ impl Toolbox {
             .filter(|member| member.agent.name == cx.agent_name())
     }
 
+    pub fn note_result(&mut self, tool_name: &str) {
+        let tool = self
+            .equipped
+            .as_ref()
+            .and_then(|member| member.own_tool(tool_name));
+        if let Some(Action::Served(source, _)) = tool.map(|tool| &tool.action) {
+            self.may_be_stale |= !source.is_extension();
+        }
+    }
+
+    /// A step's calls are checked against the tools that its model was shown, so those change only
+    /// here.
+    pub fn begin_step(&mut self) {
+        if mem::take(&mut self.may_be_stale) {
+            self.equipped = None;
+        }
+    }
+
     pub fn take_discovered(&mut self, cx: &mut Context, found: Result<Vec<Arc<Tool>>, Failure>) {
         if cx.outbox.finish_request(Request::Discovery) {
             self.discovered = Some(found);
@@ -120,6 +141,7 @@ fn add_selected(
     discovered: &[Arc<Tool>],
 ) -> Result<(), Failure> {
     let mut added = HashSet::new();
+    let mut sections = IndexSet::new();
     for selection in selections {
         let source = &selection.source.name;
         let is_of_source = |tool: &&Arc<Tool>| match &tool.action {
@@ -142,12 +164,22 @@ fn add_selected(
             };
             tools = vec![named];
         }
+        if let Some(text) = tools
+            .first()
+            .and_then(|tool| tool.source_instructions.as_ref())
+        {
+            sections.insert(format!(
+                "## What the MCP server `{source}` says of its tools\n{text}"
+            ));
+        }
         for tool in tools {
             if added.insert(Arc::as_ptr(tool)) {
                 member.add_found(tool);
             }
         }
     }
+    // Before the memory, which changes more often.
+    member.notes.splice(..0, sections);
     Ok(())
 }
 

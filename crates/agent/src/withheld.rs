@@ -115,6 +115,12 @@ impl Withheld {
         }
     }
 
+    pub fn forget_decision(&mut self, call: &CallId) {
+        if let Some(stored) = &mut self.stored {
+            self.is_changed |= stored.decisions.remove(call).is_some();
+        }
+    }
+
     pub fn forget_call(&mut self, call: &CallId) {
         let Some(stored) = &mut self.stored else {
             return;

@@ -46,6 +46,8 @@ pub struct McpServer {
     pub isolation: Isolation,
     /// How many of its processes, or HTTP sessions, one Retinue process keeps at most.
     pub max_instances: usize,
+    /// How many calls one instance is sent at once.
+    pub max_concurrent: usize,
     /// How long an unused instance is kept, unless it is shared.
     pub idle_timeout: Duration,
     /// Whether agents go on without its tools while it cannot list them.
@@ -84,12 +86,14 @@ pub enum Address {
 }
 
 /// A tool as its source describes it.
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Listed {
     /// Its name there.
     pub name: String,
     /// What the model reads.
     pub description: String,
+    /// What the source says on how to use its tools.
+    pub instructions: Option<Arc<str>>,
     /// The schema of its arguments.
     pub input: Value,
     /// Whether the source says that it changes nothing.
@@ -215,6 +219,12 @@ fn read_server(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
             "The most instances that one Retinue process keeps",
         )
         .read_or(64, |item| item.whole(1, 10_000));
+    let max_concurrent = fields
+        .key(
+            "max_concurrent",
+            "How many calls one instance is sent at once",
+        )
+        .read_or(256, |item| item.whole(1, 10_000));
     let idle_timeout = fields
         .key(
             "idle_timeout",
@@ -238,6 +248,7 @@ fn read_server(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
         endpoint,
         isolation,
         max_instances,
+        max_concurrent,
         idle_timeout,
         optional,
         trust_annotations,
@@ -313,13 +324,11 @@ impl Source {
             input.json().get(),
         ]);
         let action = Action::Served(self.clone(), listed.name.clone());
-        Ok(self.settings_of(&listed.name).or(claimed).tool(
-            listed.name,
-            listed.description,
-            input,
-            action,
-            fingerprint,
-        ))
+        let settings = self.settings_of(&listed.name).or(claimed);
+        Ok(Tool {
+            source_instructions: listed.instructions,
+            ..settings.tool(listed.name, listed.description, input, action, fingerprint)
+        })
     }
 }
 

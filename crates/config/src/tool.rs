@@ -17,6 +17,8 @@ pub struct Tool {
     pub name: String,
     /// What the model reads.
     pub description: String,
+    /// What its MCP server says on how to use its tools.
+    pub source_instructions: Option<Arc<str>>,
     /// The schema of its arguments.
     pub input: Schema,
     /// What a call does.
@@ -201,6 +203,7 @@ impl Settings {
         Tool {
             name,
             description,
+            source_instructions: None,
             input,
             action,
             gate: self.gate.unwrap_or(if names_reviewers {

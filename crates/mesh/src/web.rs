@@ -134,20 +134,23 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
 /// The wait that a response's headers ask for.
 pub fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     let header = |name: &str| headers.get(name)?.to_str().ok();
-    let number = |text: &str, unit: f64| {
-        Duration::try_from_secs_f64(text.trim().parse::<f64>().ok()? * unit).ok()
-    };
-    if let Some(wait) = header("retry-after-ms").and_then(|text| number(text, 1e-3)) {
-        return Some(wait);
-    }
-    let text = header("retry-after")?;
-    number(text, 1.0).or_else(|| {
+    let in_ms = header("retry-after-ms").and_then(|text| seconds(text, 1e-3));
+    in_ms.or_else(|| parse_retry_after(header("retry-after")?))
+}
+
+/// The wait in the value of a `Retry-After` header, which is seconds or a date.
+pub fn parse_retry_after(text: &str) -> Option<Duration> {
+    seconds(text, 1.0).or_else(|| {
         let date = httpdate::parse_http_date(text).ok()?;
         Some(
             date.duration_since(SystemTime::now())
                 .unwrap_or(Duration::ZERO),
         )
     })
+}
+
+fn seconds(number: &str, unit: f64) -> Option<Duration> {
+    Duration::try_from_secs_f64(number.trim().parse::<f64>().ok()? * unit).ok()
 }
 
 /// Why a request to `url` got no response.

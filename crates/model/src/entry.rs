@@ -64,6 +64,10 @@ pub enum EntryKind {
     CallSent(CallId),
     /// That request never left, so the call is as it was before.
     CallUnsent(CallId),
+    /// A tool has a question for a person, which follows as an approval.
+    ToolAsked(ToolAsked),
+    /// That is settled, and the call goes on.
+    ToolAnswered(ToolAnswered),
     /// The task begins to wait out an outage.
     WaitBegan(WaitBegan),
     /// That wait is over.
@@ -193,6 +197,24 @@ pub struct ApprovalAsked {
     pub arguments_json: String,
     /// The remote deployment's id for it, if it was raised there.
     pub remote_id: Option<String>,
+}
+
+/// See [`EntryKind::ToolAsked`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolAsked {
+    /// The call.
+    pub call_id: CallId,
+    /// What the tool needs in order to go on, as text that only its adapter reads.
+    pub state: String,
+}
+
+/// See [`EntryKind::ToolAnswered`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolAnswered {
+    /// The call.
+    pub call_id: CallId,
+    /// What the guardrails left of the answer; `None` if there was none.
+    pub answer: Option<String>,
 }
 
 /// Where a remote deployment keeps its work. With this, nothing is sent again after a crash.

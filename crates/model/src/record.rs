@@ -92,6 +92,8 @@ impl Entry {
             | EntryKind::ApprovalSettled(_)
             | EntryKind::CallSent(_)
             | EntryKind::CallUnsent(_)
+            | EntryKind::ToolAsked(_)
+            | EntryKind::ToolAnswered(_)
             | EntryKind::RemoteAttached(_)
             | EntryKind::TaskSpawned(_)
             | EntryKind::TaskEnded(_)

@@ -147,7 +147,7 @@ impl Calls {
                     .unwrap_or(Reservation::NONE);
                 Box::pin(async move {
                     let outcome = world.call_tool(&call, reservation, &context).await;
-                    Input::of(outcome, |output| Input::Tool(call.result(output))).into()
+                    Input::of(outcome, |output| call.news(output)).into()
                 })
             }
             Effect::CallRemote(call) => {

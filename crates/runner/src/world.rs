@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use retinue_agent::{
     CallError, Completion, Consult, Discovery, ModelFailure, Prompt, RemoteCall, RemoteReply,
-    ToolCall,
+    ToolCall, ToolOutput,
 };
 use retinue_config::{Config, Tool};
 use retinue_mesh::Store;
-use retinue_model::{Answer, Content};
+use retinue_model::Answer;
 use retinue_models::{Caller, Listener, Models};
 use retinue_tools::{CallContext, Reservation, Tools, remote};
 
@@ -37,7 +37,7 @@ pub trait World: Send + Sync {
         call: &ToolCall,
         reservation: Reservation,
         context: &CallContext,
-    ) -> Result<Content, CallError>;
+    ) -> Result<ToolOutput, CallError>;
 
     /// Sends one request to a remote agent.
     async fn call_remote(&self, call: &RemoteCall, context: &CallContext) -> RemoteReply;
@@ -105,7 +105,7 @@ impl World for RealWorld {
         call: &ToolCall,
         reservation: Reservation,
         context: &CallContext,
-    ) -> Result<Content, CallError> {
+    ) -> Result<ToolOutput, CallError> {
         self.tools.call(call, reservation, context).await
     }
 

@@ -75,6 +75,7 @@ impl Extension {
             },
             name: tool.name,
             description: tool.description,
+            instructions: None,
             read_only: tool.read_only,
             idempotent: tool.idempotent,
         });

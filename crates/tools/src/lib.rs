@@ -21,10 +21,10 @@ pub use call_context::CallContext;
 use extension::Extension;
 use fault::{Absence, Fault};
 use output::within_limit;
-use retinue_agent::{CallError, Consult, ConsultRequest, Discovery, ToolCall};
+use retinue_agent::{CallError, Consult, ConsultRequest, Discovery, ToolCall, ToolOutput};
 use retinue_config::{Action, Config, PATIENCE, Tool, Transport};
 use retinue_mesh::{Permit, Store};
-use retinue_model::{Answer, Code, Content, Dependency, Failure, WaitKind};
+use retinue_model::{Answer, Code, Dependency, Failure, WaitKind};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 /// The most of a tool's output that is kept. It keeps an event within what gRPC clients accept.
@@ -113,16 +113,24 @@ impl Tools {
         call: &ToolCall,
         reservation: Reservation,
         context: &CallContext,
-    ) -> Result<Content, CallError> {
+    ) -> Result<ToolOutput, CallError> {
         let permit = context.lease.permit().await;
-        let limit = call.tool.timeout;
-        let output = self.output(call, &reservation.0, context, permit);
-        let fault = match tokio::time::timeout(limit, output).await {
-            Ok(Ok(output)) => return Ok(output.into()),
-            Ok(Err(fault)) => fault,
-            Err(_) => Code::ToolTimeout
-                .because(format!("No result within {limit:?}.{}", doubt(call)))
-                .into(),
+        let output = match (&call.tool.action, &reservation.0) {
+            // Only it knows when its time runs.
+            (Action::Served(source, name), Reserved::Mcp(server)) => {
+                server.call(&source.name, name, call, context, permit).await
+            }
+            (_, reserved) => {
+                let output = self.output(call, reserved, context, permit);
+                match tokio::time::timeout(call.tool.timeout, output).await {
+                    Ok(output) => output.map(ToolOutput::from),
+                    Err(_) => Err(timed_out(call).into()),
+                }
+            }
+        };
+        let fault = match output {
+            Ok(output) => return Ok(output),
+            Err(fault) => fault,
         };
         // A call that ran out of time may simply be too much for its tool.
         let is_failing = matches!(fault.absence, Some(Absence::Failing(_) | Absence::Busy(..)));
@@ -143,12 +151,6 @@ impl Tools {
             (Action::Http(target), _) => http::call(target, call, context, permit).await,
             (Action::Command(command), Reserved::Command { .. }) => {
                 Ok(command::run(command, call, context, permit).await?)
-            }
-            (Action::Served(source, name), Reserved::Mcp(server)) => {
-                let output = server
-                    .call(&source.name, name, call, context, permit)
-                    .await?;
-                Ok(within_limit(output))
             }
             (Action::Served(source, name), _) => {
                 let extension = find(&self.extensions, &source.name)?;
@@ -254,6 +256,11 @@ fn doubt(call: &ToolCall) -> &'static str {
     } else {
         " The call may have taken effect."
     }
+}
+
+fn timed_out(call: &ToolCall) -> Failure {
+    let limit = call.tool.timeout;
+    Code::ToolTimeout.because(format!("No result within {limit:?}.{}", doubt(call)))
 }
 
 fn failed(cause: impl Into<String>) -> Failure {

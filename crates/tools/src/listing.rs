@@ -26,18 +26,23 @@ pub(crate) type Listing = Result<Vec<Arc<Tool>>, Fault>;
 /// What a source says when it is asked; `None` leaves the last list as it is.
 pub(crate) type Asked = Result<Option<Vec<Listed>>, Fault<String>>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct ListingCache(Arc<Mutex<State>>);
 
 #[derive(Clone, Default)]
 struct State {
     last: Option<Last>,
     refresh: Option<Refresh>,
+    /// A list that was asked for before this has run out.
+    expired_at: Option<Instant>,
 }
 
 #[derive(Clone)]
 struct Last {
     listing: Listing,
+    /// What the source said, so that the same is not compiled again.
+    listed: Arc<[Listed]>,
+    asked_at: Instant,
     until: Instant,
     /// Whether the source failed when it was last asked.
     is_away: bool,
@@ -53,6 +58,11 @@ impl ListingCache {
     /// The last list, however old.
     pub fn last_tools(&self) -> Option<Vec<Arc<Tool>>> {
         lock(&self.0).last.as_ref()?.listing.as_ref().ok().cloned()
+    }
+
+    /// The source's tools may have changed.
+    pub fn expire(&self) {
+        lock(&self.0).expired_at = Some(Instant::now());
     }
 
     /// Starts from another's list, unless this has one already.
@@ -72,11 +82,9 @@ impl ListingCache {
     {
         let (last, refresh) = {
             let mut state = lock(&self.0);
-            if let Some(last) = state
-                .last
-                .as_ref()
-                .filter(|last| Instant::now() < last.until)
-            {
+            if let Some(last) = state.last.as_ref().filter(|last| {
+                Instant::now() < last.until && state.expired_at < Some(last.asked_at)
+            }) {
                 return last.listing.clone();
             }
             let refresh = state
@@ -107,27 +115,29 @@ impl ListingCache {
     ) -> Refresh {
         let ended = CancellationToken::new();
         let ending = ended.clone().drop_guard();
+        let began = Instant::now();
         let shared = self.0.clone();
         let source = source.clone();
         tokio::spawn(async move {
             let late = |_| Fault::away("it did not answer in time".to_owned(), Absence::Silent);
             let asked = timeout(source.timeout(), ask).await.map_err(late).flatten();
             let before = lock(&shared).last.clone();
-            let last = after_asking(&source, asked, before);
-            *lock(&shared) = State {
-                last,
-                refresh: None,
-            };
+            let last = after_asking(&source, asked, before, began);
+            let mut state = lock(&shared);
+            state.last = last;
+            state.refresh = None;
             drop(ending);
         });
-        Refresh {
-            began: Instant::now(),
-            ended,
-        }
+        Refresh { began, ended }
     }
 }
 
-fn after_asking(source: &Arc<Source>, asked: Asked, before: Option<Last>) -> Option<Last> {
+fn after_asking(
+    source: &Arc<Source>,
+    asked: Asked,
+    before: Option<Last>,
+    asked_at: Instant,
+) -> Option<Last> {
     let name = &source.name;
     let unusable = |cause| {
         Code::ToolSourceFailed.because(format!("cannot use the tools of `{name}`: {cause}"))
@@ -137,15 +147,15 @@ fn after_asking(source: &Arc<Source>, asked: Asked, before: Option<Last>) -> Opt
     if let (Err(fault), false) = (&asked, was_away) {
         tracing::warn!("cannot list the tools of `{name}`: {}", fault.error);
     }
+    let listed = match (&asked, &before) {
+        (Ok(Some(listed)), _) => listed.as_slice().into(),
+        (_, Some(before)) => before.listed.clone(),
+        (_, None) => Arc::default(),
+    };
     let listing = match (asked, before) {
         (Ok(None), before) => return before,
+        (_, Some(before)) if before.listing.is_ok() && before.listed == listed => before.listing,
         (Ok(Some(listed)), _) => adopt(source, listed).map_err(|cause| unusable(cause).into()),
-        (
-            Err(_),
-            Some(Last {
-                listing: Ok(tools), ..
-            }),
-        ) => Ok(tools),
         (Err(fault), _) => Err(fault.map(unusable)),
     };
     let life = if listing.is_ok() {
@@ -155,10 +165,13 @@ fn after_asking(source: &Arc<Source>, asked: Asked, before: Option<Last>) -> Opt
     };
     Some(Last {
         listing,
+        listed,
+        asked_at,
         until: Instant::now() + life,
         is_away,
     })
 }
+
 /// In the order of their names, so that prompts stay the same whatever order a source lists them
 /// in.
 fn adopt(source: &Arc<Source>, mut listed: Vec<Listed>) -> Result<Vec<Arc<Tool>>, String> {

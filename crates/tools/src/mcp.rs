@@ -2,8 +2,17 @@
 //! own.
 
 mod absence;
+mod call;
 mod connection;
+mod form;
+mod http;
+mod opening;
 mod pool;
+mod requests;
+mod result;
+mod unicode;
+
+use std::time::Duration;
 
 use std::sync::{
     Arc,
@@ -11,8 +20,10 @@ use std::sync::{
 };
 
 use connection::Connection;
+use opening::{Greeting, Opening};
 use pool::{Checkout, Pool};
-use retinue_agent::ToolCall;
+use requests::Handler;
+use retinue_agent::{ToolCall, ToolOutput};
 use retinue_config::{Isolation, McpEndpoint, McpServer, Source};
 use retinue_mesh::Permit;
 use retinue_model::{Principal, RunId, SessionId, Tenant};
@@ -28,8 +39,6 @@ use crate::{
     listing::{Listing, ListingCache},
 };
 
-const MAX_CALLS_PER_INSTANCE: usize = 256;
-
 pub(crate) struct Server {
     source: Arc<Source>,
     settings: Arc<McpServer>,
@@ -37,6 +46,8 @@ pub(crate) struct Server {
     /// What an instance lists before its first call. It knows nothing of any caller then, so all
     /// can use this list.
     common_listing: ListingCache,
+    /// Whether it has failed on `server/discover`, and then worked with `initialize` alone.
+    needs_initialize_first: AtomicBool,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -74,6 +85,7 @@ struct Instance {
 pub(crate) struct Reservation {
     instance: Checkout<InstanceKey, Instance>,
     connection: Arc<Connection>,
+    idle_timeout: Duration,
     _place: Option<OwnedSemaphorePermit>,
 }
 
@@ -81,12 +93,16 @@ impl Server {
     pub fn new(source: Arc<Source>, settings: Arc<McpServer>) -> Self {
         let idle_timeout =
             (settings.isolation != Isolation::Shared).then_some(settings.idle_timeout);
-        let instances = Pool::new(settings.max_instances, idle_timeout);
+        let max_concurrent = settings.max_concurrent;
+        let instances = Pool::new(settings.max_instances, idle_timeout, move || {
+            Instance::new(max_concurrent)
+        });
         Self {
             source,
             settings,
             instances,
             common_listing: ListingCache::default(),
+            needs_initialize_first: AtomicBool::new(false),
         }
     }
 
@@ -159,6 +175,7 @@ impl Server {
         Ok(Reservation {
             instance,
             connection,
+            idle_timeout: self.settings.idle_timeout,
             _place: place,
         })
     }
@@ -175,9 +192,42 @@ impl Server {
         if let Some(connection) = &*current {
             return Ok(connection.clone());
         }
-        let permit = context.lease.permit().await;
-        let connection = Connection::open(&self.settings.endpoint, key.sandboxed, permit).await?;
+        let connection = self.open(instance, key, context).await?;
         Ok(current.insert(Arc::new(connection)).clone())
+    }
+
+    /// Some older servers exit, or fail a request, at any first message but `initialize`.
+    async fn open(
+        &self,
+        instance: &Instance,
+        key: &InstanceKey,
+        context: &CallContext,
+    ) -> Result<Connection, Fault<String>> {
+        let endpoint = &self.settings.endpoint;
+        let open = async |greeting| {
+            let handler = Handler {
+                requests: Arc::default(),
+                listing: instance.own_listing.clone(),
+                has_many_callers: key.users == Users::All,
+            };
+            let opening = Opening {
+                handler,
+                greeting,
+                sandboxed: key.sandboxed,
+            };
+            opening.open(endpoint, context.lease.permit().await).await
+        };
+        if !self.needs_initialize_first.load(Ordering::Relaxed) {
+            match open(Greeting::Discover).await {
+                Err(fault)
+                    if fault.absence.is_none() || matches!(endpoint, McpEndpoint::Stdio(_)) => {}
+                opened => return opened,
+            }
+        }
+        let opened = open(Greeting::Initialize).await;
+        self.needs_initialize_first
+            .store(opened.is_ok(), Ordering::Relaxed);
+        opened
     }
 
     fn key(&self, context: &CallContext, sandboxed: bool) -> InstanceKey {
@@ -201,19 +251,17 @@ impl Server {
 }
 
 impl Instance {
-    fn was_called(&self) -> bool {
-        self.was_called.load(Ordering::SeqCst)
-    }
-}
-
-impl Default for Instance {
-    fn default() -> Self {
+    fn new(max_concurrent: usize) -> Self {
         Self {
             connection: Mutex::default(),
-            places: Arc::new(Semaphore::new(MAX_CALLS_PER_INSTANCE)),
+            places: Arc::new(Semaphore::new(max_concurrent)),
             was_called: AtomicBool::new(false),
             own_listing: ListingCache::default(),
         }
+    }
+
+    fn was_called(&self) -> bool {
+        self.was_called.load(Ordering::SeqCst)
     }
 }
 
@@ -226,11 +274,21 @@ impl Reservation {
         call: &ToolCall,
         context: &CallContext,
         permit: Permit,
-    ) -> Result<String, Fault> {
+    ) -> Result<ToolOutput, Fault> {
         self.instance.was_called.store(true, Ordering::SeqCst);
-        self.connection
-            .call_tool(server, name, call, context, permit)
-            .await
-            .map_err(|fault| fault.map(failed))
+        let call = call::Call {
+            connection: &self.connection,
+            server,
+            name,
+            call,
+            context,
+            hold_for: self.idle_timeout,
+        };
+        let output = Box::pin(call.run(permit)).await;
+        // Its notice of a change may come after the result, or on a stream that nobody has opened.
+        if self.connection.has_changing_tools {
+            self.instance.own_listing.expire();
+        }
+        output
     }
 }

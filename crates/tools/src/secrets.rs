@@ -42,6 +42,17 @@ impl Secrets {
         Self(secrets)
     }
 
+    /// Keeps the newest, since a token may be rotated for as long as a process lives.
+    pub fn add(&mut self, secrets: Vec<SecretString>) {
+        const MAX_KEPT: usize = 64;
+        for secret in secrets {
+            self.0
+                .retain(|known| known.expose_secret() != secret.expose_secret());
+            self.0.push(secret);
+        }
+        self.0.drain(..self.0.len().saturating_sub(MAX_KEPT));
+    }
+
     pub fn of_command(command: &Command) -> Self {
         Self::of_variables(
             command

@@ -20,7 +20,10 @@ use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
-use super::{items, until};
+use super::{items, pluck, until};
+
+/// What a request has between results and a user's message that follows them.
+const NO_ANSWER: &str = "[No answer was given here.]";
 
 /// Holds answers back until it is opened.
 #[derive(Clone, Default)]
@@ -201,7 +204,7 @@ impl Asked {
         let since = |role: &str| {
             &messages[messages
                 .iter()
-                .rposition(|message| message["role"] == role)
+                .rposition(|message| message["role"] == role && message["content"] != NO_ANSWER)
                 .unwrap_or_default()..]
         };
         Self {
@@ -261,7 +264,25 @@ impl Asked {
                 unanswered.push(&call["id"]);
             }
         }
-        (!unanswered.is_empty()).then(|| "calls without results".to_owned())
+        if !unanswered.is_empty() {
+            return Some("calls without results".to_owned());
+        }
+        self.fault_in_roles()
+    }
+
+    /// The strictest chat templates skip calls and their results, and want the rest in turn.
+    fn fault_in_roles(&self) -> Option<String> {
+        let is_speech =
+            |message: &&Value| message["role"] != "tool" && message["tool_calls"].is_null();
+        let roles = pluck(self.messages.iter().filter(is_speech), "role");
+        let mut in_turn = items(&roles)
+            .iter()
+            .zip(["user", "assistant"].iter().cycle());
+        if !in_turn.all(|(role, expected)| role == expected) {
+            return Some(format!("roles out of turn: {roles}"));
+        }
+        let last = self.messages.last()?;
+        (last["role"] == "assistant").then(|| "a prefill".to_owned())
     }
 }
 

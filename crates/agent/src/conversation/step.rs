@@ -5,12 +5,12 @@ use std::mem;
 use indexmap::IndexMap;
 use retinue_config::builtin_tools;
 use retinue_model::{
-    ApprovalAsked, ArgumentsScreened, CallId, CallResult, Code, Decision, Edit, Millis, Overflowed,
-    Removal, Reply, RunId, StepEnded, TaskId, clip,
+    ApprovalAsked, ApprovalKind, ArgumentsScreened, CallId, CallResult, Code, Decision, Edit,
+    Millis, Overflowed, Removal, Reply, RunId, StepEnded, TaskId, clip,
 };
 
 use super::{ShownResult, Worth};
-use crate::results;
+use crate::{PersonsReply, Resumption, results};
 
 const MAX_EDIT_CHARS_SHOWN: usize = 2000;
 
@@ -45,7 +45,7 @@ pub(crate) struct Call {
     has_persons_words: bool,
     pub opened_at: Millis,
     pub phase: Phase,
-    /// The phase that it was sent in.
+    /// The phase that it was sent in, which it goes back to if it must be sent again.
     before_sending: Option<Box<Phase>>,
     /// The phase that it was in, if it ended only because its turn did.
     pub(super) interrupted_in: Option<Box<Phase>>,
@@ -54,6 +54,8 @@ pub(crate) struct Call {
     /// Whether an earlier run asked for its approval. A yes to another call does not stand for
     /// that.
     pub needs_approval_again: bool,
+    /// Set once its tool has asked a person something.
+    pub resumption: Option<Box<Resumption>>,
     /// The task that it started.
     pub(super) task_id: Option<TaskId>,
     pub screening: Screening,
@@ -105,6 +107,7 @@ impl Step {
                 interrupted_in: None,
                 resumes_in: None,
                 needs_approval_again: false,
+                resumption: None,
                 task_id: None,
                 screening: match requested.withheld {
                     true => Screening::Withheld,
@@ -164,6 +167,28 @@ impl Call {
         if let Some(phase) = self.before_sending.take() {
             self.phase = *phase;
         }
+    }
+
+    pub fn is_approved_for_repeat(&self) -> bool {
+        match &self.phase {
+            Phase::Decided(asked, _) => asked.kind == ApprovalKind::OutcomeUnknown,
+            _ => false,
+        }
+    }
+
+    pub(super) fn note_inquiry(&mut self, state: String) {
+        // A call that is safe to repeat was never marked.
+        if self.phase != Phase::Sent {
+            self.mark_sent();
+        }
+        self.resumption = Some(Box::new(Resumption { state, reply: None }));
+    }
+
+    pub(super) fn note_answer(&mut self, answer: Option<String>) {
+        if let Some(resumption) = &mut self.resumption {
+            resumption.reply = Some(answer.map_or(PersonsReply::Declined, PersonsReply::Answer));
+        }
+        self.mark_unsent();
     }
 
     pub(super) fn note_decision(&mut self, decision: &Decision) {

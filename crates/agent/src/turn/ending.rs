@@ -141,6 +141,7 @@ fn close_call(cx: &mut Context, tasks: &mut Tasks, id: &CallId, reason: FinishRe
     let caveat = match call.phase {
         Phase::Ended(_) => return,
         Phase::Sent => " It had been sent and may have taken effect.",
+        _ if call.resumption.is_some() => " It had begun, and may have taken effect.",
         Phase::Returned(_) => " It had run, but hooks had not seen its result.",
         _ => "",
     };

@@ -11,7 +11,7 @@ use retinue_model::{
 };
 
 use crate::{
-    Completion, ModelFailure,
+    Completion, Inquiry, ModelFailure,
     calls::{self, CallPass},
     compaction::Compaction,
     consult::Key,
@@ -19,7 +19,7 @@ use crate::{
     conversation::Phase,
     handoffs,
     hooks::{self, Purpose},
-    loops,
+    inquiries, loops,
     model_call::{self, ModelCall},
     outbox::{CallState, Request},
     output,
@@ -94,6 +94,7 @@ impl LocalTurn {
             return halt(Conclusion::because(FinishReason::MaxSteps));
         }
         loops::check(cx)?;
+        self.toolbox.begin_step();
         let member = ready!(self.toolbox.equip(cx, base, agent))?;
         self.model_call.begin(cx, agent);
         let provider = || Dependency::new(WaitKind::Provider, model_call::own_model(agent));
@@ -186,7 +187,14 @@ impl LocalTurn {
 
     pub fn take_result(&mut self, cx: &mut Context, result: CallResult) {
         if cx.outbox.finish_call(&result.call_id, CallState::Running) {
+            self.toolbox.note_result(&result.tool_name);
             calls::record_result(cx, self.toolbox.equipped(cx).as_deref(), result);
+        }
+    }
+
+    pub fn take_inquiry(&mut self, cx: &mut Context, id: CallId, inquiry: Inquiry) {
+        if cx.outbox.finish_call(&id, CallState::Running) {
+            inquiries::ask(cx, self.toolbox.equipped(cx).as_deref(), id, inquiry);
         }
     }
 

@@ -9,7 +9,8 @@ use super::{CarriesContent, Malformed, Stored, all, each, non_empty, or_empty, r
 use crate::{
     ApprovalAsked, ApprovalId, ArgumentsScreened, CallId, CallOpened, ConversationId, Drifted,
     Entry, EntryKind, HandedOff, Handoff, LogRange, Prefix, Record, RemoteHandle, RunId, StepBegan,
-    StepEnded, Subagent, TaskId, TaskSpawned, TurnBegan, TurnEnded, TurnRetried, Usage,
+    StepEnded, Subagent, TaskId, TaskSpawned, ToolAnswered, ToolAsked, TurnBegan, TurnEnded,
+    TurnRetried, Usage,
 };
 
 /// The length that asks the store for all that it has of a conversation.
@@ -84,6 +85,14 @@ impl From<Entry> for mesh::Entry {
             EntryKind::CallUnsent(call) => Kind::CallUnsent(mesh::CallSent {
                 call_id: call.into(),
             }),
+            EntryKind::ToolAsked(asked) => Kind::ToolAsked(mesh::ToolAsked {
+                call_id: asked.call_id.into(),
+                state: asked.state,
+            }),
+            EntryKind::ToolAnswered(answered) => Kind::ToolAnswered(mesh::ToolAnswered {
+                call_id: answered.call_id.into(),
+                answer: answered.answer,
+            }),
             EntryKind::WaitBegan(began) => Kind::WaitBegan(Box::new(began.into())),
             EntryKind::WaitEnded(ended) => Kind::WaitEnded(ended.into()),
             EntryKind::RemoteAttached(handle) => Kind::RemoteAttached(handle.into()),
@@ -144,6 +153,14 @@ impl TryFrom<mesh::Entry> for Entry {
             }),
             Kind::StepReopened(start) => EntryKind::StepReopened(start),
             Kind::CallUnsent(unsent) => EntryKind::CallUnsent(CallId::new(unsent.call_id)),
+            Kind::ToolAsked(asked) => EntryKind::ToolAsked(ToolAsked {
+                call_id: CallId::new(asked.call_id),
+                state: asked.state,
+            }),
+            Kind::ToolAnswered(answered) => EntryKind::ToolAnswered(ToolAnswered {
+                call_id: CallId::new(answered.call_id),
+                answer: answered.answer,
+            }),
             Kind::WaitBegan(wait) => EntryKind::WaitBegan((*wait).into()),
             Kind::WaitEnded(done) => EntryKind::WaitEnded(done.into()),
             Kind::RemoteAttached(attached) => EntryKind::RemoteAttached(attached.into()),

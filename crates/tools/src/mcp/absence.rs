@@ -1,7 +1,6 @@
 //! Which of the MCP library's errors show a server to be away.
 
-use std::time::Duration;
-
+use retinue_mesh::web;
 use rmcp::{
     ServiceError,
     service::ClientInitializeError,
@@ -43,11 +42,11 @@ fn of_transport(error: &DynamicTransportError) -> Option<Absence> {
             "it has forgotten the session".to_owned(),
         )),
         StreamableHttpError::HttpStatus(refusal) => {
-            let seconds = refusal
+            let wait = refusal
                 .retry_after
-                .as_ref()
-                .and_then(|text| text.parse().ok());
-            Absence::of_status(refusal.status, seconds.map(Duration::from_secs))
+                .as_deref()
+                .and_then(web::parse_retry_after);
+            Absence::of_status(refusal.status, wait)
         }
         StreamableHttpError::Client(_)
         | StreamableHttpError::Io(_)

@@ -14,6 +14,7 @@ use tokio::{sync::Notify, time::Instant};
 pub(super) struct Pool<K, T> {
     entries: Mutex<HashMap<K, Entry<T>>>,
     capacity: usize,
+    create: Box<dyn Fn() -> T + Send + Sync>,
     returned: Notify,
 }
 
@@ -30,13 +31,18 @@ pub(super) struct Checkout<K: Eq + Hash, T> {
     instance: Arc<T>,
 }
 
-impl<K: Clone + Eq + Hash + Send + 'static, T: Default + Send + Sync + 'static> Pool<K, T> {
+impl<K: Clone + Eq + Hash + Send + 'static, T: Send + Sync + 'static> Pool<K, T> {
     /// An instance is dropped once nobody has used it for `idle_timeout`; with `None`, only to make
     /// room.
-    pub fn new(capacity: usize, idle_timeout: Option<Duration>) -> Arc<Self> {
+    pub fn new(
+        capacity: usize,
+        idle_timeout: Option<Duration>,
+        create: impl Fn() -> T + Send + Sync + 'static,
+    ) -> Arc<Self> {
         let pool = Arc::new(Self {
             entries: Mutex::default(),
             capacity,
+            create: Box::new(create),
             returned: Notify::new(),
         });
         if let Some(idle_timeout) = idle_timeout {
@@ -78,7 +84,7 @@ impl<K: Clone + Eq + Hash + Send + 'static, T: Default + Send + Sync + 'static> 
             entries.remove(&longest_idle);
         }
         let new = || Entry {
-            instance: Arc::default(),
+            instance: Arc::new((self.create)()),
             users: 0,
             last_used: Instant::now(),
         };
