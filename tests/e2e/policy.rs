@@ -216,7 +216,10 @@ async fn input_is_rewritten_or_blocked_before_any_model_sees_it(mut s: Scenario)
     assert_eq!(
         (s.last("strict").users, s.asked("strict").len()),
         (
-            vec!["my card [card]".to_owned(), [blocked, blocked, "polite"].join("\n\n")],
+            vec![
+                "my card [card]".to_owned(),
+                [blocked, blocked, "polite"].join("\n\n")
+            ],
             1
         )
     );

@@ -125,9 +125,9 @@ pub fn call_builtin(cx: &mut Context, tasks: &mut Tasks, id: &CallId) -> Progres
 
 pub fn tool_call(name: &str) -> ToolCall {
     ToolCall {
-resumption: None,
-may_be_repeated: false,
-id: CallId::new("call_1"),
+        resumption: None,
+        may_be_repeated: false,
+        id: CallId::new("call_1"),
         idempotency_key: "key".to_owned(),
         name: name.to_owned(),
         tool: member(&context(json!({ "tools": [name] })))

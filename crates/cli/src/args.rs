@@ -149,7 +149,7 @@ pub struct Source {
         value_name = "FILE"
     )]
     config: Option<PathBuf>,
-    /// Use this model for every agent, such as openai/gpt-5-mini
+    /// Use this model for every agent, such as openai/gpt-6.1-terra
     #[arg(
         long,
         global = true,

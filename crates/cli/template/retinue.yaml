@@ -1,7 +1,7 @@
 # yaml-language-server: $schema=./retinue.schema.json
 
 # A lead with one sub-agent. Their replies are played from script.yaml, so this runs without a key.
-# For a real model, pass --model openai/gpt-5-mini, or write it as each agent's `model` below.
+# For a real model, pass --model openai/gpt-6.1-terra, or write it as each agent's `model` below.
 
 providers:
   demo: { api: script, file: script.yaml }

@@ -344,7 +344,7 @@ impl Model {
         let Some((provider, name)) = id.split_once('/').filter(|(_, name)| !name.is_empty()) else {
             place.reject(
                 format!("`{id}` names no provider"),
-                "write `provider/model`, such as `openai/gpt-5-mini`",
+                "write `provider/model`, such as `openai/gpt-6.1-terra`",
             );
             return None;
         };

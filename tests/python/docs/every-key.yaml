@@ -38,7 +38,7 @@ agents:
   lead:
     model: local/large
     entry: true
-    fallback_models: [openai/gpt-5-mini]
+    fallback_models: [openai/gpt-6.1-terra]
     temperature: 0.5
     max_output_tokens: 100
     reasoning: high

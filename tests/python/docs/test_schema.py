@@ -109,7 +109,7 @@ def test_both_accept_every_kind_of_value(config, read):
 
 
 def test_a_misspelt_key_is_rejected():
-    (problem,) = schema_problems({"agents": {"lead": {"model": "openai/gpt-5-mini", "max_step": 3}}})
+    (problem,) = schema_problems({"agents": {"lead": {"model": "openai/gpt-6.1-terra", "max_step": 3}}})
     assert "'max_step' was unexpected" in problem
 
 

@@ -414,7 +414,7 @@ fn read_models(fields: &mut Fields<'_>, config: &Config) -> Vec<Model> {
     let own = fields
         .key("model", "The model, as provider/model")
         .unless("remote")
-        .require("openai/gpt-5-mini", own);
+        .require("openai/gpt-6.1-terra", own);
     own.into_iter()
         .chain(
             fields
