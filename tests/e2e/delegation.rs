@@ -272,7 +272,7 @@ async fn failed_and_cancelled_tasks_can_be_continued(mut s: Scenario) {
         ["task_1", "task_2"].map(|id| task_with("a", "again", json!({ "taskId": id }))),
     )
     .await;
-    assert!(last.results[0].starts_with("fail\n\nagain after \n"));
+    assert!(last.results[0].starts_with("fail+again after \n"));
     assert!(
         last.results[1].starts_with("hang+again after {")
             && last.results[1].contains("may have taken effect")
@@ -389,7 +389,7 @@ async fn a_delegate_tool_passes_a_prompt_or_the_whole_history(mut s: Scenario) {
         (last.result(0), &last.result(1)["text"]),
         (
             json!({ "text": "alone", "usage": usage }),
-            &json!("history\n\ninformed")
+            &json!("history+informed")
         )
     );
     assert_contains(&last.results[2], "used all 2 of its steps");

@@ -349,7 +349,7 @@ async fn history_is_screened_once_and_survives_an_outage(mut s: Scenario) {
     // the rest.
     assert_eq!(
         s.last("lead").users,
-        ["<one>", "<<lost>>\n\n<two>", "<three>", "<four>", "<five>"]
+        ["<one>", "<<lost>>", "<two>", "<three>", "<four>", "<five>"]
     );
 }
 

@@ -183,7 +183,7 @@ async fn input_is_rewritten_or_blocked_before_any_model_sees_it(mut s: Scenario)
         { "on": "input", "extension": "ops/moderate" },
     ]);
     let lead = |asked: &Asked| {
-        if asked.input().ends_with("rude") {
+        if asked.input() == "rude" {
             calls([call("transfer_to_strict", json!({}))])
         } else {
             say("ok")
@@ -216,10 +216,9 @@ async fn input_is_rewritten_or_blocked_before_any_model_sees_it(mut s: Scenario)
     assert_eq!(
         (s.last("strict").users, s.asked("strict").len()),
         (
-            vec![
-                "my card [card]".to_owned(),
-                [blocked, blocked, "polite"].join("\n\n")
-            ],
+            ["my card [card]", blocked, blocked, "polite"]
+                .map(String::from)
+                .to_vec(),
             1
         )
     );

@@ -16,6 +16,8 @@ pub(crate) const GO_ON: &str = "Continue.";
 pub(crate) enum HistoryItem<'a> {
     /// Its text, and its other parts.
     User(&'a str, &'a [Part]),
+    /// Ours, though it is sent in the user's role.
+    Note(&'a str),
     Assistant(AssistantMessage<'a>),
 }
 
@@ -54,7 +56,7 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
                 continue;
             }
             Item::Note(text) => {
-                turns.push(HistoryItem::User(text, &[]));
+                turns.push(HistoryItem::Note(text));
                 needs_user = false;
                 continue;
             }
@@ -66,7 +68,7 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
             continue;
         }
         if needs_user {
-            turns.push(HistoryItem::User(GO_ON, &[]));
+            turns.push(HistoryItem::Note(GO_ON));
         }
         let call = |(call, result): (&'a RequestedCall, &'a ShownResult)| {
             let kept = own
@@ -96,7 +98,7 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
         }));
         needs_user = reply.calls.is_empty() && !goes_on;
     }
-    turns.extend(needs_user.then_some(HistoryItem::User(GO_ON, &[])));
+    turns.extend(needs_user.then_some(HistoryItem::Note(GO_ON)));
     turns
 }
 

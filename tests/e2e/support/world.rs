@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{items, pluck, until};
 
-/// What a request has between results and a user's message that follows them.
+/// What a request has for the assistant where the user speaks again without an answer.
 const NO_ANSWER: &str = "[No answer was given here.]";
 
 /// Holds answers back until it is opened.

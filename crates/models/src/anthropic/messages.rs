@@ -53,6 +53,9 @@ fn blocks(turns: &[HistoryItem<'_>], shown: &str) -> Vec<(Role, Value)> {
                 let parts = parts.chain(text_block(text, Map::new()));
                 blocks.extend(parts.map(|block| (Role::User, block)));
             }
+            HistoryItem::Note(text) => {
+                blocks.extend(text_block(text, Map::new()).map(|block| (Role::User, block)));
+            }
             HistoryItem::Assistant(said) => {
                 let content = content(said, shown).into_iter();
                 blocks.extend(content.map(|block| (Role::Assistant, block)));

@@ -14,9 +14,6 @@ use crate::{
     wire::Request,
 };
 
-/// Said for the assistant where the user speaks straight after results.
-const NO_ANSWER: &str = "[No answer was given here.]";
-
 #[derive(Serialize)]
 pub(crate) struct Body<'a> {
     model: &'a str,
@@ -94,12 +91,7 @@ pub(crate) fn body<'a>(request: &Request<'a>) -> Body<'a> {
     let mut messages = Vec::from_iter((!prompt.system.is_empty()).then_some(Message::System {
         content: &prompt.system,
     }));
-    for turn in history::turns(request, |_| true) {
-        match turn {
-            HistoryItem::User(text, attachments) => add_user(&mut messages, text, attachments),
-            HistoryItem::Assistant(said) => add_step(&mut messages, &said, request),
-        }
-    }
+    add_turns(&mut messages, request);
     Body {
         model: &request.model.name,
         messages,
@@ -112,6 +104,41 @@ pub(crate) fn body<'a>(request: &Request<'a>) -> Body<'a> {
 
 /// Many chat templates want the user and the assistant to speak strictly in turn, and count neither
 /// calls nor results.
+fn add_turns<'a>(messages: &mut Vec<Message<'a>>, request: &Request<'a>) {
+    let mut awaits_answer = false;
+    for turn in history::turns(request, |_| true) {
+        let follows_results = matches!(messages.last(), Some(Message::Tool { .. }));
+        match turn {
+            HistoryItem::User(text, attachments) => {
+                if follows_results || awaits_answer {
+                    messages.push(no_answer());
+                }
+                add_user(messages, text, attachments);
+                awaits_answer = true;
+            }
+            HistoryItem::Note(text) => {
+                if follows_results {
+                    messages.push(no_answer());
+                }
+                add_user(messages, text, &[]);
+            }
+            HistoryItem::Assistant(said) => {
+                add_step(messages, &said, request);
+                awaits_answer = false;
+            }
+        }
+    }
+}
+
+fn no_answer() -> Message<'static> {
+    Message::Assistant {
+        content: Some("[No answer was given here.]"),
+        tool_calls: Vec::new(),
+        attached: Map::new(),
+    }
+}
+
+/// It joins a message in the user's role that comes just before it.
 fn add_user<'a>(messages: &mut Vec<Message<'a>>, text: &'a str, attachments: &[Part]) {
     let parts = || {
         let text = (!text.is_empty()).then(|| text_part(text));
@@ -128,12 +155,7 @@ fn add_user<'a>(messages: &mut Vec<Message<'a>>, text: &'a str, attachments: &[P
             return messages.push(Message::UserWithParts { content });
         }
         Some(Message::UserWithParts { content }) => return content.extend(parts()),
-        Some(Message::Tool { .. }) => messages.push(Message::Assistant {
-            content: Some(NO_ANSWER),
-            tool_calls: Vec::new(),
-            attached: Map::new(),
-        }),
-        Some(Message::System { .. } | Message::Assistant { .. }) | None => {}
+        Some(Message::System { .. } | Message::Assistant { .. } | Message::Tool { .. }) | None => {}
     }
     messages.push(match attachments {
         [] => Message::User {

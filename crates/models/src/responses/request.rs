@@ -85,6 +85,7 @@ fn input(turn: &HistoryItem<'_>) -> Vec<Value> {
             content.extend(attachments.iter().map(part));
             vec![json!({ "type": "message", "role": "user", "content": content })]
         }
+        HistoryItem::Note(text) => input(&HistoryItem::User(text, &[])),
         HistoryItem::Assistant(said) => {
             let results = said.calls.iter().map(|call| {
                 json!({
