@@ -133,6 +133,8 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     """The model."""
     ROLE_TOOL: _Role.ValueType  # 3
     """The result of a tool call."""
+    ROLE_NOTE: _Role.ValueType  # 4
+    """Retinue: a summary, a request to correct an answer, or a notice of what was left out."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """Who wrote a message."""
@@ -145,6 +147,8 @@ ROLE_ASSISTANT: Role.ValueType  # 2
 """The model."""
 ROLE_TOOL: Role.ValueType  # 3
 """The result of a tool call."""
+ROLE_NOTE: Role.ValueType  # 4
+"""Retinue: a summary, a request to correct an answer, or a notice of what was left out."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 @_typing.final

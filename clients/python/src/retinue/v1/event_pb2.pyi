@@ -625,29 +625,33 @@ Global___TaskDone: _TypeAlias = TaskDone  # noqa: Y015
 
 @_typing.final
 class ContextCompacted(_message.Message):
-    """The model's view was shortened to fit its context window."""
+    """The model's view was shortened, to fit its context window or because its provider refused some of it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PRUNED_RESULTS_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
     TOKENS_BEFORE_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
     pruned_results: _builtins.int
     """How many tool results were removed or cut."""
     summary: _builtins.str
     """The summary that now stands for the oldest messages, if one was made."""
     tokens_before: _builtins.int
     """The estimated size of the view before, in tokens."""
+    notice: _builtins.str
+    """Says what was left out, if that was pictures, whole messages or a provider's own blocks."""
     def __init__(
         self,
         *,
         pruned_results: _builtins.int = ...,
         summary: _builtins.str = ...,
         tokens_before: _builtins.int = ...,
+        notice: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pruned_results", b"pruned_results", "summary", b"summary", "tokens_before", b"tokens_before"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["notice", b"notice", "pruned_results", b"pruned_results", "summary", b"summary", "tokens_before", b"tokens_before"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
