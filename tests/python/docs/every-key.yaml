@@ -6,6 +6,11 @@ providers:
   local: { api: openai-chat, base_url: "http://127.0.0.1:8080/v1", headers: { X-Team: shop }, max_retries: 0 }
   openai: { api_key_file: key.txt, idle_timeout: 1h 30m, structured_output: false, max_concurrent: 1 }
   anthropic: { patience: 0s, requests_per_minute: 50, tokens_per_minute: 30000 }
+  azure:
+    api: openai-responses
+    base_url: "http://127.0.0.1:8083/openai/v1"
+    headers_env: { api-key: AZURE_KEY }
+    headers_file: { X-Proxy-Key: proxy.txt }
   demo: { api: script, file: script.yaml }
 prices:
   local/large: { input: 1.25, output: 10, cached_input: 0, cache_write: 2 }
@@ -25,9 +30,11 @@ extensions:
 mcp_servers:
   time: { command: [mcp-server-time], trust_annotations: true, isolation: session, max_instances: 8, idle_timeout: 1m }
   tickets: { http: { url: "http://127.0.0.1:8082/mcp" }, approval_roles: [finance], approval_expires: 2 days }
+  wiki: { http: { url: "http://127.0.0.1:8084/mcp", headers_env: { Authorization: WIKI_LOGIN } }, max_concurrent: 1 }
   notes: { command: [mcp-server-notes], optional: true, tools: { search: { patience: 0s } } }
 tools:
   find: { http: { url: "http://127.0.0.1:8081", token_env: TOKEN }, needs_approval: { extension: ops/risky } }
+  look: { http: { url: "http://127.0.0.1:8081", headers_file: { X-Api-Key: look.txt } } }
   count: { command: { run: [wc], env: [LANG], sandbox: true, read: [a.csv] }, needs_approval: true, caller: false }
   pay: { command: { run: [pay], plain_env: [REGION] }, self_approval: false }
   page: { extension: ops/page, input: { properties: { to: { type: string } } }, idempotent: true }
@@ -42,6 +49,8 @@ agents:
     temperature: 0.5
     max_output_tokens: 100
     reasoning: high
+    tool_choice: find
+    model_options: { top_p: 0.9, stream_options: null }
     hosted_tools: [web_search, { type: file_search }]
     context_window: 1000
     memory: { tastes: { scope: tenant, items: 0 } }
@@ -72,4 +81,4 @@ agents:
   operator:
     description: Deploys
     pool: outside
-    remote: { url: "http://127.0.0.1:7701/agents/operator", protocol: a2a, timeout: 1h }
+    remote: { url: "http://127.0.0.1:7701/agents/operator", protocol: a2a, timeout: 1h, headers_env: { X-Key: KEY } }
