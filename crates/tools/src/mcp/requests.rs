@@ -24,6 +24,9 @@ use tokio::{
 use super::form::Form;
 use crate::listing::ListingCache;
 
+/// Calls that are made together may reach the server in any order.
+const TOGETHER: Duration = Duration::from_secs(1);
+
 type Response = Result<CallToolResponse, ServiceError>;
 
 /// Our side of a connection.
@@ -36,11 +39,12 @@ pub(super) struct Handler {
     pub has_many_callers: bool,
 }
 
-/// By number, in the order in which they were sent.
+/// By a number of their own.
 #[derive(Default)]
 pub(super) struct Requests(Mutex<BTreeMap<u64, Entry>>);
 
 struct Entry {
+    sent_at: Instant,
     /// When its time began to run; `None` while it waits for a person.
     since: Option<Instant>,
     questions: mpsc::UnboundedSender<Asked>,
@@ -81,6 +85,7 @@ impl Requests {
         entries.insert(
             number,
             Entry {
+                sent_at: Instant::now(),
                 since: Some(Instant::now()),
                 questions: sender,
             },
@@ -149,7 +154,14 @@ impl OpenRequest {
     }
 
     fn restart_later_ones(&self) {
-        for (_, entry) in lock(&self.requests.0).range_mut(self.number..) {
+        let mut entries = lock(&self.requests.0);
+        let Some(sent_at) = entries.get(&self.number).map(|own| own.sent_at) else {
+            return;
+        };
+        for entry in entries
+            .values_mut()
+            .filter(|entry| entry.sent_at + TOGETHER >= sent_at)
+        {
             entry.since = entry.since.map(|_| Instant::now());
         }
     }
