@@ -1,6 +1,7 @@
 //! Which of an agent's tools its model is shown.
 //!
-//! A tool whose every call would be refused is left out. A call to it still gets its own refusal.
+//! One that could only be refused, or lead round in circles, is left out. A call to it is still
+//! checked like any other.
 
 use std::sync::Arc;
 

@@ -2,7 +2,7 @@
 
 use std::task::ready;
 
-use retinue_config::{Action, Mode, Permission};
+use retinue_config::{Action, Hook, Mode, Permission};
 use retinue_model::{Code, Failure};
 use serde_json::{Value, json};
 
@@ -58,8 +58,11 @@ pub(crate) fn rules_ask(
     done(asks)
 }
 
-/// Whether the rules deny a call whatever its arguments are.
+/// Whether the rules deny a call whatever its arguments are. A hook may answer it before they do.
 pub(crate) fn is_always_denied(cx: &Context, tool: &Offered) -> bool {
+    if cx.policies().have_hook(Hook::BeforeTool) {
+        return false;
+    }
     let mut with_rules = cx
         .policies()
         .all()

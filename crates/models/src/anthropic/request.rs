@@ -65,13 +65,11 @@ fn thinking(
     turns: &[HistoryItem<'_>],
     shown: &str,
 ) -> (Option<Value>, Option<&'static str>) {
-    // A call cannot be forced on a model that thinks.
-    let reasoning = request
-        .reasoning()
-        .filter(|_| !request.tool_choice().forces_a_call());
-    match reasoning {
+    match request.reasoning() {
         None => (None, None),
         Some(Reasoning::Effort("none")) => (Some(json!({ "type": "disabled" })), None),
+        // A call cannot be forced on a model that thinks.
+        Some(_) if request.tool_choice().forces_a_call() => (None, None),
         Some(Reasoning::Effort(effort)) => {
             let mut settings = json!({ "type": "adaptive" });
             if !request.concedes(Concession::NoReasoningSummary) {
