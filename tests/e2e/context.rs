@@ -7,6 +7,7 @@ use crate::support::*;
 scenarios![
     agents_and_skills_come_from_markdown_files,
     memory_slots_outlive_runs_within_their_scope,
+    a_repeated_note_does_not_crowd_out_others,
     old_results_are_pruned_before_the_window_fills,
     a_providers_refusal_teaches_the_window_and_old_turns_are_summarised,
     a_message_that_can_never_fit_fails_clearly,
@@ -114,9 +115,29 @@ async fn memory_slots_outlive_runs_within_their_scope(mut s: Scenario) {
     assert!(!s.last("lead").system.contains("late") && s.last("lead").system.contains("jazz"));
 }
 
+async fn a_repeated_note_does_not_crowd_out_others(mut s: Scenario) {
+    let memory = json!({ "tastes": { "scope": "session", "items": 2 } });
+    s.agent("lead", json!({ "memory": memory }), |asked| {
+        match asked.step {
+            0 => calls([call("remember_tastes", json!({ "text": asked.input() }))]),
+            _ => say("noted"),
+        }
+    });
+    for note in [
+        "No walnuts.",
+        "Likes tea.",
+        "likes  tea",
+        "Likes tea.",
+        "Likes tea.",
+    ] {
+        s.chat(note).await.assert_answers("noted");
+    }
+    assert_contains(s.last("lead").system, "- Likes tea.\n- No walnuts.");
+}
+
 /// A reply that counts its request as a real provider would, or a refusal if that is over `window`
 /// tokens.
-fn counting(asked: &Asked, window: usize, mut answer: Answer) -> Answer {
+pub fn counting(asked: &Asked, window: usize, mut answer: Answer) -> Answer {
     let tokens = json!(asked.messages).to_string().len() / 4;
     if tokens > window {
         return Answer::refusal(

@@ -19,7 +19,8 @@ pub use relay::{Address, Condition, Line};
 pub use scenario::Scenario;
 pub use serde_json::{Value, json};
 pub use world::{
-    Answer, Asked, Gate, Hit, World, call, calls, chunk, in_turn, say, steps, task, task_with,
+    Answer, Asked, Gate, Hit, World, call, calls, check_chat, chunk, in_turn, say, steps, task,
+    task_with,
 };
 
 /// Only a failing test waits this long.

@@ -23,6 +23,8 @@ pub enum Block {
     Call(&'static str, Value),
     /// The work of a hosted tool, after which the provider pauses.
     Search,
+    /// The result of the search that the request has left open, if there is one.
+    Found,
 }
 
 pub fn check_responses(hit: &Hit) -> Result<(), String> {
@@ -99,6 +101,11 @@ pub fn check_responses(hit: &Hit) -> Result<(), String> {
         }
     }
     require!(open.is_empty(), "calls without outputs");
+    let last = input.last().ok_or("no input")?;
+    require!(
+        last["role"] == "user" || last["type"] == "function_call_output",
+        "a prefill"
+    );
     Ok(())
 }
 
@@ -137,7 +144,7 @@ pub fn responses(blocks: &[Block]) -> Answer {
                     "arguments": arguments.to_string(),
                 }),
             ),
-            Block::Search => unreachable!("only Messages pauses"),
+            Block::Search | Block::Found => unreachable!("only Messages pauses"),
         };
         [
             delta,
@@ -220,16 +227,20 @@ pub fn check_messages(hit: &Hit) -> Result<(), String> {
                     require!(body["tools"].is_array(), "calls without tools");
                     open.push(&block["id"]);
                 }
-                "image" | "server_tool_use" => {}
+                "image" | "server_tool_use" | "web_search_tool_result" => {}
                 _ => return Err(format!("an unknown block: {block}")),
             }
         }
     }
     let last = messages.last().ok_or("no messages")?;
+    let ends_in_a_search = items(&last["content"]).last().is_some_and(|block| {
+        ["server_tool_use", "web_search_tool_result"].contains(&text(&block["type"]))
+    });
     require!(
-        open.is_empty() && (last["role"] == "user" || last.to_string().contains("server_tool_use")),
+        open.is_empty() && (last["role"] == "user" || ends_in_a_search),
         "a prefill"
     );
+    open_search(body)?;
     let in_tool_turn = last["content"][0]["type"] == "tool_result";
     require!(
         body["thinking"]["type"] != "enabled"
@@ -240,8 +251,35 @@ pub fn check_messages(hit: &Hit) -> Result<(), String> {
     Ok(())
 }
 
+/// A search must have its result before the user speaks again, and a result its search.
+fn open_search(body: &Value) -> Result<Option<&Value>, String> {
+    let mut open = Vec::new();
+    for message in items(&body["messages"]) {
+        for block in items(&message["content"]) {
+            match text(&block["type"]) {
+                "server_tool_use" => open.push(&block["id"]),
+                "web_search_tool_result" => {
+                    require!(
+                        open.pop() == Some(&block["tool_use_id"]),
+                        "a result without its search"
+                    )
+                }
+                "text" | "image" if message["role"] == "user" => {
+                    require!(open.is_empty(), "a search without its result")
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(open.pop())
+}
+
 pub fn messages(hit: &Hit, blocks: &[Block]) -> Answer {
-    let content = blocks.iter().enumerate().flat_map(|(index, block)| {
+    let search = open_search(&hit.body).unwrap();
+    let given = blocks
+        .iter()
+        .filter(|block| search.is_some() || !matches!(block, Block::Found));
+    let content = given.enumerate().flat_map(|(index, block)| {
         let (start, deltas) = match block {
             Block::Thinking(thought) => (
                 json!({ "type": "thinking", "thinking": "", "signature": "" }),
@@ -266,10 +304,14 @@ pub fn messages(hit: &Hit, blocks: &[Block]) -> Answer {
                 }),
                 vec![json!({ "type": "input_json_delta", "partial_json": arguments.to_string() })],
             ),
+            Block::Found => (
+                json!({ "type": "web_search_tool_result", "tool_use_id": search, "content": [] }),
+                Vec::new(),
+            ),
             Block::Search => (
                 json!({
                     "type": "server_tool_use",
-                    "id": "srvtoolu_1",
+                    "id": format!("srvtoolu_{}", fastrand::u32(..)),
                     "name": "web_search",
                     "input": {},
                 }),

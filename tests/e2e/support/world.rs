@@ -286,6 +286,10 @@ impl Asked {
     }
 }
 
+pub fn check_chat(hit: &Hit) -> Result<(), String> {
+    Asked::read(hit).fault().map_or(Ok(()), Err)
+}
+
 type Handler = Arc<dyn Fn(&Hit) -> Answer + Send + Sync>;
 
 #[derive(Default)]
@@ -348,8 +352,7 @@ impl World {
         name: &str,
         model: impl Fn(&Asked) -> Answer + Send + Sync + 'static,
     ) -> String {
-        let check = |hit: &Hit| Asked::read(hit).fault().map_or(Ok(()), Err);
-        self.serve_checked(&format!("model-{name}"), check, move |hit| {
+        self.serve_checked(&format!("model-{name}"), check_chat, move |hit| {
             model(&Asked::read(hit))
         })
     }
