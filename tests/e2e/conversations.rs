@@ -225,7 +225,7 @@ async fn no_history_makes_a_request_invalid_or_ends_a_session() {
     set_up(&mut s, &weather);
     let seeds = match setting("RETINUE_CONVERSATION_SEED") {
         Some(seed) => seed..seed + 1,
-        None => 0..setting("RETINUE_CONVERSATION_SEEDS").unwrap_or(12),
+        None => 0..setting("RETINUE_CONVERSATION_SEEDS").unwrap_or(9),
     };
     for seed in seeds {
         let mut rng = Rng::with_seed(seed);

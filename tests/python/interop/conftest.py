@@ -16,7 +16,7 @@ class Retinue:
     def __init__(self, folder):
         self.folder, self.process, self.url = folder, None, ""
         self.tools = {"pay": {"command": ["cat"], "needs_approval": "always"}, "pause": {"command": ["true"]}}
-        self.agents, self.script = {}, {}
+        self.agents, self.script, self.mcp_servers = {}, {}, {}
 
     def agent(self, name, replies, **options):
         self.agents[name] = {"model": "s/m", "description": f"About {name}", **options}
@@ -24,6 +24,7 @@ class Retinue:
 
     def write(self):
         config = {"providers": {"s": {"api": "script", "file": "s.yaml"}}, "tools": self.tools, "agents": self.agents}
+        config["mcp_servers"] = self.mcp_servers
         (self.folder / "retinue.yaml").write_text(json.dumps(config))
         (self.folder / "s.yaml").write_text(json.dumps(self.script))
 
