@@ -3,11 +3,11 @@
 use std::{sync::Arc, time::Duration};
 
 use retinue_agent::{
-    CallError, Completion, Consult, Discovery, ModelFailure, ModelProgress, Outage, Prompt, Reach,
-    RemoteCall, RemoteReply, RemoteRequest, ToolCall, ToolOutput,
+    CallError, Completion, Consult, Discovery, Ground, Inquiry, ModelFailure, ModelProgress,
+    Objection, Outage, Prompt, Reach, RemoteCall, RemoteReply, RemoteRequest, ToolCall, ToolOutput,
 };
 use retinue_config::Tool;
-use retinue_model::{Answer, Code, Dependency, Failure, ProviderRetry, WaitKind};
+use retinue_model::{Answer, Code, Dependency, Failure, ProviderRetry, Question, WaitKind};
 use retinue_models::{Listener, Update};
 use retinue_runner::World;
 use retinue_tools::{CallContext, Reservation};
@@ -52,6 +52,31 @@ impl Outside {
         } else {
             Ok(())
         }
+    }
+
+    fn objection(&self) -> Result<(), CallError<ModelFailure>> {
+        let dice = &self.host.dice;
+        if !dice.one_in(25) {
+            return Ok(());
+        }
+        let grounds = [
+            Ground::Overflow,
+            Ground::TooLarge,
+            Ground::Filter,
+            Ground::Invalid,
+        ];
+        let objection = Objection {
+            model: "ollama/m".to_owned(),
+            ground: dice.rng().choice(grounds).unwrap(),
+        };
+        let failure = ModelFailure {
+            failure: Code::ProviderFailed.because("refused"),
+            objection: Some(objection),
+        };
+        Err(CallError {
+            failure,
+            outage: None,
+        })
     }
 
     /// Some outages outlast the patience for them.
@@ -114,6 +139,7 @@ impl World for Outside {
         self.work().await;
         self.presence(Some(Dependency::new(WaitKind::Provider, "ollama/m")))?;
         self.outcome(Code::ProviderFailed)?;
+        self.objection()?;
         let completion = chance::completion(&mut self.host.dice.rng(), prompt);
         listener.tell(Update::Text(completion.text.clone())).await;
         Ok(completion)
@@ -138,6 +164,17 @@ impl World for Outside {
             let is_approved = checks::is_approved(&self.database.rows(), context, &call.id);
             self.witness
                 .require(is_approved, "a gated call runs only once it is approved");
+        }
+        if self.host.dice.one_in(15) {
+            self.work().await;
+            let inquiry = Inquiry {
+                question: Question {
+                    allow_free_text: true,
+                    ..Question::default()
+                },
+                state: String::new(),
+            };
+            return Ok(ToolOutput::Inquiry(inquiry));
         }
         if !call.tool.repeatable {
             self.witness.count_sending(&call.id);

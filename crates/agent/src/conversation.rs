@@ -7,9 +7,11 @@ mod item;
 mod removal;
 mod repeats;
 mod retry;
+mod screening;
 mod shortening;
 mod step;
 mod tasks;
+mod turn;
 mod view;
 
 use std::{collections::BTreeMap, mem};
@@ -17,15 +19,15 @@ use std::{collections::BTreeMap, mem};
 pub use item::{Item, ShownResult};
 pub(crate) use item::{ItemText, Worth, assistant_message, items_of, message};
 use retinue_model::{
-    Answer, ApprovalSettled, CallId, CallResult, Conclusion, Content, Dependency, Entry, EntryKind,
-    FinishReason, HandedOff, HistoryScreened, InputScreened, Lifetime, Millis, Record,
-    RemoteHandle, Reply, Ruling, RunId, StepBegan, StepEnded, TaskSpawned, TurnBegan, Usage,
-    WaitBegan, WaitKind,
+    Answer, ApprovalSettled, CallId, CallResult, Entry, EntryKind, HandedOff, Lifetime, Millis,
+    Record, RemoteHandle, Reply, StepBegan, StepEnded, TaskSpawned, TurnBegan, Usage, WaitBegan,
+    WaitKind,
 };
 use retinue_proto::api;
 pub(crate) use step::{Call, Phase, Screening, Step};
 pub use tasks::Delegation;
 use tasks::Origin;
+pub(crate) use turn::{LatestTurn, RemoteExchange};
 pub(crate) use view::View;
 
 use crate::RemoteRequest;
@@ -42,68 +44,6 @@ pub struct Conversation {
     /// The remote's context outlasts a turn, and its task does not.
     pub(crate) remote_handle: RemoteHandle,
     pub(crate) turn: LatestTurn,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct LatestTurn {
-    /// `None` before the first turn.
-    run_id: Option<RunId>,
-    /// The text of the user's message.
-    pub input: String,
-    /// The rest of that message, while it waits to be screened and is not in the view.
-    pub withheld: Option<Content>,
-    /// The agents whose input guardrails it has passed.
-    pub screened_by: Vec<String>,
-    pub rulings: BTreeMap<String, Ruling>,
-    pub agent: String,
-    pub fingerprint: String,
-    pub steps: u32,
-    pub steps_by_agent: BTreeMap<String, u32>,
-    pub calls: u32,
-    pub repair_asked: bool,
-    pub repeats: repeats::Repeats,
-    pub usage: Usage,
-    last_text: String,
-    /// The last text before that which was not blank, if the same agent wrote it.
-    earlier_text: String,
-    /// What it is waiting for, and since when.
-    pub waits: BTreeMap<Dependency, Millis>,
-    pub step: Option<Step>,
-    last_step: retry::LastStep,
-    void_step: Option<retry::VoidStep>,
-    /// How it ended, if a hook then failed to hear of that.
-    pub unannounced: Option<Conclusion>,
-    pub remote: Option<RemoteExchange>,
-    pub conclusion: Option<Conclusion>,
-}
-
-impl LatestTurn {
-    /// Its text, if it ends now for this reason. A model that writes its report beside a last call
-    /// often has nothing to add after it.
-    pub fn text(&self, reason: FinishReason) -> &str {
-        if reason == FinishReason::Stop && self.last_text.trim().is_empty() {
-            &self.earlier_text
-        } else {
-            &self.last_text
-        }
-    }
-
-    fn note_text(&mut self, text: String) {
-        let before = mem::replace(&mut self.last_text, text);
-        if !before.trim().is_empty() {
-            self.earlier_text = before;
-        }
-    }
-}
-
-/// A remote turn has no steps, only one call that may pause and go on.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct RemoteExchange {
-    pub phase: Phase,
-    /// What to send next.
-    pub request: RemoteRequest,
-    /// Its answer, while that waits to be screened.
-    pub withheld_answer: Option<Reply>,
 }
 
 impl Conversation {
@@ -373,60 +313,6 @@ impl Conversation {
         };
         remote.phase = Phase::Open;
         remote.request = RemoteRequest::Follow { answered };
-    }
-
-    fn admit_input(
-        &mut self,
-        InputScreened {
-            text,
-            blocked,
-            agents,
-        }: InputScreened,
-    ) {
-        self.turn.screened_by.extend(agents);
-        let is_rewritten = text.is_some();
-        if let Some(text) = text {
-            self.turn.input = text;
-        }
-        let screen = |message: &mut Content| {
-            if blocked {
-                *message = Content::default();
-            }
-            message.set_text(self.turn.input.clone());
-        };
-        if let Some(mut message) = self.turn.withheld.take() {
-            screen(&mut message);
-            self.view.push(Item::User(message));
-        } else if is_rewritten {
-            self.view.edit_last_user_message(screen);
-        }
-    }
-
-    fn admit_history(&mut self, screened: HistoryScreened) {
-        self.view.replace(screened.replacements);
-        self.view
-            .extend_coverage(screened.guards, screened.items as usize);
-        if let Some(arguments) = screened.transfer_arguments_json {
-            self.handoffs.replace_arguments(arguments);
-        }
-    }
-
-    fn admit_output(&mut self, text: String) {
-        if let Some(Step {
-            reply: Some(reply), ..
-        }) = &mut self.turn.step
-        {
-            self.turn.last_text.clone_from(&text);
-            reply.text = text;
-            reply.withheld = false;
-        } else if let Some(remote) = &mut self.turn.remote
-            && remote.withheld_answer.take().is_some()
-        {
-            self.take_reply(Reply {
-                text,
-                ..Reply::default()
-            });
-        }
     }
 
     fn add_usage(&mut self, usage: Option<Usage>) {
