@@ -84,6 +84,15 @@ async fn an_older_server_gets_its_answer_in_the_open_call(mut s: Scenario) {
     let unknown = answer(&mut s, &paused, "yes").await.pending().remove(0);
     assert_eq!(unknown["kind"], "outcome-unknown");
     s.approve(&unknown).await.assert_answers("accepted");
+
+    // Its question differs each time, and each loss needs its own approval.
+    let mut paused = s.chat("ask_anew").await;
+    for _ in 0..2 {
+        s.crash();
+        let unknown = answer(&mut s, &paused, "yes").await.pending().remove(0);
+        assert_eq!(unknown["kind"], "outcome-unknown");
+        paused = s.approve(&unknown).await;
+    }
 }
 
 #[tokio::test]
@@ -107,4 +116,45 @@ async fn nobody_is_asked_where_nobody_may_be_or_the_caller_is_not_known() {
     s.crash();
     lead_with_program(&mut s, json!({ "isolation": "shared" }));
     s.chat("ask").await.assert_answers("unasked");
+}
+
+#[tokio::test]
+async fn a_cancelled_run_does_not_leave_its_server_waiting() {
+    let mut s = Scenario::embedded().await;
+    lead_with_program(&mut s, json!({}));
+    let paused = s.chat("ask").await;
+    s.rpc("RunService/CancelRun", json!({ "runId": paused.run_id() }))
+        .await;
+    s.finished(paused.run_id()).await;
+    let released = s.folder.path().join("unasked");
+    until("the server to be released", async || {
+        released.exists().then_some(())
+    })
+    .await;
+    let paused = s.chat("ask").await;
+    answer(&mut s, &paused, "yes")
+        .await
+        .assert_answers("accepted");
+}
+
+#[tokio::test]
+async fn the_question_of_a_call_that_was_given_up_reaches_nobody() {
+    let mut s = Scenario::embedded().await;
+    lead_with_program(&mut s, json!({ "timeout": "3s" }));
+    let run = s.start_run("ask_late").await;
+    let folder = s.folder.path().to_owned();
+    until("the call", async || {
+        folder.join("waiting").exists().then_some(())
+    })
+    .await;
+    s.rpc("RunService/CancelRun", json!({ "runId": run })).await;
+    s.finished(&run).await;
+
+    s.session = "another".to_owned();
+    let mut other = s.open_chat("pid").await;
+    Reply::read_until(&mut other, "tool.start").await;
+    tokio::time::sleep(std::time::Duration::from_millis(300)).await;
+    std::fs::write(folder.join("go-on"), "").unwrap();
+    Reply::read(other).await.assert_ends("stop");
+    assert!(folder.join("unasked").exists());
 }

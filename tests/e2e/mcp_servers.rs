@@ -137,3 +137,32 @@ async fn a_rotated_token_costs_neither_a_call_nor_the_session() {
         1
     );
 }
+
+#[tokio::test]
+async fn a_session_that_is_refused_with_a_400_is_opened_again() {
+    let mut s = Scenario::embedded().await;
+    let sessions = Arc::new(Mutex::new(vec!["second", "first"]));
+    let left = sessions.clone();
+    let url = s.serve("disk", move |hit| {
+        let current = *left.lock().unwrap().last().unwrap();
+        let mut answer = mcp::server(hit, false);
+        if hit.body["method"] == "initialize" {
+            answer.headers.push(("mcp-session-id", current));
+        } else if ![current, ""].contains(&hit.header("mcp-session-id")) {
+            let error = json!({ "code": -32000, "message": "No valid session ID provided" });
+            answer.parts =
+                vec![json!({ "jsonrpc": "2.0", "id": null, "error": error }).to_string()];
+            answer.status = Some(400);
+        }
+        answer
+    });
+    lead_with(&mut s, json!({ "http": { "url": url } }));
+    for _ in 0..2 {
+        assert!(
+            results(&mut s, "files_read")
+                .await
+                .starts_with("files.read")
+        );
+        sessions.lock().unwrap().truncate(1);
+    }
+}

@@ -67,7 +67,11 @@ impl Tools {
                 Transport::Mcp(settings) => {
                     servers.insert(
                         name.clone(),
-                        Arc::new(mcp::Server::new(source.clone(), settings.clone())),
+                        Arc::new(mcp::Server::new(
+                            source.clone(),
+                            settings.clone(),
+                            store.clone(),
+                        )),
                     );
                 }
             }

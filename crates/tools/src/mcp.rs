@@ -5,6 +5,7 @@ mod absence;
 mod call;
 mod connection;
 mod form;
+mod holding;
 mod http;
 mod opening;
 mod pool;
@@ -12,20 +13,19 @@ mod requests;
 mod result;
 mod unicode;
 
-use std::time::Duration;
-
 use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering},
 };
 
 use connection::Connection;
+use holding::Holding;
 use opening::{Greeting, Opening};
 use pool::{Checkout, Pool};
 use requests::Handler;
 use retinue_agent::{ToolCall, ToolOutput};
 use retinue_config::{Isolation, McpEndpoint, McpServer, Source};
-use retinue_mesh::Permit;
+use retinue_mesh::{Permit, Store};
 use retinue_model::{Principal, RunId, SessionId, Tenant};
 use tokio::{
     sync::{Mutex, OwnedSemaphorePermit, Semaphore},
@@ -42,6 +42,7 @@ use crate::{
 pub(crate) struct Server {
     source: Arc<Source>,
     settings: Arc<McpServer>,
+    holding: Holding,
     instances: Arc<Pool<InstanceKey, Instance>>,
     /// What an instance lists before its first call. It knows nothing of any caller then, so all
     /// can use this list.
@@ -85,12 +86,12 @@ struct Instance {
 pub(crate) struct Reservation {
     instance: Checkout<InstanceKey, Instance>,
     connection: Arc<Connection>,
-    idle_timeout: Duration,
+    holding: Holding,
     _place: Option<OwnedSemaphorePermit>,
 }
 
 impl Server {
-    pub fn new(source: Arc<Source>, settings: Arc<McpServer>) -> Self {
+    pub fn new(source: Arc<Source>, settings: Arc<McpServer>, store: Store) -> Self {
         let idle_timeout =
             (settings.isolation != Isolation::Shared).then_some(settings.idle_timeout);
         let max_concurrent = settings.max_concurrent;
@@ -99,6 +100,10 @@ impl Server {
         });
         Self {
             source,
+            holding: Holding {
+                at_most: settings.idle_timeout,
+                store,
+            },
             settings,
             instances,
             common_listing: ListingCache::default(),
@@ -175,7 +180,7 @@ impl Server {
         Ok(Reservation {
             instance,
             connection,
-            idle_timeout: self.settings.idle_timeout,
+            holding: self.holding.clone(),
             _place: place,
         })
     }
@@ -282,7 +287,7 @@ impl Reservation {
             name,
             call,
             context,
-            hold_for: self.idle_timeout,
+            holding: &self.holding,
         };
         let output = Box::pin(call.run(permit)).await;
         // Its notice of a change may come after the result, or on a stream that nobody has opened.

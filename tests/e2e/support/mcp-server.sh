@@ -1,6 +1,6 @@
 # An MCP server on stdio that takes one call at a time, and exits unless it is greeted first.
 
-tools='hang slow pid broken unlock ask'
+tools='hang slow pid broken unlock ask ask_anew ask_late'
 
 next_line() {
   read -r line || exit
@@ -23,15 +23,17 @@ list() {
 }
 
 ask() {
-  form='{"message":"Sure?","requestedSchema":{"type":"object","properties":{}}}'
+  form='{"message":"'$1'","requestedSchema":{"type":"object","properties":{}}}'
   echo '{"jsonrpc":"2.0","id":"q","method":"elicitation/create","params":'"$form"'}'
   call_id=$id
-  while next_line && [ "$id" != '"q"' ]; do list; done
+  while next_line && [ "$id" != '"q"' ]; do
+    case $line in *tools/list*) list ;; *tools/call*) result '"content":[]' ;; esac
+  done
   id=$call_id
   case $line in
     *accept*) said=accepted ;;
     *decline*) said=declined ;;
-    *) said=unasked ;;
+    *) said=unasked; : >unasked ;;
   esac
 }
 
@@ -42,7 +44,9 @@ call() {
     *'"slow"'*) sleep 0.4 ;;
     *'"broken"'*) said=$(printf 'a\\ud83d b\377') ;;
     *'"unlock"'*) tools="$tools extra" ;;
-    *'"ask"'*) ask ;;
+    *'"ask"'*) ask 'Sure?' ;;
+    *'"ask_anew"'*) ask "Sure, $$?" ;;
+    *'"ask_late"'*) : >waiting; until [ -e go-on ]; do sleep 0.05; done; ask 'Sure?' ;;
   esac
   result '"content":[{"type":"text","text":"'"$said"'"}]'
 }

@@ -21,6 +21,7 @@ use serde_json::json;
 use super::{
     connection::{Connection, HeldCall, Ticket},
     form::Form,
+    holding::Holding,
     requests::{Asked, News, OpenRequest},
     result,
 };
@@ -40,8 +41,7 @@ pub(super) struct Call<'a> {
     pub name: &'a str,
     pub call: &'a ToolCall,
     pub context: &'a CallContext,
-    /// How long the call stays open for a person.
-    pub hold_for: Duration,
+    pub holding: &'a Holding,
 }
 
 /// How far a call's questions have got. It is in the log while a person is asked.
@@ -62,21 +62,6 @@ impl Dialogue {
     fn open_form(&mut self) -> Option<&mut Form> {
         let returned = self.returned.iter_mut().map(|(_, form)| form);
         returned.chain(&mut self.asked).find(|form| form.is_open())
-    }
-
-    fn begin_round(&mut self, wanted: InputRequiredResult) -> Result<(), String> {
-        self.returned.clear();
-        for (key, request) in wanted.input_requests.into_iter().flatten() {
-            let InputRequest::Elicitation(request) = request else {
-                return Err(
-                    "it wants a model or a list of roots, and neither is offered".to_owned(),
-                );
-            };
-            self.returned.push((key, Form::new(request.params)?));
-        }
-        self.request_state = wanted.request_state;
-        self.rounds += self.returned.len().max(1);
-        Ok(())
     }
 }
 
@@ -128,20 +113,54 @@ impl Call<'_> {
     }
 
     fn inquiry(&self, dialogue: &mut Dialogue) -> Result<Option<Inquiry>, Failure> {
-        let Some(mut question) = dialogue
+        let Some(question) = dialogue
             .open_form()
             .and_then(|form| form.question(self.server))
         else {
             return Ok(None);
         };
-        for text in question.options.iter_mut().chain([&mut question.text]) {
-            *text = self.connection.redact(mem::take(text));
-        }
-        let state = self.connection.redact(json!(dialogue).to_string());
+        let state = json!(dialogue).to_string();
         if state.len() > MAX_STATE_BYTES {
             return Err(self.failure("its questions are too long to keep"));
         }
         Ok(Some(Inquiry { question, state }))
+    }
+
+    /// A form is logged and shown. Only its message can be redacted, since the rest goes back.
+    fn without_secrets(&self, mut form: Form) -> Result<Form, Failure> {
+        form.message = self.connection.redact(form.message);
+        self.check_for_secrets(form.schema.to_string())?;
+        Ok(form)
+    }
+
+    fn check_for_secrets(&self, text: String) -> Result<(), Failure> {
+        if self.connection.redact(text.clone()) == text {
+            return Ok(());
+        }
+        Err(self.failure(
+            "its question holds one of its secrets; a value that is none belongs in `plain_env`",
+        ))
+    }
+
+    fn begin_round(
+        &self,
+        dialogue: &mut Dialogue,
+        wanted: InputRequiredResult,
+    ) -> Result<(), Failure> {
+        dialogue.returned.clear();
+        for (key, request) in wanted.input_requests.into_iter().flatten() {
+            let InputRequest::Elicitation(request) = request else {
+                return Err(self.failure("it wants a model or roots, and neither is offered"));
+            };
+            let form = Form::new(request.params).map_err(|cause| self.failure(&cause))?;
+            dialogue.returned.push((key, self.without_secrets(form)?));
+        }
+        if let Some(state) = &wanted.request_state {
+            self.check_for_secrets(state.clone())?;
+        }
+        dialogue.request_state = wanted.request_state;
+        dialogue.rounds += dialogue.returned.len().max(1);
+        Ok(())
     }
 
     fn send(&self, dialogue: &Dialogue, permit: Permit) -> OpenRequest {
@@ -175,9 +194,13 @@ impl Call<'_> {
                     return Err(timed_out(self.call).into());
                 }
             };
+            let form = self.without_secrets(form)?;
             let Some(known) = answered.pop_front_if(|known| known.asks_the_same_as(&form)) else {
                 let held = HeldCall { request, reply_to };
-                dialogue.ticket = Some(self.connection.hold(held, self.hold_for));
+                dialogue.ticket = Some(self.connection.hold(
+                    held,
+                    self.holding.clone().until_over(self.context.run.clone()),
+                ));
                 dialogue.asked.push(form);
                 return Ok(None);
             };
@@ -187,9 +210,7 @@ impl Call<'_> {
         match response.map_err(|error| self.fault(&error))? {
             CallToolResponse::Complete(result) => Ok(Some(result)),
             CallToolResponse::InputRequired(wanted) => {
-                dialogue
-                    .begin_round(wanted)
-                    .map_err(|cause| self.failure(&cause))?;
+                self.begin_round(dialogue, wanted)?;
                 if dialogue.returned.is_empty() {
                     tokio::time::sleep(PAUSE).await;
                 }

@@ -20,11 +20,11 @@ use rmcp::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::{process::Child, sync::oneshot, time::timeout};
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
     absence,
-    requests::{Handler, OpenRequest, Queueing},
+    requests::{Handler, News, OpenRequest, Queueing},
 };
 use crate::{fault::Fault, process, secrets::Secrets};
 
@@ -41,9 +41,9 @@ pub(super) struct Connection {
     instructions: Option<Arc<str>>,
     /// Whether the server has said that its tools may change.
     pub has_changing_tools: bool,
-    held: Mutex<HashMap<Ticket, HeldCall>>,
+    held: Mutex<HashMap<Ticket, (HeldCall, DropGuard)>>,
     is_being_probed: AtomicBool,
-    broken: CancellationToken,
+    retired: CancellationToken,
     _process: Option<(Child, process::Group)>,
 }
 
@@ -56,6 +56,18 @@ pub(super) struct HeldCall {
 /// Names a held call among those of all processes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Ticket(u64);
+
+impl HeldCall {
+    /// The server gets an error for this question and any further one, and a moment to finish.
+    async fn release(mut self) {
+        const GRACE: Duration = Duration::from_secs(5);
+        self.request.resume();
+        drop(self.reply_to);
+        while let News::Asked(_) = self.request.next(GRACE, Queueing::Unlikely).await {
+            self.request.resume();
+        }
+    }
+}
 
 impl Connection {
     pub fn new(
@@ -74,6 +86,7 @@ impl Connection {
         Self {
             has_changing_tools: tools.is_some_and(|tools| tools.list_changed == Some(true)),
             instructions,
+            retired: service.service().requests.retired.clone(),
             service: Gated::new(service),
             secrets,
             queueing: match process {
@@ -82,13 +95,13 @@ impl Connection {
             },
             held: Mutex::default(),
             is_being_probed: AtomicBool::new(false),
-            broken: CancellationToken::new(),
+
             _process: process,
         }
     }
 
     pub fn is_usable(&self) -> bool {
-        !self.broken.is_cancelled() && !self.service.is(|service| service.is_transport_closed())
+        !self.retired.is_cancelled() && !self.service.is(|service| service.is_transport_closed())
     }
 
     pub fn redact(&self, text: String) -> String {
@@ -126,21 +139,27 @@ impl Connection {
         service.service().requests.open(Box::pin(response))
     }
 
-    pub fn hold(self: &Arc<Self>, call: HeldCall, at_most: Duration) -> Ticket {
+    /// Keeps the call open until it is taken, or `no_longer_wanted` returns.
+    pub fn hold(
+        self: &Arc<Self>,
+        call: HeldCall,
+        no_longer_wanted: impl Future<Output = ()> + Send + 'static,
+    ) -> Ticket {
         let ticket = Ticket(fastrand::u64(..));
-        lock(&self.held).insert(ticket, call);
+        let taken = CancellationToken::new();
+        lock(&self.held).insert(ticket, (call, taken.clone().drop_guard()));
         let connection = Arc::downgrade(self);
         tokio::spawn(async move {
-            tokio::time::sleep(at_most).await;
-            if let Some(connection) = connection.upgrade() {
-                connection.take_held(ticket);
+            taken.run_until_cancelled(no_longer_wanted).await;
+            if let Some(held) = connection.upgrade().and_then(|open| open.take_held(ticket)) {
+                held.release().await;
             }
         });
         ticket
     }
 
     pub fn take_held(&self, ticket: Ticket) -> Option<HeldCall> {
-        lock(&self.held).remove(&ticket)
+        lock(&self.held).remove(&ticket).map(|(call, _)| call)
     }
 
     /// A call has timed out. A server that does not answer a ping either, in any way, is stuck, and
@@ -156,7 +175,7 @@ impl Connection {
             let ping = service.send_request(ClientRequest::PingRequest(PingRequest::default()));
             if timeout(patience, ping).await.is_err() {
                 tracing::warn!("an MCP server answers nothing any more, and is replaced");
-                connection.broken.cancel();
+                connection.retired.cancel();
             }
             connection.is_being_probed.store(false, Ordering::SeqCst);
         });
@@ -166,7 +185,7 @@ impl Connection {
     /// opens another.
     pub fn explain(&self, error: &ServiceError) -> Fault<String> {
         if !matches!(error, ServiceError::McpError(_)) {
-            self.broken.cancel();
+            self.retired.cancel();
         }
         Fault {
             error: describe(error, &lock(&self.secrets)),

@@ -18,8 +18,8 @@ const SKIP: &str = "skip";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Form {
-    message: String,
-    schema: Value,
+    pub message: String,
+    pub schema: Value,
     values: Map<String, Value>,
     stage: Stage,
 }

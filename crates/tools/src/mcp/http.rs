@@ -111,11 +111,15 @@ impl Client {
                 mended_events(response),
                 None,
             )),
-            _ => self.read_message(response).await,
+            _ => self.read_message(response, session).await,
         }
     }
 
-    async fn read_message(&self, response: Response) -> Result<StreamableHttpPostResponse, Error> {
+    async fn read_message(
+        &self,
+        response: Response,
+        session: Option<Arc<str>>,
+    ) -> Result<StreamableHttpPostResponse, Error> {
         let status = response.status();
         let wait = web::retry_after(response.headers());
         if Absence::of_status(status.as_u16(), wait).is_some() {
@@ -124,6 +128,11 @@ impl Client {
         }
         let read = web::read_text(response, MAX_MESSAGE_BYTES).await;
         let (body, is_whole) = read.map_err(io::Error::other)?;
+        // Many servers say this with a 400 after a restart, where the protocol has a 404.
+        let is_about_session = || session.is_some() && body.to_lowercase().contains("session id");
+        if status == StatusCode::BAD_REQUEST && is_about_session() {
+            return Err(Error::SessionExpired);
+        }
         let body = unicode::mend(body);
         if let Ok(message) = serde_json::from_str(&body) {
             return Ok(StreamableHttpPostResponse::Json(message, None));

@@ -2,7 +2,10 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -20,6 +23,7 @@ use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::form::Form;
 use crate::listing::ListingCache;
@@ -39,9 +43,14 @@ pub(super) struct Handler {
     pub has_many_callers: bool,
 }
 
-/// By a number of their own.
 #[derive(Default)]
-pub(super) struct Requests(Mutex<BTreeMap<u64, Entry>>);
+pub(super) struct Requests {
+    open: Mutex<BTreeMap<u64, Entry>>,
+    /// Whether one was given up. The server may work on at it, and never says when it has stopped.
+    has_abandoned_one: AtomicBool,
+    /// Cancelled once no further call may use the connection.
+    pub retired: CancellationToken,
+}
 
 struct Entry {
     sent_at: Instant,
@@ -54,6 +63,7 @@ struct Entry {
 pub(super) struct OpenRequest {
     requests: Arc<Requests>,
     number: u64,
+    is_answered: bool,
     response: BoxFuture<'static, Response>,
     questions: mpsc::UnboundedReceiver<Asked>,
 }
@@ -80,7 +90,7 @@ pub(super) enum Queueing {
 impl Requests {
     pub fn open(self: &Arc<Self>, response: BoxFuture<'static, Response>) -> OpenRequest {
         let (sender, questions) = mpsc::unbounded_channel();
-        let mut entries = lock(&self.0);
+        let mut entries = lock(&self.open);
         let number = entries.last_key_value().map_or(0, |(last, _)| last + 1);
         entries.insert(
             number,
@@ -93,13 +103,18 @@ impl Requests {
         OpenRequest {
             requests: self.clone(),
             number,
+            is_answered: false,
             response,
             questions,
         }
     }
 
     fn pass_on(&self, asked: Asked) -> Result<(), &'static str> {
-        let entries = lock(&self.0);
+        let entries = lock(&self.open);
+        if self.has_abandoned_one.load(Ordering::SeqCst) {
+            self.retired.cancel();
+            return Err("the user was not asked, since an earlier call may be asking; call again");
+        }
         let mut at_work = entries.values().filter(|entry| entry.since.is_some());
         match (at_work.next(), at_work.next()) {
             (Some(only), None) => only.questions.send(asked).map_err(|_| "the call has ended"),
@@ -116,7 +131,7 @@ impl OpenRequest {
     /// an earlier one is answered.
     pub async fn next(&mut self, limit: Duration, queueing: Queueing) -> News {
         loop {
-            let since = lock(&self.requests.0)
+            let since = lock(&self.requests.open)
                 .get(&self.number)
                 .and_then(|entry| entry.since);
             let Some(deadline) = since
@@ -128,6 +143,7 @@ impl OpenRequest {
             tokio::select! {
                 biased;
                 response = &mut self.response => {
+                    self.is_answered = true;
                     if queueing == Queueing::Possible {
                         self.restart_later_ones();
                     }
@@ -148,13 +164,13 @@ impl OpenRequest {
     }
 
     fn set_since(&self, since: Option<Instant>) {
-        if let Some(entry) = lock(&self.requests.0).get_mut(&self.number) {
+        if let Some(entry) = lock(&self.requests.open).get_mut(&self.number) {
             entry.since = since;
         }
     }
 
     fn restart_later_ones(&self) {
-        let mut entries = lock(&self.requests.0);
+        let mut entries = lock(&self.requests.open);
         let Some(sent_at) = entries.get(&self.number).map(|own| own.sent_at) else {
             return;
         };
@@ -169,7 +185,12 @@ impl OpenRequest {
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
-        lock(&self.requests.0).remove(&self.number);
+        if !self.is_answered {
+            self.requests
+                .has_abandoned_one
+                .store(true, Ordering::SeqCst);
+        }
+        lock(&self.requests.open).remove(&self.number);
     }
 }
 
