@@ -3,7 +3,10 @@
 //! Whatever has happened in a session, every request is valid, and a plain message is answered.
 //! `RETINUE_CONVERSATION_SEEDS` sets their number, and `RETINUE_CONVERSATION_SEED` repeats one.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use fastrand::Rng;
@@ -161,6 +164,7 @@ fn set_up(s: &mut Scenario, weather: &SharedWeather) {
     s.tool_with("read", json!({}), |_| Answer::plain("page ".repeat(400)));
     s.tool_with("browse", json!({}), |_| Answer::plain(FORBIDDEN_WORD));
     s.config["tools"]["browse"]["needs_approval"] = "has(args.n)".into();
+    s.set_env("ANTHROPIC_API_KEY", "test-key");
     let checks = [
         check_strict_chat,
         formats::check_responses,
@@ -227,6 +231,7 @@ async fn no_history_makes_a_request_invalid_or_ends_a_session() {
         Some(seed) => seed..seed + 1,
         None => 0..setting("RETINUE_CONVERSATION_SEEDS").unwrap_or(9),
     };
+    let mut asked = HashSet::new();
     for seed in seeds {
         let mut rng = Rng::with_seed(seed);
         let agent = APIS[seed as usize % 3];
@@ -247,6 +252,8 @@ async fn no_history_makes_a_request_invalid_or_ends_a_session() {
                 "seed {seed}, turn {turn}: {run}"
             );
         }
+        asked.extend(APIS.into_iter().filter(|api| !s.hits(api).is_empty()));
         s.forget_hits();
     }
+    assert_eq!(asked.len(), APIS.len());
 }

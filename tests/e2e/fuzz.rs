@@ -57,6 +57,7 @@ async fn fuzz_format(api: &str, valid: Answer) {
         items: vec![Item::User("go".into()).into()],
         tools: Vec::new(),
         tool_choice: retinue_config::ToolChoice::Auto,
+        is_for_summary: false,
         hosted_tools: Vec::new(),
         conversation: ConversationId::new("c"),
         generation: 0,

@@ -1,5 +1,10 @@
 //! What a provider refuses, withholds or cuts short.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use crate::support::*;
@@ -125,6 +130,105 @@ async fn a_filtered_message_or_result_does_not_fail_later_turns() {
                 .iter()
                 .all(|word| mentions(&last, word))
         );
+    }
+}
+
+#[tokio::test]
+async fn a_refused_reply_of_the_models_own_costs_only_that_reply() {
+    let refused = Answer::refusal(400, json!({ "error": { "code": "content_filter" } }));
+    for filtered in [refused, ending([], "content_filter")] {
+        let mut s = Scenario::embedded().await;
+        s.agent("lead", json!({}), move |asked| match asked.input() {
+            _ if mentions(asked, "rude") => filtered.clone(),
+            "tell me a joke" => say("a rude joke"),
+            _ => say("fine"),
+        });
+        for input in ["keep this", "tell me a joke", "hello?", "anybody?"] {
+            s.chat(input).await;
+        }
+        s.chat("hello").await.assert_answers("fine");
+        assert!(mentions(&s.last("lead"), "keep this") && mentions(&s.last("lead"), "joke"));
+    }
+}
+
+#[tokio::test]
+async fn neither_a_refusal_by_chance_nor_a_fallbacks_removes_anything() {
+    let mut s = Scenario::embedded().await;
+    let refusal = Answer::refusal(400, "No.");
+    let busy = Answer::refusal(503, "Busy.");
+    let answers = [
+        say("fine"),
+        refusal,
+        say("fine"),
+        busy.clone(),
+        busy,
+        say("fine"),
+    ];
+    s.agent("spare", json!({}), |_| {
+        Answer::refusal(400, "Your balance is too low.")
+    });
+    s.agent(
+        "lead",
+        json!({ "fallback_models": ["spare/m"] }),
+        in_turn(answers),
+    );
+    s.config["providers"]["lead"]["max_retries"] = 0.into();
+    show(&mut s, "first", 9).await;
+    for _ in 0..3 {
+        assert!(
+            s.chat("more")
+                .await
+                .assert_answers("fine")
+                .of("context.compacted")
+                .is_empty()
+        );
+    }
+    assert_eq!(pictures(&s.last("lead")), 1);
+}
+
+#[tokio::test]
+async fn a_fallback_that_is_away_does_not_hold_up_the_search_for_what_was_refused() {
+    let mut s = Scenario::embedded().await;
+    let is_away = Arc::new(AtomicBool::new(false));
+    let away = is_away.clone();
+    s.agent("spare", json!({}), move |_| {
+        Answer::refusal(
+            if away.load(Ordering::Relaxed) {
+                503
+            } else {
+                400
+            },
+            "",
+        )
+    });
+    s.agent(
+        "lead",
+        json!({ "fallback_models": ["spare/m"] }),
+        |asked| match pictures(asked) {
+            0 => say("fine"),
+            _ => Answer::refusal(400, "That cannot be read."),
+        },
+    );
+    show(&mut s, "first", 9).await;
+    is_away.store(true, Ordering::Relaxed);
+    assert!(
+        s.chat("never mind")
+            .await
+            .assert_answers("fine")
+            .of("wait.start")
+            .is_empty()
+    );
+}
+
+#[tokio::test]
+async fn an_empty_reply_from_a_full_window_leads_to_shortening() {
+    let mut s = Scenario::embedded().await;
+    s.agent("lead", json!({}), |asked| match asked.hit.bytes.len() {
+        ..10_000 => say("fine"),
+        _ => ending([], "model_context_window_exceeded"),
+    });
+    for _ in 0..5 {
+        s.chat(&"x".repeat(3000)).await.assert_answers("fine");
     }
 }
 

@@ -48,6 +48,7 @@ async fn answers_skills_findings_and_task_ids_outlast_summaries(mut s: Scenario)
         "ask_question": true,
         "context_window": 6000,
         "max_steps": 50,
+        "model_options": { "parallel_tool_calls": false, "stop": "END", "top_p": 0.5 },
     });
     let step = AtomicUsize::new(0);
     s.agent("lead", options, move |asked| {
@@ -68,6 +69,8 @@ async fn answers_skills_findings_and_task_ids_outlast_summaries(mut s: Scenario)
 
     let summaries = summaries(&s);
     assert!(summaries.len() > 2);
+    let sent = ["parallel_tool_calls", "stop", "top_p"].map(|key| &summaries[0].hit.body[key]);
+    assert_eq!(json!(sent), json!([null, null, 0.5]));
     assert_contains(summaries[0].input(), "nine-jars");
     assert_contains(summaries[0].input(), "in-the-page");
     s.crash();

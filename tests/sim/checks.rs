@@ -187,6 +187,9 @@ fn usage_adds_up(events: &[Event], usage: &api::Usage) -> Result<(), String> {
         let depth = event.subagent.as_ref().map_or(0, |subagent| subagent.depth);
         match &event.kind {
             Some(Kind::TextDone(done)) if done.text == SAID => replies += 1,
+            Some(Kind::ContextCompacted(compacted)) if !compacted.summary.is_empty() => {
+                replies += 1
+            }
             Some(Kind::TaskDone(done)) if depth == 1 => {
                 delegated += done.usage.as_ref().map_or(0, |usage| usage.model_calls);
             }

@@ -368,7 +368,7 @@ impl Conversation {
                 };
             }
         } else if let Some(call) = self.call_mut(&call_id) {
-            call.note_decision(&decision);
+            call.note_decision(asked.kind, &decision);
             let tool_name = call.name.clone();
             self.approvals.note_decision(tool_name, &asked, &decision);
         }

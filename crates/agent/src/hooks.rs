@@ -16,6 +16,7 @@ use crate::{
     context::Context,
     conversation::{Call, Screening, assistant_message, message},
     progress::{Progress, done, halt},
+    refusals,
 };
 
 const RUN_END: &str = "end";
@@ -64,9 +65,12 @@ pub(crate) fn before_model(cx: &mut Context, model: &str, purpose: Purpose<'_>) 
             Purpose::Summary(_) => "summary",
         };
         // A step asks again after each shortening of the view, and hooks hear of every such call.
-        let key = Key::of_step(step)
+        let mut key = Key::of_step(step)
             .part(name)
             .part(cx.log().view.generation());
+        if let refused @ [_, ..] = refusals::so_far(cx) {
+            key = key.part(refused.len());
+        }
         ready!(run(cx, &key, Hook::BeforeModel, &function, |cx| {
             let mut request = api::BeforeModelRequest {
                 model: model.to_owned(),
@@ -74,7 +78,7 @@ pub(crate) fn before_model(cx: &mut Context, model: &str, purpose: Purpose<'_>) 
                 ..Default::default()
             };
             match purpose {
-                Purpose::Reply => request.messages = cx.log().messages(),
+                Purpose::Reply => request.messages = refusals::view_on_trial(cx).messages(),
                 Purpose::Summary(transcript) => {
                     request.messages = vec![message(Role::User, transcript)];
                     request.summary = true;

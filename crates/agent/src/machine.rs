@@ -12,7 +12,7 @@ use crate::{
     context::{Context, Scope},
     model_call::ModelCall,
     outbox::{CallState, Request},
-    spending,
+    refusals, spending,
     tasks::Tasks,
     turn::retry,
     turn::{ending::Ending, local::LocalTurn, opening, remote::RemoteTurn},
@@ -215,7 +215,11 @@ impl Machine {
         else {
             return;
         };
-        let Some(waiting) = waits::assess(cx, outage) else {
+        let waiting = match &instead {
+            Input::Model(Err(failed)) if refusals::has_remedy(cx, failed) => None,
+            _ => waits::assess(cx, outage),
+        };
+        let Some(waiting) = waiting else {
             let now = cx.now;
             return self.handle(instead, now);
         };

@@ -101,8 +101,7 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
     sections.retain(|section| !section.is_empty());
 
     let log = cx.log();
-    let on_trial = refusals::on_trial(cx).map(|removal| log.view.without(removal));
-    let view = on_trial.as_ref().unwrap_or(&log.view);
+    let view = refusals::view_on_trial(cx);
     let system = sections.join("\n\n");
     Prompt {
         agent: member.agent.clone(),
@@ -114,6 +113,7 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
         hosted_tools: hosted_tools.cloned().collect(),
         conversation: cx.scope.spec.conversation.clone(),
         generation: view.generation(),
+        is_for_summary: false,
         streamed: !cx.policies().have_guardrail(Stage::Output),
         may_be_masked: screening::output::may_mask_reply(cx),
         is_trial: waits::is_waiting_for_model(cx),

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use retinue_config::Action;
+use retinue_config::{Action, Mode, builtin_tools::ASK_QUESTION};
 
 use crate::{
     Offered,
@@ -29,7 +29,9 @@ fn is_of_use(cx: &Context, tool: &Offered) -> bool {
             Action::Delegate(delegate) => cx.scope.spec.depth() < delegate.max_depth,
             _ => true,
         },
-        ToolKind::Builtin(_) => true,
+        ToolKind::Builtin(_) => {
+            tool.name != ASK_QUESTION || !cx.policies().are_in_mode(Mode::DontAsk)
+        }
     };
     can_work && !permissions::is_always_denied(cx, tool)
 }

@@ -47,7 +47,7 @@ impl OwnTools {
             sandboxed: cx.policies().require_sandbox(),
             arguments: checked.arguments.json.clone(),
             resumption: checked.call.resumption.as_deref().cloned(),
-            may_be_repeated: tool.repeatable || checked.call.is_approved_for_repeat(),
+            may_be_repeated: tool.repeatable || checked.call.is_approved_for_repeat,
         };
         if !waits::may_try(cx, || call.dependency(), || Attempt::Call(call.id.clone())) {
             return Poll::Pending;

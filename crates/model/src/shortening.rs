@@ -58,18 +58,29 @@ pub struct Removal {
 pub struct Refused {
     /// What the step is tried without next. It leaves the view only if that works.
     pub trial: Removal,
+    /// The `provider/model` that refused.
+    pub model: String,
     /// The call's usage, if the refusal came as a reply.
     pub usage: Option<Usage>,
 }
 
 impl Removal {
+    /// One that changes no view.
+    pub const NOTHING: Self = Self {
+        kind: RemovalKind::Texts,
+        items: 0..0,
+    };
+
     /// What leaves, for people.
     pub fn subject(&self) -> &'static str {
         match self.kind {
             RemovalKind::Pictures => "earlier pictures",
             RemovalKind::ProviderState => "earlier reasoning and hosted tools' blocks",
             RemovalKind::Texts => "messages and results that the provider refused",
-            RemovalKind::Items | RemovalKind::Unspecified => "the oldest messages",
+            RemovalKind::Items | RemovalKind::Unspecified if self.items.start == 0 => {
+                "the oldest messages"
+            }
+            RemovalKind::Items | RemovalKind::Unspecified => "the latest of the earlier messages",
         }
     }
 }

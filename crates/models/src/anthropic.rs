@@ -197,7 +197,7 @@ impl Messages {
         self.take_counts(usage);
         let reason = match text(&end["stop_reason"]) {
             "" => return Ok(()),
-            said => finish::reason(said)?,
+            said => finish::reason(said, received)?,
         };
         self.end_block(received);
         self.reply.finish_reason = Some(reason);

@@ -90,7 +90,7 @@ impl Format for Chat {
             self.take_delta(delta, received);
         }
         if let Some(said) = choice.finish_reason.filter(|said| !said.is_empty()) {
-            self.finish_reason = Some(finish::reason(&said)?);
+            self.finish_reason = Some(finish::reason(&said, received)?);
             self.complete = true;
         }
         Ok(false)

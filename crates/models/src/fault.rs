@@ -76,6 +76,17 @@ impl Fault {
         }
     }
 
+    pub fn overflow(cause: &str) -> Self {
+        let objection = Objection {
+            ground: Ground::Overflow,
+            wording: Wording::default(),
+        };
+        Self {
+            objection: Some(Box::new(objection)),
+            ..Self::permanent(Code::ContextOverflow, cause)
+        }
+    }
+
     pub fn after_output(self, bytes: usize) -> Self {
         Self {
             output_bytes: Some(bytes),
@@ -85,7 +96,7 @@ impl Fault {
 
     /// An error that arrived inside a 200 response.
     pub fn in_stream(error: &Value) -> Self {
-        let wording = Wording::of(&error.to_string());
+        let wording = Wording::of(error);
         let status = error["code"].as_u64().or(error["error"]["code"].as_u64());
         let kind = match status {
             _ if wording.has(signs::LASTING_LIMIT) => FaultKind::Permanent,
@@ -114,6 +125,10 @@ impl Fault {
     }
 
     fn with_objection(mut self, status: Option<u64>, wording: Wording) -> Self {
+        if wording.has(signs::BAD_GENERATION) {
+            self.kind = FaultKind::Garbled;
+            return self;
+        }
         let is_server_error = status.is_some_and(|status| status >= 500);
         let named = match status {
             _ if wording.has(signs::OVERFLOW) => Some(Ground::Overflow),
@@ -137,7 +152,8 @@ impl Fault {
 
     pub fn refusal(status: StatusCode, headers: &HeaderMap, body: &str) -> Self {
         let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok());
-        let wording = Wording::of(body);
+        let error = serde_json::from_str(body).unwrap_or_else(|_| Value::from(body));
+        let wording = Wording::of(&error);
         let transient = match header("x-should-retry") {
             Some(advice @ ("true" | "false")) => advice == "true",
             _ if wording.has(signs::LASTING_LIMIT) => false,
@@ -148,7 +164,6 @@ impl Fault {
             true if status == StatusCode::TOO_MANY_REQUESTS => FaultKind::Throttled,
             true => FaultKind::Failing,
         };
-        let error = serde_json::from_str(body).unwrap_or_else(|_| Value::from(body));
         let said = message_in(&error);
         let advice = if status == StatusCode::UNAUTHORIZED {
             " (check the provider's API key)"
@@ -289,6 +304,12 @@ mod tests {
             (500, "image input is not supported", Some(Ground::Invalid)),
             (503, "the content_filter is down", None),
             (401, "no", None),
+            (400, r#"{"code": "tool_use_failed"}"#, None),
+            (
+                400,
+                r#"{"failed_generation": "input is too long"}"#,
+                Some(Ground::Invalid),
+            ),
         ] {
             let status = StatusCode::from_u16(status).unwrap();
             let objection = Fault::refusal(status, &HeaderMap::new(), body).objection;

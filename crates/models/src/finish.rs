@@ -2,7 +2,7 @@
 
 use retinue_model::{FinishReason, clip};
 
-use crate::Fault;
+use crate::{Fault, wire::Received};
 
 /// Whether there are calls to run is read from the reply itself, which servers get right more
 /// often.
@@ -25,8 +25,9 @@ const CUT: [&str; 5] = [
     "max_tokens",
     "max_output_tokens",
     "model_length",
-    "model_context_window_exceeded",
+    WINDOW_EXCEEDED,
 ];
+const WINDOW_EXCEEDED: &str = "model_context_window_exceeded";
 const FILTERED: [&str; 7] = [
     "content_filter",
     "refusal",
@@ -39,7 +40,12 @@ const FILTERED: [&str; 7] = [
 const BROKEN: [&str; 3] = ["error", "insufficient_system_resource", "network_error"];
 
 /// A word that is not known may stand for any failure, so its reply is never taken for an answer.
-pub(crate) fn reason(said: &str) -> Result<FinishReason, Fault> {
+pub(crate) fn reason(said: &str, received: &Received) -> Result<FinishReason, Fault> {
+    if said == WINDOW_EXCEEDED && received.is_empty() {
+        return Err(Fault::overflow(
+            "the conversation fills the model's context window",
+        ));
+    }
     // Gemini adds its own reason after a colon.
     let word = said.split_once(':').map_or(said, |(word, _)| word);
     let is_in = |words: &[&str]| words.iter().any(|known| known.eq_ignore_ascii_case(word));
@@ -70,7 +76,8 @@ mod tests {
     fn only_a_known_word_ends_a_reply_well() {
         for (said, expected) in [
             ("STOP", Ok(FinishReason::Stop)),
-            ("model_context_window_exceeded", Ok(FinishReason::Length)),
+            ("model_length", Ok(FinishReason::Length)),
+            (WINDOW_EXCEEDED, Err(FaultKind::Permanent)),
             (
                 "content_filter: RECITATION",
                 Ok(FinishReason::ContentFilter),
@@ -82,7 +89,11 @@ mod tests {
             ),
             ("gave_up", Err(FaultKind::Garbled)),
         ] {
-            assert_eq!(reason(said).map_err(|fault| fault.kind), expected, "{said}");
+            assert_eq!(
+                reason(said, &Received::default()).map_err(|fault| fault.kind),
+                expected,
+                "{said}"
+            );
         }
     }
 }

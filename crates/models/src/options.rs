@@ -45,9 +45,26 @@ impl<'a> Request<'a> {
 
     /// Call it last, since what an operator wrote wins over all else.
     pub fn add_model_options(&self, body: &mut Map<String, Value>) {
-        if let Some(agent) = self.agent().filter(|_| self.takes_verbatim()) {
-            merge(body, &agent.model_options);
-        }
+        const ABOUT_TOOLS: [&str; 2] = ["parallel_tool_calls", "max_tool_calls"];
+        const ABOUT_ANSWERS: [&str; 8] = [
+            "response_format",
+            "text",
+            "output_config",
+            "stop",
+            "stop_sequences",
+            "max_tokens",
+            "max_completion_tokens",
+            "max_output_tokens",
+        ];
+        let Some(agent) = self.agent().filter(|_| self.takes_verbatim()) else {
+            return;
+        };
+        let applies = |(key, _): &(&String, &Value)| match key.as_str() {
+            key if ABOUT_TOOLS.contains(&key) => !self.prompt.tools.is_empty(),
+            key if ABOUT_ANSWERS.contains(&key) => !self.prompt.is_for_summary,
+            _ => true,
+        };
+        merge(body, agent.model_options.iter().filter(applies));
     }
 
     pub fn reasoning(&self) -> Option<&'a Reasoning> {
@@ -101,10 +118,13 @@ pub(crate) fn without_nulls(object: Value) -> Map<String, Value> {
 }
 
 /// Objects are merged key by key, and a null removes its key.
-fn merge(target: &mut Map<String, Value>, patch: &Map<String, Value>) {
+fn merge<'a>(
+    target: &mut Map<String, Value>,
+    patch: impl Iterator<Item = (&'a String, &'a Value)>,
+) {
     for (key, value) in patch {
         match (target.get_mut(key), value) {
-            (Some(Value::Object(inner)), Value::Object(patch)) => merge(inner, patch),
+            (Some(Value::Object(inner)), Value::Object(patch)) => merge(inner, patch.iter()),
             (_, Value::Null) => {
                 target.remove(key);
             }

@@ -153,7 +153,7 @@ impl Responses {
         ) {
             ("", "") => FinishReason::Stop,
             ("", "incomplete") => FinishReason::Length,
-            ("", said) | (said, _) => finish::reason(said)?,
+            ("", said) | (said, _) => finish::reason(said, received)?,
         };
         self.reply.finish_reason = Some(reason);
         Ok(())

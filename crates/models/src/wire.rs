@@ -94,6 +94,10 @@ impl Received {
         self.total_bytes += bytes;
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.total_bytes == 0
+    }
+
     fn check_size(&self) -> Result<(), Fault> {
         match self.total_bytes > MAX_REPLY_BYTES {
             true => Err(Fault::permanent(
@@ -175,7 +179,7 @@ pub(crate) async fn ask<F: Format>(
             Ok(format.into_completion(call))
         }
         // Some providers say only inside a stream that they have refused the request.
-        Err(fault) if received.total_bytes == 0 => Err(Fault {
+        Err(fault) if received.is_empty() => Err(Fault {
             retry_after: retry_after.or(fault.retry_after),
             ..fault
         }),
@@ -232,7 +236,7 @@ async fn read<F: Format>(
             let next = match events.next().now_or_never() {
                 Some(next) => next,
                 None => {
-                    if received.total_bytes > 0 {
+                    if !received.is_empty() {
                         pass.note_accepted();
                     }
                     received.report(listener).await;
@@ -262,7 +266,7 @@ async fn read<F: Format>(
         }
     }
     received.check_size()?;
-    if !format.is_complete() && !is_event_stream && received.total_bytes == 0 {
+    if !format.is_complete() && !is_event_stream && received.is_empty() {
         let cause = ended.err().unwrap_or_else(|| {
             "the response is no model's reply (check the provider's base_url)".to_owned()
         });

@@ -140,6 +140,7 @@ pub(super) fn ask(
         tools: Vec::new(),
         hosted_tools: Vec::new(),
         output: None,
+        is_for_summary: true,
         streamed: false,
         max_output_tokens: None,
         ..model_call::prompt(cx, member, agent)

@@ -8,7 +8,7 @@ impl Conversation {
     pub(super) fn compact(&mut self, compacted: Compacted) {
         // They name places in the view as it was.
         if let Some(step) = &mut self.turn.step {
-            step.trials.clear();
+            step.refusals.clear();
         }
         match compacted.method {
             Shortening::Pruned {
@@ -40,7 +40,7 @@ impl Conversation {
     pub(super) fn note_refusal(&mut self, refused: Refused) {
         self.add_usage(refused.usage);
         if let Some(step) = &mut self.turn.step {
-            step.trials.push(refused.trial);
+            step.refusals.push(refused);
         }
     }
 

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use retinue_config::builtin_tools;
 use retinue_model::{
     ApprovalAsked, ApprovalKind, ArgumentsScreened, CallId, CallResult, Code, Decision, Edit,
-    Millis, Overflowed, Removal, Reply, RunId, StepEnded, TaskId, clip,
+    Millis, Overflowed, Refused, Reply, RunId, StepEnded, TaskId, clip,
 };
 
 use super::{ShownResult, Worth};
@@ -21,8 +21,8 @@ pub(crate) struct Step {
     /// Each time that the provider found the conversation too long. The last window is believed
     /// once it has worked.
     pub overflows: Vec<Overflowed>,
-    /// What it has been tried without since the view last changed. The last is on trial.
-    pub trials: Vec<Removal>,
+    /// Each refusal since the view last changed. The last says what is on trial.
+    pub refusals: Vec<Refused>,
     pub rejected_summaries: usize,
     pub provider_away_since: Option<Millis>,
     /// The run that it began in, if a retry has reopened it.
@@ -54,6 +54,8 @@ pub(crate) struct Call {
     /// Whether an earlier run asked for its approval. A yes to another call does not stand for
     /// that.
     pub needs_approval_again: bool,
+    /// Whether a person has allowed it to be sent again, and that has yet to be done.
+    pub is_approved_for_repeat: bool,
     /// Set once its tool has asked a person something.
     pub resumption: Option<Box<Resumption>>,
     /// The task that it started.
@@ -107,6 +109,7 @@ impl Step {
                 interrupted_in: None,
                 resumes_in: None,
                 needs_approval_again: false,
+                is_approved_for_repeat: false,
                 resumption: None,
                 task_id: None,
                 screening: match requested.withheld {
@@ -169,18 +172,12 @@ impl Call {
         }
     }
 
-    pub fn is_approved_for_repeat(&self) -> bool {
-        match &self.phase {
-            Phase::Decided(asked, _) => asked.kind == ApprovalKind::OutcomeUnknown,
-            _ => false,
-        }
-    }
-
     pub(super) fn note_inquiry(&mut self, state: String) {
         // A call that is safe to repeat was never marked.
         if self.phase != Phase::Sent {
             self.mark_sent();
         }
+        self.is_approved_for_repeat = false;
         self.resumption = Some(Box::new(Resumption { state, reply: None }));
     }
 
@@ -191,7 +188,8 @@ impl Call {
         self.mark_unsent();
     }
 
-    pub(super) fn note_decision(&mut self, decision: &Decision) {
+    pub(super) fn note_decision(&mut self, kind: ApprovalKind, decision: &Decision) {
+        self.is_approved_for_repeat = kind == ApprovalKind::OutcomeUnknown && decision.approved;
         if let Some(edit) = &decision.edit {
             self.screening = match edit {
                 Edit::Arguments(_) => Screening::NotWithheld,

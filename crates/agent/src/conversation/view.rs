@@ -237,10 +237,13 @@ impl View {
     }
 
     pub(super) fn remove(&mut self, removal: &Removal) {
-        if removal.kind == RemovalKind::Items {
+        if removal.kind == RemovalKind::Items && removal.items.start == 0 {
             return self.summarise(removal.items.end, &[], removal::NO_HISTORY.to_owned());
         }
         self.rewrite(|index, item| {
+            if removal.kind == RemovalKind::Items && index == removal.items.start {
+                return vec![Arc::new(Item::Note(removal::NO_HISTORY.to_owned()))];
+            }
             let is_concerned = removal.items.contains(&index);
             match is_concerned
                 .then(|| removal::without(removal.kind, &item))

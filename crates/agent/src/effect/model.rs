@@ -28,6 +28,8 @@ pub struct Prompt {
     pub conversation: ConversationId,
     /// Raised whenever earlier items are rewritten, which voids what a provider signed about them.
     pub generation: u32,
+    /// Whether it asks for a summary, and not for a step.
+    pub is_for_summary: bool,
     /// Whether the reply may reach watchers as it is written.
     pub streamed: bool,
     /// Whether guardrails may mask some of the reply, so that nothing may record it as it comes.

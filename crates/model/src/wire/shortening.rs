@@ -91,6 +91,7 @@ impl From<Refused> for mesh::Refused {
     fn from(refused: Refused) -> Self {
         Self {
             trial: Some(refused.trial.into()),
+            model: refused.model,
             usage: refused.usage.map(Into::into),
         }
     }
@@ -103,6 +104,7 @@ impl TryFrom<mesh::Refused> for Refused {
         let trial: mesh::Removal = required(refused.trial, "what a refused step is tried without")?;
         Ok(Self {
             trial: trial.try_into()?,
+            model: refused.model,
             usage: refused.usage.map(Usage::from),
         })
     }

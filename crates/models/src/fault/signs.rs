@@ -1,16 +1,39 @@
 //! The words by which a provider's error is known, where no status or field tells it.
 
+use retinue_model::clip;
+use serde_json::Value;
+
 /// Words in lower case, of which any one is enough.
 #[derive(Clone, Copy)]
 pub(crate) struct Signs(pub &'static [&'static str]);
 
-/// An error's whole body, in lower case.
+/// What an error says, in lower case.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Wording(String);
 
 impl Wording {
-    pub fn of(body: &str) -> Self {
-        Self(body.to_lowercase())
+    pub fn of(error: &Value) -> Self {
+        let mut wording = Self::default();
+        wording.add(error);
+        wording
+    }
+
+    /// What an error quotes of the request or of the model's text could hold any sign.
+    fn add(&mut self, part: &Value) {
+        const QUOTES: [&str; 4] = ["failed_generation", "input", "body", "flagged_input"];
+        match part {
+            Value::String(text) => self.0 += &format!("{}\n", clip(text, 1000).to_lowercase()),
+            Value::Array(items) => items.iter().for_each(|item| self.add(item)),
+            Value::Object(fields) => {
+                for (_, field) in fields
+                    .iter()
+                    .filter(|(key, _)| !QUOTES.contains(&key.as_str()))
+                {
+                    self.add(field);
+                }
+            }
+            Value::Null | Value::Bool(_) | Value::Number(_) => {}
+        }
     }
 
     pub fn has(&self, Signs(signs): Signs) -> bool {
@@ -79,3 +102,10 @@ pub(super) const FILTER: Signs = Signs(&[
 
 /// llama.cpp and Ollama refuse a picture with a 500.
 pub(super) const UNREADABLE_PICTURE: Signs = Signs(&["image input", "failed to load image"]);
+
+/// Groq gives a 400 when its model has written a call or an answer badly. Another try may do.
+pub(super) const BAD_GENERATION: Signs = Signs(&[
+    "tool_use_failed",
+    "json_validate_failed",
+    "output_parse_failed",
+]);

@@ -18,6 +18,9 @@ use super::{
 /// A search reads this many of a slot's newest items.
 const SEARCHED_MEMORIES: i64 = 5000;
 
+/// A new one is compared with this many. An older copy than that crowds out nothing.
+const COMPARED_MEMORIES: i64 = 200;
+
 /// Empty parts match anything.
 struct Filter<'a> {
     principal: &'a str,
@@ -109,7 +112,7 @@ impl Database {
         self.change::<()>(sql, &params).await?;
 
         let said = gist(&memory.text);
-        let notes = self.newest_notes(slot, SEARCHED_MEMORIES).await?;
+        let notes = self.newest_notes(slot, COMPARED_MEMORIES).await?;
         let same = notes.iter().filter(|(_, note)| gist(&note.text) == said);
         for (older, _) in same.skip(1) {
             let sql = "DELETE FROM memories WHERE tenant = $1 AND id = $2";
