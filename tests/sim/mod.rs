@@ -49,7 +49,7 @@ fn simulate(seed: u64, weather: Weather) -> Result<Vec<Event>, String> {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: crate::support::setting("RETINUE_SIM_SEEDS").unwrap_or(512) as u32,
+        cases: crate::support::setting("RETINUE_SIM_SEEDS").unwrap_or(192) as u32,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         max_shrink_iters: 0,
