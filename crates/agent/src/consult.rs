@@ -152,6 +152,7 @@ pub(crate) fn evaluate(
         "tenant": caller.tenant.as_str(),
         "roles": caller.roles,
     });
+    variables["user"] = json!(cx.scope.run.user_label());
     variables["metadata"] = json!(cx.scope.run.metadata);
 
     let answer = match condition {

@@ -38,6 +38,8 @@ pub struct Issuer {
     pub scopes_claim: Option<String>,
     /// The only agents that its tokens may start; `None` is no limit.
     pub agents: Option<Vec<String>>,
+    /// Whether its tokens name the user of a run, as keys do. Otherwise each is its own user.
+    pub names_users: bool,
 }
 
 /// How a token's tenant is found.
@@ -235,6 +237,12 @@ impl Issuer {
                 )
                 .read(Item::text),
             agents: read_agents(&mut fields),
+            names_users: fields
+                .key(
+                    "names_users",
+                    "Its tokens are a backend's, and may start runs for any user",
+                )
+                .flag(),
             issuer: issuer?,
             audience: audience?,
         })

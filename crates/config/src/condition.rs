@@ -81,7 +81,7 @@ struct Compiled {
 
 impl Expression {
     pub(crate) fn read(item: &Item<'_>, variables: &[&str], words: &[&str]) -> Option<Self> {
-        let variables = &[variables, &["principal", "metadata"]].concat();
+        let variables = &[variables, &["principal", "user", "metadata"]].concat();
         item.note(|| Note::Flag);
         item.note(|| Note::Keyword("maxLength", MAX_SOURCE_BYTES.into()));
         let source = if item.json().is_boolean() {

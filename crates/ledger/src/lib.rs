@@ -10,6 +10,7 @@ mod changes;
 mod claims;
 mod command;
 mod commit;
+mod inheritance;
 mod invariants;
 mod pausing;
 mod reservations;

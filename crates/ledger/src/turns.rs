@@ -6,7 +6,7 @@ use retinue_model::{
 };
 use retinue_proto::api::{self, event};
 
-use crate::Ledger;
+use crate::{Ledger, inheritance::inherit};
 
 impl Ledger {
     /// A new run. `previous` is the latest run of its session, or else the one that it retries.
@@ -19,16 +19,17 @@ impl Ledger {
             );
             return Err(Code::RunNotRetryable.because(cause));
         }
+        let mut context = new.context.clone();
+        context.created_at = now;
+        if let Some(previous) = previous {
+            inherit(&mut context, &previous.context)?;
+        }
         let busy = previous.filter(|previous| !previous.is_final());
         if let Some(busy) = busy
             && new.if_busy == BusyPolicy::Unspecified
         {
             return Err(refuse_busy_session(busy));
         }
-        let context = RunContext {
-            created_at: now,
-            ..new.context.clone()
-        };
         let start = api::RunStart {
             agent: context.agent.clone(),
             session_id: context.session_label().to_owned(),

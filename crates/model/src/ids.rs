@@ -61,6 +61,8 @@ text_ids! {
     Tenant,
     /// An authenticated caller within a tenant.
     Principal,
+    /// The person that a run is for, as the principal that started it names them.
+    User,
 }
 
 /// A task's number within its run. A child's is above its parent's.

@@ -4,8 +4,11 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
     BusyPolicy, Limits, Millis, Opening, Outcome, PermissionMode, Prefix, Principal,
-    RegisteredAgent, RunId, RunUsage, SessionId, TaskNumber, Tenant, Trace,
+    RegisteredAgent, RunId, RunUsage, SessionId, TaskNumber, Tenant, Trace, User,
 };
+
+/// The most that the keys and values of a run's metadata may hold together.
+pub const MAX_METADATA_BYTES: usize = 16 * 1024;
 
 /// Who started a run, as the gateway established it.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +28,8 @@ pub struct RunContext {
     pub id: RunId,
     /// Who started it.
     pub caller: Caller,
+    /// Who it is for.
+    pub user: Option<User>,
     /// Its lead.
     pub agent: String,
     /// Its session.
@@ -154,6 +159,7 @@ impl RunContext {
         Self {
             id,
             caller,
+            user: None,
             agent,
             session: None,
             request: None,
@@ -175,6 +181,11 @@ impl RunContext {
         self.session
             .as_ref()
             .map_or("", |session| session.id.as_str())
+    }
+
+    /// Its user as clients and extensions see it, which is empty if it has none.
+    pub fn user_label(&self) -> &str {
+        self.user.as_ref().map_or("", User::as_str)
     }
 
     /// The principal whose conversation it is.
@@ -234,4 +245,10 @@ impl Run {
     pub fn is_final(&self) -> bool {
         self.is_done() && !self.awaits_turn()
     }
+}
+
+/// What counts toward [`MAX_METADATA_BYTES`].
+pub fn metadata_bytes(metadata: &BTreeMap<String, String>) -> usize {
+    let sizes = metadata.iter().map(|(key, value)| key.len() + value.len());
+    sizes.sum()
 }

@@ -32,6 +32,7 @@ impl ChatSpan {
             gen_ai.request.model = model.name,
             gen_ai.request.stream = true,
             gen_ai.conversation.id = run.session.as_ref().map(|session| session.id.as_str()),
+            user.id = run.user.as_ref().map(|user| user.as_str()),
         );
         if detail == Detail::Content && !span.is_disabled() {
             let instructions = json!([text_part(&prompt.system)]);

@@ -70,6 +70,9 @@ impl CallContext {
         if let Some(session) = &run.session {
             identity.push(("session-id", session.id.as_str()));
         }
+        if let Some(user) = &run.user {
+            identity.push(("user", user.as_str()));
+        }
         identity
     }
 
@@ -82,6 +85,7 @@ impl CallContext {
             tenant: run.caller.tenant.to_string(),
             principal: run.caller.principal.to_string(),
             roles: run.caller.roles.clone(),
+            user: run.user_label().to_owned(),
             metadata: run.metadata.clone(),
             agent: self.agent.clone(),
             subagent: self.subagent.clone().map(Into::into),

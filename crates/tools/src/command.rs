@@ -23,6 +23,7 @@ pub(crate) async fn run(
 ) -> Result<String, Failure> {
     let of_call = [
         ("RETINUE_IDEMPOTENCY_KEY", call.idempotency_key.clone()),
+        ("RETINUE_USER", context.run.user_label().to_owned()),
         ("TRACEPARENT", wire::or_empty(context.traceparent())),
     ];
     let named = of_call

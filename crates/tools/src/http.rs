@@ -1,5 +1,6 @@
 //! Tools that are a POST to a URL.
 
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use retinue_agent::ToolCall;
 use retinue_config::{Credentials, HttpTarget};
 use retinue_mesh::{Permit, web};
@@ -9,6 +10,9 @@ use crate::{
     fault::{Absence, Fault},
     secrets::Secrets,
 };
+
+/// A user is any text. A header is ASCII, and loses the spaces at its ends.
+const NOT_IN_HEADER: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 
 pub(crate) async fn call(
     target: &HttpTarget,
@@ -25,6 +29,10 @@ pub(crate) async fn call(
         request = request.header(name, value);
     }
     for (name, value) in context.identity() {
+        let value = match name {
+            "user" => utf8_percent_encode(value, NOT_IN_HEADER).to_string(),
+            _ => value.to_owned(),
+        };
         request = request.header(&format!("retinue-{name}"), value);
     }
     let response = request

@@ -23,8 +23,18 @@ pub(crate) struct Identity {
     pub scopes: Vec<Scope>,
     /// The only agents that they may start; `None` is no limit.
     pub agents: Option<Vec<String>>,
+    pub acts_for: ActsFor,
     /// When their token runs out.
     pub expires_at: Option<Millis>,
+}
+
+/// Which users a caller starts runs for.
+#[derive(Clone, Copy)]
+pub(crate) enum ActsFor {
+    /// A person, who is their own user.
+    Itself,
+    /// A backend, which names its users.
+    Anybody,
 }
 
 /// Who reads a run.
@@ -47,6 +57,7 @@ impl Identity {
             caller,
             scopes: Scope::ALL.to_vec(),
             agents: None,
+            acts_for: ActsFor::Anybody,
             expires_at: None,
         })
     }
@@ -81,6 +92,19 @@ impl Identity {
 
     pub fn principal(&self) -> String {
         self.caller.principal.clone()
+    }
+
+    /// The user of a run that this caller starts, given the one that it names.
+    pub fn user(&self, named: String) -> Result<String, Failure> {
+        match self.acts_for {
+            ActsFor::Anybody => Ok(named),
+            ActsFor::Itself if named.is_empty() || named == self.caller.principal => {
+                Ok(self.principal())
+            }
+            ActsFor::Itself => Err(Code::PermissionDenied.because(
+                "this token is its own user; leave `user` out, or set `names_users` on its issuer",
+            )),
+        }
     }
 
     pub fn reader(&self) -> Reader {

@@ -16,7 +16,7 @@ use retinue_config::Config;
 use retinue_mesh::telemetry::{Detail, Tracing};
 use retinue_model::{
     Caller, Code, Failure, Limits, NewRun, Opening, RequestKey, RunContext, RunId, Session,
-    SessionId, Trace, wire, wire::CarriesContent,
+    SessionId, Trace, User, wire, wire::CarriesContent,
 };
 use retinue_proto::{
     FORMAT,
@@ -97,6 +97,7 @@ impl Shared {
             Some(_) => Opening::retry(),
             None => Opening::with(start.take_content()),
         };
+        run.user = wire::non_empty(start.user).map(User::new);
         run.metadata = start.metadata;
         run.session = wire::non_empty(start.session_id).map(|id| Session {
             owner: run.caller.principal.clone(),

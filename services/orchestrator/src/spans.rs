@@ -181,6 +181,9 @@ impl<'a> Spans<'a> {
                 session.id.to_string(),
             ));
         }
+        if let Some(user) = &self.run.user {
+            attributes.push(KeyValue::new("user.id", user.to_string()));
+        }
         let data = SpanData {
             span_context: telemetry::span_context(self.trace, span),
             parent_span_id: parent.into(),

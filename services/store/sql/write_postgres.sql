@@ -3,9 +3,9 @@
 -- A run's other rows are written only if its own row was, and so under that row's lock.
 WITH created AS (
     INSERT INTO runs (id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn,
-                      previous_id, request_id, owner, session_owner, data)
+                      previous_id, request_id, owner, session_owner, end_user, data)
     SELECT id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn,
-           previous_id, request_id, owner, session_owner, data
+           previous_id, request_id, owner, session_owner, end_user, data
     FROM {runs} given
     WHERE version = 1
     ON CONFLICT DO NOTHING

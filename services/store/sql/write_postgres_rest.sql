@@ -8,8 +8,8 @@
     ON CONFLICT (id) DO UPDATE
     SET pending = excluded.pending, record = excluded.record, data = excluded.data
 ), queued_deliveries AS (
-    INSERT INTO deliveries (run_id, id, destination, due_at, data)
-    SELECT run_id, id, destination, {now}, data
+    INSERT INTO deliveries (run_id, id, destination, due_at, user_key, data)
+    SELECT run_id, id, destination, {now}, user_key, data
     FROM {deliveries} given
     WHERE (run_id IN (SELECT id FROM won)) IS TRUE
 )

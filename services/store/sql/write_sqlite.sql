@@ -3,9 +3,9 @@
 BEGIN IMMEDIATE;
 
 INSERT INTO runs (id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn,
-                  previous_id, request_id, owner, session_owner, data)
+                  previous_id, request_id, owner, session_owner, end_user, data)
 SELECT id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn,
-       previous_id, request_id, owner, session_owner, data
+       previous_id, request_id, owner, session_owner, end_user, data
 FROM {runs} WHERE true
 -- A version that does not follow the stored one becomes NULL, which fails the batch.
 ON CONFLICT (id) DO UPDATE
@@ -31,7 +31,7 @@ SELECT run_id, id, tenant, pending, requester, record, data FROM {approvals} WHE
 ON CONFLICT (id) DO UPDATE
 SET pending = excluded.pending, record = excluded.record, data = excluded.data;
 
-INSERT INTO deliveries (run_id, id, destination, due_at, data)
-SELECT run_id, id, destination, {now}, data FROM {deliveries};
+INSERT INTO deliveries (run_id, id, destination, due_at, user_key, data)
+SELECT run_id, id, destination, {now}, user_key, data FROM {deliveries};
 
 COMMIT;

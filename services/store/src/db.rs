@@ -27,6 +27,7 @@ mod scrub;
 mod sqlite;
 mod sqlite_files;
 mod upgrade;
+mod users;
 
 use std::{borrow::Cow, sync::LazyLock};
 
@@ -40,6 +41,7 @@ use sqlx::{
     query::QueryAs,
     sqlite::SqliteRow,
 };
+pub(crate) use users::UserKey;
 
 use crate::{Mode, census, engine::StorageError as Error};
 

@@ -90,7 +90,7 @@ impl Shared {
 
         let ledger = match (opened, previous) {
             // The run to wait for is the one that has the conversation, not one queued behind it.
-            (Err(failure), Some(last)) if failure.code != Code::RunNotRetryable => {
+            (Err(failure), Some(last)) if is_busy(&failure) => {
                 return Err(refuse_busy_session(&self.current_run(last).await?));
             }
             (opened, _) => opened?,
@@ -199,6 +199,7 @@ pub(crate) fn describe_session(last: &Run, current: &Run) -> api::Session {
         state: api::RunState::from(&current.state).into(),
         updated_at: Some(time::timestamp(updated_at)),
         principal: last.context.conversation_owner().to_string(),
+        user: last.context.user_label().to_owned(),
     }
 }
 
@@ -218,6 +219,13 @@ fn check_repeat(first: &RunContext, repeat: &RunContext) -> Result<(), Failure> 
         "this `request_id` started run {} with a different request; give each request its own",
         first.id
     )))
+}
+
+fn is_busy(failure: &Failure) -> bool {
+    matches!(
+        failure.code,
+        Code::SessionBusy | Code::SessionAwaitingApproval
+    )
 }
 
 fn session_not_found(session_id: &str) -> Failure {

@@ -27,6 +27,7 @@ pub fn describe_approval(approval: &Approval, run: &RunContext) -> api::Approval
         run_id: run.id.to_string(),
         session_id: run.session_label().to_owned(),
         requested_by: run.caller.principal.to_string(),
+        user: run.user_label().to_owned(),
         state: state_after(decision).into(),
         created_at: Some(time::timestamp(approval.created_at)),
         decision: decision.cloned().map(Into::into),

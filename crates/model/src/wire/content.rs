@@ -86,6 +86,7 @@ macro_rules! starts_run {
                     metadata: self.metadata,
                     images: self.images,
                     permission_mode: self.permission_mode,
+user: self.user,
                 }
             }
         })*

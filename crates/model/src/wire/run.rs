@@ -8,7 +8,7 @@ use super::{Malformed, Stored, format_of, non_empty, optional, or_empty, require
 use crate::{
     Caller, Delivery, DeliveryKind, FinishReason, Limits, NewRun, Prefix, Principal, Record,
     RequestKey, Run, RunContext, RunId, RunState, RunUsage, Session, SessionId, Spent, TaskNumber,
-    Tenant, Trace,
+    Tenant, Trace, User,
 };
 
 /// A run as clients see it, without its pending approvals and messages.
@@ -28,6 +28,7 @@ pub fn describe_run(run: &Run) -> api::Run {
         metadata: context.metadata.clone(),
         principal: context.caller.principal.to_string(),
         retry_of: or_empty(context.retry_of.clone()),
+        user: context.user_label().to_owned(),
         ..api::Run::default()
     };
     match &run.state {
@@ -189,6 +190,7 @@ impl From<RunContext> for mesh::RunContext {
             max_subagent_depth: context.max_subagent_depth,
             permission_mode: context.permission_mode.into(),
             retry_of: or_empty(context.retry_of),
+            user: or_empty(context.user),
             ..Self::default()
         };
         if let Some(session) = context.session {
@@ -224,6 +226,7 @@ impl TryFrom<mesh::RunContext> for RunContext {
         Ok(Self {
             id: RunId::new(non_empty(context.id).ok_or(Malformed("the run's id"))?),
             caller,
+            user: non_empty(context.user).map(User::new),
             agent: context.agent,
             session,
             request,

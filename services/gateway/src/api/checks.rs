@@ -1,5 +1,6 @@
 //! What callers send is checked here, once, before any other service sees it.
 
+use retinue_model::{MAX_METADATA_BYTES, metadata_bytes};
 use retinue_proto::{
     Code, Failure,
     api::{BusyPolicy, PermissionMode, StartRunRequest},
@@ -7,9 +8,8 @@ use retinue_proto::{
 };
 
 const MAX_REQUEST_ID_BYTES: usize = 256;
+const MAX_USER_BYTES: usize = 256;
 const MAX_KEY_BYTES: usize = 512;
-
-const MAX_METADATA_BYTES: usize = 16 * 1024;
 
 pub(crate) fn invalid(cause: impl Into<String>) -> Failure {
     Code::InvalidArgument.because(cause)
@@ -57,9 +57,18 @@ pub(crate) fn key(field: &str, value: &str) -> Result<(), Failure> {
 }
 
 pub(crate) fn request_id(id: &str) -> Result<(), Failure> {
-    if id.len() > MAX_REQUEST_ID_BYTES || id.chars().any(char::is_control) {
+    line("request_id", id, MAX_REQUEST_ID_BYTES)
+}
+
+/// A user that a request names. It may be left empty.
+pub(crate) fn user(name: &str) -> Result<(), Failure> {
+    line("user", name, MAX_USER_BYTES)
+}
+
+fn line(field: &str, text: &str, max_bytes: usize) -> Result<(), Failure> {
+    if text.len() > max_bytes || text.chars().any(char::is_control) {
         return Err(invalid(format!(
-            "`request_id` must be at most {MAX_REQUEST_ID_BYTES} bytes, with no control characters"
+            "`{field}` must be at most {max_bytes} bytes, with no control characters"
         )));
     }
     Ok(())
@@ -72,13 +81,8 @@ pub(crate) fn start(start: &StartRunRequest) -> Result<(), Failure> {
         return Err(invalid("`input` is empty; give the user's message"));
     }
     request_id(&start.request_id)?;
-    if start
-        .metadata
-        .iter()
-        .map(|(key, value)| key.len() + value.len())
-        .sum::<usize>()
-        > MAX_METADATA_BYTES
-    {
+    user(&start.user)?;
+    if metadata_bytes(&start.metadata) > MAX_METADATA_BYTES {
         return Err(invalid(format!(
             "`metadata` must be at most {MAX_METADATA_BYTES} bytes"
         )));

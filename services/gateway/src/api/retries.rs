@@ -56,7 +56,6 @@ impl Gateway {
         launch.start = Some(StartRunRequest {
             agent: context.agent,
             session_id: context.session_id,
-            metadata: context.metadata,
             permission_mode: context.permission_mode,
             ..StartRunRequest::default()
         });

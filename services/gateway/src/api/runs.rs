@@ -32,8 +32,9 @@ const READING: &[Scope] = &[Scope::Run, Scope::Inspect, Scope::Approve];
 fn admit(request: Request<impl wire::StartsRun>) -> Result<LaunchRequest, Failure> {
     let (metadata, extensions, message) = request.into_parts();
     let identity = Identity::of(&extensions, &[Scope::Run])?;
-    let start = message.into_start();
+    let mut start = message.into_start();
     checks::start(&start)?;
+    start.user = identity.user(start.user)?;
     Ok(LaunchRequest {
         start: Some(start),
         ..launch_request(&identity, &metadata)

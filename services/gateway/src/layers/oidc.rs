@@ -16,7 +16,7 @@ use retinue_proto::{ALL_ROLES, Code, Failure, ids, mesh::Caller, time::Millis};
 use serde_json::Value;
 use url::Url;
 
-use crate::identity::Identity;
+use crate::identity::{ActsFor, Identity};
 
 /// How soon a key that the provider has withdrawn stops working.
 const KEYS_FRESH_FOR: Duration = Duration::from_secs(300);
@@ -146,6 +146,11 @@ impl Verifier {
             },
             scopes: scopes.collect(),
             agents: self.issuer.agents.clone(),
+            acts_for: if self.issuer.names_users {
+                ActsFor::Anybody
+            } else {
+                ActsFor::Itself
+            },
             expires_at: claims["exp"]
                 .as_f64()
                 .map(|seconds| ((seconds + LEEWAY_SECONDS as f64) * 1000.0) as Millis),

@@ -7,10 +7,11 @@ use std::marker::PhantomData;
 
 use prost::Message;
 use retinue_ledger::{Changes, Deadline, Ledger};
-use retinue_model::{Approval, Delivery, Millis, Run, RunId, Task, wire};
+use retinue_model::{Approval, Delivery, Millis, Run, RunId, Task, User, wire};
 use retinue_proto::{api, mesh};
 
 use super::{
+    UserKey,
     approvals::record_of,
     columns::{Blob, Column, JsonRow, json_rows},
 };
@@ -31,6 +32,7 @@ json_rows! {
         request_id: Option<&'a str>,
         owner: &'a str,
         session_owner: Option<&'a str>,
+        end_user: Option<&'a str>,
         data: Blob,
     }
     TaskRow {
@@ -66,6 +68,7 @@ json_rows! {
         run_id: &'a str,
         id: &'a str,
         destination: i32,
+        user_key: Option<String>,
         data: Blob,
     }
 }
@@ -165,7 +168,7 @@ impl<'a> Batch<'a> {
             self.add_approval(run, approval);
         }
         for delivery in &changes.deliveries {
-            self.add_delivery(delivery);
+            self.add_delivery(run, delivery);
         }
     }
 
@@ -189,6 +192,7 @@ impl<'a> Batch<'a> {
                 .session
                 .as_ref()
                 .map(|session| session.owner.as_str()),
+            end_user: context.user.as_ref().map(User::as_str),
             data,
         });
     }
@@ -221,12 +225,13 @@ impl<'a> Batch<'a> {
         });
     }
 
-    fn add_delivery(&mut self, delivery: &'a Delivery) {
+    fn add_delivery(&mut self, run: &Run, delivery: &'a Delivery) {
         let data = self.store(&mesh::Delivery::from(delivery.clone()));
         self.deliveries.push(&DeliveryRow {
             run_id: delivery.run_id.as_str(),
             id: &delivery.id,
             destination: mesh::Destination::from(&delivery.kind).into(),
+            user_key: UserKey::of(&run.context).map(UserKey::column),
             data,
         });
     }

@@ -6,7 +6,7 @@ use retinue_ledger::{Command, Ledger};
 use retinue_model::{
     Approval, ApprovalId, ApprovalKind, ApprovalRequest, CallId, Caller, Conclusion, Opening,
     Prefix, Principal, RequestKey, Run, RunContext, RunId, RunState, Session, SessionId, Task,
-    TaskNumber, Tenant, Withholding,
+    TaskNumber, Tenant, User, Withholding,
     wire::{self, Stored},
 };
 use retinue_proto::{FORMAT, time};
@@ -53,6 +53,7 @@ named_row! {
         request_id: Option<String>,
         previous_id: Option<String>,
         version: i64,
+        end_user: Option<String>,
         is_done: bool,
         session_turn: i64,
         waiting: bool,
@@ -160,8 +161,8 @@ impl Database {
     async fn salvage_run(&self, run_id: RunId) -> Result<Option<Run>, Error> {
         let sql = "
             SELECT tenant, coalesce(owner, '') AS owner, session_owner, agent, session_id,
-                   request_id, previous_id, version,
-                       state = {done} AS is_done, session_turn, waiting,
+                   request_id, previous_id, version, end_user,
+                   state = {done} AS is_done, session_turn, waiting,
                    coalesce((SELECT max(last_event) FROM log WHERE run_id = $1), 0) AS last_event,
                    coalesce((SELECT id FROM runs earliest
                              WHERE earliest.tenant = runs.tenant
@@ -191,6 +192,7 @@ impl Database {
         };
         let mut context = RunContext::new(run_id, caller, columns.agent);
         context.created_at = time::now();
+        context.user = columns.end_user.map(User::new);
         context.request = columns.request_id.map(|id| RequestKey { id, digest: None });
         if let (Some(owner), Some(id)) = (columns.session_owner, columns.session_id) {
             context.session = Some(Session {

@@ -27,7 +27,7 @@ use super::{
 };
 use crate::Mode;
 
-const MIGRATIONS: [(&str, &str); 3] = [
+const MIGRATIONS: [(&str, &str); 4] = [
     (
         "schema",
         include_str!("../../migrations/postgres/0001_schema.sql"),
@@ -39,6 +39,10 @@ const MIGRATIONS: [(&str, &str); 3] = [
     (
         "limits",
         include_str!("../../migrations/postgres/0003_limits.sql"),
+    ),
+    (
+        "users",
+        include_str!("../../migrations/postgres/0004_users.sql"),
     ),
 ];
 

@@ -20,7 +20,7 @@ use super::{
     sqlite_files,
 };
 
-const MIGRATIONS: [(&str, &str); 3] = [
+const MIGRATIONS: [(&str, &str); 4] = [
     (
         "schema",
         include_str!("../../migrations/sqlite/0001_schema.sql"),
@@ -32,6 +32,10 @@ const MIGRATIONS: [(&str, &str); 3] = [
     (
         "limits",
         include_str!("../../migrations/sqlite/0003_limits.sql"),
+    ),
+    (
+        "users",
+        include_str!("../../migrations/sqlite/0004_users.sql"),
     ),
 ];
 

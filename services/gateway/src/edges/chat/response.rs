@@ -34,6 +34,7 @@ impl Owner {
             caller: client.identity.caller.clone(),
             scopes: vec![Scope::Run],
             agents: None,
+            acts_for: client.identity.acts_for,
             expires_at: None,
         };
         let channel = api::channel(edges.services.clone(), requester.into(), HeaderMap::new());
