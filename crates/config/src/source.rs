@@ -68,6 +68,8 @@ pub enum McpEndpoint {
 /// Who gets an instance of an MCP server to themselves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Isolation {
+    /// Each user of each principal. A principal's runs without a user count as one more.
+    User,
     /// Each principal.
     Principal,
     /// Each session, and each run without one.
@@ -203,6 +205,7 @@ fn read_server(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
         )
         .flag();
     let choices = [
+        ("user", Isolation::User),
         ("principal", Isolation::Principal),
         ("session", Isolation::Session),
         ("shared", Isolation::Shared),

@@ -26,7 +26,7 @@ use requests::Handler;
 use retinue_agent::{ToolCall, ToolOutput};
 use retinue_config::{Isolation, McpEndpoint, McpServer, Source};
 use retinue_mesh::{Permit, Store};
-use retinue_model::{Principal, RunId, SessionId, Tenant};
+use retinue_model::{Principal, RunId, SessionId, Tenant, User};
 use tokio::{
     sync::{Mutex, OwnedSemaphorePermit, Semaphore},
     time::timeout,
@@ -62,7 +62,8 @@ struct InstanceKey {
 enum Users {
     All,
     Principal(Tenant, Principal),
-    Session(Tenant, Principal, SessionId),
+    User(Tenant, Principal, Option<User>),
+    Session(Tenant, Principal, Option<User>, SessionId),
     /// A run without a session is one of its own.
     Run(RunId),
 }
@@ -246,8 +247,9 @@ impl Server {
         let users = match (self.settings.isolation, &run.session) {
             (Isolation::Shared, _) => Users::All,
             (Isolation::Principal, _) => Users::Principal(tenant, principal),
+            (Isolation::User, _) => Users::User(tenant, principal, run.user.clone()),
             (Isolation::Session, Some(session)) => {
-                Users::Session(tenant, principal, session.id.clone())
+                Users::Session(tenant, principal, run.user.clone(), session.id.clone())
             }
             (Isolation::Session, None) => Users::Run(run.id.clone()),
         };
