@@ -14,13 +14,14 @@ use crate::{
     team::Member,
 };
 
-/// Where a run keeps a slot's notes. A run without a session has no place for a session's.
+/// Where a run keeps a slot's notes. `None` if it lacks the session or user that would own them.
 pub fn memory_slot(run: &RunContext, name: &str, scope: MemoryScope) -> Option<MemorySlot> {
     let owner = match scope {
         MemoryScope::Session => {
             let session = run.session.clone()?;
             SlotOwner::Session(session.owner, session.id)
         }
+        MemoryScope::User => SlotOwner::User(run.caller.principal.clone(), run.user.clone()?),
         MemoryScope::Principal => SlotOwner::Principal(run.caller.principal.clone()),
         MemoryScope::Tenant => SlotOwner::Tenant,
     };

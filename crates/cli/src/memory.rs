@@ -34,6 +34,7 @@ async fn list(api: &Api, notes: Notes, limit: usize, json: bool) -> anyhow::Resu
         scope: notes.scope().into(),
         slot: notes.slot.unwrap_or_default(),
         principal: notes.whose.principal(),
+        user: notes.of_user.user(),
         session_id: notes.session.unwrap_or_default(),
         ..Default::default()
     };
@@ -56,9 +57,10 @@ async fn list(api: &Api, notes: Notes, limit: usize, json: bool) -> anyhow::Resu
 
 fn cells(memory: &Memory) -> [String; 6] {
     let scope = format!(
-        "{} {}",
+        "{} {}{}",
         word(memory.scope().as_str_name()),
-        memory.session_id
+        memory.session_id,
+        memory.user
     );
     [
         memory.id.clone(),
@@ -82,6 +84,7 @@ async fn delete(
         scope: notes.scope().into(),
         slot: notes.slot.unwrap_or_default(),
         principal: notes.whose.principal(),
+        user: notes.of_user.user(),
         session_id: notes.session.unwrap_or_default(),
         all,
     };

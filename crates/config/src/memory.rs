@@ -26,6 +26,8 @@ pub struct Slot {
 pub enum MemoryScope {
     /// The runs of one session.
     Session,
+    /// The runs that one principal starts for one user.
+    User,
     /// The runs of one principal.
     Principal,
     /// All of a tenant's runs.
@@ -37,6 +39,7 @@ impl Slot {
         let mut fields = item.fields();
         let scopes = [
             ("session", MemoryScope::Session),
+            ("user", MemoryScope::User),
             ("principal", MemoryScope::Principal),
             ("tenant", MemoryScope::Tenant),
         ];

@@ -1,6 +1,6 @@
 //! Memory slots, in which agents keep notes across runs.
 
-use crate::{Principal, SessionId, Tenant};
+use crate::{Principal, SessionId, Tenant, User};
 
 /// One memory slot of one owner.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +18,8 @@ pub struct MemorySlot {
 pub enum SlotOwner {
     /// The runs of one session of this principal.
     Session(Principal, SessionId),
+    /// The runs that this principal starts for one user.
+    User(Principal, User),
     /// The runs of one principal.
     Principal(Principal),
     /// Every run of the tenant.
@@ -25,10 +27,12 @@ pub enum SlotOwner {
 }
 
 impl SlotOwner {
-    /// The principal whose slot or session it is.
+    /// The principal whose slot, session or user it is.
     pub fn principal(&self) -> Option<&Principal> {
         match self {
-            Self::Session(principal, _) | Self::Principal(principal) => Some(principal),
+            Self::Session(principal, _) | Self::User(principal, _) | Self::Principal(principal) => {
+                Some(principal)
+            }
             Self::Tenant => None,
         }
     }

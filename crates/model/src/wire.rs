@@ -16,7 +16,8 @@ mod task;
 pub use approval::{describe_approval, encode_approval};
 pub use content::{CarriesContent, StartsRun, check_attachments};
 pub use memory::{
-    SESSION_OWNER_PREFIX, owner_column, owner_prefix, scope_of_owner, session_of_owner,
+    SESSION_OWNER_PREFIX, USER_OWNER_PREFIX, owner_column, owner_prefix, scope_of_owner,
+    session_of_owner, user_of_owner,
 };
 use prost::Message;
 pub use run::{describe_events, describe_run};

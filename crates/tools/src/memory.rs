@@ -108,7 +108,7 @@ fn fault_of_store(error: Failure) -> Fault {
 
 fn slot_of(name: &str, scope: MemoryScope, context: &CallContext) -> Result<MemorySlot, Failure> {
     memory_slot(&context.run, name, scope)
-        .ok_or_else(|| failed("This memory belongs to a session, and this run has none."))
+        .ok_or_else(|| failed("This memory belongs to a session or a user, and this run has none."))
 }
 
 /// Empty if the model left it out.

@@ -3,6 +3,7 @@
 use std::{num::NonZeroUsize, path::PathBuf};
 
 use clap::{ArgGroup, Args, Subcommand, ValueEnum, builder::NonEmptyStringValueParser};
+use retinue_model::wire::or_empty;
 use retinue_proto::api::{MemoryScope, RunState};
 use url::Url;
 
@@ -118,6 +119,21 @@ impl Whose {
     /// As requests name it: empty if it is not given.
     pub fn principal(&self) -> String {
         self.principal.clone().unwrap_or_default()
+    }
+}
+
+// Nor for this one.
+#[derive(Args)]
+pub struct OfUser {
+    /// Only those of this user
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    user: Option<String>,
+}
+
+impl OfUser {
+    /// As requests name it: empty if it is not given.
+    pub fn user(&self) -> String {
+        or_empty(self.user.clone())
     }
 }
 
@@ -248,7 +264,7 @@ pub enum MemoryAction {
         group = ArgGroup::new("which")
             .required(true)
             .multiple(true)
-            .args(["id", "slot", "scope", "session", "all"])
+            .args(["id", "slot", "scope", "session", "user", "all"])
     )]
     Delete {
         #[arg(value_parser = NonEmptyStringValueParser::new())]
@@ -274,12 +290,15 @@ pub struct Notes {
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     pub session: Option<String>,
     #[command(flatten)]
+    pub of_user: OfUser,
+    #[command(flatten)]
     pub whose: Whose,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum SharedBy {
     Session,
+    User,
     Principal,
     Tenant,
 }
@@ -289,6 +308,7 @@ impl Notes {
         match self.scope {
             None => MemoryScope::Unspecified,
             Some(SharedBy::Session) => MemoryScope::Session,
+            Some(SharedBy::User) => MemoryScope::User,
             Some(SharedBy::Principal) => MemoryScope::Principal,
             Some(SharedBy::Tenant) => MemoryScope::Tenant,
         }

@@ -3,10 +3,12 @@
 use retinue_proto::{api::MemoryScope, mesh};
 
 use super::{Malformed, non_empty, or_empty};
-use crate::{MemorySlot, Principal, SessionId, SlotOwner, Tenant};
+use crate::{MemorySlot, Principal, SessionId, SlotOwner, Tenant, User};
 
 /// What the written owner of a session's slots starts with.
 pub const SESSION_OWNER_PREFIX: &str = "session:";
+/// The same for a user's.
+pub const USER_OWNER_PREFIX: &str = "user:";
 const PRINCIPAL: &str = "principal:";
 const TENANT: &str = "tenant";
 
@@ -14,6 +16,7 @@ const TENANT: &str = "tenant";
 pub fn owner_column(owner: &SlotOwner) -> String {
     match owner {
         SlotOwner::Session(_, session) => format!("{SESSION_OWNER_PREFIX}{session}"),
+        SlotOwner::User(_, user) => format!("{USER_OWNER_PREFIX}{user}"),
         SlotOwner::Principal(principal) => format!("{PRINCIPAL}{principal}"),
         SlotOwner::Tenant => TENANT.to_owned(),
     }
@@ -24,6 +27,7 @@ pub fn owner_prefix(scope: MemoryScope) -> Option<&'static str> {
     match scope {
         MemoryScope::Unspecified => None,
         MemoryScope::Session => Some(SESSION_OWNER_PREFIX),
+        MemoryScope::User => Some(USER_OWNER_PREFIX),
         MemoryScope::Principal => Some(PRINCIPAL),
         MemoryScope::Tenant => Some(TENANT),
     }
@@ -33,6 +37,8 @@ pub fn owner_prefix(scope: MemoryScope) -> Option<&'static str> {
 pub fn scope_of_owner(owner: &str) -> MemoryScope {
     if owner.starts_with(SESSION_OWNER_PREFIX) {
         MemoryScope::Session
+    } else if owner.starts_with(USER_OWNER_PREFIX) {
+        MemoryScope::User
     } else if owner.starts_with(PRINCIPAL) {
         MemoryScope::Principal
     } else {
@@ -43,6 +49,11 @@ pub fn scope_of_owner(owner: &str) -> MemoryScope {
 /// The session of a written owner, for that scope.
 pub fn session_of_owner(owner: &str) -> Option<SessionId> {
     owner.strip_prefix(SESSION_OWNER_PREFIX).map(SessionId::new)
+}
+
+/// The user of a written owner, for that scope.
+pub fn user_of_owner(owner: &str) -> Option<User> {
+    owner.strip_prefix(USER_OWNER_PREFIX).map(User::new)
 }
 
 impl From<MemorySlot> for mesh::Shelf {
@@ -63,6 +74,9 @@ impl TryFrom<mesh::Shelf> for MemorySlot {
         let owner = if let Some(session) = session_of_owner(&shelf.owner) {
             let principal = non_empty(shelf.principal).ok_or(Malformed("the session's owner"))?;
             SlotOwner::Session(Principal::new(principal), session)
+        } else if let Some(user) = user_of_owner(&shelf.owner) {
+            let principal = non_empty(shelf.principal).ok_or(Malformed("the user's principal"))?;
+            SlotOwner::User(Principal::new(principal), user)
         } else if let Some(principal) = shelf.owner.strip_prefix(PRINCIPAL) {
             SlotOwner::Principal(Principal::new(principal))
         } else {

@@ -24,6 +24,7 @@ impl MemoryService for Gateway {
         let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Inspect])?;
         let mut filter = request.into_inner();
         checks::optional_ids([("slot", &filter.slot), ("session_id", &filter.session_id)])?;
+        checks::user(&filter.user)?;
         checks::key("page_token", &filter.page_token)?;
         if scope(filter.scope)? == MemoryScope::Tenant && !identity.has(Scope::Inspect) {
             return Err(needs(&[Scope::Inspect]).into());
@@ -44,14 +45,15 @@ impl MemoryService for Gateway {
         let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Admin])?;
         let mut filter = request.into_inner();
         checks::optional_ids([("slot", &filter.slot), ("session_id", &filter.session_id)])?;
+        checks::user(&filter.user)?;
         checks::key("id", &filter.id)?;
         let scope = scope(filter.scope)?;
-        let names_nothing = [&filter.id, &filter.slot, &filter.session_id]
+        let names_nothing = [&filter.id, &filter.slot, &filter.session_id, &filter.user]
             .iter()
             .all(|field| field.is_empty());
         if names_nothing && scope == MemoryScope::Unspecified && !filter.all {
             return Err(checks::invalid(
-                "say which notes: give `id`, `slot`, `scope` or `session_id`, or set `all`",
+                "say which notes: give `id`, `slot`, `scope`, `session_id` or `user`, or set `all`",
             )
             .into());
         }

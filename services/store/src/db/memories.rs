@@ -27,6 +27,7 @@ struct Filter<'a> {
     slot: &'a str,
     scope: MemoryScope,
     session_id: &'a str,
+    user: &'a str,
 }
 
 impl<'a> Filter<'a> {
@@ -42,11 +43,13 @@ impl<'a> Filter<'a> {
         if let Some(prefix) = wire::owner_prefix(self.scope).map(|prefix| params.bind(prefix)) {
             sql += &format!(" AND owner LIKE {prefix} || '%'");
         }
-        if let Some(session_id) = params.bind_given(self.session_id) {
-            sql += &format!(
-                " AND owner = {} || {session_id}",
-                params.bind(wire::SESSION_OWNER_PREFIX)
-            );
+        for (prefix, name) in [
+            (wire::SESSION_OWNER_PREFIX, self.session_id),
+            (wire::USER_OWNER_PREFIX, self.user),
+        ] {
+            if let Some(name) = params.bind_given(name) {
+                sql += &format!(" AND owner = {} || {name}", params.bind(prefix));
+            }
         }
         sql
     }
@@ -71,6 +74,7 @@ impl MemoryRow {
             scope: wire::scope_of_owner(&self.owner).into(),
             principal: self.principal,
             session_id: wire::or_empty(wire::session_of_owner(&self.owner)),
+            user: wire::or_empty(wire::user_of_owner(&self.owner)),
             text: Memory::decode(&*self.data).map_or(String::new(), |memory| memory.text),
             created_at: Some(time::timestamp(self.created_at)),
         }
@@ -190,6 +194,7 @@ impl Database {
             slot: &request.slot,
             scope: request.scope(),
             session_id: &request.session_id,
+            user: &request.user,
         };
         let sql = format!(
             "SELECT id, principal, owner, slot, created_at, data FROM memories
@@ -222,6 +227,7 @@ impl Database {
             slot: &request.slot,
             scope: request.scope(),
             session_id: &request.session_id,
+            user: &request.user,
         };
         let mut sql = format!(
             "DELETE FROM memories WHERE {}",
