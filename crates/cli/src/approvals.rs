@@ -185,6 +185,7 @@ fn show(approval: &Approval, json: bool) -> io::Result<()> {
                 .unwrap_or_default(),
         ),
         ("For", approval.requested_by.clone()),
+        ("User", approval.user.clone()),
         ("Roles", approval.roles.join(", ")),
         (
             "Not by",

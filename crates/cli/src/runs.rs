@@ -33,6 +33,7 @@ pub async fn run(
                 agent,
                 state,
                 session,
+                of_user,
                 whose,
                 limit,
             } => {
@@ -42,6 +43,7 @@ pub async fn run(
                     session_id: session.unwrap_or_default(),
                     state,
                     principal: whose.principal(),
+                    user: of_user.user(),
                     ..Default::default()
                 };
                 let runs = api.list_runs(filter, limit.limit.get()).await?;
@@ -55,6 +57,7 @@ pub async fn run(
                         "STARTED",
                         "TOKENS",
                         "PRINCIPAL",
+                        "USER",
                         "SESSION",
                     ],
                     |run| {
@@ -70,6 +73,7 @@ pub async fn run(
                             age(run.created_at),
                             tokens,
                             run.principal.clone(),
+                            run.user.clone(),
                             run.session_id.clone(),
                         ]
                     },
@@ -151,11 +155,18 @@ fn show(run: &Run, json: bool) -> io::Result<()> {
         Some(place) => format!("{} ({} {})", wait.describe(), place.name, place.task_id),
         None => wait.describe(),
     });
+    let metadata: Vec<_> = run
+        .metadata
+        .iter()
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect();
     listing::fields([
         ("Run", run.id.clone()),
         ("Agent", format!("{}{handed_to}", run.agent)),
         ("State", state_of(run)),
         ("Principal", run.principal.clone()),
+        ("User", run.user.clone()),
+        ("Metadata", metadata.join("\n")),
         ("Session", run.session_id.clone()),
         ("Retry of", run.retry_of.clone()),
         ("Started", age(run.created_at)),

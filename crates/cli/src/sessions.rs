@@ -24,12 +24,17 @@ pub async fn run(
     };
     with_api(&target, need, async |api| {
         match action {
-            SessionsAction::List { whose, limit } => {
+            SessionsAction::List {
+                of_user,
+                whose,
+                limit,
+            } => {
                 let sessions = pages(limit.limit.get(), async |page_size, page_token| {
                     let page = call(api.sessions().list_sessions(ListSessionsRequest {
                         page_size,
                         page_token,
                         principal: whose.principal(),
+                        user: of_user.user(),
                     }))
                     .await?;
                     Ok((page.sessions, page.next_page_token))
@@ -37,7 +42,15 @@ pub async fn run(
                 listing::table(
                     sessions.await?,
                     json,
-                    ["SESSION", "AGENT", "STATE", "RUNS", "UPDATED", "PRINCIPAL"],
+                    [
+                        "SESSION",
+                        "AGENT",
+                        "STATE",
+                        "RUNS",
+                        "UPDATED",
+                        "PRINCIPAL",
+                        "USER",
+                    ],
                     |session| {
                         let state = word(session.state().as_str_name());
                         [
@@ -47,6 +60,7 @@ pub async fn run(
                             session.runs.to_string(),
                             age(session.updated_at),
                             session.principal.clone(),
+                            session.user.clone(),
                         ]
                     },
                 )?;

@@ -170,6 +170,8 @@ pub enum RunsAction {
         #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
         session: Option<String>,
         #[command(flatten)]
+        of_user: OfUser,
+        #[command(flatten)]
         whose: Whose,
         #[command(flatten)]
         limit: Limit,
@@ -231,6 +233,8 @@ pub struct Decide {
 pub enum SessionsAction {
     /// List sessions by their ids
     List {
+        #[command(flatten)]
+        of_user: OfUser,
         #[command(flatten)]
         whose: Whose,
         #[command(flatten)]

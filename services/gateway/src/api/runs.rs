@@ -272,6 +272,7 @@ impl RunService for Gateway {
             ("page_token", &filter.page_token),
         ])?;
         checks::request_id(&filter.request_id)?;
+        checks::user(&filter.user)?;
         let found = call(self.0.store.client().find_runs(mesh::FindRunsRequest {
             tenant,
             filter: Some(filter),

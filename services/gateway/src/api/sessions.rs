@@ -131,6 +131,7 @@ impl SessionService for Gateway {
         let tenant = identity.tenant();
         let mut filter = request.into_inner();
         checks::key("page_token", &filter.page_token)?;
+        checks::user(&filter.user)?;
         filter.principal = identity.whose(filter.principal, &[Scope::Inspect])?;
         let found = call(
             self.0

@@ -93,6 +93,7 @@ impl Database {
         let agent = params.bind_given(&filter.agent);
         let owner = params.bind_given(&filter.principal);
         let session = params.bind_given(&filter.session_id);
+        let user = params.bind_given(&filter.user);
         let request = params.bind_given(&filter.request_id);
         let state = (filter.state() != RunState::Unspecified).then(|| filter.state.to_string());
 
@@ -105,6 +106,7 @@ impl Database {
             ("owner || ''", &owner),
             ("state + 0", &state),
             ("session_id || ''", &session),
+            ("end_user || ''", &user),
         ] {
             if let Some(value) = value {
                 sql += &format!("{column} = {value} AND ");
@@ -126,6 +128,8 @@ impl Database {
                 "tenant = $1 AND session_owner IN ({owners}) AND session_id = {session} AND \
                  {sorted}"
             )
+        } else if let Some(user) = user {
+            format!("tenant = $1 AND {}", newest_first("end_user", &user))
         } else if let Some(state) = state.filter(|_| filter.state() != RunState::Done) {
             index_of_owner = owner.and(Some("runs_unfinished_by_owner"));
             format!(
@@ -167,15 +171,24 @@ impl Database {
             .split_once(' ')
             .unwrap_or((&filter.page_token, "~"));
         let mut params = Params(vec![Text(tenant), Text(after_id), Int(size as i64 + 1)]);
-        let rest = match params.bind_given(&filter.principal) {
-            Some(owner) => format!("owner = {owner} AND session_id > $2"),
-            None => format!("(session_id, owner) > ($2, {})", params.bind(after_owner)),
+        let owner = params.bind_given(&filter.principal);
+        let (rows, owner_column) = match params.bind_given(&filter.user) {
+            // A session's first run lacks the user if that was named later.
+            Some(user) => (format!("end_user = {user}"), "session_owner"),
+            None => ("session_turn = 1".to_owned(), "owner"),
+        };
+        let rest = match owner {
+            Some(owner) => format!("{owner_column} = {owner} AND session_id > $2"),
+            None => format!(
+                "(session_id, {owner_column}) > ($2, {})",
+                params.bind(after_owner)
+            ),
         };
         let sql = format!(
             "SELECT latest.id, latest.data
-             FROM (SELECT session_id, owner FROM runs
-                   WHERE tenant = $1 AND session_id IS NOT NULL AND session_turn = 1 AND {rest}
-                   ORDER BY session_id, owner LIMIT $3) listed
+             FROM (SELECT DISTINCT session_id, {owner_column} AS owner FROM runs
+                   WHERE tenant = $1 AND session_id IS NOT NULL AND {rows} AND {rest}
+                   ORDER BY 1, 2 LIMIT $3) listed
              CROSS JOIN runs latest
              WHERE latest.id = (SELECT id FROM runs
                                 WHERE tenant = $1 AND session_owner = listed.owner
