@@ -18,7 +18,7 @@ use url::Url;
 
 pub use client::{
     ApprovalsAction, Chat, Decide, IfBusy, MemoryAction, Notes, Run, RunsAction, SessionsAction,
-    Target,
+    Target, UsersAction,
 };
 
 const EXIT_STATUS: &str =
@@ -87,6 +87,7 @@ impl Command {
             | Self::Approvals(Group { target, .. })
             | Self::Sessions(Group { target, .. })
             | Self::Memory(Group { target, .. })
+            | Self::Users(Group { target, .. })
             | Self::Mcp(target) => Some(target),
             Self::Init { .. }
             | Self::Check(_)
@@ -122,6 +123,8 @@ pub enum Command {
     Sessions(Group<SessionsAction>),
     /// List or delete the notes in the agents' memory
     Memory(Group<MemoryAction>),
+    /// Delete all that is stored about a user
+    Users(Group<UsersAction>),
     /// Offer the agents as MCP tools, on stdin and stdout
     Mcp(Box<Target>),
     /// Print the JSON Schema of the configuration

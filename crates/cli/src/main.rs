@@ -18,6 +18,7 @@ mod services;
 mod sessions;
 mod terminal;
 mod tree;
+mod users;
 
 use std::process::ExitCode;
 
@@ -55,6 +56,7 @@ fn main() -> ExitCode {
         Command::Approvals(group) => block_on(approvals::run(group, json)),
         Command::Sessions(group) => block_on(sessions::run(group, json)),
         Command::Memory(group) => block_on(memory::run(group, json)),
+        Command::Users(group) => block_on(users::run(group, json)),
         Command::Mcp(target) => block_on(connect::with_api(
             &target,
             Need::Starting(None),

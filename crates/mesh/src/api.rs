@@ -11,6 +11,7 @@ use retinue_proto::{
         approval_service_client::ApprovalServiceClient,
         identity_service_client::IdentityServiceClient, memory_service_client::MemoryServiceClient,
         run_service_client::RunServiceClient, session_service_client::SessionServiceClient,
+        user_service_client::UserServiceClient,
     },
 };
 use tonic::{Response, Status};
@@ -91,6 +92,11 @@ impl Api {
     /// `MemoryService`.
     pub fn memory(&self) -> MemoryServiceClient<Channel> {
         MemoryServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    /// `UserService`.
+    pub fn users(&self) -> UserServiceClient<Channel> {
+        UserServiceClient::new(self.0.clone())
     }
 
     /// The principal that the server takes this caller for.

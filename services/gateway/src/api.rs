@@ -10,6 +10,7 @@ mod retries;
 mod runs;
 mod sessions;
 mod texts;
+mod users;
 mod watch;
 
 use std::sync::Arc;
@@ -23,6 +24,7 @@ use retinue_proto::{
         agent_service_server::AgentServiceServer, approval_service_server::ApprovalServiceServer,
         identity_service_server::IdentityServiceServer, memory_service_server::MemoryServiceServer,
         run_service_server::RunServiceServer, session_service_server::SessionServiceServer,
+        user_service_server::UserServiceServer,
     },
 };
 use tonic::{Status, body::Body, service::Routes};
@@ -41,6 +43,7 @@ impl Gateway {
             .add_service(SessionServiceServer::new(self.clone()))
             .add_service(AgentServiceServer::new(self.clone()))
             .add_service(MemoryServiceServer::new(self.clone()))
+            .add_service(UserServiceServer::new(self.clone()))
             .add_service(IdentityServiceServer::new(self.clone()))
             .prepare()
     }

@@ -10,6 +10,7 @@ mod reading;
 mod retention;
 mod service;
 mod sessions;
+mod users;
 
 use std::{sync::Arc, time::Duration};
 

@@ -17,7 +17,7 @@ use tonic::{Request, Response, Status, Streaming};
 use crate::{
     Shared, Store,
     db::Lane,
-    db::{RunKey, SessionKey},
+    db::{RunKey, SessionKey, UserKey},
     engine::{Outgoing, Storage, StorageError, Written},
     reading::{Grounds, run_not_found},
     sessions::describe_session,
@@ -376,6 +376,25 @@ impl StoreService for Store {
         })
         .await?;
         Ok(EraseSessionResponse {}.into())
+    }
+
+    async fn erase_user(&self, request: Request<EraseUserRequest>) -> Answer<EraseUserResponse> {
+        let request = request.into_inner();
+        // An empty name would match every run.
+        required(wire::non_empty(request.user.clone()))?;
+        required(wire::non_empty(request.owner.clone()))?;
+        let deleted = self.uninterrupted(|store| async move {
+            let user = UserKey {
+                tenant: &request.tenant,
+                owner: &request.owner,
+                name: &request.user,
+            };
+            store.erase_user(user).await
+        });
+        Ok(EraseUserResponse {
+            deleted: Some(deleted.await?),
+        }
+        .into())
     }
 
     async fn load_agents(&self, request: Request<LoadAgentsRequest>) -> Answer<LoadAgentsResponse> {

@@ -9,7 +9,8 @@ use backon::BackoffBuilder;
 use retinue_ledger::{Command, Ledger, refuse_busy_session};
 use retinue_mesh::Backoff;
 use retinue_model::{
-    BusyPolicy, Code, Failure, NewRun, Principal, Run, RunContext, Session, SessionId, Tenant,
+    BusyPolicy, Code, Failure, NewRun, Principal, Run, RunContext, RunId, Session, SessionId,
+    Tenant,
 };
 use retinue_proto::{api, time};
 
@@ -23,7 +24,7 @@ use crate::{
 const START_ATTEMPTS: u32 = 100;
 
 /// Stopping a run takes one claim for each level of its tree.
-const ERASE_PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const ERASE_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A run that a start has created or found.
 struct Started {
@@ -145,6 +146,12 @@ impl Shared {
     }
 
     pub async fn erase_session(&self, session: SessionKey<'_>) -> Result<(), Failure> {
+        self.erase_runs_of_session(session).await?;
+        self.remove_remains().await
+    }
+
+    /// Cancels those that are unfinished, and waits for them.
+    pub async fn erase_runs_of_session(&self, session: SessionKey<'_>) -> Result<(), Failure> {
         let mut cancelled_turn = 0;
         for delay in Backoff::QUICK.within(ERASE_PATIENCE).build() {
             let last = self.last_run(session).await?;
@@ -152,8 +159,7 @@ impl Shared {
                 match self.db.erase_session(session, last.id()).await {
                     // The session has just been given another run.
                     Err(error) if error.is_refusal() => {}
-                    Err(error) => return Err(error.into()),
-                    Ok(()) => return self.remove_remains().await,
+                    erased => return Ok(erased?),
                 }
             } else if last.turn > cancelled_turn {
                 self.cancel_session(session, last.turn).await?;
@@ -165,7 +171,7 @@ impl Shared {
         Err(Code::SessionBusy.because(cause))
     }
 
-    async fn remove_remains(&self) -> Result<(), Failure> {
+    pub async fn remove_remains(&self) -> Result<(), Failure> {
         let has_scrubbed = self.db.purge_erased_runs().await?;
         if !has_scrubbed {
             self.db.scrub().await;
@@ -180,10 +186,15 @@ impl Shared {
         up_to_turn: u32,
     ) -> Result<(), Failure> {
         for run_id in self.db.unfinished_runs_of(session, up_to_turn).await? {
-            self.engine.apply(&run_id, Command::Cancel).await?;
-            // Only now, so that the run is claimed to be closed and for nothing else.
-            self.engine.adopt(&run_id).await?;
+            self.cancel(&run_id).await?;
         }
+        Ok(())
+    }
+
+    pub async fn cancel(&self, run_id: &RunId) -> Result<(), Failure> {
+        self.engine.apply(run_id, Command::Cancel).await?;
+        // Only now, so that the run is claimed to be closed and for nothing else.
+        self.engine.adopt(run_id).await?;
         Ok(())
     }
 }

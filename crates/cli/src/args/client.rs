@@ -255,6 +255,17 @@ pub enum SessionsAction {
 }
 
 #[derive(Subcommand)]
+pub enum UsersAction {
+    /// Cancel a user's runs, and delete their runs, sessions and memory
+    Delete {
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        name: String,
+        #[command(flatten)]
+        whose: Whose,
+    },
+}
+
+#[derive(Subcommand)]
 pub enum MemoryAction {
     /// List notes by principal, and each one's oldest first
     List {

@@ -1,6 +1,8 @@
-//! What is stored under a user's name, apart from their runs.
+//! Finding what is stored under a user's name.
 
 use retinue_model::RunContext;
+
+use super::{Database, Error, Param::Text};
 
 /// Names one user. Each principal has its own.
 #[derive(Clone, Copy)]
@@ -22,5 +24,22 @@ impl<'a> UserKey<'a> {
     /// As `deliveries.user_key` has it. Only the name can hold a space.
     pub(super) fn column(self) -> String {
         format!("{} {} {}", self.tenant, self.owner, self.name)
+    }
+}
+
+impl Database {
+    pub async fn count_runs_of(&self, user: UserKey<'_>) -> Result<i64, Error> {
+        let sql =
+            "SELECT count(*) FROM runs WHERE tenant = $1 AND end_user = $2 AND owner || '' = $3";
+        self.read_number(sql, &[user.tenant, user.name, user.owner].map(Text))
+            .await
+    }
+
+    /// Gives up on the webhooks and traces of a user's runs, deleted or not.
+    pub async fn drop_deliveries_of(&self, user: UserKey<'_>) -> Result<(), Error> {
+        let sql = "DELETE FROM deliveries WHERE user_key = $1";
+        self.change::<()>(sql, &[Text(&user.column())])
+            .await
+            .map(drop)
     }
 }
