@@ -8,6 +8,7 @@ use std::{
 
 use anyhow::{anyhow, ensure};
 use retinue_mesh::{Api, call};
+use retinue_model::wire::or_empty;
 use retinue_proto::{
     Code, Failure,
     api::{
@@ -59,7 +60,8 @@ pub async fn run(args: args::Run, json: bool) -> anyhow::Result<ExitCode> {
         session_id,
         images,
         if_busy: if_busy.into(),
-        ..StreamRunRequest::default()
+        request_id: or_empty(args.request_id),
+        ..args.labels.request()
     };
     with_api(
         &args.target,
@@ -150,12 +152,12 @@ pub async fn chat(args: args::Chat, json: bool) -> anyhow::Result<ExitCode> {
                 } else {
                     let mut signals = Signals::listen()?;
                     let input = tokio::select! {
-                                        line = Keyboard::Stdin.line(">") => line,
-                                        () = signals.next() => {
-                    note("");
-                    return Ok(follow::INTERRUPTED.into());
-                    }
-                                    };
+                        line = Keyboard::Stdin.line(">") => line,
+                        () = signals.next() => {
+                            note("");
+                            return Ok(follow::INTERRUPTED.into());
+                        }
+                    };
                     let Some(input) = input else {
                         return Ok(status);
                     };
@@ -169,7 +171,7 @@ pub async fn chat(args: args::Chat, json: bool) -> anyhow::Result<ExitCode> {
                             agent,
                             input,
                             session_id,
-                            ..StreamRunRequest::default()
+                            ..args.labels.request()
                         })
                         .await?
                 };

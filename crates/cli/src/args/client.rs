@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, path::PathBuf};
 
 use clap::{ArgGroup, Args, Subcommand, ValueEnum, builder::NonEmptyStringValueParser};
 use retinue_model::wire::or_empty;
-use retinue_proto::api::{MemoryScope, RunState};
+use retinue_proto::api::{MemoryScope, RunState, StreamRunRequest};
 use url::Url;
 
 use super::{Authority, Engine, Source, server};
@@ -64,6 +64,35 @@ pub enum IfBusy {
     Interrupt,
 }
 
+/// Who a run is for.
+#[derive(Args)]
+pub struct Labels {
+    /// The end user that it is for
+    #[arg(long, env = "RETINUE_USER", value_name = "NAME")]
+    user: Option<String>,
+    /// A label for conditions, templates and extensions, which a session keeps. May be repeated
+    #[arg(long, env = "RETINUE_METADATA", value_name = "KEY=VALUE", value_parser = key_and_value)]
+    metadata: Vec<(String, String)>,
+}
+
+impl Labels {
+    /// A request with these, and nothing else.
+    pub fn request(&self) -> StreamRunRequest {
+        StreamRunRequest {
+            user: or_empty(self.user.clone()),
+            metadata: self.metadata.iter().cloned().collect(),
+            ..StreamRunRequest::default()
+        }
+    }
+}
+
+fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
+        _ => Err("write it as KEY=VALUE, such as plan=gold"),
+    }
+}
+
 #[derive(Args)]
 pub struct Run {
     /// The agent to run
@@ -79,6 +108,11 @@ pub struct Run {
     /// Send this picture with the message. May be repeated
     #[arg(long, env = "RETINUE_IMAGE", value_name = "FILE")]
     pub image: Vec<PathBuf>,
+    /// Makes the command safe to repeat: the same id gives the same run
+    #[arg(long, env = "RETINUE_REQUEST_ID", value_name = "ID")]
+    pub request_id: Option<String>,
+    #[command(flatten)]
+    pub labels: Labels,
     #[command(flatten)]
     pub target: Target,
 }
@@ -90,6 +124,8 @@ pub struct Chat {
     /// Continue this session, or create it [default: a new one]
     #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
     pub session: Option<String>,
+    #[command(flatten)]
+    pub labels: Labels,
     #[command(flatten)]
     pub target: Target,
 }

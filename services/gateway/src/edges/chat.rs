@@ -4,7 +4,7 @@
 mod frames;
 mod response;
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{
     body::Body,
@@ -41,6 +41,9 @@ use crate::{
 struct Turn {
     session_id: String,
     input: String,
+    user: Option<String>,
+    metadata: Option<BTreeMap<String, Value>>,
+    request_id: Option<String>,
 }
 
 /// A decision in this protocol's JSON, which A2A callers send too.
@@ -55,19 +58,23 @@ pub(super) struct Decision {
 
 impl Decision {
     pub fn on(self, approval_id: &str) -> DecideApprovalRequest {
-        let result = self.result.map(|result| match result {
-            Value::String(text) => text,
-            json => json.to_string(),
-        });
         DecideApprovalRequest {
             approval_id: approval_id.to_owned(),
             approved: self.approved,
             note: wire::or_empty(self.note),
             arguments_json: self.args.map(|args| args.to_string()),
             answer: self.answer,
-            result,
+            result: self.result.map(as_text),
             pending_in_session: String::new(),
         }
+    }
+}
+
+/// Text as it is, and any other value as JSON.
+fn as_text(value: Value) -> String {
+    match value {
+        Value::String(text) => text,
+        json => json.to_string(),
     }
 }
 
@@ -120,10 +127,18 @@ async fn send(
 ) -> Result<Response, Refusal> {
     let turn: Turn = parse(body).await?;
     let session_id = checks::id("sessionId", turn.session_id)?;
+    let mut metadata = BTreeMap::new();
+    for (key, value) in turn.metadata.into_iter().flatten() {
+        let given = Some(value).filter(|value| !value.is_null());
+        metadata.insert(key, wire::or_empty(given.map(as_text)));
+    }
     let request = StreamRunRequest {
         agent,
         input: turn.input,
         session_id,
+        user: wire::or_empty(turn.user),
+        metadata,
+        request_id: wire::or_empty(turn.request_id),
         ..Default::default()
     };
     detached(async move {
