@@ -54,6 +54,7 @@ async fn fuzz_format(api: &str, valid: Answer) {
     let mut prompt = Prompt {
         agent: config.agents["a"].clone(),
         system: String::new(),
+        templated_from: None,
         items: vec![Item::User("go".into()).into()],
         tools: Vec::new(),
         tool_choice: retinue_config::ToolChoice::Auto,

@@ -120,6 +120,24 @@ pub(crate) fn consult(
     Poll::Pending
 }
 
+/// The stored answer, or else the one that `work_out` gives, which is stored in its place.
+pub(crate) fn settle_here(
+    cx: &mut Context,
+    key: Key,
+    work_out: impl FnOnce(&Context) -> Answer,
+) -> Answer {
+    if let Some(ruling) = cx.log().turn.rulings.get(&key.text) {
+        return ruling.answer.clone();
+    }
+    let answer = work_out(cx);
+    cx.record(EntryKind::Ruled(Ruling {
+        key: key.text,
+        lifetime: key.lifetime,
+        answer: answer.clone(),
+    }));
+    answer
+}
+
 pub(crate) fn ask_extension(
     cx: &mut Context,
     key: Key,

@@ -23,6 +23,7 @@ mod guardrails;
 mod handoffs;
 mod hooks;
 mod inquiries;
+mod instructions;
 mod loops;
 mod machine;
 mod memory;

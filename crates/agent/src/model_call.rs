@@ -97,8 +97,13 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
     sections.extend(of_handoff.as_deref());
     sections.extend(crate::builtins::instructions(&tools));
     sections.extend(of_output.as_deref());
-    sections.extend(member.notes.iter().map(String::as_str));
     sections.retain(|section| !section.is_empty());
+    let mut templated_from = None;
+    if !member.instructions_for_turn.is_empty() {
+        templated_from = Some(sections.join("\n\n").len());
+        sections.push(&member.instructions_for_turn);
+    }
+    sections.extend(member.notes.iter().map(String::as_str));
 
     let log = cx.log();
     let view = refusals::view_on_trial(cx);
@@ -108,6 +113,7 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
         estimated_tokens: estimated_tokens(cx, &system, &tools),
         tool_choice: tool_choice(cx, agent, &tools),
         system,
+        templated_from,
         items: view.items().to_vec(),
         tools,
         hosted_tools: hosted_tools.cloned().collect(),

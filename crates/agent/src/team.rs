@@ -26,6 +26,8 @@ pub struct Team {
 pub(crate) struct Member {
     pub agent: Arc<Agent>,
     pub tools: IndexMap<String, Arc<Offered>>,
+    /// What its `instructions_template` gave.
+    pub instructions_for_turn: String,
     /// The sections of its system prompt with its MCP servers' instructions and its memory slots.
     pub notes: Vec<String>,
 }
@@ -92,6 +94,7 @@ impl Member {
         let mut member = Self {
             agent: agent.clone(),
             tools: IndexMap::new(),
+            instructions_for_turn: String::new(),
             notes: Vec::new(),
         };
         let Some(local) = agent.local() else {

@@ -15,7 +15,7 @@ use retinue_model::{Code, Dependency, Failure, WaitKind};
 use crate::{
     Discovery, catalog,
     context::Context,
-    handoffs, memory,
+    handoffs, instructions, memory,
     outbox::Request,
     progress::{Progress, done},
     team::Member,
@@ -43,6 +43,7 @@ impl Toolbox {
     ) -> Progress<Arc<Member>> {
         let needs_asking = !agent.selections.is_empty()
             || agent.catalog.is_some()
+            || agent.instructions_template.is_some()
             || !agent.memory.is_empty()
             || agent
                 .handoffs
@@ -57,6 +58,9 @@ impl Toolbox {
         let mut member = Member::clone(base);
         if let Some(function) = agent.catalog.as_ref().filter(|_| cx.scope.may_delegate()) {
             member.add_builtins(&ready!(catalog::list(cx, function))?);
+        }
+        if let Some(template) = &agent.instructions_template {
+            member.instructions_for_turn = ready!(instructions::for_turn(cx, template))?;
         }
         // Only the run's own lead has its slots, and not an agent that it hands off to.
         if cx.scope.is_lead() && member.agent.name == cx.scope.run.agent {

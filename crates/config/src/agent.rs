@@ -8,8 +8,8 @@ pub(crate) use reading::Origin;
 use serde_json::{Map, Value};
 
 use crate::{
-    Action, Condition, Function, Handoff, HttpTarget, Model, Policy, Schema, Selection, Skill,
-    Slot, Tool,
+    Action, Condition, Function, Handoff, HttpTarget, InstructionsTemplate, Model, Policy, Schema,
+    Selection, Skill, Slot, Tool,
 };
 
 /// Events nest a sub-agent's ancestors, and protobuf readers refuse nesting past 64 or 100.
@@ -73,6 +73,8 @@ pub struct LocalAgent {
     pub models: Vec<Model>,
     /// The system prompt.
     pub instructions: String,
+    /// What follows them, and differs from run to run.
+    pub instructions_template: Option<InstructionsTemplate>,
     /// `None` is the provider's default.
     pub temperature: Option<f64>,
     /// The most tokens in one reply.

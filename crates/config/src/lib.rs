@@ -23,6 +23,7 @@ mod script;
 mod secret;
 mod source;
 mod survey;
+mod template;
 mod tool;
 mod webhook;
 
@@ -60,6 +61,7 @@ pub use source::{
     Address, Function, Isolation, Listed, McpEndpoint, McpServer, Selection, Source, Transport,
 };
 pub use survey::json_schema;
+pub use template::{InstructionsTemplate, MAX_INSTRUCTIONS_BYTES, Template, TemplateValues};
 pub use tool::{Action, Delegate, Gate, HttpTarget, Tool};
 pub use webhook::Webhook;
 

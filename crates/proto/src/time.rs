@@ -26,3 +26,10 @@ pub fn timestamp(at: Millis) -> Timestamp {
 pub fn millis(at: Timestamp) -> Millis {
     at.seconds * 1000 + Millis::from(at.nanos / 1_000_000)
 }
+
+/// The day in UTC, as `2027-01-31`.
+pub fn date(at: Millis) -> String {
+    let mut text = timestamp(at).to_string();
+    text.truncate("2027-01-31".len());
+    text
+}

@@ -195,6 +195,9 @@ impl Extension {
             ExtensionRequest::ListCatalog(request) => {
                 Ok(Answer::Listed(ask!(list_catalog, request)?.agents))
             }
+            ExtensionRequest::WriteInstructions(request) => {
+                Ok(Answer::Text(ask!(write_instructions, request)?.text))
+            }
             ExtensionRequest::ResolveAgent(request) => {
                 let definition = ask!(resolve_agent, request)?.definition_json;
                 Ok(definition.map_or(Answer::Proceed, Answer::Text))

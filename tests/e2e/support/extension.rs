@@ -135,4 +135,5 @@ rpcs! {
     evaluate_condition EvaluateConditionRequest EvaluateConditionResponse,
     list_catalog ListCatalogRequest ListCatalogResponse,
     resolve_agent ResolveAgentRequest ResolveAgentResponse,
+    write_instructions WriteInstructionsRequest WriteInstructionsResponse,
 }

@@ -136,6 +136,7 @@ pub(super) fn ask(
     let prompt = Prompt {
         estimated_tokens: estimate_tokens(system.len() + transcript.len()),
         system,
+        templated_from: None,
         items: vec![Arc::new(Item::User(transcript.into()))],
         tools: Vec::new(),
         hosted_tools: Vec::new(),

@@ -43,6 +43,7 @@ pub enum ExtensionRequest {
     EvaluateCondition(api::EvaluateConditionRequest),
     ListCatalog(api::ListCatalogRequest),
     ResolveAgent(api::ResolveAgentRequest),
+    WriteInstructions(api::WriteInstructionsRequest),
 }
 
 impl ConsultRequest {

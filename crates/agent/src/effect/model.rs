@@ -14,6 +14,8 @@ pub struct Prompt {
     pub agent: Arc<Agent>,
     /// The system prompt.
     pub system: String,
+    /// Where in it the part that all runs share ends, if a template's text follows.
+    pub templated_from: Option<usize>,
     /// The conversation.
     pub items: Vec<Arc<Item>>,
     /// Roughly how many tokens all of this is.

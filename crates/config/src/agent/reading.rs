@@ -9,8 +9,8 @@ use super::{
     ToolChoice,
 };
 use crate::{
-    Condition, Config, Function, Handoff, HttpTarget, Model, Policy, Schema, Selection, Slot,
-    fields::Fields, links::Names, reader::Item, survey::Note,
+    Condition, Config, Function, Handoff, HttpTarget, InstructionsTemplate, Model, Policy, Schema,
+    Selection, Slot, fields::Fields, links::Names, reader::Item, survey::Note,
 };
 
 const MAX_BACKGROUND: u32 = 3;
@@ -71,6 +71,7 @@ impl Agent {
                 &mut fields,
                 config,
                 names,
+                origin,
             )))),
         };
         let placement = placement.unwrap_or(Placement::Local(Box::default()));
@@ -155,9 +156,13 @@ impl RemoteAgent {
 }
 
 impl LocalAgent {
-    fn read(fields: &mut Fields<'_>, config: &Config, names: &Names<'_>) -> Self {
+    fn read(fields: &mut Fields<'_>, config: &Config, names: &Names<'_>, origin: Origin) -> Self {
         let mut agent = Self::default();
         agent.read_model_keys(fields, config);
+        let about = "A MiniJinja template, or an extension, for instructions that differ by run";
+        agent.instructions_template = fields
+            .key("instructions_template", about)
+            .read(|item| InstructionsTemplate::read(item, names, origin));
         agent.read_tool_keys(fields, config, names);
         agent.read_team_keys(fields, names);
         agent.read_control_keys(fields, names);

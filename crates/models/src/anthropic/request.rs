@@ -35,18 +35,22 @@ pub(crate) fn body(request: &Request<'_>) -> Map<String, Value> {
     let thinks = thinking
         .as_ref()
         .is_some_and(|thinking| thinking["type"] != "disabled");
-    // One cache point after the system prompt and tools, which every task of an agent shares, and
-    // one at the end.
+    // One cache point after the fixed instructions and tools, which every task of an agent shares,
+    // one after a template's text, and one at the end.
     let cached = request.cache_hint(json!({ "type": "ephemeral" }));
-    let system = Some(&prompt.system)
-        .filter(|system| !system.trim().is_empty())
-        .map(|system| json!({ "type": "text", "text": system, "cache_control": cached }))
-        .map(|block| [without_nulls(block)]);
+    let (fixed, templated) = prompt
+        .system
+        .split_at(prompt.templated_from.unwrap_or(prompt.system.len()));
+    let system: Vec<_> = [fixed, templated]
+        .into_iter()
+        .filter(|text| !text.trim().is_empty())
+        .map(|text| without_nulls(json!({ "type": "text", "text": text, "cache_control": cached })))
+        .collect();
     let mut body = without_nulls(json!({
         "model": request.model.name,
         "max_tokens": max_tokens(request, effort),
         "stream": true,
-        "system": system,
+        "system": Some(system).filter(|system| !system.is_empty()),
         "cache_control": cached,
         "tools": Some(tools).filter(|tools| !tools.is_empty()),
         "tool_choice": tool_choice,
