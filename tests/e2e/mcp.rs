@@ -287,11 +287,12 @@ async fn calls_say_who_they_are_made_for(mut s: Scenario) {
         s.key(name, json!({ "tenant": "north" }));
     }
     for name in ["alice", "bob"] {
-        s.call_as(name).chat("go").await.assert_answers("done");
+        let start = json!({ "sessionId": "s1", "user": "zoë" });
+        assert_eq!(s.call_as(name).run("go", start).await["text"], "done");
         let meta = s.hits("disk").pop().unwrap().body["params"]["_meta"].take();
-        let told = ["tenant", "principal", "session-id"]
+        let told = ["tenant", "principal", "session-id", "user"]
             .map(|key| meta[format!("dev.retinue/{key}")].clone());
-        assert_eq!(told, ["north", name, "s1"]);
+        assert_eq!(told, ["north", name, "s1", "zoë"]);
     }
     let handshakes = s
         .hits("disk")

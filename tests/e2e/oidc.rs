@@ -12,6 +12,7 @@ scenarios![
     a_token_gives_tenant_roles_and_scopes,
     a_token_that_is_wrong_in_any_way_is_refused,
     a_new_key_is_fetched,
+    a_token_is_its_own_user_unless_it_may_name_others,
     a_watch_ends_with_its_token
 ];
 
@@ -210,4 +211,20 @@ async fn a_watch_ends_with_its_token(mut s: Scenario) {
         let seen = Reply::read_until(&mut watch, "the token has expired").await;
         assert_contains(seen, text(&run["pendingApprovals"][0]["id"]));
     }
+}
+
+async fn a_token_is_its_own_user_unless_it_may_name_others(mut s: Scenario) {
+    let key = Key::new("k1");
+    provider(&mut s, &key);
+    s.headers = key.bearer(&s, json!({}));
+    assert_eq!(s.run("go", json!({})).await["user"], "corp:u1");
+    let forged = json!({ "agent": "lead", "input": "go", "user": "corp:u2" });
+    s.try_rpc("RunService/Run", forged)
+        .await
+        .assert_refused(403, "PERMISSION_DENIED");
+
+    s.crash();
+    s.config["auth"]["oidc"]["corp"]["names_users"] = true.into();
+    assert_eq!(s.run("go", json!({ "user": "ann" })).await["user"], "ann");
+    assert!(s.run("go", json!({})).await["user"].is_null());
 }

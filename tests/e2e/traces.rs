@@ -310,3 +310,21 @@ async fn commits_rpcs_and_waits_have_spans_under_those_whose_work_they_are(mut s
         .await;
     }
 }
+
+#[tokio::test]
+async fn the_spans_of_agents_models_and_tools_name_the_user() {
+    let mut s = Scenario::embedded().await;
+    collect(&mut s);
+    s.tool("look", json!({}));
+    s.agent(
+        "lead",
+        json!({ "tools": ["look"] }),
+        steps([calls([call("look", json!({}))]), say("done")]),
+    );
+    s.run("go", json!({ "user": "ann@example.com" })).await;
+    assert_eq!(paths(&s, 4).await.len(), 4);
+    for (span, _) in exported(&s).values() {
+        let user = span.attributes.iter().find(|pair| pair.key == "user.id");
+        assert_contains(format!("{user:?}"), "ann@example.com");
+    }
+}
