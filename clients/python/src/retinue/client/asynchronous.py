@@ -61,6 +61,7 @@ class AsyncClient:
     supply_result = _method(plans.supply_result)
     memories = _method(plans.memories)
     delete_memories = _method(plans.delete_memories)
+    delete_user = _method(plans.delete_user)
     identity = _method(plans.identity)
 
     async def close(self) -> None:

@@ -23,8 +23,10 @@ class RunOptions(TypedDict, total=False):
     """Continues this session, or creates it."""
     request_id: str | None
     """The same id and request give the same run. Random by default; give your own to be safe across your restarts."""
+    user: str | None
+    """The end user that the run is for. A session keeps its user, and refuses another."""
     metadata: Mapping[str, str] | None
-    """Labels that are kept with the run and that conditions can read."""
+    """Labels for conditions, templates and extensions. A session keeps them; an empty value removes one."""
     images: Sequence[Image | Path | str] | None
     """Pictures that go with the message. A `Path` is read here; a `str` is an https URL."""
     if_busy: Literal["queue", "interrupt"] | None

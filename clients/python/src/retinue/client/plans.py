@@ -23,6 +23,7 @@ from retinue.v1.run_service_pb2 import (
     StartRunRequest,
     StreamRunRequest,
 )
+from retinue.v1.user_pb2 import DeleteUserRequest, DeleteUserResponse
 from retinue.values import to_json, to_text
 
 
@@ -44,7 +45,7 @@ class Await:
 
 T = TypeVar("T")
 Plan: TypeAlias = Generator[Call | Await, Any, T]
-ScopeWord: TypeAlias = Literal["session", "principal", "tenant"]
+ScopeWord: TypeAlias = Literal["session", "user", "principal", "tenant"]
 
 
 def run(agent: str, input: str, *, include_messages: bool = False, **options: Unpack[RunOptions]) -> Plan[Run]:
@@ -132,11 +133,17 @@ def supply_result(approval_id: str, result: object) -> Plan[Approval]:
 
 
 def memories(
-    *, slot: str = "", scope: ScopeWord | None = None, principal: str = "", session_id: str = "", page_size: int = 100
+    *,
+    slot: str = "",
+    scope: ScopeWord | None = None,
+    principal: str = "",
+    session_id: str = "",
+    user: str = "",
+    page_size: int = 100,
 ) -> Plan[list[Memory]]:
     """Lists the notes that match every argument given: the caller's own or, with the `inspect` scope, anybody's."""
     request = ListMemoriesRequest(
-        slot=slot, scope=_scope(scope), principal=principal, session_id=session_id, page_size=page_size
+        slot=slot, scope=_scope(scope), principal=principal, session_id=session_id, user=user, page_size=page_size
     )
     return [memory for page in (yield from _pages("ListMemories", request)) for memory in page.memories]
 
@@ -148,16 +155,26 @@ def delete_memories(
     scope: ScopeWord | None = None,
     principal: str = "",
     session_id: str = "",
+    user: str = "",
     all: bool = False,
 ) -> Plan[int]:
     """Deletes the notes that match every argument given, and returns how many the last attempt found.
 
-    It needs `all`, or one of `id`, `slot`, `scope` and `session_id`. Notes other than the caller's take `admin`.
+    It needs `all`, or one of `id`, `slot`, `scope`, `session_id` and `user`. Another principal's take `admin`.
     """
     request = DeleteMemoriesRequest(
-        id=id, slot=slot, scope=_scope(scope), principal=principal, session_id=session_id, all=all
+        id=id, slot=slot, scope=_scope(scope), principal=principal, session_id=session_id, user=user, all=all
     )
     deleted: int = (yield Call("DeleteMemories", request)).deleted
+    return deleted
+
+
+def delete_user(user: str, *, principal: str = "") -> Plan[DeleteUserResponse]:
+    """Cancels a user's runs, and deletes their runs, sessions and memory. Another principal's user takes `admin`.
+
+    Returns how many runs and notes the last attempt found.
+    """
+    deleted: DeleteUserResponse = yield Call("DeleteUser", DeleteUserRequest(user=user, principal=principal))
     return deleted
 
 

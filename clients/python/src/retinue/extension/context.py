@@ -15,6 +15,8 @@ class Context:
         self.session_id = call.session_id or None
         self.tenant = call.tenant
         self.principal = call.principal
+        self.user = call.user or None
+        """The end user that the run is for. The caller names them, and no model can."""
         self.roles = tuple(call.roles)
         self.metadata = dict(call.metadata)
         self.agent = call.agent

@@ -101,6 +101,10 @@ class Extension:
         self._routes.add("EvaluateCondition", condition.name, evaluate)
         return function
 
+    def instructions(self, function: F) -> F:
+        """Returns the text that follows an agent's fixed instructions in this turn, as its `instructions_template`."""
+        return self._policy("WriteInstructions", function, replies.instructions)
+
     def catalog(self, function: Callable[..., Any]) -> Catalog:
         """Returns a mapping of sub-agents' names to descriptions. Define them with the catalog's `resolver`."""
         listing, catalog = Function(function).taking(), Catalog()

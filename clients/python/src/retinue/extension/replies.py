@@ -54,6 +54,12 @@ def condition(value: object) -> Fields:
     raise _unexpected(value, 'a bool, "approve", "reject" or "ask"')
 
 
+def instructions(value: object) -> Fields:
+    if isinstance(value, str):
+        return {"text": value}
+    return _none_or(value, "text or None")
+
+
 def listing(value: object) -> Fields:
     if isinstance(value, Mapping):
         return {"agents": [{"name": name, "description": description} for name, description in value.items()]}

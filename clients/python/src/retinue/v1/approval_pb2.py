@@ -25,35 +25,35 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19retinue/v1/approval.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"B\n\x08Question\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0f\n\x07options\x18\x02 \x03(\t\x12\x17\n\x0f\x61llow_free_text\x18\x03 \x01(\x08\"\xd0\x01\n\x08\x44\x65\x63ision\x12\x10\n\x08\x61pproved\x18\x01 \x01(\x08\x12\x0c\n\x04note\x18\x02 \x01(\t\x12\x1b\n\x0e\x61rguments_json\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06result\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x12\n\ndecided_by\x18\x05 \x01(\t\x12.\n\ndecided_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08withheld\x18\x07 \x01(\x08\x42\x11\n\x0f_arguments_jsonB\t\n\x07_result\"\xca\x04\n\x08\x41pproval\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12&\n\x04kind\x18\x04 \x01(\x0e\x32\x18.retinue.v1.ApprovalKind\x12(\n\x05state\x18\x05 \x01(\x0e\x32\x19.retinue.v1.ApprovalState\x12\r\n\x05\x61gent\x18\x06 \x01(\t\x12\x15\n\rsubagent_path\x18\x07 \x03(\t\x12\x14\n\x0ctool_call_id\x18\x08 \x01(\t\x12\x11\n\ttool_name\x18\t \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\n \x01(\t\x12\x19\n\x11input_schema_json\x18\x0b \x01(\t\x12&\n\x08question\x18\x0c \x01(\x0b\x32\x14.retinue.v1.Question\x12\r\n\x05roles\x18\r \x03(\t\x12.\n\ncreated_at\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nexpires_at\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x08\x64\x65\x63ision\x18\x10 \x01(\x0b\x32\x14.retinue.v1.Decision\x12\x14\n\x0crequested_by\x18\x11 \x01(\t\x12\x1a\n\x12\x65xcludes_requester\x18\x12 \x01(\x08\x12\x16\n\x0e\x63ontent_erased\x18\x13 \x01(\x08\x12\x16\n\x0e\x63ontent_hidden\x18\x14 \x01(\x08\x12\x19\n\x11open_to_requester\x18\x15 \x01(\x08\"\x92\x01\n\x14ListApprovalsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x17\n\x0finclude_settled\x18\x02 \x01(\x08\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x14\n\x0crequested_by\x18\x05 \x01(\t\x12\x14\n\x0cnewest_first\x18\x06 \x01(\x08\"Y\n\x15ListApprovalsResponse\x12\'\n\tapprovals\x18\x01 \x03(\x0b\x32\x14.retinue.v1.Approval\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x17\n\x15WatchApprovalsRequest\"@\n\x16WatchApprovalsResponse\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.retinue.v1.Approval\"\xea\x01\n\x15\x44\x65\x63ideApprovalRequest\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12\x15\n\x08\x61pproved\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x0c\n\x04note\x18\x03 \x01(\t\x12\x1b\n\x0e\x61rguments_json\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06\x61nswer\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x13\n\x06result\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x1a\n\x12pending_in_session\x18\x07 \x01(\tB\x0b\n\t_approvedB\x11\n\x0f_arguments_jsonB\t\n\x07_answerB\t\n\x07_result\"U\n\x16\x44\x65\x63ideApprovalResponse\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.retinue.v1.Approval\x12\x13\n\x0b\x61\x66ter_event\x18\x02 \x01(\r*\x9e\x01\n\x0c\x41pprovalKind\x12\x1d\n\x19\x41PPROVAL_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x41PPROVAL_KIND_TOOL\x10\x01\x12\x1a\n\x16\x41PPROVAL_KIND_QUESTION\x10\x02\x12\x18\n\x14\x41PPROVAL_KIND_CALLER\x10\x03\x12!\n\x1d\x41PPROVAL_KIND_OUTCOME_UNKNOWN\x10\x04*\xbf\x01\n\rApprovalState\x12\x1e\n\x1a\x41PPROVAL_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x41PPROVAL_STATE_PENDING\x10\x01\x12\x1b\n\x17\x41PPROVAL_STATE_APPROVED\x10\x02\x12\x1b\n\x17\x41PPROVAL_STATE_REJECTED\x10\x03\x12\x1a\n\x16\x41PPROVAL_STATE_EXPIRED\x10\x04\x12\x1c\n\x18\x41PPROVAL_STATE_WITHDRAWN\x10\x05\x32\x9b\x02\n\x0f\x41pprovalService\x12T\n\rListApprovals\x12 .retinue.v1.ListApprovalsRequest\x1a!.retinue.v1.ListApprovalsResponse\x12Y\n\x0eWatchApprovals\x12!.retinue.v1.WatchApprovalsRequest\x1a\".retinue.v1.WatchApprovalsResponse0\x01\x12W\n\x0e\x44\x65\x63ideApproval\x12!.retinue.v1.DecideApprovalRequest\x1a\".retinue.v1.DecideApprovalResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19retinue/v1/approval.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"B\n\x08Question\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0f\n\x07options\x18\x02 \x03(\t\x12\x17\n\x0f\x61llow_free_text\x18\x03 \x01(\x08\"\xd0\x01\n\x08\x44\x65\x63ision\x12\x10\n\x08\x61pproved\x18\x01 \x01(\x08\x12\x0c\n\x04note\x18\x02 \x01(\t\x12\x1b\n\x0e\x61rguments_json\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06result\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x12\n\ndecided_by\x18\x05 \x01(\t\x12.\n\ndecided_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08withheld\x18\x07 \x01(\x08\x42\x11\n\x0f_arguments_jsonB\t\n\x07_result\"\xd8\x04\n\x08\x41pproval\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06run_id\x18\x02 \x01(\t\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12&\n\x04kind\x18\x04 \x01(\x0e\x32\x18.retinue.v1.ApprovalKind\x12(\n\x05state\x18\x05 \x01(\x0e\x32\x19.retinue.v1.ApprovalState\x12\r\n\x05\x61gent\x18\x06 \x01(\t\x12\x15\n\rsubagent_path\x18\x07 \x03(\t\x12\x14\n\x0ctool_call_id\x18\x08 \x01(\t\x12\x11\n\ttool_name\x18\t \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\n \x01(\t\x12\x19\n\x11input_schema_json\x18\x0b \x01(\t\x12&\n\x08question\x18\x0c \x01(\x0b\x32\x14.retinue.v1.Question\x12\r\n\x05roles\x18\r \x03(\t\x12.\n\ncreated_at\x18\x0e \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12.\n\nexpires_at\x18\x0f \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x08\x64\x65\x63ision\x18\x10 \x01(\x0b\x32\x14.retinue.v1.Decision\x12\x14\n\x0crequested_by\x18\x11 \x01(\t\x12\x1a\n\x12\x65xcludes_requester\x18\x12 \x01(\x08\x12\x16\n\x0e\x63ontent_erased\x18\x13 \x01(\x08\x12\x16\n\x0e\x63ontent_hidden\x18\x14 \x01(\x08\x12\x19\n\x11open_to_requester\x18\x15 \x01(\x08\x12\x0c\n\x04user\x18\x16 \x01(\t\"\x92\x01\n\x14ListApprovalsRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x17\n\x0finclude_settled\x18\x02 \x01(\x08\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x14\n\x0crequested_by\x18\x05 \x01(\t\x12\x14\n\x0cnewest_first\x18\x06 \x01(\x08\"Y\n\x15ListApprovalsResponse\x12\'\n\tapprovals\x18\x01 \x03(\x0b\x32\x14.retinue.v1.Approval\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x17\n\x15WatchApprovalsRequest\"@\n\x16WatchApprovalsResponse\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.retinue.v1.Approval\"\xea\x01\n\x15\x44\x65\x63ideApprovalRequest\x12\x13\n\x0b\x61pproval_id\x18\x01 \x01(\t\x12\x15\n\x08\x61pproved\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x0c\n\x04note\x18\x03 \x01(\t\x12\x1b\n\x0e\x61rguments_json\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06\x61nswer\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x13\n\x06result\x18\x06 \x01(\tH\x03\x88\x01\x01\x12\x1a\n\x12pending_in_session\x18\x07 \x01(\tB\x0b\n\t_approvedB\x11\n\x0f_arguments_jsonB\t\n\x07_answerB\t\n\x07_result\"U\n\x16\x44\x65\x63ideApprovalResponse\x12&\n\x08\x61pproval\x18\x01 \x01(\x0b\x32\x14.retinue.v1.Approval\x12\x13\n\x0b\x61\x66ter_event\x18\x02 \x01(\r*\x9e\x01\n\x0c\x41pprovalKind\x12\x1d\n\x19\x41PPROVAL_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12\x41PPROVAL_KIND_TOOL\x10\x01\x12\x1a\n\x16\x41PPROVAL_KIND_QUESTION\x10\x02\x12\x18\n\x14\x41PPROVAL_KIND_CALLER\x10\x03\x12!\n\x1d\x41PPROVAL_KIND_OUTCOME_UNKNOWN\x10\x04*\xbf\x01\n\rApprovalState\x12\x1e\n\x1a\x41PPROVAL_STATE_UNSPECIFIED\x10\x00\x12\x1a\n\x16\x41PPROVAL_STATE_PENDING\x10\x01\x12\x1b\n\x17\x41PPROVAL_STATE_APPROVED\x10\x02\x12\x1b\n\x17\x41PPROVAL_STATE_REJECTED\x10\x03\x12\x1a\n\x16\x41PPROVAL_STATE_EXPIRED\x10\x04\x12\x1c\n\x18\x41PPROVAL_STATE_WITHDRAWN\x10\x05\x32\x9b\x02\n\x0f\x41pprovalService\x12T\n\rListApprovals\x12 .retinue.v1.ListApprovalsRequest\x1a!.retinue.v1.ListApprovalsResponse\x12Y\n\x0eWatchApprovals\x12!.retinue.v1.WatchApprovalsRequest\x1a\".retinue.v1.WatchApprovalsResponse0\x01\x12W\n\x0e\x44\x65\x63ideApproval\x12!.retinue.v1.DecideApprovalRequest\x1a\".retinue.v1.DecideApprovalResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retinue.v1.approval_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_APPROVALKIND']._serialized_start=1598
-  _globals['_APPROVALKIND']._serialized_end=1756
-  _globals['_APPROVALSTATE']._serialized_start=1759
-  _globals['_APPROVALSTATE']._serialized_end=1950
+  _globals['_APPROVALKIND']._serialized_start=1612
+  _globals['_APPROVALKIND']._serialized_end=1770
+  _globals['_APPROVALSTATE']._serialized_start=1773
+  _globals['_APPROVALSTATE']._serialized_end=1964
   _globals['_QUESTION']._serialized_start=74
   _globals['_QUESTION']._serialized_end=140
   _globals['_DECISION']._serialized_start=143
   _globals['_DECISION']._serialized_end=351
   _globals['_APPROVAL']._serialized_start=354
-  _globals['_APPROVAL']._serialized_end=940
-  _globals['_LISTAPPROVALSREQUEST']._serialized_start=943
-  _globals['_LISTAPPROVALSREQUEST']._serialized_end=1089
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=1091
-  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=1180
-  _globals['_WATCHAPPROVALSREQUEST']._serialized_start=1182
-  _globals['_WATCHAPPROVALSREQUEST']._serialized_end=1205
-  _globals['_WATCHAPPROVALSRESPONSE']._serialized_start=1207
-  _globals['_WATCHAPPROVALSRESPONSE']._serialized_end=1271
-  _globals['_DECIDEAPPROVALREQUEST']._serialized_start=1274
-  _globals['_DECIDEAPPROVALREQUEST']._serialized_end=1508
-  _globals['_DECIDEAPPROVALRESPONSE']._serialized_start=1510
-  _globals['_DECIDEAPPROVALRESPONSE']._serialized_end=1595
-  _globals['_APPROVALSERVICE']._serialized_start=1953
-  _globals['_APPROVALSERVICE']._serialized_end=2236
+  _globals['_APPROVAL']._serialized_end=954
+  _globals['_LISTAPPROVALSREQUEST']._serialized_start=957
+  _globals['_LISTAPPROVALSREQUEST']._serialized_end=1103
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_start=1105
+  _globals['_LISTAPPROVALSRESPONSE']._serialized_end=1194
+  _globals['_WATCHAPPROVALSREQUEST']._serialized_start=1196
+  _globals['_WATCHAPPROVALSREQUEST']._serialized_end=1219
+  _globals['_WATCHAPPROVALSRESPONSE']._serialized_start=1221
+  _globals['_WATCHAPPROVALSRESPONSE']._serialized_end=1285
+  _globals['_DECIDEAPPROVALREQUEST']._serialized_start=1288
+  _globals['_DECIDEAPPROVALREQUEST']._serialized_end=1522
+  _globals['_DECIDEAPPROVALRESPONSE']._serialized_start=1524
+  _globals['_DECIDEAPPROVALRESPONSE']._serialized_end=1609
+  _globals['_APPROVALSERVICE']._serialized_start=1967
+  _globals['_APPROVALSERVICE']._serialized_end=2250
 # @@protoc_insertion_point(module_scope)

@@ -204,6 +204,7 @@ class Approval(_message.Message):
     CONTENT_ERASED_FIELD_NUMBER: _builtins.int
     CONTENT_HIDDEN_FIELD_NUMBER: _builtins.int
     OPEN_TO_REQUESTER_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     run_id: _builtins.str
@@ -234,6 +235,8 @@ class Approval(_message.Message):
     """Whether its content is left out, because the caller lacks the roles to decide it."""
     open_to_requester: _builtins.bool
     """Whether `requested_by` may supply the result without any of `roles`, since a reviewer has approved the call."""
+    user: _builtins.str
+    """The end user that the run is for. It counts as content, and is erased or hidden with the rest."""
     @_builtins.property
     def subagent_path(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The sub-agents that the call is inside, outermost first and without the lead."""
@@ -282,10 +285,11 @@ class Approval(_message.Message):
         content_erased: _builtins.bool = ...,
         content_hidden: _builtins.bool = ...,
         open_to_requester: _builtins.bool = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "decision", b"decision", "expires_at", b"expires_at", "question", b"question"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "arguments_json", b"arguments_json", "content_erased", b"content_erased", "content_hidden", b"content_hidden", "created_at", b"created_at", "decision", b"decision", "excludes_requester", b"excludes_requester", "expires_at", b"expires_at", "id", b"id", "input_schema_json", b"input_schema_json", "kind", b"kind", "open_to_requester", b"open_to_requester", "question", b"question", "requested_by", b"requested_by", "roles", b"roles", "run_id", b"run_id", "session_id", b"session_id", "state", b"state", "subagent_path", b"subagent_path", "tool_call_id", b"tool_call_id", "tool_name", b"tool_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "arguments_json", b"arguments_json", "content_erased", b"content_erased", "content_hidden", b"content_hidden", "created_at", b"created_at", "decision", b"decision", "excludes_requester", b"excludes_requester", "expires_at", b"expires_at", "id", b"id", "input_schema_json", b"input_schema_json", "kind", b"kind", "open_to_requester", b"open_to_requester", "question", b"question", "requested_by", b"requested_by", "roles", b"roles", "run_id", b"run_id", "session_id", b"session_id", "state", b"state", "subagent_path", b"subagent_path", "tool_call_id", b"tool_call_id", "tool_name", b"tool_name", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -84,6 +84,7 @@ class CallContext(_message.Message):
     SUBAGENT_FIELD_NUMBER: _builtins.int
     IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     run_id: _builtins.str
     """The run."""
     session_id: _builtins.str
@@ -98,6 +99,8 @@ class CallContext(_message.Message):
     """The same for every attempt at this call, and different for every other call."""
     traceparent: _builtins.str
     """The W3C trace context of the span that the call belongs to."""
+    user: _builtins.str
+    """The end user that the run is for, or empty."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """That principal's roles."""
@@ -123,10 +126,11 @@ class CallContext(_message.Message):
         subagent: _common_pb2.Subagent | None = ...,
         idempotency_key: _builtins.str = ...,
         traceparent: _builtins.str = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["subagent", b"subagent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "idempotency_key", b"idempotency_key", "metadata", b"metadata", "principal", b"principal", "roles", b"roles", "run_id", b"run_id", "session_id", b"session_id", "subagent", b"subagent", "tenant", b"tenant", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "idempotency_key", b"idempotency_key", "metadata", b"metadata", "principal", b"principal", "roles", b"roles", "run_id", b"run_id", "session_id", b"session_id", "subagent", b"subagent", "tenant", b"tenant", "traceparent", b"traceparent", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -996,3 +1000,57 @@ class ResolveAgentResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__definition_json) -> _WhichOneofReturnType__definition_json | None: ...
 
 Global___ResolveAgentResponse: _TypeAlias = ResolveAgentResponse  # noqa: Y015
+
+@_typing.final
+class WriteInstructionsRequest(_message.Message):
+    """Asks for an agent's instructions for this turn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    DATE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The function."""
+    date: _builtins.str
+    """The day on which the run started, in UTC, as `2027-01-31`."""
+    @_builtins.property
+    def context(self) -> Global___CallContext:
+        """Who and where, with the user and the metadata."""
+
+    def __init__(
+        self,
+        *,
+        context: Global___CallContext | None = ...,
+        name: _builtins.str = ...,
+        date: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "date", b"date", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteInstructionsRequest: _TypeAlias = WriteInstructionsRequest  # noqa: Y015
+
+@_typing.final
+class WriteInstructionsResponse(_message.Message):
+    """Instructions for one turn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """What follows the agent's fixed instructions: at most 64 KiB, and possibly nothing."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteInstructionsResponse: _TypeAlias = WriteInstructionsResponse  # noqa: Y015

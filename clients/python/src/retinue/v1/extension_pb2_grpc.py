@@ -104,6 +104,11 @@ class ExtensionServiceStub:
                 request_serializer=retinue_dot_v1_dot_extension__pb2.ResolveAgentRequest.SerializeToString,
                 response_deserializer=retinue_dot_v1_dot_extension__pb2.ResolveAgentResponse.FromString,
                 _registered_method=True)
+        self.WriteInstructions = channel.unary_unary(
+                '/retinue.v1.ExtensionService/WriteInstructions',
+                request_serializer=retinue_dot_v1_dot_extension__pb2.WriteInstructionsRequest.SerializeToString,
+                response_deserializer=retinue_dot_v1_dot_extension__pb2.WriteInstructionsResponse.FromString,
+                _registered_method=True)
 
 
 class ExtensionServiceServicer:
@@ -205,6 +210,13 @@ class ExtensionServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WriteInstructions(self, request, context):
+        """Stands in for an `instructions_template`, once in each turn of its agent. An error ends the turn.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ExtensionServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -272,6 +284,11 @@ def add_ExtensionServiceServicer_to_server(servicer, server):
                     servicer.ResolveAgent,
                     request_deserializer=retinue_dot_v1_dot_extension__pb2.ResolveAgentRequest.FromString,
                     response_serializer=retinue_dot_v1_dot_extension__pb2.ResolveAgentResponse.SerializeToString,
+            ),
+            'WriteInstructions': grpc.unary_unary_rpc_method_handler(
+                    servicer.WriteInstructions,
+                    request_deserializer=retinue_dot_v1_dot_extension__pb2.WriteInstructionsRequest.FromString,
+                    response_serializer=retinue_dot_v1_dot_extension__pb2.WriteInstructionsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -630,6 +647,33 @@ class ExtensionService:
             '/retinue.v1.ExtensionService/ResolveAgent',
             retinue_dot_v1_dot_extension__pb2.ResolveAgentRequest.SerializeToString,
             retinue_dot_v1_dot_extension__pb2.ResolveAgentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WriteInstructions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retinue.v1.ExtensionService/WriteInstructions',
+            retinue_dot_v1_dot_extension__pb2.WriteInstructionsRequest.SerializeToString,
+            retinue_dot_v1_dot_extension__pb2.WriteInstructionsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -64,6 +64,8 @@ class ExtensionServiceStub:
     """Lists a catalog's sub-agents, at the start of each turn that can delegate. An error ends the turn."""
     ResolveAgent: _grpc.UnaryUnaryMultiCallable[_extension_pb2.ResolveAgentRequest, _extension_pb2.ResolveAgentResponse]
     """Defines the sub-agent that a model has picked from a catalog. An error is that call's error result."""
+    WriteInstructions: _grpc.UnaryUnaryMultiCallable[_extension_pb2.WriteInstructionsRequest, _extension_pb2.WriteInstructionsResponse]
+    """Stands in for an `instructions_template`, once in each turn of its agent. An error ends the turn."""
 
 @_typing.type_check_only
 class ExtensionServiceAsyncStub(ExtensionServiceStub):
@@ -101,6 +103,8 @@ class ExtensionServiceAsyncStub(ExtensionServiceStub):
     """Lists a catalog's sub-agents, at the start of each turn that can delegate. An error ends the turn."""
     ResolveAgent: _aio.UnaryUnaryMultiCallable[_extension_pb2.ResolveAgentRequest, _extension_pb2.ResolveAgentResponse]  # type: ignore[assignment]
     """Defines the sub-agent that a model has picked from a catalog. An error is that call's error result."""
+    WriteInstructions: _aio.UnaryUnaryMultiCallable[_extension_pb2.WriteInstructionsRequest, _extension_pb2.WriteInstructionsResponse]  # type: ignore[assignment]
+    """Stands in for an `instructions_template`, once in each turn of its agent. An error ends the turn."""
 
 class ExtensionServiceServicer(metaclass=_abc_1.ABCMeta):
     """Your own code, served by you in any language and called by the mesh. Implement only the RPCs that you use.
@@ -213,5 +217,13 @@ class ExtensionServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_extension_pb2.ResolveAgentResponse, _abc.Awaitable[_extension_pb2.ResolveAgentResponse]]:
         """Defines the sub-agent that a model has picked from a catalog. An error is that call's error result."""
+
+    @_abc_1.abstractmethod
+    def WriteInstructions(
+        self,
+        request: _extension_pb2.WriteInstructionsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_extension_pb2.WriteInstructionsResponse, _abc.Awaitable[_extension_pb2.WriteInstructionsResponse]]:
+        """Stands in for an `instructions_template`, once in each turn of its agent. An error ends the turn."""
 
 def add_ExtensionServiceServicer_to_server(servicer: ExtensionServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -25,25 +25,25 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17retinue/v1/memory.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xaf\x01\n\x06Memory\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\t\x12&\n\x05scope\x18\x03 \x01(\x0e\x32\x17.retinue.v1.MemoryScope\x12\x11\n\tprincipal\x18\x04 \x01(\t\x12\x12\n\nsession_id\x18\x05 \x01(\t\x12\x0c\n\x04text\x18\x06 \x01(\t\x12.\n\ncreated_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x99\x01\n\x13ListMemoriesRequest\x12\x0c\n\x04slot\x18\x01 \x01(\t\x12&\n\x05scope\x18\x02 \x01(\x0e\x32\x17.retinue.v1.MemoryScope\x12\x11\n\tprincipal\x18\x03 \x01(\t\x12\x12\n\nsession_id\x18\x04 \x01(\t\x12\x11\n\tpage_size\x18\x05 \x01(\r\x12\x12\n\npage_token\x18\x06 \x01(\t\"U\n\x14ListMemoriesResponse\x12$\n\x08memories\x18\x01 \x03(\x0b\x32\x12.retinue.v1.Memory\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x8d\x01\n\x15\x44\x65leteMemoriesRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\t\x12&\n\x05scope\x18\x03 \x01(\x0e\x32\x17.retinue.v1.MemoryScope\x12\x11\n\tprincipal\x18\x04 \x01(\t\x12\x12\n\nsession_id\x18\x05 \x01(\t\x12\x0b\n\x03\x61ll\x18\x06 \x01(\x08\")\n\x16\x44\x65leteMemoriesResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\r*z\n\x0bMemoryScope\x12\x1c\n\x18MEMORY_SCOPE_UNSPECIFIED\x10\x00\x12\x18\n\x14MEMORY_SCOPE_SESSION\x10\x01\x12\x1a\n\x16MEMORY_SCOPE_PRINCIPAL\x10\x02\x12\x17\n\x13MEMORY_SCOPE_TENANT\x10\x03\x32\xbb\x01\n\rMemoryService\x12Q\n\x0cListMemories\x12\x1f.retinue.v1.ListMemoriesRequest\x1a .retinue.v1.ListMemoriesResponse\x12W\n\x0e\x44\x65leteMemories\x12!.retinue.v1.DeleteMemoriesRequest\x1a\".retinue.v1.DeleteMemoriesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17retinue/v1/memory.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbd\x01\n\x06Memory\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\t\x12&\n\x05scope\x18\x03 \x01(\x0e\x32\x17.retinue.v1.MemoryScope\x12\x11\n\tprincipal\x18\x04 \x01(\t\x12\x12\n\nsession_id\x18\x05 \x01(\t\x12\x0c\n\x04text\x18\x06 \x01(\t\x12.\n\ncreated_at\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0c\n\x04user\x18\x08 \x01(\t\"\xa7\x01\n\x13ListMemoriesRequest\x12\x0c\n\x04slot\x18\x01 \x01(\t\x12&\n\x05scope\x18\x02 \x01(\x0e\x32\x17.retinue.v1.MemoryScope\x12\x11\n\tprincipal\x18\x03 \x01(\t\x12\x12\n\nsession_id\x18\x04 \x01(\t\x12\x11\n\tpage_size\x18\x05 \x01(\r\x12\x12\n\npage_token\x18\x06 \x01(\t\x12\x0c\n\x04user\x18\x07 \x01(\t\"U\n\x14ListMemoriesResponse\x12$\n\x08memories\x18\x01 \x03(\x0b\x32\x12.retinue.v1.Memory\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x9b\x01\n\x15\x44\x65leteMemoriesRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04slot\x18\x02 \x01(\t\x12&\n\x05scope\x18\x03 \x01(\x0e\x32\x17.retinue.v1.MemoryScope\x12\x11\n\tprincipal\x18\x04 \x01(\t\x12\x12\n\nsession_id\x18\x05 \x01(\t\x12\x0b\n\x03\x61ll\x18\x06 \x01(\x08\x12\x0c\n\x04user\x18\x07 \x01(\t\")\n\x16\x44\x65leteMemoriesResponse\x12\x0f\n\x07\x64\x65leted\x18\x01 \x01(\r*\x91\x01\n\x0bMemoryScope\x12\x1c\n\x18MEMORY_SCOPE_UNSPECIFIED\x10\x00\x12\x18\n\x14MEMORY_SCOPE_SESSION\x10\x01\x12\x1a\n\x16MEMORY_SCOPE_PRINCIPAL\x10\x02\x12\x17\n\x13MEMORY_SCOPE_TENANT\x10\x03\x12\x15\n\x11MEMORY_SCOPE_USER\x10\x04\x32\xbb\x01\n\rMemoryService\x12Q\n\x0cListMemories\x12\x1f.retinue.v1.ListMemoriesRequest\x1a .retinue.v1.ListMemoriesResponse\x12W\n\x0e\x44\x65leteMemories\x12!.retinue.v1.DeleteMemoriesRequest\x1a\".retinue.v1.DeleteMemoriesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retinue.v1.memory_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MEMORYSCOPE']._serialized_start=680
-  _globals['_MEMORYSCOPE']._serialized_end=802
+  _globals['_MEMORYSCOPE']._serialized_start=723
+  _globals['_MEMORYSCOPE']._serialized_end=868
   _globals['_MEMORY']._serialized_start=73
-  _globals['_MEMORY']._serialized_end=248
-  _globals['_LISTMEMORIESREQUEST']._serialized_start=251
-  _globals['_LISTMEMORIESREQUEST']._serialized_end=404
-  _globals['_LISTMEMORIESRESPONSE']._serialized_start=406
-  _globals['_LISTMEMORIESRESPONSE']._serialized_end=491
-  _globals['_DELETEMEMORIESREQUEST']._serialized_start=494
-  _globals['_DELETEMEMORIESREQUEST']._serialized_end=635
-  _globals['_DELETEMEMORIESRESPONSE']._serialized_start=637
-  _globals['_DELETEMEMORIESRESPONSE']._serialized_end=678
-  _globals['_MEMORYSERVICE']._serialized_start=805
-  _globals['_MEMORYSERVICE']._serialized_end=992
+  _globals['_MEMORY']._serialized_end=262
+  _globals['_LISTMEMORIESREQUEST']._serialized_start=265
+  _globals['_LISTMEMORIESREQUEST']._serialized_end=432
+  _globals['_LISTMEMORIESRESPONSE']._serialized_start=434
+  _globals['_LISTMEMORIESRESPONSE']._serialized_end=519
+  _globals['_DELETEMEMORIESREQUEST']._serialized_start=522
+  _globals['_DELETEMEMORIESREQUEST']._serialized_end=677
+  _globals['_DELETEMEMORIESRESPONSE']._serialized_start=679
+  _globals['_DELETEMEMORIESRESPONSE']._serialized_end=720
+  _globals['_MEMORYSERVICE']._serialized_start=871
+  _globals['_MEMORYSERVICE']._serialized_end=1058
 # @@protoc_insertion_point(module_scope)

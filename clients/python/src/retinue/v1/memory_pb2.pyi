@@ -34,6 +34,8 @@ class _MemoryScopeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MemorySco
     """The runs of one principal."""
     MEMORY_SCOPE_TENANT: _MemoryScope.ValueType  # 3
     """All the runs of the tenant."""
+    MEMORY_SCOPE_USER: _MemoryScope.ValueType  # 4
+    """The runs that one principal starts for one user."""
 
 class MemoryScope(_MemoryScope, metaclass=_MemoryScopeEnumTypeWrapper):
     """Who shares a slot's notes."""
@@ -46,6 +48,8 @@ MEMORY_SCOPE_PRINCIPAL: MemoryScope.ValueType  # 2
 """The runs of one principal."""
 MEMORY_SCOPE_TENANT: MemoryScope.ValueType  # 3
 """All the runs of the tenant."""
+MEMORY_SCOPE_USER: MemoryScope.ValueType  # 4
+"""The runs that one principal starts for one user."""
 Global___MemoryScope: _TypeAlias = MemoryScope  # noqa: Y015
 
 @_typing.final
@@ -61,6 +65,7 @@ class Memory(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     slot: _builtins.str
@@ -73,6 +78,8 @@ class Memory(_message.Message):
     """Its session, for that scope."""
     text: _builtins.str
     """What was remembered."""
+    user: _builtins.str
+    """Its user, for that scope."""
     @_builtins.property
     def created_at(self) -> _timestamp_pb2.Timestamp:
         """When."""
@@ -87,10 +94,11 @@ class Memory(_message.Message):
         session_id: _builtins.str = ...,
         text: _builtins.str = ...,
         created_at: _timestamp_pb2.Timestamp | None = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "id", b"id", "principal", b"principal", "scope", b"scope", "session_id", b"session_id", "slot", b"slot", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "id", b"id", "principal", b"principal", "scope", b"scope", "session_id", b"session_id", "slot", b"slot", "text", b"text", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -108,6 +116,7 @@ class ListMemoriesRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     slot: _builtins.str
     """Only those of this slot."""
     scope: Global___MemoryScope.ValueType
@@ -120,6 +129,8 @@ class ListMemoriesRequest(_message.Message):
     """At most this many; 100 by default and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the previous page."""
+    user: _builtins.str
+    """Only those that this user's slots hold."""
     def __init__(
         self,
         *,
@@ -129,10 +140,11 @@ class ListMemoriesRequest(_message.Message):
         session_id: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "principal", b"principal", "scope", b"scope", "session_id", b"session_id", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "principal", b"principal", "scope", b"scope", "session_id", b"session_id", "slot", b"slot", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -168,7 +180,7 @@ Global___ListMemoriesResponse: _TypeAlias = ListMemoriesResponse  # noqa: Y015
 
 @_typing.final
 class DeleteMemoriesRequest(_message.Message):
-    """The notes to delete. It needs `all`, or at least one of `id`, `slot`, `scope` and `session_id`."""
+    """The notes to delete. It needs `all`, or at least one of `id`, `slot`, `scope`, `session_id` and `user`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -178,6 +190,7 @@ class DeleteMemoriesRequest(_message.Message):
     PRINCIPAL_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     ALL_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Only the one with this id. With `admin` and no `principal`, it may be anybody's."""
     slot: _builtins.str
@@ -190,6 +203,8 @@ class DeleteMemoriesRequest(_message.Message):
     """Only those of this session."""
     all: _builtins.bool
     """All of that principal's notes."""
+    user: _builtins.str
+    """Only those that this user's slots hold."""
     def __init__(
         self,
         *,
@@ -199,10 +214,11 @@ class DeleteMemoriesRequest(_message.Message):
         principal: _builtins.str = ...,
         session_id: _builtins.str = ...,
         all: _builtins.bool = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "id", b"id", "principal", b"principal", "scope", b"scope", "session_id", b"session_id", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["all", b"all", "id", b"id", "principal", b"principal", "scope", b"scope", "session_id", b"session_id", "slot", b"slot", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,8 +26,8 @@ if _version_not_supported:
 
 
 class MemoryServiceStub:
-    """The notes that agents keep in their memory slots. A caller's own, of its sessions and of itself, take the `run`
-    scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
+    """The notes that agents keep in their memory slots. A caller's own, of its sessions, its users and itself, take the
+    `run` scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
     """
 
     def __init__(self, channel):
@@ -49,8 +49,8 @@ class MemoryServiceStub:
 
 
 class MemoryServiceServicer:
-    """The notes that agents keep in their memory slots. A caller's own, of its sessions and of itself, take the `run`
-    scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
+    """The notes that agents keep in their memory slots. A caller's own, of its sessions, its users and itself, take the
+    `run` scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
     """
 
     def ListMemories(self, request, context):
@@ -89,8 +89,8 @@ def add_MemoryServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class MemoryService:
-    """The notes that agents keep in their memory slots. A caller's own, of its sessions and of itself, take the `run`
-    scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
+    """The notes that agents keep in their memory slots. A caller's own, of its sessions, its users and itself, take the
+    `run` scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
     """
 
     @staticmethod

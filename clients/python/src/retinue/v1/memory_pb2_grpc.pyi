@@ -27,8 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class MemoryServiceStub:
-    """The notes that agents keep in their memory slots. A caller's own, of its sessions and of itself, take the `run`
-    scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
+    """The notes that agents keep in their memory slots. A caller's own, of its sessions, its users and itself, take the
+    `run` scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
     """
 
     @_typing.overload
@@ -42,8 +42,8 @@ class MemoryServiceStub:
 
 @_typing.type_check_only
 class MemoryServiceAsyncStub(MemoryServiceStub):
-    """The notes that agents keep in their memory slots. A caller's own, of its sessions and of itself, take the `run`
-    scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
+    """The notes that agents keep in their memory slots. A caller's own, of its sessions, its users and itself, take the
+    `run` scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -53,8 +53,8 @@ class MemoryServiceAsyncStub(MemoryServiceStub):
     """Deletes the notes that match every field given. Conversations that quote a note keep their copy."""
 
 class MemoryServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The notes that agents keep in their memory slots. A caller's own, of its sessions and of itself, take the `run`
-    scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
+    """The notes that agents keep in their memory slots. A caller's own, of its sessions, its users and itself, take the
+    `run` scope. Reading those of other principals and of the tenant takes `inspect`, and deleting them `admin`.
     """
 
     @_abc_1.abstractmethod

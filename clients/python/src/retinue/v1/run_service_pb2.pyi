@@ -105,6 +105,7 @@ class RunRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     PERMISSION_MODE_FIELD_NUMBER: _builtins.int
     INCLUDE_MESSAGES_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent to run."""
     input: _builtins.str
@@ -119,9 +120,15 @@ class RunRequest(_message.Message):
     """Restricts this run beyond its agents' own `permission_mode`."""
     include_messages: _builtins.bool
     """Return the conversation with the result."""
+    user: _builtins.str
+    """The end user that the run is for: any text of up to 256 bytes, without control characters. A session keeps its
+    user, and refuses another. An OIDC token is its own user, unless its issuer has `names_users`.
+    """
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Labels that are kept with the run and that conditions can read."""
+        """Labels that conditions, templates and extensions can read. A session keeps them: a later start adds to them,
+        and removes one by giving it no value.
+        """
 
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Image]:
@@ -139,10 +146,11 @@ class RunRequest(_message.Message):
         images: _abc.Iterable[_common_pb2.Image] | None = ...,
         permission_mode: Global___PermissionMode.ValueType = ...,
         include_messages: _builtins.bool = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "if_busy", b"if_busy", "images", b"images", "include_messages", b"include_messages", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "if_busy", b"if_busy", "images", b"images", "include_messages", b"include_messages", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -206,6 +214,7 @@ class StreamRunRequest(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     PERMISSION_MODE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent to run."""
     input: _builtins.str
@@ -218,9 +227,15 @@ class StreamRunRequest(_message.Message):
     """What to do if the session already has a run."""
     permission_mode: Global___PermissionMode.ValueType
     """Restricts this run beyond its agents' own `permission_mode`."""
+    user: _builtins.str
+    """The end user that the run is for: any text of up to 256 bytes, without control characters. A session keeps its
+    user, and refuses another. An OIDC token is its own user, unless its issuer has `names_users`.
+    """
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Labels that are kept with the run and that conditions can read."""
+        """Labels that conditions, templates and extensions can read. A session keeps them: a later start adds to them,
+        and removes one by giving it no value.
+        """
 
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Image]:
@@ -237,10 +252,11 @@ class StreamRunRequest(_message.Message):
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         images: _abc.Iterable[_common_pb2.Image] | None = ...,
         permission_mode: Global___PermissionMode.ValueType = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "if_busy", b"if_busy", "images", b"images", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "if_busy", b"if_busy", "images", b"images", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -304,6 +320,7 @@ class StartRunRequest(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
     PERMISSION_MODE_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent to run."""
     input: _builtins.str
@@ -316,9 +333,15 @@ class StartRunRequest(_message.Message):
     """What to do if the session already has a run."""
     permission_mode: Global___PermissionMode.ValueType
     """Restricts this run beyond its agents' own `permission_mode`."""
+    user: _builtins.str
+    """The end user that the run is for: any text of up to 256 bytes, without control characters. A session keeps its
+    user, and refuses another. An OIDC token is its own user, unless its issuer has `names_users`.
+    """
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Labels that are kept with the run and that conditions can read."""
+        """Labels that conditions, templates and extensions can read. A session keeps them: a later start adds to them,
+        and removes one by giving it no value.
+        """
 
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Image]:
@@ -335,10 +358,11 @@ class StartRunRequest(_message.Message):
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         images: _abc.Iterable[_common_pb2.Image] | None = ...,
         permission_mode: Global___PermissionMode.ValueType = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "if_busy", b"if_busy", "images", b"images", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "if_busy", b"if_busy", "images", b"images", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -481,6 +505,7 @@ class ListRunsRequest(_message.Message):
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PRINCIPAL_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """Only those started with this agent."""
     session_id: _builtins.str
@@ -495,6 +520,8 @@ class ListRunsRequest(_message.Message):
     """Only the one that was started with this request id."""
     principal: _builtins.str
     """Only those of this principal. Without the `inspect` scope, it is always the caller."""
+    user: _builtins.str
+    """Only those of this user."""
     def __init__(
         self,
         *,
@@ -505,10 +532,11 @@ class ListRunsRequest(_message.Message):
         page_token: _builtins.str = ...,
         request_id: _builtins.str = ...,
         principal: _builtins.str = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "principal", b"principal", "request_id", b"request_id", "session_id", b"session_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "principal", b"principal", "request_id", b"request_id", "session_id", b"session_id", "state", b"state", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

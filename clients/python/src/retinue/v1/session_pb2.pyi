@@ -35,6 +35,7 @@ class Session(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     UPDATED_AT_FIELD_NUMBER: _builtins.int
     PRINCIPAL_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id, which the first run chose."""
     active_agent: _builtins.str
@@ -47,6 +48,8 @@ class Session(_message.Message):
     """The state of the run that has the conversation; later ones are queued behind it."""
     principal: _builtins.str
     """The principal that it belongs to."""
+    user: _builtins.str
+    """The end user that it belongs to, if it has one."""
     @_builtins.property
     def updated_at(self) -> _timestamp_pb2.Timestamp:
         """When its latest run began or, if it is done, ended."""
@@ -61,10 +64,11 @@ class Session(_message.Message):
         state: _run_pb2.RunState.ValueType = ...,
         updated_at: _timestamp_pb2.Timestamp | None = ...,
         principal: _builtins.str = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["updated_at", b"updated_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_agent", b"active_agent", "id", b"id", "last_run_id", b"last_run_id", "principal", b"principal", "runs", b"runs", "state", b"state", "updated_at", b"updated_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_agent", b"active_agent", "id", b"id", "last_run_id", b"last_run_id", "principal", b"principal", "runs", b"runs", "state", b"state", "updated_at", b"updated_at", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,22 +149,26 @@ class ListSessionsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     PRINCIPAL_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """At most this many; 100 by default and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the previous page."""
     principal: _builtins.str
     """Only those of this principal. Without the `inspect` scope, it is always the caller."""
+    user: _builtins.str
+    """Only those of this user."""
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
         principal: _builtins.str = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "principal", b"principal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "principal", b"principal", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
