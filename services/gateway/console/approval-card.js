@@ -26,11 +26,12 @@ function headline({ kind, agent, toolName }) {
 
 /** @param {Approval} approval @param {boolean} linksToRun */
 function context(approval, linksToRun) {
-  const { requestedBy, excludesRequester, subagentPath, roles, createdAt, expiresAt, runId } = approval;
+  const { requestedBy, user, excludesRequester, subagentPath, roles, createdAt, expiresAt, runId } = approval;
   return h(
     'p',
     'facts',
     requestedBy && h('span', '', 'Requested by ', h('strong', '', requestedBy)),
+    user && h('span', '', 'For ', h('bdi', '', h('strong', '', user))),
     timeAgo(createdAt),
     subagentPath &&
       h('span', '', subagentPath.length > 1 ? `Inside ${subagentPath.slice(0, -1).join(' › ')}` : 'As a sub-agent'),

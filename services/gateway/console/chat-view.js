@@ -5,6 +5,7 @@ import { ask } from './connection.js';
 import { fill, h } from './dom.js';
 import { hasScope, me } from './identity.js';
 import { href } from './routes.js';
+import { runOptions } from './run-options.js';
 import { cancelRun, streamRun, watchRun } from './run-watch.js';
 import { button, emptyState, errorState, linkButton, pageHeader, timeAgo } from './widgets.js';
 
@@ -86,6 +87,7 @@ async function converse(page, { name, description, startable }, sessionId, signa
   );
   const content = h('div', 'chat-column', earlier, turns);
   const scroller = h('div', 'chat-scroller', content);
+  const options = runOptions(sessionId);
   const box = composer({ agent: name, sessionId, send, stop: () => cancelRun([...unfinished][0]) });
   const shownRuns = new Set();
   /** @type {Set<string>} */
@@ -158,7 +160,13 @@ async function converse(page, { name, description, startable }, sessionId, signa
 
   /** @param {string} input @param {string} requestId @returns {Promise<void>} */
   async function send(input, requestId) {
-    const request = { agent: name, input, sessionId, requestId, ifBusy: 'BUSY_POLICY_QUEUE' };
+    await start({ agent: name, input, sessionId, ifBusy: 'BUSY_POLICY_QUEUE', ...options.fields(requestId) });
+    options.noteSent();
+  }
+
+  /** @param {{agent: string, input: string, requestId: string} & Record<string, unknown>} request @returns {Promise<void>} */
+  async function start(request) {
+    const { input } = request;
     if (unfinished.size) return watch(addTurn((await ask('StartRun', request, signal)).run, input));
     return new Promise((resolve, reject) => {
       const stream = streamRun(
@@ -179,7 +187,7 @@ async function converse(page, { name, description, startable }, sessionId, signa
   page.classList.add('chat');
   const header = pageHeader(name, h('code', '', sessionId), startable && linkButton('New chat', href('chat', name)));
   const foot = startable ? box.element : h('p', 'muted', `This key may not start ${name}, so the chat is read-only.`);
-  fill(page, h('div', 'chat-column', header), scroller, h('div', 'chat-column', foot));
+  fill(page, h('div', 'chat-column', header), scroller, h('div', 'chat-column', foot, startable && options.element));
   stickToEnd(scroller, content, signal);
   box.input.focus();
 }

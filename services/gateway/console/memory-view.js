@@ -8,7 +8,8 @@ import { confirmedButton, emptyState, messageOf, pageHeader, textBlock, timeAgo,
 /** @import {Memory, Visit} from './types.js' */
 
 /** @param {Memory} note */
-function audience({ scope, principal, sessionId }) {
+function audience({ scope, principal, sessionId, user }) {
+  if (scope === 'MEMORY_SCOPE_USER') return `For ${user}, a user of ${principal}`;
   if (scope === 'MEMORY_SCOPE_TENANT') return 'For the whole tenant';
   return scope === 'MEMORY_SCOPE_SESSION' ? `For ${principal} in session ${sessionId}` : `For ${principal}`;
 }

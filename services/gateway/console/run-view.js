@@ -6,7 +6,7 @@ import { duration, number } from './format.js';
 import { hasScope, me, owns } from './identity.js';
 import { outageList } from './outage-list.js';
 import { retryControl, retryOf } from './retry.js';
-import { href } from './routes.js';
+import { href, runsHref } from './routes.js';
 import { RunModel } from './run-model.js';
 import { cancelRun, inputReader, reviewRun, watchRun } from './run-watch.js';
 import { spanPanel } from './span-panel.js';
@@ -106,6 +106,8 @@ export async function runView(page, { path: [runId], signal }) {
       'facts',
       h('code', '', run.id),
       h('span', '', 'Started ', timeAgo(run.createdAt), ' by ', h('strong', '', run.principal)),
+      !!run.user && h('span', '', 'For ', h('a', { href: runsHref({ user: run.user }), dir: 'auto' }, run.user)),
+      ...Object.entries(run.metadata ?? {}).map(([key, value]) => h('code', { dir: 'auto' }, `${key}=${value}`)),
       !!run.retryOf && retryOf(run.retryOf),
     ),
     !!run.sessionId && owns(run.principal) && linkButton('Open chat', href('chat', run.agent, run.sessionId)),

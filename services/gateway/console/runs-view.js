@@ -18,7 +18,7 @@ const COLUMNS = ['Run', 'State', 'Started', 'Duration', 'Tokens', 'Cost'];
 function cells(run) {
   const spend = spendOf(run.usage);
   const agents = run.agentName && run.agentName !== run.agent ? `${run.agent} → ${run.agentName}` : run.agent;
-  const starter = run.principal && h('span', 'muted', ` for ${run.principal}`);
+  const starter = run.principal && h('span', 'muted', ` for ${run.user ?? run.principal}`);
   const end = run.finishedAt ? Date.parse(run.finishedAt) : Date.now();
   return [
     h('span', 'run-name', h('span', '', h('strong', '', agents), starter), h('code', 'muted', run.id)),
@@ -31,7 +31,8 @@ function cells(run) {
 
 /** @param {HTMLElement} page @param {Visit} visit */
 export async function runsView(page, { query, signal }) {
-  const filter = { agent: query.get('agent') ?? '', state: query.get('state') ?? '', page: query.get('page') ?? '' };
+  const given = (/** @type {string} */ name) => query.get(name) ?? '';
+  const filter = { agent: given('agent'), state: given('state'), user: given('user'), page: given('page') };
   const { agents = [] } = await ask('ListAgents', {}, signal);
   const names = new Set([...agents.map(({ name }) => name), filter.agent].filter(Boolean));
   const agent = select([['', 'All agents'], ...[...names].map((name) => [name, name])], filter.agent);
@@ -39,6 +40,7 @@ export async function runsView(page, { query, signal }) {
     [['', 'All states'], ...Object.values(RUN_STATES).map(({ label }) => [label.toLowerCase(), label])],
     filter.state,
   );
+  const user = h('input', { type: 'search', dir: 'auto', placeholder: 'All users', value: filter.user });
   const heading = h(
     'div',
     { class: 'list-row run-row list-heading', 'aria-hidden': 'true' },
@@ -53,8 +55,8 @@ export async function runsView(page, { query, signal }) {
   let latestRequest = 0;
 
   const placeholder = () =>
-    filter.agent || filter.state || filter.page
-      ? emptyState('runs', 'No runs match', 'Try another agent or state.')
+    filter.agent || filter.state || filter.user || filter.page
+      ? emptyState('runs', 'No runs match', 'Try another agent, state or user.')
       : emptyState(
           'runs',
           'No runs yet',
@@ -69,6 +71,7 @@ export async function runsView(page, { query, signal }) {
       {
         agent: filter.agent,
         state: `RUN_STATE_${filter.state.toUpperCase() || 'UNSPECIFIED'}`,
+        user: filter.user,
         pageSize: PAGE_SIZE,
         pageToken: filter.page,
       },
@@ -93,14 +96,20 @@ export async function runsView(page, { query, signal }) {
 
   // Not a navigation, which would take the focus from the control.
   function onchange() {
-    Object.assign(filter, { agent: agent.value, state: state.value, page: '' });
+    Object.assign(filter, { agent: agent.value, state: state.value, user: user.value, page: '' });
     history.replaceState(null, '', runsHref(filter));
     if (!rows.size) fill(list);
     // The loop below meets the same failure and shows it.
     refresh().catch(() => {});
   }
 
-  const filters = h('div', { class: 'actions filters', onchange }, labelled('Agent', agent), labelled('State', state));
+  const filters = h(
+    'div',
+    { class: 'actions filters', onchange },
+    labelled('Agent', agent),
+    labelled('State', state),
+    labelled('User', user),
+  );
   await refresh();
   const title = hasScope('inspect') ? 'Runs' : 'Your runs';
   fill(page, pageHeader(title, 'Each is one user turn, with all the work that it caused.', filters), list, pager);

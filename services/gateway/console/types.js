@@ -38,6 +38,7 @@
  * @property {string} [expiresAt]
  * @property {{note?: string, argumentsJson?: string, decidedBy?: string, decidedAt?: string}} [decision]
  * @property {string} [requestedBy]
+ * @property {string} [user]
  * @property {boolean} [excludesRequester]
  * @property {boolean} [contentErased]
  * @property {boolean} [contentHidden]
@@ -56,6 +57,7 @@
  * @property {string} scope
  * @property {string} createdAt
  * @property {string} [principal]
+ * @property {string} [user]
  * @property {string} [sessionId]
  * @property {string} [text]
  */
@@ -67,6 +69,8 @@
  * @property {string} state
  * @property {string} createdAt
  * @property {string} [principal]
+ * @property {string} [user]
+ * @property {Record<string, string>} [metadata]
  * @property {string} [finishedAt]
  * @property {string} [sessionId]
  * @property {string} [finishReason]
