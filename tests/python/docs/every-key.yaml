@@ -22,6 +22,7 @@ auth:
     shop-next: { key_file: shop.txt, principal: shop, tenant: acme, scopes: [run, inspect], agents: [lead] }
   oidc:
     corp: { issuer: "https://login.example.com", audience: retinue, tenant_claim: org, roles_claim: a.b, agents: [] }
+    backends: { issuer: "https://services.example.com", audience: retinue, names_users: true }
 webhooks:
   desk: { url: "http://127.0.0.1:8081", secret_env: HOOK_SECRET, events: [run.done] }
 extensions:
@@ -56,6 +57,7 @@ agents:
     memory: { tastes: { scope: tenant, items: 0 } }
     tools: [find, time/*]
     subagents: { catalog: ops/specialists }
+    instructions_template: { extension: ops/brief }
     subagent_options: { max_concurrent: 1, await_background_on_finish: true }
     max_subagent_depth: 1
     max_handoffs: 1
@@ -77,7 +79,7 @@ agents:
       - { agent: legal, description: Escalates, input_filter: { extension: ops/redact }, on_handoff: ops/notify }
   critic: { model: demo/script, description: Finds weak points, reasoning: { effort: low }, subagents: [operator] }
   billing: { model: demo/script, description: Handles charges }
-  legal: { model: demo/script }
+  legal: { model: demo/script, instructions_template: "Serve {{ user }}." }
   operator:
     description: Deploys
     pool: outside
