@@ -77,7 +77,7 @@ def test_a_reviewer_who_waits_for_a_busy_run_gets_it_as_it_stands(serve):
 
 @pytest.fixture
 def remembered(serve):
-    """Alice and Bob have each left a note in a slot of every scope."""
+    """Alice and Bob have each left a note in a slot of every scope. The tenant's two say the same, so one stays."""
     notes = {"calls": [{"tool": f"remember_{scope}", "args": {"text": f"A {scope} note"}} for scope in SCOPES]}
     memory = {scope: {"scope": scope} for scope in SCOPES}
     alice, bob, _, operator = serve({"lead": [notes, ECHO]}, {"memory": memory})
@@ -90,8 +90,8 @@ def test_notes_are_listed_to_the_last_page_and_filtered(remembered):
     alice, operator = remembered
     assert sorted(note.text for note in alice.memories(page_size=1)) == ["A principal note", "A session note"]
     assert [note.scope for note in alice.memories(session_id="s")] == [MemoryScope.MEMORY_SCOPE_SESSION]
-    assert len(operator.memories(page_size=4)) == 6
-    assert [note.slot for note in operator.memories(scope="tenant")] == ["tenant", "tenant"]
+    assert len(operator.memories(page_size=4)) == 5
+    assert [note.slot for note in operator.memories(scope="tenant")] == ["tenant"]
     assert [note.principal for note in operator.memories(principal="bob", slot="principal")] == ["bob"]
     with pytest.raises(RetinueError, match="PERMISSION_DENIED"):
         alice.memories(principal="bob")
@@ -107,5 +107,5 @@ def test_only_the_notes_that_are_named_are_deleted(remembered):
     assert alice.delete_memories(slot="principal") == 0
     assert alice.delete_memories(session_id="s") == 1
     assert operator.delete_memories(principal="bob", all=True) == 2
-    assert operator.delete_memories(scope="tenant") == 2
+    assert operator.delete_memories(scope="tenant") == 1
     assert operator.memories() == []
