@@ -288,7 +288,7 @@ fn every_route(owned: &Value) -> Vec<(String, Option<Value>, &'static [&'static 
             "GetIdentity" => &[],
             "Run" | "StreamRun" | "StartRun" => &["run"],
             "PutAgent" | "DeleteAgent" => &["admin"],
-            "DeleteSession" | "DeleteMemories" | "RetryRun" => &["run", "admin"],
+            "DeleteSession" | "DeleteMemories" | "DeleteUser" | "RetryRun" => &["run", "admin"],
             "DecideApproval" => &["run", "approve"],
             "GetAgent" | "ListAgents" => &["run", "inspect", "admin"],
             "GetRun" | "WatchRun" | "ListApprovals" | "WatchApprovals" => {
@@ -347,7 +347,10 @@ async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
         .rpc("AgentService/PutAgent", private)
         .await;
     let run = s
-        .run("confidential", json!({ "sessionId": "hidden" }))
+        .run(
+            "confidential",
+            json!({ "sessionId": "hidden", "user": "ann" }),
+        )
         .await;
     let run_id = text(&run["id"]);
     let approval_id = text(&run["pendingApprovals"][0]["id"]);
@@ -357,7 +360,7 @@ async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
     for (outsider, agent) in [("stranger", "private"), ("colleague", "clerk")] {
         let routes = every_route(&json!({
             "runId": run_id, "sessionId": "hidden", "approvalId": approval_id, "name": "private", "agent": agent,
-            "input": "go", "approved": true, "definitionJson": "{}", "slot": "notes",
+            "input": "go", "approved": true, "definitionJson": "{}", "slot": "notes", "user": "ann",
         }));
         assert!(routes.len() > 30);
         for (path, body, needed) in routes {
