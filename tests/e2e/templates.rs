@@ -79,7 +79,12 @@ async fn an_extension_is_asked_once_a_turn_and_its_failure_ends_the_turn() {
     for user in ["wordy", ""] {
         let failed = s.run("go", json!({ "user": user })).await;
         assert_eq!(failed["error"]["code"], "EXTENSION_FAILED");
+        let retry = s
+            .rpc("RunService/RetryRun", json!({ "runId": failed["id"] }))
+            .await;
+        s.finished(text(&retry["run"]["id"])).await;
     }
+    assert_eq!(ops.got("write_instructions").len(), 5, "a retry asks again");
     assert_eq!(s.asked("lead").len(), 2);
 }
 

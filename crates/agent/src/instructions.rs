@@ -2,7 +2,7 @@
 
 use std::task::ready;
 
-use retinue_config::{InstructionsTemplate, MAX_INSTRUCTIONS_BYTES, Template, TemplateValues};
+use retinue_config::{InstructionsTemplate, Template, TemplateValues};
 use retinue_model::{Answer, Code, RunContext};
 use retinue_proto::{api::WriteInstructionsRequest, time};
 
@@ -29,11 +29,9 @@ pub(crate) fn for_turn(cx: &mut Context, template: &InstructionsTemplate) -> Pro
         }
     };
     let cause = match answer {
-        Answer::Text(text) if text.len() <= MAX_INSTRUCTIONS_BYTES => {
-            return done(text.trim().to_owned());
-        }
+        Answer::Text(text) => return done(text.trim().to_owned()),
         Answer::Failed(failure) => failure.message,
-        _ => format!("its text is over {MAX_INSTRUCTIONS_BYTES} bytes"),
+        _ => "it gave no text".to_owned(),
     };
     halt(code.because(format!(
         "the `instructions_template` of `{agent}` failed: {cause}"

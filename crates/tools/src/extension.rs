@@ -8,7 +8,7 @@ use std::{
 };
 
 use retinue_agent::{ExtensionRequest, ToolCall};
-use retinue_config::{Address, Listed, Secret, Source, Transport};
+use retinue_config::{Address, Listed, MAX_INSTRUCTIONS_BYTES, Secret, Source, Transport};
 use retinue_mesh::{Backoff, Channel, Gated, web};
 use retinue_model::{Answer, Code, clip};
 use retinue_proto::api::{
@@ -196,7 +196,12 @@ impl Extension {
                 Ok(Answer::Listed(ask!(list_catalog, request)?.agents))
             }
             ExtensionRequest::WriteInstructions(request) => {
-                Ok(Answer::Text(ask!(write_instructions, request)?.text))
+                let text = ask!(write_instructions, request)?.text;
+                if text.len() > MAX_INSTRUCTIONS_BYTES {
+                    let cause = format!("its text is over {MAX_INSTRUCTIONS_BYTES} bytes");
+                    return Ok(Answer::Failed(Code::ExtensionFailed.because(cause)));
+                }
+                Ok(Answer::Text(text))
             }
             ExtensionRequest::ResolveAgent(request) => {
                 let definition = ask!(resolve_agent, request)?.definition_json;
