@@ -17,7 +17,7 @@ scenarios![
     every_recorded_versions_data_opens_and_finishes
 ];
 
-const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/stored");
+pub const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/stored");
 
 /// The definitions name no port, so they are the same in every test. Until `gate` opens, work
 /// hangs.

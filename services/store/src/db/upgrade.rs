@@ -34,7 +34,8 @@ impl Database {
         Ok(())
     }
 
-    /// A run goes to whoever started it, and a session to whoever started its first run.
+    /// A run goes to whoever started it, and a session to whoever started its first run. An OIDC
+    /// token, whose principal has a colon, is also its own user.
     async fn upgrade_runs(&self) -> Result<usize, Error> {
         let sql = "
             SELECT id, data, (SELECT data FROM runs earliest
@@ -66,7 +67,8 @@ impl Database {
             // left.
             let sql = "
                 UPDATE runs SET owner = value->>1, session_owner = CASE WHEN session_id IS NOT NULL
-                    THEN value->>2 END
+                    THEN value->>2 END,
+                    end_user = CASE WHEN value->>1 LIKE '%:%' THEN value->>1 END
                 FROM {rows} given WHERE id = value->>0 AND owner || '' IS NULL";
             self.change::<()>(sql, &[Text(&json!(owners).to_string())])
                 .await?;
