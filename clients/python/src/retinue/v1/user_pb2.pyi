@@ -44,7 +44,7 @@ Global___DeleteUserRequest: _TypeAlias = DeleteUserRequest  # noqa: Y015
 
 @_typing.final
 class DeleteUserResponse(_message.Message):
-    """Nothing is stored about the user any longer. Both counts are 0 for one who is not known."""
+    """The user is gone. Both counts are 0 for one who is not known."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
