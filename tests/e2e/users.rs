@@ -1,6 +1,8 @@
 //! The end user: who a run is for, what is theirs, and deleting it.
 
-use crate::{mcp_servers::lead_with_program, support::*};
+use std::path::Path;
+
+use crate::{mcp_servers::lead_with_program, stored, support::*};
 
 scenarios![
     the_user_reaches_conditions_tools_hooks_and_approvals_at_any_depth,
@@ -9,6 +11,7 @@ scenarios![
     each_user_has_notes_of_their_own,
     runs_and_sessions_are_listed_by_user,
     one_call_deletes_all_about_a_user,
+    a_tokens_runs_from_before_there_were_users_are_its_own,
 ];
 
 const ZOE: &str = "zoë 100%@example.com";
@@ -85,7 +88,7 @@ async fn a_session_keeps_its_user_and_its_metadata(mut s: Scenario) {
         "input": "look",
         "user": "ann",
         "requestId": "r1",
-        "metadata": { "plan": "gold", "seats": 3, "page": "cart" },
+        "metadata": { "plan": "gold", "seats": 3, "page": "cart", "coupon": null },
     });
     let run_id = s
         .post("/agents/lead/chat", first.clone())
@@ -112,7 +115,7 @@ async fn a_session_keeps_its_user_and_its_metadata(mut s: Scenario) {
         let start = json!({
             "agent": "lead",
             "input": "look",
-            "user": "bob",
+            "user": "local",
             "sessionId": session,
             "ifBusy": if_busy,
         });
@@ -289,6 +292,17 @@ async fn one_call_deletes_all_about_a_user(mut s: Scenario) {
         (is_gone && written.contains("likes gin")).then_some(())
     })
     .await;
+}
+
+async fn a_tokens_runs_from_before_there_were_users_are_its_own(mut s: Scenario) {
+    echo(&mut s);
+    stored::restore(&s, &Path::new(stored::RECORDED).join("2")).await;
+    let of_token = "UPDATE runs SET owner = 'corp:u1' WHERE request_id = 'note' AND data <> $1";
+    s.write_row(of_token, b"any").await;
+    for (user, sessions) in [("corp:u1", json!(["note"])), ("local", json!([]))] {
+        let listed = s.rpc("RunService/ListRuns", json!({ "user": user })).await;
+        assert_eq!(pluck(items(&listed["runs"]), "sessionId"), sessions);
+    }
 }
 
 #[tokio::test]

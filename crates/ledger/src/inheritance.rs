@@ -16,7 +16,7 @@ fn user(run: &RunContext, previous: &RunContext) -> Result<Option<User>, Failure
         (None, kept) => return Ok(kept.clone()),
         (Some(named), Some(kept)) if named == kept => return Ok(Some(named.clone())),
         // A token that is its own user goes on with what it began before runs had users.
-        (Some(named), None) if named.as_str() == run.conversation_owner().as_str() => {
+        (Some(named), None) if run.is_own_user => {
             return Ok(Some(named.clone()));
         }
         (Some(_), Some(_)) => "belongs to another user",
@@ -74,12 +74,22 @@ mod tests {
             (Some("ann"), Some("ann"), Ok(Some("ann"))),
             (Some("ann"), Some("Ann"), Err(Code::PermissionDenied)),
             (None, Some("ann"), Err(Code::PermissionDenied)),
-            (None, Some("p"), Ok(Some("p"))),
+            (None, Some("p"), Err(Code::PermissionDenied)),
             (Some("ann"), Some("p"), Err(Code::PermissionDenied)),
         ] {
             let found = user(&run_for(named), &run_for(kept)).map_err(|failure| failure.code);
             assert_eq!(found, expected.map(|user| user.map(User::new)));
         }
+    }
+
+    #[test]
+    fn a_token_that_is_its_own_user_goes_on_with_a_conversation_that_has_none() {
+        let own = RunContext {
+            is_own_user: true,
+            ..run_for(Some("p"))
+        };
+        assert_eq!(user(&own, &run_for(None)).unwrap(), own.user);
+        assert!(user(&own, &run_for(Some("ann"))).is_err());
     }
 
     #[test]

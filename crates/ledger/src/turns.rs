@@ -23,6 +23,9 @@ impl Ledger {
         context.created_at = now;
         if let Some(previous) = previous {
             inherit(&mut context, &previous.context)?;
+        } else if context.session.is_some() {
+            // As in the session's later turns, where an empty value removes its key.
+            context.metadata.retain(|_, value| !value.is_empty());
         }
         let busy = previous.filter(|previous| !previous.is_final());
         if let Some(busy) = busy

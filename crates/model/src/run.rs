@@ -30,6 +30,8 @@ pub struct RunContext {
     pub caller: Caller,
     /// Who it is for.
     pub user: Option<User>,
+    /// Whether that is the caller itself, and not one that it named.
+    pub is_own_user: bool,
     /// Its lead.
     pub agent: String,
     /// Its session.
@@ -160,6 +162,7 @@ impl RunContext {
             id,
             caller,
             user: None,
+            is_own_user: false,
             agent,
             session: None,
             request: None,

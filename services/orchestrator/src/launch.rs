@@ -72,6 +72,7 @@ impl Shared {
             tracestate,
             rights,
             retry_of,
+            own_user,
         } = request;
         let caller: Caller = wire::required(caller, "the caller")?;
         let mut start: StartRunRequest = wire::required(start, "the request")?;
@@ -98,6 +99,7 @@ impl Shared {
             None => Opening::with(start.take_content()),
         };
         run.user = wire::non_empty(start.user).map(User::new);
+        run.is_own_user = own_user;
         run.metadata = start.metadata;
         run.session = wire::non_empty(start.session_id).map(|id| Session {
             owner: run.caller.principal.clone(),

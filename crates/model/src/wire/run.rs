@@ -191,6 +191,7 @@ impl From<RunContext> for mesh::RunContext {
             permission_mode: context.permission_mode.into(),
             retry_of: or_empty(context.retry_of),
             user: or_empty(context.user),
+            own_user: context.is_own_user,
             ..Self::default()
         };
         if let Some(session) = context.session {
@@ -227,6 +228,7 @@ impl TryFrom<mesh::RunContext> for RunContext {
             id: RunId::new(non_empty(context.id).ok_or(Malformed("the run's id"))?),
             caller,
             user: non_empty(context.user).map(User::new),
+            is_own_user: context.own_user,
             agent: context.agent,
             session,
             request,

@@ -17,7 +17,7 @@ use tonic::{Request, Status, metadata::MetadataMap};
 use super::{Answer, Streamed, checks, present, watch::REREAD_AFTER};
 use crate::{
     Gateway,
-    identity::{Identity, Reader},
+    identity::{ActsFor, Identity, Reader},
     shutting_down,
 };
 
@@ -37,6 +37,7 @@ fn admit(request: Request<impl wire::StartsRun>) -> Result<LaunchRequest, Failur
     start.user = identity.user(start.user)?;
     Ok(LaunchRequest {
         start: Some(start),
+        own_user: matches!(identity.acts_for, ActsFor::Itself),
         ..launch_request(&identity, &metadata)
     })
 }
