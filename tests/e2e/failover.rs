@@ -54,6 +54,13 @@ async fn a_failover_that_leaves_connections_silent_costs_no_lease() {
     let line = add_on_a_line(&mut s, "").await;
     let id = s.start_run("go").await;
     s.until_asked("lead", 1).await;
+    // From here on a renewal, and not only a probe, can be the first to meet the silence.
+    let deadline = "SELECT int8send(deadline) FROM tasks";
+    let first = s.read_row(deadline).await;
+    until("a renewal", async || {
+        (s.read_row(deadline).await != first).then_some(())
+    })
+    .await;
 
     line.fail_over();
     until("the store to notice", async || {

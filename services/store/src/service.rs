@@ -69,7 +69,12 @@ impl StoreService for Store {
         request: Request<RenewLeasesRequest>,
     ) -> Answer<RenewLeasesResponse> {
         let RenewLeasesRequest { claims, lease_ms } = request.into_inner();
-        let ended = self.0.db.renew(&wire::all(claims), lease_ms).await?;
+        // Its caller gives up before its deadline, which is how a silent database is found.
+        let ended = self
+            .uninterrupted(|store| async move {
+                Ok(store.db.renew(&wire::all(claims), lease_ms).await?)
+            })
+            .await?;
         Ok(RenewLeasesResponse {
             ended: wire::all(ended),
         }
