@@ -27,6 +27,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     tonic_prost_build::configure()
         .build_client(with_grpc)
         .build_server(with_grpc)
+        .codec_path("crate::codec::BoundedCodec")
+        .bytes(".retinue.v1.File.data")
+        .bytes(".retinue.v1.DownloadFileResponse.data")
         .btree_map(".")
         // Large variants are boxed, since every queue and future that holds their enum would be as
         // large.
@@ -43,6 +46,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .boxed(".retinue.mesh.v1.Assignment.unscreened")
         .boxed(".retinue.mesh.v1.Commit.unscreened")
         .boxed(".retinue.mesh.v1.Signal.unscreened")
+        .boxed(".retinue.mesh.v1.CallResult.sighting")
         .boxed(".retinue.v1.Event.kind.run_done")
         .boxed(".retinue.mesh.v1.StoredTask.if_abandoned")
         .boxed(".retinue.mesh.v1.Commit.if_abandoned")

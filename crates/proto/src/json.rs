@@ -23,3 +23,12 @@ pub fn to_value<M: prost::Name>(message: &M) -> Value {
         .and_then(|descriptor| DynamicMessage::decode(descriptor, &*message.encode_to_vec()).ok());
     serde_json::to_value(dynamic).unwrap_or_default()
 }
+
+/// The reverse of [`to_value`].
+pub fn from_value<M: prost::Name + Default>(value: Value) -> Result<M, String> {
+    let descriptor = DESCRIPTORS.get_message_by_name(&M::full_name());
+    let dynamic =
+        DynamicMessage::deserialize(descriptor.ok_or("it is not a public message")?, value);
+    let dynamic = dynamic.map_err(|error| error.to_string())?;
+    dynamic.transcode_to().map_err(|error| error.to_string())
+}

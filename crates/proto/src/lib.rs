@@ -1,12 +1,15 @@
 //! The generated contracts, and the few rules that every reader of them must share.
 
 mod access;
+#[cfg(feature = "grpc")]
+pub mod codec;
 mod describe;
 pub mod exact;
 mod failure;
 pub mod ids;
 mod image;
 pub mod json;
+pub mod limits;
 mod names;
 mod outline;
 pub mod page;

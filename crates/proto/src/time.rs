@@ -24,7 +24,9 @@ pub fn timestamp(at: Millis) -> Timestamp {
 
 /// The reverse of [`timestamp`].
 pub fn millis(at: Timestamp) -> Millis {
-    at.seconds * 1000 + Millis::from(at.nanos / 1_000_000)
+    at.seconds
+        .saturating_mul(1000)
+        .saturating_add(Millis::from(at.nanos / 1_000_000))
 }
 
 /// The day in UTC, as `2027-01-31`.
