@@ -2,10 +2,10 @@
 
 use std::borrow::Cow;
 
+use crate::{File, FileKind, file::TOKENS_PER_PICTURE};
+
 /// A rough ratio, for as long as no provider has counted.
 pub const BYTES_PER_TOKEN: u64 = 4;
-
-const TOKENS_PER_IMAGE: u64 = 1500;
 
 /// Room for the notice that announces a cut.
 const NOTICE_CHARS: usize = 100;
@@ -23,6 +23,10 @@ pub enum Part {
     Text(String),
     /// A picture.
     Image(Image),
+    /// A file, whose bytes are stored apart.
+    File(File),
+    /// Only in a model's view: a file of which it is told no more than that it is there.
+    UnseenFile(File),
 }
 
 /// A picture.
@@ -45,6 +49,15 @@ impl Part {
         match self {
             Self::Text(text) | Self::Image(Image::Url(text)) => text.len(),
             Self::Image(Image::Inline { data, .. }) => data.len(),
+            Self::File(file) | Self::UnseenFile(file) => file.name.len(),
+        }
+    }
+
+    /// The file, if it is one.
+    pub fn file(&self) -> Option<&File> {
+        match self {
+            Self::File(file) | Self::UnseenFile(file) => Some(file),
+            Self::Text(_) | Self::Image(_) => None,
         }
     }
 
@@ -52,7 +65,9 @@ impl Part {
     pub fn estimated_tokens(&self) -> u64 {
         match self {
             Self::Text(text) => estimate_tokens(text.len()),
-            Self::Image(_) => TOKENS_PER_IMAGE,
+            Self::Image(_) => TOKENS_PER_PICTURE,
+            Self::File(file) => file.estimated_tokens(),
+            Self::UnseenFile(file) => estimate_tokens(file.name.len()),
         }
     }
 }
@@ -83,6 +98,27 @@ impl Content {
     pub fn attachments(&self) -> &[Part] {
         let start = usize::from(!self.text().is_empty());
         &self.parts[start..]
+    }
+
+    /// Text, followed by files.
+    pub fn with_files(text: String, files: impl IntoIterator<Item = File>) -> Self {
+        Self::new(text, files.into_iter().map(Part::File))
+    }
+
+    /// Its files, whether or not a model sees them.
+    pub fn files(&self) -> impl DoubleEndedIterator<Item = &File> {
+        self.parts.iter().filter_map(Part::file)
+    }
+
+    /// From now on, a model is only told that its files of these kinds are there.
+    pub fn hide_files(&mut self, kinds: &[FileKind]) {
+        for part in &mut self.parts {
+            if let Part::File(file) = part
+                && kinds.contains(&file.kind())
+            {
+                *part = Part::UnseenFile(file.clone());
+            }
+        }
     }
 
     /// Removes the text, and returns it.
@@ -226,6 +262,6 @@ mod tests {
         content.set_text("masked".to_owned());
         assert_eq!(content.text(), "masked");
         assert_eq!(content.attachments(), [picture()]);
-        assert_eq!(content.estimated_tokens(), 2 + TOKENS_PER_IMAGE);
+        assert_eq!(content.estimated_tokens(), 2 + TOKENS_PER_PICTURE);
     }
 }

@@ -3,11 +3,13 @@
 
 use std::collections::BTreeMap;
 
+use retinue_proto::api;
+
 use crate::{
     ApprovalId, ApprovalKind, ApprovalSettled, CallId, CallResult, Compacted, Conclusion, Content,
     ConversationId, FinishReason, HistoryFilter, HistoryScreened, InputScreened, Millis,
     Overflowed, ProviderRetry, Refused, Reply, Ruling, RunId, StepStart, TaskEnded, TaskId,
-    TaskStart, Usage, WaitBegan, WaitEnded,
+    TaskStart, Usage, WaitBegan, WaitEnded, WorkspacePath,
 };
 
 /// One fact about a conversation.
@@ -22,6 +24,10 @@ pub struct Entry {
 /// The kinds of [`Entry`], roughly in the order of a turn.
 #[derive(Clone, Debug, PartialEq)]
 pub enum EntryKind {
+    /// The conversation starts from these messages, which a caller gave.
+    Imported(Imported),
+    /// All before this is a copy of another session.
+    Forked,
     /// A user turn begins.
     TurnBegan(TurnBegan),
     /// The last turn goes on in another run.
@@ -110,6 +116,15 @@ pub enum LogRange {
     Prefix(Prefix),
     /// All that is stored, of a conversation whose length the reader does not know.
     Whole(ConversationId),
+}
+
+/// See [`EntryKind::Imported`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Imported {
+    /// The run that they came with.
+    pub run_id: RunId,
+    /// The messages.
+    pub messages: Vec<api::Message>,
 }
 
 /// See [`EntryKind::TurnBegan`].
@@ -256,6 +271,8 @@ pub struct StepEnded {
     pub cuts: BTreeMap<CallId, u32>,
     /// The reply's `provider_json`, if that was withheld and no guardrail found anything.
     pub provider_json: Option<String>,
+    /// Where those results are whole, as far as they are in the workspace.
+    pub kept: BTreeMap<CallId, WorkspacePath>,
 }
 
 /// A conversation passing from one agent to another.

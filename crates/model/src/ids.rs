@@ -63,6 +63,8 @@ text_ids! {
     Principal,
     /// The person that a run is for, as the principal that started it names them.
     User,
+    /// Names a file's bytes, by their hash.
+    FileId,
 }
 
 /// A task's number within its run. A child's is above its parent's.
@@ -85,14 +87,12 @@ impl RunId {
 
     /// Sorts after the id of every run that began before `at`, and before the rest.
     pub fn boundary(at: Millis) -> Self {
-        Self(format!("run_{:012x}", at.max(0)))
+        Self(format!("run_{:012x}", at.clamp(0, (1 << 48) - 1)))
     }
 
     /// The id of a task's `number`th call. It fits the 40 characters that providers allow.
     pub fn call(&self, task: TaskNumber, number: u32) -> CallId {
-        let digits = self.digits();
-        let random_part = digits.get(16..).unwrap_or(digits);
-        CallId(format!("call_{random_part}_{task}_{number}"))
+        CallId(format!("call_{}_{task}_{number}", self.random_digits()))
     }
 
     /// The id of a task's `number`th approval.
@@ -110,9 +110,19 @@ impl RunId {
         self.conversation(TaskNumber::LEAD, 0)
     }
 
+    /// The id of a conversation's `number`th message, if this run adds it.
+    pub fn message(&self, number: u32) -> String {
+        format!("msg_{}_{number}", self.random_digits())
+    }
+
     /// What tools and extensions receive as the idempotency key of a request.
     pub fn idempotency_key(&self, request: impl fmt::Display) -> String {
         format!("{self}.{request}")
+    }
+
+    fn random_digits(&self) -> &str {
+        let digits = self.digits();
+        digits.get(16..).unwrap_or(digits)
     }
 
     fn digits(&self) -> &str {
@@ -130,6 +140,13 @@ impl ApprovalId {
     pub fn run(&self) -> Option<RunId> {
         let (digits, _) = self.0.strip_prefix("apr_")?.split_once('_')?;
         Some(RunId(format!("run_{digits}")))
+    }
+}
+
+impl FileId {
+    /// Enough of it to tell two files of one name apart.
+    pub fn short(&self) -> &str {
+        self.0.get(5..13).unwrap_or("file")
     }
 }
 

@@ -11,6 +11,7 @@ mod content;
 mod delivery;
 mod entry;
 mod fair_queue;
+mod file;
 mod ids;
 mod memory;
 mod outage;
@@ -26,6 +27,7 @@ mod trace;
 mod unscreened;
 mod usage;
 pub mod wire;
+mod workspace;
 
 pub use approval::*;
 pub use claim::*;
@@ -34,6 +36,7 @@ pub use content::*;
 pub use delivery::*;
 pub use entry::*;
 pub use fair_queue::FairQueue;
+pub use file::*;
 pub use ids::*;
 pub use memory::*;
 pub use outage::*;
@@ -44,8 +47,8 @@ pub use reply::*;
 pub use retinue_proto::{
     Code, Failure,
     api::{
-        ApprovalKind, BusyPolicy, FinishReason, PermissionMode, ProviderRetry, Question, StepStart,
-        TaskStart, TaskStatus, WaitKind,
+        ApprovalKind, BusyPolicy, CallerTool, FinishReason, PermissionMode, ProviderRetry,
+        Question, StepStart, TaskStart, TaskStatus, WaitKind,
     },
     mesh::{
         Cost, HistoryFilter, HistoryScreened, InputScreened, Limits, Overflowed, PassedCall,
@@ -60,3 +63,4 @@ pub use task::*;
 pub use trace::*;
 pub use unscreened::*;
 pub use usage::*;
+pub use workspace::*;

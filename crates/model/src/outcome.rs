@@ -2,7 +2,7 @@
 
 use retinue_proto::api;
 
-use crate::{Failure, FinishReason, Millis, TaskId, Usage};
+use crate::{Failure, File, FinishReason, Millis, TaskId, Usage};
 
 /// Why an agent takes no more steps. Its background tasks may still have to stop.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +30,8 @@ pub struct Outcome {
     pub background_tasks: Vec<api::Task>,
     /// The session on the deployment that ran it, if it is remote.
     pub remote_session: Option<String>,
+    /// The files that its answer names.
+    pub files: Vec<File>,
 }
 
 /// A sub-agent has ended.
@@ -97,6 +99,7 @@ impl From<Conclusion> for Outcome {
             usage: None,
             background_tasks: Vec::new(),
             remote_session: None,
+            files: Vec::new(),
         }
     }
 }

@@ -81,7 +81,9 @@ impl Entry {
                 conclusion.error.as_ref().map(News::Error)
             }
             EntryKind::TurnEnded(ended) => Some(News::TaskEnd(ended)),
-            EntryKind::InputScreened(_)
+            EntryKind::Imported(_)
+            | EntryKind::Forked
+            | EntryKind::InputScreened(_)
             | EntryKind::HistoryScreened(_)
             | EntryKind::Ruled(_)
             | EntryKind::Overflowed(_)
@@ -219,6 +221,7 @@ fn result_event(result: &CallResult) -> Kind {
             tool_call_id,
             tool_name,
             result: result.content.text().to_owned(),
+            files: result.content.files().cloned().map(Into::into).collect(),
         }),
         Some(error) => Kind::ToolError(api::ToolError {
             tool_call_id,

@@ -1,6 +1,6 @@
 //! A model's reply, and the results of the calls that it asks for.
 
-use crate::{CallId, Content, Failure, FinishReason, Usage};
+use crate::{CallId, Content, Failure, File, FinishReason, Sighting, Usage};
 
 /// How much of a failed call's message is kept.
 pub const MAX_ERROR_CHARS: usize = 16_000;
@@ -29,6 +29,8 @@ pub struct Reply {
     /// Whether the provider ran tools of its own, so that its input tokens are a sum over several
     /// readings.
     pub used_hosted_tools: bool,
+    /// The files of a remote agent's answer.
+    pub files: Vec<File>,
 }
 
 /// A call in a reply.
@@ -63,6 +65,8 @@ pub struct CallResult {
     pub footer_bytes: u32,
     /// Whether its pieces were each cut already, so that only the step's cap applies.
     pub capped: bool,
+    /// A file of the workspace that the call has shown to its agent, or written for it.
+    pub sighting: Option<Box<Sighting>>,
 }
 
 impl Reply {
@@ -86,6 +90,7 @@ impl CallResult {
             error: None,
             footer_bytes: 0,
             capped: false,
+            sighting: None,
         }
     }
 }

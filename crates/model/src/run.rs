@@ -2,9 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use retinue_proto::api;
+
 use crate::{
-    BusyPolicy, Limits, Millis, Opening, Outcome, PermissionMode, Prefix, Principal,
-    RegisteredAgent, RunId, RunUsage, SessionId, TaskNumber, Tenant, Trace, User,
+    BusyPolicy, CallerTool, FinishReason, Limits, Millis, Opening, Outcome, PermissionMode, Prefix,
+    Principal, RegisteredAgent, RunId, RunUsage, SessionId, TaskNumber, Tenant, Trace, User,
+    Workspace,
 };
 
 /// The most that the keys and values of a run's metadata may hold together.
@@ -58,6 +61,10 @@ pub struct RunContext {
     pub permission_mode: PermissionMode,
     /// The run that it goes on with.
     pub retry_of: Option<RunId>,
+    /// The tools that its caller brought.
+    pub caller_tools: Vec<CallerTool>,
+    /// The session that it copied, if that is all it did.
+    pub forked_from: Option<SessionId>,
 }
 
 /// Names a session within a tenant.
@@ -89,6 +96,8 @@ pub struct NewRun {
     pub if_busy: BusyPolicy,
     /// The stored format of the process that prepared it.
     pub format: u32,
+    /// The messages that its conversation starts from.
+    pub history: Vec<api::Message>,
 }
 
 /// A run, as the store keeps it.
@@ -122,6 +131,8 @@ pub struct Run {
     pub usage: RunUsage,
     /// What has been charged to its budget.
     pub spent: Spent,
+    /// Its session's workspace.
+    pub workspace: Workspace,
 }
 
 /// The state of a run.
@@ -176,6 +187,8 @@ impl RunContext {
             max_subagent_depth: 0,
             permission_mode: PermissionMode::Unspecified,
             retry_of: None,
+            caller_tools: Vec::new(),
+            forked_from: None,
         }
     }
 
@@ -217,6 +230,7 @@ impl Run {
             last_signal: 0,
             usage: RunUsage::default(),
             spent: Spent::default(),
+            workspace: Workspace::default(),
         }
     }
 
@@ -230,6 +244,15 @@ impl Run {
         match self.state {
             RunState::Done { at, .. } => Some(at),
             _ => None,
+        }
+    }
+
+    /// Why it ended, or that it is paused.
+    pub fn finish_reason(&self) -> FinishReason {
+        match &self.state {
+            RunState::Queued(_) | RunState::Running => FinishReason::Unspecified,
+            RunState::Paused => FinishReason::AwaitingApproval,
+            RunState::Done { outcome, .. } => outcome.finish_reason(),
         }
     }
 

@@ -75,6 +75,8 @@ impl Removal {
     pub fn subject(&self) -> &'static str {
         match self.kind {
             RemovalKind::Pictures => "earlier pictures",
+            RemovalKind::Pdfs => "the contents of some PDFs",
+            RemovalKind::Media | RemovalKind::Files => "the contents of some files",
             RemovalKind::ProviderState => "earlier reasoning and hosted tools' blocks",
             RemovalKind::Texts => "messages and results that the provider refused",
             RemovalKind::Items | RemovalKind::Unspecified if self.items.start == 0 => {

@@ -45,6 +45,8 @@ pub struct Task {
     pub share: Option<BudgetShare>,
     /// What to charge for its model call if it is taken from its process.
     pub if_abandoned: Option<Box<Spending>>,
+    /// The number of its latest call that has changed the workspace.
+    pub last_change: u32,
 }
 
 /// Where a task stands in the queue.
@@ -237,6 +239,7 @@ impl Task {
             was_parked: false,
             share: None,
             if_abandoned: None,
+            last_change: 0,
         }
     }
 

@@ -6,6 +6,7 @@ mod approval;
 mod claim;
 mod content;
 mod entry;
+mod file;
 mod memory;
 mod outcome;
 mod reply;
@@ -14,7 +15,7 @@ mod shortening;
 mod task;
 
 pub use approval::{describe_approval, encode_approval};
-pub use content::{CarriesContent, StartsRun, check_attachments};
+pub use content::{CarriesContent, StartsRun, check_images};
 pub use memory::{
     SESSION_OWNER_PREFIX, USER_OWNER_PREFIX, owner_column, owner_prefix, scope_of_owner,
     session_of_owner, user_of_owner,

@@ -7,7 +7,7 @@ use retinue_proto::{
     mesh,
 };
 
-use crate::{Code, Content, Failure, Image, Part};
+use crate::{Code, Content, Failure, File, Image, Part};
 
 const MAX_IMAGES: usize = 20;
 
@@ -20,12 +20,13 @@ pub trait CarriesContent: Default {
     fn carrying(content: Content) -> Self;
 }
 
-macro_rules! text_and_images {
+macro_rules! text_and_attachments {
     ($($message:ty => $text:ident,)*) => {$(
         impl CarriesContent for $message {
             fn take_content(&mut self) -> Content {
                 let images = self.images.drain(..).filter_map(decode_image);
-                Content::new(mem::take(&mut self.$text), images.map(Part::Image))
+                let files = self.files.drain(..).map(|file| Part::File(file.into()));
+                Content::new(mem::take(&mut self.$text), images.map(Part::Image).chain(files))
             }
 
             fn carrying(content: Content) -> Self {
@@ -34,6 +35,9 @@ macro_rules! text_and_images {
                     match part {
                         Part::Text(text) => message.$text = text,
                         Part::Image(image) => message.images.push(encode_image(image)),
+                        Part::File(file) | Part::UnseenFile(file) => {
+                            message.files.push(file.into())
+                        }
                     }
                 }
                 message
@@ -42,26 +46,24 @@ macro_rules! text_and_images {
     )*};
 }
 
-text_and_images! {
+text_and_attachments! {
     StartRunRequest => input,
     api::Message => content,
     mesh::Opening => input,
     mesh::TurnBegan => input,
 }
 
-/// A result has a field only for text, and no tool gives anything else.
+/// A tool gives its pictures as files.
 impl CarriesContent for mesh::CallResult {
     fn take_content(&mut self) -> Content {
-        mem::take(&mut self.content).into()
+        let files = self.files.drain(..).map(File::from);
+        Content::with_files(mem::take(&mut self.content), files)
     }
 
     fn carrying(mut content: Content) -> Self {
-        assert!(
-            content.attachments().is_empty(),
-            "a stored result has no room for attachments"
-        );
         Self {
             content: content.take_text(),
+            files: content.files().cloned().map(Into::into).collect(),
             ..Self::default()
         }
     }
@@ -87,6 +89,9 @@ macro_rules! starts_run {
                     images: self.images,
                     permission_mode: self.permission_mode,
 user: self.user,
+                    files: self.files,
+                    history: self.history,
+                    caller_tools: self.caller_tools,
                 }
             }
         })*
@@ -95,15 +100,15 @@ user: self.user,
 
 starts_run!(RunRequest, StreamRunRequest, StartRunRequest);
 
-/// Checks the parts of a caller's message other than its text. One that a provider refuses would
-/// fail every later run of its session too.
-pub fn check_attachments(start: &StartRunRequest) -> Result<(), Failure> {
-    if start.images.len() > MAX_IMAGES {
+/// Checks the pictures of a caller's message. One that a provider refuses would fail every later
+/// run of its session too.
+pub fn check_images(images: &[api::Image]) -> Result<(), Failure> {
+    if images.len() > MAX_IMAGES {
         return Err(
             Code::InvalidArgument.because(format!("a message may have {MAX_IMAGES} images"))
         );
     }
-    for image in &start.images {
+    for image in images {
         check_image(image).map_err(|cause| Code::InvalidArgument.because(cause))?;
     }
     Ok(())

@@ -8,9 +8,9 @@ use retinue_proto::{
 use super::{CarriesContent, Malformed, Stored, all, each, non_empty, or_empty, required};
 use crate::{
     ApprovalAsked, ApprovalId, ArgumentsScreened, CallId, CallOpened, ConversationId, Drifted,
-    Entry, EntryKind, HandedOff, Handoff, LogRange, Prefix, Record, RemoteHandle, RunId, StepBegan,
-    StepEnded, Subagent, TaskId, TaskSpawned, ToolAnswered, ToolAsked, TurnBegan, TurnEnded,
-    TurnRetried, Usage,
+    Entry, EntryKind, HandedOff, Handoff, Imported, LogRange, Prefix, Record, RemoteHandle, RunId,
+    StepBegan, StepEnded, Subagent, TaskId, TaskSpawned, ToolAnswered, ToolAsked, TurnBegan,
+    TurnEnded, TurnRetried, Usage, WorkspacePath,
 };
 
 /// The length that asks the store for all that it has of a conversation.
@@ -52,6 +52,11 @@ impl From<Entry> for mesh::Entry {
         let input_is_in_record =
             matches!(&entry.kind, EntryKind::StepBegan(began) if began.input_is_in_record);
         let kind = match entry.kind {
+            EntryKind::Imported(imported) => Kind::Imported(mesh::Imported {
+                run_id: imported.run_id.into(),
+                messages: imported.messages,
+            }),
+            EntryKind::Forked => Kind::Forked(mesh::Forked {}),
             EntryKind::TurnBegan(began) => Kind::TurnBegan(began.into()),
             EntryKind::Drifted(Drifted { agent, fingerprint }) => {
                 Kind::Drifted(mesh::Drifted { agent, fingerprint })
@@ -121,6 +126,11 @@ impl TryFrom<mesh::Entry> for Entry {
         // A kind that this version does not know decodes as none. Skipping it would change the
         // past.
         let kind = match required(entry.kind, "a kind of log entry that this version knows")? {
+            Kind::Imported(imported) => EntryKind::Imported(Imported {
+                run_id: RunId::new(imported.run_id),
+                messages: imported.messages,
+            }),
+            Kind::Forked(_) => EntryKind::Forked,
             Kind::TurnBegan(began) => EntryKind::TurnBegan(began.into()),
             Kind::Drifted(mesh::Drifted { agent, fingerprint }) => {
                 EntryKind::Drifted(Drifted { agent, fingerprint })
@@ -356,6 +366,11 @@ impl From<StepEnded> for mesh::StepEnded {
                 .map(|(call, chars)| (call.into(), chars))
                 .collect(),
             provider_json: or_empty(ended.provider_json),
+            kept: ended
+                .kept
+                .into_iter()
+                .map(|(call, path)| (call.into(), path.into()))
+                .collect(),
         }
     }
 }
@@ -375,6 +390,11 @@ impl TryFrom<mesh::StepEnded> for StepEnded {
                 .map(|(call, chars)| (CallId::new(call), chars))
                 .collect(),
             provider_json: non_empty(ended.provider_json),
+            kept: ended
+                .kept
+                .into_iter()
+                .map(|(call, path)| (CallId::new(call), WorkspacePath::stored(path)))
+                .collect(),
         })
     }
 }

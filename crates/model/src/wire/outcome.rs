@@ -2,7 +2,7 @@
 
 use retinue_proto::{api, mesh};
 
-use super::{Malformed, non_empty, or_empty, required};
+use super::{Malformed, all, non_empty, or_empty, required};
 use crate::{
     Conclusion, Failure, FinishReason, Outcome, RunUsage, Spending, TaskEnded, TaskId, Usage,
 };
@@ -128,6 +128,7 @@ impl From<Outcome> for mesh::Outcome {
             usage: outcome.usage.map(Into::into),
             background_tasks: outcome.background_tasks,
             remote_session: or_empty(outcome.remote_session),
+            files: all(outcome.files),
         }
     }
 }
@@ -145,6 +146,7 @@ impl From<mesh::Outcome> for Outcome {
             usage: outcome.usage.map(Usage::from),
             background_tasks: outcome.background_tasks,
             remote_session: non_empty(outcome.remote_session),
+            files: all(outcome.files),
         }
     }
 }

@@ -5,7 +5,7 @@ use retinue_proto::{
     mesh::{self, ruling},
 };
 
-use super::{CarriesContent, all};
+use super::{CarriesContent, all, rebox};
 use crate::{Answer, CallId, CallResult, Failure, Lifetime, Reply, RequestedCall, Ruling, Usage};
 
 impl From<Reply> for mesh::Reply {
@@ -21,6 +21,7 @@ impl From<Reply> for mesh::Reply {
             unfinished: reply.unfinished,
             cache_write_tokens: reply.cache_write_tokens,
             used_hosted_tools: reply.used_hosted_tools,
+            files: all(reply.files),
         }
     }
 }
@@ -38,6 +39,7 @@ impl From<mesh::Reply> for Reply {
             unfinished: reply.unfinished,
             cache_write_tokens: reply.cache_write_tokens,
             used_hosted_tools: reply.used_hosted_tools,
+            files: all(reply.files),
         }
     }
 }
@@ -76,6 +78,7 @@ impl From<CallResult> for mesh::CallResult {
             error: result.error.map(Into::into),
             footer_bytes: result.footer_bytes,
             capped: result.capped,
+            sighting: result.sighting.map(rebox),
             ..Self::carrying(result.content)
         }
     }
@@ -90,6 +93,7 @@ impl From<mesh::CallResult> for CallResult {
             error: result.error.map(Failure::from),
             footer_bytes: result.footer_bytes,
             capped: result.capped,
+            sighting: result.sighting.map(rebox),
         }
     }
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use retinue_proto::{api, mesh, time};
 
-use super::{Malformed, Stored, format_of, non_empty, optional, or_empty, required};
+use super::{Malformed, Stored, all, format_of, non_empty, optional, or_empty, required};
 use crate::{
-    Caller, Delivery, DeliveryKind, FinishReason, Limits, NewRun, Prefix, Principal, Record,
-    RequestKey, Run, RunContext, RunId, RunState, RunUsage, Session, SessionId, Spent, TaskNumber,
-    Tenant, Trace, User,
+    Caller, Delivery, DeliveryKind, Limits, NewRun, Prefix, Principal, Record, RequestKey, Run,
+    RunContext, RunId, RunState, RunUsage, Session, SessionId, Spent, TaskNumber, Tenant, Trace,
+    User, Workspace,
 };
 
 /// A run as clients see it, without its pending approvals and messages.
@@ -19,6 +19,7 @@ pub fn describe_run(run: &Run) -> api::Run {
         agent: context.agent.clone(),
         session_id: context.session_label().to_owned(),
         state: api::RunState::from(&run.state).into(),
+        finish_reason: run.finish_reason().into(),
         agent_name: run.active_agent.clone(),
         steps: run.steps,
         usage: Some((&run.usage).into()),
@@ -29,23 +30,20 @@ pub fn describe_run(run: &Run) -> api::Run {
         principal: context.caller.principal.to_string(),
         retry_of: or_empty(context.retry_of.clone()),
         user: context.user_label().to_owned(),
+        forked_from: or_empty(context.forked_from.clone()),
         ..api::Run::default()
     };
-    match &run.state {
-        RunState::Queued(_) | RunState::Running => {}
-        RunState::Paused => described.set_finish_reason(FinishReason::AwaitingApproval),
-        RunState::Done { outcome, at } => {
-            described.set_finish_reason(outcome.finish_reason());
-            described.text.clone_from(&outcome.text);
-            described
-                .object_json
-                .clone_from(&outcome.conclusion.object_json);
-            described.error = outcome.conclusion.error.clone().map(Into::into);
-            described
-                .background_tasks
-                .clone_from(&outcome.background_tasks);
-            described.finished_at = Some(time::timestamp(*at));
-        }
+    if let RunState::Done { outcome, at } = &run.state {
+        described.text.clone_from(&outcome.text);
+        described
+            .object_json
+            .clone_from(&outcome.conclusion.object_json);
+        described.error = outcome.conclusion.error.clone().map(Into::into);
+        described
+            .background_tasks
+            .clone_from(&outcome.background_tasks);
+        described.files = all(outcome.files.clone());
+        described.finished_at = Some(time::timestamp(*at));
     }
     described
 }
@@ -99,6 +97,7 @@ impl From<&Run> for mesh::StoredRun {
             spent_usd: run.spent.usd,
             spent_ms: run.spent.millis,
             clock_since: run.spent.clock_since,
+            workspace: (run.workspace != Workspace::default()).then(|| run.workspace.into()),
             ..Self::default()
         };
         match &run.state {
@@ -140,6 +139,9 @@ impl TryFrom<mesh::StoredRun> for Run {
             last_event: row.last_event,
             last_task: TaskNumber(row.last_task),
             last_signal: row.last_signal,
+            workspace: row
+                .workspace
+                .map_or_else(Workspace::default, Workspace::from),
             usage: row.usage.map_or_else(RunUsage::default, RunUsage::from),
             spent: Spent {
                 tokens: row.spent_tokens,
@@ -158,6 +160,7 @@ impl From<NewRun> for mesh::NewRun {
             opening: Some(new.opening.into()),
             if_busy: new.if_busy.into(),
             format: new.format,
+            history: new.history,
         }
     }
 }
@@ -171,6 +174,7 @@ impl TryFrom<mesh::NewRun> for NewRun {
             context: required(new.context, "the run's context")?,
             opening: required(new.opening, "the user's message")?,
             format: format_of(new.format),
+            history: new.history,
         })
     }
 }
@@ -192,6 +196,8 @@ impl From<RunContext> for mesh::RunContext {
             retry_of: or_empty(context.retry_of),
             user: or_empty(context.user),
             own_user: context.is_own_user,
+            caller_tools: context.caller_tools,
+            forked_from: or_empty(context.forked_from),
             ..Self::default()
         };
         if let Some(session) = context.session {
@@ -229,6 +235,8 @@ impl TryFrom<mesh::RunContext> for RunContext {
             caller,
             user: non_empty(context.user).map(User::new),
             is_own_user: context.own_user,
+            caller_tools: context.caller_tools,
+            forked_from: non_empty(context.forked_from).map(SessionId::new),
             agent: context.agent,
             session,
             request,

@@ -51,6 +51,7 @@ impl From<Task> for mesh::StoredTask {
             share: task.share.map(BudgetShare::cost),
             share_is_wanted: matches!(task.share, Some(BudgetShare::Wanted(_))),
             if_abandoned: task.if_abandoned.map(rebox),
+            last_change: task.last_change,
             ..Self::default()
         };
         match task.last_holder {
@@ -139,6 +140,7 @@ impl TryFrom<mesh::StoredTask> for Task {
                 false => row.share.map(BudgetShare::Held),
             },
             if_abandoned: row.if_abandoned.map(rebox),
+            last_change: row.last_change,
         })
     }
 }
