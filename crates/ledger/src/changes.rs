@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use retinue_model::{
-    Approval, ApprovalId, Claim, ConversationId, Delivery, DeliveryKind, Millis, ProcessId, Record,
-    Subagent, TaskNumber,
+    Approval, ApprovalId, Claim, ConversationId, Delivery, DeliveryKind, FileId, Millis, ProcessId,
+    Record, Subagent, TaskNumber, WorkspaceFile, WorkspacePath,
 };
 use retinue_proto::{
     api::{Event, event},
     time,
 };
 
-use crate::Ledger;
+use crate::{HeldFile, Ledger};
 
 /// The rows to write beside the run's own, and who must hear of them afterwards.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +22,10 @@ pub struct Changes {
     pub approvals: BTreeMap<ApprovalId, Approval>,
     /// New rows of the log.
     pub log: Vec<LogRow>,
+    /// Files that the run keeps from now on.
+    pub files: BTreeMap<FileId, HeldFile>,
+    /// New versions of the workspace's files; `None` for one that is deleted.
+    pub workspace: BTreeMap<WorkspacePath, Option<WorkspaceFile>>,
     /// Webhooks and traces to send.
     pub deliveries: Vec<Delivery>,
     /// Claims for which there is a signal, or which have been taken away.

@@ -1,9 +1,11 @@
 //! What can be done to a run. Every command is safe to repeat.
 
 use retinue_model::{
-    Approval, ApprovalId, Assignment, CallResult, Claim, ClaimStatus, Commit, Decision, ProcessId,
-    Run, TaskNumber,
+    Approval, ApprovalId, Assignment, CallResult, ChangeOutcome, Claim, ClaimStatus, Commit,
+    Decision, ProcessId, Run, TaskNumber,
 };
+
+use crate::CheckedChange;
 
 /// A change to one run.
 #[derive(Clone, Debug)]
@@ -24,6 +26,8 @@ pub enum Command {
         /// The result, which counts if the call is still open.
         result: Box<CallResult>,
     },
+    /// Stores new versions of files, and gives the result of the call that made them to its task.
+    ChangeWorkspace(Box<CheckedChange>),
     /// Settles an approval that is pending, and wakes the task that asked.
     Decide {
         /// The approval.
@@ -88,4 +92,7 @@ pub enum Applied {
     Expired(Claim),
     /// Of [`Command::Decide`]: the approval, unless it was not pending.
     Decided(Option<Box<Approval>>),
+    /// Of [`Command::ChangeWorkspace`]; `None` if another change came first, so that this one must
+    /// be checked again.
+    WorkspaceChanged(Option<ChangeOutcome>),
 }

@@ -109,6 +109,7 @@ impl Ledger {
             self.run.steps = commit.steps;
             self.run.active_agent.clone_from(&commit.agent);
         }
+        self.hold_files_in(&commit.entries);
         Ok(())
     }
 

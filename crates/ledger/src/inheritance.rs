@@ -5,9 +5,13 @@ use std::collections::BTreeMap;
 use retinue_model::{Code, Failure, MAX_METADATA_BYTES, RunContext, User, metadata_bytes};
 
 /// Refused if the conversation is another user's.
-pub(crate) fn inherit(run: &mut RunContext, previous: &RunContext) -> Result<(), Failure> {
-    run.user = user(run, previous)?;
-    run.metadata = metadata(run, previous)?;
+pub(crate) fn inherit(run: &mut RunContext, previous: Option<&RunContext>) -> Result<(), Failure> {
+    if let Some(previous) = previous {
+        run.user = user(run, previous)?;
+        run.metadata = metadata(run, previous.metadata.clone())?;
+    } else if run.session.is_some() {
+        run.metadata = metadata(run, BTreeMap::new())?;
+    }
     Ok(())
 }
 
@@ -28,8 +32,10 @@ fn user(run: &RunContext, previous: &RunContext) -> Result<Option<User>, Failure
     )))
 }
 
-fn metadata(run: &RunContext, previous: &RunContext) -> Result<BTreeMap<String, String>, Failure> {
-    let mut merged = previous.metadata.clone();
+fn metadata(
+    run: &RunContext,
+    mut merged: BTreeMap<String, String>,
+) -> Result<BTreeMap<String, String>, Failure> {
     for (key, value) in &run.metadata {
         if value.is_empty() {
             merged.remove(key);
@@ -97,10 +103,13 @@ mod tests {
         let previous = run_with(&[("plan", "gold"), ("page", "cart"), ("coupon", "x")]);
         let run = run_with(&[("page", "help"), ("coupon", ""), ("city", "Oslo")]);
         let expected = run_with(&[("plan", "gold"), ("page", "help"), ("city", "Oslo")]);
-        assert_eq!(metadata(&run, &previous).unwrap(), expected.metadata);
+        assert_eq!(
+            metadata(&run, previous.metadata.clone()).unwrap(),
+            expected.metadata
+        );
 
         let large = "x".repeat(MAX_METADATA_BYTES - 5);
-        let refused = metadata(&run_with(&[("large", &large)]), &previous);
+        let refused = metadata(&run_with(&[("large", &large)]), previous.metadata);
         assert_eq!(refused.unwrap_err().code, Code::InvalidArgument);
     }
 }

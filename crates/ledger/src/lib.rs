@@ -10,6 +10,8 @@ mod changes;
 mod claims;
 mod command;
 mod commit;
+mod files;
+mod forks;
 mod inheritance;
 mod invariants;
 mod pausing;
@@ -21,12 +23,15 @@ mod testing;
 mod turns;
 mod waits;
 mod waking;
+mod workspace;
 
 use std::{collections::BTreeMap, mem};
 
 pub use changes::{Changes, Deadline, Holder, LogRow};
 pub use claims::MAX_LOST_LEASES;
 pub use command::{Applied, Blame, Command, Grant};
+pub use files::HeldFile;
+pub use forks::Fork;
 pub use invariants::BrokenInvariant;
 use retinue_model::{
     Approval, ApprovalId, Code, Conclusion, Millis, Run, RunContext, Task, TaskNumber, wire,
@@ -34,6 +39,7 @@ use retinue_model::{
 use retinue_proto::api;
 use tasks::Tasks;
 pub use turns::refuse_busy_session;
+pub use workspace::CheckedChange;
 
 type Result<T, E = BrokenInvariant> = std::result::Result<T, E>;
 
@@ -95,6 +101,11 @@ impl Ledger {
                 blame,
             } => {
                 return self.expire_lease(claim, *last_commit, *blame, now);
+            }
+            Command::ChangeWorkspace(checked) => {
+                return self
+                    .change_workspace(checked)
+                    .map(Applied::WorkspaceChanged);
             }
             Command::GiveUpWaiting(claim) => self.give_up_waiting(claim)?,
             Command::Tick => self.tick(now)?,

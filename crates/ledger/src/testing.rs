@@ -132,6 +132,7 @@ pub fn new_run() -> NewRun {
         roles: vec![],
     };
     NewRun {
+        history: Vec::new(),
         context: RunContext::new(RunId::generate(), caller, "lead".to_owned()),
         opening: Opening::default(),
         if_busy: BusyPolicy::Unspecified,

@@ -1,12 +1,12 @@
 //! The start and the end of a run, and its turn in a session.
 
 use retinue_model::{
-    BusyPolicy, Code, DeliveryKind, Failure, Millis, NewRun, Outcome, Prefix, Queue, Run,
-    RunContext, RunState, Task, TaskNumber, TaskSpec,
+    BusyPolicy, Code, DeliveryKind, Entry, EntryKind, Failure, Imported, Millis, NewRun, Outcome,
+    Prefix, Queue, Record, Run, RunContext, RunState, Task, TaskNumber, TaskSpec,
 };
 use retinue_proto::api::{self, event};
 
-use crate::{Ledger, inheritance::inherit};
+use crate::{Ledger, LogRow, inheritance::inherit};
 
 impl Ledger {
     /// A new run. `previous` is the latest run of its session, or else the one that it retries.
@@ -21,11 +21,12 @@ impl Ledger {
         }
         let mut context = new.context.clone();
         context.created_at = now;
-        if let Some(previous) = previous {
-            inherit(&mut context, &previous.context)?;
-        } else if context.session.is_some() {
-            // As in the session's later turns, where an empty value removes its key.
-            context.metadata.retain(|_, value| !value.is_empty());
+        inherit(&mut context, previous.map(|previous| &*previous.context))?;
+        if previous.is_some() && !new.history.is_empty() {
+            return Err(Code::InvalidArgument.because(format!(
+                "session {} has begun already; give `history` only with a new session",
+                context.session_label()
+            )));
         }
         let busy = previous.filter(|previous| !previous.is_final());
         if let Some(busy) = busy
@@ -33,22 +34,61 @@ impl Ledger {
         {
             return Err(refuse_busy_session(busy));
         }
-        let start = api::RunStart {
-            agent: context.agent.clone(),
-            session_id: context.session_label().to_owned(),
-            principal: context.caller.principal.to_string(),
-        };
         let mut run = Run::queued(context, new.opening.clone(), new.format);
         if let Some(previous) = previous {
             run.turn = previous.turn + 1;
             run.previous = Some(previous.id().clone());
         }
         let mut ledger = Self::restore(run, [], []);
-        ledger.notice(event::Kind::RunStart(start), None, now);
+        ledger.announce(now);
+        ledger.hold(new.opening.message.files().cloned(), None);
         if busy.is_none() {
             ledger.take_turn(previous, now);
         }
+        if !new.history.is_empty() {
+            let imported = Imported {
+                run_id: new.context.id.clone(),
+                messages: new.history.clone(),
+            };
+            ledger.add_to_conversation(EntryKind::Imported(imported), now);
+        }
         Ok(ledger)
+    }
+
+    pub(crate) fn announce(&mut self, now: Millis) {
+        let context = self.context();
+        let start = api::RunStart {
+            agent: context.agent.clone(),
+            session_id: context.session_label().to_owned(),
+            principal: context.caller.principal.to_string(),
+        };
+        self.notice(event::Kind::RunStart(start), None, now);
+    }
+
+    /// Writes an entry that gives no event, before the lead has been claimed.
+    pub(crate) fn add_to_conversation(&mut self, kind: EntryKind, now: Millis) {
+        let Some(prefix) = &mut self.run.conversation else {
+            return;
+        };
+        let entries = vec![Entry { at: now, kind }];
+        let conversation = prefix.conversation.clone();
+        let position = prefix.length;
+        prefix.length += 1;
+        if let Ok(lead) = self.tasks.edit(TaskNumber::LEAD) {
+            lead.length += 1;
+        }
+        self.hold_files_in(&entries);
+        self.changes.log.push(LogRow {
+            conversation,
+            position,
+            last_event: None,
+            record: Record {
+                first_event: self.run.last_event + 1,
+                subagent: None,
+                entries,
+                notices: Vec::new(),
+            },
+        });
     }
 
     /// A run that was cancelled while queued takes its turn too, only to pass the conversation on.
@@ -64,6 +104,7 @@ impl Ledger {
         self.run.conversation = Some(prefix.clone());
         if let Some(previous) = previous {
             self.run.format = self.run.format.max(previous.format);
+            self.run.workspace.size = previous.workspace.size;
         }
         let RunState::Queued(opening) = &mut self.run.state else {
             return;
