@@ -131,6 +131,10 @@ pub struct LocalAgent {
     pub max_step_result_chars: u32,
     /// What a turn does when it resumes under a changed definition.
     pub on_drift: DriftPolicy,
+    /// Whether it has the tools of the session's workspace.
+    pub workspace: bool,
+    /// Whether it is offered the tools that a run's caller brings.
+    pub caller_tools: bool,
 }
 
 /// One budget for a run's whole tree.

@@ -1,6 +1,6 @@
 //! The names of the tools that Retinue itself provides, which an agent's own tools must avoid.
 
-use crate::LocalAgent;
+use crate::{LocalAgent, workspace};
 
 /// Gives work to a sub-agent.
 pub const TASK: &str = "task";
@@ -14,6 +14,11 @@ pub const AGENT_CANCEL: &str = "agent_cancel";
 pub const ASK_QUESTION: &str = "ask_question";
 /// Returns the instructions of a skill.
 pub const LOAD_SKILL: &str = "load_skill";
+
+/// Reads a file that comes with a skill.
+pub const READ_SKILL_FILE: &str = "read_skill_file";
+/// Runs a script that comes with a skill.
+pub const RUN_SKILL_SCRIPT: &str = "run_skill_script";
 
 struct Builtin {
     names: &'static [&'static str],
@@ -38,11 +43,17 @@ const ALL: &[Builtin] = &[
         key: "skills",
         is_enabled: |agent| !agent.skills.is_empty(),
     },
+    Builtin {
+        names: &workspace::TOOL_NAMES,
+        key: "workspace",
+        is_enabled: |agent| agent.workspace,
+    },
 ];
 
 /// Whether any agent can have a built-in tool of this name.
 pub(crate) fn exists(name: &str) -> bool {
-    ALL.iter().any(|builtin| builtin.names.contains(&name))
+    [READ_SKILL_FILE, RUN_SKILL_SCRIPT].contains(&name)
+        || ALL.iter().any(|builtin| builtin.names.contains(&name))
 }
 
 /// The key that gives this agent a built-in tool of this name, if one does.

@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 
 use crate::{reader::Item, secret::variable_name, survey::Note};
 
+const ABOUT_WORKSPACE: &str = "Whether a tool's command works in the session's workspace, in a \
+    sandbox; by default, if its agent has one and it has `sandbox` and no `env`";
+
 /// A program to start. No shell is used.
 #[derive(Debug)]
 pub struct Command {
@@ -21,6 +24,9 @@ pub struct Command {
     pub sandbox: bool,
     /// Files and folders that it may read from inside a sandbox.
     pub readable: Vec<PathBuf>,
+    /// Whether it works in the session's workspace; `None`
+    /// leaves that to [`crate::Tool::uses_workspace`].
+    pub workspace: Option<bool>,
 }
 
 impl Command {
@@ -55,6 +61,9 @@ impl Command {
                 .filter_map(Item::str)
                 .map(PathBuf::from)
                 .collect(),
+            workspace: fields
+                .safety_key("workspace", ABOUT_WORKSPACE)
+                .read(Item::flag),
             ..run.require("[program, argument]", |item| Self::read_words(item, folder))?
         })
     }
@@ -80,6 +89,7 @@ impl Command {
             plain_env: Vec::new(),
             sandbox: false,
             readable: Vec::new(),
+            workspace: None,
         })
     }
 }

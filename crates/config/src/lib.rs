@@ -3,6 +3,7 @@
 mod agent;
 mod auth;
 pub mod builtin_tools;
+mod caller_tools;
 mod command;
 mod condition;
 mod document;
@@ -21,11 +22,13 @@ mod reader;
 mod schema;
 mod script;
 mod secret;
+mod skill;
 mod source;
 mod survey;
 mod template;
 mod tool;
 mod webhook;
+mod workspace;
 
 use std::{
     fs,
@@ -47,7 +50,6 @@ pub use guardrail::{Check, Guardrail, Stage};
 pub use handoff::{Handoff, HistoryFilter};
 pub use headers::{Credentials, Headers};
 use indexmap::IndexMap;
-pub use markdown::Skill;
 pub use memory::{MemoryScope, Slot};
 pub use policy::{Hook, Mode, Permission, Policy, Rule};
 pub use problem::{Problem, Problems};
@@ -57,6 +59,7 @@ pub use reader::fingerprint;
 pub use schema::{Mismatch, Schema};
 pub use script::{Script, ScriptedReply};
 pub use secret::Secret;
+pub use skill::{Launcher, Skill, SkillFile};
 pub use source::{
     Address, Function, Isolation, Listed, McpEndpoint, McpServer, Selection, Source, Transport,
 };
@@ -64,6 +67,7 @@ pub use survey::json_schema;
 pub use template::{InstructionsTemplate, MAX_INSTRUCTIONS_BYTES, Template, TemplateValues};
 pub use tool::{Action, Delegate, Gate, HttpTarget, Tool};
 pub use webhook::Webhook;
+pub use workspace::{WORKSPACE_TOOLS, WorkspaceAction};
 
 /// How long a task waits out an outage, unless the configuration says otherwise.
 pub const PATIENCE: std::time::Duration = std::time::Duration::from_mins(30);

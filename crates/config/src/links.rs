@@ -173,19 +173,29 @@ fn check_tool_names(agent: &LocalAgent, item: &Item<'_>) {
     }
 }
 
+impl LocalAgent {
+    /// The names of the tools that its definition gives it, apart from the built-in ones.
+    fn tool_names(&self) -> impl Iterator<Item = &str> {
+        let of_memory = self.memory.iter().flat_map(|slot| &slot.tools);
+        let tools = self.tools.iter().chain(of_memory).map(|tool| &tool.name);
+        let transfers = self.handoffs.iter().map(|handoff| &handoff.tool_name);
+        tools.chain(transfers).map(String::as_str)
+    }
+
+    /// Whether its definition gives it a tool of this name.
+    pub fn has_tool(&self, name: &str) -> bool {
+        self.tool_names().any(|own| own == name)
+            || builtin_tools::key_that_brings(name, self).is_some()
+    }
+}
+
 fn check_tool_choice(agent: &LocalAgent, place: &Item<'_>) {
     let ToolChoice::Tool(name) = &agent.tool_choice else {
         return;
     };
-    let of_memory = agent.memory.iter().flat_map(|slot| &slot.tools);
-    let tools = agent.tools.iter().chain(of_memory).map(|tool| &tool.name);
-    let transfers = agent.handoffs.iter().map(|handoff| &handoff.tool_name);
-    let names: Vec<_> = tools.chain(transfers).map(String::as_str).collect();
-    let is_known =
-        names.contains(&name.as_str()) || builtin_tools::key_that_brings(name, agent).is_some();
     // What a source serves is known only once it has been asked.
-    if !is_known && agent.selections.is_empty() {
-        let hint = suggest(name, names.into_iter().chain(["auto", "required", "none"]));
+    if !agent.has_tool(name) && agent.selections.is_empty() {
+        let hint = suggest(name, agent.tool_names().chain(["auto", "required", "none"]));
         let usual = "write auto, required, none or the name of one of its tools";
         place.reject(
             format!("the agent has no tool `{name}`"),

@@ -9,21 +9,10 @@ use std::{
 use indexmap::IndexMap;
 
 use crate::{
-    Problem,
+    Problem, Skill,
     document::{Node, Shape},
     reader::{Item, Reader},
 };
-
-/// Instructions that a model can load when it needs them.
-#[derive(Debug)]
-pub struct Skill {
-    /// Its name.
-    pub name: String,
-    /// What the model reads to choose it.
-    pub description: String,
-    /// The instructions.
-    pub body: String,
-}
 
 /// An agent's file, as if it were an entry under `agents`.
 pub(crate) struct AgentFile {
@@ -179,11 +168,7 @@ pub(crate) fn read_skills(folders: &[Item<'_>], folder: &Path) -> IndexMap<Strin
                         "add it; the model reads it to choose",
                     )
                 })?;
-                Ok(Skill {
-                    name,
-                    description,
-                    body: document.body,
-                })
+                Ok(Skill::new(name, description, document.body, &home))
             });
             match skill {
                 Ok(skill) => drop(skills.insert(skill.name.clone(), Arc::new(skill))),

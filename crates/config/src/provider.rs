@@ -4,6 +4,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use http::HeaderName;
 use indexmap::IndexMap;
+use retinue_model::FileKind;
 use url::Url;
 
 use crate::{
@@ -46,6 +47,12 @@ const KNOWN: [(&str, Format, &str, Option<&str>); 5] = [
         "http://127.0.0.1:11434/v1",
         None,
     ),
+];
+
+const FILE_KINDS: [(&str, FileKind); 3] = [
+    ("text", FileKind::Text),
+    ("picture", FileKind::Picture),
+    ("pdf", FileKind::Pdf),
 ];
 
 /// A provider's wire format.
@@ -104,6 +111,8 @@ pub struct HttpApi {
     pub requests_per_minute: Option<u32>,
     /// The same for input plus output tokens.
     pub tokens_per_minute: Option<u32>,
+    /// The kinds of file whose contents its models are sent.
+    pub accepts: Vec<FileKind>,
 }
 
 impl HttpApi {
@@ -133,6 +142,7 @@ impl HttpApi {
             max_retries: 4,
             patience: PATIENCE,
             max_concurrent: None,
+            accepts: FILE_KINDS.map(|(_, kind)| kind).into(),
             requests_per_minute: None,
             tokens_per_minute: None,
         }
@@ -193,6 +203,12 @@ impl HttpApi {
         let tokens_per_minute = fields
             .key("tokens_per_minute", about)
             .read(|item| item.whole(1, u32::MAX.into()));
+        let about =
+            "The kinds of file that its models are sent: text, picture and pdf; all by default";
+        let accepts = fields.safety_key("accepts", about).get().map(|item| {
+            let kinds = item.list().into_iter();
+            kinds.filter_map(|kind| kind.choice(&FILE_KINDS)).collect()
+        });
         let usual = known.or_else(|| Some(Self::new(format?, url.clone()?)))?;
         Some(Self {
             format: format.unwrap_or(usual.format),
@@ -206,6 +222,7 @@ impl HttpApi {
             max_concurrent,
             requests_per_minute,
             tokens_per_minute,
+            accepts: accepts.unwrap_or(usual.accepts),
         })
     }
 }

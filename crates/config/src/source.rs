@@ -244,7 +244,15 @@ fn read_server(fields: &mut Fields<'_>, folder: &Path) -> Option<Transport> {
                 .key("command", "A server on stdin and stdout")
                 .unless("http");
             let example = "[PROGRAM]` or `http: { url: URL }";
-            McpEndpoint::Stdio(command.require(example, |item| Command::read(item, folder))?)
+            let read = |item: &Item<'_>| {
+                let command = Command::read(item, folder)?;
+                if command.workspace.is_some() {
+                    let cause = "an MCP server outlives its calls, so it cannot have a workspace";
+                    item.at("workspace").reject(cause, "remove it");
+                }
+                Some(command)
+            };
+            McpEndpoint::Stdio(command.require(example, read)?)
         }
     };
     let server = McpServer {

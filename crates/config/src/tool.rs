@@ -2,12 +2,13 @@
 
 use std::{path::Path, sync::Arc, time::Duration};
 
-use serde_json::json;
+use serde_json::{Value, json};
 use url::Url;
 
 use crate::{
-    Command, Condition, Config, Credentials, Function, Headers, MemoryScope, PATIENCE, Schema,
-    Secret, Source, agent::MAX_DEPTH, fields::Fields, links::Names, reader::Item, survey::Note,
+    Command, Condition, Config, Credentials, Function, Headers, LocalAgent, MemoryScope, PATIENCE,
+    Schema, Secret, Skill, Source, WorkspaceAction, agent::MAX_DEPTH, fields::Fields, links::Names,
+    reader::Item, survey::Note,
 };
 
 /// Something that a model can call.
@@ -60,6 +61,12 @@ pub enum Action {
     Remember(String, MemoryScope),
     /// Searches this memory slot.
     Recall(String, MemoryScope),
+    /// Works on the session's workspace.
+    Workspace(WorkspaceAction),
+    /// Reads a file of one of these skills.
+    ReadSkillFile(Vec<Arc<Skill>>),
+    /// Runs one in a sandbox.
+    RunSkillScript(Vec<Arc<Skill>>),
 }
 
 /// An HTTP endpoint.
@@ -224,6 +231,49 @@ impl Settings {
 }
 
 impl Tool {
+    /// One of Retinue's own for files. What it changes is stored with its result, so it is safe to
+    /// repeat.
+    pub(crate) fn provided(
+        name: &str,
+        description: &str,
+        properties: Value,
+        required: &[&str],
+        action: Action,
+    ) -> Arc<Self> {
+        use WorkspaceAction::{List, Read, Search};
+        let only_reads = matches!(
+            action,
+            Action::Workspace(List | Read | Search) | Action::ReadSkillFile(_)
+        );
+        let settings = Settings {
+            read_only: Some(only_reads),
+            idempotent: Some(true),
+            ..Settings::default()
+        };
+        let input = json!({ "type": "object", "properties": properties, "required": required });
+        Arc::new(settings.tool(
+            name.to_owned(),
+            description.to_owned(),
+            Schema::builtin(&input),
+            action,
+            String::new(),
+        ))
+    }
+
+    /// Whether its calls by this agent work in the workspace.
+    pub fn uses_workspace(&self, agent: &LocalAgent) -> bool {
+        match &self.action {
+            Action::Workspace(_) => true,
+            Action::RunSkillScript(_) => agent.workspace,
+            // What an agent has written could take the place of a module that the program loads,
+            // and so get at its secrets.
+            Action::Command(command) => command
+                .workspace
+                .unwrap_or(agent.workspace && command.sandbox && command.env.is_empty()),
+            _ => false,
+        }
+    }
+
     pub(crate) fn read(
         name: &str,
         item: &Item<'_>,
@@ -259,11 +309,19 @@ impl Tool {
 }
 
 impl Action {
+    /// Whether it is one of Retinue's own for files.
+    pub fn is_provided(&self) -> bool {
+        matches!(
+            self,
+            Self::Workspace(_) | Self::ReadSkillFile(_) | Self::RunSkillScript(_)
+        )
+    }
+
     /// Whether a call may have to wait, for a place or for its server to start, before it can be
     /// sent.
     pub fn needs_reservation(&self) -> bool {
         match self {
-            Self::Command(_) => true,
+            Self::Command(_) | Self::RunSkillScript(_) => true,
             Self::Served(source, _) => !source.is_extension(),
             _ => false,
         }

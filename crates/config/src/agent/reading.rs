@@ -242,6 +242,18 @@ impl LocalAgent {
             .iter()
             .map(|(name, item)| Slot::read(name, item))
             .collect();
+        self.workspace = fields
+            .key(
+                "workspace",
+                "Adds the tools for the files that a session's agents share",
+            )
+            .flag();
+        self.caller_tools = fields
+            .key(
+                "caller_tools",
+                "Whether it is offered the tools that a start brings",
+            )
+            .flag();
         self.ask_question = fields
             .key("ask_question", "Adds the tool that asks a person")
             .flag();
