@@ -8,7 +8,7 @@ use retinue_proto::{
     api::{
         Approval, CancelRunRequest, GetIdentityRequest, GetRunRequest, ListApprovalsRequest,
         ListRunsRequest, Run, StartRunRequest, agent_service_client::AgentServiceClient,
-        approval_service_client::ApprovalServiceClient,
+        approval_service_client::ApprovalServiceClient, file_service_client::FileServiceClient,
         identity_service_client::IdentityServiceClient, memory_service_client::MemoryServiceClient,
         run_service_client::RunServiceClient, session_service_client::SessionServiceClient,
         user_service_client::UserServiceClient,
@@ -92,6 +92,11 @@ impl Api {
     /// `MemoryService`.
     pub fn memory(&self) -> MemoryServiceClient<Channel> {
         MemoryServiceClient::new(self.0.clone()).max_decoding_message_size(usize::MAX)
+    }
+
+    /// `FileService`.
+    pub fn files(&self) -> FileServiceClient<Channel> {
+        FileServiceClient::new(self.0.clone())
     }
 
     /// `UserService`.

@@ -171,7 +171,8 @@ pub fn unanswered(url: &Url, error: reqwest::Error) -> String {
 /// URLs. Those that overlap are removed as one.
 pub fn redact(text: String, secrets: &[SecretString]) -> String {
     let secrets = secrets.iter().map(ExposeSecret::expose_secret);
-    if !text.contains(['\\', '%']) && secrets.clone().all(|secret| !text.contains(secret)) {
+    let may_be_escaped = secrets.len() > 0 && text.contains(['\\', '%']);
+    if !may_be_escaped && secrets.clone().all(|secret| !text.contains(secret)) {
         return text;
     }
     // By first byte, so that most places in the text are compared with no secret at all.
