@@ -3,9 +3,9 @@
 -- A run's other rows are written only if its own row was, and so under that row's lock.
 WITH created AS (
     INSERT INTO runs (id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn,
-                      previous_id, request_id, owner, session_owner, end_user, data)
+                      previous_id, request_id, owner, session_owner, end_user, created_at, finish_reason, data)
     SELECT id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn,
-           previous_id, request_id, owner, session_owner, end_user, data
+           previous_id, request_id, owner, session_owner, end_user, created_at, finish_reason, data
     FROM {runs} given
     WHERE version = 1
     ON CONFLICT DO NOTHING
@@ -13,7 +13,8 @@ WITH created AS (
 ), advanced AS (
     UPDATE runs
     SET version = runs.version + 1, state = given.state, waiting = given.waiting,
-        wake_at = given.wake_at, data = given.data
+        wake_at = given.wake_at,
+    finish_reason = given.finish_reason, data = given.data
     FROM {runs} given
     WHERE given.version > 1 AND runs.id = given.id AND runs.version + 1 = given.version
     RETURNING runs.id

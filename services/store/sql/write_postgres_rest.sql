@@ -12,4 +12,20 @@
     SELECT run_id, id, destination, {now}, user_key, data
     FROM {deliveries} given
     WHERE (run_id IN (SELECT id FROM won)) IS TRUE
+), held_files AS (
+  INSERT INTO file_holds (holder, file, name, media_type, position)
+  SELECT run_id, file, name, media_type, position FROM {files} given
+  WHERE (run_id IN (SELECT id FROM won)) IS TRUE AND EXISTS (SELECT 1 FROM files WHERE key = given.file)
+  ON CONFLICT (holder, file) DO UPDATE SET
+    position = coalesce(file_holds.position, excluded.position), expires_at = NULL, user_key = NULL,
+    name = excluded.name, media_type = excluded.media_type
+), saved_versions AS (
+  INSERT INTO workspace_files (conversation, path, position, run_id, file, executable)
+  SELECT conversation, path, position, run_id, file, executable FROM {versions} given
+  WHERE (run_id IN (SELECT id FROM won)) IS TRUE
+  ON CONFLICT (conversation, path, position) DO UPDATE SET file = excluded.file, executable = excluded.executable
+), labelled AS (
+  INSERT INTO run_labels (label, run_id)
+  SELECT label, run_id FROM {labels} given
+  WHERE (run_id IN (SELECT id FROM won)) IS TRUE
 )

@@ -3,14 +3,15 @@
 BEGIN IMMEDIATE;
 
 INSERT INTO runs (id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn,
-                  previous_id, request_id, owner, session_owner, end_user, data)
+                  previous_id, request_id, owner, session_owner, end_user, created_at, finish_reason, data)
 SELECT id, version, state, waiting, wake_at, tenant, agent, session_id, session_turn,
-       previous_id, request_id, owner, session_owner, end_user, data
+       previous_id, request_id, owner, session_owner, end_user, created_at, finish_reason, data
 FROM {runs} WHERE true
 -- A version that does not follow the stored one becomes NULL, which fails the batch.
 ON CONFLICT (id) DO UPDATE
 SET version = CASE WHEN excluded.version = runs.version + 1 THEN excluded.version END,
     state = excluded.state, waiting = excluded.waiting, wake_at = excluded.wake_at,
+  finish_reason = excluded.finish_reason,
     data = excluded.data;
 
 INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, since, data)
@@ -26,12 +27,5 @@ DELETE FROM tasks WHERE (run_id, number) IN (SELECT run_id, number FROM {removed
 INSERT INTO log (run_id, conversation, position, last_event, data)
 SELECT run_id, conversation, position, last_event, data FROM {records};
 
-INSERT INTO approvals (run_id, id, tenant, pending, requester, record, data)
-SELECT run_id, id, tenant, pending, requester, record, data FROM {approvals} WHERE true
-ON CONFLICT (id) DO UPDATE
-SET pending = excluded.pending, record = excluded.record, data = excluded.data;
-
-INSERT INTO deliveries (run_id, id, destination, due_at, user_key, data)
-SELECT run_id, id, destination, {now}, user_key, data FROM {deliveries};
-
+{rest}
 COMMIT;

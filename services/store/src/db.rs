@@ -15,6 +15,8 @@ mod batch;
 mod columns;
 mod deliveries;
 mod erasure;
+mod files;
+mod forks;
 mod ledgers;
 mod limits;
 mod log;
@@ -22,17 +24,22 @@ mod memories;
 mod postgres;
 mod queue;
 mod rows;
+mod run_lists;
 mod runs;
 mod scrub;
 mod sqlite;
 mod sqlite_files;
 mod upgrade;
 mod users;
+mod workspaces;
 
 use std::{borrow::Cow, sync::LazyLock};
 
+pub(crate) use files::Holder;
+pub(crate) use forks::Source;
 use futures::{Stream, TryStreamExt};
 use retinue_proto::{api::RunState, mesh::Stage};
+pub(crate) use run_lists::Turns;
 pub(crate) use runs::{RunKey, SessionKey};
 use sqlx::{
     AssertSqlSafe, Encode, FromRow, SqlSafeStr, SqlStr, Type,
@@ -42,6 +49,7 @@ use sqlx::{
     sqlite::SqliteRow,
 };
 pub(crate) use users::UserKey;
+pub(crate) use workspaces::Paths;
 
 use crate::{Mode, census, engine::StorageError as Error};
 

@@ -5,12 +5,16 @@ mod admission;
 mod census;
 mod db;
 pub mod engine;
+mod events;
+mod files;
+mod forks;
 mod limits;
 mod reading;
 mod retention;
 mod service;
 mod sessions;
 mod users;
+mod workspaces;
 
 use std::{sync::Arc, time::Duration};
 
@@ -62,6 +66,7 @@ struct Shared {
     engine: Arc<Engine>,
     options: Options,
     admission: admission::Admission,
+    workspace_locks: workspaces::Locks,
 }
 
 impl Store {
@@ -74,7 +79,14 @@ impl Store {
             engine,
             options,
             admission: Default::default(),
+            workspace_locks: workspaces::Locks::new(),
         });
+        if store.options.mode != Mode::Passive {
+            store.engine.spawn(
+                "the deletion of unused files",
+                files::keep_collecting(store.clone()),
+            );
+        }
         if store.options.mode == Mode::Serving {
             let engine = &store.engine;
             let db = store.db.clone();

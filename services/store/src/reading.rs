@@ -1,8 +1,11 @@
 //! Reading a run for somebody, who finds it only if they may see it.
 
 use retinue_ledger::Ledger;
-use retinue_model::{Code, Failure, Run, RunId, Tenant};
-use retinue_proto::{api::ApprovalState, mesh::Viewer};
+use retinue_model::{Code, Failure, Run, RunContext, RunId, TaskNumber, Tenant, wire};
+use retinue_proto::{
+    api::ApprovalState,
+    mesh::{LoadRunRequest, LoadRunResponse, Viewer},
+};
 
 use crate::{Shared, db::Lane, db::RunKey, engine::RowState};
 
@@ -19,6 +22,37 @@ pub(crate) enum Grounds {
 }
 
 impl Shared {
+    pub async fn load_run(&self, request: LoadRunRequest) -> Result<LoadRunResponse, Failure> {
+        let LoadRunRequest {
+            tenant,
+            run_id,
+            viewer,
+            include_erased,
+        } = request;
+        let run_id = RunId::new(run_id);
+        let ledger = match self.ledger(&run_id).await {
+            Err(failure) if failure.code == Code::RunNotFound && include_erased => {
+                Ledger::restore(self.run_even_if_erased(&run_id).await?, [], [])
+            }
+            found => found?,
+        };
+        self.authorize(ledger.run(), &Tenant::new(tenant), viewer.as_ref())
+            .await?;
+        let owner = ledger.context().conversation_owner();
+        let context = RunContext {
+            registered: Vec::new(),
+            ..ledger.context().clone()
+        };
+        let response = LoadRunResponse {
+            context: Some(context.into()),
+            run: Some(ledger.describe()),
+            lead: ledger.run().conversation.clone().map(Into::into),
+            children: wire::all(ledger.report_children(TaskNumber::LEAD)),
+            only_this_turn: viewer.is_some_and(|viewer| viewer.principal != owner.as_str()),
+        };
+        Ok(response)
+    }
+
     pub async fn find_run(&self, key: RunKey<'_>) -> Result<Option<Run>, Failure> {
         self.engine.repairing(|| self.db.run(key)).await
     }

@@ -92,6 +92,7 @@ async fn delete_runs(store: &Shared, cutoff: Millis) -> Result<(), Failure> {
                 count = runs.len(),
                 "deleted runs and sessions that are past retention"
             );
+            store.db.collect_files().await?;
             store.db.scrub().await;
         }
         match page.next {

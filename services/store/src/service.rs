@@ -3,23 +3,21 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{Stream, StreamExt};
-use retinue_ledger::{Applied, Command, Ledger};
+use retinue_ledger::{Applied, Command};
 use retinue_model::{
-    self as model, ApprovalId, Code, Failure, MemorySlot, Principal, Run, RunId, SessionId,
-    TaskNumber, Tenant, wire,
+    ApprovalId, Code, Failure, FileId, MemorySlot, Principal, RunId, SessionId, Tenant, wire,
 };
 use retinue_proto::{
-    LOCAL_PRINCIPAL, api,
+    api,
     mesh::{store_service_server::StoreService, *},
 };
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::{
     Shared, Store,
-    db::Lane,
-    db::{RunKey, SessionKey, UserKey},
+    db::{SessionKey, Turns, UserKey},
     engine::{Outgoing, Storage, StorageError, Written},
-    reading::{Grounds, run_not_found},
+    reading::run_not_found,
     sessions::describe_session,
 };
 
@@ -89,35 +87,7 @@ impl StoreService for Store {
     }
 
     async fn load_run(&self, request: Request<LoadRunRequest>) -> Answer<LoadRunResponse> {
-        let LoadRunRequest {
-            tenant,
-            run_id,
-            viewer,
-            include_erased,
-        } = request.into_inner();
-        let run_id = RunId::new(run_id);
-        let ledger = match self.0.ledger(&run_id).await {
-            Err(failure) if failure.code == Code::RunNotFound && include_erased => {
-                Ledger::restore(self.0.run_even_if_erased(&run_id).await?, [], [])
-            }
-            found => found?,
-        };
-        self.0
-            .authorize(ledger.run(), &Tenant::new(tenant), viewer.as_ref())
-            .await?;
-        let owner = ledger.context().conversation_owner();
-        let context = model::RunContext {
-            registered: Vec::new(),
-            ..ledger.context().clone()
-        };
-        let response = LoadRunResponse {
-            context: Some(context.into()),
-            run: Some(ledger.describe()),
-            lead: ledger.run().conversation.clone().map(Into::into),
-            children: wire::all(ledger.report_children(TaskNumber::LEAD)),
-            only_this_turn: viewer.is_some_and(|viewer| viewer.principal != owner.as_str()),
-        };
-        Ok(response.into())
+        Ok(self.0.load_run(request.into_inner()).await?.into())
     }
 
     async fn find_runs(&self, request: Request<FindRunsRequest>) -> Answer<FindRunsResponse> {
@@ -126,11 +96,12 @@ impl StoreService for Store {
         let found = self
             .0
             .engine
-            .repairing(|| self.0.db.runs(&tenant, &filter))
+            .repairing(|| self.0.db.runs(&tenant, &filter, Turns::All))
             .await?;
         let summary = |run| api::Run {
             text: String::new(),
             object_json: None,
+            files: Vec::new(),
             ..wire::describe_run(run)
         };
         let runs = found.items.iter().map(summary).collect();
@@ -156,92 +127,23 @@ impl StoreService for Store {
         self.0
             .authorize(&run, &Tenant::new(tenant), viewer.as_ref())
             .await?;
-        let written = self.0.engine.apply(&run_id, Command::Cancel).await?;
-        let written = written.ok_or_else(|| run_not_found(&run_id))?;
-        self.0.engine.adopt(&run_id).await?;
+        let stopping = self.0.cancel(&run_id).await?;
+        let stopping = stopping.ok_or_else(|| run_not_found(&run_id))?;
         Ok(StopRunResponse {
-            run: Some(wire::describe_run(&written.run)),
+            run: Some(wire::describe_run(&stopping)),
         }
         .into())
     }
 
     async fn read_events(&self, request: Request<ReadEventsRequest>) -> Answer<ReadEventsResponse> {
-        let ReadEventsRequest {
-            tenant,
-            run_id,
-            after_event,
-            viewer,
-            include_erased,
-        } = request.into_inner();
-        let run_id = RunId::new(run_id);
-        let run = if include_erased {
-            self.0.run_even_if_erased(&run_id).await?
-        } else {
-            self.0.run(&run_id).await?
-        };
-        let grounds = self
-            .0
-            .authorize(&run, &Tenant::new(tenant), viewer.as_ref())
-            .await?;
-        // Watching resumes a command's own run. Any other was started under a server's
-        // configuration.
-        if run.context.caller.principal.as_str() == LOCAL_PRINCIPAL {
-            self.0.engine.adopt(&run_id).await?;
-        }
-        let records = if after_event < run.last_event {
-            self.0
-                .db
-                .records_of_run(run_id.as_str(), after_event)
-                .await?
-        } else {
-            Vec::new()
-        };
-        let mut page = page_of_events(&run, &records, after_event);
-        page.done |= grounds == Grounds::MayDecide;
-        Ok(page.into())
+        Ok(self.0.read_events(request.into_inner()).await?.into())
     }
 
     async fn read_first_events(
         &self,
         request: Request<ReadFirstEventsRequest>,
     ) -> Answer<ReadFirstEventsResponse> {
-        let run_ids: Vec<_> = request
-            .into_inner()
-            .run_ids
-            .into_iter()
-            .map(RunId::new)
-            .collect();
-        let loaded = self
-            .0
-            .db
-            .ledgers(Lane::Shared, &Vec::from_iter(&run_ids))
-            .await?;
-        let mut runs: Vec<_> = loaded
-            .iter()
-            .map(|loaded| loaded.ledger.run().clone())
-            .collect();
-        for run_id in &run_ids {
-            if runs.iter().all(|run| run.id() != run_id) {
-                match self.0.db.run(RunKey::Erased(run_id)).await {
-                    Err(StorageError::DamagedRun(_)) => {}
-                    erased => runs.extend(erased?),
-                }
-            }
-        }
-        let run_ids: Vec<_> = run_ids.iter().map(RunId::as_str).collect();
-        let records = self.0.db.records_of_runs(&run_ids).await?;
-        let records_of = |run: &Run| {
-            records
-                .get(run.id().as_str())
-                .map_or(&[][..], Vec::as_slice)
-        };
-        let pages = runs
-            .iter()
-            .map(|run| page_of_events(run, records_of(run), 0));
-        Ok(ReadFirstEventsResponse {
-            pages: pages.collect(),
-        }
-        .into())
+        Ok(self.0.read_first_events(request.into_inner()).await?.into())
     }
 
     async fn read_log(&self, request: Request<ReadLogRequest>) -> Answer<ReadLogResponse> {
@@ -342,22 +244,32 @@ impl StoreService for Store {
         request: Request<FindSessionsRequest>,
     ) -> Answer<FindSessionsResponse> {
         let FindSessionsRequest { tenant, filter } = request.into_inner();
-        let filter = required(filter)?;
-        let found = self
-            .0
-            .engine
-            .repairing(|| self.0.db.sessions(&tenant, &filter))
-            .await?;
-        let mut sessions = Vec::new();
-        for last in found.items {
-            let current = self.0.current_run(last.clone()).await?;
-            sessions.push(describe_session(&last, &current));
-        }
-        let page = api::ListSessionsResponse {
-            sessions,
-            next_page_token: wire::or_empty(found.next),
-        };
+        let page = self.0.list_sessions(&tenant, required(filter)?).await?;
         Ok(FindSessionsResponse { page: Some(page) }.into())
+    }
+
+    async fn copy_session(
+        &self,
+        request: Request<CopySessionRequest>,
+    ) -> Answer<CopySessionResponse> {
+        let CopySessionRequest {
+            caller,
+            fork,
+            run_id,
+        } = request.into_inner();
+        let copy = self.uninterrupted(|store| async move {
+            store
+                .fork(
+                    required(caller)?.into(),
+                    required(fork)?,
+                    RunId::new(run_id),
+                )
+                .await
+        });
+        Ok(CopySessionResponse {
+            session: Some(copy.await?),
+        }
+        .into())
     }
 
     async fn erase_session(
@@ -470,6 +382,95 @@ impl StoreService for Store {
         .into())
     }
 
+    async fn hold_files(&self, request: Request<HoldFilesRequest>) -> Answer<HoldFilesResponse> {
+        let HoldFilesRequest { holder, given, ids } = request.into_inner();
+        let found = self.uninterrupted(|store| async move {
+            store
+                .hold_files(&required(holder)?.try_into()?, given, file_ids(ids))
+                .await
+        });
+        Ok(HoldFilesResponse {
+            found: wire::all(found.await?),
+        }
+        .into())
+    }
+
+    async fn release_files(
+        &self,
+        request: Request<ReleaseFilesRequest>,
+    ) -> Answer<ReleaseFilesResponse> {
+        let ReleaseFilesRequest { holder, ids } = request.into_inner();
+        self.uninterrupted(|store| async move {
+            store
+                .release_files(&required(holder)?.try_into()?, &file_ids(ids))
+                .await
+        })
+        .await?;
+        Ok(ReleaseFilesResponse {}.into())
+    }
+
+    async fn read_files(&self, request: Request<ReadFilesRequest>) -> Answer<ReadFilesResponse> {
+        let ReadFilesRequest { owner, ids } = request.into_inner();
+        let owner = required(owner)?.into();
+        let files = self.0.db.file_contents(&owner, &file_ids(ids)).await?;
+        Ok(ReadFilesResponse { files }.into())
+    }
+
+    async fn locate_file(&self, request: Request<LocateFileRequest>) -> Answer<LocateFileResponse> {
+        let LocateFileRequest {
+            caller,
+            viewer,
+            wanted,
+        } = request.into_inner();
+        let caller = required(caller)?.into();
+        let (file, owner) = self
+            .0
+            .locate_file(caller, viewer, required(wanted)?)
+            .await?;
+        Ok(LocateFileResponse {
+            file: Some(file.into()),
+            owner: Some(owner.into()),
+        }
+        .into())
+    }
+
+    async fn find_files(&self, request: Request<FindFilesRequest>) -> Answer<FindFilesResponse> {
+        let FindFilesRequest {
+            tenant,
+            viewer,
+            filter,
+        } = request.into_inner();
+        let page = self
+            .0
+            .list_files(&Tenant::new(tenant), viewer, required(filter)?)
+            .await?;
+        Ok(FindFilesResponse { page: Some(page) }.into())
+    }
+
+    async fn read_workspace(
+        &self,
+        request: Request<ReadWorkspaceRequest>,
+    ) -> Answer<ReadWorkspaceResponse> {
+        let ReadWorkspaceRequest { run_id, path } = request.into_inner();
+        let files = self.0.read_workspace(&RunId::new(run_id), &path).await?;
+        Ok(ReadWorkspaceResponse {
+            files: wire::all(files),
+        }
+        .into())
+    }
+
+    async fn change_workspace(
+        &self,
+        request: Request<ChangeWorkspaceRequest>,
+    ) -> Answer<ChangeWorkspaceResponse> {
+        let outcome = self.uninterrupted(|store| async move {
+            store
+                .change_workspace(request.into_inner().try_into()?)
+                .await
+        });
+        Ok(ChangeWorkspaceResponse::from(outcome.await?).into())
+    }
+
     async fn claim_deliveries(
         &self,
         request: Request<ClaimDeliveriesRequest>,
@@ -553,21 +554,6 @@ impl Store {
     }
 }
 
-fn page_of_events(run: &Run, records: &[model::Record], after_event: u32) -> ReadEventsResponse {
-    // Later events are left out: if one were the run's end, the row would lack its result.
-    let is_wanted =
-        |event: &api::Event| event.number > after_event && event.number <= run.last_event;
-    let events = records
-        .iter()
-        .flat_map(|record| wire::describe_events(run, record));
-    ReadEventsResponse {
-        events: events.filter(is_wanted).collect(),
-        last_event: run.last_event,
-        done: run.is_done(),
-        context: Some(model::RunContext::clone(&run.context).into()),
-    }
-}
-
 fn until_broken<T>(requests: Streaming<T>) -> impl Stream<Item = T> {
     requests.scan((), |(), request| std::future::ready(request.ok()))
 }
@@ -578,4 +564,8 @@ fn required<T>(field: Option<T>) -> Result<T, Failure> {
 
 fn principal(field: String) -> Option<Principal> {
     wire::non_empty(field).map(Principal::new)
+}
+
+fn file_ids(field: Vec<String>) -> Vec<FileId> {
+    field.into_iter().map(FileId::new).collect()
 }

@@ -10,14 +10,14 @@ use retinue_ledger::{Command, Ledger, refuse_busy_session};
 use retinue_mesh::Backoff;
 use retinue_model::{
     BusyPolicy, Code, Failure, NewRun, Principal, Run, RunContext, RunId, Session, SessionId,
-    Tenant,
+    Tenant, wire,
 };
 use retinue_proto::{api, time};
 
 use crate::{
     Shared,
     admission::Place,
-    db::{RunKey, SessionKey},
+    db::{RunKey, SessionKey, Turns},
 };
 
 /// Each failed attempt means that another start succeeded, so there is nothing to wait for.
@@ -172,6 +172,7 @@ impl Shared {
     }
 
     pub async fn remove_remains(&self) -> Result<(), Failure> {
+        self.db.collect_files().await?;
         let has_scrubbed = self.db.purge_erased_runs().await?;
         if !has_scrubbed {
             self.db.scrub().await;
@@ -191,11 +192,49 @@ impl Shared {
         Ok(())
     }
 
-    pub async fn cancel(&self, run_id: &RunId) -> Result<(), Failure> {
-        self.engine.apply(run_id, Command::Cancel).await?;
+    /// Returns the run as that leaves it, unless it is gone.
+    pub async fn cancel(&self, run_id: &RunId) -> Result<Option<Run>, Failure> {
+        let written = self.engine.apply(run_id, Command::Cancel).await?;
         // Only now, so that the run is claimed to be closed and for nothing else.
         self.engine.adopt(run_id).await?;
-        Ok(())
+        Ok(written.map(|written| written.run))
+    }
+
+    /// A filter on what a session's latest run is like finds that run, on the runs' own indexes.
+    pub async fn list_sessions(
+        &self,
+        tenant: &str,
+        filter: api::ListSessionsRequest,
+    ) -> Result<api::ListSessionsResponse, Failure> {
+        let mut of_runs = api::ListRunsRequest {
+            metadata: filter.metadata.clone(),
+            since: filter.since,
+            until: filter.until,
+            finish_reason: filter.finish_reason,
+            ..Default::default()
+        };
+        let found = if of_runs == api::ListRunsRequest::default() {
+            self.engine
+                .repairing(|| self.db.sessions(tenant, &filter))
+                .await?
+        } else {
+            of_runs.principal = filter.principal;
+            of_runs.user = filter.user;
+            of_runs.page_size = filter.page_size;
+            of_runs.page_token = filter.page_token;
+            self.engine
+                .repairing(|| self.db.runs(tenant, &of_runs, Turns::Latest))
+                .await?
+        };
+        let mut sessions = Vec::new();
+        for last in found.items {
+            let current = self.current_run(last.clone()).await?;
+            sessions.push(describe_session(&last, &current));
+        }
+        Ok(api::ListSessionsResponse {
+            sessions,
+            next_page_token: wire::or_empty(found.next),
+        })
     }
 }
 
@@ -211,6 +250,8 @@ pub(crate) fn describe_session(last: &Run, current: &Run) -> api::Session {
         updated_at: Some(time::timestamp(updated_at)),
         principal: last.context.conversation_owner().to_string(),
         user: last.context.user_label().to_owned(),
+        metadata: last.context.metadata.clone(),
+        finish_reason: last.finish_reason().into(),
     }
 }
 

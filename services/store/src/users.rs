@@ -3,8 +3,6 @@
 //! A user has no row. Each step finds what is left by their name, so a deletion that is cut short
 //! is finished by the next.
 
-use std::collections::HashSet;
-
 use backon::BackoffBuilder;
 use retinue_mesh::Backoff;
 use retinue_model::{Code, Failure, Run, RunId};
@@ -12,7 +10,7 @@ use retinue_proto::api::{DeleteMemoriesRequest, DeleteUserResponse, ListRunsRequ
 
 use crate::{
     Shared,
-    db::{RunKey, SessionKey, UserKey},
+    db::{RunKey, SessionKey, Turns, UserKey},
     sessions::ERASE_PATIENCE,
 };
 
@@ -28,7 +26,7 @@ impl Shared {
         loop {
             let page = self
                 .engine
-                .repairing(|| self.db.runs(user.tenant, &filter))
+                .repairing(|| self.db.runs(user.tenant, &filter, Turns::All))
                 .await?;
             self.erase_page(&page.items).await?;
             let Some(next) = page.next else { break };
@@ -43,6 +41,7 @@ impl Shared {
         };
         let deleted_memories = self.db.erase_memories(user.tenant, &notes).await? as u32;
         self.db.drop_deliveries_of(user).await?;
+        self.db.release_files_of(user).await?;
         self.remove_remains().await?;
         Ok(DeleteUserResponse {
             deleted_runs,
@@ -56,14 +55,11 @@ impl Shared {
         for run in runs.iter().filter(|run| !run.is_done()) {
             self.cancel(run.id()).await?;
         }
-        let mut erased_sessions = HashSet::new();
+
         for run in runs {
             match SessionKey::of(&run.context) {
                 None => self.erase_lone_run(run.id()).await?,
-                Some(session) if erased_sessions.insert(session.id) => {
-                    self.erase_session_of(run, session).await?;
-                }
-                Some(_) => {}
+                Some(session) => self.erase_session_of(run, session).await?,
             }
         }
         Ok(())

@@ -48,10 +48,9 @@ impl Database {
         filter: &ListApprovalsRequest,
     ) -> Result<Page<Approval>, Error> {
         let size = page::size(filter.page_size);
-        let ordered = if filter.newest_first {
-            newest_first
-        } else {
-            oldest_first
+        let ordered = |column: &str, value: &str| match filter.newest_first {
+            true => newest_first(column, value, "''"),
+            false => oldest_first(column, value),
         };
         let from = if filter.newest_first && filter.page_token.is_empty() {
             "~"

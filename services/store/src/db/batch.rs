@@ -6,14 +6,16 @@
 use std::marker::PhantomData;
 
 use prost::Message;
-use retinue_ledger::{Changes, Deadline, Ledger};
-use retinue_model::{Approval, Delivery, Millis, Run, RunId, Task, User, wire};
+use retinue_ledger::{Changes, Deadline, HeldFile, Ledger};
+use retinue_model::{Approval, Delivery, FileOwner, Millis, Run, RunId, Task, User, wire};
 use retinue_proto::{api, mesh};
 
 use super::{
     UserKey,
     approvals::record_of,
     columns::{Blob, Column, JsonRow, json_rows},
+    files::file_key,
+    run_lists::labels,
 };
 use crate::engine::time_allowed_ms;
 
@@ -33,6 +35,8 @@ json_rows! {
         owner: &'a str,
         session_owner: Option<&'a str>,
         end_user: Option<&'a str>,
+        created_at: Millis,
+        finish_reason: i32,
         data: Blob,
     }
     TaskRow {
@@ -71,16 +75,38 @@ json_rows! {
         user_key: Option<String>,
         data: Blob,
     }
+    FileRow {
+        run_id: &'a str,
+        file: String,
+        name: &'a str,
+        media_type: &'a str,
+        position: Option<i64>,
+    }
+    VersionRow {
+        run_id: &'a str,
+        conversation: &'a str,
+        path: &'a str,
+        position: u32,
+        file: Option<String>,
+        executable: bool,
+    }
+    LabelRow {
+        run_id: &'a str,
+        label: String,
+    }
 }
 
 /// The placeholder by which the SQL names each table of a batch, in the order of their parameters.
-pub(super) const TABLES: [(&str, &[Column]); 6] = [
+pub(super) const TABLES: [(&str, &[Column]); 9] = [
     ("{runs}", RunRow::COLUMNS),
     ("{tasks}", TaskRow::COLUMNS),
     ("{removed_tasks}", RemovedTaskRow::COLUMNS),
     ("{records}", RecordRow::COLUMNS),
     ("{approvals}", ApprovalRow::COLUMNS),
     ("{deliveries}", DeliveryRow::COLUMNS),
+    ("{files}", FileRow::COLUMNS),
+    ("{versions}", VersionRow::COLUMNS),
+    ("{labels}", LabelRow::COLUMNS),
 ];
 
 #[derive(Default)]
@@ -91,12 +117,23 @@ pub(super) struct Batch<'a> {
     records: Table<RecordRow<'a>>,
     approvals: Table<ApprovalRow<'a>>,
     deliveries: Table<DeliveryRow<'a>>,
+    files: Table<FileRow<'a>>,
+    versions: Table<VersionRow<'a>>,
+    labels: Table<LabelRow<'a>>,
     messages: Vec<u8>,
+}
+
+/// The tables that a batch has rows for.
+#[derive(Clone, Copy)]
+pub(super) enum Tables {
+    /// Those, and the log.
+    RunsAndTasks,
+    All,
 }
 
 /// The parameters of a batch's statement.
 pub(super) struct Encoded {
-    pub tables: [String; 6],
+    pub tables: [String; 9],
     pub messages: Vec<u8>,
 }
 
@@ -134,11 +171,19 @@ impl<R: JsonRow> Table<R> {
 impl<'a> Batch<'a> {
     pub fn rows(&self) -> u64 {
         let tasks = self.tasks.rows + self.removed_tasks.rows;
-        self.runs.rows + tasks + self.records.rows + self.approvals.rows + self.deliveries.rows
+        self.runs.rows + tasks + self.records.rows + self.rare_rows()
     }
 
-    pub fn has_approvals_or_deliveries(&self) -> bool {
-        self.approvals.rows + self.deliveries.rows > 0
+    pub fn tables(&self) -> Tables {
+        match self.rare_rows() {
+            0 => Tables::RunsAndTasks,
+            _ => Tables::All,
+        }
+    }
+
+    fn rare_rows(&self) -> u64 {
+        let of_files = self.files.rows + self.versions.rows;
+        self.approvals.rows + self.deliveries.rows + of_files + self.labels.rows
     }
 
     pub fn add(&mut self, ledger: &'a Ledger, changes: &'a Changes) {
@@ -170,6 +215,42 @@ impl<'a> Batch<'a> {
         for delivery in &changes.deliveries {
             self.add_delivery(run, delivery);
         }
+        if !changes.files.is_empty() || !changes.workspace.is_empty() {
+            self.add_files(run, changes);
+        }
+        if run.version == 1 {
+            for label in labels(run.context.caller.tenant.as_str(), &run.context.metadata) {
+                self.labels.push(&LabelRow { run_id, label });
+            }
+        }
+    }
+
+    fn add_files(&mut self, run: &'a Run, changes: &'a Changes) {
+        let run_id = run.id().as_str();
+        let owner = FileOwner::of(&run.context);
+        for HeldFile { file, position } in changes.files.values() {
+            self.files.push(&FileRow {
+                run_id,
+                file: file_key(&owner, &file.id),
+                name: &file.name,
+                media_type: &file.media_type,
+                position: position.map(i64::from),
+            });
+        }
+        let Some(lead) = &run.conversation else {
+            return;
+        };
+        for (path, version) in &changes.workspace {
+            let version = version.as_ref();
+            self.versions.push(&VersionRow {
+                run_id,
+                conversation: lead.conversation.as_str(),
+                path: path.as_str(),
+                position: run.workspace.position.unwrap_or(0),
+                file: version.map(|version| file_key(&owner, &version.id)),
+                executable: version.is_some_and(|version| version.is_executable),
+            });
+        }
     }
 
     fn add_run(&mut self, run: &'a Run, wake_at: Option<Millis>) {
@@ -193,6 +274,8 @@ impl<'a> Batch<'a> {
                 .as_ref()
                 .map(|session| session.owner.as_str()),
             end_user: context.user.as_ref().map(User::as_str),
+            created_at: context.created_at,
+            finish_reason: run.finish_reason().into(),
             data,
         });
     }
@@ -255,6 +338,9 @@ impl<'a> Batch<'a> {
             self.records.finish(),
             self.approvals.finish(),
             self.deliveries.finish(),
+            self.files.finish(),
+            self.versions.finish(),
+            self.labels.finish(),
         ];
         Encoded {
             tables,

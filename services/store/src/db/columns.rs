@@ -102,6 +102,7 @@ macro_rules! plain_cells {
 plain_cells! {
     &str => Text,
     Option<&str> => Text,
+    String => Text,
     Option<String> => Text,
     i32 => Integer,
     u32 => Integer,

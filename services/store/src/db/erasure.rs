@@ -61,6 +61,9 @@ fn erase(condition: &str) -> Vec<String> {
             has_unsent_trace("runs.id")
         ),
         format!("UPDATE approvals SET data = record WHERE run_id IN (SELECT id {runs})"),
+        format!("DELETE FROM file_holds WHERE holder IN (SELECT id {runs})"),
+        format!("DELETE FROM workspace_files WHERE run_id IN (SELECT id {runs})"),
+        format!("DELETE FROM run_labels WHERE run_id IN (SELECT id {runs})"),
         format!("DELETE {runs}"),
     ]
 }

@@ -22,12 +22,13 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Error, Lane, OpenError, Param, Row,
+    batch::Tables,
     columns::{Kind, Unpacking},
     fill, migration_failed, migrator,
 };
 use crate::Mode;
 
-const MIGRATIONS: [(&str, &str); 4] = [
+const MIGRATIONS: [(&str, &str); 6] = [
     (
         "schema",
         include_str!("../../migrations/postgres/0001_schema.sql"),
@@ -44,6 +45,14 @@ const MIGRATIONS: [(&str, &str); 4] = [
         "users",
         include_str!("../../migrations/postgres/0004_users.sql"),
     ),
+    (
+        "files",
+        include_str!("../../migrations/postgres/0005_files.sql"),
+    ),
+    (
+        "filters",
+        include_str!("../../migrations/postgres/0006_filters.sql"),
+    ),
 ];
 
 const UNPACKING: Unpacking = Unpacking {
@@ -53,7 +62,7 @@ const UNPACKING: Unpacking = Unpacking {
         Kind::Integer => format!("(value->>{index})::bigint"),
         Kind::Boolean => format!("(value->{index})::boolean"),
         Kind::Blob => format!(
-            "substr($7, (value->{index})::int, (value->{})::int)",
+            "substr($10, (value->{index})::int, (value->{})::int)",
             index + 1
         ),
     },
@@ -202,18 +211,15 @@ impl Postgres {
             .await
     }
 
-    pub(super) async fn write_runs_and_tasks(
+    pub(super) async fn write(
         &self,
+        tables: Tables,
         params: &[Param<'_>],
     ) -> Result<Vec<RunId>, Error> {
-        self.write(WRITE_RUNS_AND_TASKS.clone(), params).await
-    }
-
-    pub(super) async fn write_all_tables(&self, params: &[Param<'_>]) -> Result<Vec<RunId>, Error> {
-        self.write(WRITE_ALL_TABLES.clone(), params).await
-    }
-
-    async fn write(&self, statement: SqlStr, params: &[Param<'_>]) -> Result<Vec<RunId>, Error> {
+        let statement = match tables {
+            Tables::RunsAndTasks => WRITE_RUNS_AND_TASKS.clone(),
+            Tables::All => WRITE_ALL_TABLES.clone(),
+        };
         let megabytes = params.iter().map(Param::bytes).sum::<usize>() >> 20;
         let limit = QUERY_LIMIT + Duration::from_secs(megabytes as u64);
         let overtaken: Vec<(String,)> = self

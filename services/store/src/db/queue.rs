@@ -92,14 +92,13 @@ impl Storage for Database {
             batch.add(ledger, changes);
         }
         census::count_statement(batch.rows());
-        let needs_rest = batch.has_approvals_or_deliveries();
+        let tables = batch.tables();
         let encoded = batch.finish();
         let mut params: Vec<_> = encoded.tables.iter().map(|table| Text(table)).collect();
         params.push(Bytes(&encoded.messages));
         match self {
-            Self::Postgres(db) if needs_rest => db.write_all_tables(&params).await,
-            Self::Postgres(db) => db.write_runs_and_tasks(&params).await,
-            Self::Sqlite(db) => db.write(&params).await.map(|()| Vec::new()),
+            Self::Postgres(db) => db.write(tables, &params).await,
+            Self::Sqlite(db) => db.write(tables, &params).await.map(|()| Vec::new()),
         }
     }
 

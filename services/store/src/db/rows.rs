@@ -110,17 +110,24 @@ impl<'a> Params<'a> {
         format!("${}", self.0.len())
     }
 
-    /// The same, unless the value is empty.
+    pub fn bind_number(&mut self, value: i64) -> String {
+        self.0.push(Param::Int(value));
+        format!("${}", self.0.len())
+    }
+
+    /// The placeholder for `value`, unless that is empty.
     pub fn bind_given(&mut self, value: &'a str) -> Option<String> {
         (!value.is_empty()).then(|| self.bind(value))
     }
 }
 
-/// The rows with `column = value` and an id before `$2`. With a plain `=`, PostgreSQL may take the
-/// order from the primary key, and then reads the whole table to find a rare value.
-pub(super) fn newest_first(column: &str, value: &str) -> String {
+/// The rows with `column = value`, and an id from `first` to before `$2`. With a plain `=`,
+/// PostgreSQL may take the order from the primary key, and then reads the whole table to find a
+/// rare value.
+pub(super) fn newest_first(column: &str, value: &str, first: &str) -> String {
     format!(
-        "{column} >= {value} AND ({column}, id) < ({value}, $2) ORDER BY {column} DESC, id DESC"
+        "({column}, id) >= ({value}, {first}) AND ({column}, id) < ({value}, $2)
+         ORDER BY {column} DESC, id DESC"
     )
 }
 

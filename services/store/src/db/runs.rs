@@ -1,15 +1,12 @@
 //! Finding runs and sessions.
 
 use retinue_model::{Caller, Run, RunContext, RunId, Session, Tenant};
-use retinue_proto::{
-    api::{ListRunsRequest, ListSessionsRequest, RunState},
-    page,
-};
+use retinue_proto::{api::ListSessionsRequest, page};
 
 use super::{
     Database, Error,
     Param::{Int, Text},
-    rows::{KeyedRow, Page, Params, decode_run, newest_first},
+    rows::{KeyedRow, Page, Params, decode_run},
 };
 
 /// Names one session. Each principal has its own ids.
@@ -79,83 +76,6 @@ impl Database {
             .await?
             .pop();
         row.map(|(id, data)| decode_run(&id, &data)).transpose()
-    }
-
-    /// Newest first.
-    pub async fn runs(&self, tenant: &str, filter: &ListRunsRequest) -> Result<Page<Run>, Error> {
-        let size = page::size(filter.page_size);
-        let before = if filter.page_token.is_empty() {
-            "~"
-        } else {
-            &filter.page_token
-        };
-        let mut params = Params(vec![Text(tenant), Text(before), Int(size as i64 + 1)]);
-        let agent = params.bind_given(&filter.agent);
-        let owner = params.bind_given(&filter.principal);
-        let session = params.bind_given(&filter.session_id);
-        let user = params.bind_given(&filter.user);
-        let request = params.bind_given(&filter.request_id);
-        let state = (filter.state() != RunState::Unspecified).then(|| filter.state.to_string());
-
-        // Neither planner knows which filter is the narrowest, so each is left only one index that
-        // gives the order. `|| ''` and `+ 0` keep a column's own index out of the choice.
-        let mut sql = String::new();
-        let mut index_of_owner = None;
-        for (column, value) in [
-            ("agent || ''", &agent),
-            ("owner || ''", &owner),
-            ("state + 0", &state),
-            ("session_id || ''", &session),
-            ("end_user || ''", &user),
-        ] {
-            if let Some(value) = value {
-                sql += &format!("{column} = {value} AND ");
-            }
-        }
-        let whose = match &owner {
-            Some(owner) => format!("tenant = $1 AND owner = {owner}"),
-            None => "tenant = $1".to_owned(),
-        };
-        let sorted = "id || '' < $2 ORDER BY id || '' DESC";
-        sql += &if let Some(request) = request {
-            format!("tenant = $1 AND request_id = {request} AND {sorted}")
-        } else if let Some(session) = session {
-            let owners = format!(
-                "SELECT owner FROM runs WHERE {whose} AND session_id = {session} AND \
-                 session_turn = 1"
-            );
-            format!(
-                "tenant = $1 AND session_owner IN ({owners}) AND session_id = {session} AND \
-                 {sorted}"
-            )
-        } else if let Some(user) = user {
-            format!("tenant = $1 AND {}", newest_first("end_user", &user))
-        } else if let Some(state) = state.filter(|_| filter.state() != RunState::Done) {
-            index_of_owner = owner.and(Some("runs_unfinished_by_owner"));
-            format!(
-                "{whose} AND state <> {{done}} AND {}",
-                newest_first("state", &state)
-            )
-        } else if let Some(agent) = agent {
-            index_of_owner = owner.and(Some("runs_by_owner_agent"));
-            format!("{whose} AND {}", newest_first("agent", &agent))
-        } else if let Some(owner) = owner {
-            format!("tenant = $1 AND {}", newest_first("owner", &owner))
-        } else {
-            newest_first("tenant", "$1")
-        };
-        // SQLite would take the tenant's index, which is narrower, and read past the runs of
-        // everybody else.
-        let table = match (self, index_of_owner) {
-            (Self::Sqlite(_), Some(index)) => format!("runs INDEXED BY {index}"),
-            _ => "runs".to_owned(),
-        };
-        self.page_of_runs(
-            &format!("SELECT id, data FROM {table} WHERE {sql} LIMIT $3"),
-            &params.0,
-            size,
-        )
-        .await
     }
 
     /// The latest run of each session, in the order of session ids and then of owners. A page's key

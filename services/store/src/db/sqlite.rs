@@ -14,13 +14,14 @@ use tokio::sync::Mutex;
 
 use super::{
     Error, OpenError, Param,
+    batch::Tables,
     columns::{Kind, Unpacking},
     fill, migration_failed, migrator, query,
     scrub::scrub_if_unmarked,
     sqlite_files,
 };
 
-const MIGRATIONS: [(&str, &str); 4] = [
+const MIGRATIONS: [(&str, &str); 6] = [
     (
         "schema",
         include_str!("../../migrations/sqlite/0001_schema.sql"),
@@ -37,18 +38,27 @@ const MIGRATIONS: [(&str, &str); 4] = [
         "users",
         include_str!("../../migrations/sqlite/0004_users.sql"),
     ),
+    (
+        "files",
+        include_str!("../../migrations/sqlite/0005_files.sql"),
+    ),
+    (
+        "filters",
+        include_str!("../../migrations/sqlite/0006_filters.sql"),
+    ),
 ];
 
 const UNPACKING: Unpacking = Unpacking {
     rows: |parameter| format!("jsonb_each(${parameter})"),
     item: |kind, index| match kind {
         Kind::Text | Kind::Integer | Kind::Boolean => format!("value->>{index}"),
-        Kind::Blob => format!("substr($7, value->>{index}, value->>{})", index + 1),
+        Kind::Blob => format!("substr($10, value->>{index}, value->>{})", index + 1),
     },
 };
 
-static WRITE: LazyLock<SqlStr> =
-    LazyLock::new(|| dialect(&UNPACKING.name_tables(include_str!("../../sql/write_sqlite.sql"))));
+static WRITE_RUNS_AND_TASKS: LazyLock<SqlStr> = LazyLock::new(|| write_script(""));
+static WRITE_ALL_TABLES: LazyLock<SqlStr> =
+    LazyLock::new(|| write_script(include_str!("../../sql/write_sqlite_rest.sql")));
 
 pub(crate) struct Sqlite {
     pub(super) writer: Mutex<SqliteConnection>,
@@ -73,6 +83,11 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
             ("{skip_locked}", ""),
         ],
     )
+}
+
+fn write_script(rest: &str) -> SqlStr {
+    let sql = include_str!("../../sql/write_sqlite.sql").replace("{rest}", rest);
+    dialect(&UNPACKING.name_tables(&sql))
 }
 
 impl Sqlite {
@@ -128,8 +143,12 @@ impl Sqlite {
         })
     }
 
-    pub(super) async fn write(&self, params: &[Param<'_>]) -> Result<(), Error> {
-        self.run_script(WRITE.clone(), params).await
+    pub(super) async fn write(&self, tables: Tables, params: &[Param<'_>]) -> Result<(), Error> {
+        let script = match tables {
+            Tables::RunsAndTasks => &WRITE_RUNS_AND_TASKS,
+            Tables::All => &WRITE_ALL_TABLES,
+        };
+        self.run_script(SqlStr::clone(script), params).await
     }
 
     /// Runs a script that begins and commits a transaction. It must not be cancelled: that would

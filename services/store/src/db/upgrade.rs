@@ -1,9 +1,11 @@
-//! Gives rows of format 1 their owners, which only their `data` names and SQL cannot read.
+//! Fills in the columns that older rows lack. Only their `data` has the values, and SQL cannot read
+//! that.
 //!
 //! Each step takes the rows that are still NULL. So it can be cut short, and several stores can do
 //! it at once.
 
 use prost::Message;
+use retinue_model::{Run, wire::Stored};
 use retinue_proto::mesh::StoredRun;
 use serde_json::json;
 
@@ -12,7 +14,9 @@ use super::{
     Param::{Bytes, Int, Text},
     approvals::{self, record_of},
     rows::CHUNK,
+    rows::KeyedRow,
     rows::json_list,
+    run_lists::labels,
 };
 
 /// Fewer than runs, because each is written again whole, with its arguments.
@@ -31,6 +35,7 @@ impl Database {
         }
         while self.upgrade_approvals().await? > 0 {}
         while self.upgrade_memories().await? > 0 {}
+        while self.label_runs().await? > 0 {}
         Ok(())
     }
 
@@ -71,6 +76,40 @@ impl Database {
                     end_user = CASE WHEN value->>1 LIKE '%:%' THEN value->>1 END
                 FROM {rows} given WHERE id = value->>0 AND owner || '' IS NULL";
             self.change::<()>(sql, &[Text(&json!(owners).to_string())])
+                .await?;
+        }
+        Ok(rows.len())
+    }
+
+    /// Gives runs what lists filter them by.
+    async fn label_runs(&self) -> Result<usize, Error> {
+        let sql = "SELECT id, data FROM runs WHERE created_at IS NULL ORDER BY id LIMIT $1";
+        let rows: Vec<KeyedRow> = self.read(sql, &[Int(CHUNK)]).await?;
+        let mut columns = Vec::new();
+        let mut labelled = Vec::new();
+        for (id, data) in &rows {
+            let Ok(run) = Run::from_row(data) else {
+                columns.push((id, 0, 0));
+                continue;
+            };
+            let context = &run.context;
+            columns.push((id, context.created_at, i32::from(run.finish_reason())));
+            let of_run = labels(context.caller.tenant.as_str(), &context.metadata);
+            labelled.extend(of_run.map(|label| (id, label)));
+        }
+        if !labelled.is_empty() {
+            let sql = "
+                INSERT INTO run_labels (run_id, label)
+                SELECT value->>0, value->>1 FROM {rows} given WHERE true ON CONFLICT DO NOTHING";
+            self.change::<()>(sql, &[Text(&json!(labelled).to_string())])
+                .await?;
+        }
+        if !columns.is_empty() {
+            let sql = "
+                UPDATE runs SET created_at = CAST(value->>1 AS bigint),
+                    finish_reason = CAST(value->>2 AS bigint)
+                FROM {rows} given WHERE id = value->>0 AND created_at + 0 IS NULL";
+            self.change::<()>(sql, &[Text(&json!(columns).to_string())])
                 .await?;
         }
         Ok(rows.len())

@@ -1,0 +1,14 @@
+-- What runs are listed by. Older rows have NULL until db/upgrade.rs has filled them from `data`.
+ALTER TABLE runs ADD COLUMN created_at integer;
+ALTER TABLE runs ADD COLUMN finish_reason integer; -- FinishReason: 0 none, 1 stop
+CREATE INDEX runs_to_label ON runs (id) WHERE created_at IS NULL;
+-- Nearly all runs end with `stop`, and any other index finds those as quickly.
+CREATE INDEX runs_by_finish_reason ON runs (tenant, finish_reason, id) WHERE finish_reason > 1;
+
+-- A run's metadata: a digest of its tenant with each key and value.
+CREATE TABLE run_labels (
+  label  text NOT NULL,
+  run_id text NOT NULL,
+  PRIMARY KEY (label, run_id)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX run_labels_by_run ON run_labels (run_id);

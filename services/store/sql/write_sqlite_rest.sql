@@ -1,0 +1,23 @@
+-- The rest of write_sqlite.sql. Few batches have such rows, and each statement costs time even when idle.
+INSERT INTO approvals (run_id, id, tenant, pending, requester, record, data)
+SELECT run_id, id, tenant, pending, requester, record, data FROM {approvals} WHERE true
+ON CONFLICT (id) DO UPDATE
+SET pending = excluded.pending, record = excluded.record, data = excluded.data;
+
+INSERT INTO deliveries (run_id, id, destination, due_at, user_key, data)
+SELECT run_id, id, destination, {now}, user_key, data FROM {deliveries};
+
+INSERT INTO file_holds (holder, file, name, media_type, position)
+SELECT run_id, file, name, media_type, position FROM {files} given
+WHERE EXISTS (SELECT 1 FROM files WHERE key = given.file)
+ON CONFLICT (holder, file) DO UPDATE SET
+  position = coalesce(file_holds.position, excluded.position), expires_at = NULL, user_key = NULL,
+  name = excluded.name, media_type = excluded.media_type;
+
+INSERT INTO workspace_files (conversation, path, position, run_id, file, executable)
+SELECT conversation, path, position, run_id, file, executable FROM {versions} given
+WHERE true
+ON CONFLICT (conversation, path, position) DO UPDATE SET file = excluded.file, executable = excluded.executable;
+
+INSERT INTO run_labels (label, run_id)
+SELECT label, run_id FROM {labels} given;
