@@ -53,7 +53,10 @@ impl Arguments {
             ))
         })?;
         // Models fill the optional arguments of built-in tools with null.
-        if let ToolKind::Builtin(_) = tool.kind {
+        let is_provided = tool
+            .definition()
+            .is_some_and(|tool| tool.action.is_provided());
+        if is_provided || matches!(tool.kind, ToolKind::Builtin(_)) {
             keys.retain(|_, value| !value.is_null());
         }
         let value = Value::Object(keys);

@@ -20,6 +20,7 @@ use crate::{
     results, screening, steps,
     tasks::Tasks,
     team::{Member, ToolKind},
+    workspace,
 };
 
 /// One pass over the calls of the open step.
@@ -44,26 +45,37 @@ impl<'a> CallPass<'a> {
     pub fn advance(mut self, cx: &mut Context) -> Progress<()> {
         let calls = cx.log().open_calls();
         let unfinished = calls.filter(|call| !matches!(call.phase, Phase::Ended(_)));
-        let unfinished: Vec<_> = unfinished.map(|call| call.id.clone()).collect();
+        let unfinished: Vec<_> = unfinished
+            .map(|call| (call.id.clone(), call.name.clone()))
+            .collect();
         let places = cx.tool_concurrency();
 
         let mut waiting = 0;
-        for id in &unfinished {
+        let mut order = workspace::Order::default();
+        for (id, tool_name) in &unfinished {
             if places.is_some_and(|places| waiting >= places) {
                 cx.outbox.wake_on_any_child();
                 break;
+            }
+            if !order.allows(self.member, tool_name) {
+                order.note_unfinished(self.member, tool_name);
+                continue;
             }
             steps::open_call(cx, id);
             match self.advance_call(cx, id)? {
                 Poll::Ready(result) => cx.record(EntryKind::CallEnded(loops::advise(cx, result))),
                 // A transfer waits for all the others, so it must not hold a place that they need.
                 Poll::Pending if self.transfers.has_accepted(id) => {}
-                Poll::Pending => waiting += 1,
+                Poll::Pending => {
+                    order.note_unfinished(self.member, tool_name);
+                    waiting += 1;
+                }
             }
         }
         if waiting > 0 {
             return Poll::Pending;
         }
+        ready!(workspace::keep_long_results(cx, self.member));
         if let Some(transfer) = self.transfers.into_accepted() {
             return transfer.carry_out(cx);
         }
@@ -134,7 +146,7 @@ impl<'a> CallPass<'a> {
             ToolKind::Own(tool) => match &tool.action {
                 Action::Caller => ask(cx, checked, ApprovalKind::Caller),
                 Action::Delegate(settings) => delegate::call(cx, self.tasks, checked, settings),
-                _ => self.own_tools.send(cx, checked, tool).map(Ok),
+                _ => self.own_tools.send(cx, self.member, checked, tool).map(Ok),
             },
         }
     }

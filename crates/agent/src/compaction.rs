@@ -1,8 +1,9 @@
 //! Keeping a long conversation within its model's context window.
 //!
 //! Only the view is shortened: first old pictures, then old results that can be fetched again,
-//! then, by a summary, old messages. The log keeps everything.
+//! then old files, and last, by a summary, old messages. The log keeps everything.
 
+pub(crate) mod files;
 pub(crate) mod pictures;
 mod summary;
 pub(crate) mod window;
@@ -50,6 +51,9 @@ impl Compaction {
         }
         ready!(adopted)?;
         if let Some(removal) = pictures::excess(&cx.log().view) {
+            remove(cx, removal);
+        }
+        for removal in files::excess(&cx.log().view) {
             remove(cx, removal);
         }
         let window = Window::of(cx, agent);
@@ -154,7 +158,14 @@ fn trim(cx: &mut Context, window: Window) -> u64 {
         return tokens;
     }
     let old = window.old_items(&cx.log().view);
-    tokens.saturating_sub(prune(cx, old, Pruning::Replaceable, PRUNED_CHARS))
+    tokens = tokens.saturating_sub(prune(cx, old, Pruning::Replaceable, PRUNED_CHARS));
+    let view = &cx.log().view;
+    let old_files = files::within(pictures::before(view, old).items);
+    if tokens > window.tokens(Share::FULL) && view.has(&old_files) {
+        tokens = tokens.saturating_sub(files::tokens(view, old_files.items.clone()));
+        remove(cx, old_files);
+    }
+    tokens
 }
 
 /// Nothing old is left, so the newest results are too large by themselves.

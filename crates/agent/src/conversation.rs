@@ -9,10 +9,12 @@ mod repeats;
 mod retry;
 mod screening;
 mod shortening;
+mod stamp;
 mod step;
 mod tasks;
 mod turn;
 mod view;
+mod workspace;
 
 use std::{collections::BTreeMap, mem};
 
@@ -43,6 +45,7 @@ pub struct Conversation {
     pub(crate) windows: BTreeMap<String, u64>,
     /// The remote's context outlasts a turn, and its task does not.
     pub(crate) remote_handle: RemoteHandle,
+    pub(crate) workspace: workspace::Knowledge,
     pub(crate) turn: LatestTurn,
 }
 
@@ -57,7 +60,16 @@ impl Conversation {
     /// The model's view, followed by the reply whose calls are still open.
     pub fn messages(&self) -> Vec<api::Message> {
         let mut messages = self.view.messages();
-        messages.extend(self.reply().map(assistant_message));
+        if let Some(Step {
+            reply: Some(reply),
+            stamp: Some(stamp),
+            ..
+        }) = &self.turn.step
+        {
+            let mut open = [assistant_message(reply)];
+            stamp.mark(&mut open);
+            messages.extend(open);
+        }
         messages
     }
 
@@ -114,10 +126,14 @@ impl Conversation {
     }
 
     pub(crate) fn apply(&mut self, Entry { at, kind }: Entry) {
+        self.view.stamper.now = at;
         match kind {
+            EntryKind::Imported(imported) => self.view.import(imported),
+            EntryKind::Forked => self.fork(at),
             EntryKind::TurnBegan(began) => self.begin_turn(began, at),
             EntryKind::TurnRetried(retried) => {
                 self.close_abandoned_turn(at);
+                self.view.stamper.begin_run(&retried.run_id);
                 self.retry_turn(retried);
             }
             EntryKind::StepReopened(_) => self.reopen_step(),
@@ -125,6 +141,7 @@ impl Conversation {
             EntryKind::InputScreened(screened) => self.admit_input(screened),
             EntryKind::HistoryScreened(screened) => self.admit_history(screened),
             EntryKind::Ruled(ruling) => {
+                self.workspace.note_ruling(&ruling);
                 self.turn.rulings.insert(ruling.key.clone(), ruling);
             }
             EntryKind::StepBegan(StepBegan { start, .. }) => {
@@ -216,10 +233,12 @@ impl Conversation {
             let view = mem::take(&mut self.view);
             *self = Self {
                 view,
+                workspace: mem::take(&mut self.workspace),
                 tasks: self.tasks.for_branch(),
                 ..Self::default()
             };
         }
+        self.view.stamper.begin_run(&began.run_id);
         self.tasks.begin_turn();
         self.approvals.begin_turn();
         self.handoffs.begin_turn(&began.agent);
@@ -233,6 +252,7 @@ impl Conversation {
                 phase: Phase::Open,
                 request: RemoteRequest::Message(input.clone()),
                 withheld_answer: None,
+                files: Vec::new(),
             });
         let withheld = began.withheld.then(|| mem::take(&mut began.message));
         if withheld.is_none() {
@@ -248,6 +268,13 @@ impl Conversation {
             remote,
             ..LatestTurn::default()
         };
+    }
+
+    /// The tasks' own conversations stay with the original, and so does what was approved there.
+    fn fork(&mut self, at: Millis) {
+        self.close_abandoned_turn(at);
+        self.tasks = self.tasks.for_branch();
+        self.approvals.revoke_all();
     }
 
     /// The store ends a task unwritten if even closing it keeps killing processes.
@@ -283,6 +310,7 @@ impl Conversation {
 
     fn end_call(&mut self, result: CallResult) {
         let id = result.call_id.clone();
+        self.workspace.note_result(&result);
         let interrupted_in = self.note_result(&result);
         self.set_phase(&id, Phase::Ended(result));
         if let Some(call) = self.call_mut(&id) {
@@ -334,7 +362,9 @@ impl Conversation {
             let first_number = self.turn.calls + 1;
             self.turn.calls += reply.calls.len() as u32;
             step.take_reply(reply, first_number);
+            step.stamp = Some(self.view.stamper.stamp());
         } else if let Some(remote) = &mut self.turn.remote {
+            remote.files.extend_from_slice(&reply.files);
             // A remote's replies at its pauses have no text, and only carry usage.
             if reply.withheld {
                 remote.withheld_answer = Some(reply);
@@ -383,8 +413,13 @@ impl Conversation {
         self.turn
             .rulings
             .retain(|_, ruling| ruling.lifetime == Lifetime::Turn);
-        let Some((reply, results)) = self.turn.step.take().and_then(|step| step.close(ended))
-        else {
+        let Some(step) = self.turn.step.take() else {
+            return;
+        };
+        let Some(stamp) = step.stamp.clone() else {
+            return;
+        };
+        let Some((reply, results)) = step.close(ended) else {
             return;
         };
         let usage = reply.usage.filter(|_| !reply.used_hosted_tools);
@@ -393,11 +428,13 @@ impl Conversation {
             .iter()
             .map(|result| result.content.estimated_tokens())
             .sum();
-        self.view.push(Item::Step {
+        let item = Item::Step {
             author: Some(self.turn.agent.clone()),
             reply,
             results,
-        });
+        };
+        self.view
+            .push_stamped(item, stamp.closed(self.view.stamper.now));
         if let Some(tokens) = counted {
             self.view.note_size(tokens.saturating_add(added));
         }

@@ -6,6 +6,7 @@ use retinue_model::{CallResult, Code, Opening, Prefix, TaskId};
 use crate::{
     arguments::{CheckedCall, is_plain_prompt},
     context::Context,
+    files,
     progress::{Progress, halt},
     tasks::{self, NewTask, Tasks},
 };
@@ -39,7 +40,7 @@ pub(crate) fn call(
         max_steps: delegate.max_steps,
         opening: Opening {
             base,
-            ..Opening::with(message)
+            ..Opening::with(files::prompt_with_files(cx, message))
         },
         resumes: None,
         supplied: None,

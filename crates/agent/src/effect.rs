@@ -13,10 +13,10 @@ pub use inquiry::*;
 pub use model::*;
 pub use outage::*;
 pub use remote::*;
-use retinue_config::{Source, Tool};
+use retinue_config::{Agent, Source, Tool};
 use retinue_model::{
-    CallId, CallResult, ClaimUpdate, Commit, Dependency, Failure, Millis, ProviderRetry, Ruling,
-    Signal, WaitKind,
+    CallId, CallResult, ClaimUpdate, Commit, Content, Dependency, Failure, FileId, Millis,
+    ProviderRetry, Ruling, Signal, WaitKind,
 };
 
 use crate::{results, waits::Attempt};
@@ -43,6 +43,9 @@ pub enum Input {
     Reserved(CallId, Result<(), Failure>),
     /// A tool has answered.
     Tool(CallResult),
+    /// So has one that may change the workspace. This result counts only under its own claim, since
+    /// another may be making the call again, with other changes.
+    ToolInWorkspace(CallResult),
     /// A tool has a question for a person.
     ToolAsked(CallId, Box<Inquiry>),
     /// Nobody knows what became of a call that had asked one.
@@ -117,6 +120,26 @@ pub struct ToolCall {
     pub resumption: Option<Resumption>,
     /// Whether it may start over, by its definition or because a person has said so.
     pub may_be_repeated: bool,
+    /// Its place in its turn, from 1.
+    pub number: u32,
+    /// The agent that makes it.
+    pub agent: Arc<Agent>,
+    /// What it may do in the workspace.
+    pub workspace: WorkspaceAccess,
+    /// The version that the agent knows of the workspace's file that it names.
+    pub seen: Option<FileId>,
+}
+
+/// What a call may do in the workspace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum WorkspaceAccess {
+    /// Nothing.
+    #[default]
+    None,
+    /// Read it.
+    Read,
+    /// Change it too.
+    Change,
 }
 
 /// Extensions and MCP servers whose tools an agent uses.
@@ -167,7 +190,9 @@ impl Input {
             Self::Reserved(id, Err(_)) | Self::ToolAsked(id, _) | Self::ToolLost(id) => {
                 Some(Attempt::Call(id.clone()))
             }
-            Self::Tool(result) => Some(Attempt::Call(result.call_id.clone())),
+            Self::Tool(result) | Self::ToolInWorkspace(result) => {
+                Some(Attempt::Call(result.call_id.clone()))
+            }
             Self::Ruled(ruling) => Some(Attempt::Consult(ruling.key.clone())),
             _ => None,
         }
@@ -182,19 +207,34 @@ impl ToolCall {
 
     /// The input for what the tool gave.
     pub fn news(&self, output: Result<ToolOutput, Failure>) -> Input {
-        match output {
-            Ok(ToolOutput::Result(content)) => {
-                Input::Tool(CallResult::success(&self.id, &self.name, content))
-            }
+        let result = match output {
+            Ok(ToolOutput::Result(content)) => self.succeeded(content),
+            Ok(ToolOutput::Whole(result)) => *result,
             Ok(ToolOutput::Inquiry(inquiry)) => {
-                Input::ToolAsked(self.id.clone(), Box::new(inquiry))
+                return Input::ToolAsked(self.id.clone(), Box::new(inquiry));
             }
-            Ok(ToolOutput::Lost) => Input::ToolLost(self.id.clone()),
-            Err(failure) => Input::Tool(self.failed(failure)),
+            Ok(ToolOutput::Lost) => return Input::ToolLost(self.id.clone()),
+            Err(failure) => self.failed(failure),
+        };
+        match self.workspace {
+            WorkspaceAccess::Change => Input::ToolInWorkspace(result),
+            WorkspaceAccess::None | WorkspaceAccess::Read => Input::Tool(result),
         }
     }
 
-    pub(crate) fn failed(&self, failure: Failure) -> CallResult {
+    /// Whether a second attempt does no harm. One in the workspace has no other effect, and is
+    /// stored with its result.
+    pub fn is_repeatable(&self) -> bool {
+        self.tool.repeatable || self.workspace != WorkspaceAccess::None
+    }
+
+    /// Its result, if it gave this.
+    pub fn succeeded(&self, content: impl Into<Content>) -> CallResult {
+        CallResult::success(&self.id, &self.name, content)
+    }
+
+    /// Its result, if it failed so.
+    pub fn failed(&self, failure: Failure) -> CallResult {
         results::failure(&self.id, &self.name, failure.into())
     }
 }

@@ -172,6 +172,7 @@ pub(crate) fn after_tool(cx: &mut Context, mut result: CallResult) -> Progress<C
                     )),
                     result: result.content.text().to_owned(),
                     is_error: result.error.is_some(),
+                    files: result.content.files().cloned().map(Into::into).collect(),
                     ..Default::default()
                 })
             }
@@ -181,11 +182,10 @@ pub(crate) fn after_tool(cx: &mut Context, mut result: CallResult) -> Progress<C
         let error = result
             .error
             .map(|error| error.code.because(excerpt(&text, MAX_ERROR_CHARS)));
-        let mut content = result.content;
-        content.set_text(text);
         result = CallResult {
             error,
-            ..CallResult::success(id, &result.tool_name, content)
+            sighting: result.sighting,
+            ..CallResult::success(id, &result.tool_name, text)
         };
     }
     done(result)

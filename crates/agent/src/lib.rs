@@ -19,6 +19,7 @@ mod context;
 mod conversation;
 mod delegate;
 mod effect;
+mod files;
 mod guardrails;
 mod handoffs;
 mod hooks;
@@ -48,6 +49,7 @@ mod toolbox;
 mod turn;
 mod waits;
 mod withheld;
+mod workspace;
 
 pub use conversation::{Conversation, Delegation, Item, ShownResult};
 pub use effect::*;

@@ -134,7 +134,9 @@ impl Machine {
             (Input::Reserved(id, outcome), Turn::Local(turn)) => {
                 turn.take_reservation(cx, id, outcome)
             }
-            (Input::Tool(result), Turn::Local(turn)) => turn.take_result(cx, result),
+            (Input::Tool(result) | Input::ToolInWorkspace(result), Turn::Local(turn)) => {
+                turn.take_result(cx, result)
+            }
             (Input::ToolAsked(id, inquiry), Turn::Local(turn)) => {
                 turn.take_inquiry(cx, id, *inquiry)
             }

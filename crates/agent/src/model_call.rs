@@ -98,16 +98,20 @@ pub(crate) fn prompt(cx: &Context, member: &Member, agent: &LocalAgent) -> Promp
     sections.extend(crate::builtins::instructions(&tools));
     sections.extend(of_output.as_deref());
     sections.retain(|section| !section.is_empty());
-    let mut templated_from = None;
-    if !member.instructions_for_turn.is_empty() {
-        templated_from = Some(sections.join("\n\n").len());
-        sections.push(&member.instructions_for_turn);
+    let mut system = sections.join("\n\n");
+    let templated_from = (!member.instructions_for_turn.is_empty()).then_some(system.len());
+    let varying = [&member.instructions_for_turn]
+        .into_iter()
+        .chain(&member.notes);
+    for section in varying.filter(|section| !section.is_empty()) {
+        if !system.is_empty() {
+            system.push_str("\n\n");
+        }
+        system.push_str(section);
     }
-    sections.extend(member.notes.iter().map(String::as_str));
 
     let log = cx.log();
     let view = refusals::view_on_trial(cx);
-    let system = sections.join("\n\n");
     Prompt {
         agent: member.agent.clone(),
         estimated_tokens: estimated_tokens(cx, &system, &tools),
@@ -212,6 +216,7 @@ pub(crate) fn charged_reply(cx: &mut Context, completion: Completion) -> Reply {
         unfinished: completion.unfinished,
         cache_write_tokens: completion.cache_write_tokens,
         used_hosted_tools: completion.used_hosted_tools,
+        files: Vec::new(),
     };
     spending::charge(cx, &mut reply);
     reply

@@ -3,14 +3,16 @@
 use std::{collections::HashMap, sync::Arc, task::Poll};
 
 use retinue_config::Tool;
-use retinue_model::{CallId, CallResult, EntryKind, Failure};
+use retinue_model::{CallId, CallResult, EntryKind, Failure, WorkspacePath};
 
 use crate::{
-    ToolCall,
+    ToolCall, WorkspaceAccess,
     arguments::CheckedCall,
     context::Context,
     outbox::CallState,
+    team::Member,
     waits::{self, Attempt},
+    workspace,
 };
 
 /// A call waits for its place before it is recorded as sent. So a process that loses its task
@@ -26,6 +28,7 @@ impl OwnTools {
     pub fn send(
         &mut self,
         cx: &mut Context,
+        member: &Member,
         checked: &CheckedCall<'_>,
         tool: &Arc<Tool>,
     ) -> Poll<CallResult> {
@@ -39,7 +42,19 @@ impl OwnTools {
             .as_ref()
             .and_then(|step| step.run_id.as_ref())
             .unwrap_or(&cx.scope.run.id);
+
+        let path = checked
+            .arguments
+            .text("path")
+            .filter(|_| tool.action.is_provided());
+        let path = path.and_then(|path| WorkspacePath::parse(path).ok());
         let call = ToolCall {
+            number: checked.call.number,
+            workspace: member.agent.local().map_or(WorkspaceAccess::None, |agent| {
+                workspace::access(tool, agent)
+            }),
+            seen: path.and_then(|path| cx.log().workspace.seen(&path).cloned()),
+            agent: member.agent.clone(),
             id: checked.call.id.clone(),
             idempotency_key: first_run.idempotency_key(&checked.call.id),
             name: checked.tool.name.clone(),
@@ -65,7 +80,7 @@ impl OwnTools {
                 }
             }
         }
-        if !tool.repeatable {
+        if !call.is_repeatable() {
             cx.record(EntryKind::CallSent(call.id.clone()));
         }
         cx.outbox.call_tool(call);
@@ -99,7 +114,7 @@ mod tests {
         let mut tools = OwnTools::default();
         let send = |tools: &mut OwnTools, cx: &mut Context| {
             with_checked(cx, &id, |cx, checked| {
-                tools.send(cx, checked, checked.tool.definition().unwrap())
+                tools.send(cx, &member(cx), checked, checked.tool.definition().unwrap())
             })
         };
 

@@ -52,7 +52,10 @@ pub(crate) fn take_failure(
 
 /// Whether the agent's own model might still answer, so that its fallbacks are not waited for.
 pub(crate) fn has_remedy(cx: &Context, failed: &ModelFailure) -> bool {
-    let (Some(objection), Some(agent)) = (&failed.objection, cx.agent()) else {
+    let Some(objection) = &failed.objection else {
+        return false;
+    };
+    let Some(agent) = cx.agent() else {
         return false;
     };
     objection.model == own_model(agent)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use retinue_config::Mismatch;
 use retinue_model::{
-    CallId, CallResult, Code, Failure, MAX_ERROR_CHARS, clip, excerpt, fair_share,
+    CallId, CallResult, Code, Failure, MAX_ERROR_CHARS, WorkspacePath, clip, excerpt, fair_share,
 };
 use serde_json::{Map, Value};
 
@@ -76,6 +76,7 @@ fn advice(code: Code) -> &'static str {
         Code::ToolDenied | Code::GuardrailBlocked | Code::SubagentDepthExceeded => {
             "Do not try this again. Go on without it, or say that it is not allowed."
         }
+        Code::WorkspaceConflict => "Read what is there now, and base your change on that.",
         Code::HandoffRefused => "Do not try this transfer again.",
         Code::SubagentTaskNotFound => {
             "To start a new task, call `task` with only `agent` and `prompt`. \
@@ -88,6 +89,11 @@ fn advice(code: Code) -> &'static str {
              Otherwise go on without it, or say what failed."
         }
     }
+}
+
+/// Follows a result that is cut.
+pub(crate) fn where_to_read_on(path: &WorkspacePath) -> String {
+    format!("\n[All of it is in the workspace, at {path}. Read on with read_file or search_files.]")
 }
 
 /// Bounds a name or label that a model or a remote made up.

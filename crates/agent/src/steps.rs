@@ -7,7 +7,7 @@ use retinue_model::{CallId, CallOpened, EntryKind, FinishReason, StepEnded};
 use crate::{
     context::Context,
     conversation::{Call, Phase, Screening},
-    results, waits,
+    results, waits, workspace,
 };
 
 pub(crate) fn are_used_up(cx: &Context) -> bool {
@@ -46,11 +46,13 @@ pub(crate) fn end(cx: &mut Context, reason: FinishReason) {
         Some(_) => FinishReason::ToolCalls,
         None => reason,
     };
+    let cuts = cuts(cx);
     let ended = StepEnded {
         step: cx.log().turn.steps,
         finish_reason,
         usage: step.reply.as_ref().and_then(|reply| reply.usage),
-        cuts: cuts(cx),
+        kept: workspace::kept_results(cx, cuts.keys()),
+        cuts,
         provider_json: cx.withheld.end_step(),
     };
     cx.record(EntryKind::StepEnded(ended));

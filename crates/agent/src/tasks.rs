@@ -7,8 +7,9 @@ use std::{
 };
 
 use retinue_model::{
-    CallId, CallResult, ChildReport, Code, DEFAULT_POOL, EntryKind, Opening, Outcome, Placement,
-    Prefix, Queue, RegisteredAgent, Spawn, Subagent, TaskId, TaskSpawned, TaskSpec, Usage,
+    CallId, CallResult, ChildReport, Code, Content, DEFAULT_POOL, EntryKind, File, Opening,
+    Outcome, Placement, Prefix, Queue, RegisteredAgent, Spawn, Subagent, TaskId, TaskSpawned,
+    TaskSpec, Usage,
 };
 use serde_json::{Value, json};
 
@@ -54,6 +55,7 @@ pub(crate) struct NewTask {
 pub(crate) struct TaskAnswer {
     pub text: String,
     pub footer_bytes: usize,
+    pub files: Vec<File>,
 }
 
 impl Tasks {
@@ -107,7 +109,11 @@ impl Tasks {
         let footer_bytes = answer.footer_bytes as u32;
         done(CallResult {
             footer_bytes,
-            ..CallResult::success(call_id, tool_name, answer.text)
+            ..CallResult::success(
+                call_id,
+                tool_name,
+                Content::with_files(answer.text, answer.files),
+            )
         })
     }
 
@@ -253,6 +259,7 @@ pub(crate) fn answer_of(task: &Delegation) -> Option<TaskAnswer> {
         return Some(TaskAnswer {
             text: delegate_answer(outcome),
             footer_bytes: 0,
+            files: outcome.files.clone(),
         });
     }
     let whose = match &outcome.remote_session {
@@ -264,6 +271,7 @@ pub(crate) fn answer_of(task: &Delegation) -> Option<TaskAnswer> {
     Some(TaskAnswer {
         text: format!("{}{footer}", outcome.answer()),
         footer_bytes: footer.len(),
+        files: outcome.files.clone(),
     })
 }
 

@@ -3,7 +3,9 @@
 use std::{collections::HashMap, sync::Arc};
 
 use indexmap::IndexMap;
-use retinue_config::{Action, Agent, Config, Handoff, LocalAgent, Schema, Stage, Tool};
+use retinue_config::{
+    Action, Agent, Config, Handoff, LocalAgent, Schema, Skill, Stage, Tool, WORKSPACE_TOOLS,
+};
 use retinue_proto::{api::CatalogEntry, ids};
 
 use crate::{
@@ -116,6 +118,11 @@ impl Member {
             }
             member.add(offered);
         }
+        if local.workspace {
+            for tool in WORKSPACE_TOOLS.iter() {
+                member.add(Offered::own(tool.name.clone(), tool));
+            }
+        }
         let entry = |name: &String| CatalogEntry {
             name: name.clone(),
             description: description_of(name),
@@ -130,6 +137,9 @@ impl Member {
                 instructions: None,
                 kind: ToolKind::Transfer(Box::new(handoff.clone())),
             });
+        }
+        for tool in Skill::tools(&local.skills) {
+            member.add_found(&tool);
         }
         member
     }

@@ -124,16 +124,18 @@ pub fn call_builtin(cx: &mut Context, tasks: &mut Tasks, id: &CallId) -> Progres
 }
 
 pub fn tool_call(name: &str) -> ToolCall {
+    let member = member(&context(json!({ "tools": [name] })));
     ToolCall {
+        number: 1,
+        agent: member.agent.clone(),
+        workspace: crate::WorkspaceAccess::None,
+        seen: None,
         resumption: None,
         may_be_repeated: false,
         id: CallId::new("call_1"),
         idempotency_key: "key".to_owned(),
         name: name.to_owned(),
-        tool: member(&context(json!({ "tools": [name] })))
-            .own_tool(name)
-            .unwrap()
-            .clone(),
+        tool: member.own_tool(name).unwrap().clone(),
         sandboxed: false,
         arguments: "{}".to_owned(),
     }

@@ -41,7 +41,9 @@ impl Toolbox {
         base: &Arc<Member>,
         agent: &LocalAgent,
     ) -> Progress<Arc<Member>> {
-        let needs_asking = !agent.selections.is_empty()
+        let has_caller_tools = agent.caller_tools && !cx.scope.run.caller_tools.is_empty();
+        let needs_asking = has_caller_tools
+            || !agent.selections.is_empty()
             || agent.catalog.is_some()
             || agent.instructions_template.is_some()
             || !agent.memory.is_empty()
@@ -71,6 +73,11 @@ impl Toolbox {
                 if !ready!(handoffs::is_enabled(cx, handoff)) {
                     member.tools.shift_remove(&handoff.tool_name);
                 }
+            }
+        }
+        if has_caller_tools {
+            for tool in Tool::all_of_caller(&cx.scope.run.caller_tools)? {
+                member.add_found(&Arc::new(tool));
             }
         }
         if !agent.selections.is_empty() {

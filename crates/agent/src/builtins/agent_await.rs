@@ -7,7 +7,7 @@ use std::{
 
 use indexmap::IndexSet;
 use retinue_config::{Schema, builtin_tools};
-use retinue_model::{CallResult, Code, Content, Millis, fair_share};
+use retinue_model::{CallId, CallResult, Code, Content, File, Millis, fair_share};
 use serde_json::{Value, json};
 
 use super::{Availability, Builtin, ResultSource, schema};
@@ -16,7 +16,9 @@ use crate::{
     arguments::CheckedCall,
     context::Context,
     progress::{Progress, done, halt},
+    results,
     tasks::{self, Tasks},
+    workspace,
 };
 
 pub(super) static TOOL: Builtin = Builtin {
@@ -44,6 +46,8 @@ static INPUT: LazyLock<Schema> = LazyLock::new(|| {
 
 /// Room for each `"result"` key, and for the object around the list.
 const KEY_CHARS: usize = 16;
+/// Room for saying where an answer is whole.
+const POINTER_CHARS: usize = 140;
 
 fn call(cx: &mut Context, tasks: &mut Tasks, checked: &CheckedCall<'_>) -> Progress<CallResult> {
     let arguments = &checked.arguments;
@@ -81,7 +85,7 @@ fn call(cx: &mut Context, tasks: &mut Tasks, checked: &CheckedCall<'_>) -> Progr
     let awaited = awaited.into_iter().cloned().collect();
     let (awaited, mut statuses): (Vec<_>, Vec<_>) =
         ready!(tasks.statuses(cx, awaited)).into_iter().unzip();
-    add_answers(cx, &awaited, &mut statuses);
+    let files = ready!(add_answers(cx, &checked.call.id, &awaited, &mut statuses));
     for status in &mut statuses {
         if status["status"] == "running" || status["status"] == "queued" {
             status["status"] = "timeout".into();
@@ -93,16 +97,25 @@ fn call(cx: &mut Context, tasks: &mut Tasks, checked: &CheckedCall<'_>) -> Progr
     };
     done(CallResult {
         capped: true,
-        ..checked.result(content)
+        content: Content::with_files(content.to_string(), files),
+        ..checked.result("")
     })
 }
 
-/// Each answer is cut by itself, so that the JSON around them and every footer stay whole.
-fn add_answers(cx: &Context, tasks: &[Delegation], statuses: &mut [Value]) {
+/// Each answer is cut by itself, so that the JSON around them and every footer stay whole. Returns
+/// their files.
+fn add_answers(
+    cx: &mut Context,
+    call: &CallId,
+    tasks: &[Delegation],
+    statuses: &mut [Value],
+) -> Poll<Vec<File>> {
     let (Some(agent), Some(step)) = (cx.agent(), &cx.log().turn.step) else {
-        return;
+        return Poll::Ready(Vec::new());
     };
-    let frame = json!(statuses).to_string().len() + KEY_CHARS * (tasks.len() + 1);
+    let max_chars = agent.max_result_chars as usize;
+    let added = KEY_CHARS + if agent.workspace { POINTER_CHARS } else { 0 };
+    let frame = json!(statuses).to_string().len() + added * (tasks.len() + 1);
     // The step's cap never cuts a result below an even share of it.
     let even_share = agent.max_step_result_chars as usize / step.calls.len().max(1);
 
@@ -111,18 +124,31 @@ fn add_answers(cx: &Context, tasks: &[Delegation], statuses: &mut [Value]) {
         if let Some(answer) = tasks::answer_of(task) {
             // The step's cap counts it as JSON, with its escapes.
             let size = json!(answer.text).to_string().chars().count();
-            answers.push((status, answer, size));
+            answers.push((task.call_id(), status, answer, size));
         }
     }
-    let sizes = answers.iter().map(|(_, _, size)| *size).collect();
+    let sizes = answers.iter().map(|(.., size)| *size).collect();
     let share = fair_share(sizes, even_share.saturating_sub(frame));
-    for (status, answer, size) in answers {
+    let mut files = Vec::new();
+    let mut is_waiting = false;
+    for (started_by, status, answer, size) in answers {
         let unescaped_share = share.saturating_mul(answer.text.chars().count()) / size;
-        let mut content = Content::from(answer.text);
-        content.cut(
-            unescaped_share.min(agent.max_result_chars as usize),
-            answer.footer_bytes,
-        );
-        status["result"] = content.take_text().into();
+        let mut content = Content::from(answer.text.as_str());
+        content.cut(unescaped_share.min(max_chars), answer.footer_bytes);
+        let mut text = content.take_text();
+        if text != answer.text {
+            match workspace::keep_text(cx, call, started_by, |_| answer.text) {
+                Poll::Ready(Some(path)) => text += &results::where_to_read_on(&path),
+                Poll::Ready(None) => {}
+                Poll::Pending => is_waiting = true,
+            }
+        }
+        status["result"] = text.into();
+        files.extend(answer.files);
+    }
+    if is_waiting {
+        Poll::Pending
+    } else {
+        Poll::Ready(files)
     }
 }

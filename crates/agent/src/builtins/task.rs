@@ -12,6 +12,7 @@ use crate::{
     catalog,
     context::Context,
     conversation::Phase,
+    files,
     progress::{Progress, halt},
     results::{self, Refusal},
     tasks::{self, NewTask, Tasks},
@@ -79,7 +80,7 @@ fn call(cx: &mut Context, tasks: &mut Tasks, checked: &CheckedCall<'_>) -> Progr
             .map_or_else(String::new, results::label),
         in_background: arguments.value["background"] == true,
         max_steps: None,
-        opening: Opening::with(tasks::prompt_of(checked)?),
+        opening: Opening::with(files::prompt_with_files(cx, tasks::prompt_of(checked)?)),
         resumes: None,
         supplied: None,
     };

@@ -46,7 +46,7 @@ pub(super) fn excess(view: &View) -> Option<Removal> {
 
 /// A small picture, or one that the provider fetches, still counts towards the limit on their
 /// number.
-fn weight(pictures: &[Part]) -> u64 {
+fn weight<'a>(pictures: impl Iterator<Item = &'a Part>) -> u64 {
     let weigh = |picture: &Part| (picture.bytes() as u64).max(MAX_BYTES / MAX_PICTURES);
-    pictures.iter().map(weigh).sum()
+    pictures.map(weigh).sum()
 }

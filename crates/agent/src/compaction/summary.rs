@@ -4,7 +4,8 @@ use std::{sync::Arc, task::ready};
 
 use retinue_config::{LocalAgent, Stage};
 use retinue_model::{
-    EntryKind, FinishReason, Reply, Shortening, Usage, estimate_tokens, excerpt, fair_share,
+    Content, EntryKind, FinishReason, Reply, Shortening, Usage, estimate_tokens, excerpt,
+    fair_share,
 };
 use retinue_proto::api::AfterModelRequest;
 
@@ -153,6 +154,9 @@ pub(super) fn ask(
 fn transcript(items: &[Arc<Item>], room: usize) -> String {
     let mut parts = Vec::new();
     for item in items {
+        for file in item.contents().flat_map(Content::files) {
+            parts.push(format!("File: {}", file.name));
+        }
         match &**item {
             Item::User(message) => parts.push(format!("User: {}", message.text())),
             Item::Note(text) => parts.push(format!("Note: {text}")),

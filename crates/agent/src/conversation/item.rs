@@ -3,10 +3,14 @@
 use std::collections::HashMap;
 
 use retinue_model::{
-    CallId, Content, Part, Pruning, Replacement, Reply, RequestedCall, estimate_tokens,
-    wire::CarriesContent,
+    CallId, Content, File, Millis, Part, Pruning, Replacement, Reply, RequestedCall,
+    estimate_tokens,
+    wire::{self, CarriesContent},
 };
-use retinue_proto::api::{self, Role};
+use retinue_proto::{
+    api::{self, Role},
+    time,
+};
 
 /// A reply and its results are one item, so no view can hold a call without its result.
 #[derive(Clone, Debug, PartialEq)]
@@ -117,11 +121,29 @@ impl Item {
         }
     }
 
-    pub(crate) fn pictures(&self) -> &[Part] {
-        match self {
-            Self::User(message) => message.attachments(),
-            Self::Step { .. } | Self::Note(_) => &[],
-        }
+    /// The user's message, or the results.
+    pub(crate) fn contents(&self) -> impl DoubleEndedIterator<Item = &Content> {
+        let message = match self {
+            Self::User(message) => Some(message),
+            Self::Step { .. } | Self::Note(_) => None,
+        };
+        let results = self.results().iter().map(|result| &result.content);
+        message.into_iter().chain(results)
+    }
+
+    /// Those that a message has in itself, and not as files.
+    pub(crate) fn pictures(&self) -> impl Iterator<Item = &Part> {
+        let parts = self.contents().flat_map(Content::attachments);
+        parts.filter(|part| matches!(part, Part::Image(_)))
+    }
+
+    /// The files whose contents the model is to see.
+    pub fn shown_files(&self) -> impl Iterator<Item = &File> {
+        let parts = self.contents().flat_map(Content::attachments);
+        parts.filter_map(|part| match part {
+            Part::File(file) => Some(file),
+            _ => None,
+        })
     }
 
     /// In the order that a [`Replacement`] numbers them.
@@ -215,6 +237,24 @@ impl Item {
 /// Items from the messages that a filter kept. If it cut between a call and its result, neither
 /// half stays.
 pub(crate) fn items_of(messages: Vec<api::Message>) -> Vec<Item> {
+    let mut kept_calls = 0;
+    let items = timed_items(messages, |_| {
+        kept_calls += 1;
+        CallId::new(format!("call_kept_{kept_calls}"))
+    });
+    items.into_iter().map(|(item, _)| item).collect()
+}
+
+/// The items of a history that has been checked, each with the time that its message has.
+pub(super) fn imported_items(messages: Vec<api::Message>) -> Vec<(Item, Option<Millis>)> {
+    timed_items(messages, CallId::new)
+}
+
+/// `call_id` gives our id for a call, from the one that its message has.
+fn timed_items(
+    messages: Vec<api::Message>,
+    mut call_id: impl FnMut(String) -> CallId,
+) -> Vec<(Item, Option<Millis>)> {
     let (answers, said): (Vec<_>, Vec<_>) = messages
         .into_iter()
         .partition(|message| message.role() == Role::Tool);
@@ -222,45 +262,51 @@ pub(crate) fn items_of(messages: Vec<api::Message>) -> Vec<Item> {
         .into_iter()
         .map(|answer| (answer.tool_call_id.clone(), answer))
         .collect();
-    let mut kept_calls = 0;
     let mut items = Vec::new();
     for mut message in said {
-        if message.role() == Role::Note {
-            items.push(Item::Note(message.content));
-            continue;
-        }
-        if message.role() != Role::Assistant {
-            items.push(Item::User(message.take_content()));
-            continue;
-        }
-        let mut reply = Reply {
-            text: message.content,
-            ..Reply::default()
+        let at = message.created_at.map(time::millis);
+        let item = match message.role() {
+            Role::Note => Item::Note(message.content),
+            Role::Assistant => step_of(message, &mut answers, &mut call_id),
+            _ => Item::User(message.take_content()),
         };
-        let mut results = Vec::new();
-        for call in message.tool_calls {
-            let Some(answer) = answers.remove(&call.id) else {
-                continue;
-            };
-            kept_calls += 1;
-            reply.calls.push(RequestedCall {
-                id: CallId::new(format!("call_kept_{kept_calls}")),
-                provider_id: String::new(),
-                name: call.name,
-                arguments: call.arguments_json,
-                provider_json: String::new(),
-                withheld: false,
-            });
-            results.push(ShownResult::new(answer.content.into(), answer.is_error));
+        if item.estimated_tokens() > 0 {
+            items.push((item, at));
         }
-        items.push(Item::Step {
-            author: None,
-            reply,
-            results,
-        });
     }
-    items.retain(|item| item.estimated_tokens() > 0);
     items
+}
+
+fn step_of(
+    message: api::Message,
+    answers: &mut HashMap<String, api::Message>,
+    call_id: &mut impl FnMut(String) -> CallId,
+) -> Item {
+    let mut reply = Reply {
+        text: message.content,
+        ..Reply::default()
+    };
+    let mut results = Vec::new();
+    for call in message.tool_calls {
+        let Some(answer) = answers.remove(&call.id) else {
+            continue;
+        };
+        reply.calls.push(RequestedCall {
+            id: call_id(call.id),
+            provider_id: String::new(),
+            name: call.name,
+            arguments: call.arguments_json,
+            provider_json: String::new(),
+            withheld: false,
+        });
+        let content = Content::with_files(answer.content, wire::all(answer.files));
+        results.push(ShownResult::new(content, answer.is_error));
+    }
+    Item::Step {
+        author: None,
+        reply,
+        results,
+    }
 }
 
 pub(crate) fn message(role: Role, content: impl Into<Content>) -> api::Message {

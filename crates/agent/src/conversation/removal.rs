@@ -1,6 +1,6 @@
 //! What is left of an item when something is taken out of it.
 
-use retinue_model::{FinishReason, RemovalKind};
+use retinue_model::{Content, FileKind, FinishReason, RemovalKind};
 
 use super::{Item, ShownResult};
 
@@ -18,6 +18,11 @@ pub(super) fn without(kind: RemovalKind, item: &Item) -> Option<Vec<Item>> {
     match kind {
         RemovalKind::Pictures => without_pictures(item),
         RemovalKind::ProviderState => without_provider_state(item).map(|item| vec![item]),
+        RemovalKind::Pdfs => with_unseen_files(item, &[FileKind::Pdf]),
+        RemovalKind::Media => with_unseen_files(item, &[FileKind::Pdf, FileKind::Picture]),
+        RemovalKind::Files => {
+            with_unseen_files(item, &[FileKind::Pdf, FileKind::Picture, FileKind::Text])
+        }
         RemovalKind::Texts => without_texts(item),
         RemovalKind::Items | RemovalKind::Unspecified => Some(Vec::new()),
     }
@@ -27,13 +32,32 @@ fn without_pictures(item: &Item) -> Option<Vec<Item>> {
     let Item::User(message) = item else {
         return None;
     };
-    if message.attachments().is_empty() {
-        return None;
-    }
-    let text = Some(message.text()).filter(|text| !text.is_empty());
-    let text = text.map(|text| Item::User(text.into()));
+    item.pictures().next()?;
+    let others = message
+        .attachments()
+        .iter()
+        .filter(|part| part.file().is_some());
+    let rest = Content::new(message.text().to_owned(), others.cloned());
+    let rest = (!rest.parts().is_empty()).then_some(Item::User(rest));
     let notice = Item::Note(NO_PICTURE.to_owned());
-    Some(text.into_iter().chain([notice]).collect())
+    Some(rest.into_iter().chain([notice]).collect())
+}
+
+/// The files stay, so that the model can pass them on and clients still list them.
+fn with_unseen_files(item: &Item, kinds: &[FileKind]) -> Option<Vec<Item>> {
+    item.shown_files()
+        .find(|file| kinds.contains(&file.kind()))?;
+    let mut item = item.clone();
+    if let Item::User(message) = &mut item {
+        message.hide_files(kinds);
+    }
+    for result in item.results_mut() {
+        result.content.hide_files(kinds);
+        if let Some(whole) = &mut result.unpruned {
+            whole.hide_files(kinds);
+        }
+    }
+    Some(vec![item])
 }
 
 fn without_provider_state(item: &Item) -> Option<Item> {

@@ -141,12 +141,13 @@ impl Conversation {
             remote.phase = if was_sent { Phase::Sent } else { Phase::Open };
             remote.request = RemoteRequest::Message(turn.input.clone());
             remote.withheld_answer = None;
+            remote.files.clear();
             self.remote_handle.task_id = None;
         }
     }
 
     pub(super) fn reopen_step(&mut self) {
-        let Some(Item::Step { mut reply, .. }) = self.view.pop() else {
+        let Some((Item::Step { mut reply, .. }, stamp)) = self.view.pop() else {
             return;
         };
         let (mut step, mut rulings) = match mem::take(&mut self.turn.last_step) {
@@ -157,6 +158,7 @@ impl Conversation {
         // The earlier run has reported it.
         reply.usage = None;
         step.reply = Some(reply);
+        step.stamp = Some(stamp);
         for call in step.calls.values_mut() {
             if call.reopen() {
                 rulings.retain(|ruling| !hooks::is_about_result(&ruling.key, &call.id));

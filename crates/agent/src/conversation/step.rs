@@ -6,10 +6,10 @@ use indexmap::IndexMap;
 use retinue_config::builtin_tools;
 use retinue_model::{
     ApprovalAsked, ApprovalKind, ArgumentsScreened, CallId, CallResult, Code, Decision, Edit,
-    Millis, Overflowed, Refused, Reply, RunId, StepEnded, TaskId, clip,
+    Millis, Overflowed, Refused, Reply, RunId, StepEnded, TaskId, WorkspacePath, clip,
 };
 
-use super::{ShownResult, Worth};
+use super::{ShownResult, Worth, stamp::Stamp};
 use crate::{PersonsReply, Resumption, results};
 
 const MAX_EDIT_CHARS_SHOWN: usize = 2000;
@@ -17,6 +17,8 @@ const MAX_EDIT_CHARS_SHOWN: usize = 2000;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Step {
     pub reply: Option<Reply>,
+    /// That of the reply.
+    pub(super) stamp: Option<Stamp>,
     pub calls: IndexMap<CallId, Call>,
     /// Each time that the provider found the conversation too long. The last window is believed
     /// once it has worked.
@@ -150,7 +152,8 @@ impl Step {
         }
         let show = |call: Call| {
             let limit = ended.cuts.get(&call.id).copied();
-            call.into_shown(limit)
+            let kept = ended.kept.get(&call.id);
+            call.into_shown(limit, kept)
         };
         Some((reply, self.calls.into_values().map(show).collect()))
     }
@@ -211,7 +214,7 @@ impl Call {
         }
     }
 
-    fn into_shown(self, limit: Option<u32>) -> ShownResult {
+    fn into_shown(self, limit: Option<u32>, kept: Option<&WorkspacePath>) -> ShownResult {
         let worth = self.worth();
         let result = match self.phase {
             Phase::Ended(result) => result,
@@ -224,6 +227,13 @@ impl Call {
         if let Some(limit) = limit {
             content.cut(limit as usize, result.footer_bytes as usize);
         }
+        let mut footer_bytes = result.footer_bytes as usize;
+        if let Some(path) = kept {
+            let pointer = results::where_to_read_on(path);
+            footer_bytes += pointer.len();
+            let text = content.take_text();
+            content.set_text(text + &pointer);
+        }
         if let Some(edit) = self.edits.last() {
             let text = content.take_text();
             let arguments = clip(edit.as_str(), MAX_EDIT_CHARS_SHOWN);
@@ -234,7 +244,7 @@ impl Call {
         ShownResult {
             has_persons_words: self.has_persons_words,
             worth,
-            footer_bytes: result.footer_bytes as usize,
+            footer_bytes,
             ..ShownResult::new(content, result.error.is_some())
         }
     }

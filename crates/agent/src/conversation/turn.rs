@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, mem};
 
 use retinue_model::{
-    Conclusion, Content, Dependency, FinishReason, Millis, Reply, Ruling, RunId, Usage,
+    Conclusion, Content, Dependency, File, FinishReason, Millis, Reply, Ruling, RunId, Usage,
 };
 
 use super::{Phase, Step, repeats, retry};
@@ -69,4 +69,6 @@ pub(crate) struct RemoteExchange {
     pub request: RemoteRequest,
     /// Its answer, while that waits to be screened.
     pub withheld_answer: Option<Reply>,
+    /// The files of its answer.
+    pub files: Vec<File>,
 }

@@ -3,11 +3,18 @@
 use std::{mem, sync::Arc};
 
 use retinue_model::{
-    Content, Handoff, HistoryFilter, Pruning, Removal, RemovalKind, Replacement, Reply,
+    Content, File, Handoff, HistoryFilter, Imported, Pruning, Removal, RemovalKind, Replacement,
+    Reply,
 };
 use retinue_proto::api;
 
-use super::{Item, coverage::Coverage, items_of, removal};
+use super::{
+    Item,
+    coverage::Coverage,
+    item::imported_items,
+    items_of, removal,
+    stamp::{Stamp, Stamper},
+};
 
 /// Several times what the summaries of one shortening can read.
 const MAX_UNPRUNED_BYTES: usize = 16 << 20;
@@ -15,6 +22,9 @@ const MAX_UNPRUNED_BYTES: usize = 16 << 20;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct View {
     items: Vec<Arc<Item>>,
+    /// One for each item.
+    stamps: Vec<Stamp>,
+    pub(super) stamper: Stamper,
     /// Each handoff, with how many items come before it.
     handoffs: Vec<(usize, Handoff)>,
     /// How often earlier items have been rewritten.
@@ -90,8 +100,10 @@ impl View {
     pub fn messages(&self) -> Vec<api::Message> {
         let mut messages = Vec::new();
         let mut ends = vec![0];
-        for item in &self.items {
+        for (item, stamp) in self.items.iter().zip(&self.stamps) {
+            let start = messages.len();
             item.add_messages(&mut messages);
+            stamp.mark(&mut messages[start..]);
             ends.push(messages.len());
         }
         for (place, handoff) in &self.handoffs {
@@ -104,19 +116,44 @@ impl View {
         messages
     }
 
+    /// The files of the items from this place on, newest first.
+    pub fn files_from(&self, place: usize) -> impl DoubleEndedIterator<Item = &File> {
+        let contents = self
+            .items
+            .iter()
+            .skip(place)
+            .flat_map(|item| item.contents());
+        contents.flat_map(Content::files).rev()
+    }
+
     pub(super) fn push(&mut self, item: Item) {
+        let stamp = self.stamper.stamp();
+        self.push_stamped(item, stamp);
+    }
+
+    pub(super) fn push_stamped(&mut self, item: Item, stamp: Stamp) {
         self.items.push(Arc::new(item));
+        self.stamps.push(stamp);
+    }
+
+    pub(super) fn import(&mut self, imported: Imported) {
+        self.stamper.begin_run(&imported.run_id);
+        for (item, at) in imported_items(imported.messages) {
+            let stamp = self.stamper.stamp_import(at);
+            self.push_stamped(item, stamp);
+        }
     }
 
     /// Takes back the last item.
-    pub(super) fn pop(&mut self) -> Option<Item> {
+    pub(super) fn pop(&mut self) -> Option<(Item, Stamp)> {
         let last = self.items.pop()?;
+        let stamp = self.stamps.pop()?;
         let items = self.items.len();
         if self.counted.items > items {
             self.counted = Counted::default();
         }
         self.coverage.remap(|covered| covered.min(items));
-        Some(Arc::unwrap_or_clone(last))
+        Some((Arc::unwrap_or_clone(last), stamp))
     }
 
     pub(super) fn note_size(&mut self, tokens: u64) {
@@ -157,7 +194,9 @@ impl View {
             HistoryFilter::Unspecified => self.counted = Counted::default(),
             HistoryFilter::Extension => {
                 self.rewrite(|_, _| []);
-                self.items = items_of(kept).into_iter().map(Arc::new).collect();
+                for item in items_of(kept) {
+                    self.push(item);
+                }
             }
             HistoryFilter::RemoveToolCalls => self.rewrite(|_, item| without_calls(item)),
             HistoryFilter::LastUserMessage => {
@@ -212,6 +251,7 @@ impl View {
 
         self.rewrite(|index, item| (index >= count || stays(index)).then_some(item));
         self.items.insert(0, Arc::new(Item::Note(summary)));
+        self.stamps.insert(0, self.stamper.stamp());
         self.coverage = coverage;
         for (place, _) in &mut self.handoffs {
             *place += 1;
@@ -267,8 +307,16 @@ impl View {
     {
         self.note_rewrite();
         let mut kept_before = vec![0];
-        for (index, item) in mem::take(&mut self.items).into_iter().enumerate() {
-            self.items.extend(keep(index, item));
+        let stamps = mem::take(&mut self.stamps);
+        let items = mem::take(&mut self.items).into_iter().zip(stamps);
+        for (index, (item, stamp)) in items.enumerate() {
+            for (part, left) in keep(index, item).into_iter().enumerate() {
+                self.items.push(left);
+                self.stamps.push(match part {
+                    0 => stamp.clone(),
+                    _ => self.stamper.stamp_like(&stamp),
+                });
+            }
             kept_before.push(self.items.len());
         }
         let moved = |count: usize| kept_before.get(count).copied().unwrap_or(0);

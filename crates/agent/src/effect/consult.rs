@@ -1,7 +1,9 @@
 //! What the loop asks of extensions and of the memory.
 
 use retinue_config::{Expression, Function};
-use retinue_model::{Answer, CallId, Dependency, Lifetime, MemorySlot, Ruling, WaitKind};
+use retinue_model::{
+    Answer, CallId, Dependency, File, Lifetime, MemorySlot, Ruling, WaitKind, WorkspacePath,
+};
 use retinue_proto::api;
 use serde_json::Value;
 
@@ -26,6 +28,17 @@ pub enum ConsultRequest {
     Recall(MemorySlot, u32),
     /// A condition that may be slow, with its variables. Its value comes as JSON, if it has one.
     Evaluate(Expression, Value),
+    /// Creates a file in the workspace, unless one is at this path already.
+    Keep(WorkspacePath, Keepsake),
+}
+
+/// What the loop puts in the workspace.
+#[derive(Debug)]
+pub enum Keepsake {
+    /// A result that is too long for the model.
+    Text(String),
+    /// A file of the conversation.
+    File(File),
 }
 
 /// A request of `ExtensionService`. Its `context` and `name` are for the sender to fill in.
@@ -47,7 +60,7 @@ pub enum ExtensionRequest {
 }
 
 impl ConsultRequest {
-    /// What a task waits for if nobody answers. A condition needs nothing outside.
+    /// What a task waits for if nobody answers. The others need nothing but the store.
     pub fn dependency(&self) -> Option<Dependency> {
         match self {
             Self::Extension(function, _) => Some(Dependency::new(
@@ -55,7 +68,7 @@ impl ConsultRequest {
                 function.extension.as_str(),
             )),
             Self::Recall(slot, _) => Some(Dependency::new(WaitKind::Memory, slot.name.as_str())),
-            Self::Evaluate(..) => None,
+            Self::Evaluate(..) | Self::Keep(..) => None,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What a tool gives, which may be a question for a person before its result.
 
-use retinue_model::{Content, Question};
+use retinue_model::{CallResult, Content, Question};
 
 /// How an attempt at a call has ended, unless it has failed.
 #[derive(Debug)]
@@ -9,8 +9,11 @@ pub enum ToolOutput {
     Result(Content),
     /// With a question. The call is made again once that is settled.
     Inquiry(Inquiry),
-    /// The call that had asked was held open by another process, or not for long enough.
+    /// The call that had asked was held open by another process, or not for long enough. Or the
+    /// workspace has refused a change, since the claim is over.
     Lost,
+    /// With a result that the tool has made whole, whether it succeeded or failed.
+    Whole(Box<CallResult>),
 }
 
 /// A tool's question.

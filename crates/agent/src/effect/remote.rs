@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use retinue_config::Agent;
 use retinue_model::{
-    ApprovalKind, ConversationId, Decision, Failure, FinishReason, Question, RemoteHandle, Usage,
+    ApprovalKind, ConversationId, Decision, Failure, File, FinishReason, Question, RemoteHandle,
+    Usage,
 };
 
 /// One request to a remote agent.
@@ -20,6 +21,8 @@ pub struct RemoteCall {
     pub id: String,
     /// What is sent.
     pub request: RemoteRequest,
+    /// The files that go with a message.
+    pub files: Vec<File>,
 }
 
 /// What is sent to a remote agent.
@@ -70,6 +73,8 @@ pub enum RemoteEnd {
         text: String,
         /// Its structured answer.
         object_json: Option<String>,
+        /// Its files.
+        files: Vec<File>,
     },
     /// It waits for a person.
     Paused(RemoteAsk),

@@ -1,26 +1,47 @@
 //! The parts of a view that a provider may be refusing, with the smallest loss first.
 //!
 //! The user's last message is never a suspect in its own turn: an answer without it is no answer.
+//! Its files are, since the model is then told that it cannot see them.
 
 use std::{ops::Range, sync::Arc};
 
 use retinue_model::{FinishReason, Removal, RemovalKind};
 
-use crate::{Ground, Item, compaction::pictures, conversation::View};
+use crate::{
+    Ground, Item,
+    compaction::{files, pictures},
+    conversation::View,
+};
 
 pub(super) fn of_refusal(view: &View, ground: Ground) -> Vec<Removal> {
     let places = Places::of(view);
     let mut suspects = match ground {
+        Ground::Overflow if files::tokens(view, 0..places.end) > view.tokens() / 2 => {
+            places.files(view)
+        }
         Ground::Overflow => Vec::new(),
-        Ground::TooLarge => [2, 4, 8, u64::MAX]
-            .map(|parts| pictures::oldest(view, parts))
-            .into(),
-        Ground::Filter => [places.narrow(), places.latest_results(), places.wide()].concat(),
-        Ground::Invalid => [places.provider_state(), places.narrow(), places.wide()].concat(),
+        Ground::TooLarge => {
+            let pictures = [2, 4, 8, u64::MAX].map(|parts| pictures::oldest(view, parts));
+            [pictures.into(), places.files(view)].concat()
+        }
+        Ground::Filter => [
+            places.narrow(),
+            places.files(view),
+            places.latest_results(),
+            places.wide(),
+        ]
+        .concat(),
+        Ground::Invalid => [
+            places.media(),
+            places.provider_state(),
+            places.narrow(),
+            places.wide(),
+        ]
+        .concat(),
     };
     suspects.retain(|suspect| view.has(suspect));
     // A refusal that does not come again was about none of them.
-    if ground != Ground::TooLarge && !suspects.is_empty() {
+    if matches!(ground, Ground::Filter | Ground::Invalid) && !suspects.is_empty() {
         suspects.insert(0, Removal::NOTHING);
     }
     suspects
@@ -81,6 +102,25 @@ impl Places {
     /// The same, with the step before it.
     fn since_last_step(&self) -> Range<usize> {
         self.last_step.unwrap_or(0)..self.request
+    }
+
+    /// The older ones, and then all.
+    fn files(&self, view: &View) -> Vec<Removal> {
+        [0..files::newest(view), 0..self.end]
+            .map(files::within)
+            .into()
+    }
+
+    /// What no provider has taken yet, and then all, since the model may have changed.
+    fn media(&self) -> Vec<Removal> {
+        let ranges = [self.last_step.unwrap_or(0)..self.end, 0..self.end];
+        let of_range = |items: Range<usize>| {
+            [RemovalKind::Pdfs, RemovalKind::Media].map(|kind| Removal {
+                kind,
+                items: items.clone(),
+            })
+        };
+        ranges.into_iter().flat_map(of_range).collect()
     }
 
     fn provider_state(&self) -> Vec<Removal> {

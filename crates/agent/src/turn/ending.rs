@@ -12,7 +12,7 @@ use crate::{
     Delegation, approvals,
     context::Context,
     conversation::{Call, Phase},
-    hooks,
+    files, hooks,
     progress::{Halt, Progress, done, halt},
     results, screening, steps,
     tasks::Tasks,
@@ -116,9 +116,11 @@ impl Ending {
                     Some(context_id) => context_id.clone(),
                     None => cx.scope.spec.conversation.to_string(),
                 });
+        let text = log.turn.text(self.conclusion.finish_reason).to_owned();
         Outcome {
             conclusion: self.conclusion.clone(),
-            text: log.turn.text(self.conclusion.finish_reason).to_owned(),
+            files: files::of_answer(cx, &text),
+            text,
             steps: log.turn.steps,
             usage: Some(log.turn.usage),
             background_tasks: log

@@ -30,6 +30,7 @@ use crate::{
     team::Member,
     toolbox::Toolbox,
     waits::{self, Attempt, Waiting},
+    workspace,
 };
 
 #[derive(Debug)]
@@ -94,6 +95,7 @@ impl LocalTurn {
             return halt(Conclusion::because(FinishReason::MaxSteps));
         }
         loops::check(cx)?;
+        ready!(workspace::keep_attachments(cx));
         self.toolbox.begin_step();
         let member = ready!(self.toolbox.equip(cx, base, agent))?;
         self.model_call.begin(cx, agent);

@@ -104,7 +104,9 @@ impl RemoteTurn {
                 text,
                 reason,
                 object_json,
+                files,
             }) => {
+                reply.files = files;
                 reply.text = text;
                 reply.finish_reason = reason;
                 charge(cx, &mut reply);
@@ -194,8 +196,14 @@ fn send(cx: &mut Context, call_id: &CallId, agent: Arc<Agent>, request: RemoteRe
         RemoteRequest::Decision { remote_id, .. } => remote_id.as_str(),
         _ => "",
     };
+    let view = &cx.log().view;
+    let files = match (&request, view.last_user_message()) {
+        (RemoteRequest::Message(_), Some(place)) => view.files_from(place).rev().cloned().collect(),
+        _ => Vec::new(),
+    };
     cx.outbox.call_remote(RemoteCall {
         agent,
+        files,
         conversation: cx.scope.spec.conversation.clone(),
         handle: cx.log().remote_handle.clone(),
         id: format!(
