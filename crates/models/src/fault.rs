@@ -135,7 +135,7 @@ impl Fault {
             Some(413) => Some(Ground::TooLarge),
             _ if wording.has(signs::TOO_LARGE) => Some(Ground::TooLarge),
             _ if wording.has(signs::FILTER) && !is_server_error => Some(Ground::Filter),
-            Some(500) if wording.has(signs::UNREADABLE_PICTURE) => Some(Ground::Invalid),
+            Some(404 | 500) if wording.has(signs::UNREADABLE_MEDIA) => Some(Ground::Invalid),
             _ => None,
         };
         if named.is_some() {

@@ -2,20 +2,22 @@
 
 use std::{borrow::Cow, collections::HashSet};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use retinue_agent::{Item, ShownResult};
-use retinue_model::{CallId, Image, Part, Reply, RequestedCall};
+use retinue_model::{CallId, Reply, RequestedCall};
 use retinue_proto::ids;
 use serde_json::{Map, Value, value::RawValue};
 
-use crate::wire::Request;
+use crate::{
+    attachments::{self, Attachment, Carrier},
+    wire::Request,
+};
 
 /// Said for the user wherever the model would have nothing to answer. Many providers refuse that.
 pub(crate) const GO_ON: &str = "Continue.";
 
 pub(crate) enum HistoryItem<'a> {
     /// Its text, and its other parts.
-    User(&'a str, &'a [Part]),
+    User(&'a str, Vec<Attachment<'a>>),
     /// Ours, though it is sent in the user's role.
     Note(&'a str),
     Assistant(AssistantMessage<'a>),
@@ -38,6 +40,8 @@ pub(crate) struct Call<'a> {
     pub arguments: &'a str,
     pub provider_json: &'a str,
     pub result: &'a ShownResult,
+    /// Those of the result.
+    pub attachments: Vec<Attachment<'a>>,
 }
 
 /// The conversation in turns that start and end with the user's side. Each depends only on what
@@ -51,7 +55,8 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
         let (reply, results) = match &**item {
             Item::User(message) if message.is_blank() => continue,
             Item::User(message) => {
-                turns.push(HistoryItem::User(message.text(), message.attachments()));
+                let attachments = attachments::of(message.attachments(), Carrier::Message, request);
+                turns.push(HistoryItem::User(message.text(), attachments));
                 needs_user = false;
                 continue;
             }
@@ -89,6 +94,11 @@ pub(crate) fn turns<'a>(request: &Request<'a>, usable: fn(&str) -> bool) -> Vec<
                 },
                 provider_json: &call.provider_json,
                 result,
+                attachments: attachments::of(
+                    result.content.attachments(),
+                    Carrier::Result,
+                    request,
+                ),
             }
         };
         turns.push(HistoryItem::Assistant(AssistantMessage {
@@ -129,14 +139,4 @@ pub(crate) fn is_object(text: &str) -> bool {
     text.trim_end().ends_with('}')
         && serde_json::from_str::<&RawValue>(text).is_ok()
         && is_shallow()
-}
-
-/// An image's own URL, or a `data:` one.
-pub(crate) fn image_url(image: &Image) -> String {
-    match image {
-        Image::Inline { media_type, data } => {
-            format!("data:{media_type};base64,{}", BASE64_STANDARD.encode(data))
-        }
-        Image::Url(url) => url.clone(),
-    }
 }

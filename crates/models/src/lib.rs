@@ -1,7 +1,9 @@
 //! Calls to model providers, with their retries and fallbacks.
 
 mod anthropic;
+mod attachments;
 mod attempts;
+mod body;
 mod chat;
 mod concessions;
 mod fault;
@@ -17,6 +19,7 @@ mod wire;
 
 use std::{sync::Arc, sync::OnceLock};
 
+use attachments::Contents;
 use attempts::Attempts;
 use concessions::{Concession, Concessions, KnownConcessions};
 use fault::Fault;
@@ -26,7 +29,7 @@ use retinue_agent::{
     CallError, Completion, Ground, ModelFailure, ModelProgress, Objection, Outage, Prompt, Reach,
 };
 use retinue_config::{Api, Config, Model};
-use retinue_mesh::{Lease, Store, spawn_core};
+use retinue_mesh::{Files, Lease, Store, spawn_core};
 use retinue_model::{Code, Dependency, ProviderRetry, RunContext, WaitKind};
 use sharing::Gates;
 use tokio::sync::Notify;
@@ -64,11 +67,12 @@ pub struct Caller<'a> {
 pub struct Models {
     gates: Arc<Gates>,
     concessions: KnownConcessions,
+    files: Files,
 }
 
 impl Models {
     /// Nothing is connected until it is first needed.
-    pub fn new(config: &Config) -> Self {
+    pub fn new(config: &Config, files: Files) -> Self {
         let gates = config
             .providers
             .values()
@@ -86,6 +90,7 @@ impl Models {
         Self {
             gates,
             concessions: KnownConcessions::default(),
+            files,
         }
     }
 
@@ -109,6 +114,14 @@ impl Models {
         caller: &Caller<'_>,
     ) -> Result<Completion, CallError<ModelFailure>> {
         let models = prompt.agent.local().map_or(&[][..], |agent| &agent.models);
+        let mut contents = Contents::default();
+        if prompt
+            .items
+            .iter()
+            .any(|item| item.shown_files().next().is_some())
+        {
+            contents = Box::pin(Contents::load(&self.files, caller.run, prompt)).await?;
+        }
         let mut failure = Code::ProviderFailed.because("the agent has no model");
         let mut outage: Option<Box<Outage>> = None;
         let mut objection: Option<Objection> = None;
@@ -123,7 +136,10 @@ impl Models {
                     }))
                     .await;
             }
-            match self.ask(model, &models[index + 1..], prompt, caller).await {
+            match self
+                .ask(model, &models[index + 1..], prompt, &contents, caller)
+                .await
+            {
                 Ok(reply) => {
                     return Ok(Completion {
                         model: model.id.clone(),
@@ -170,6 +186,7 @@ impl Models {
         model: &Model,
         fallbacks: &[Model],
         prompt: &Prompt,
+        contents: &Contents,
         caller: &Caller<'_>,
     ) -> Result<Completion, Fault> {
         let api = match &model.provider.api {
@@ -186,6 +203,7 @@ impl Models {
             api,
             model,
             prompt,
+            contents,
             concessions: Concessions::default(),
         };
         let known = self.concessions.get(&request);

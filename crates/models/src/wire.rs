@@ -11,8 +11,8 @@ use serde_json::Value;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::{
-    Fault, Listener, Update, anthropic, chat, concessions::Concessions, fault::FaultKind,
-    gate::Pass, responses,
+    Fault, Listener, Update, anthropic, attachments::Contents, body, chat,
+    concessions::Concessions, fault::FaultKind, gate::Pass, responses,
 };
 
 /// Several times the longest reply that any model can give. It keeps an event within what gRPC
@@ -28,6 +28,7 @@ pub(crate) struct Request<'a> {
     pub api: &'a HttpApi,
     pub model: &'a Model,
     pub prompt: &'a Prompt,
+    pub contents: &'a Contents,
     pub concessions: Concessions,
 }
 
@@ -42,7 +43,8 @@ impl Request<'_> {
 
     pub fn post(&self, path: &str) -> Result<web::Request, String> {
         let post = web::post(web::join(&self.api.base_url, path.split('/')))?;
-        Ok(post.body(self.body().map_err(|error| error.to_string())?))
+        let json = self.body().map_err(|error| error.to_string())?;
+        Ok(body::attach(post, json, &self.contents.media))
     }
 }
 

@@ -2,12 +2,11 @@
 
 use std::collections::HashSet;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use retinue_model::{Image, Part};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
+    attachments::{Attachment, Encoded},
     history::{self, AssistantMessage, Call, HistoryItem},
     layout::{self, Block},
     options::without_nulls,
@@ -104,7 +103,18 @@ fn drop_calls_without_results(blocks: &mut Vec<(Role, Value)>) {
 }
 
 fn result(call: &Call<'_>) -> Value {
-    let content = Some(call.result.content.text()).filter(|content| !content.trim().is_empty());
+    let text = call.result.content.text();
+    let content = if call.attachments.is_empty() {
+        (!text.trim().is_empty()).then(|| Value::from(text))
+    } else {
+        let parts = call.attachments.iter().filter_map(part);
+        Some(
+            text_block(text, Map::new())
+                .into_iter()
+                .chain(parts)
+                .collect(),
+        )
+    };
     let block = json!({
         "type": "tool_result",
         "tool_use_id": call.id,
@@ -138,20 +148,17 @@ fn text_block(text: &str, mut fields: Map<String, Value>) -> Option<Value> {
     (!text.trim().is_empty()).then(|| fields.into())
 }
 
-fn part(part: &Part) -> Option<Value> {
-    match part {
-        Part::Text(text) => text_block(text, Map::new()),
-        Part::Image(image) => Some(json!({ "type": "image", "source": image_source(image) })),
-    }
+fn part(attachment: &Attachment<'_>) -> Option<Value> {
+    Some(match attachment {
+        Attachment::Text(text) => return text_block(text, Map::new()),
+        Attachment::PictureAt(url) => {
+            json!({ "type": "image", "source": { "type": "url", "url": url } })
+        }
+        Attachment::Picture(data) => json!({ "type": "image", "source": source(data) }),
+        Attachment::Pdf { data, .. } => json!({ "type": "document", "source": source(data) }),
+    })
 }
 
-fn image_source(image: &Image) -> Value {
-    match image {
-        Image::Inline { media_type, data } => json!({
-            "type": "base64",
-            "media_type": media_type,
-            "data": BASE64_STANDARD.encode(data),
-        }),
-        Image::Url(url) => json!({ "type": "url", "url": url }),
-    }
+fn source(data: &Encoded<'_>) -> Value {
+    json!({ "type": "base64", "media_type": data.media_type, "data": data.base64 })
 }

@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 
 use retinue_config::{Reasoning, ToolChoice};
-use retinue_model::Part;
 use serde::Serialize;
 use serde_json::{Map, Value, json, value::RawValue};
 
 use crate::{
+    attachments::Attachment,
     concessions::Concession,
     history::{self, AssistantMessage, HistoryItem},
     options::without_nulls,
@@ -47,7 +47,7 @@ enum Message<'a> {
     },
     Tool {
         tool_call_id: Cow<'a, str>,
-        content: &'a str,
+        content: Cow<'a, str>,
     },
 }
 
@@ -113,7 +113,7 @@ fn add_turns<'a>(messages: &mut Vec<Message<'a>>, request: &Request<'a>) {
                 if follows_results || awaits_answer {
                     messages.push(no_answer());
                 }
-                add_user(messages, text, attachments);
+                add_user(messages, text, &attachments.iter().collect::<Vec<_>>());
                 awaits_answer = true;
             }
             HistoryItem::Note(text) => {
@@ -124,58 +124,98 @@ fn add_turns<'a>(messages: &mut Vec<Message<'a>>, request: &Request<'a>) {
             }
             HistoryItem::Assistant(said) => {
                 add_step(messages, &said, request);
-                awaits_answer = false;
+                awaits_answer = add_media_of_results(messages, &said);
             }
         }
     }
 }
 
+/// A result can only be text here, so pictures and PDFs follow in the user's role. Returns whether
+/// there were any.
+fn add_media_of_results(messages: &mut Vec<Message<'_>>, said: &AssistantMessage<'_>) -> bool {
+    let with_media = said
+        .calls
+        .iter()
+        .filter(|call| texts_of(&call.attachments).is_none());
+    let attachments: Vec<_> = with_media.flat_map(|call| &call.attachments).collect();
+    if attachments.is_empty() {
+        return false;
+    }
+    messages.push(aside("[The files of these results follow.]"));
+    add_user(
+        messages,
+        "[From the results above, and not from the user:]",
+        &attachments,
+    );
+    true
+}
+
+/// `None` unless all of them are text, which many servers take only as one string.
+fn texts_of<'a, 'b: 'a>(
+    attachments: impl IntoIterator<Item = &'a Attachment<'b>>,
+) -> Option<Vec<&'a str>> {
+    let text = |attachment: &'a Attachment<'b>| match attachment {
+        Attachment::Text(text) => Some(text.as_str()),
+        _ => None,
+    };
+    attachments.into_iter().map(text).collect()
+}
+
+fn joined<'a>(text: &'a str, more: &[&str]) -> Cow<'a, str> {
+    match (text, more) {
+        (_, []) => text.into(),
+        ("", _) => more.join("\n\n").into(),
+        _ => format!("{text}\n\n{}", more.join("\n\n")).into(),
+    }
+}
+
 fn no_answer() -> Message<'static> {
+    aside("[No answer was given here.]")
+}
+
+fn aside(text: &'static str) -> Message<'static> {
     Message::Assistant {
-        content: Some("[No answer was given here.]"),
+        content: Some(text),
         tool_calls: Vec::new(),
         attached: Map::new(),
     }
 }
 
 /// It joins a message in the user's role that comes just before it.
-fn add_user<'a>(messages: &mut Vec<Message<'a>>, text: &'a str, attachments: &[Part]) {
+fn add_user<'a>(messages: &mut Vec<Message<'a>>, text: &'a str, attachments: &[&Attachment<'_>]) {
+    let plain = texts_of(attachments.iter().copied()).map(|more| joined(text, &more));
     let parts = || {
         let text = (!text.is_empty()).then(|| text_part(text));
-        text.into_iter().chain(attachments.iter().map(part))
+        text.into_iter()
+            .chain(attachments.iter().copied().map(part))
     };
-    match messages.last_mut() {
-        Some(Message::User { content }) if attachments.is_empty() => {
-            content.to_mut().extend(["\n\n", text]);
-            return;
-        }
-        Some(Message::User { content }) => {
+    match (messages.last_mut(), plain) {
+        (Some(Message::User { content }), Some(plain)) => content.to_mut().extend(["\n\n", &plain]),
+        (Some(Message::User { content }), None) => {
             let content = [text_part(content)].into_iter().chain(parts()).collect();
             messages.pop();
-            return messages.push(Message::UserWithParts { content });
+            messages.push(Message::UserWithParts { content });
         }
-        Some(Message::UserWithParts { content }) => return content.extend(parts()),
-        Some(Message::System { .. } | Message::Assistant { .. } | Message::Tool { .. }) | None => {}
-    }
-    messages.push(match attachments {
-        [] => Message::User {
-            content: text.into(),
-        },
-        _ => Message::UserWithParts {
+        (Some(Message::UserWithParts { content }), _) => content.extend(parts()),
+        (_, Some(content)) => messages.push(Message::User { content }),
+        (_, None) => messages.push(Message::UserWithParts {
             content: parts().collect(),
-        },
-    });
+        }),
+    }
 }
 
 fn text_part(text: &str) -> Value {
     json!({ "type": "text", "text": text })
 }
 
-fn part(part: &Part) -> Value {
-    match part {
-        Part::Text(text) => text_part(text),
-        Part::Image(image) => {
-            json!({ "type": "image_url", "image_url": { "url": history::image_url(image) } })
+fn part(attachment: &Attachment<'_>) -> Value {
+    let picture = |url: &str| json!({ "type": "image_url", "image_url": { "url": url } });
+    match attachment {
+        Attachment::Text(text) => text_part(text),
+        Attachment::PictureAt(url) => picture(url),
+        Attachment::Picture(data) => picture(&data.data_url()),
+        Attachment::Pdf { name, data } => {
+            json!({ "type": "file", "file": { "filename": name, "file_data": data.data_url() } })
         }
     }
 }
@@ -211,10 +251,14 @@ fn add_step<'a>(
         tool_calls,
         attached,
     });
-    messages.extend(said.calls.iter().map(|call| Message::Tool {
-        tool_call_id: call.id.clone(),
-        content: call.result.content.text(),
-    }));
+    for call in &said.calls {
+        let more =
+            texts_of(&call.attachments).unwrap_or_else(|| vec!["[Its files follow the results.]"]);
+        messages.push(Message::Tool {
+            tool_call_id: call.id.clone(),
+            content: joined(call.result.content.text(), &more),
+        });
+    }
 }
 
 fn reasoning_of(said: &AssistantMessage<'_>, request: &Request<'_>) -> Map<String, Value> {

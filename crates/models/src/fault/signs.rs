@@ -100,8 +100,13 @@ pub(super) const FILTER: Signs = Signs(&[
     "content exists risk",
 ]);
 
-/// llama.cpp and Ollama refuse a picture with a 500.
-pub(super) const UNREADABLE_PICTURE: Signs = Signs(&["image input", "failed to load image"]);
+/// llama.cpp and Ollama refuse a picture or a PDF with a 500, and OpenRouter with a 404.
+pub(super) const UNREADABLE_MEDIA: Signs = Signs(&[
+    "image input",
+    "failed to load image",
+    "file input",
+    "unsupported content",
+]);
 
 /// Groq gives a 400 when its model has written a call or an answer badly. Another try may do.
 pub(super) const BAD_GENERATION: Signs = Signs(&[

@@ -1,10 +1,10 @@
 //! The body of a Responses request.
 
 use retinue_config::{Reasoning, ToolChoice};
-use retinue_model::Part;
 use serde_json::{Map, Value, json};
 
 use crate::{
+    attachments::Attachment,
     concessions::Concession,
     history::{self, AssistantMessage, HistoryItem},
     layout::{self, Block},
@@ -81,18 +81,17 @@ pub(crate) fn body(request: &Request<'_>) -> Map<String, Value> {
 fn input(turn: &HistoryItem<'_>) -> Vec<Value> {
     match turn {
         HistoryItem::User(text, attachments) => {
-            let mut content = vec![text_part(text)];
-            content.extend(attachments.iter().map(part));
-            vec![json!({ "type": "message", "role": "user", "content": content })]
+            vec![json!({ "type": "message", "role": "user", "content": parts(text, attachments) })]
         }
-        HistoryItem::Note(text) => input(&HistoryItem::User(text, &[])),
+        HistoryItem::Note(text) => input(&HistoryItem::User(text, Vec::new())),
         HistoryItem::Assistant(said) => {
             let results = said.calls.iter().map(|call| {
-                json!({
-                    "type": "function_call_output",
-                    "call_id": call.id,
-                    "output": call.result.content.text(),
-                })
+                let text = call.result.content.text();
+                let output = match &call.attachments[..] {
+                    [] => Value::from(text),
+                    attachments => parts(text, attachments),
+                };
+                json!({ "type": "function_call_output", "call_id": call.id, "output": output })
             });
             output(said).into_iter().chain(results).collect()
         }
@@ -103,14 +102,22 @@ fn text_part(text: &str) -> Value {
     json!({ "type": "input_text", "text": text })
 }
 
-fn part(part: &Part) -> Value {
-    match part {
-        Part::Text(text) => text_part(text),
-        Part::Image(image) => json!({
-            "type": "input_image",
-            "image_url": history::image_url(image),
-            "detail": "auto",
-        }),
+fn parts(text: &str, attachments: &[Attachment<'_>]) -> Value {
+    let text = (!text.is_empty() || attachments.is_empty()).then(|| text_part(text));
+    text.into_iter()
+        .chain(attachments.iter().map(part))
+        .collect()
+}
+
+fn part(attachment: &Attachment<'_>) -> Value {
+    let picture = |url: &str| json!({ "type": "input_image", "image_url": url, "detail": "auto" });
+    match attachment {
+        Attachment::Text(text) => text_part(text),
+        Attachment::PictureAt(url) => picture(url),
+        Attachment::Picture(data) => picture(&data.data_url()),
+        Attachment::Pdf { name, data } => {
+            json!({ "type": "input_file", "filename": name, "file_data": data.data_url() })
+        }
     }
 }
 
