@@ -13,10 +13,10 @@ use damage::{Damage, each_case};
 use futures::future::BoxFuture;
 use retinue_agent::{Completion, Item, Prompt, RemoteCall, RemoteEnd, RemoteRequest, ShownResult};
 use retinue_config::Config;
-use retinue_mesh::{LeaseKeeper, web};
+use retinue_mesh::{Files, LeaseKeeper, Store, web};
 use retinue_model::{
-    CallId, Caller, ConversationId, Principal, Reply, RequestedCall, RunContext, RunId, TaskNumber,
-    Tenant,
+    CallId, Caller, Claim, ConversationId, Epoch, Principal, Reply, RequestedCall, RunContext,
+    RunId, TaskNumber, Tenant,
 };
 use retinue_models::{Listener, Models, Update};
 use retinue_tools::CallContext;
@@ -36,6 +36,11 @@ async fn stand_in(config: impl Fn(&str) -> Value) -> (World, Arc<Mutex<Answer>>,
     )
 }
 
+/// These inputs have no files, so no store is ever asked.
+fn no_files() -> Files {
+    Files::new(Store::remote(Vec::new(), Default::default()))
+}
+
 async fn fuzz_format(api: &str, valid: Answer) {
     let provider = |url: &str| {
         json!({
@@ -44,7 +49,7 @@ async fn fuzz_format(api: &str, valid: Answer) {
         })
     };
     let (world, next, config) = stand_in(provider).await;
-    let models = Models::new(&config);
+    let models = Models::new(&config, no_files());
     let owner = Caller {
         tenant: Tenant::new("t"),
         principal: Principal::new("p"),
@@ -221,6 +226,7 @@ async fn a_remote_agents_stream() {
         conversation: ConversationId::new("s"),
         handle: Default::default(),
         id: String::new(),
+        files: Vec::new(),
         request: RemoteRequest::Message("go".to_owned()),
     };
     let keeper = endless_lease();
@@ -229,18 +235,25 @@ async fn a_remote_agents_stream() {
         principal: Principal::new("p"),
         roles: Vec::new(),
     };
+    let files = no_files();
     let context = CallContext {
         run: Arc::new(RunContext::new(RunId::generate(), caller, "a".to_owned())),
         agent: "a".to_owned(),
         subagent: None,
-        task: TaskNumber(1),
+        claim: Claim {
+            run_id: RunId::generate(),
+            task: TaskNumber(1),
+            epoch: Epoch(1),
+        },
         span: None,
         lease: keeper.lease(),
     };
     each_case(async |damage| {
         *next.lock().unwrap() = damage.stream(&valid);
         world.forget_hits();
-        let end = retinue_tools::remote::call(&call, &context).await.end;
+        let end = retinue_tools::remote::call(&call, &context, &files)
+            .await
+            .end;
         if let Ok(RemoteEnd::Paused(ask)) = &end {
             assert!(
                 !ask.remote_id.is_empty()

@@ -118,6 +118,7 @@ pub fn new_run(rng: &mut Rng, team: &Team, turn: u32) -> NewRun {
     context.limits.max_tokens = rng.choice([10_000, 90_000, 90_000, 90_000]);
     context.limits.max_duration_ms = (rng.u32(..10) == 0).then_some(300);
     NewRun {
+        history: Vec::new(),
         context,
         opening: Opening::with("go"),
         if_busy: BusyPolicy::Queue,
@@ -198,6 +199,7 @@ pub fn remote_reply(rng: &mut Rng) -> RemoteReply {
     if rng.bool() {
         let reason = FinishReason::Stop;
         let answer = RemoteEnd::Answered {
+            files: Vec::new(),
             reason,
             text: SAID.to_owned(),
             object_json: None,

@@ -54,7 +54,7 @@ fn require(holds: bool, promise: &str) -> Result<(), String> {
 
 /// A task that is being stopped can pass to another process before its holder has heard.
 pub fn has_no_rival(rows: &Rows, context: &CallContext, process: ProcessId) -> bool {
-    let Some(row) = rows.runs[&context.run.id].tasks.get(&context.task) else {
+    let Some(row) = rows.runs[&context.run.id].tasks.get(&context.claim.task) else {
         return true;
     };
     row.task.stop.is_some() || row.task.lease().is_none_or(|lease| lease.holder == process)

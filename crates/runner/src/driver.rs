@@ -232,7 +232,7 @@ impl Driver {
                 run: self.run.clone(),
                 agent: self.machine.agent().to_owned(),
                 subagent: self.machine.spec().subagent.clone(),
-                task: self.claim.task,
+                claim: self.claim.clone(),
                 span,
                 lease: self.lease.lease(),
             };

@@ -7,7 +7,7 @@ use retinue_agent::{
     ToolCall, ToolOutput,
 };
 use retinue_config::{Config, Tool};
-use retinue_mesh::Store;
+use retinue_mesh::{Files, Store};
 use retinue_model::Answer;
 use retinue_models::{Caller, Listener, Models};
 use retinue_tools::{CallContext, Reservation, Tools, remote};
@@ -59,15 +59,18 @@ pub trait World: Send + Sync {
 pub(crate) struct RealWorld {
     models: Models,
     tools: Tools,
+    files: Files,
 }
 
 impl RealWorld {
     pub fn new(config: &Config, store: Store, max_commands: usize) -> Self {
-        let models = Models::new(config);
+        let files = Files::new(store.clone());
+        let models = Models::new(config, files.clone());
         models.share_limits(store.clone());
         Self {
             models,
-            tools: Tools::new(config, store, max_commands),
+            tools: Tools::new(config, store, files.clone(), max_commands),
+            files,
         }
     }
 }
@@ -110,7 +113,7 @@ impl World for RealWorld {
     }
 
     async fn call_remote(&self, call: &RemoteCall, context: &CallContext) -> RemoteReply {
-        remote::call(call, context).await
+        remote::call(call, context, &self.files).await
     }
 
     async fn consult(&self, consult: &Consult, context: &CallContext) -> Result<Answer, CallError> {

@@ -3,7 +3,7 @@
 use std::{fmt::Display, sync::Arc};
 
 use retinue_mesh::Lease;
-use retinue_model::{RunContext, Subagent, TaskNumber, wire};
+use retinue_model::{Claim, RunContext, Subagent, wire};
 use retinue_proto::api;
 
 /// Who makes a call, and under which lease.
@@ -15,8 +15,8 @@ pub struct CallContext {
     pub agent: String,
     /// Its place in the tree; `None` for the lead.
     pub subagent: Option<Subagent>,
-    /// Its task.
-    pub task: TaskNumber,
+    /// The claim on its task.
+    pub claim: Claim,
     /// The span that the call belongs to, if the run has a trace.
     pub span: Option<u64>,
     /// Gives the permit that the call must have to start.

@@ -1,26 +1,75 @@
 //! Tools that are a program: arguments as JSON on stdin, the result on stdout, and no shell in
 //! between.
 
-use std::{io, time::Duration};
+use std::{io, path::Path, time::Duration};
 
 use retinue_agent::ToolCall;
 use retinue_config::Command;
 use retinue_mesh::Permit;
-use retinue_model::{Failure, MAX_ERROR_CHARS, excerpt, fair_share, wire};
+use retinue_model::{Failure, MAX_ERROR_CHARS, WorkspacePath, excerpt, fair_share, wire};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWriteExt, BufReader};
 use tokio_util::sync::CancellationToken;
 
-use crate::{CallContext, failed, output::Output, process, secrets::Secrets};
+use crate::{
+    CallContext, failed,
+    given::Given,
+    output::Output,
+    process::{self, Mounts},
+    secrets::Secrets,
+    timed_out,
+};
 
 /// How long after a program's exit its pipes are still read.
 const DRAIN: Duration = Duration::from_secs(1);
 
-pub(crate) async fn run(
-    command: &Command,
+/// A command, with what it reads.
+pub(crate) struct Program<'a> {
+    pub command: &'a Command,
+    pub stdin: &'a str,
+}
+
+impl Program<'_> {
+    /// `workspace` is a folder that it works in, in a sandbox.
+    pub async fn run(
+        &self,
+        workspace: Option<&Path>,
+        call: &ToolCall,
+        context: &CallContext,
+    ) -> Result<Given, Failure> {
+        let has_skills = workspace.is_some() || call.tool.action.is_provided();
+        let agent = call.agent.local().filter(|_| has_skills);
+        let mounts = Mounts {
+            workspace,
+            skills: agent.map_or(&[], |agent| &agent.skills),
+        };
+        let permit = context.lease.permit().await;
+        let running = run(self, mounts, call, context, permit);
+        tokio::time::timeout(call.tool.timeout, running)
+            .await
+            .map_err(|_| timed_out(call))?
+    }
+
+    /// Where in its own folder a sandbox has what the command may read from outside.
+    pub fn mounted_paths(&self) -> Vec<WorkspacePath> {
+        let paths = self
+            .command
+            .readable
+            .iter()
+            .filter_map(|path| path.to_str());
+        paths
+            .filter_map(|path| WorkspacePath::parse(path).ok())
+            .collect()
+    }
+}
+
+async fn run(
+    program: &Program<'_>,
+    mounts: Mounts<'_>,
     call: &ToolCall,
     context: &CallContext,
     permit: Permit,
-) -> Result<String, Failure> {
+) -> Result<Given, Failure> {
+    let command = program.command;
     let of_call = [
         ("RETINUE_IDEMPOTENCY_KEY", call.idempotency_key.clone()),
         ("RETINUE_USER", context.run.user_label().to_owned()),
@@ -29,8 +78,9 @@ pub(crate) async fn run(
     let named = of_call
         .into_iter()
         .filter(|(name, _)| command.variables().any(|wanted| wanted == name));
-    let (mut child, group) =
-        process::start(command, call.sandboxed, named, permit).map_err(failed)?;
+    let sandbox =
+        (call.sandboxed || command.sandbox || mounts.workspace.is_some()).then_some(mounts);
+    let (mut child, group) = process::start(command, sandbox, named, permit).map_err(failed)?;
     let cannot_run =
         |error: io::Error| failed(format!("Cannot run `{}`: {error}", command.program));
     let stdin = child.stdin.take();
@@ -40,7 +90,7 @@ pub(crate) async fn run(
     let feed = async {
         if let Some(mut stdin) = stdin {
             // A program that needs no arguments may exit without reading them.
-            stdin.write_all(call.arguments.as_bytes()).await.ok();
+            stdin.write_all(program.stdin.as_bytes()).await.ok();
         }
     };
     let abandoned = CancellationToken::new();
@@ -65,10 +115,11 @@ pub(crate) async fn run(
     let ((stdout, stderr), status) = tokio::join!(biased; pipes, exit);
     let status = status.map_err(cannot_run)?;
     let secrets = Secrets::of_command(command);
-    let stdout = stdout.map_err(cannot_run)?.into_text(&secrets);
+    let stdout = stdout.map_err(cannot_run)?;
     if status.success() {
-        return Ok(stdout);
+        return Ok(stdout.into_given(&secrets));
     }
+    let stdout = stdout.into_text(&secrets);
     let stderr = stderr.map_err(cannot_run)?.into_text(&secrets);
     let said = both_streams(stdout.trim(), stderr.trim());
     Err(failed(format!("The command failed ({status}): {said}")))

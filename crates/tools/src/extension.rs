@@ -1,6 +1,7 @@
 //! Calling the user's `ExtensionService`.
 
 use backon::BackoffBuilder;
+use retinue_proto::limits::MAX_BYTES_WITH_FILES;
 use std::{
     env,
     sync::{Arc, OnceLock},
@@ -12,7 +13,7 @@ use retinue_config::{Address, Listed, MAX_INSTRUCTIONS_BYTES, Secret, Source, Tr
 use retinue_mesh::{Backoff, Channel, Gated, web};
 use retinue_model::{Answer, Code, clip};
 use retinue_proto::api::{
-    CallToolRequest, ListToolsRequest, before_tool_response, check_guardrail_response,
+    CallToolRequest, File, ListToolsRequest, before_tool_response, check_guardrail_response,
     extension_service_client::ExtensionServiceClient,
 };
 use secrecy::{ExposeSecret, SecretString};
@@ -23,15 +24,13 @@ use tonic::{Request, Response, Status};
 use crate::{
     CallContext, doubt, failed,
     fault::{Absence, Fault},
+    given::{Given, GivenFile},
     listing::Asked,
     listing::{Listing, ListingCache},
     within_limit,
 };
 
 type Client = ExtensionServiceClient<Channel>;
-
-/// Enough for a filter to return a whole long conversation.
-const MAX_RESPONSE_BYTES: usize = 32 << 20;
 
 /// How long an extension that takes no connection gets to come back, as it would from a restart.
 const RESTART_PATIENCE: Duration = Duration::from_secs(2);
@@ -87,7 +86,7 @@ impl Extension {
         name: &str,
         call: &ToolCall,
         context: &CallContext,
-    ) -> Result<String, Fault> {
+    ) -> Result<Given, Fault> {
         let request = CallToolRequest {
             context: Some(context.describe(call.idempotency_key.clone())),
             name: name.to_owned(),
@@ -96,7 +95,16 @@ impl Extension {
         let ask = |mut client: Client, request| async move { client.call_tool(request).await };
         match self.send(request, context, call.tool.timeout, ask).await {
             Ok(response) if response.is_error => Err(failed(response.result).into()),
-            Ok(response) => Ok(response.result),
+            Ok(response) => {
+                let file = |file: File| GivenFile {
+                    name: file.name,
+                    data: file.data,
+                };
+                Ok(Given {
+                    text: within_limit(response.result),
+                    files: response.files.into_iter().map(file).collect(),
+                })
+            }
             Err(status) => {
                 let code = if status.code() == tonic::Code::DeadlineExceeded {
                     Code::ToolTimeout
@@ -126,7 +134,7 @@ impl Extension {
         context: &CallContext,
     ) -> Result<Answer, Fault> {
         let described =
-            context.describe(context.idempotency_key(format!("{}.{key}", context.task)));
+            context.describe(context.idempotency_key(format!("{}.{key}", context.claim.task)));
         // The generated requests share these two fields, but no trait.
         macro_rules! ask {
             ($method:ident, $request:expr) => {{
@@ -230,7 +238,7 @@ impl Extension {
             let mut request = request(message.clone(), context, token.as_ref())?;
             request.set_timeout(limit);
             let channel = channel.open(context.lease.permit().await).clone();
-            let client = Client::new(channel).max_decoding_message_size(MAX_RESPONSE_BYTES);
+            let client = Client::new(channel).max_decoding_message_size(MAX_BYTES_WITH_FILES);
             let deadline = Instant::now() + limit;
             let status = match timeout_at(deadline, ask(client, request)).await {
                 Ok(Ok(response)) => return Ok(response.into_inner()),

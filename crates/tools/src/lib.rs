@@ -6,26 +6,35 @@ mod command;
 mod conditions;
 mod extension;
 mod fault;
+mod given;
 mod http;
 mod listing;
 mod mcp;
 mod memory;
 mod output;
 mod process;
+mod reading;
 pub mod remote;
 mod secrets;
+mod skills;
+mod workspace;
 
 use std::{collections::HashMap, sync::Arc};
 
 pub use call_context::CallContext;
+use command::Program;
 use extension::Extension;
 use fault::{Absence, Fault};
+use given::Given;
 use output::within_limit;
-use retinue_agent::{CallError, Consult, ConsultRequest, Discovery, ToolCall, ToolOutput};
+use retinue_agent::{
+    CallError, Consult, ConsultRequest, Discovery, ToolCall, ToolOutput, WorkspaceAccess,
+};
 use retinue_config::{Action, Config, PATIENCE, Tool, Transport};
-use retinue_mesh::{Permit, Store};
+use retinue_mesh::{Files, Permit, Store, spawn_core};
 use retinue_model::{Answer, Code, Dependency, Failure, WaitKind};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use workspace::Workspace;
 
 /// The most of a tool's output that is kept. It keeps an event within what gRPC clients accept.
 const MAX_OUTPUT_BYTES: usize = 3_500_000;
@@ -35,6 +44,7 @@ pub struct Tools {
     extensions: HashMap<String, Arc<Extension>>,
     servers: HashMap<String, Arc<mcp::Server>>,
     memory: memory::Memory,
+    files: Files,
     commands: Arc<Semaphore>,
     conditions: conditions::Evaluator,
 }
@@ -56,7 +66,11 @@ enum Reserved {
 impl Tools {
     /// Nothing is started or connected until it is first needed. At most `max_commands` programs
     /// run at once.
-    pub fn new(config: &Config, store: Store, max_commands: usize) -> Self {
+    pub fn new(config: &Config, store: Store, files: Files, max_commands: usize) -> Self {
+        spawn_core(
+            "the removal of abandoned workspaces",
+            workspace::keep_removing_abandoned(),
+        );
         let mut extensions = HashMap::new();
         let mut servers = HashMap::new();
         for (name, source) in &config.sources {
@@ -80,6 +94,7 @@ impl Tools {
             extensions,
             servers,
             memory: memory::Memory::new(store),
+            files,
             commands: Arc::new(Semaphore::new(max_commands)),
             conditions: conditions::Evaluator::new(),
         }
@@ -118,20 +133,7 @@ impl Tools {
         reservation: Reservation,
         context: &CallContext,
     ) -> Result<ToolOutput, CallError> {
-        let permit = context.lease.permit().await;
-        let output = match (&call.tool.action, &reservation.0) {
-            // Only it knows when its time runs.
-            (Action::Served(source, name), Reserved::Mcp(server)) => {
-                server.call(&source.name, name, call, context, permit).await
-            }
-            (_, reserved) => {
-                let output = self.output(call, reserved, context, permit);
-                match tokio::time::timeout(call.tool.timeout, output).await {
-                    Ok(output) => output.map(ToolOutput::from),
-                    Err(_) => Err(timed_out(call).into()),
-                }
-            }
-        };
+        let output = self.output(call, &reservation.0, context).await;
         let fault = match output {
             Ok(output) => return Ok(output),
             Err(fault) => fault,
@@ -144,35 +146,89 @@ impl Tools {
         Err(fault.error.into())
     }
 
+    /// Each kind is a future of its own, so that none takes the memory of the largest.
     async fn output(
         &self,
         call: &ToolCall,
         reserved: &Reserved,
         context: &CallContext,
-        permit: Permit,
-    ) -> Result<String, Fault> {
-        match (&call.tool.action, reserved) {
-            (Action::Http(target), _) => http::call(target, call, context, permit).await,
+    ) -> Result<ToolOutput, Fault> {
+        let files = &self.files;
+        let given = match (&call.tool.action, reserved) {
+            // Only it knows when its time runs.
+            (Action::Served(source, name), Reserved::Mcp(server)) => {
+                return server.call(&source.name, name, call, context, files).await;
+            }
+            (Action::Workspace(action), _) => {
+                return Ok(Box::pin(Workspace { files, context }.call(*action, call)).await?);
+            }
             (Action::Command(command), Reserved::Command { .. }) => {
-                Ok(command::run(command, call, context, permit).await?)
+                let program = Program {
+                    command,
+                    stdin: &call.arguments,
+                };
+                return Ok(Box::pin(self.run(program, call, context)).await?);
             }
-            (Action::Served(source, name), _) => {
-                let extension = find(&self.extensions, &source.name)?;
-                Ok(within_limit(
-                    extension.call_tool(name, call, context).await?,
-                ))
+            (Action::RunSkillScript(skills), Reserved::Command { .. }) => {
+                let (command, stdin) = skills::script(skills, call)?;
+                let program = Program {
+                    command: &command,
+                    stdin: &stdin,
+                };
+                return Ok(Box::pin(self.run(program, call, context)).await?);
             }
-            (Action::Remember(slot, scope), _) => {
-                self.memory
-                    .remember(slot, *scope, call, context, permit)
+            (Action::ReadSkillFile(skills), _) => skills::read(skills, call).await?,
+            _ => {
+                let permit = context.lease.permit().await;
+                let sent =
+                    tokio::time::timeout(call.tool.timeout, self.send(call, context, permit));
+                sent.await.map_err(|_| timed_out(call))??
+            }
+        };
+        Ok(ToolOutput::Result(given.store(files, &context.run).await?))
+    }
+
+    async fn run(
+        &self,
+        program: Program<'_>,
+        call: &ToolCall,
+        context: &CallContext,
+    ) -> Result<ToolOutput, Failure> {
+        let files = &self.files;
+        if call.workspace != WorkspaceAccess::None {
+            return Workspace { files, context }.run(program, call).await;
+        }
+        let given = program.run(None, call, context).await?;
+        given
+            .store(files, &context.run)
+            .await
+            .map(ToolOutput::Result)
+    }
+
+    async fn send(
+        &self,
+        call: &ToolCall,
+        context: &CallContext,
+        permit: Permit,
+    ) -> Result<Given, Fault> {
+        match &call.tool.action {
+            Action::Http(target) => http::call(target, call, context, permit).await,
+            Action::Served(source, name) => {
+                find(&self.extensions, &source.name)?
+                    .call_tool(name, call, context)
                     .await
             }
-            (Action::Recall(slot, scope), _) => {
-                self.memory
-                    .search(slot, *scope, call, context, permit)
-                    .await
-            }
-            (Action::Command(_) | Action::Caller | Action::Delegate(_), _) => Err(Code::Internal
+            Action::Remember(slot, scope) => Ok(self
+                .memory
+                .remember(slot, *scope, call, context, permit)
+                .await?
+                .into()),
+            Action::Recall(slot, scope) => Ok(self
+                .memory
+                .search(slot, *scope, call, context, permit)
+                .await?
+                .into()),
+            _ => Err(Code::Internal
                 .because("this call cannot be made from here")
                 .into()),
         }
@@ -201,6 +257,11 @@ impl Tools {
                     .evaluate(expression.clone(), variables.clone(), &context.run.caller)
                     .await;
                 return Ok(value.map_or(Answer::Proceed, |value| Answer::Text(value.to_string())));
+            }
+            ConsultRequest::Keep(path, keepsake) => {
+                let files = &self.files;
+                Box::pin(Workspace { files, context }.keep(path, keepsake)).await?;
+                return Ok(Answer::Proceed);
             }
             ConsultRequest::Extension(function, request) => {
                 let extension = find(&self.extensions, &function.extension)?;
@@ -255,7 +316,7 @@ fn find<'a, T>(sources: &'a HashMap<String, T>, name: &str) -> Result<&'a T, Fai
 
 /// Warns the model off repeating a call that may have been carried out.
 fn doubt(call: &ToolCall) -> &'static str {
-    if call.tool.repeatable {
+    if call.is_repeatable() {
         ""
     } else {
         " The call may have taken effect."
@@ -269,4 +330,12 @@ fn timed_out(call: &ToolCall) -> Failure {
 
 fn failed(cause: impl Into<String>) -> Failure {
     Code::ToolFailed.because(cause)
+}
+
+/// Does work on a thread that may block.
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    let done = tokio::task::spawn_blocking(work).await;
+    done.map_err(|error| Code::Internal.because(error.to_string()))?
 }

@@ -25,7 +25,7 @@ use pool::{Checkout, Pool};
 use requests::Handler;
 use retinue_agent::{ToolCall, ToolOutput};
 use retinue_config::{Isolation, McpEndpoint, McpServer, Source};
-use retinue_mesh::{Permit, Store};
+use retinue_mesh::{Files, Store};
 use retinue_model::{Principal, RunId, SessionId, Tenant, User};
 use tokio::{
     sync::{Mutex, OwnedSemaphorePermit, Semaphore},
@@ -280,7 +280,7 @@ impl Reservation {
         name: &str,
         call: &ToolCall,
         context: &CallContext,
-        permit: Permit,
+        files: &Files,
     ) -> Result<ToolOutput, Fault> {
         self.instance.was_called.store(true, Ordering::SeqCst);
         let call = call::Call {
@@ -290,8 +290,9 @@ impl Reservation {
             call,
             context,
             holding: &self.holding,
+            files,
         };
-        let output = Box::pin(call.run(permit)).await;
+        let output = Box::pin(call.run()).await;
         // Its notice of a change may come after the result, or on a stream that nobody has opened.
         if self.connection.has_changing_tools {
             self.instance.own_listing.expire();

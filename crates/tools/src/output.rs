@@ -1,10 +1,16 @@
 //! Output that may be longer than can be kept. Its start and its end are.
+//!
+//! Output that begins like a PDF or a picture is a file, and is kept whole or not at all.
 
 use std::collections::VecDeque;
 
-use crate::{MAX_OUTPUT_BYTES, secrets::Secrets};
+use retinue_model::media_signature;
+use retinue_proto::limits::MAX_FILE_BYTES;
+
+use crate::{MAX_OUTPUT_BYTES, given::Given, secrets::Secrets};
 
 const TAIL_BYTES: usize = MAX_OUTPUT_BYTES / 4;
+const SIGNATURE_BYTES: usize = 64;
 const HEAD_BYTES: usize = MAX_OUTPUT_BYTES - TAIL_BYTES;
 
 #[derive(Default)]
@@ -16,7 +22,12 @@ pub(crate) struct Output {
 
 impl Output {
     pub fn push(&mut self, bytes: &[u8]) {
-        let room = HEAD_BYTES - self.head.len();
+        let limit = if is_file(&self.head) {
+            MAX_FILE_BYTES + 1
+        } else {
+            HEAD_BYTES
+        };
+        let room = limit - self.head.len();
         let (head, tail) = bytes.split_at(room.min(bytes.len()));
         self.head.extend_from_slice(head);
         self.tail.extend(tail);
@@ -25,7 +36,20 @@ impl Output {
         self.left_out += excess as u64;
     }
 
+    pub fn into_given(mut self, secrets: &Secrets) -> Given {
+        if !is_file(&self.head) {
+            return self.into_text(secrets).into();
+        }
+        self.head.extend(self.tail);
+        let mut given = Given::file(String::new(), self.head);
+        given.withhold_files_with_secrets(|text| secrets.redact(text));
+        given
+    }
+
     pub fn into_text(mut self, secrets: &Secrets) -> String {
+        if is_file(&self.head) {
+            return "[A file is left out here.]".to_owned();
+        }
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         if self.left_out == 0 {
             self.head.extend(self.tail);
@@ -38,6 +62,11 @@ impl Output {
             secrets.redact_tail(text(self.tail.make_contiguous())),
         )
     }
+}
+
+/// Whether output that begins like this is a file.
+pub(crate) fn is_file(start: &[u8]) -> bool {
+    media_signature(&start[..start.len().min(SIGNATURE_BYTES)]).is_some()
 }
 
 /// The call did succeed, so too much output is cut and not refused.

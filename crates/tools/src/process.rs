@@ -6,12 +6,15 @@ use std::{
     ffi::OsString,
     path::{Path, PathBuf},
     process::Stdio,
+    sync::Arc,
 };
 
-use retinue_config::Command;
+use retinue_config::{Command, Skill};
 use retinue_mesh::Permit;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Child;
+
+use crate::skills;
 
 /// What programs and their libraries need, read-only. Not all of `/etc`, which holds secrets.
 const SYSTEM: [&str; 9] = [
@@ -41,10 +44,19 @@ impl Drop for Group {
     }
 }
 
-/// All three of its streams are pipes. The error is a sentence.
+/// What a sandbox has beside the system's programs and what its command may read.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Mounts<'a> {
+    /// A folder in place of the one in memory.
+    pub workspace: Option<&'a Path>,
+    pub skills: &'a [Arc<Skill>],
+}
+
+/// With `mounts`, it runs in a sandbox. All three of its streams are pipes. The error is a
+/// sentence.
 pub(crate) fn start(
     command: &Command,
-    sandboxed: bool,
+    mounts: Option<Mounts<'_>>,
     more_env: impl IntoIterator<Item = (&'static str, String)>,
     _: Permit,
 ) -> Result<(Child, Group), String> {
@@ -54,10 +66,9 @@ pub(crate) fn start(
             command.program
         )
     })?;
-    let mut process = if sandboxed || command.sandbox {
-        sandbox(command, &program)?
-    } else {
-        tokio::process::Command::new(program)
+    let mut process = match mounts {
+        Some(mounts) => sandbox(command, &program, mounts)?,
+        None => tokio::process::Command::new(program),
     };
     let child = process
         .args(&command.arguments)
@@ -90,7 +101,11 @@ fn locate(program: &str, folder: &Path) -> Option<PathBuf> {
 }
 
 /// If bubblewrap cannot set any of this up it fails, and the program never starts.
-fn sandbox(command: &Command, program: &Path) -> Result<tokio::process::Command, String> {
+fn sandbox(
+    command: &Command,
+    program: &Path,
+    mounts: Mounts<'_>,
+) -> Result<tokio::process::Command, String> {
     let missing = "This command must run in a sandbox, and bubblewrap (`bwrap`) is not \
         installed. It did not run.";
     let mut bwrap = tokio::process::Command::new(locate("bwrap", &command.folder).ok_or(missing)?);
@@ -107,6 +122,15 @@ fn sandbox(command: &Command, program: &Path) -> Result<tokio::process::Command,
     ]);
     for folder in ["/tmp", "/dev/shm", PRIVATE] {
         bwrap.args(["--size", PRIVATE_BYTES, "--tmpfs", folder]);
+    }
+    if let Some(folder) = mounts.workspace {
+        bwrap.arg("--bind").arg(folder).arg(PRIVATE);
+    }
+    for skill in mounts.skills {
+        bwrap
+            .arg("--ro-bind")
+            .arg(&skill.folder)
+            .arg(skills::place_in_sandbox(skill));
     }
     for path in SYSTEM {
         bwrap.args(["--ro-bind-try", path, path]);

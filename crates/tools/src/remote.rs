@@ -8,8 +8,10 @@ use std::time::Duration;
 use reqwest::{Response, StatusCode, header::HeaderMap};
 use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
 use retinue_config::{Credentials, Protocol, RemoteAgent};
-use retinue_mesh::{Permit, web};
-use retinue_model::{ApprovalKind, Code, Decision, Failure, FinishReason, Question, clip, wire};
+use retinue_mesh::{Files, NewFile, Permit, web};
+use retinue_model::{
+    ApprovalKind, Code, Decision, Failure, File, FinishReason, Question, clip, wire,
+};
 use serde_json::{Value, json};
 use tokio::{sync::oneshot, time::timeout};
 
@@ -20,23 +22,24 @@ const ABANDON_PATIENCE: Duration = Duration::from_secs(3);
 
 /// Makes one request, and waits for the remote run to end or pause. Dropping the future aborts the
 /// request.
-pub async fn call(call: &RemoteCall, context: &CallContext) -> RemoteReply {
+pub async fn call(call: &RemoteCall, context: &CallContext, files: &Files) -> RemoteReply {
     let starts_a_task = matches!(call.request, RemoteRequest::Message(_))
         && call
             .agent
             .remote()
             .is_some_and(|remote| remote.protocol == Protocol::A2a);
     if !starts_a_task {
-        return exchange(call, context, Authority::Lease).await;
+        return exchange(call, context, files, Authority::Lease).await;
     }
     // Hanging up would not stop the task, and only the reply tells which one to cancel.
     let call = call.clone();
     let context = context.clone();
+    let files = files.clone();
     let (sender, reply) = oneshot::channel();
     tokio::spawn(async move {
         let Some(reply) = context
             .lease
-            .run(exchange(&call, &context, Authority::Lease))
+            .run(exchange(&call, &context, &files, Authority::Lease))
             .await
         else {
             return;
@@ -55,7 +58,7 @@ pub async fn call(call: &RemoteCall, context: &CallContext) -> RemoteReply {
                 request,
                 ..call
             };
-            exchange(&cancel, &context, Authority::Undoing).await;
+            exchange(&cancel, &context, &files, Authority::Undoing).await;
         }
     });
     reply
@@ -63,7 +66,12 @@ pub async fn call(call: &RemoteCall, context: &CallContext) -> RemoteReply {
         .unwrap_or_else(|_| ended(Err(failed("the request broke off"))))
 }
 
-async fn exchange(call: &RemoteCall, context: &CallContext, authority: Authority) -> RemoteReply {
+async fn exchange(
+    call: &RemoteCall,
+    context: &CallContext,
+    files: &Files,
+    authority: Authority,
+) -> RemoteReply {
     let Some(remote) = call.agent.remote() else {
         return ended(Err(failed("the agent is not remote")));
     };
@@ -72,6 +80,7 @@ async fn exchange(call: &RemoteCall, context: &CallContext, authority: Authority
         let link = Link {
             remote,
             context,
+            files,
             authority,
             credentials: credentials.map_err(|cause| Code::RemoteUnauthorized.because(cause))?,
         };
@@ -120,6 +129,7 @@ struct Link<'a> {
     authority: Authority,
     remote: &'a RemoteAgent,
     context: &'a CallContext,
+    files: &'a Files,
     credentials: Credentials,
 }
 
@@ -130,6 +140,18 @@ impl Link<'_> {
             #[expect(clippy::disallowed_methods, reason = "it only cancels what it started")]
             Authority::Undoing => Permit::without_lease(),
         }
+    }
+
+    /// The files that go with a message, each with its bytes.
+    async fn files_of(&self, call: &RemoteCall) -> Result<Vec<NewFile>, Failure> {
+        let contents = self.files.read(&self.context.run, &call.files).await?;
+        let with_data = |file: &File| {
+            Some(NewFile {
+                data: contents.get(&file.id)?.clone(),
+                file: file.clone(),
+            })
+        };
+        Ok(call.files.iter().filter_map(with_data).collect())
     }
 
     /// The configured headers, the token and the trace.
@@ -185,6 +207,7 @@ fn answered(
     reason: FinishReason,
     text: String,
     object: Option<&Value>,
+    files: Vec<File>,
 ) -> Result<RemoteEnd, Failure> {
     let object_json = object
         .filter(|object| !object.is_null())
@@ -198,6 +221,7 @@ fn answered(
         reason,
         text,
         object_json,
+        files,
     })
 }
 

@@ -6,7 +6,7 @@
 use std::{collections::VecDeque, mem, sync::Arc, time::Duration};
 
 use retinue_agent::{Inquiry, ToolCall, ToolOutput};
-use retinue_mesh::Permit;
+use retinue_mesh::{Files, Permit};
 use retinue_model::{Code, Failure};
 use rmcp::{
     ServiceError,
@@ -42,6 +42,7 @@ pub(super) struct Call<'a> {
     pub call: &'a ToolCall,
     pub context: &'a CallContext,
     pub holding: &'a Holding,
+    pub files: &'a Files,
 }
 
 /// How far a call's questions have got. It is in the log while a person is asked.
@@ -66,9 +67,9 @@ impl Dialogue {
 }
 
 impl Call<'_> {
-    pub async fn run(&self, permit: Permit) -> Result<ToolOutput, Fault> {
+    pub async fn run(&self) -> Result<ToolOutput, Fault> {
         let mut dialogue = self.dialogue_so_far()?;
-        let mut permit = Some(permit);
+
         loop {
             if dialogue.rounds + dialogue.asked.len() > MAX_FORMS {
                 return Err(self.failure("it keeps asking for more input").into());
@@ -76,10 +77,7 @@ impl Call<'_> {
             if let Some(inquiry) = self.inquiry(&mut dialogue)? {
                 return Ok(ToolOutput::Inquiry(inquiry));
             }
-            let permit = match permit.take() {
-                Some(permit) => permit,
-                None => self.context.lease.permit().await,
-            };
+            let permit = self.context.lease.permit().await;
             let held = dialogue
                 .ticket
                 .take()
@@ -95,7 +93,7 @@ impl Call<'_> {
                 Some(None) => return Ok(ToolOutput::Lost),
             };
             if let Some(result) = self.follow(request, &mut dialogue, answered).await? {
-                return self.output(&result);
+                return self.output(&result).await;
             }
         }
     }
@@ -222,12 +220,17 @@ impl Call<'_> {
         }
     }
 
-    fn output(&self, result: &CallToolResult) -> Result<ToolOutput, Fault> {
-        let text = self.connection.redact(result::text_of(result));
+    async fn output(&self, result: &CallToolResult) -> Result<ToolOutput, Fault> {
+        let mut given = result::read(result);
+        let text = self.connection.redact(given.text);
         if result.is_error == Some(true) {
             return Err(failed(text).into());
         }
-        Ok(within_limit(text).into())
+        given.text = within_limit(text);
+        given.withhold_files_with_secrets(|text| self.connection.redact(text));
+        Ok(ToolOutput::Result(
+            given.store(self.files, &self.context.run).await?,
+        ))
     }
 
     fn fault(&self, error: &ServiceError) -> Fault {

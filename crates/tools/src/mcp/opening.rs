@@ -67,10 +67,11 @@ impl Opening {
             .into_iter()
             .filter_map(|name| Some((name, env::var(name).ok()?)));
         let secrets = Arc::new(Mutex::new(Secrets::of_command(command)));
-        let (mut child, group) = process::start(command, self.sandboxed, usual, permit)?;
-        let (Some(stdout), Some(stdin)) = (child.stdout.take(), child.stdin.take()) else {
-            return Err("the server has no pipes".to_owned().into());
-        };
+        let sandbox = (self.sandboxed || command.sandbox).then(process::Mounts::default);
+        let (mut child, group) = process::start(command, sandbox, usual, permit)?;
+        let no_pipe = || "the server has no pipes".to_owned();
+        let stdout = child.stdout.take().ok_or_else(no_pipe)?;
+        let stdin = child.stdin.take().ok_or_else(no_pipe)?;
         let stdout = StreamReader::new(unicode::mended_lines(stdout));
         let last_line = tokio::spawn(last_line(child.stderr.take()));
         match self.handshake((stdout, stdin), &secrets).await {

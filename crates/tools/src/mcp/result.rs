@@ -1,25 +1,55 @@
 //! What a model reads of a tool's result.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use retinue_model::{as_text, media_signature};
 use rmcp::model::CallToolResult;
 use serde_json::Value;
+
+use crate::given::{Given, GivenFile};
 
 /// Servers should repeat their structured content as text. If this many of its values are there,
 /// they have.
 const VALUES_COMPARED: usize = 200;
 
 /// Its content, and then its structured content unless that says nothing more.
-pub(super) fn text_of(result: &CallToolResult) -> String {
-    let blocks = result
+pub(super) fn read(result: &CallToolResult) -> Given {
+    let mut parts = Vec::new();
+    let mut files = Vec::new();
+    for block in result
         .content
         .iter()
-        .filter_map(|block| serde_json::to_value(block).ok());
-    let mut parts: Vec<_> = blocks.map(|block| describe(&block)).collect();
+        .filter_map(|block| serde_json::to_value(block).ok())
+    {
+        let Some(file) = file_in(&block) else {
+            parts.push(describe(&block));
+            continue;
+        };
+        // As text, it passes hooks and loses the server's secrets.
+        match as_text(&file.data).filter(|_| media_signature(&file.data).is_none()) {
+            Some(text) => parts.push(text.into_owned()),
+            None => files.push(file),
+        }
+    }
     if let Some(data) = &result.structured_content
         && !is_told_by(data, &parts)
     {
         parts.push(data.to_string());
     }
-    parts.join("\n")
+    Given {
+        text: parts.join("\n"),
+        files,
+    }
+}
+
+/// A picture, a sound or a resource of bytes.
+fn file_in(block: &Value) -> Option<GivenFile> {
+    let encoded = block["data"]
+        .as_str()
+        .or(block["resource"]["blob"].as_str())?;
+    Some(GivenFile {
+        name: block["resource"]["uri"].as_str().unwrap_or("").to_owned(),
+        data: BASE64_STANDARD.decode(encoded).ok()?.into(),
+    })
 }
 
 /// Text and text resources as they are; of anything else, a note that it was there.
@@ -85,7 +115,10 @@ mod tests {
         ] {
             let content = json!([{ "type": "text", "text": text }]);
             let result = json!({ "content": content, "structuredContent": data });
-            assert_eq!(text_of(&serde_json::from_value(result).unwrap()), expected);
+            assert_eq!(
+                read(&serde_json::from_value(result).unwrap()).text,
+                expected
+            );
         }
     }
 }

@@ -11,7 +11,7 @@ use tokio::io::AsyncRead;
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
 /// The MCP library's own limit on a message.
-pub(super) const MAX_MESSAGE_BYTES: usize = 16 << 20;
+pub(super) const MAX_MESSAGE_BYTES: usize = retinue_proto::limits::MAX_BYTES_WITH_FILES;
 
 const ESCAPE_BYTES: usize = r"\ud83d".len();
 

@@ -4,7 +4,7 @@
 mod binding;
 
 use backon::BackoffBuilder;
-use retinue_mesh::Backoff;
+use retinue_mesh::{Backoff, NewFile};
 use std::time::Duration;
 
 use a2a::{
@@ -14,14 +14,18 @@ use a2a::{
 use binding::Binding;
 use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
 use retinue_model::{
-    ApprovalKind, Code, Decision, Failure, FinishReason, Question, RemoteHandle, wire,
+    ApprovalKind, Code, Decision, Failure, FinishReason, Question, RemoteHandle, media_signature,
+    wire,
 };
 use retinue_proto::{exact, ids};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Link, answered, decision_json, ended, failed, read_ask};
-use crate::MAX_OUTPUT_BYTES;
+use crate::{
+    MAX_OUTPUT_BYTES,
+    given::{Given, GivenFile},
+};
 
 /// Looking at a task is safe to repeat, so a remote may be away for this long, as it is during a
 /// restart.
@@ -35,16 +39,20 @@ pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<Remot
         ..ended(Ok(RemoteEnd::Accepted))
     };
     match &call.request {
-        RemoteRequest::Follow { answered } => Ok(ended(conclude(
-            link,
-            &follow(link, task_id, answered.as_deref()).await?,
-        ))),
+        RemoteRequest::Follow { answered } => {
+            let task = follow(link, task_id, answered.as_deref()).await?;
+            Ok(ended(conclude(link, &task).await))
+        }
         RemoteRequest::Abandon { .. } => Binding::find(link)
             .await?
             .cancel(task_id)
             .await
             .map(|()| accepted()),
-        RemoteRequest::Message(input) => send(link, call, vec![Part::text(input)]).await,
+        RemoteRequest::Message(input) => {
+            let mut parts = vec![Part::text(input)];
+            parts.extend(link.files_of(call).await?.into_iter().map(part_of));
+            send(link, call, parts).await
+        }
         RemoteRequest::Decision {
             remote_id,
             kind,
@@ -59,6 +67,14 @@ pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<Remot
                 _ => Ok(accepted()),
             }
         }
+    }
+}
+
+fn part_of(NewFile { file, data }: NewFile) -> Part {
+    Part {
+        filename: Some(file.name),
+        media_type: Some(file.media_type),
+        ..Part::raw(data.into())
     }
 }
 
@@ -89,13 +105,13 @@ async fn send(
     let end = match Binding::find(link).await?.send(request).await? {
         SendMessageResponse::Message(said) => {
             handle.context_id = said.context_id.and_then(wire::non_empty);
-            answer(link, said.parts.iter())
+            answer(link, said.parts.iter().collect()).await
         }
         SendMessageResponse::Task(task) => {
             handle.context_id = wire::non_empty(task.context_id.clone());
             handle.task_id = wire::non_empty(task.id.clone());
             if task.status.state.is_terminal() {
-                conclude(link, &task)
+                conclude(link, &task).await
             } else {
                 Ok(RemoteEnd::Accepted)
             }
@@ -236,40 +252,53 @@ fn text_of<'a>(link: &Link<'_>, parts: impl Iterator<Item = &'a Part>) -> String
 }
 
 /// An answer that is one piece of data is an object.
-fn answer<'a>(
-    link: &Link<'_>,
-    parts: impl Iterator<Item = &'a Part> + Clone,
-) -> Result<RemoteEnd, Failure> {
-    let object = parts
-        .clone()
-        .find_map(data_of)
-        .filter(|_| parts.clone().count() == 1);
-    answered(FinishReason::Stop, text_of(link, parts), object.as_ref())
+async fn answer(link: &Link<'_>, parts: Vec<&Part>) -> Result<RemoteEnd, Failure> {
+    let object = match parts[..] {
+        [only] => data_of(only),
+        _ => None,
+    };
+    let file_of = |part: &&Part| match &part.content {
+        PartContent::Raw(bytes) if media_signature(bytes).is_some() => Some(GivenFile {
+            name: wire::or_empty(part.filename.clone()),
+            data: bytes.clone().into(),
+        }),
+        _ => None,
+    };
+    let mut given = Given {
+        files: parts.iter().filter_map(file_of).collect(),
+        text: text_of(link, parts.into_iter()),
+    };
+    given.withhold_files_with_secrets(|text| link.redact(text));
+    let mut content = given.store(link.files, &link.context.run).await?;
+    let files = content.files().cloned().collect();
+    answered(
+        FinishReason::Stop,
+        content.take_text(),
+        object.as_ref(),
+        files,
+    )
 }
 
-fn conclude(link: &Link<'_>, task: &Task) -> Result<RemoteEnd, Failure> {
+async fn conclude(link: &Link<'_>, task: &Task) -> Result<RemoteEnd, Failure> {
     let said = parts_of(&task.status);
     let gap = Part::text("\n\n");
     match task.status.state {
-        TaskState::Completed => match task.artifacts.as_deref().unwrap_or_default() {
-            [] if task.status.message.is_some() => answer(link, said),
-            [] => answer(
-                link,
-                task.history
-                    .iter()
-                    .flatten()
-                    .rfind(|said| said.role == Role::Agent)
-                    .into_iter()
-                    .flat_map(|said| &said.parts),
-            ),
-            artifacts => answer(
-                link,
-                artifacts
+        TaskState::Completed => {
+            let parts = match task.artifacts.as_deref().unwrap_or(&[]) {
+                [] if task.status.message.is_some() => said.collect(),
+                [] => {
+                    let mut history = task.history.iter().flatten();
+                    let last = history.rfind(|said| said.role == Role::Agent);
+                    last.into_iter().flat_map(|said| &said.parts).collect()
+                }
+                artifacts => artifacts
                     .iter()
                     .flat_map(|artifact| [&gap].into_iter().chain(&artifact.parts))
-                    .skip(1),
-            ),
-        },
+                    .skip(1)
+                    .collect(),
+            };
+            answer(link, parts).await
+        }
         TaskState::InputRequired | TaskState::AuthRequired => {
             ask(link, &task.status).map(RemoteEnd::Paused)
         }

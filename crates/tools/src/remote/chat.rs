@@ -1,8 +1,9 @@
 //! The chat protocol: one streamed request for each stretch of the remote run.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::StreamExt;
 use retinue_agent::{RemoteAsk, RemoteCall, RemoteEnd, RemoteReply, RemoteRequest};
-use retinue_mesh::web;
+use retinue_mesh::{NewFile, web};
 use retinue_model::{Failure, FinishReason, Usage, clip};
 use serde_json::{Value, json};
 
@@ -20,12 +21,11 @@ pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<Remot
     let session = call.conversation.as_str();
     let events = match &call.request {
         RemoteRequest::Message(input) => {
-            post(
-                link,
-                &["chat"],
-                json!({ "sessionId": session, "input": input }),
-            )
-            .await
+            let mut body = json!({ "sessionId": session, "input": input });
+            if !call.files.is_empty() {
+                body["files"] = link.files_of(call).await?.iter().map(describe).collect();
+            }
+            post(link, &["chat"], body).await
         }
         RemoteRequest::Decision {
             remote_id,
@@ -38,6 +38,10 @@ pub(super) async fn exchange(link: &Link<'_>, call: &RemoteCall) -> Result<Remot
         RemoteRequest::Follow { .. } => Err(failed("its protocol changed during the task")),
     };
     read(link, events?, Until::ItsEnd).await
+}
+
+fn describe(NewFile { file, data }: &NewFile) -> Value {
+    json!({ "name": file.name, "mediaType": file.media_type, "data": BASE64_STANDARD.encode(data) })
 }
 
 /// Rejects approvals for as long as the remote only pauses for the next, and hangs up once it would
@@ -151,6 +155,7 @@ fn read_end(
         reason,
         done["text"].as_str().unwrap_or("").to_owned(),
         done.get("object"),
+        Vec::new(),
     )
 }
 
