@@ -3,7 +3,10 @@
 
 mod agents;
 mod approvals;
+mod attachments;
 pub(crate) mod checks;
+mod files;
+mod history;
 mod identity;
 mod memory;
 mod retries;
@@ -22,10 +25,11 @@ use retinue_proto::{
     Failure,
     api::{
         agent_service_server::AgentServiceServer, approval_service_server::ApprovalServiceServer,
-        identity_service_server::IdentityServiceServer, memory_service_server::MemoryServiceServer,
-        run_service_server::RunServiceServer, session_service_server::SessionServiceServer,
-        user_service_server::UserServiceServer,
+        file_service_server::FileServiceServer, identity_service_server::IdentityServiceServer,
+        memory_service_server::MemoryServiceServer, run_service_server::RunServiceServer,
+        session_service_server::SessionServiceServer, user_service_server::UserServiceServer,
     },
+    limits::MAX_BYTES_WITH_FILES,
 };
 use tonic::{Status, body::Body, service::Routes};
 use tower::ServiceExt;
@@ -38,7 +42,10 @@ type Streamed<T> = BoxStream<'static, Result<T, Status>>;
 impl Gateway {
     /// They expect the caller's [`Identity`] among a request's extensions.
     pub(crate) fn services(&self) -> Routes {
-        Routes::new(RunServiceServer::new(self.clone()))
+        let runs = RunServiceServer::new(self.clone());
+        let files = FileServiceServer::new(self.clone());
+        Routes::new(runs.max_decoding_message_size(MAX_BYTES_WITH_FILES))
+            .add_service(files.max_decoding_message_size(MAX_BYTES_WITH_FILES))
             .add_service(ApprovalServiceServer::new(self.clone()))
             .add_service(SessionServiceServer::new(self.clone()))
             .add_service(AgentServiceServer::new(self.clone()))

@@ -4,6 +4,7 @@
 pub(crate) mod a2a;
 pub(crate) mod chat;
 pub(crate) mod console;
+pub(crate) mod files;
 pub(crate) mod json;
 pub(crate) mod mcp;
 pub(crate) mod web;

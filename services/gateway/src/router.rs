@@ -10,7 +10,7 @@ use tower::ServiceExt;
 
 use crate::{
     Authenticator, Gateway,
-    edges::{Edges, a2a, chat, console, json, mcp, web},
+    edges::{Edges, a2a, chat, console, files, json, mcp, web},
     layers::Guard,
 };
 
@@ -30,6 +30,7 @@ impl Gateway {
         let http = Router::new()
             .merge(console::routes())
             .merge(chat::routes(&guard))
+            .merge(files::routes(&guard))
             .merge(a2a::http_routes(&guard))
             .merge(mcp::http::routes(&guard))
             .merge(json::routes(&guard));

@@ -12,7 +12,7 @@ use opentelemetry_sdk::{
     trace::{SamplingDecision, ShouldSample},
 };
 use prost::Message;
-use retinue_config::Config;
+use retinue_config::{Config, Tool};
 use retinue_mesh::telemetry::{Detail, Tracing};
 use retinue_model::{
     Caller, Code, Failure, Limits, NewRun, Opening, RequestKey, RunContext, RunId, Session,
@@ -20,7 +20,7 @@ use retinue_model::{
 };
 use retinue_proto::{
     FORMAT,
-    api::StartRunRequest,
+    api::{File, StartRunRequest},
     mesh::{LaunchRequest, StartRights},
 };
 
@@ -80,6 +80,7 @@ impl Shared {
         let rights = rights.unwrap_or_default();
 
         let mut run = RunContext::new(RunId::new(run_id), caller, start.agent.clone());
+        run.caller_tools.clone_from(&start.caller_tools);
         self.apply_agent(&mut run, &rights).await?;
         run.retry_of = wire::non_empty(retry_of).map(RunId::new);
         run.request = run
@@ -111,6 +112,7 @@ impl Shared {
             opening,
             if_busy,
             format: FORMAT,
+            history: start.history,
         })
     }
 
@@ -131,10 +133,21 @@ impl Shared {
 /// session is no part of it.
 fn request_key(start: &StartRunRequest) -> Option<RequestKey> {
     let id = wire::non_empty(start.request_id.clone())?;
-    let request = StartRunRequest {
+    let mut request = StartRunRequest {
         if_busy: 0,
         ..start.clone()
     };
+    let of_history = request
+        .history
+        .iter_mut()
+        .flat_map(|message| &mut message.files);
+    for file in request.files.iter_mut().chain(of_history) {
+        // An upload loses its name once a run has used it.
+        *file = File {
+            id: std::mem::take(&mut file.id),
+            ..File::default()
+        };
+    }
     Some(RequestKey {
         id,
         digest: Some(retinue_config::fingerprint([request.encode_to_vec()])),
@@ -172,12 +185,38 @@ fn apply_settings(run: &mut RunContext, config: &Config) -> Result<(), Failure> 
             .map(|duration| duration.as_millis() as u64),
     };
     run.max_subagent_depth = lead.max_subagent_depth;
+    if !run.caller_tools.is_empty() {
+        check_caller_tools(run, config)?;
+    }
     for (name, webhook) in &config.webhooks {
         if webhook.on_approval {
             run.approval_webhooks.push(name.clone());
         }
         if webhook.on_run_done {
             run.run_webhooks.push(name.clone());
+        }
+    }
+    Ok(())
+}
+
+/// They go to each agent of the run that has `caller_tools`.
+fn check_caller_tools(run: &RunContext, config: &Config) -> Result<(), Failure> {
+    let agents = config
+        .reachable(&run.agent)
+        .filter_map(|agent| agent.local());
+    let takers: Vec<_> = agents.filter(|agent| agent.caller_tools).collect();
+    if takers.is_empty() {
+        return Err(Code::InvalidArgument.because(format!(
+            "agent `{}` takes no tools from its caller; give it `caller_tools: true`",
+            run.agent
+        )));
+    }
+    for tool in Tool::all_of_caller(&run.caller_tools)? {
+        if takers.iter().any(|agent| agent.has_tool(&tool.name)) {
+            return Err(Code::InvalidArgument.because(format!(
+                "the agent has a tool `{}` already; give the caller tool another name",
+                tool.name
+            )));
         }
     }
     Ok(())

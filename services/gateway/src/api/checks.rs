@@ -1,15 +1,22 @@
 //! What callers send is checked here, once, before any other service sees it.
 
+use std::collections::{BTreeMap, HashSet};
+
+use prost::Message;
 use retinue_model::{MAX_METADATA_BYTES, metadata_bytes};
 use retinue_proto::{
     Code, Failure,
-    api::{BusyPolicy, PermissionMode, StartRunRequest},
+    api::{BusyPolicy, CallerTool, FinishReason, PermissionMode, StartRunRequest},
     ids,
 };
 
 const MAX_REQUEST_ID_BYTES: usize = 256;
 const MAX_USER_BYTES: usize = 256;
 const MAX_KEY_BYTES: usize = 512;
+const MAX_CALLER_TOOLS: usize = 128;
+/// They are written again with each of the run's commits.
+const MAX_CALLER_TOOL_BYTES: usize = 128 << 10;
+const MAX_LABELS_IN_FILTER: usize = 16;
 
 pub(crate) fn invalid(cause: impl Into<String>) -> Failure {
     Code::InvalidArgument.because(cause)
@@ -65,7 +72,7 @@ pub(crate) fn user(name: &str) -> Result<(), Failure> {
     line("user", name, MAX_USER_BYTES)
 }
 
-fn line(field: &str, text: &str, max_bytes: usize) -> Result<(), Failure> {
+pub(crate) fn line(field: &str, text: &str, max_bytes: usize) -> Result<(), Failure> {
     if text.len() > max_bytes || text.chars().any(char::is_control) {
         return Err(invalid(format!(
             "`{field}` must be at most {max_bytes} bytes, with no control characters"
@@ -77,7 +84,7 @@ fn line(field: &str, text: &str, max_bytes: usize) -> Result<(), Failure> {
 pub(crate) fn start(start: &StartRunRequest) -> Result<(), Failure> {
     id("agent", start.agent.clone())?;
     optional_ids([("session_id", &start.session_id)])?;
-    if start.input.trim().is_empty() {
+    if start.input.trim().is_empty() && start.files.is_empty() {
         return Err(invalid("`input` is empty; give the user's message"));
     }
     request_id(&start.request_id)?;
@@ -87,10 +94,47 @@ pub(crate) fn start(start: &StartRunRequest) -> Result<(), Failure> {
             "`metadata` must be at most {MAX_METADATA_BYTES} bytes"
         )));
     }
-    retinue_model::wire::check_attachments(start)?;
+    retinue_model::wire::check_images(&start.images)?;
+    super::history::check(&start.history)?;
+    caller_tools(&start.caller_tools)?;
     PermissionMode::try_from(start.permission_mode)
         .map_err(|_| invalid("`permission_mode` has an unknown value"))?;
     BusyPolicy::try_from(start.if_busy)
         .map(drop)
         .map_err(|_| invalid("`if_busy` has an unknown value"))
+}
+
+fn caller_tools(tools: &[CallerTool]) -> Result<(), Failure> {
+    let bytes: usize = tools.iter().map(Message::encoded_len).sum();
+    if tools.len() > MAX_CALLER_TOOLS || bytes > MAX_CALLER_TOOL_BYTES {
+        return Err(invalid(format!(
+            "`caller_tools` may have {MAX_CALLER_TOOLS} tools, of {} KiB together",
+            MAX_CALLER_TOOL_BYTES >> 10
+        )));
+    }
+    let mut names = HashSet::new();
+    for tool in tools {
+        if ids::tool_name(&tool.name) != tool.name || !names.insert(&tool.name) {
+            return Err(invalid(
+                "each caller tool needs a `name` of its own: 1 to 64 ASCII letters, digits, `_` \
+                 and `-`",
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// The filters that runs and sessions share.
+pub(crate) fn filter(
+    metadata: &BTreeMap<String, String>,
+    finish_reason: i32,
+) -> Result<(), Failure> {
+    if metadata.len() > MAX_LABELS_IN_FILTER {
+        return Err(invalid(format!(
+            "a filter may have {MAX_LABELS_IN_FILTER} keys of `metadata`"
+        )));
+    }
+    FinishReason::try_from(finish_reason)
+        .map(drop)
+        .map_err(|_| invalid("`finish_reason` has an unknown value"))
 }

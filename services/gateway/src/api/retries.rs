@@ -1,7 +1,6 @@
 //! `RunService.RetryRun`.
 
 use retinue_config::Scope;
-use retinue_mesh::call;
 use retinue_model::{Code, Failure, FinishReason, RunId};
 use retinue_proto::{
     api::{Run, StartRunRequest},
@@ -57,9 +56,10 @@ impl Gateway {
             agent: context.agent,
             session_id: context.session_id,
             permission_mode: context.permission_mode,
+            caller_tools: context.caller_tools,
             ..StartRunRequest::default()
         });
-        present(call(self.0.orchestrator.client().launch(launch)).await?.run)
+        self.start(launch).await
     }
 }
 

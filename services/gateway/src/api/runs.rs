@@ -26,7 +26,7 @@ const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
 const MAX_TRACE_HEADER_BYTES: usize = 512;
 
 /// The scopes that can find a run, each its own share of them.
-const READING: &[Scope] = &[Scope::Run, Scope::Inspect, Scope::Approve];
+pub(super) const READING: &[Scope] = &[Scope::Run, Scope::Inspect, Scope::Approve];
 
 /// Checks a start and gives it an id, so that it can be followed before it exists.
 fn admit(request: Request<impl wire::StartsRun>) -> Result<LaunchRequest, Failure> {
@@ -76,11 +76,7 @@ impl Gateway {
         let run_id = request.run_id.clone();
         let tenant = present(request.caller.as_ref())?.tenant.clone();
         let news = self.0.feed.subscribe(subject, &run_id);
-        let run = present(
-            call(self.0.orchestrator.client().launch(request))
-                .await?
-                .run,
-        )?;
+        let run = self.start(request).await?;
         let is_new = run.id == run_id;
         let news = if is_new {
             news
@@ -218,12 +214,8 @@ impl RunService for Gateway {
     }
 
     async fn start_run(&self, request: Request<StartRunRequest>) -> Answer<StartRunResponse> {
-        Ok(StartRunResponse {
-            run: call(self.0.orchestrator.client().launch(admit(request)?))
-                .await?
-                .run,
-        }
-        .into())
+        let run = self.start(admit(request)?).await?;
+        Ok(StartRunResponse { run: Some(run) }.into())
     }
 
     async fn watch_run(&self, request: Request<WatchRunRequest>) -> Answer<Self::WatchRunStream> {
@@ -274,6 +266,7 @@ impl RunService for Gateway {
         ])?;
         checks::request_id(&filter.request_id)?;
         checks::user(&filter.user)?;
+        checks::filter(&filter.metadata, filter.finish_reason)?;
         let found = call(self.0.store.client().find_runs(mesh::FindRunsRequest {
             tenant,
             filter: Some(filter),

@@ -3,10 +3,11 @@
 use retinue_agent::{Conversation, Delegation};
 use retinue_config::Scope;
 use retinue_mesh::{call, history};
-use retinue_model::LogRange;
+use retinue_model::{LogRange, RunId};
 use retinue_proto::{
     Code, Failure,
     api::{session_service_server::SessionService, *},
+    ids,
     mesh::{self, LoadRunResponse, LoadSessionResponse},
     page, time,
 };
@@ -132,6 +133,7 @@ impl SessionService for Gateway {
         let mut filter = request.into_inner();
         checks::key("page_token", &filter.page_token)?;
         checks::user(&filter.user)?;
+        checks::filter(&filter.metadata, filter.finish_reason)?;
         filter.principal = identity.whose(filter.principal, &[Scope::Inspect])?;
         let found = call(
             self.0
@@ -218,6 +220,31 @@ impl SessionService for Gateway {
             next_page_token,
         }
         .into())
+    }
+
+    async fn fork_session(
+        &self,
+        request: Request<ForkSessionRequest>,
+    ) -> Answer<ForkSessionResponse> {
+        let identity = Identity::of(request.extensions(), &[Scope::Run])?;
+        let mut fork = request.into_inner();
+        checks::id("session_id", fork.session_id.clone())?;
+        checks::optional_ids([
+            ("new_session_id", &fork.new_session_id),
+            ("before_run_id", &fork.before_run_id),
+        ])?;
+        if fork.new_session_id.is_empty() {
+            fork.new_session_id = ids::new_session("fork");
+        }
+        let request = mesh::CopySessionRequest {
+            caller: Some(identity.caller.clone()),
+            fork: Some(fork),
+            run_id: RunId::generate().into(),
+        };
+        let session = call(self.0.store.client().copy_session(request))
+            .await?
+            .session;
+        Ok(ForkSessionResponse { session }.into())
     }
 
     async fn delete_session(

@@ -41,11 +41,14 @@ struct AgentPath {
 pub(crate) fn http_routes(guard: &Guard) -> Router {
     let json_rpc = Router::new()
         .route("/agents/{agent}/a2a", any(json_rpc))
-        .layer((map_request(require_run_scope), map_request(body::json)));
+        .layer((
+            map_request(require_run_scope),
+            map_request(body::json_with_files),
+        ));
     let rest = Router::new()
         .route(
             "/agents/{agent}/a2a/{*rest}",
-            any(rest).layer(map_request(body::json)),
+            any(rest).layer(map_request(body::json_with_files)),
         )
         .route(
             "/agents/{agent}/a2a/tasks/{*rest}",

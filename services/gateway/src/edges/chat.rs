@@ -44,6 +44,8 @@ struct Turn {
     user: Option<String>,
     metadata: Option<BTreeMap<String, Value>>,
     request_id: Option<String>,
+    /// As the API has them in JSON.
+    files: Option<Vec<Value>>,
 }
 
 /// A decision in this protocol's JSON, which A2A callers send too.
@@ -79,7 +81,7 @@ fn as_text(value: Value) -> String {
 }
 
 pub(crate) fn routes(guard: &Guard) -> Router {
-    let send = post(send).route_layer(map_request(body::json));
+    let send = post(send).route_layer(map_request(body::json_with_files));
     let decide = post(decide).route_layer(map_request(body::json));
     let routes = Router::new()
         .route("/agents/{agent}/chat", send)
@@ -132,8 +134,17 @@ async fn send(
         let given = Some(value).filter(|value| !value.is_null());
         metadata.insert(key, wire::or_empty(given.map(as_text)));
     }
+    let files = turn
+        .files
+        .into_iter()
+        .flatten()
+        .map(retinue_proto::json::from_value);
+    let files = files
+        .collect::<Result<_, _>>()
+        .map_err(|cause| checks::invalid(format!("`files` is not valid: {}", clip(&cause, 300))))?;
     let request = StreamRunRequest {
         agent,
+        files,
         input: turn.input,
         session_id,
         user: wire::or_empty(turn.user),

@@ -26,13 +26,20 @@ use crate::{
     layers::{Guard, Refusal, body},
 };
 
+const MAY_CARRY_FILES: [&str; 4] = ["Run", "StreamRun", "StartRun", "UploadFile"];
+
 pub(crate) fn routes(guard: &Guard) -> Router {
     let mut routes = Router::new();
     for service in served() {
         for method in service.methods() {
             let path = format!("/{}/{}", service.full_name(), method.name());
-            let handler = move |client, uri, body| call(method, client, uri, body);
-            routes = routes.route(&path, post(handler).route_layer(map_request(body::json)));
+            let carries_files = MAY_CARRY_FILES.contains(&method.name());
+            let handler = post(move |client, uri, body| call(method, client, uri, body));
+            let handler = match carries_files {
+                true => handler.route_layer(map_request(body::json_with_files)),
+                false => handler.route_layer(map_request(body::json)),
+            };
+            routes = routes.route(&path, handler);
         }
     }
     guard.protect(
@@ -43,7 +50,7 @@ pub(crate) fn routes(guard: &Guard) -> Router {
     )
 }
 
-async fn not_found() -> Refusal {
+pub(super) async fn not_found() -> Refusal {
     let cause = "there is no such route; RPCs are POSTs to /retinue.v1.<Service>/<Rpc>";
     Code::RouteNotFound.because(cause).into()
 }

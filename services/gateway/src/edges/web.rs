@@ -41,7 +41,7 @@ pub(crate) fn status_of(failure: &Failure) -> StatusCode {
         (_, tonic::Code::Unauthenticated) => StatusCode::UNAUTHORIZED,
         (_, tonic::Code::PermissionDenied) => StatusCode::FORBIDDEN,
         (_, tonic::Code::NotFound) => StatusCode::NOT_FOUND,
-        (_, tonic::Code::Aborted) => StatusCode::CONFLICT,
+        (_, tonic::Code::Aborted | tonic::Code::AlreadyExists) => StatusCode::CONFLICT,
         (_, tonic::Code::ResourceExhausted) => StatusCode::TOO_MANY_REQUESTS,
         (_, tonic::Code::Unavailable) => StatusCode::SERVICE_UNAVAILABLE,
         _ => StatusCode::INTERNAL_SERVER_ERROR,

@@ -19,13 +19,14 @@ use crate::{
     layers::Refusal,
 };
 
-const INPUTS: [&str; 6] = [
+const INPUTS: [&str; 7] = [
     "text/plain",
     "application/json",
     "image/png",
     "image/jpeg",
     "image/gif",
     "image/webp",
+    "application/pdf",
 ];
 
 pub(super) async fn respond(

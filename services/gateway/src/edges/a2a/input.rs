@@ -2,8 +2,10 @@
 
 use a2a::{A2AError, Message, PartContent};
 use prost::Message as _;
+use retinue_config::fingerprint;
+use retinue_model::wire::non_empty;
 use retinue_proto::{
-    api::{Approval, DecideApprovalRequest, Image, StartRunRequest, image::Source},
+    api::{Approval, DecideApprovalRequest, File, Image, StartRunRequest, image::Source},
     exact, ids,
 };
 
@@ -15,6 +17,7 @@ pub(super) const BY_MESSAGE: &str = "A2A message ";
 pub(super) fn start(agent: String, message: Message) -> Result<StartRunRequest, A2AError> {
     let mut texts = Vec::new();
     let mut images = Vec::new();
+    let mut files = Vec::new();
     for part in message.parts {
         let media_type = retinue_model::wire::or_empty(part.media_type);
         let is_image = media_type.starts_with("image/");
@@ -28,10 +31,17 @@ pub(super) fn start(agent: String, message: Message) -> Result<StartRunRequest, 
                 String::from_utf8(bytes)
                     .map_err(|_| A2AError::invalid_params("a text file must be UTF-8"))?,
             ),
-            PartContent::Raw(bytes) if is_image => images.push(Image {
-                media_type,
-                source: Some(Source::Data(bytes)),
-            }),
+            PartContent::Raw(bytes) if is_image || media_type == "application/pdf" => {
+                files.push(File {
+                    name: part
+                        .filename
+                        .and_then(non_empty)
+                        .unwrap_or_else(|| format!("part-{}", files.len() + 1)),
+                    media_type,
+                    data: bytes.into(),
+                    ..File::default()
+                })
+            }
             PartContent::Url(url) if is_image => images.push(Image {
                 media_type,
                 source: Some(Source::Url(url)),
@@ -43,6 +53,7 @@ pub(super) fn start(agent: String, message: Message) -> Result<StartRunRequest, 
         agent,
         input: texts.join("\n\n"),
         images,
+        files,
         ..Default::default()
     };
     let context = message.context_id.filter(|id| !id.is_empty());
@@ -51,15 +62,18 @@ pub(super) fn start(agent: String, message: Message) -> Result<StartRunRequest, 
     let pictures = start
         .images
         .iter()
-        .map(|image| retinue_config::fingerprint([image.encode_to_vec()]))
-        .collect::<Vec<_>>();
+        .map(|image| fingerprint([image.encode_to_vec()]));
+    let files = start.files.iter().map(|file| fingerprint([&file.data]));
+    let attachments: Vec<_> = pictures.chain(files).collect();
     let parts = [
         start.agent.as_str(),
         &message.message_id,
         context.as_deref().unwrap_or(""),
         &start.input,
     ];
-    let parts = parts.into_iter().chain(pictures.iter().map(String::as_str));
+    let parts = parts
+        .into_iter()
+        .chain(attachments.iter().map(String::as_str));
     let digest = format!(
         "{:016x}{:016x}",
         ids::digest(0, parts.clone()),

@@ -3,8 +3,8 @@
 use retinue_proto::{
     Failure,
     api::{
-        Approval, ApprovalKind, Error, Event, FinishReason, Message, Role, Run, Subagent, Task,
-        Usage, event::Kind,
+        Approval, ApprovalKind, Error, Event, File, FinishReason, Message, Role, Run, Subagent,
+        Task, Usage, event::Kind,
     },
 };
 use serde_json::{Value, json};
@@ -24,11 +24,13 @@ pub(super) fn event(event: &Event) -> Option<Value> {
             "args",
             Some(parsed(&start.arguments_json)),
         ),
-        Kind::ToolDone(done) => with(
-            call("tool.done", &done.tool_call_id, &done.tool_name),
-            "result",
-            Some(done.result.as_str()),
-        ),
+        Kind::ToolDone(done) => {
+            let body = call("tool.done", &done.tool_call_id, &done.tool_name);
+            with_files(
+                with(body, "result", Some(done.result.as_str())),
+                &done.files,
+            )
+        }
         Kind::ToolError(failed) => with(
             call("tool.error", &failed.tool_call_id, &failed.tool_name),
             "error",
@@ -139,6 +141,7 @@ fn run_done(run: &Run) -> Value {
         "steps": run.steps,
         "usage": usage,
     });
+    let body = with_files(body, &run.files);
     let tasks = Some(&run.background_tasks).filter(|tasks| !tasks.is_empty());
     let body = with(
         body,
@@ -188,6 +191,15 @@ pub(in crate::edges) fn approval_requested(approval: &Approval) -> Value {
     )
 }
 
+fn with_files(body: Value, files: &[File]) -> Value {
+    let described = files.iter().map(retinue_proto::json::to_value);
+    with(
+        body,
+        "files",
+        (!files.is_empty()).then(|| described.collect::<Value>()),
+    )
+}
+
 pub(super) fn message(message: &Message) -> Value {
     let role = match message.role() {
         Role::Assistant => "assistant",
@@ -203,6 +215,7 @@ pub(super) fn message(message: &Message) -> Value {
         .as_ref()
         .and_then(|metadata| metadata.handoff.as_ref());
     let body = json!({ "role": role, "content": message.content });
+    let body = with_files(body, &message.files);
     let body = with(
         body,
         "toolCalls",
