@@ -1,6 +1,7 @@
 //! The command line.
 
 mod client;
+mod filter;
 
 use std::{
     path::{Path, PathBuf},
@@ -17,9 +18,10 @@ use secrecy::SecretString;
 use url::Url;
 
 pub use client::{
-    ApprovalsAction, Chat, Decide, IfBusy, MemoryAction, Notes, Run, RunsAction, SessionsAction,
-    Target, UsersAction,
+    ApprovalsAction, Chat, Decide, FilesAction, IfBusy, MemoryAction, Notes, Run, RunsAction,
+    SessionsAction, Target, UsersAction,
 };
+pub use filter::Filter;
 
 const EXIT_STATUS: &str =
     "Exit status: 0 done, 1 failed, 2 wrong usage, 3 paused for approval, 130 cancelled.";
@@ -87,6 +89,7 @@ impl Command {
             | Self::Approvals(Group { target, .. })
             | Self::Sessions(Group { target, .. })
             | Self::Memory(Group { target, .. })
+            | Self::Files(Group { target, .. })
             | Self::Users(Group { target, .. })
             | Self::Mcp(target) => Some(target),
             Self::Init { .. }
@@ -121,6 +124,8 @@ pub enum Command {
     Approvals(Group<ApprovalsAction>),
     /// List, show or delete sessions
     Sessions(Group<SessionsAction>),
+    /// List and download a run's files
+    Files(Group<FilesAction>),
     /// List or delete the notes in the agents' memory
     Memory(Group<MemoryAction>),
     /// Delete all that is stored about a user

@@ -204,6 +204,15 @@ pub fn report(run: &Run, target: &Target, json: bool) -> anyhow::Result<ExitCode
         terminal::print_json(run)?;
     } else if run.finish_reason().answered() {
         terminal::print(run.answer())?;
+        for file in &run.files {
+            terminal::note(&format!(
+                "To save {}: retinue files get {} {} -o FILE{}",
+                terminal::one_line(&file.name, 80),
+                run.id,
+                file.id,
+                target.flags()
+            ));
+        }
     }
     Ok(explain(run, target))
 }

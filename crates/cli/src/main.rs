@@ -5,7 +5,9 @@ mod args;
 mod ask;
 mod capacity;
 mod connect;
+mod files;
 mod follow;
+mod history;
 mod listing;
 mod local_link;
 mod memory;
@@ -55,6 +57,7 @@ fn main() -> ExitCode {
         Command::Runs(group) => block_on(runs::run(group, json)),
         Command::Approvals(group) => block_on(approvals::run(group, json)),
         Command::Sessions(group) => block_on(sessions::run(group, json)),
+        Command::Files(group) => block_on(files::run(group, json)),
         Command::Memory(group) => block_on(memory::run(group, json)),
         Command::Users(group) => block_on(users::run(group, json)),
         Command::Mcp(target) => block_on(connect::with_api(

@@ -22,7 +22,9 @@ use crate::{
     args::{self, IfBusy},
     ask::Keyboard,
     connect::{Need, with_api},
+    files,
     follow::{self, Follower, Stance},
+    history,
     serve::Signals,
     terminal::note,
 };
@@ -40,6 +42,15 @@ pub async fn run(args: args::Run, json: bool) -> anyhow::Result<ExitCode> {
         .iter()
         .map(|path| read_image(path))
         .collect::<Result<_, _>>()?;
+    let files = args
+        .file
+        .iter()
+        .map(|path| files::read(path))
+        .collect::<Result<_, _>>()?;
+    let history = args
+        .history
+        .as_deref()
+        .map_or(Ok(Vec::new()), history::read)?;
     let agent = args.agent.clone();
     let session_id = args.session.unwrap_or_default();
     let if_busy = match args.if_busy {
@@ -59,6 +70,8 @@ pub async fn run(args: args::Run, json: bool) -> anyhow::Result<ExitCode> {
         input,
         session_id,
         images,
+        files,
+        history,
         if_busy: if_busy.into(),
         request_id: or_empty(args.request_id),
         ..args.labels.request()

@@ -13,6 +13,7 @@ use crate::{
     args::{Group, RunsAction},
     ask::Keyboard,
     connect::{Need, ensure_runnable, with_api},
+    files,
     follow::{self, Follower, Stance},
     listing::{self, age, word},
     terminal,
@@ -33,6 +34,7 @@ pub async fn run(
                 agent,
                 state,
                 session,
+                filter,
                 of_user,
                 whose,
                 limit,
@@ -44,7 +46,7 @@ pub async fn run(
                     state,
                     principal: whose.principal(),
                     user: of_user.user(),
-                    ..Default::default()
+                    ..filter.request()
                 };
                 let runs = api.list_runs(filter, limit.limit.get()).await?;
                 listing::table(
@@ -169,6 +171,7 @@ fn show(run: &Run, json: bool) -> io::Result<()> {
         ("Metadata", metadata.join("\n")),
         ("Session", run.session_id.clone()),
         ("Retry of", run.retry_of.clone()),
+        ("Fork of", run.forked_from.clone()),
         ("Started", age(run.created_at)),
         (
             "Usage",
@@ -187,5 +190,6 @@ fn show(run: &Run, json: bool) -> io::Result<()> {
                 .unwrap_or_default(),
         ),
         ("Answer", run.answer().to_owned()),
+        ("Files", files::describe(&run.files)),
     ])
 }

@@ -3,12 +3,17 @@
 use std::{io, process::ExitCode};
 
 use retinue_mesh::{call, pages};
-use retinue_proto::api::{DeleteSessionRequest, ListMessagesRequest, ListSessionsRequest, Message};
+use retinue_model::wire;
+use retinue_proto::api::{
+    DeleteSessionRequest, ForkSessionRequest, ListMessagesRequest, ListSessionsRequest, Message,
+    Session,
+};
 use serde_json::json;
 
 use crate::{
     args::{Group, SessionsAction},
     connect::{Need, with_api},
+    files,
     listing::{self, age, word},
     terminal,
 };
@@ -25,16 +30,22 @@ pub async fn run(
     with_api(&target, need, async |api| {
         match action {
             SessionsAction::List {
+                filter,
                 of_user,
                 whose,
                 limit,
             } => {
+                let filter = filter.request();
                 let sessions = pages(limit.limit.get(), async |page_size, page_token| {
                     let page = call(api.sessions().list_sessions(ListSessionsRequest {
                         page_size,
                         page_token,
                         principal: whose.principal(),
                         user: of_user.user(),
+                        metadata: filter.metadata.clone(),
+                        since: filter.since,
+                        until: filter.until,
+                        finish_reason: filter.finish_reason,
                     }))
                     .await?;
                     Ok((page.sessions, page.next_page_token))
@@ -85,6 +96,20 @@ pub async fn run(
                     }
                 })?;
             }
+            SessionsAction::Fork { id, new_id, before } => {
+                let request = ForkSessionRequest {
+                    session_id: id,
+                    new_session_id: wire::or_empty(new_id),
+                    before_run_id: wire::or_empty(before),
+                };
+                let forked = call(api.sessions().fork_session(request)).await?;
+                let session: Session = wire::required(forked.session, "the session")?;
+                if json {
+                    terminal::print_json(&session)
+                } else {
+                    terminal::print(&session.id)
+                }?;
+            }
             SessionsAction::Delete { id, whose } => {
                 call(api.sessions().delete_session(DeleteSessionRequest {
                     session_id: id.clone(),
@@ -121,6 +146,7 @@ fn show(message: &Message) -> io::Result<()> {
     listing::fields(
         [(role.as_str(), message.content.clone())]
             .into_iter()
+            .chain([("files", files::describe(&message.files))])
             .chain(calls)
             .chain(handoff),
     )

@@ -7,7 +7,7 @@ use retinue_model::wire::or_empty;
 use retinue_proto::api::{MemoryScope, RunState, StreamRunRequest};
 use url::Url;
 
-use super::{Authority, Engine, Source, server};
+use super::{Authority, Engine, Filter, Source, server};
 
 /// A server, or else the project in this folder.
 #[derive(Args)]
@@ -86,7 +86,7 @@ impl Labels {
     }
 }
 
-fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn key_and_value(text: &str) -> Result<(String, String), &'static str> {
     match text.split_once('=') {
         Some((key, value)) if !key.is_empty() => Ok((key.to_owned(), value.to_owned())),
         _ => Err("write it as KEY=VALUE, such as plan=gold"),
@@ -108,6 +108,12 @@ pub struct Run {
     /// Send this picture with the message. May be repeated
     #[arg(long, env = "RETINUE_IMAGE", value_name = "FILE")]
     pub image: Vec<PathBuf>,
+    /// Send this PDF, text file or picture with the message. May be repeated
+    #[arg(long, env = "RETINUE_FILE", value_name = "FILE")]
+    pub file: Vec<PathBuf>,
+    /// Start from these messages: JSON, as `sessions show --json` prints them
+    #[arg(long, env = "RETINUE_HISTORY", value_name = "FILE")]
+    pub history: Option<PathBuf>,
     /// Makes the command safe to repeat: the same id gives the same run
     #[arg(long, env = "RETINUE_REQUEST_ID", value_name = "ID")]
     pub request_id: Option<String>,
@@ -206,6 +212,8 @@ pub enum RunsAction {
         #[arg(long, env = "RETINUE_SESSION", value_name = "ID")]
         session: Option<String>,
         #[command(flatten)]
+        filter: Box<Filter>,
+        #[command(flatten)]
         of_user: OfUser,
         #[command(flatten)]
         whose: Whose,
@@ -267,8 +275,10 @@ pub struct Decide {
 
 #[derive(Subcommand)]
 pub enum SessionsAction {
-    /// List sessions by their ids
+    /// List sessions by their ids, or with a filter on their latest runs the newest first
     List {
+        #[command(flatten)]
+        filter: Box<Filter>,
         #[command(flatten)]
         of_user: OfUser,
         #[command(flatten)]
@@ -282,11 +292,39 @@ pub enum SessionsAction {
         #[command(flatten)]
         whose: Whose,
     },
+    /// Copy one of your sessions, with its files, workspace and memory
+    Fork {
+        id: String,
+        /// The id of the copy [default: a new one]
+        new_id: Option<String>,
+        /// Copy only what came before this run
+        #[arg(long, value_name = "RUN", value_parser = NonEmptyStringValueParser::new())]
+        before: Option<String>,
+    },
     /// Cancel a session's runs, and delete all that they stored
     Delete {
         id: String,
         #[command(flatten)]
         whose: Whose,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum FilesAction {
+    /// List the files of a run's messages and results, then those of its workspace
+    List {
+        run: String,
+        #[command(flatten)]
+        limit: Limit,
+    },
+    /// Write one of them to stdout
+    Get {
+        run: String,
+        /// Its id, or its path in the workspace
+        file: String,
+        /// Write it to this new file instead
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
     },
 }
 
