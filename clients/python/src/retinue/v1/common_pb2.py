@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17retinue/v1/common.proto\x12\nretinue.v1\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xb0\x03\n\x05Usage\x12\x19\n\x0cinput_tokens\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x1a\n\routput_tokens\x18\x02 \x01(\x04H\x01\x88\x01\x01\x12\x1a\n\rcached_tokens\x18\x03 \x01(\x04H\x02\x88\x01\x01\x12\x1d\n\x10reasoning_tokens\x18\x04 \x01(\x04H\x03\x88\x01\x01\x12\x13\n\x0bmodel_calls\x18\x05 \x01(\r\x12\x15\n\x08\x63ost_usd\x18\x06 \x01(\x01H\x04\x88\x01\x01\x12\x30\n\x08\x62y_model\x18\x07 \x03(\x0b\x32\x1e.retinue.v1.Usage.ByModelEntry\x12$\n\tdelegated\x18\x08 \x01(\x0b\x32\x11.retinue.v1.Usage\x12\x17\n\x0f\x65stimated_calls\x18\t \x01(\r\x1a\x41\n\x0c\x42yModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.retinue.v1.Usage:\x02\x38\x01\x42\x0f\n\r_input_tokensB\x10\n\x0e_output_tokensB\x10\n\x0e_cached_tokensB\x13\n\x11_reasoning_tokensB\x0b\n\t_cost_usd\"\x89\x01\n\x08Subagent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x02 \x01(\r\x12\x14\n\x0ctool_call_id\x18\x03 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\x12$\n\x06parent\x18\x05 \x01(\x0b\x32\x14.retinue.v1.Subagent\x12\x0f\n\x07task_id\x18\x06 \x01(\t\"\xa9\x01\n\x04Task\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12&\n\x06status\x18\x03 \x01(\x0e\x32\x16.retinue.v1.TaskStatus\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\x12\x12\n\nelapsed_ms\x18\x05 \x01(\x04\x12 \n\x05\x65rror\x18\x06 \x01(\x0b\x32\x11.retinue.v1.Error\x12\x0e\n\x06run_id\x18\x07 \x01(\t\"<\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"9\n\x07Handoff\x12\x0c\n\x04\x66rom\x18\x01 \x01(\t\x12\n\n\x02to\x18\x02 \x01(\t\x12\x14\n\x0ctool_call_id\x18\x03 \x01(\t\"D\n\x05Image\x12\r\n\x03url\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x12\n\nmedia_type\x18\x03 \x01(\tB\x08\n\x06source\"7\n\x0fMessageMetadata\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.retinue.v1.Handoff\"\xde\x01\n\x07Message\x12\x1e\n\x04role\x18\x01 \x01(\x0e\x32\x10.retinue.v1.Role\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12(\n\ntool_calls\x18\x03 \x03(\x0b\x32\x14.retinue.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x10\n\x08is_error\x18\x05 \x01(\x08\x12-\n\x08metadata\x18\x06 \x01(\x0b\x32\x1b.retinue.v1.MessageMetadata\x12!\n\x06images\x18\x07 \x03(\x0b\x32\x11.retinue.v1.Image*\xf7\x02\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12 \n\x1c\x46INISH_REASON_CONTENT_FILTER\x10\x03\x12\x1b\n\x17\x46INISH_REASON_MAX_STEPS\x10\x04\x12\x19\n\x15\x46INISH_REASON_ABORTED\x10\x05\x12\x17\n\x13\x46INISH_REASON_ERROR\x10\x06\x12!\n\x1d\x46INISH_REASON_BUDGET_EXCEEDED\x10\x07\x12\x1b\n\x17\x46INISH_REASON_GUARDRAIL\x10\x08\x12 \n\x1c\x46INISH_REASON_OUTPUT_INVALID\x10\t\x12#\n\x1f\x46INISH_REASON_AWAITING_APPROVAL\x10\n\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x0b*\xc6\x01\n\nTaskStatus\x12\x1b\n\x17TASK_STATUS_UNSPECIFIED\x10\x00\x12\x16\n\x12TASK_STATUS_QUEUED\x10\x01\x12\x17\n\x13TASK_STATUS_RUNNING\x10\x02\x12\x14\n\x10TASK_STATUS_DONE\x10\x03\x12\x16\n\x12TASK_STATUS_FAILED\x10\x04\x12\x19\n\x15TASK_STATUS_CANCELLED\x10\x05\x12!\n\x1dTASK_STATUS_AWAITING_APPROVAL\x10\x06*]\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_USER\x10\x01\x12\x12\n\x0eROLE_ASSISTANT\x10\x02\x12\r\n\tROLE_TOOL\x10\x03\x12\r\n\tROLE_NOTE\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17retinue/v1/common.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xb0\x03\n\x05Usage\x12\x19\n\x0cinput_tokens\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12\x1a\n\routput_tokens\x18\x02 \x01(\x04H\x01\x88\x01\x01\x12\x1a\n\rcached_tokens\x18\x03 \x01(\x04H\x02\x88\x01\x01\x12\x1d\n\x10reasoning_tokens\x18\x04 \x01(\x04H\x03\x88\x01\x01\x12\x13\n\x0bmodel_calls\x18\x05 \x01(\r\x12\x15\n\x08\x63ost_usd\x18\x06 \x01(\x01H\x04\x88\x01\x01\x12\x30\n\x08\x62y_model\x18\x07 \x03(\x0b\x32\x1e.retinue.v1.Usage.ByModelEntry\x12$\n\tdelegated\x18\x08 \x01(\x0b\x32\x11.retinue.v1.Usage\x12\x17\n\x0f\x65stimated_calls\x18\t \x01(\r\x1a\x41\n\x0c\x42yModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12 \n\x05value\x18\x02 \x01(\x0b\x32\x11.retinue.v1.Usage:\x02\x38\x01\x42\x0f\n\r_input_tokensB\x10\n\x0e_output_tokensB\x10\n\x0e_cached_tokensB\x13\n\x11_reasoning_tokensB\x0b\n\t_cost_usd\"\x89\x01\n\x08Subagent\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x02 \x01(\r\x12\x14\n\x0ctool_call_id\x18\x03 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\x12$\n\x06parent\x18\x05 \x01(\x0b\x32\x14.retinue.v1.Subagent\x12\x0f\n\x07task_id\x18\x06 \x01(\t\"\xa9\x01\n\x04Task\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12&\n\x06status\x18\x03 \x01(\x0e\x32\x16.retinue.v1.TaskStatus\x12\x13\n\x0b\x64\x65scription\x18\x04 \x01(\t\x12\x12\n\nelapsed_ms\x18\x05 \x01(\x04\x12 \n\x05\x65rror\x18\x06 \x01(\x0b\x32\x11.retinue.v1.Error\x12\x0e\n\x06run_id\x18\x07 \x01(\t\"<\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"9\n\x07Handoff\x12\x0c\n\x04\x66rom\x18\x01 \x01(\t\x12\n\n\x02to\x18\x02 \x01(\t\x12\x14\n\x0ctool_call_id\x18\x03 \x01(\t\"D\n\x05Image\x12\r\n\x03url\x18\x01 \x01(\tH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12\x12\n\nmedia_type\x18\x03 \x01(\tB\x08\n\x06source\"^\n\x04\x46ile\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nmedia_type\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\n\n\x02id\x18\x04 \x01(\t\x12\x0c\n\x04size\x18\x05 \x01(\r\x12\x0c\n\x04path\x18\x06 \x01(\t\"7\n\x0fMessageMetadata\x12$\n\x07handoff\x18\x01 \x01(\x0b\x32\x13.retinue.v1.Handoff\"\xcb\x02\n\x07Message\x12\x1e\n\x04role\x18\x01 \x01(\x0e\x32\x10.retinue.v1.Role\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12(\n\ntool_calls\x18\x03 \x03(\x0b\x32\x14.retinue.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x10\n\x08is_error\x18\x05 \x01(\x08\x12-\n\x08metadata\x18\x06 \x01(\x0b\x32\x1b.retinue.v1.MessageMetadata\x12!\n\x06images\x18\x07 \x03(\x0b\x32\x11.retinue.v1.Image\x12\x1f\n\x05\x66iles\x18\x08 \x03(\x0b\x32\x10.retinue.v1.File\x12\n\n\x02id\x18\t \x01(\t\x12.\n\ncreated_at\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06run_id\x18\x0b \x01(\t*\xf7\x02\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12 \n\x1c\x46INISH_REASON_CONTENT_FILTER\x10\x03\x12\x1b\n\x17\x46INISH_REASON_MAX_STEPS\x10\x04\x12\x19\n\x15\x46INISH_REASON_ABORTED\x10\x05\x12\x17\n\x13\x46INISH_REASON_ERROR\x10\x06\x12!\n\x1d\x46INISH_REASON_BUDGET_EXCEEDED\x10\x07\x12\x1b\n\x17\x46INISH_REASON_GUARDRAIL\x10\x08\x12 \n\x1c\x46INISH_REASON_OUTPUT_INVALID\x10\t\x12#\n\x1f\x46INISH_REASON_AWAITING_APPROVAL\x10\n\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x0b*\xc6\x01\n\nTaskStatus\x12\x1b\n\x17TASK_STATUS_UNSPECIFIED\x10\x00\x12\x16\n\x12TASK_STATUS_QUEUED\x10\x01\x12\x17\n\x13TASK_STATUS_RUNNING\x10\x02\x12\x14\n\x10TASK_STATUS_DONE\x10\x03\x12\x16\n\x12TASK_STATUS_FAILED\x10\x04\x12\x19\n\x15TASK_STATUS_CANCELLED\x10\x05\x12!\n\x1dTASK_STATUS_AWAITING_APPROVAL\x10\x06*]\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_USER\x10\x01\x12\x12\n\x0eROLE_ASSISTANT\x10\x02\x12\r\n\tROLE_TOOL\x10\x03\x12\r\n\tROLE_NOTE\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,30 +34,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_USAGE_BYMODELENTRY']._loaded_options = None
   _globals['_USAGE_BYMODELENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1300
-  _globals['_FINISHREASON']._serialized_end=1675
-  _globals['_TASKSTATUS']._serialized_start=1678
-  _globals['_TASKSTATUS']._serialized_end=1876
-  _globals['_ROLE']._serialized_start=1878
-  _globals['_ROLE']._serialized_end=1971
-  _globals['_ERROR']._serialized_start=39
-  _globals['_ERROR']._serialized_end=77
-  _globals['_USAGE']._serialized_start=80
-  _globals['_USAGE']._serialized_end=512
-  _globals['_USAGE_BYMODELENTRY']._serialized_start=360
-  _globals['_USAGE_BYMODELENTRY']._serialized_end=425
-  _globals['_SUBAGENT']._serialized_start=515
-  _globals['_SUBAGENT']._serialized_end=652
-  _globals['_TASK']._serialized_start=655
-  _globals['_TASK']._serialized_end=824
-  _globals['_TOOLCALL']._serialized_start=826
-  _globals['_TOOLCALL']._serialized_end=886
-  _globals['_HANDOFF']._serialized_start=888
-  _globals['_HANDOFF']._serialized_end=945
-  _globals['_IMAGE']._serialized_start=947
-  _globals['_IMAGE']._serialized_end=1015
-  _globals['_MESSAGEMETADATA']._serialized_start=1017
-  _globals['_MESSAGEMETADATA']._serialized_end=1072
-  _globals['_MESSAGE']._serialized_start=1075
-  _globals['_MESSAGE']._serialized_end=1297
+  _globals['_FINISHREASON']._serialized_start=1538
+  _globals['_FINISHREASON']._serialized_end=1913
+  _globals['_TASKSTATUS']._serialized_start=1916
+  _globals['_TASKSTATUS']._serialized_end=2114
+  _globals['_ROLE']._serialized_start=2116
+  _globals['_ROLE']._serialized_end=2209
+  _globals['_ERROR']._serialized_start=72
+  _globals['_ERROR']._serialized_end=110
+  _globals['_USAGE']._serialized_start=113
+  _globals['_USAGE']._serialized_end=545
+  _globals['_USAGE_BYMODELENTRY']._serialized_start=393
+  _globals['_USAGE_BYMODELENTRY']._serialized_end=458
+  _globals['_SUBAGENT']._serialized_start=548
+  _globals['_SUBAGENT']._serialized_end=685
+  _globals['_TASK']._serialized_start=688
+  _globals['_TASK']._serialized_end=857
+  _globals['_TOOLCALL']._serialized_start=859
+  _globals['_TOOLCALL']._serialized_end=919
+  _globals['_HANDOFF']._serialized_start=921
+  _globals['_HANDOFF']._serialized_end=978
+  _globals['_IMAGE']._serialized_start=980
+  _globals['_IMAGE']._serialized_end=1048
+  _globals['_FILE']._serialized_start=1050
+  _globals['_FILE']._serialized_end=1144
+  _globals['_MESSAGEMETADATA']._serialized_start=1146
+  _globals['_MESSAGEMETADATA']._serialized_end=1201
+  _globals['_MESSAGE']._serialized_start=1204
+  _globals['_MESSAGE']._serialized_end=1535
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
@@ -459,6 +460,50 @@ class Image(_message.Message):
 Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
+class File(_message.Message):
+    """A PDF, a text file or a picture. A caller gives its `data`, or the `id` of one that is stored. Retinue gives every
+    field but `data`, which `FileService` has.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MEDIA_TYPE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What it is called, such as `invoice.pdf`: at most 255 bytes, without control characters."""
+    media_type: _builtins.str
+    """Such as `application/pdf`, `text/csv` or `image/png`. If it is left out, the bytes decide."""
+    data: _builtins.bytes
+    """Its bytes: at most 32 MiB."""
+    id: _builtins.str
+    """`file_` and the SHA-256 of its bytes, in hex."""
+    size: _builtins.int
+    """How many bytes it has."""
+    path: _builtins.str
+    """Its place in the workspace, if it comes from there."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        media_type: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+        id: _builtins.str = ...,
+        size: _builtins.int = ...,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "id", b"id", "media_type", b"media_type", "name", b"name", "path", b"path", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___File: _TypeAlias = File  # noqa: Y015
+
+@_typing.final
 class MessageMetadata(_message.Message):
     """Notes on a message that no model sees."""
 
@@ -495,6 +540,10 @@ class Message(_message.Message):
     IS_ERROR_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
     role: Global___Role.ValueType
     """Who wrote it."""
     content: _builtins.str
@@ -503,6 +552,10 @@ class Message(_message.Message):
     """Tool messages: the call answered."""
     is_error: _builtins.bool
     """Tool messages: whether the call failed."""
+    id: _builtins.str
+    """Unique in its conversation. It stays the same, in a fork too."""
+    run_id: _builtins.str
+    """The run that added it; empty if it was imported."""
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
         """Assistant messages: the calls asked for."""
@@ -515,6 +568,14 @@ class Message(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
         """User messages: their pictures."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[Global___File]:
+        """User and tool messages: their files."""
+
+    @_builtins.property
+    def created_at(self) -> _timestamp_pb2.Timestamp:
+        """When it was written."""
+
     def __init__(
         self,
         *,
@@ -525,10 +586,14 @@ class Message(_message.Message):
         is_error: _builtins.bool = ...,
         metadata: Global___MessageMetadata | None = ...,
         images: _abc.Iterable[Global___Image] | None = ...,
+        files: _abc.Iterable[Global___File] | None = ...,
+        id: _builtins.str = ...,
+        created_at: _timestamp_pb2.Timestamp | None = ...,
+        run_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "metadata", b"metadata"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "images", b"images", "is_error", b"is_error", "metadata", b"metadata", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "created_at", b"created_at", "files", b"files", "id", b"id", "images", b"images", "is_error", b"is_error", "metadata", b"metadata", "role", b"role", "run_id", b"run_id", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -255,19 +255,25 @@ class CallToolResponse(_message.Message):
 
     RESULT_FIELD_NUMBER: _builtins.int
     IS_ERROR_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     result: _builtins.str
     """What the model reads."""
     is_error: _builtins.bool
     """Whether the call failed, and `result` says why."""
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """Files for the model, each with its `data`: at most 20, and 32 MiB together."""
+
     def __init__(
         self,
         *,
         result: _builtins.str = ...,
         is_error: _builtins.bool = ...,
+        files: _abc.Iterable[_common_pb2.File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_error", b"is_error", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "is_error", b"is_error", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -482,6 +488,7 @@ class AfterToolRequest(_message.Message):
     CALL_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     IS_ERROR_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The hook."""
     result: _builtins.str
@@ -496,6 +503,10 @@ class AfterToolRequest(_message.Message):
     def call(self) -> _common_pb2.ToolCall:
         """The call, as the model made it."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """The files that came with the result."""
+
     def __init__(
         self,
         *,
@@ -504,10 +515,11 @@ class AfterToolRequest(_message.Message):
         call: _common_pb2.ToolCall | None = ...,
         result: _builtins.str = ...,
         is_error: _builtins.bool = ...,
+        files: _abc.Iterable[_common_pb2.File] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "context", b"context"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "context", b"context", "is_error", b"is_error", "name", b"name", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "context", b"context", "files", b"files", "is_error", b"is_error", "name", b"name", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -521,7 +533,7 @@ class AfterToolResponse(_message.Message):
 
     RESULT_FIELD_NUMBER: _builtins.int
     result: _builtins.str
-    """Replaces the result."""
+    """Replaces the result, and drops its files."""
     def __init__(
         self,
         *,

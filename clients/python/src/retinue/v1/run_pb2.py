@@ -27,7 +27,7 @@ from retinue.v1 import approval_pb2 as retinue_dot_v1_dot_approval__pb2
 from retinue.v1 import common_pb2 as retinue_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14retinue/v1/run.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19retinue/v1/approval.proto\x1a\x17retinue/v1/common.proto\"\xea\x05\n\x03Run\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12#\n\x05state\x18\x04 \x01(\x0e\x32\x14.retinue.v1.RunState\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.retinue.v1.FinishReason\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x18\n\x0bobject_json\x18\x07 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nagent_name\x18\x08 \x01(\t\x12\r\n\x05steps\x18\t \x01(\r\x12 \n\x05usage\x18\n \x01(\x0b\x32\x11.retinue.v1.Usage\x12*\n\x10\x62\x61\x63kground_tasks\x18\x0b \x03(\x0b\x32\x10.retinue.v1.Task\x12/\n\x11pending_approvals\x18\x0c \x03(\x0b\x32\x14.retinue.v1.Approval\x12 \n\x05\x65rror\x18\r \x01(\x0b\x32\x11.retinue.v1.Error\x12%\n\x08messages\x18\x0e \x03(\x0b\x32\x13.retinue.v1.Message\x12\x12\n\nlast_event\x18\x0f \x01(\r\x12.\n\ncreated_at\x18\x10 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inished_at\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08trace_id\x18\x12 \x01(\t\x12/\n\x08metadata\x18\x13 \x03(\x0b\x32\x1d.retinue.v1.Run.MetadataEntry\x12\x11\n\tprincipal\x18\x14 \x01(\t\x12\x1f\n\x05waits\x18\x15 \x03(\x0b\x32\x10.retinue.v1.Wait\x12\x10\n\x08retry_of\x18\x16 \x01(\t\x12\x0c\n\x04user\x18\x17 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0e\n\x0c_object_json\"\xc6\x01\n\x04Wait\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.retinue.v1.WaitKind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12)\n\x05since\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x08subagent\x18\x06 \x01(\x0b\x32\x14.retinue.v1.Subagent*|\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10RUN_STATE_QUEUED\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x14\n\x10RUN_STATE_PAUSED\x10\x03\x12\x12\n\x0eRUN_STATE_DONE\x10\x04*\x99\x01\n\x08WaitKind\x12\x19\n\x15WAIT_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12WAIT_KIND_PROVIDER\x10\x01\x12\x12\n\x0eWAIT_KIND_TOOL\x10\x02\x12\x17\n\x13WAIT_KIND_EXTENSION\x10\x03\x12\x17\n\x13WAIT_KIND_TOOL_LIST\x10\x04\x12\x14\n\x10WAIT_KIND_MEMORY\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14retinue/v1/run.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19retinue/v1/approval.proto\x1a\x17retinue/v1/common.proto\"\xa0\x06\n\x03Run\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12#\n\x05state\x18\x04 \x01(\x0e\x32\x14.retinue.v1.RunState\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.retinue.v1.FinishReason\x12\x0c\n\x04text\x18\x06 \x01(\t\x12\x18\n\x0bobject_json\x18\x07 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nagent_name\x18\x08 \x01(\t\x12\r\n\x05steps\x18\t \x01(\r\x12 \n\x05usage\x18\n \x01(\x0b\x32\x11.retinue.v1.Usage\x12*\n\x10\x62\x61\x63kground_tasks\x18\x0b \x03(\x0b\x32\x10.retinue.v1.Task\x12/\n\x11pending_approvals\x18\x0c \x03(\x0b\x32\x14.retinue.v1.Approval\x12 \n\x05\x65rror\x18\r \x01(\x0b\x32\x11.retinue.v1.Error\x12%\n\x08messages\x18\x0e \x03(\x0b\x32\x13.retinue.v1.Message\x12\x12\n\nlast_event\x18\x0f \x01(\r\x12.\n\ncreated_at\x18\x10 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x66inished_at\x18\x11 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x10\n\x08trace_id\x18\x12 \x01(\t\x12/\n\x08metadata\x18\x13 \x03(\x0b\x32\x1d.retinue.v1.Run.MetadataEntry\x12\x11\n\tprincipal\x18\x14 \x01(\t\x12\x1f\n\x05waits\x18\x15 \x03(\x0b\x32\x10.retinue.v1.Wait\x12\x10\n\x08retry_of\x18\x16 \x01(\t\x12\x0c\n\x04user\x18\x17 \x01(\t\x12\x1f\n\x05\x66iles\x18\x18 \x03(\x0b\x32\x10.retinue.v1.File\x12\x13\n\x0b\x66orked_from\x18\x19 \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x0e\n\x0c_object_json\"\xc6\x01\n\x04Wait\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.retinue.v1.WaitKind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12)\n\x05since\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x08subagent\x18\x06 \x01(\x0b\x32\x14.retinue.v1.Subagent*|\n\x08RunState\x12\x19\n\x15RUN_STATE_UNSPECIFIED\x10\x00\x12\x14\n\x10RUN_STATE_QUEUED\x10\x01\x12\x15\n\x11RUN_STATE_RUNNING\x10\x02\x12\x14\n\x10RUN_STATE_PAUSED\x10\x03\x12\x12\n\x0eRUN_STATE_DONE\x10\x04*\x99\x01\n\x08WaitKind\x12\x19\n\x15WAIT_KIND_UNSPECIFIED\x10\x00\x12\x16\n\x12WAIT_KIND_PROVIDER\x10\x01\x12\x12\n\x0eWAIT_KIND_TOOL\x10\x02\x12\x17\n\x13WAIT_KIND_EXTENSION\x10\x03\x12\x17\n\x13WAIT_KIND_TOOL_LIST\x10\x04\x12\x14\n\x10WAIT_KIND_MEMORY\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,14 +36,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RUN_METADATAENTRY']._loaded_options = None
   _globals['_RUN_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_RUNSTATE']._serialized_start=1071
-  _globals['_RUNSTATE']._serialized_end=1195
-  _globals['_WAITKIND']._serialized_start=1198
-  _globals['_WAITKIND']._serialized_end=1351
+  _globals['_RUNSTATE']._serialized_start=1125
+  _globals['_RUNSTATE']._serialized_end=1249
+  _globals['_WAITKIND']._serialized_start=1252
+  _globals['_WAITKIND']._serialized_end=1405
   _globals['_RUN']._serialized_start=122
-  _globals['_RUN']._serialized_end=868
-  _globals['_RUN_METADATAENTRY']._serialized_start=805
-  _globals['_RUN_METADATAENTRY']._serialized_end=852
-  _globals['_WAIT']._serialized_start=871
-  _globals['_WAIT']._serialized_end=1069
+  _globals['_RUN']._serialized_end=922
+  _globals['_RUN_METADATAENTRY']._serialized_start=859
+  _globals['_RUN_METADATAENTRY']._serialized_end=906
+  _globals['_WAIT']._serialized_start=925
+  _globals['_WAIT']._serialized_end=1123
 # @@protoc_insertion_point(module_scope)

@@ -139,6 +139,8 @@ class Run(_message.Message):
     WAITS_FIELD_NUMBER: _builtins.int
     RETRY_OF_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    FORKED_FROM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     agent: _builtins.str
@@ -167,6 +169,8 @@ class Run(_message.Message):
     """The run that it goes on with, if `RetryRun` started it."""
     user: _builtins.str
     """The end user that it is for, if it has one."""
+    forked_from: _builtins.str
+    """The session that it copied, if `ForkSession` made it. Such a run is done at once, and takes no step."""
     @_builtins.property
     def usage(self) -> _common_pb2.Usage:
         """Usage of the whole tree so far."""
@@ -203,6 +207,10 @@ class Run(_message.Message):
     def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Wait]:
         """The outages that its tasks are waiting out: the first 100, oldest task first."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """The files that tools gave it and that its answer names."""
+
     def __init__(
         self,
         *,
@@ -229,10 +237,12 @@ class Run(_message.Message):
         waits: _abc.Iterable[Global___Wait] | None = ...,
         retry_of: _builtins.str = ...,
         user: _builtins.str = ...,
+        files: _abc.Iterable[_common_pb2.File] | None = ...,
+        forked_from: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_object_json", b"_object_json", "created_at", b"created_at", "error", b"error", "finished_at", b"finished_at", "object_json", b"object_json", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_object_json", b"_object_json", "agent", b"agent", "agent_name", b"agent_name", "background_tasks", b"background_tasks", "created_at", b"created_at", "error", b"error", "finish_reason", b"finish_reason", "finished_at", b"finished_at", "id", b"id", "last_event", b"last_event", "messages", b"messages", "metadata", b"metadata", "object_json", b"object_json", "pending_approvals", b"pending_approvals", "principal", b"principal", "retry_of", b"retry_of", "session_id", b"session_id", "state", b"state", "steps", b"steps", "text", b"text", "trace_id", b"trace_id", "usage", b"usage", "user", b"user", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_object_json", b"_object_json", "agent", b"agent", "agent_name", b"agent_name", "background_tasks", b"background_tasks", "created_at", b"created_at", "error", b"error", "files", b"files", "finish_reason", b"finish_reason", "finished_at", b"finished_at", "forked_from", b"forked_from", "id", b"id", "last_event", b"last_event", "messages", b"messages", "metadata", b"metadata", "object_json", b"object_json", "pending_approvals", b"pending_approvals", "principal", b"principal", "retry_of", b"retry_of", "session_id", b"session_id", "state", b"state", "steps", b"steps", "text", b"text", "trace_id", b"trace_id", "usage", b"usage", "user", b"user", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__object_json: _TypeAlias = _typing.Literal["object_json"]  # noqa: Y015
     _WhichOneofArgType__object_json: _TypeAlias = _typing.Literal["_object_json", b"_object_json"]  # noqa: Y015

@@ -22,12 +22,13 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from retinue.v1 import common_pb2 as retinue_dot_v1_dot_common__pb2
 from retinue.v1 import event_pb2 as retinue_dot_v1_dot_event__pb2
 from retinue.v1 import run_pb2 as retinue_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cretinue/v1/run_service.proto\x12\nretinue.v1\x1a\x17retinue/v1/common.proto\x1a\x16retinue/v1/event.proto\x1a\x14retinue/v1/run.proto\"\xe4\x02\n\nRunRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\r\n\x05input\x18\x02 \x01(\t\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\'\n\x07if_busy\x18\x05 \x01(\x0e\x32\x16.retinue.v1.BusyPolicy\x12\x36\n\x08metadata\x18\x06 \x03(\x0b\x32$.retinue.v1.RunRequest.MetadataEntry\x12!\n\x06images\x18\x07 \x03(\x0b\x32\x11.retinue.v1.Image\x12\x33\n\x0fpermission_mode\x18\x08 \x01(\x0e\x32\x1a.retinue.v1.PermissionMode\x12\x18\n\x10include_messages\x18\t \x01(\x08\x12\x0c\n\x04user\x18\n \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"+\n\x0bRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retinue.v1.Run\"\xd6\x02\n\x10StreamRunRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\r\n\x05input\x18\x02 \x01(\t\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\'\n\x07if_busy\x18\x05 \x01(\x0e\x32\x16.retinue.v1.BusyPolicy\x12<\n\x08metadata\x18\x06 \x03(\x0b\x32*.retinue.v1.StreamRunRequest.MetadataEntry\x12!\n\x06images\x18\x07 \x03(\x0b\x32\x11.retinue.v1.Image\x12\x33\n\x0fpermission_mode\x18\x08 \x01(\x0e\x32\x1a.retinue.v1.PermissionMode\x12\x0c\n\x04user\x18\n \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"5\n\x11StreamRunResponse\x12 \n\x05\x65vent\x18\x01 \x01(\x0b\x32\x11.retinue.v1.Event\"\xd4\x02\n\x0fStartRunRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\r\n\x05input\x18\x02 \x01(\t\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\'\n\x07if_busy\x18\x05 \x01(\x0e\x32\x16.retinue.v1.BusyPolicy\x12;\n\x08metadata\x18\x06 \x03(\x0b\x32).retinue.v1.StartRunRequest.MetadataEntry\x12!\n\x06images\x18\x07 \x03(\x0b\x32\x11.retinue.v1.Image\x12\x33\n\x0fpermission_mode\x18\x08 \x01(\x0e\x32\x1a.retinue.v1.PermissionMode\x12\x0c\n\x04user\x18\n \x01(\t\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"0\n\x10StartRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retinue.v1.Run\"6\n\x0fWatchRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x66ter_event\x18\x02 \x01(\r\"4\n\x10WatchRunResponse\x12 \n\x05\x65vent\x18\x01 \x01(\x0b\x32\x11.retinue.v1.Event\"9\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x18\n\x10include_messages\x18\x02 \x01(\x08\".\n\x0eGetRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retinue.v1.Run\"\xb5\x01\n\x0fListRunsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12#\n\x05state\x18\x03 \x01(\x0e\x32\x14.retinue.v1.RunState\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x11\n\tprincipal\x18\x07 \x01(\t\x12\x0c\n\x04user\x18\x08 \x01(\t\"J\n\x10ListRunsResponse\x12\x1d\n\x04runs\x18\x01 \x03(\x0b\x32\x0f.retinue.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x10\x43\x61ncelRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"1\n\x11\x43\x61ncelRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retinue.v1.Run\"!\n\x0fRetryRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"0\n\x10RetryRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retinue.v1.Run*[\n\nBusyPolicy\x12\x1b\n\x17\x42USY_POLICY_UNSPECIFIED\x10\x00\x12\x15\n\x11\x42USY_POLICY_QUEUE\x10\x01\x12\x19\n\x15\x42USY_POLICY_INTERRUPT\x10\x02*i\n\x0ePermissionMode\x12\x1f\n\x1bPERMISSION_MODE_UNSPECIFIED\x10\x00\x12\x18\n\x14PERMISSION_MODE_PLAN\x10\x01\x12\x1c\n\x18PERMISSION_MODE_DONT_ASK\x10\x02\x32\xb9\x04\n\nRunService\x12\x36\n\x03Run\x12\x16.retinue.v1.RunRequest\x1a\x17.retinue.v1.RunResponse\x12J\n\tStreamRun\x12\x1c.retinue.v1.StreamRunRequest\x1a\x1d.retinue.v1.StreamRunResponse0\x01\x12\x45\n\x08StartRun\x12\x1b.retinue.v1.StartRunRequest\x1a\x1c.retinue.v1.StartRunResponse\x12G\n\x08WatchRun\x12\x1b.retinue.v1.WatchRunRequest\x1a\x1c.retinue.v1.WatchRunResponse0\x01\x12?\n\x06GetRun\x12\x19.retinue.v1.GetRunRequest\x1a\x1a.retinue.v1.GetRunResponse\x12\x45\n\x08ListRuns\x12\x1b.retinue.v1.ListRunsRequest\x1a\x1c.retinue.v1.ListRunsResponse\x12H\n\tCancelRun\x12\x1c.retinue.v1.CancelRunRequest\x1a\x1d.retinue.v1.CancelRunResponse\x12\x45\n\x08RetryRun\x12\x1b.retinue.v1.RetryRunRequest\x1a\x1c.retinue.v1.RetryRunResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cretinue/v1/run_service.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x17retinue/v1/common.proto\x1a\x16retinue/v1/event.proto\x1a\x14retinue/v1/run.proto\"J\n\nCallerTool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x19\n\x11input_schema_json\x18\x03 \x01(\t\"\xd9\x03\n\nRunRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\r\n\x05input\x18\x02 \x01(\t\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\'\n\x07if_busy\x18\x05 \x01(\x0e\x32\x16.retinue.v1.BusyPolicy\x12\x36\n\x08metadata\x18\x06 \x03(\x0b\x32$.retinue.v1.RunRequest.MetadataEntry\x12!\n\x06images\x18\x07 \x03(\x0b\x32\x11.retinue.v1.Image\x12\x33\n\x0fpermission_mode\x18\x08 \x01(\x0e\x32\x1a.retinue.v1.PermissionMode\x12\x18\n\x10include_messages\x18\t \x01(\x08\x12\x0c\n\x04user\x18\n \x01(\t\x12\x1f\n\x05\x66iles\x18\x0b \x03(\x0b\x32\x10.retinue.v1.File\x12$\n\x07history\x18\x0c \x03(\x0b\x32\x13.retinue.v1.Message\x12,\n\x0c\x63\x61ller_tools\x18\r \x03(\x0b\x32\x16.retinue.v1.CallerTool\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"+\n\x0bRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retinue.v1.Run\"\xcb\x03\n\x10StreamRunRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\r\n\x05input\x18\x02 \x01(\t\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\'\n\x07if_busy\x18\x05 \x01(\x0e\x32\x16.retinue.v1.BusyPolicy\x12<\n\x08metadata\x18\x06 \x03(\x0b\x32*.retinue.v1.StreamRunRequest.MetadataEntry\x12!\n\x06images\x18\x07 \x03(\x0b\x32\x11.retinue.v1.Image\x12\x33\n\x0fpermission_mode\x18\x08 \x01(\x0e\x32\x1a.retinue.v1.PermissionMode\x12\x0c\n\x04user\x18\n \x01(\t\x12\x1f\n\x05\x66iles\x18\x0b \x03(\x0b\x32\x10.retinue.v1.File\x12$\n\x07history\x18\x0c \x03(\x0b\x32\x13.retinue.v1.Message\x12,\n\x0c\x63\x61ller_tools\x18\r \x03(\x0b\x32\x16.retinue.v1.CallerTool\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"5\n\x11StreamRunResponse\x12 \n\x05\x65vent\x18\x01 \x01(\x0b\x32\x11.retinue.v1.Event\"\xc9\x03\n\x0fStartRunRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\r\n\x05input\x18\x02 \x01(\t\x12\x12\n\nsession_id\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\'\n\x07if_busy\x18\x05 \x01(\x0e\x32\x16.retinue.v1.BusyPolicy\x12;\n\x08metadata\x18\x06 \x03(\x0b\x32).retinue.v1.StartRunRequest.MetadataEntry\x12!\n\x06images\x18\x07 \x03(\x0b\x32\x11.retinue.v1.Image\x12\x33\n\x0fpermission_mode\x18\x08 \x01(\x0e\x32\x1a.retinue.v1.PermissionMode\x12\x0c\n\x04user\x18\n \x01(\t\x12\x1f\n\x05\x66iles\x18\x0b \x03(\x0b\x32\x10.retinue.v1.File\x12$\n\x07history\x18\x0c \x03(\x0b\x32\x13.retinue.v1.Message\x12,\n\x0c\x63\x61ller_tools\x18\r \x03(\x0b\x32\x16.retinue.v1.CallerTool\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"0\n\x10StartRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retinue.v1.Run\"6\n\x0fWatchRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61\x66ter_event\x18\x02 \x01(\r\"4\n\x10WatchRunResponse\x12 \n\x05\x65vent\x18\x01 \x01(\x0b\x32\x11.retinue.v1.Event\"9\n\rGetRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x18\n\x10include_messages\x18\x02 \x01(\x08\".\n\x0eGetRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retinue.v1.Run\"\xaa\x03\n\x0fListRunsRequest\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12#\n\x05state\x18\x03 \x01(\x0e\x32\x14.retinue.v1.RunState\x12\x11\n\tpage_size\x18\x04 \x01(\r\x12\x12\n\npage_token\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x11\n\tprincipal\x18\x07 \x01(\t\x12\x0c\n\x04user\x18\x08 \x01(\t\x12;\n\x08metadata\x18\t \x03(\x0b\x32).retinue.v1.ListRunsRequest.MetadataEntry\x12)\n\x05since\x18\n \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\rfinish_reason\x18\x0c \x01(\x0e\x32\x18.retinue.v1.FinishReason\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"J\n\x10ListRunsResponse\x12\x1d\n\x04runs\x18\x01 \x03(\x0b\x32\x0f.retinue.v1.Run\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x10\x43\x61ncelRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"1\n\x11\x43\x61ncelRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retinue.v1.Run\"!\n\x0fRetryRunRequest\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"0\n\x10RetryRunResponse\x12\x1c\n\x03run\x18\x01 \x01(\x0b\x32\x0f.retinue.v1.Run*[\n\nBusyPolicy\x12\x1b\n\x17\x42USY_POLICY_UNSPECIFIED\x10\x00\x12\x15\n\x11\x42USY_POLICY_QUEUE\x10\x01\x12\x19\n\x15\x42USY_POLICY_INTERRUPT\x10\x02*i\n\x0ePermissionMode\x12\x1f\n\x1bPERMISSION_MODE_UNSPECIFIED\x10\x00\x12\x18\n\x14PERMISSION_MODE_PLAN\x10\x01\x12\x1c\n\x18PERMISSION_MODE_DONT_ASK\x10\x02\x32\xb9\x04\n\nRunService\x12\x36\n\x03Run\x12\x16.retinue.v1.RunRequest\x1a\x17.retinue.v1.RunResponse\x12J\n\tStreamRun\x12\x1c.retinue.v1.StreamRunRequest\x1a\x1d.retinue.v1.StreamRunResponse0\x01\x12\x45\n\x08StartRun\x12\x1b.retinue.v1.StartRunRequest\x1a\x1c.retinue.v1.StartRunResponse\x12G\n\x08WatchRun\x12\x1b.retinue.v1.WatchRunRequest\x1a\x1c.retinue.v1.WatchRunResponse0\x01\x12?\n\x06GetRun\x12\x19.retinue.v1.GetRunRequest\x1a\x1a.retinue.v1.GetRunResponse\x12\x45\n\x08ListRuns\x12\x1b.retinue.v1.ListRunsRequest\x1a\x1c.retinue.v1.ListRunsResponse\x12H\n\tCancelRun\x12\x1c.retinue.v1.CancelRunRequest\x1a\x1d.retinue.v1.CancelRunResponse\x12\x45\n\x08RetryRun\x12\x1b.retinue.v1.RetryRunRequest\x1a\x1c.retinue.v1.RetryRunResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,48 +41,54 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STREAMRUNREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_STARTRUNREQUEST_METADATAENTRY']._loaded_options = None
   _globals['_STARTRUNREQUEST_METADATAENTRY']._serialized_options = b'8\001'
-  _globals['_BUSYPOLICY']._serialized_start=1961
-  _globals['_BUSYPOLICY']._serialized_end=2052
-  _globals['_PERMISSIONMODE']._serialized_start=2054
-  _globals['_PERMISSIONMODE']._serialized_end=2159
-  _globals['_RUNREQUEST']._serialized_start=116
-  _globals['_RUNREQUEST']._serialized_end=472
-  _globals['_RUNREQUEST_METADATAENTRY']._serialized_start=425
-  _globals['_RUNREQUEST_METADATAENTRY']._serialized_end=472
-  _globals['_RUNRESPONSE']._serialized_start=474
-  _globals['_RUNRESPONSE']._serialized_end=517
-  _globals['_STREAMRUNREQUEST']._serialized_start=520
-  _globals['_STREAMRUNREQUEST']._serialized_end=862
-  _globals['_STREAMRUNREQUEST_METADATAENTRY']._serialized_start=425
-  _globals['_STREAMRUNREQUEST_METADATAENTRY']._serialized_end=472
-  _globals['_STREAMRUNRESPONSE']._serialized_start=864
-  _globals['_STREAMRUNRESPONSE']._serialized_end=917
-  _globals['_STARTRUNREQUEST']._serialized_start=920
-  _globals['_STARTRUNREQUEST']._serialized_end=1260
-  _globals['_STARTRUNREQUEST_METADATAENTRY']._serialized_start=425
-  _globals['_STARTRUNREQUEST_METADATAENTRY']._serialized_end=472
-  _globals['_STARTRUNRESPONSE']._serialized_start=1262
-  _globals['_STARTRUNRESPONSE']._serialized_end=1310
-  _globals['_WATCHRUNREQUEST']._serialized_start=1312
-  _globals['_WATCHRUNREQUEST']._serialized_end=1366
-  _globals['_WATCHRUNRESPONSE']._serialized_start=1368
-  _globals['_WATCHRUNRESPONSE']._serialized_end=1420
-  _globals['_GETRUNREQUEST']._serialized_start=1422
-  _globals['_GETRUNREQUEST']._serialized_end=1479
-  _globals['_GETRUNRESPONSE']._serialized_start=1481
-  _globals['_GETRUNRESPONSE']._serialized_end=1527
-  _globals['_LISTRUNSREQUEST']._serialized_start=1530
-  _globals['_LISTRUNSREQUEST']._serialized_end=1711
-  _globals['_LISTRUNSRESPONSE']._serialized_start=1713
-  _globals['_LISTRUNSRESPONSE']._serialized_end=1787
-  _globals['_CANCELRUNREQUEST']._serialized_start=1789
-  _globals['_CANCELRUNREQUEST']._serialized_end=1823
-  _globals['_CANCELRUNRESPONSE']._serialized_start=1825
-  _globals['_CANCELRUNRESPONSE']._serialized_end=1874
-  _globals['_RETRYRUNREQUEST']._serialized_start=1876
-  _globals['_RETRYRUNREQUEST']._serialized_end=1909
-  _globals['_RETRYRUNRESPONSE']._serialized_start=1911
-  _globals['_RETRYRUNRESPONSE']._serialized_end=1959
-  _globals['_RUNSERVICE']._serialized_start=2162
-  _globals['_RUNSERVICE']._serialized_end=2731
+  _globals['_LISTRUNSREQUEST_METADATAENTRY']._loaded_options = None
+  _globals['_LISTRUNSREQUEST_METADATAENTRY']._serialized_options = b'8\001'
+  _globals['_BUSYPOLICY']._serialized_start=2666
+  _globals['_BUSYPOLICY']._serialized_end=2757
+  _globals['_PERMISSIONMODE']._serialized_start=2759
+  _globals['_PERMISSIONMODE']._serialized_end=2864
+  _globals['_CALLERTOOL']._serialized_start=148
+  _globals['_CALLERTOOL']._serialized_end=222
+  _globals['_RUNREQUEST']._serialized_start=225
+  _globals['_RUNREQUEST']._serialized_end=698
+  _globals['_RUNREQUEST_METADATAENTRY']._serialized_start=651
+  _globals['_RUNREQUEST_METADATAENTRY']._serialized_end=698
+  _globals['_RUNRESPONSE']._serialized_start=700
+  _globals['_RUNRESPONSE']._serialized_end=743
+  _globals['_STREAMRUNREQUEST']._serialized_start=746
+  _globals['_STREAMRUNREQUEST']._serialized_end=1205
+  _globals['_STREAMRUNREQUEST_METADATAENTRY']._serialized_start=651
+  _globals['_STREAMRUNREQUEST_METADATAENTRY']._serialized_end=698
+  _globals['_STREAMRUNRESPONSE']._serialized_start=1207
+  _globals['_STREAMRUNRESPONSE']._serialized_end=1260
+  _globals['_STARTRUNREQUEST']._serialized_start=1263
+  _globals['_STARTRUNREQUEST']._serialized_end=1720
+  _globals['_STARTRUNREQUEST_METADATAENTRY']._serialized_start=651
+  _globals['_STARTRUNREQUEST_METADATAENTRY']._serialized_end=698
+  _globals['_STARTRUNRESPONSE']._serialized_start=1722
+  _globals['_STARTRUNRESPONSE']._serialized_end=1770
+  _globals['_WATCHRUNREQUEST']._serialized_start=1772
+  _globals['_WATCHRUNREQUEST']._serialized_end=1826
+  _globals['_WATCHRUNRESPONSE']._serialized_start=1828
+  _globals['_WATCHRUNRESPONSE']._serialized_end=1880
+  _globals['_GETRUNREQUEST']._serialized_start=1882
+  _globals['_GETRUNREQUEST']._serialized_end=1939
+  _globals['_GETRUNRESPONSE']._serialized_start=1941
+  _globals['_GETRUNRESPONSE']._serialized_end=1987
+  _globals['_LISTRUNSREQUEST']._serialized_start=1990
+  _globals['_LISTRUNSREQUEST']._serialized_end=2416
+  _globals['_LISTRUNSREQUEST_METADATAENTRY']._serialized_start=651
+  _globals['_LISTRUNSREQUEST_METADATAENTRY']._serialized_end=698
+  _globals['_LISTRUNSRESPONSE']._serialized_start=2418
+  _globals['_LISTRUNSRESPONSE']._serialized_end=2492
+  _globals['_CANCELRUNREQUEST']._serialized_start=2494
+  _globals['_CANCELRUNREQUEST']._serialized_end=2528
+  _globals['_CANCELRUNRESPONSE']._serialized_start=2530
+  _globals['_CANCELRUNRESPONSE']._serialized_end=2579
+  _globals['_RETRYRUNREQUEST']._serialized_start=2581
+  _globals['_RETRYRUNREQUEST']._serialized_end=2614
+  _globals['_RETRYRUNRESPONSE']._serialized_start=2616
+  _globals['_RETRYRUNRESPONSE']._serialized_end=2664
+  _globals['_RUNSERVICE']._serialized_start=2867
+  _globals['_RUNSERVICE']._serialized_end=3436
 # @@protoc_insertion_point(module_scope)

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from retinue.v1 import common_pb2 as _common_pb2
@@ -71,6 +72,36 @@ PERMISSION_MODE_DONT_ASK: PermissionMode.ValueType  # 2
 Global___PermissionMode: _TypeAlias = PermissionMode  # noqa: Y015
 
 @_typing.final
+class CallerTool(_message.Message):
+    """A tool that the caller runs. Each call pauses as an approval of kind `CALLER`, which takes its result."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DESCRIPTION_FIELD_NUMBER: _builtins.int
+    INPUT_SCHEMA_JSON_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """1 to 64 ASCII letters, digits, `_` and `-`."""
+    description: _builtins.str
+    """What the model reads about it."""
+    input_schema_json: _builtins.str
+    """The JSON Schema of its arguments; empty for any object."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        description: _builtins.str = ...,
+        input_schema_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "input_schema_json", b"input_schema_json", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CallerTool: _TypeAlias = CallerTool  # noqa: Y015
+
+@_typing.final
 class RunRequest(_message.Message):
     """A run to start and wait for."""
 
@@ -106,6 +137,9 @@ class RunRequest(_message.Message):
     PERMISSION_MODE_FIELD_NUMBER: _builtins.int
     INCLUDE_MESSAGES_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    CALLER_TOOLS_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent to run."""
     input: _builtins.str
@@ -134,6 +168,18 @@ class RunRequest(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Image]:
         """Pictures that go with the message: at most 20, within the request's limit of 4 MiB."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """Files that go with the message: at most 20. The `data` of a request's files may be 32 MiB together."""
+
+    @_builtins.property
+    def history(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Message]:
+        """The messages that come before this one. Only a new session, or a run without one, can have them."""
+
+    @_builtins.property
+    def caller_tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallerTool]:
+        """Tools that the caller runs, for this run alone. The agent must have `caller_tools: true`."""
+
     def __init__(
         self,
         *,
@@ -147,10 +193,13 @@ class RunRequest(_message.Message):
         permission_mode: Global___PermissionMode.ValueType = ...,
         include_messages: _builtins.bool = ...,
         user: _builtins.str = ...,
+        files: _abc.Iterable[_common_pb2.File] | None = ...,
+        history: _abc.Iterable[_common_pb2.Message] | None = ...,
+        caller_tools: _abc.Iterable[Global___CallerTool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "if_busy", b"if_busy", "images", b"images", "include_messages", b"include_messages", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "caller_tools", b"caller_tools", "files", b"files", "history", b"history", "if_busy", b"if_busy", "images", b"images", "include_messages", b"include_messages", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -215,6 +264,9 @@ class StreamRunRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     PERMISSION_MODE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    CALLER_TOOLS_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent to run."""
     input: _builtins.str
@@ -241,6 +293,18 @@ class StreamRunRequest(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Image]:
         """Pictures that go with the message: at most 20, within the request's limit of 4 MiB."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """Files that go with the message: at most 20. The `data` of a request's files may be 32 MiB together."""
+
+    @_builtins.property
+    def history(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Message]:
+        """The messages that come before this one. Only a new session, or a run without one, can have them."""
+
+    @_builtins.property
+    def caller_tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallerTool]:
+        """Tools that the caller runs, for this run alone. The agent must have `caller_tools: true`."""
+
     def __init__(
         self,
         *,
@@ -253,10 +317,13 @@ class StreamRunRequest(_message.Message):
         images: _abc.Iterable[_common_pb2.Image] | None = ...,
         permission_mode: Global___PermissionMode.ValueType = ...,
         user: _builtins.str = ...,
+        files: _abc.Iterable[_common_pb2.File] | None = ...,
+        history: _abc.Iterable[_common_pb2.Message] | None = ...,
+        caller_tools: _abc.Iterable[Global___CallerTool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "if_busy", b"if_busy", "images", b"images", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "caller_tools", b"caller_tools", "files", b"files", "history", b"history", "if_busy", b"if_busy", "images", b"images", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -321,6 +388,9 @@ class StartRunRequest(_message.Message):
     IMAGES_FIELD_NUMBER: _builtins.int
     PERMISSION_MODE_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    CALLER_TOOLS_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """The agent to run."""
     input: _builtins.str
@@ -347,6 +417,18 @@ class StartRunRequest(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Image]:
         """Pictures that go with the message: at most 20, within the request's limit of 4 MiB."""
 
+    @_builtins.property
+    def files(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.File]:
+        """Files that go with the message: at most 20. The `data` of a request's files may be 32 MiB together."""
+
+    @_builtins.property
+    def history(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Message]:
+        """The messages that come before this one. Only a new session, or a run without one, can have them."""
+
+    @_builtins.property
+    def caller_tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___CallerTool]:
+        """Tools that the caller runs, for this run alone. The agent must have `caller_tools: true`."""
+
     def __init__(
         self,
         *,
@@ -359,10 +441,13 @@ class StartRunRequest(_message.Message):
         images: _abc.Iterable[_common_pb2.Image] | None = ...,
         permission_mode: Global___PermissionMode.ValueType = ...,
         user: _builtins.str = ...,
+        files: _abc.Iterable[_common_pb2.File] | None = ...,
+        history: _abc.Iterable[_common_pb2.Message] | None = ...,
+        caller_tools: _abc.Iterable[Global___CallerTool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "if_busy", b"if_busy", "images", b"images", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "caller_tools", b"caller_tools", "files", b"files", "history", b"history", "if_busy", b"if_busy", "images", b"images", "input", b"input", "metadata", b"metadata", "permission_mode", b"permission_mode", "request_id", b"request_id", "session_id", b"session_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -498,6 +583,26 @@ class ListRunsRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class MetadataEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     AGENT_FIELD_NUMBER: _builtins.int
     SESSION_ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -506,6 +611,10 @@ class ListRunsRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PRINCIPAL_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    FINISH_REASON_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """Only those started with this agent."""
     session_id: _builtins.str
@@ -522,6 +631,20 @@ class ListRunsRequest(_message.Message):
     """Only those of this principal. Without the `inspect` scope, it is always the caller."""
     user: _builtins.str
     """Only those of this user."""
+    finish_reason: _common_pb2.FinishReason.ValueType
+    """Only those that have this finish reason."""
+    @_builtins.property
+    def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Only those whose metadata has each of these keys, with this value."""
+
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """Only those that were accepted at this time or later."""
+
+    @_builtins.property
+    def until(self) -> _timestamp_pb2.Timestamp:
+        """Only those that were accepted before this time."""
+
     def __init__(
         self,
         *,
@@ -533,10 +656,14 @@ class ListRunsRequest(_message.Message):
         request_id: _builtins.str = ...,
         principal: _builtins.str = ...,
         user: _builtins.str = ...,
+        metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        until: _timestamp_pb2.Timestamp | None = ...,
+        finish_reason: _common_pb2.FinishReason.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["since", b"since", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "page_size", b"page_size", "page_token", b"page_token", "principal", b"principal", "request_id", b"request_id", "session_id", b"session_id", "state", b"state", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "finish_reason", b"finish_reason", "metadata", b"metadata", "page_size", b"page_size", "page_token", b"page_token", "principal", b"principal", "request_id", b"request_id", "session_id", b"session_id", "since", b"since", "state", b"state", "until", b"until", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,35 +28,47 @@ from retinue.v1 import common_pb2 as retinue_dot_v1_dot_common__pb2
 from retinue.v1 import run_pb2 as retinue_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18retinue/v1/session.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19retinue/v1/approval.proto\x1a\x17retinue/v1/common.proto\x1a\x14retinue/v1/run.proto\"\xc4\x01\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x0c\x61\x63tive_agent\x18\x02 \x01(\t\x12\x0c\n\x04runs\x18\x03 \x01(\r\x12\x13\n\x0blast_run_id\x18\x04 \x01(\t\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.retinue.v1.RunState\x12.\n\nupdated_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tprincipal\x18\x07 \x01(\t\x12\x0c\n\x04user\x18\x08 \x01(\t\"T\n\x11GetSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\x12\x18\n\x10include_messages\x18\x03 \x01(\x08\"\x92\x01\n\x12GetSessionResponse\x12$\n\x07session\x18\x01 \x01(\x0b\x32\x13.retinue.v1.Session\x12%\n\x08messages\x18\x02 \x03(\x0b\x32\x13.retinue.v1.Message\x12/\n\x11pending_approvals\x18\x03 \x03(\x0b\x32\x14.retinue.v1.Approval\"]\n\x13ListSessionsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x11\n\tprincipal\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\"V\n\x14ListSessionsResponse\x12%\n\x08sessions\x18\x01 \x03(\x0b\x32\x13.retinue.v1.Session\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"t\n\x13ListMessagesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x11\n\tprincipal\x18\x05 \x01(\t\"V\n\x14ListMessagesResponse\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.retinue.v1.Message\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"`\n\x10ListTasksRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x11\n\tprincipal\x18\x04 \x01(\t\"M\n\x11ListTasksResponse\x12\x1f\n\x05tasks\x18\x01 \x03(\x0b\x32\x10.retinue.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"=\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse2\xa3\x03\n\x0eSessionService\x12K\n\nGetSession\x12\x1d.retinue.v1.GetSessionRequest\x1a\x1e.retinue.v1.GetSessionResponse\x12Q\n\x0cListSessions\x12\x1f.retinue.v1.ListSessionsRequest\x1a .retinue.v1.ListSessionsResponse\x12Q\n\x0cListMessages\x12\x1f.retinue.v1.ListMessagesRequest\x1a .retinue.v1.ListMessagesResponse\x12H\n\tListTasks\x12\x1c.retinue.v1.ListTasksRequest\x1a\x1d.retinue.v1.ListTasksResponse\x12T\n\rDeleteSession\x12 .retinue.v1.DeleteSessionRequest\x1a!.retinue.v1.DeleteSessionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18retinue/v1/session.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19retinue/v1/approval.proto\x1a\x17retinue/v1/common.proto\x1a\x14retinue/v1/run.proto\"\xdb\x02\n\x07Session\x12\n\n\x02id\x18\x01 \x01(\t\x12\x14\n\x0c\x61\x63tive_agent\x18\x02 \x01(\t\x12\x0c\n\x04runs\x18\x03 \x01(\r\x12\x13\n\x0blast_run_id\x18\x04 \x01(\t\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.retinue.v1.RunState\x12.\n\nupdated_at\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tprincipal\x18\x07 \x01(\t\x12\x0c\n\x04user\x18\x08 \x01(\t\x12\x33\n\x08metadata\x18\t \x03(\x0b\x32!.retinue.v1.Session.MetadataEntry\x12/\n\rfinish_reason\x18\n \x01(\x0e\x32\x18.retinue.v1.FinishReason\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"T\n\x11GetSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\x12\x18\n\x10include_messages\x18\x03 \x01(\x08\"\x92\x01\n\x12GetSessionResponse\x12$\n\x07session\x18\x01 \x01(\x0b\x32\x13.retinue.v1.Session\x12%\n\x08messages\x18\x02 \x03(\x0b\x32\x13.retinue.v1.Message\x12/\n\x11pending_approvals\x18\x03 \x03(\x0b\x32\x14.retinue.v1.Approval\"\xd6\x02\n\x13ListSessionsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\r\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x11\n\tprincipal\x18\x03 \x01(\t\x12\x0c\n\x04user\x18\x04 \x01(\t\x12?\n\x08metadata\x18\x05 \x03(\x0b\x32-.retinue.v1.ListSessionsRequest.MetadataEntry\x12)\n\x05since\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12)\n\x05until\x18\x07 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\rfinish_reason\x18\x08 \x01(\x0e\x32\x18.retinue.v1.FinishReason\x1a/\n\rMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"V\n\x14ListSessionsResponse\x12%\n\x08sessions\x18\x01 \x03(\x0b\x32\x13.retinue.v1.Session\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"t\n\x13ListMessagesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\t\x12\x11\n\tpage_size\x18\x03 \x01(\r\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x11\n\tprincipal\x18\x05 \x01(\t\"V\n\x14ListMessagesResponse\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.retinue.v1.Message\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"`\n\x10ListTasksRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\r\x12\x12\n\npage_token\x18\x03 \x01(\t\x12\x11\n\tprincipal\x18\x04 \x01(\t\"M\n\x11ListTasksResponse\x12\x1f\n\x05tasks\x18\x01 \x03(\x0b\x32\x10.retinue.v1.Task\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"W\n\x12\x46orkSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x16\n\x0enew_session_id\x18\x02 \x01(\t\x12\x15\n\rbefore_run_id\x18\x03 \x01(\t\";\n\x13\x46orkSessionResponse\x12$\n\x07session\x18\x01 \x01(\x0b\x32\x13.retinue.v1.Session\"=\n\x14\x44\x65leteSessionRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteSessionResponse2\xf3\x03\n\x0eSessionService\x12K\n\nGetSession\x12\x1d.retinue.v1.GetSessionRequest\x1a\x1e.retinue.v1.GetSessionResponse\x12Q\n\x0cListSessions\x12\x1f.retinue.v1.ListSessionsRequest\x1a .retinue.v1.ListSessionsResponse\x12Q\n\x0cListMessages\x12\x1f.retinue.v1.ListMessagesRequest\x1a .retinue.v1.ListMessagesResponse\x12H\n\tListTasks\x12\x1c.retinue.v1.ListTasksRequest\x1a\x1d.retinue.v1.ListTasksResponse\x12N\n\x0b\x46orkSession\x12\x1e.retinue.v1.ForkSessionRequest\x1a\x1f.retinue.v1.ForkSessionResponse\x12T\n\rDeleteSession\x12 .retinue.v1.DeleteSessionRequest\x1a!.retinue.v1.DeleteSessionResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retinue.v1.session_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_SESSION_METADATAENTRY']._loaded_options = None
+  _globals['_SESSION_METADATAENTRY']._serialized_options = b'8\001'
+  _globals['_LISTSESSIONSREQUEST_METADATAENTRY']._loaded_options = None
+  _globals['_LISTSESSIONSREQUEST_METADATAENTRY']._serialized_options = b'8\001'
   _globals['_SESSION']._serialized_start=148
-  _globals['_SESSION']._serialized_end=344
-  _globals['_GETSESSIONREQUEST']._serialized_start=346
-  _globals['_GETSESSIONREQUEST']._serialized_end=430
-  _globals['_GETSESSIONRESPONSE']._serialized_start=433
-  _globals['_GETSESSIONRESPONSE']._serialized_end=579
-  _globals['_LISTSESSIONSREQUEST']._serialized_start=581
-  _globals['_LISTSESSIONSREQUEST']._serialized_end=674
-  _globals['_LISTSESSIONSRESPONSE']._serialized_start=676
-  _globals['_LISTSESSIONSRESPONSE']._serialized_end=762
-  _globals['_LISTMESSAGESREQUEST']._serialized_start=764
-  _globals['_LISTMESSAGESREQUEST']._serialized_end=880
-  _globals['_LISTMESSAGESRESPONSE']._serialized_start=882
-  _globals['_LISTMESSAGESRESPONSE']._serialized_end=968
-  _globals['_LISTTASKSREQUEST']._serialized_start=970
-  _globals['_LISTTASKSREQUEST']._serialized_end=1066
-  _globals['_LISTTASKSRESPONSE']._serialized_start=1068
-  _globals['_LISTTASKSRESPONSE']._serialized_end=1145
-  _globals['_DELETESESSIONREQUEST']._serialized_start=1147
-  _globals['_DELETESESSIONREQUEST']._serialized_end=1208
-  _globals['_DELETESESSIONRESPONSE']._serialized_start=1210
-  _globals['_DELETESESSIONRESPONSE']._serialized_end=1233
-  _globals['_SESSIONSERVICE']._serialized_start=1236
-  _globals['_SESSIONSERVICE']._serialized_end=1655
+  _globals['_SESSION']._serialized_end=495
+  _globals['_SESSION_METADATAENTRY']._serialized_start=448
+  _globals['_SESSION_METADATAENTRY']._serialized_end=495
+  _globals['_GETSESSIONREQUEST']._serialized_start=497
+  _globals['_GETSESSIONREQUEST']._serialized_end=581
+  _globals['_GETSESSIONRESPONSE']._serialized_start=584
+  _globals['_GETSESSIONRESPONSE']._serialized_end=730
+  _globals['_LISTSESSIONSREQUEST']._serialized_start=733
+  _globals['_LISTSESSIONSREQUEST']._serialized_end=1075
+  _globals['_LISTSESSIONSREQUEST_METADATAENTRY']._serialized_start=448
+  _globals['_LISTSESSIONSREQUEST_METADATAENTRY']._serialized_end=495
+  _globals['_LISTSESSIONSRESPONSE']._serialized_start=1077
+  _globals['_LISTSESSIONSRESPONSE']._serialized_end=1163
+  _globals['_LISTMESSAGESREQUEST']._serialized_start=1165
+  _globals['_LISTMESSAGESREQUEST']._serialized_end=1281
+  _globals['_LISTMESSAGESRESPONSE']._serialized_start=1283
+  _globals['_LISTMESSAGESRESPONSE']._serialized_end=1369
+  _globals['_LISTTASKSREQUEST']._serialized_start=1371
+  _globals['_LISTTASKSREQUEST']._serialized_end=1467
+  _globals['_LISTTASKSRESPONSE']._serialized_start=1469
+  _globals['_LISTTASKSRESPONSE']._serialized_end=1546
+  _globals['_FORKSESSIONREQUEST']._serialized_start=1548
+  _globals['_FORKSESSIONREQUEST']._serialized_end=1635
+  _globals['_FORKSESSIONRESPONSE']._serialized_start=1637
+  _globals['_FORKSESSIONRESPONSE']._serialized_end=1696
+  _globals['_DELETESESSIONREQUEST']._serialized_start=1698
+  _globals['_DELETESESSIONREQUEST']._serialized_end=1759
+  _globals['_DELETESESSIONRESPONSE']._serialized_start=1761
+  _globals['_DELETESESSIONRESPONSE']._serialized_end=1784
+  _globals['_SESSIONSERVICE']._serialized_start=1787
+  _globals['_SESSIONSERVICE']._serialized_end=2286
 # @@protoc_insertion_point(module_scope)

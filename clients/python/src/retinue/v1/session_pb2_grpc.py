@@ -56,6 +56,11 @@ class SessionServiceStub:
                 request_serializer=retinue_dot_v1_dot_session__pb2.ListTasksRequest.SerializeToString,
                 response_deserializer=retinue_dot_v1_dot_session__pb2.ListTasksResponse.FromString,
                 _registered_method=True)
+        self.ForkSession = channel.unary_unary(
+                '/retinue.v1.SessionService/ForkSession',
+                request_serializer=retinue_dot_v1_dot_session__pb2.ForkSessionRequest.SerializeToString,
+                response_deserializer=retinue_dot_v1_dot_session__pb2.ForkSessionResponse.FromString,
+                _registered_method=True)
         self.DeleteSession = channel.unary_unary(
                 '/retinue.v1.SessionService/DeleteSession',
                 request_serializer=retinue_dot_v1_dot_session__pb2.DeleteSessionRequest.SerializeToString,
@@ -76,7 +81,7 @@ class SessionServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListSessions(self, request, context):
-        """Lists sessions in the order of their ids.
+        """Lists sessions in the order of their ids. With a filter on their latest runs, the newest of those comes first.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -96,9 +101,17 @@ class SessionServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ForkSession(self, request, context):
+        """Copies one of the caller's sessions, whole or up to a run, with its files, its workspace and its memory. Nothing
+        that happens to one of the two afterwards touches the other. It is safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteSession(self, request, context):
-        """Cancels a session's runs, then deletes them with their tasks, events and memory. Of each approval, a record
-        without its content stays.
+        """Cancels a session's runs, then deletes them with their tasks, events, files and memory. Of each approval, a
+        record without its content stays.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -126,6 +139,11 @@ def add_SessionServiceServicer_to_server(servicer, server):
                     servicer.ListTasks,
                     request_deserializer=retinue_dot_v1_dot_session__pb2.ListTasksRequest.FromString,
                     response_serializer=retinue_dot_v1_dot_session__pb2.ListTasksResponse.SerializeToString,
+            ),
+            'ForkSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.ForkSession,
+                    request_deserializer=retinue_dot_v1_dot_session__pb2.ForkSessionRequest.FromString,
+                    response_serializer=retinue_dot_v1_dot_session__pb2.ForkSessionResponse.SerializeToString,
             ),
             'DeleteSession': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteSession,
@@ -243,6 +261,33 @@ class SessionService:
             '/retinue.v1.SessionService/ListTasks',
             retinue_dot_v1_dot_session__pb2.ListTasksRequest.SerializeToString,
             retinue_dot_v1_dot_session__pb2.ListTasksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ForkSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/retinue.v1.SessionService/ForkSession',
+            retinue_dot_v1_dot_session__pb2.ForkSessionRequest.SerializeToString,
+            retinue_dot_v1_dot_session__pb2.ForkSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,

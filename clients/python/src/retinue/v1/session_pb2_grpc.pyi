@@ -38,14 +38,18 @@ class SessionServiceStub:
     GetSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.GetSessionRequest, _session_pb2.GetSessionResponse]
     """Reads a session."""
     ListSessions: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListSessionsRequest, _session_pb2.ListSessionsResponse]
-    """Lists sessions in the order of their ids."""
+    """Lists sessions in the order of their ids. With a filter on their latest runs, the newest of those comes first."""
     ListMessages: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListMessagesRequest, _session_pb2.ListMessagesResponse]
     """Reads the conversation of a session or of one of its tasks, oldest first."""
     ListTasks: _grpc.UnaryUnaryMultiCallable[_session_pb2.ListTasksRequest, _session_pb2.ListTasksResponse]
     """Lists the tasks that a session's lead has started, oldest first."""
+    ForkSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.ForkSessionRequest, _session_pb2.ForkSessionResponse]
+    """Copies one of the caller's sessions, whole or up to a run, with its files, its workspace and its memory. Nothing
+    that happens to one of the two afterwards touches the other. It is safe to repeat.
+    """
     DeleteSession: _grpc.UnaryUnaryMultiCallable[_session_pb2.DeleteSessionRequest, _session_pb2.DeleteSessionResponse]
-    """Cancels a session's runs, then deletes them with their tasks, events and memory. Of each approval, a record
-    without its content stays.
+    """Cancels a session's runs, then deletes them with their tasks, events, files and memory. Of each approval, a
+    record without its content stays.
     """
 
 @_typing.type_check_only
@@ -58,14 +62,18 @@ class SessionServiceAsyncStub(SessionServiceStub):
     GetSession: _aio.UnaryUnaryMultiCallable[_session_pb2.GetSessionRequest, _session_pb2.GetSessionResponse]  # type: ignore[assignment]
     """Reads a session."""
     ListSessions: _aio.UnaryUnaryMultiCallable[_session_pb2.ListSessionsRequest, _session_pb2.ListSessionsResponse]  # type: ignore[assignment]
-    """Lists sessions in the order of their ids."""
+    """Lists sessions in the order of their ids. With a filter on their latest runs, the newest of those comes first."""
     ListMessages: _aio.UnaryUnaryMultiCallable[_session_pb2.ListMessagesRequest, _session_pb2.ListMessagesResponse]  # type: ignore[assignment]
     """Reads the conversation of a session or of one of its tasks, oldest first."""
     ListTasks: _aio.UnaryUnaryMultiCallable[_session_pb2.ListTasksRequest, _session_pb2.ListTasksResponse]  # type: ignore[assignment]
     """Lists the tasks that a session's lead has started, oldest first."""
+    ForkSession: _aio.UnaryUnaryMultiCallable[_session_pb2.ForkSessionRequest, _session_pb2.ForkSessionResponse]  # type: ignore[assignment]
+    """Copies one of the caller's sessions, whole or up to a run, with its files, its workspace and its memory. Nothing
+    that happens to one of the two afterwards touches the other. It is safe to repeat.
+    """
     DeleteSession: _aio.UnaryUnaryMultiCallable[_session_pb2.DeleteSessionRequest, _session_pb2.DeleteSessionResponse]  # type: ignore[assignment]
-    """Cancels a session's runs, then deletes them with their tasks, events and memory. Of each approval, a record
-    without its content stays.
+    """Cancels a session's runs, then deletes them with their tasks, events, files and memory. Of each approval, a
+    record without its content stays.
     """
 
 class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -87,7 +95,7 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _session_pb2.ListSessionsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.ListSessionsResponse, _abc.Awaitable[_session_pb2.ListSessionsResponse]]:
-        """Lists sessions in the order of their ids."""
+        """Lists sessions in the order of their ids. With a filter on their latest runs, the newest of those comes first."""
 
     @_abc_1.abstractmethod
     def ListMessages(
@@ -106,13 +114,23 @@ class SessionServiceServicer(metaclass=_abc_1.ABCMeta):
         """Lists the tasks that a session's lead has started, oldest first."""
 
     @_abc_1.abstractmethod
+    def ForkSession(
+        self,
+        request: _session_pb2.ForkSessionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_session_pb2.ForkSessionResponse, _abc.Awaitable[_session_pb2.ForkSessionResponse]]:
+        """Copies one of the caller's sessions, whole or up to a run, with its files, its workspace and its memory. Nothing
+        that happens to one of the two afterwards touches the other. It is safe to repeat.
+        """
+
+    @_abc_1.abstractmethod
     def DeleteSession(
         self,
         request: _session_pb2.DeleteSessionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_session_pb2.DeleteSessionResponse, _abc.Awaitable[_session_pb2.DeleteSessionResponse]]:
-        """Cancels a session's runs, then deletes them with their tasks, events and memory. Of each approval, a record
-        without its content stays.
+        """Cancels a session's runs, then deletes them with their tasks, events, files and memory. Of each approval, a
+        record without its content stays.
         """
 
 def add_SessionServiceServicer_to_server(servicer: SessionServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
