@@ -5,7 +5,7 @@ skill_folders: []
 providers:
   local: { api: openai-chat, base_url: "http://127.0.0.1:8080/v1", headers: { X-Team: shop }, max_retries: 0 }
   openai: { api_key_file: key.txt, idle_timeout: 1h 30m, structured_output: false, max_concurrent: 1 }
-  anthropic: { patience: 0s, requests_per_minute: 50, tokens_per_minute: 30000 }
+  anthropic: { patience: 0s, requests_per_minute: 50, tokens_per_minute: 30000, accepts: [text, pdf] }
   azure:
     api: openai-responses
     base_url: "http://127.0.0.1:8083/openai/v1"
@@ -37,6 +37,7 @@ tools:
   find: { http: { url: "http://127.0.0.1:8081", token_env: TOKEN }, needs_approval: { extension: ops/risky } }
   look: { http: { url: "http://127.0.0.1:8081", headers_file: { X-Api-Key: look.txt } } }
   count: { command: { run: [wc], env: [LANG], sandbox: true, read: [a.csv] }, needs_approval: true, caller: false }
+  build: { command: { run: [make], workspace: true } }
   pay: { command: { run: [pay], plain_env: [REGION] }, self_approval: false }
   page: { extension: ops/page, input: { properties: { to: { type: string } } }, idempotent: true }
   paste: { caller: true, read_only: true }
@@ -46,6 +47,8 @@ agents:
   lead:
     model: local/large
     entry: true
+    workspace: true
+    caller_tools: true
     fallback_models: [openai/gpt-6.1-terra]
     temperature: 0.5
     max_output_tokens: 100
