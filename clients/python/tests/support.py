@@ -1,6 +1,7 @@
 """The real binary, and an extension beside it."""
 
 import asyncio
+import inspect
 import json
 import os
 import queue
@@ -11,6 +12,8 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
+
+from retinue import AsyncSessionHandle
 
 ROOT = Path(__file__).resolve().parents[3]
 BINARY = Path(os.environ.get("RETINUE_BIN", ROOT / "target/debug/retinue")).resolve()
@@ -111,11 +114,27 @@ class Synchronized:
         self._client, self._runner = client, runner
 
     def __getattr__(self, name):
-        def method(*args, **kwargs):
-            outcome = getattr(self._client, name)(*args, **kwargs)
-            return self._runner.run(outcome) if asyncio.iscoroutine(outcome) else self._iterate(outcome)
+        attribute = getattr(self._client, name)
 
-        return method
+        def method(*args, **kwargs):
+            outcome = attribute(*args, **kwargs)
+            if inspect.isasyncgen(outcome):
+                return self._iterate(outcome)
+            if asyncio.iscoroutine(outcome):
+                outcome = self._finish(outcome)
+            return Synchronized(outcome, self._runner) if isinstance(outcome, AsyncSessionHandle) else outcome
+
+        return method if callable(attribute) else attribute
+
+    def _finish(self, coroutine):
+        # Python 3.11's runner formats its task's result, which for a large file takes half a minute.
+        outcomes = []
+
+        async def keep():
+            outcomes.append(await coroutine)
+
+        self._runner.run(keep())
+        return outcomes[0]
 
     def _iterate(self, events):
         async def take():

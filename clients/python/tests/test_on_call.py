@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from retinue import Client
-from support import PATIENCE, ROOT, Process, kind
+from support import ECHO, PATIENCE, ROOT, Process, kind
 
 EXAMPLE = ROOT / "examples/on-call"
 ROLLED_BACK = "payments now runs 2.3.9."
@@ -54,9 +54,20 @@ def test_the_hook_of_the_example_refuses_a_rollback_during_a_freeze(mesh, ops):
         assert "Releases are frozen." in client.run("lead", "Checkout is failing.", metadata={"freeze": "true"}).text
 
 
-@pytest.mark.parametrize("heading", ["A first program", "Streaming", "Retrying a run", "Approvals"])
-def test_the_programs_in_the_manual_run(mesh, ops, heading):
+def output_of(heading, mesh):
     section = (ROOT / "docs/python.md").read_text(encoding="utf-8").split(f"## {heading}\n")[1]
     program = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1].replace("Client()", f"Client({mesh.url!r})")
-    output = subprocess.check_output([sys.executable, "-c", program], input="y\n", text=True, timeout=PATIENCE)
-    assert ROLLED_BACK in output
+    command = [sys.executable, "-c", program]
+    return subprocess.check_output(command, input="y\n", text=True, timeout=PATIENCE, cwd=mesh.folder)
+
+
+@pytest.mark.parametrize("heading", ["A first program", "Streaming", "Retrying a run", "Approvals"])
+def test_the_programs_in_the_manual_run(mesh, ops, heading):
+    assert ROLLED_BACK in output_of(heading, mesh)
+
+
+def test_the_programs_in_the_manual_that_need_no_tools_run(mesh):
+    mesh.serve({"lead": [ECHO]})
+    assert sorted(output_of("Files", mesh).splitlines()) == ["errors.log 21", "runbook.md 17"]
+    assert output_of("History", mesh) == "And now?\n"
+    assert output_of("Sessions", mesh).splitlines()[-2:] == ["What about search?", "2"]

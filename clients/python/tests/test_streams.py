@@ -9,8 +9,7 @@ from google.rpc.status_pb2 import Status
 from relay import Relay
 from retinue import Client, Event, RetinueError
 from retinue.client.cursor import Cursor
-from retinue.v1.run_service_pb2 import GetRunResponse, ListRunsRequest
-from retinue.v1.run_service_pb2_grpc import RunServiceStub
+from retinue.v1.run_service_pb2 import GetRunResponse
 from support import ECHO, RESULTS, call, eventually, kind
 
 TEXT = " ".join(f"wörd{number}" for number in range(40))
@@ -108,8 +107,8 @@ def test_a_run_that_is_asked_for_again_after_a_crash_is_the_same_run(mesh, conne
     client = connect(mesh.serve({"lead": [ECHO | {"delay": "2s"}]}))
 
     def run_ids():
-        with grpc.insecure_channel(mesh.url.removeprefix("http://")) as channel:
-            return [run.id for run in RunServiceStub(channel).ListRuns(ListRunsRequest(), wait_for_ready=True).runs]
+        with Client(mesh.url) as observer:
+            return [run.id for run in observer.runs()]
 
     with ThreadPoolExecutor() as pool:
         crash = pool.submit(lambda: eventually(run_ids) and mesh.restart())

@@ -1,6 +1,9 @@
-"""Python values as the text that crosses the wire."""
+"""Python values as the text and times that cross the wire."""
+
+from datetime import UTC, datetime
 
 import pydantic_core
+from google.protobuf.timestamp_pb2 import Timestamp
 
 
 def to_json(value: object) -> str:
@@ -11,3 +14,12 @@ def to_json(value: object) -> str:
 def to_text(value: object) -> str:
     """A result as a model reads it: text as it is, and anything else as JSON."""
     return value if isinstance(value, str) else to_json(value)
+
+
+def to_timestamp(time: datetime) -> Timestamp:
+    """A time without a zone is local, as everywhere in Python. Protobuf alone would read it as UTC."""
+    if not isinstance(time, datetime):
+        raise TypeError(f"a time must be a datetime, not this {type(time).__name__}")
+    timestamp = Timestamp()
+    timestamp.FromDatetime(time.astimezone(UTC))
+    return timestamp

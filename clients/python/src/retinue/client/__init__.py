@@ -1,1 +1,1 @@
-"""The clients. `plans` and `cursor` decide what to send; `blocking` and `asynchronous` only send it."""
+"""The clients. The plans and `cursor` decide what to send; `blocking` and `asynchronous` only send it."""

@@ -7,13 +7,16 @@ from urllib.parse import urlsplit
 import grpc
 
 from retinue.v1.approval_pb2_grpc import ApprovalServiceStub
+from retinue.v1.file_pb2_grpc import FileServiceStub
 from retinue.v1.identity_pb2_grpc import IdentityServiceStub
 from retinue.v1.memory_pb2_grpc import MemoryServiceStub
 from retinue.v1.run_service_pb2_grpc import RunServiceStub
+from retinue.v1.session_pb2_grpc import SessionServiceStub
 from retinue.v1.user_pb2_grpc import UserServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:7700"
 DEFAULT_RETRY_FOR = 30.0
+DEFAULT_CALL_TIMEOUT = 60.0
 
 CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
@@ -44,5 +47,13 @@ def authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
 
 def rpcs(channel: grpc.Channel | grpc.aio.Channel) -> dict[str, Any]:
     """The channel's callables by RPC name."""
-    stubs = (RunServiceStub, ApprovalServiceStub, MemoryServiceStub, UserServiceStub, IdentityServiceStub)
+    stubs = (
+        RunServiceStub,
+        SessionServiceStub,
+        FileServiceStub,
+        ApprovalServiceStub,
+        MemoryServiceStub,
+        UserServiceStub,
+        IdentityServiceStub,
+    )
     return {name: rpc for stub in stubs for name, rpc in vars(stub(channel)).items()}

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from google.protobuf.message import Message
 
+from retinue.client.deadline import Deadline
 from retinue.v1.event_pb2 import Delta, Event
 from retinue.v1.run_service_pb2 import StreamRunRequest, WatchRunRequest
 
@@ -11,7 +12,15 @@ from retinue.v1.run_service_pb2 import StreamRunRequest, WatchRunRequest
 class Cursor:
     """Says how to open the stream again, and drops what a new connection repeats."""
 
-    def __init__(self, run_id: str = "", after_event: int = 0, *, start: StreamRunRequest | None = None) -> None:
+    def __init__(
+        self,
+        run_id: str = "",
+        after_event: int = 0,
+        *,
+        start: StreamRunRequest | None = None,
+        deadline: Deadline | None = None,
+    ) -> None:
+        self.deadline = deadline or Deadline(None)
         self._start = start
         self._run_id = run_id
         self._after_event = after_event
@@ -26,7 +35,7 @@ class Cursor:
 
     def admit(self, event: Event) -> bool:
         """Moves past an event and says whether it is news. A delta is cut down to its new part."""
-        self._run_id = event.run_id
+        self._run_id = self.deadline.run_id = event.run_id
         kind, author = event.WhichOneof("kind"), event.subagent.tool_call_id
         if kind in ("text_delta", "reasoning_delta"):
             return _cut(getattr(event, kind), kind, self._yielded[author])

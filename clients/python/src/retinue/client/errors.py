@@ -1,4 +1,4 @@
-"""The one exception that calls raise."""
+"""The exceptions that calls raise."""
 
 from typing import Any
 
@@ -26,11 +26,29 @@ class RetinueError(Exception):
         return f"{self.code}: {self.message}"
 
 
+class WaitTimeoutError(RetinueError):
+    """A `timeout=` has passed, and the run goes on. `run_id` is empty if the server had yet to name the run."""
+
+    def __init__(self, message: str, run_id: str) -> None:
+        super().__init__("DEADLINE_EXCEEDED", message)
+        # Pickling calls the class with `args`.
+        self.args = (message, run_id)
+        self.run_id = run_id
+
+
 def from_grpc(error: grpc.RpcError) -> RetinueError:
     status, message = error.code(), error.details() or ""
+    return RetinueError(_reason(error) or _transport_code(status, message), message)
+
+
+def _transport_code(status: grpc.StatusCode, message: str) -> str:
     # A proxy that drops a stream resets it, which gRPC files under INTERNAL or CANCELLED.
-    transport_code = "UNAVAILABLE" if "RST_STREAM" in message else _TRANSPORT_CODES.get(status, status.name)
-    return RetinueError(_reason(error) or transport_code, message)
+    if "RST_STREAM" in message:
+        return "UNAVAILABLE"
+    # The server keeps a call's time limit too, and says this when it is the first to notice.
+    if status == grpc.StatusCode.CANCELLED and message == "Timeout expired":
+        return "DEADLINE_EXCEEDED"
+    return _TRANSPORT_CODES.get(status, status.name)
 
 
 def _reason(error: grpc.RpcError) -> str | None:

@@ -1,7 +1,17 @@
-"""What a hook or a guardrail can return. `None` lets things go on as they are."""
+"""What a tool, a hook or a guardrail can return. From the last two, `None` lets things go on as they are."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from retinue.files import FileSource
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """From a tool: the model gets this result with these files, each a path, a `File`, or a name and bytes."""
+
+    result: object
+    files: Sequence[FileSource] = ()
 
 
 @dataclass(frozen=True)
@@ -27,7 +37,7 @@ class SupplyResult:
 
 @dataclass(frozen=True)
 class ReplaceResult:
-    """From `after_tool`: the model and watchers get this result."""
+    """From `after_tool`: the model and watchers get this result, without the tool's files."""
 
     result: object
 

@@ -42,6 +42,7 @@ class Extension:
         """A tool, with its schema from the type hints and its description from the docstring.
 
         `read_only` says that it changes nothing, and `idempotent` that a repeat under the same key does no harm.
+        To give the model files, return a `File`, a list of them, or a `ToolResult`.
         """
 
         def register(target: F) -> F:

@@ -1,5 +1,6 @@
 """A function as a tool."""
 
+import asyncio
 import inspect
 import logging
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
+from retinue.extension.actions import ToolResult
 from retinue.extension.failures import contained, describe
 from retinue.extension.function import Function, Invocation
 from retinue.extension.replies import Fields
+from retinue.files import to_files
+from retinue.v1.common_pb2 import File
 from retinue.v1.extension_pb2 import CallToolRequest
 from retinue.values import to_json, to_text
 
@@ -29,10 +33,24 @@ class Tool:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             return {"result": f"Invalid arguments: {'; '.join(faults)}", "is_error": True}
         try:
-            return {"result": to_text(await contained(self._function, invocation, **arguments))}
+            return await _reply(await contained(self._function, invocation, **arguments))
         except Exception as error:
             _log.warning("The tool %s failed", request.name, exc_info=True)
             return {"result": describe(error), "is_error": True}
+
+
+async def _reply(value: object) -> Fields:
+    match value:
+        case ToolResult(result, files):
+            return {"result": to_text(result), "files": await asyncio.to_thread(to_files, files)}
+        case File():
+            return {"files": to_files([value])}
+        case [File(), *_]:
+            files = [each for each in value if isinstance(each, File)]
+            if len(files) < len(value):
+                raise TypeError("to return files with other values, use a `ToolResult`")
+            return {"files": to_files(files)}
+    return {"result": to_text(value)}
 
 
 class _WithoutTitles(GenerateJsonSchema):
