@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use crate::support::*;
 
-const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
+pub const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples");
 
 async fn run(s: &Scenario, example: &str, words: &[&str], stdin: &str) -> Finished {
     let finished = s
@@ -34,8 +34,10 @@ fn each_example_is_one_of_those_tested_here() {
     names.sort();
     assert_eq!(
         names,
-        ["fan-out", "on-call", "remote", "research", "support"],
-        "on-call is tested with the Python client"
+        [
+            "coding", "desk", "fan-out", "on-call", "remote", "research", "support"
+        ],
+        "on-call is tested with the Python client, and coding and desk as applications"
     );
 }
 

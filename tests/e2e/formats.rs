@@ -19,7 +19,7 @@ scenarios![
 ];
 
 /// An agent on `api` that gives these replies one after another, and then repeats the last.
-fn agent_on(
+pub fn agent_on(
     s: &mut Scenario,
     api: &'static str,
     name: &str,

@@ -213,6 +213,8 @@ fn every_route(owned: &Value) -> Vec<(String, Option<Value>, &'static [&'static 
     let message = json!({
         "message": { "messageId": "m", "role": "ROLE_USER", "parts": [{ "text": "go" }] },
     });
+    let run = owned["runId"].as_str().unwrap_or("");
+    let file = format!("file_{}", retinue_mesh::sha256_hex(b"confidential"));
     let decision = format!(
         "/agents/lead/chat/hidden/approvals/{}",
         text(&owned["approvalId"])
@@ -229,6 +231,17 @@ fn every_route(owned: &Value) -> Vec<(String, Option<Value>, &'static [&'static 
             &["run", "approve"],
         ),
         ("/agents/lead/chat/hidden".to_owned(), None, &["run"]),
+        (format!("/files/{file}"), None, &["run"]),
+        (
+            format!("/runs/{run}/files/{file}"),
+            None,
+            &["run", "inspect", "approve"],
+        ),
+        (
+            format!("/runs/{run}/workspace/a"),
+            None,
+            &["run", "inspect", "approve"],
+        ),
         (
             format!("/agents/{agent}/.well-known/agent-card.json"),
             None,
@@ -280,20 +293,26 @@ fn every_route(owned: &Value) -> Vec<(String, Option<Value>, &'static [&'static 
             .fields()
             .map(|field| field.json_name().to_owned())
             .collect::<Vec<_>>();
-        let body = fields
+        let mut body: Value = fields
             .into_iter()
             .filter_map(|name| Some((name.clone(), owned.get(name)?.clone())))
             .collect();
+        match method.name() {
+            "UploadFile" => body["file"] = inline("own.txt", "own"),
+            "DeleteUpload" | "DownloadFile" => body["id"] = file.as_str().into(),
+            _ => {}
+        }
         let scopes: &[_] = match method.name() {
             "GetIdentity" => &[],
-            "Run" | "StreamRun" | "StartRun" => &["run"],
+            "Run" | "StreamRun" | "StartRun" | "ForkSession" | "UploadFile" | "DeleteUpload" => {
+                &["run"]
+            }
             "PutAgent" | "DeleteAgent" => &["admin"],
             "DeleteSession" | "DeleteMemories" | "DeleteUser" | "RetryRun" => &["run", "admin"],
             "DecideApproval" => &["run", "approve"],
             "GetAgent" | "ListAgents" => &["run", "inspect", "admin"],
-            "GetRun" | "WatchRun" | "ListApprovals" | "WatchApprovals" => {
-                &["run", "inspect", "approve"]
-            }
+            "GetRun" | "WatchRun" | "ListApprovals" | "WatchApprovals" | "ListFiles"
+            | "DownloadFile" => &["run", "inspect", "approve"],
             _ => &["run", "inspect"],
         };
         routes.push((
@@ -349,7 +368,11 @@ async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
     let run = s
         .run(
             "confidential",
-            json!({ "sessionId": "hidden", "user": "ann" }),
+            json!({
+                "sessionId": "hidden",
+                "user": "ann",
+                "files": [inline("confidential.txt", "confidential")],
+            }),
         )
         .await;
     let run_id = text(&run["id"]);
@@ -359,7 +382,8 @@ async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
     // that is no entry.
     for (outsider, agent) in [("stranger", "private"), ("colleague", "clerk")] {
         let routes = every_route(&json!({
-            "runId": run_id, "sessionId": "hidden", "approvalId": approval_id, "name": "private", "agent": agent,
+            "runId": run_id, "sessionId": "hidden", "approvalId": approval_id,
+            "name": "private", "agent": agent,
             "input": "go", "approved": true, "definitionJson": "{}", "slot": "notes", "user": "ann",
         }));
         assert!(routes.len() > 30);

@@ -63,7 +63,7 @@ async fn a_gigabyte_is_refused_without_being_read(mut s: Scenario) {
             let refused = Reply::read(send(path, "application/json", b"", length).await).await;
             assert_contains(
                 &refused.assert_refused(413, "REQUEST_TOO_LARGE").body,
-                "4 MiB",
+                "48 MiB",
             );
         }
     }
@@ -76,7 +76,7 @@ async fn a_gigabyte_is_refused_without_being_read(mut s: Scenario) {
     .await;
     assert_contains(
         refused.headers()["grpc-message"].to_str().unwrap(),
-        "4194304",
+        "50331648",
     );
     assert_unharmed(&mut s).await;
 }

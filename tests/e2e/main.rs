@@ -7,11 +7,13 @@
 
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
-/// Declares each async function of a `Scenario` as a test in both tiers.
+/// Declares each async function of a `Scenario` as a test in both tiers. An attribute is for the
+/// embedded one.
 macro_rules! scenarios {
-    ($($name:ident),* $(,)?) => {
+    ($($(#[$needs:meta])? $name:ident),* $(,)?) => {
         mod embedded {
             $(#[tokio::test]
+            $(#[$needs])?
             async fn $name() {
                 super::$name(crate::support::Scenario::embedded().await).await;
             })*
@@ -29,6 +31,7 @@ macro_rules! scenarios {
 
 mod a2a;
 mod api;
+mod applications;
 mod approvals;
 mod background;
 mod budgets;
@@ -48,10 +51,13 @@ mod erasure;
 mod examples;
 mod extensions;
 mod failover;
+mod files;
+mod filters;
 mod formats;
 mod fuzz;
 mod guards;
 mod handoffs;
+mod history;
 mod limits;
 mod loops;
 mod masking;
@@ -79,8 +85,11 @@ mod store;
 mod stored;
 mod support;
 mod templates;
+mod tool_files;
 mod tools;
 mod traces;
 mod upgrade;
 mod users;
 mod waits;
+mod workspace;
+mod workspace_commands;

@@ -103,10 +103,8 @@ async fn a_servers_paged_tools_are_renamed_gated_and_called_over_http(mut s: Sce
         last.tools,
         ["look", "files_delete", "files_read", "disk_look"]
     );
-    assert_eq!(
-        last.results[0],
-        "files.read\n[image content, which cannot be shown here]"
-    );
+    assert_contains(&last.results[0], "files.read\n\n[File: ");
+    assert_contains(&last.results[0], "You cannot see its contents");
     assert_eq!(
         (&last.result(1)["error"], &last.result(3)["code"]),
         (&json!("no such file"), &json!("TOOL_DENIED"))

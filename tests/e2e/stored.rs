@@ -1,7 +1,7 @@
 //! What each version of the stored format left on disk must open, whole, and finish.
 //!
 //! A folder under `tests/fixtures/stored` is never changed. When the schema or the log changes,
-//! record the next with `RECORD_STORED=2 cargo test --test e2e stored -- --include-ignored`.
+//! record the next with `RECORD_STORED=4 cargo test --test e2e stored -- --include-ignored`.
 
 use std::{
     fs,
@@ -10,7 +10,7 @@ use std::{
 
 use sqlx::{AssertSqlSafe, Connection, Executor, SqliteConnection};
 
-use crate::support::*;
+use crate::{support::*, workspace};
 
 scenarios![
     this_versions_data_opens_and_finishes,
@@ -42,6 +42,7 @@ fn team(s: &mut Scenario, gate: &Gate) {
             )),
         },
     );
+    workspace::obedient(s, "filer", json!({}));
     s.agent("desk", json!({}), |asked| {
         say(format!("desk after {}", asked.users.join("+")))
     });
@@ -103,6 +104,45 @@ async fn leave_work(s: &mut Scenario) {
     s.rpc("RunService/StartRun", queued).await;
     s.crash();
     fs::remove_file(s.folder.path().join("sent")).unwrap();
+}
+
+/// Leaves a fork, with an imported history, a file and a workspace.
+async fn leave_files(s: &mut Scenario) {
+    let start = json!({
+        "agent": "filer", "sessionId": "files", "user": "ann", "metadata": { "plan": "gold" },
+        "history": [
+            { "role": "ROLE_USER", "content": "old", "files": [inline("a.txt", "attached")] },
+            { "role": "ROLE_ASSISTANT", "content": "older" }],
+    });
+    s.run(
+        &json!([[workspace::write("b", "written")]]).to_string(),
+        start,
+    )
+    .await;
+    let fork = json!({ "sessionId": "files", "newSessionId": "copy" });
+    s.rpc("SessionService/ForkSession", fork).await;
+}
+
+async fn use_files(s: &mut Scenario) {
+    let filter = json!({ "user": "ann", "metadata": { "plan": "gold" } });
+    let listed = s.rpc("SessionService/ListSessions", filter).await;
+    assert_eq!(
+        pluck(items(&listed["sessions"]), "id"),
+        json!(["copy", "files"])
+    );
+    s.rpc(
+        "SessionService/DeleteSession",
+        json!({ "sessionId": "files" }),
+    )
+    .await;
+    let wanted = json!([[workspace::read("b"), workspace::write("b", "again")]]).to_string();
+    let run = s
+        .run(&wanted, json!({ "agent": "filer", "sessionId": "copy" }))
+        .await;
+    let asked = s.last("filer");
+    assert_contains(&asked.users[0], "\nattached\n");
+    assert_eq!(asked.results[0], "written");
+    assert_eq!(s.workspace(&run).await["b"], "again");
 }
 
 async fn finish_work(s: &mut Scenario) {
@@ -172,17 +212,28 @@ async fn finish_work(s: &mut Scenario) {
         assert_eq!(run["run"]["text"], answer);
     }
     assert_contains(s.last("lead").system, "tea at four");
+    let filter = json!({
+        "sessionId": "note",
+        "finishReason": "FINISH_REASON_STOP",
+        "since": "2020-01-01T00:00:00Z",
+    });
+    assert_eq!(
+        items(&s.rpc("RunService/ListRuns", filter).await["runs"]).len(),
+        2
+    );
 }
 
 async fn this_versions_data_opens_and_finishes(mut s: Scenario) {
     let gate = Gate::default();
     team(&mut s, &gate);
+    leave_files(&mut s).await;
     leave_work(&mut s).await;
     if let Some(version) = setting("RECORD_STORED") {
         record(&s, &Path::new(RECORDED).join(version.to_string())).await;
     }
     gate.open();
     finish_work(&mut s).await;
+    use_files(&mut s).await;
 }
 
 async fn every_recorded_versions_data_opens_and_finishes(tier: Scenario) {
@@ -202,6 +253,9 @@ async fn every_recorded_versions_data_opens_and_finishes(tier: Scenario) {
         gate.open();
         team(&mut s, &gate);
         finish_work(&mut s).await;
+        if !version.ends_with("1") && !version.ends_with("2") {
+            use_files(&mut s).await;
+        }
     }
 }
 

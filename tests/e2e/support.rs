@@ -2,6 +2,7 @@
 
 mod chat;
 mod extension;
+mod files;
 pub mod formats;
 mod postgres;
 mod process;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 pub use chat::Reply;
 pub use extension::Extension;
+pub use files::{base64, inline, pdf, picture};
 pub use postgres::{Postgres, PostgresContainer};
 pub use process::{Finished, Server, command_under};
 pub use relay::{Address, Condition, Line};

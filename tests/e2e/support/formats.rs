@@ -86,7 +86,7 @@ pub fn check_responses(hit: &Hit) -> Result<(), String> {
             }
             Some("message") => {
                 let kinds: &[&str] = if item["role"] == "user" {
-                    &["input_text", "input_image"]
+                    &["input_text", "input_image", "input_file"]
                 } else {
                     &["output_text"]
                 };
@@ -227,7 +227,7 @@ pub fn check_messages(hit: &Hit) -> Result<(), String> {
                     require!(body["tools"].is_array(), "calls without tools");
                     open.push(&block["id"]);
                 }
-                "image" | "server_tool_use" | "web_search_tool_result" => {}
+                "image" | "document" | "server_tool_use" | "web_search_tool_result" => {}
                 _ => return Err(format!("an unknown block: {block}")),
             }
         }
@@ -264,7 +264,7 @@ fn open_search(body: &Value) -> Result<Option<&Value>, String> {
                         "a result without its search"
                     )
                 }
-                "text" | "image" if message["role"] == "user" => {
+                "text" | "image" | "document" if message["role"] == "user" => {
                     require!(open.is_empty(), "a search without its result")
                 }
                 _ => {}

@@ -1,6 +1,6 @@
 # An MCP server on stdio that takes one call at a time, and exits unless it is greeted first.
 
-tools='hang slow pid broken unlock ask ask_anew ask_late'
+tools='hang slow pid broken unlock ask ask_anew ask_late draw'
 
 next_line() {
   read -r line || exit
@@ -43,6 +43,7 @@ call() {
     *'"hang"'*) sleep 600 ;;
     *'"slow"'*) sleep 0.4 ;;
     *'"broken"'*) said=$(printf 'a\\ud83d b\377') ;;
+    *'"draw"'*) result '"content":[{"type":"image","mimeType":"image/png","data":"iVBORw0KGgo="}]'; return ;;
     *'"unlock"'*) tools="$tools extra" ;;
     *'"ask"'*) ask 'Sure?' ;;
     *'"ask_anew"'*) ask "Sure, $$?" ;;

@@ -368,6 +368,24 @@ impl Scenario {
         }
     }
 
+    /// The same for a number.
+    pub async fn read_number(&self, sql: &str) -> i64 {
+        let sql = AssertSqlSafe(sql.to_owned());
+        let number = match &self.postgres {
+            Some(postgres) => {
+                sqlx::query_scalar(sql)
+                    .fetch_one(&mut postgres.connect().await)
+                    .await
+            }
+            None => {
+                sqlx::query_scalar(sql)
+                    .fetch_one(&mut self.sqlite().await)
+                    .await
+            }
+        };
+        number.unwrap()
+    }
+
     /// Runs a statement whose `$1` is `data`, and which must change something.
     pub async fn write_row(&self, sql: &str, data: &[u8]) {
         let sql = AssertSqlSafe(sql.to_owned());
@@ -404,6 +422,7 @@ impl Scenario {
                 "deliveries",
                 "memories",
                 "erased_runs",
+                "files",
             ];
             let rows = AssertSqlSafe(
                 tables
