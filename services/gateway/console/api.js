@@ -15,6 +15,7 @@ const SERVICES = {
   CancelRun: 'RunService',
   RetryRun: 'RunService',
   WatchRun: 'RunService',
+  ListFiles: 'FileService',
   ListMemories: 'MemoryService',
   DeleteMemories: 'MemoryService',
   GetIdentity: 'IdentityService',
@@ -54,18 +55,30 @@ function errorOf(status) {
  */
 const overNetwork = (transfer) => transfer.catch(() => Promise.reject(unreachable()));
 
-/** @param {keyof Replies} rpc @param {object} request @param {AbortSignal | undefined} signal @param {string} [triedKey] */
-async function post(rpc, request, signal, triedKey) {
+/** @param {string} url @param {RequestInit} init @param {string} [triedKey] */
+async function send(url, init, triedKey) {
   const key = triedKey ?? sessionStorage.getItem(KEY_ITEM);
-  const headers = { 'Content-Type': 'application/json', ...(key && { Authorization: `Bearer ${key}` }) };
-  const url = `../retinue.v1.${SERVICES[rpc]}/${rpc}`;
-  const response = await overNetwork(fetch(url, { method: 'POST', headers, body: JSON.stringify(request), signal }));
+  const headers = { ...init.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await overNetwork(fetch(url, { ...init, headers }));
   if (response.ok) return response;
   if (response.status === 401 && !triedKey) authentication.dispatchEvent(new Event('refused'));
   const status = await response.json().catch(() => undefined);
   if (status?.details) throw errorOf(status);
   // Not the gateway's answer, but that of a proxy before it.
   throw response.status >= 500 ? unreachable() : errorOf({ message: `The answer was HTTP ${response.status}.` });
+}
+
+/** @param {keyof Replies} rpc @param {object} request @param {AbortSignal | undefined} signal @param {string} [triedKey] */
+function post(rpc, request, signal, triedKey) {
+  const headers = { 'Content-Type': 'application/json' };
+  const url = `../retinue.v1.${SERVICES[rpc]}/${rpc}`;
+  return send(url, { method: 'POST', headers, body: JSON.stringify(request), signal }, triedKey);
+}
+
+/** @param {string[]} route The segments of a file's address. */
+export async function readFile(route) {
+  const response = await send(`../${route.map(encodeURIComponent).join('/')}`, {});
+  return overNetwork(response.blob());
 }
 
 /**

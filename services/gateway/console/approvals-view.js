@@ -12,12 +12,13 @@ import { emptyState, errorState, linkButton, pageHeader, pill, timeAgo } from '.
 
 /** @param {Approval} approval */
 function settledRow(approval) {
-  const { runId, toolName, agent, requestedBy, decision, contentErased, createdAt } = approval;
+  const { runId, toolName, agent, requestedBy, user, decision, contentErased, createdAt } = approval;
   const facts = h(
     'span',
     'facts',
     h('span', '', agent),
     requestedBy && h('span', '', `Requested by ${requestedBy}`),
+    user && h('span', '', 'For ', h('bdi', '', user)),
     decision?.decidedBy && h('span', '', `Settled by ${decision.decidedBy}`),
     timeAgo(decision?.decidedAt ?? createdAt),
     contentErased && h('em', '', 'Its content was deleted with its run'),

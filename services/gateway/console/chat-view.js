@@ -10,7 +10,7 @@ import { cancelRun, streamRun, watchRun } from './run-watch.js';
 import { button, emptyState, errorState, linkButton, pageHeader, timeAgo } from './widgets.js';
 
 /**
- * @import {Agent, Run, Visit} from './types.js'
+ * @import {Agent, Message, NewFile, Run, Visit} from './types.js'
  * @typedef {ReturnType<typeof chatTurn>} Turn
  */
 
@@ -141,9 +141,9 @@ async function converse(page, { name, description, startable }, sessionId, signa
     earlier.hidden = !pageToken;
   }
 
-  /** @param {Run} run @param {string} [input] */
-  function addTurn(run, input) {
-    const turn = chatTurn(run, addRetry, signal, input);
+  /** @param {Run} run @param {Message} [sent] */
+  function addTurn(run, sent) {
+    const turn = chatTurn(run, addRetry, signal, sent);
     welcome.remove();
     // A draft that is sent again after a reload gives a run that is already there.
     if (!shownRuns.has(run.id)) turns.append(turn.element);
@@ -158,23 +158,24 @@ async function converse(page, { name, description, startable }, sessionId, signa
     box.input.focus();
   }
 
-  /** @param {string} input @param {string} requestId @returns {Promise<void>} */
-  async function send(input, requestId) {
-    await start({ agent: name, input, sessionId, ifBusy: 'BUSY_POLICY_QUEUE', ...options.fields(requestId) });
+  /** @param {string} input @param {NewFile[]} attached @param {string} requestId @returns {Promise<void>} */
+  async function send(input, attached, requestId) {
+    const files = attached.map(({ name, data }) => ({ name, data }));
+    const request = { agent: name, input, files, sessionId, ifBusy: 'BUSY_POLICY_QUEUE', ...options.fields(requestId) };
+    await start(request, { content: input, files: attached.map(({ name, size }) => ({ name, size })) });
     options.noteSent();
   }
 
-  /** @param {{agent: string, input: string, requestId: string} & Record<string, unknown>} request @returns {Promise<void>} */
-  async function start(request) {
-    const { input } = request;
-    if (unfinished.size) return watch(addTurn((await ask('StartRun', request, signal)).run, input));
+  /** @param {{agent: string, requestId: string}} request @param {Message} sent @returns {Promise<void>} */
+  async function start(request, sent) {
+    if (unfinished.size) return watch(addTurn((await ask('StartRun', request, signal)).run, sent));
     return new Promise((resolve, reject) => {
       const stream = streamRun(
         request,
         (run) => {
           trackUnfinished(run.id, stream);
           resolve();
-          return addTurn(run, input);
+          return addTurn(run, sent);
         },
         signal,
       );

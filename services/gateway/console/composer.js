@@ -1,15 +1,16 @@
 import { randomId } from './api.js';
+import { attachments, encoded } from './attachments.js';
 import { h } from './dom.js';
 import { icon } from './icons.js';
 import { button, messageOf, problemLine } from './widgets.js';
 
 /**
  * The box for a chat's next message. A draft keeps its request id across reloads, so sending it again starts no
- * second run.
+ * second run. Its files do not outlast a reload.
  * @param {object} chat
  * @param {string} chat.agent
  * @param {string} chat.sessionId
- * @param {(input: string, requestId: string) => Promise<void>} chat.send
+ * @param {(input: string, files: import('./types.js').NewFile[], requestId: string) => Promise<void>} chat.send
  * @param {() => void} chat.stop
  */
 export function composer({ agent, sessionId, send, stop }) {
@@ -27,7 +28,14 @@ export function composer({ agent, sessionId, send, stop }) {
   });
   const problem = problemLine();
   const sendButton = h('button', { class: 'button primary', 'aria-label': 'Send' }, icon('send'));
-  const element = h('form', { class: 'composer', onsubmit }, problem, h('div', 'card', input, stopButton, sendButton));
+  const attached = attachments((refusal) => {
+    problem.textContent = refusal;
+    // With other files it is another message, which needs a request id of its own.
+    oninput();
+    input.focus();
+  });
+  const box = h('div', 'card', attached.picker, input, stopButton, sendButton);
+  const element = h('form', { class: 'composer', onsubmit }, problem, attached.chips, box);
   stopButton.hidden = true;
 
   function oninput() {
@@ -44,17 +52,20 @@ export function composer({ agent, sessionId, send, stop }) {
   /** @param {Event} event */
   async function onsubmit(event) {
     event.preventDefault();
-    if (input.readOnly || !draft.text.trim()) return;
+    if (input.readOnly || !(draft.text.trim() || attached.files().length)) return;
     input.readOnly = true;
+    attached.lock(true);
     problem.textContent = '';
     try {
-      await send(draft.text, draft.requestId);
+      await send(draft.text, await Promise.all(attached.files().map(encoded)), draft.requestId);
+      attached.clear();
       input.value = '';
       oninput();
     } catch (error) {
       problem.textContent = messageOf(error);
     } finally {
       input.readOnly = false;
+      attached.lock(false);
     }
   }
 

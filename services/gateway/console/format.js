@@ -9,6 +9,12 @@ export const number = (value) => whole.format(value);
 /** @param {number} count @param {string} noun */
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? '' : 's'}`;
 
+/** @param {number} bytes */
+export function byteSize(bytes) {
+  if (bytes < 2 ** 10) return counted(bytes, 'byte');
+  return bytes < 2 ** 20 ? `${(bytes / 2 ** 10).toFixed(1)} KiB` : `${(bytes / 2 ** 20).toFixed(1)} MiB`;
+}
+
 /** @param {number} ms */
 export function duration(ms) {
   const seconds = Math.floor(ms / 1000);

@@ -7,7 +7,7 @@ import { ending, isPending, RUN_STATES } from './status.js';
 import { NOTHING, plus, spendOf } from './usage.js';
 
 /**
- * @import {Approval, Delta, Failure, Run, RunEvent, Subagent, Usage} from './types.js'
+ * @import {Approval, Delta, Failure, FileInfo, Run, RunEvent, Subagent, Usage} from './types.js'
  * @import {Wait} from './outages.js'
  * @import {Entry, Speech} from './span.js'
  * @import {Status} from './status.js'
@@ -23,6 +23,8 @@ export class RunModel {
   lastEvent = 0;
   tasks = 0;
   endedTasks = 0;
+  /** Counts the events that may have changed its files. None says so, and even a call that fails may have. */
+  fileChanges = 0;
   /** @type {Map<string, Approval>} */
   approvals = new Map();
   /** @type {Set<string>} Who has decided any of its approvals. */
@@ -69,6 +71,7 @@ export class RunModel {
     const at = event.time ? Date.parse(event.time) : this.time;
     const branch = this.#branch(event.subagent, at);
     this.changed.add(branch);
+    if (event.stepStart || event.toolDone || event.toolError || event.runDone) this.fileChanges += 1;
     if (event.textDelta) this.#stream(this.#speech(branch), event.textDelta);
     else if (event.reasoningDelta) this.#reason(branch, event.reasoningDelta);
     else if (event.textDone) this.#say(this.#speech(branch), event.textDone.text ?? '');
@@ -231,13 +234,17 @@ export class RunModel {
     return call;
   }
 
-  /** @param {Span} branch @param {{toolCallId: string, result?: string, error?: Failure}} end @param {number} at */
-  #closeCall(branch, { toolCallId, result = '', error }, at) {
+  /**
+   * @param {Span} branch @param {{toolCallId: string, result?: string, files?: FileInfo[], error?: Failure}} end
+   * @param {number} at
+   */
+  #closeCall(branch, { toolCallId, result = '', files, error }, at) {
     const call = this.#calls.get(toolCallId);
     if (!call) return;
     branch.openCalls.delete(call);
     this.changed.add(call);
     if (!error) call.result = result;
+    call.files = files;
     // A background task outlives the call that started it.
     if (call.outcome || (call.kind === 'agent' && !error)) return;
     if (error) call.problem = error.message ?? '';
@@ -305,6 +312,7 @@ export class RunModel {
   /** @param {Run} run @param {number} at */
   #endRun(run, at) {
     this.run = run;
+    this.lead.files = run.files;
     this.approvals.clear();
     if (run.error && !this.lead.problem) this.#fail(this.lead, run.error);
     this.#endBranch(this.lead, run, at);

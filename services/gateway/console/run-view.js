@@ -2,11 +2,14 @@ import { approvalList } from './approval-list.js';
 import { call, hasCode } from './api.js';
 import { ask } from './connection.js';
 import { every, fill, h, setText } from './dom.js';
+import { fileChips } from './files.js';
+import { forkOf } from './fork.js';
 import { duration, number } from './format.js';
 import { hasScope, me, owns } from './identity.js';
 import { outageList } from './outage-list.js';
 import { retryControl, retryOf } from './retry.js';
 import { href, runsHref } from './routes.js';
+import { runFiles } from './run-files.js';
 import { RunModel } from './run-model.js';
 import { cancelRun, inputReader, reviewRun, watchRun } from './run-watch.js';
 import { spanPanel } from './span-panel.js';
@@ -65,7 +68,7 @@ export async function runView(page, { path: [runId], signal }) {
   model.lead.storedSpend = spendOf(run.usage);
   const status = h('span', { role: 'status' });
   const input = h('div', 'run-input');
-  const readInput = inputReader(model, (text) => fill(input, h('h4', '', 'Message'), textBlock(text)), signal);
+  const readInput = inputReader(model, showMessage, signal);
   const cancel = confirmedButton(CANCELLING, () => cancelRun(runId));
   const retry = retryControl(model, openRetry, signal);
   const mayReview = hasScope('approve') && !hasScope('inspect');
@@ -74,6 +77,7 @@ export async function runView(page, { path: [runId], signal }) {
   const figures = totals(model);
   const outages = outageList(() => model.openWaits, model);
   const approvals = approvalList(() => model.approvals, { atOnce: 2 });
+  const files = runFiles(model, signal);
   let panel = spanPanel(model.lead, model);
   const details = h('section', { class: 'card stack panel', tabindex: 0, 'aria-label': 'Details' }, ...panel.parts);
   const tree = taskTree(
@@ -85,12 +89,19 @@ export async function runView(page, { path: [runId], signal }) {
     signal,
   );
 
+  /** @param {import('./types.js').Message} message */
+  function showMessage(message) {
+    const attached = fileChips(runId);
+    attached.draw(message.files);
+    fill(input, h('h4', '', 'Message'), !!message.content && textBlock(message.content), attached.element);
+  }
+
   function draw() {
     if (status.textContent !== model.status.label) fill(status, pill(model.status));
     if (model.isOver || run.finishedAt) cancel.remove();
     reviewNote.hidden = !isReviewer || !model.approvals.size || model.deciders.has(me.principal);
     readInput();
-    for (const part of [retry, figures, outages, approvals, tree, panel]) part.draw();
+    for (const part of [retry, figures, outages, approvals, tree, panel, files]) part.draw();
   }
 
   async function refreshTotal() {
@@ -109,6 +120,7 @@ export async function runView(page, { path: [runId], signal }) {
       !!run.user && h('span', '', 'For ', h('a', { href: runsHref({ user: run.user }), dir: 'auto' }, run.user)),
       ...Object.entries(run.metadata ?? {}).map(([key, value]) => h('code', { dir: 'auto' }, `${key}=${value}`)),
       !!run.retryOf && retryOf(run.retryOf),
+      !!run.forkedFrom && forkOf(run),
     ),
     !!run.sessionId && owns(run.principal) && linkButton('Open chat', href('chat', run.agent, run.sessionId)),
     (owns(run.principal) || hasScope('inspect')) && cancel,
@@ -124,6 +136,7 @@ export async function runView(page, { path: [runId], signal }) {
     outages.element,
     approvals.element,
     h('div', 'run-body', tree.element, details),
+    files.element,
   );
   let isClosed = false;
   const isLive = () => !model.isOver && !isClosed && !document.hidden;

@@ -7,7 +7,7 @@ import { messageOf, toast } from './widgets.js';
 
 /**
  * @import {RunModel} from './run-model.js'
- * @import {Run, RunEvent} from './types.js'
+ * @import {Message, Run, RunEvent} from './types.js'
  * @typedef {{model: RunModel, draw: () => void}} Display
  * @typedef {Required<import('./connection.js').Follower<{event: RunEvent}>>} RunFollower
  */
@@ -96,7 +96,7 @@ export function streamRun(request, started, signal) {
 /**
  * Gives a function that reads the user's message once the lead has begun. Until then, the conversation's last
  * message is an earlier run's.
- * @param {RunModel} model @param {(input: string) => void} show @param {AbortSignal} signal
+ * @param {RunModel} model @param {(message: Message) => void} show @param {AbortSignal} signal
  */
 export function inputReader(model, show, signal) {
   let asked = false;
@@ -105,8 +105,8 @@ export function inputReader(model, show, signal) {
     asked = true;
     // The watch meets the same failure and shows it.
     const reply = await ask('GetRun', { runId: model.run.id, includeMessages: true }, signal).catch(() => undefined);
-    const input = reply?.run.messages?.findLast(({ role }) => role === 'ROLE_USER')?.content;
-    if (input) show(input);
+    const message = reply?.run.messages?.findLast(({ role }) => role === 'ROLE_USER');
+    if (message?.content || message?.files) show(message);
   };
 }
 

@@ -1,11 +1,13 @@
+import { hasCode } from './api.js';
 import { ask } from './connection.js';
-import { arrange, fill, h } from './dom.js';
+import { arrange, fill, h, setText } from './dom.js';
 import { duration } from './format.js';
 import { hasScope } from './identity.js';
 import { href, runsHref } from './routes.js';
-import { RUN_STATES, runStatus } from './status.js';
+import { requestOf, runFilters } from './run-filters.js';
+import { runStatus } from './status.js';
 import { cost, estimateNote, spendOf, tokens } from './usage.js';
-import { emptyState, labelled, linkButton, pageHeader, pill, select, timeAgo } from './widgets.js';
+import { emptyState, linkButton, messageOf, pageHeader, pill, problemLine, timeAgo } from './widgets.js';
 
 /** @import {Run, Visit} from './types.js' */
 
@@ -18,7 +20,7 @@ const COLUMNS = ['Run', 'State', 'Started', 'Duration', 'Tokens', 'Cost'];
 function cells(run) {
   const spend = spendOf(run.usage);
   const agents = run.agentName && run.agentName !== run.agent ? `${run.agent} → ${run.agentName}` : run.agent;
-  const starter = run.principal && h('span', 'muted', ` for ${run.user ?? run.principal}`);
+  const starter = run.principal && h('span', 'muted', ' for ', h('bdi', '', run.user ?? run.principal));
   const end = run.finishedAt ? Date.parse(run.finishedAt) : Date.now();
   return [
     h('span', 'run-name', h('span', '', h('strong', '', agents), starter), h('code', 'muted', run.id)),
@@ -31,16 +33,11 @@ function cells(run) {
 
 /** @param {HTMLElement} page @param {Visit} visit */
 export async function runsView(page, { query, signal }) {
-  const given = (/** @type {string} */ name) => query.get(name) ?? '';
-  const filter = { agent: given('agent'), state: given('state'), user: given('user'), page: given('page') };
   const { agents = [] } = await ask('ListAgents', {}, signal);
-  const names = new Set([...agents.map(({ name }) => name), filter.agent].filter(Boolean));
-  const agent = select([['', 'All agents'], ...[...names].map((name) => [name, name])], filter.agent);
-  const state = select(
-    [['', 'All states'], ...Object.values(RUN_STATES).map(({ label }) => [label.toLowerCase(), label])],
-    filter.state,
-  );
-  const user = h('input', { type: 'search', dir: 'auto', placeholder: 'All users', value: filter.user });
+  const names = agents.map(({ name }) => name);
+  const filters = runFilters(query, names, onchange);
+  let filter = { ...filters.read(), page: query.get('page') ?? '' };
+  const problem = problemLine();
   const heading = h(
     'div',
     { class: 'list-row run-row list-heading', 'aria-hidden': 'true' },
@@ -55,8 +52,8 @@ export async function runsView(page, { query, signal }) {
   let latestRequest = 0;
 
   const placeholder = () =>
-    filter.agent || filter.state || filter.user || filter.page
-      ? emptyState('runs', 'No runs match', 'Try another agent, state or user.')
+    Object.values(filter).some(Boolean)
+      ? emptyState('runs', 'No runs match', 'Try other filters, or fewer.')
       : emptyState(
           'runs',
           'No runs yet',
@@ -64,20 +61,23 @@ export async function runsView(page, { query, signal }) {
           hasScope('run') && linkButton('Start a chat', href('chat'), 'primary'),
         );
 
+  /** A filter that is refused leaves the page in place, so that it can be corrected. */
+  async function read() {
+    try {
+      const request = { ...requestOf(filter), pageSize: PAGE_SIZE, pageToken: filter.page };
+      return { ...(await ask('ListRuns', request, signal)), refusal: '' };
+    } catch (error) {
+      if (!(error instanceof SyntaxError) && !hasCode(error, 'INVALID_ARGUMENT')) throw error;
+      return { runs: [], nextPageToken: '', refusal: messageOf(error) };
+    }
+  }
+
   async function refresh() {
     const request = ++latestRequest;
-    const { runs = [], nextPageToken = '' } = await ask(
-      'ListRuns',
-      {
-        agent: filter.agent,
-        state: `RUN_STATE_${filter.state.toUpperCase() || 'UNSPECIFIED'}`,
-        user: filter.user,
-        pageSize: PAGE_SIZE,
-        pageToken: filter.page,
-      },
-      signal,
-    );
+    const { runs = [], nextPageToken = '', refusal } = await read();
     if (request !== latestRequest) return;
+    setText(problem, refusal);
+    list.hidden = !!refusal;
     const staysEmpty = !runs.length && !rows.size && list.hasChildNodes();
     rows = new Map(
       runs.map((run) => {
@@ -96,23 +96,17 @@ export async function runsView(page, { query, signal }) {
 
   // Not a navigation, which would take the focus from the control.
   function onchange() {
-    Object.assign(filter, { agent: agent.value, state: state.value, user: user.value, page: '' });
+    filter = { ...filters.read(), page: '' };
     history.replaceState(null, '', runsHref(filter));
     if (!rows.size) fill(list);
     // The loop below meets the same failure and shows it.
     refresh().catch(() => {});
   }
 
-  const filters = h(
-    'div',
-    { class: 'actions filters', onchange },
-    labelled('Agent', agent),
-    labelled('State', state),
-    labelled('User', user),
-  );
   await refresh();
   const title = hasScope('inspect') ? 'Runs' : 'Your runs';
-  fill(page, pageHeader(title, 'Each is one user turn, with all the work that it caused.', filters), list, pager);
+  const header = pageHeader(title, 'Each is one user turn, with all the work that it caused.');
+  fill(page, header, filters.element, problem, list, pager);
   while (!signal.aborted) {
     await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
     if (!document.hidden) await refresh();

@@ -1,4 +1,5 @@
 import { fill, h, setText } from './dom.js';
+import { fileChips } from './files.js';
 import { duration } from './format.js';
 import { parseObject } from './json.js';
 import { outageList } from './outage-list.js';
@@ -13,7 +14,8 @@ import { textBlock } from './widgets.js';
 export function spanPanel(span, model) {
   const [title, facts, usage, body] = [h('h2'), h('p', 'muted'), h('p', 'muted'), h('div', 'stack')];
   const activity = h('p', { class: 'activity', dir: 'auto' });
-  const story = transcript(span);
+  const story = transcript(span, model.run.id);
+  const files = fileChips(model.run.id);
   const outages = outageList(waits, model);
   let shownPhase = '';
 
@@ -39,11 +41,13 @@ export function spanPanel(span, model) {
     setText(activity, span.outcome || isSaidAbove ? '' : span.activity);
     outages.draw();
     story.draw(model.changed);
+    files.draw(span.files);
     const phase = `${span.state} ${span.result !== undefined}`;
     if (phase !== shownPhase) fill(body, ...brief());
     shownPhase = phase;
   }
 
   draw();
-  return { parts: [h('header', '', title, facts, usage), outages.element, body, story.element, activity], draw };
+  const header = h('header', '', title, facts, usage);
+  return { parts: [header, outages.element, body, story.element, files.element, activity], draw };
 }

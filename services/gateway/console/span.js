@@ -6,7 +6,7 @@ import { isPending, verdict } from './status.js';
 import { larger, NOTHING } from './usage.js';
 
 /**
- * @import {Approval} from './types.js'
+ * @import {Approval, FileInfo} from './types.js'
  * @import {Wait} from './outages.js'
  * @import {State, Status} from './status.js'
  * @import {Spend} from './usage.js'
@@ -30,6 +30,8 @@ export class Span extends Outline {
   argumentsJson = '';
   /** @type {string | undefined} */
   result;
+  /** @type {FileInfo[] | undefined} Those of its result, or of the lead's answer. */
+  files;
   problem = '';
   /** @type {Status | undefined} */
   outcome;

@@ -14,9 +14,10 @@ export const RUN_STATES = {
 };
 
 /** @type {Record<string, Status>} */
-const ENDINGS = {
+export const ENDINGS = {
   FINISH_REASON_STOP: { state: 'done', label: 'Done' },
   FINISH_REASON_LENGTH: { state: 'done', label: 'Cut short' },
+  FINISH_REASON_ERROR: { state: 'failed', label: 'Failed' },
   FINISH_REASON_ABORTED: { state: 'cancelled', label: 'Cancelled' },
   FINISH_REASON_CONTENT_FILTER: { state: 'failed', label: 'Filtered' },
   FINISH_REASON_MAX_STEPS: { state: 'failed', label: 'Out of steps' },
@@ -33,7 +34,7 @@ const VERDICTS = {
 };
 
 /** @param {string | undefined} finishReason @returns {Status} */
-export const ending = (finishReason) => ENDINGS[finishReason ?? ''] ?? { state: 'failed', label: 'Failed' };
+export const ending = (finishReason) => ENDINGS[finishReason ?? ''] ?? ENDINGS.FINISH_REASON_ERROR;
 
 /** @param {import('./types.js').Run} run */
 export function runStatus(run) {

@@ -1,6 +1,7 @@
 // What one agent said and called, in order. Only what has changed is drawn again.
 
 import { fill, h, setText } from './dom.js';
+import { fileChips } from './files.js';
 import { number } from './format.js';
 import { icon, setIcon } from './icons.js';
 import { indented } from './json.js';
@@ -20,13 +21,13 @@ export function callDetails(call) {
       : [h('h4', '', 'Arguments'), argumentList(call.argumentsJson)]),
     !!call.decision && h('p', 'muted', call.decision),
     result !== undefined && h('h4', '', 'Result'),
-    result !== undefined && textBlock(indented(result) || 'Empty', 'prose output'),
+    result !== undefined && textBlock(indented(result) || (call.files ? 'No text' : 'Empty'), 'prose output'),
     !!call.problem && textBlock(call.problem, 'prose problem'),
   ];
 }
 
-/** @param {Span} branch */
-export function transcript(branch) {
+/** @param {Span} branch @param {string} runId */
+export function transcript(branch, runId) {
   const element = h('div', 'stack transcript');
   /** @type {Map<Span | Entry, () => void>} */
   const painters = new Map();
@@ -50,6 +51,7 @@ export function transcript(branch) {
     const body = h('div', 'stack');
     const title = h('span', 'lines', h('span', 'title', name, summary), activity);
     const row = h('details', { class: 'call', ontoggle: paint }, h('summary', '', mark, title, icon('chevron')), body);
+    const files = fileChips(runId);
     let shownPhase = '';
     function paint() {
       Object.assign(row.dataset, { state: call.state, kind: call.kind });
@@ -58,12 +60,13 @@ export function transcript(branch) {
       setText(summary, call.summary);
       setText(activity, call.activity);
       activity.classList.toggle('writing', call.isWriting);
+      files.draw(call.files);
       if (!row.open || shownPhase === call.state) return;
       shownPhase = call.state;
       fill(body, ...callDetails(call));
     }
     keepPainted(call, paint);
-    return row;
+    return h('div', 'call-row', row, files.element);
   }
 
   /** @param {Entry & {kind: 'calls'}} entry */

@@ -5,6 +5,9 @@
  * @typedef {{inputTokens?: string, outputTokens?: string, costUsd?: number, estimatedCalls?: number}} Usage
  * @typedef {{name: string, toolCallId: string, description?: string, parent?: Subagent}} Subagent
  * @typedef {{text?: string, offset?: number}} Delta
+ * @typedef {{name: string, id?: string, size?: number, path?: string}} FileInfo
+ * @typedef {{name: string, size: number, data: string}} NewFile Its `data` is base64.
+ * @typedef {{content?: string, files?: FileInfo[]}} Message
  */
 
 /**
@@ -76,9 +79,11 @@
  * @property {string} [finishReason]
  * @property {string} [agentName]
  * @property {string} [retryOf]
+ * @property {string} [forkedFrom]
+ * @property {FileInfo[]} [files]
  * @property {Usage} [usage]
  * @property {Failure} [error]
- * @property {{role: string, content?: string}[]} [messages]
+ * @property {(Message & {role: string})[]} [messages]
  */
 
 /**
@@ -92,7 +97,7 @@
  * @property {Delta} [reasoningDelta]
  * @property {{text?: string}} [textDone]
  * @property {{toolCallId: string, toolName?: string, argumentsJson?: string}} [toolStart]
- * @property {{toolCallId: string, result?: string}} [toolDone]
+ * @property {{toolCallId: string, result?: string, files?: FileInfo[]}} [toolDone]
  * @property {{toolCallId: string, error?: Failure}} [toolError]
  * @property {Approval} [approvalRequested]
  * @property {Approval} [approvalDecided]
@@ -124,6 +129,7 @@
  * @property {{run: Run}} RetryRun
  * @property {{event: RunEvent}} StreamRun
  * @property {{event: RunEvent}} WatchRun
+ * @property {{files?: FileInfo[], nextPageToken?: string}} ListFiles
  * @property {{memories?: Memory[], nextPageToken?: string}} ListMemories
  * @property {{deleted?: number}} DeleteMemories
  * @property {Identity} GetIdentity
