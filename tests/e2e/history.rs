@@ -137,6 +137,47 @@ async fn guardrails_see_an_imported_history_before_the_model_does() {
     assert!(!s.last("lead").hit.body.to_string().contains("4111"));
 }
 
+#[tokio::test]
+async fn guardrails_mask_and_block_text_files_like_messages() {
+    let mut s = Scenario::embedded().await;
+    let ops = Extension::start(|_, request| json!({ "rewrite": text(&request["text"]).replace("pin", "***") }));
+    s.config["extensions"]["ops"]["url"] = ops.url.as_str().into();
+    let guardrails = json!([
+        { "on": "input", "regex": "4111", "replace": "####" },
+        { "on": "input", "regex": "forbidden" },
+        { "on": "input", "extension": "ops/mask" },
+        { "on": "input", "max_length": 5 },
+    ]);
+    workspace::obedient(&mut s, "lead", json!({ "guardrails": guardrails }));
+    let mut history = json!([said("USER", "old"), said("USER", "bad")]);
+    history[0]["files"] = json!([inline("old.txt", "old 4111")]);
+    history[1]["files"] = json!([inline("bad.txt", "forbidden")]);
+    let files = [inline("new.txt", "new 4111 pin"), inline("clean.txt", "clean words")];
+    let start = json!({ "sessionId": "s", "history": history, "files": files });
+    let run = s.run("go", start).await;
+    let sent = s.last("lead").hit.body.to_string();
+    for shown in ["old ####", "new #### ***", "clean words", "blocked by a guardrail"] {
+        assert_contains(&sent, shown);
+    }
+    assert!(!sent.contains("4111 ") && !sent.contains(" 4111") && !sent.contains("forbidden"));
+    let mut in_workspace = Vec::new();
+    for file in s.files_of(&run).await.iter().filter(|file| file["path"].is_string()) {
+        let route = format!("/runs/{}/workspace/{}", text(&run["id"]), text(&file["path"]));
+        in_workspace.push(String::from_utf8(s.download(&route).await.1).unwrap());
+    }
+    in_workspace.sort();
+    assert_eq!(in_workspace, ["clean words", "new #### ***", "old ####"]);
+
+    s.crash();
+    let start = json!({ "sessionId": "s", "files": [inline("b.txt", "so forbidden")] });
+    let blocked = s.run("go", start).await;
+    assert_contains(&blocked["error"]["message"], "blocked the file `b.txt`");
+    s.run("again", json!({ "sessionId": "s" })).await;
+    let sent = s.last("lead").hit.body.to_string();
+    assert_contains(&sent, "new #### ***");
+    assert!(!sent.contains("forbidden"));
+}
+
 async fn a_fork_goes_its_own_way_from_any_message(mut s: Scenario) {
     s.tool("pay", json!({ "needs_approval": "always" }));
     s.agent("lead", json!({ "tools": ["pay"] }), |asked| {

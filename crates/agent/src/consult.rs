@@ -79,6 +79,23 @@ impl Key {
         }
     }
 
+    /// Its answer is not stored, and takes the place of the last such one.
+    pub fn in_memory(self) -> Self {
+        Self {
+            place: AnswerPlace::Memory,
+            ..self
+        }
+    }
+
+    /// This answer, as if a consultation had given it.
+    pub fn ruling(&self, answer: Answer) -> Ruling {
+        Ruling {
+            key: self.text.clone(),
+            lifetime: self.lifetime,
+            answer,
+        }
+    }
+
     pub fn as_str(&self) -> &str {
         &self.text
     }
@@ -130,11 +147,7 @@ pub(crate) fn settle_here(
         return ruling.answer.clone();
     }
     let answer = work_out(cx);
-    cx.record(EntryKind::Ruled(Ruling {
-        key: key.text,
-        lifetime: key.lifetime,
-        answer: answer.clone(),
-    }));
+    cx.record(EntryKind::Ruled(key.ruling(answer.clone())));
     answer
 }
 
@@ -153,6 +166,7 @@ pub(crate) fn take_ruling(cx: &mut Context, ruling: Ruling) {
     match cx.outbox.finish_consult(&ruling.key) {
         Some(AnswerPlace::Log) => cx.record_now(EntryKind::Ruled(ruling)),
         Some(AnswerPlace::Withheld) => cx.withheld.hold_ruling(ruling),
+        Some(AnswerPlace::Memory) => cx.withheld.set_in_memory(Some(ruling)),
         None => {}
     }
 }

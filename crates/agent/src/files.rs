@@ -23,6 +23,16 @@ pub(crate) fn of_answer(cx: &Context, answer: &str) -> Vec<File> {
     named_in(answer, view.files_from(after_request))
 }
 
+/// Those of the turn's message and of its results so far.
+pub(crate) fn of_turn(cx: &Context) -> Vec<File> {
+    let log = cx.log();
+    if let Some(message) = &log.turn.withheld {
+        return message.files().cloned().collect();
+    }
+    let request = log.view.last_user_message().unwrap_or(0);
+    log.view.files_from(request).cloned().collect()
+}
+
 /// Of several with one name, the newest counts.
 fn named_in<'a>(text: &str, newest_first: impl Iterator<Item = &'a File>) -> Vec<File> {
     let mut names = HashSet::new();

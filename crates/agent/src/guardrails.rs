@@ -28,6 +28,8 @@ pub(crate) struct Subject {
     key: Key,
     /// At the tool stage: all that the tool is known by.
     tool_names: Vec<String>,
+    /// If it is the contents of a file.
+    file_name: Option<String>,
     checks_length: bool,
     value: Value,
 }
@@ -56,6 +58,7 @@ impl Subject {
             stage,
             key,
             tool_names: Vec::new(),
+            file_name: None,
             checks_length: true,
             value: value.into(),
         }
@@ -68,6 +71,13 @@ impl Subject {
 
     pub fn of_tool(self, tool_names: Vec<String>) -> Self {
         Self { tool_names, ..self }
+    }
+
+    pub fn of_file(self, name: &str) -> Self {
+        Self {
+            file_name: Some(name.to_owned()),
+            ..self.of_any_length()
+        }
     }
 
     /// A limit on the length of messages or replies is not meant for a report, a summary or a note.
@@ -114,9 +124,10 @@ impl Subject {
     }
 
     fn block(&self, guardrail: &Guardrail, reason: &str) -> Block {
-        let what = match self.tool_names.first() {
-            Some(tool) => format!("call to `{tool}`"),
-            None => self.stage.word().to_owned(),
+        let what = match (self.tool_names.first(), &self.file_name) {
+            (Some(tool), _) => format!("call to `{tool}`"),
+            (None, Some(name)) => format!("file `{name}`"),
+            (None, None) => self.stage.word().to_owned(),
         };
         let reason = clip(
             guardrail.message.as_deref().unwrap_or(reason),

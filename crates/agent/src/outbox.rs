@@ -65,6 +65,8 @@ pub(crate) enum AnswerPlace {
     Log,
     /// With the withheld text, since it may quote what a guardrail masks.
     Withheld,
+    /// Nowhere: it is large, and can be had again.
+    Memory,
 }
 
 /// The next commit.

@@ -12,6 +12,8 @@ pub(crate) struct Withheld {
     /// `None` until there is something, which most tasks never have.
     stored: Option<Box<Unscreened>>,
     is_changed: bool,
+    /// The contents of the file that is being screened.
+    in_memory: Option<Box<Ruling>>,
 }
 
 impl Withheld {
@@ -19,6 +21,7 @@ impl Withheld {
         Self {
             stored,
             is_changed: false,
+            in_memory: None,
         }
     }
 
@@ -56,7 +59,8 @@ impl Withheld {
     }
 
     pub fn ruling(&self, key: &str) -> Option<&Ruling> {
-        self.stored.as_ref()?.rulings.get(key)
+        let in_memory = self.in_memory.as_deref().filter(|ruling| ruling.key == key);
+        in_memory.or_else(|| self.stored.as_ref()?.rulings.get(key))
     }
 
     pub fn set_input(&mut self, input: Option<String>) {
@@ -85,6 +89,10 @@ impl Withheld {
 
     pub fn hold_ruling(&mut self, ruling: Ruling) {
         self.edit().rulings.insert(ruling.key.clone(), ruling);
+    }
+
+    pub fn set_in_memory(&mut self, ruling: Option<Ruling>) {
+        self.in_memory = ruling.map(Box::new);
     }
 
     /// A guardrail has found something in the step, which the model's reasoning may quote too.
@@ -146,6 +154,7 @@ impl Withheld {
     }
 
     pub fn end_turn(&mut self) {
+        self.in_memory = None;
         if self.stored.is_some() {
             *self.edit() = Unscreened::default();
         }

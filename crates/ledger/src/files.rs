@@ -1,6 +1,6 @@
 //! A run keeps every file that its log names.
 
-use retinue_model::{Entry, EntryKind, File};
+use retinue_model::{Entry, EntryKind, File, HistoryScreened, InputScreened};
 
 use crate::Ledger;
 
@@ -28,6 +28,14 @@ impl Ledger {
                 EntryKind::Imported(imported) => {
                     let files = imported.messages.iter().flat_map(|message| &message.files);
                     self.hold(files.cloned().map(File::from), position);
+                }
+                EntryKind::TurnRetried(retried) => {
+                    self.hold(retried.files.iter().cloned(), position)
+                }
+                EntryKind::InputScreened(InputScreened { masked_files, .. })
+                | EntryKind::HistoryScreened(HistoryScreened { masked_files, .. }) => {
+                    let copies = masked_files.iter().filter_map(|masked| masked.copy.clone());
+                    self.hold(copies.map(File::from), position);
                 }
                 _ => {}
             }

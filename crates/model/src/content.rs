@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::{File, FileKind, file::TOKENS_PER_PICTURE};
+use crate::{File, FileKind, MaskedFile, file::TOKENS_PER_PICTURE};
 
 /// A rough ratio, for as long as no provider has counted.
 pub const BYTES_PER_TOKEN: u64 = 4;
@@ -86,7 +86,7 @@ impl Content {
         &self.parts
     }
 
-    /// Its text, which is all that guardrails, hooks and events see.
+    /// Its text, without that of its files.
     pub fn text(&self) -> &str {
         match self.parts.first() {
             Some(Part::Text(text)) => text,
@@ -117,6 +117,23 @@ impl Content {
                 && kinds.contains(&file.kind())
             {
                 *part = Part::UnseenFile(file.clone());
+            }
+        }
+    }
+
+    /// Puts what guardrails made of its files in their place.
+    pub fn mask_files(&mut self, masked_files: &[MaskedFile]) {
+        for part in &mut self.parts {
+            if let Part::File(file) | Part::UnseenFile(file) = part
+                && let Some(masked) = masked_files
+                    .iter()
+                    .find(|masked| masked.original_id == file.id.as_str())
+                && let Some(copy) = &masked.copy
+            {
+                *file = File {
+                    name: file.name.clone(),
+                    ..copy.clone().into()
+                };
             }
         }
     }

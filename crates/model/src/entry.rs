@@ -7,7 +7,7 @@ use retinue_proto::api;
 
 use crate::{
     ApprovalId, ApprovalKind, ApprovalSettled, CallId, CallResult, Compacted, Conclusion, Content,
-    ConversationId, FinishReason, HistoryFilter, HistoryScreened, InputScreened, Millis,
+    ConversationId, File, FinishReason, HistoryFilter, HistoryScreened, InputScreened, Millis,
     Overflowed, ProviderRetry, Refused, Reply, Ruling, RunId, StepStart, TaskEnded, TaskId,
     TaskStart, Usage, WaitBegan, WaitEnded, WorkspacePath,
 };
@@ -155,6 +155,8 @@ pub struct TurnRetried {
     pub fingerprint: String,
     /// Sub-agents only: how the task runs.
     pub task: Option<TaskStart>,
+    /// The turn's files so far, which that run keeps too.
+    pub files: Vec<File>,
 }
 
 /// See [`EntryKind::StepBegan`].

@@ -51,8 +51,8 @@ pub use retinue_proto::{
         Question, StepStart, TaskStart, TaskStatus, WaitKind,
     },
     mesh::{
-        Cost, HistoryFilter, HistoryScreened, InputScreened, Limits, Overflowed, PassedCall,
-        Pruning, RegisteredAgent, RemovalKind, Replacement, Withholding,
+        Cost, HistoryFilter, HistoryScreened, InputScreened, Limits, MaskedFile, Overflowed,
+        PassedCall, Pruning, RegisteredAgent, RemovalKind, Replacement, Withholding,
     },
     time::Millis,
 };

@@ -3,6 +3,7 @@
 use retinue_proto::api;
 
 use crate::Failure;
+use crate::File;
 
 /// The answer to something that the agent loop asked. Once it is stored, that is not asked again.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,4 +42,6 @@ pub enum Answer {
     Filtered(Vec<api::Message>),
     /// The agents that a catalog lists.
     Listed(Vec<api::CatalogEntry>),
+    /// A file that has been stored.
+    File(Box<File>),
 }

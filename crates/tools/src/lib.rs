@@ -17,6 +17,7 @@ mod reading;
 pub mod remote;
 mod secrets;
 mod skills;
+mod text_files;
 mod workspace;
 
 use std::{collections::HashMap, sync::Arc};
@@ -262,6 +263,14 @@ impl Tools {
                 let files = &self.files;
                 Box::pin(Workspace { files, context }.keep(path, keepsake)).await?;
                 return Ok(Answer::Proceed);
+            }
+            ConsultRequest::ReadText(file) => {
+                let text = Box::pin(text_files::read(&self.files, &context.run, file)).await?;
+                return Ok(Answer::Text(text));
+            }
+            ConsultRequest::StoreCopy(file, text) => {
+                let store = text_files::store_copy(&self.files, &context.run, file, text);
+                return Ok(Answer::File(Box::new(Box::pin(store).await?)));
             }
             ConsultRequest::Extension(function, request) => {
                 let extension = find(&self.extensions, &function.extension)?;

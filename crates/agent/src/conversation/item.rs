@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use retinue_model::{
-    CallId, Content, File, Millis, Part, Pruning, Replacement, Reply, RequestedCall,
+    CallId, Content, File, MaskedFile, Part, Pruning, Replacement, Reply, RequestedCall,
     estimate_tokens,
     wire::{self, CarriesContent},
 };
@@ -11,6 +11,8 @@ use retinue_proto::{
     api::{self, Role},
     time,
 };
+
+use super::stamp::Times;
 
 /// A reply and its results are one item, so no view can hold a call without its result.
 #[derive(Clone, Debug, PartialEq)]
@@ -146,6 +148,38 @@ impl Item {
         })
     }
 
+    pub(crate) fn has_files(&self) -> bool {
+        self.contents().flat_map(Content::files).next().is_some()
+    }
+
+    /// The files that come with one of its [`Item::texts`].
+    pub(crate) fn files_with_text(&self, part: usize) -> Vec<File> {
+        let content = match self {
+            Self::User(message) => Some(message),
+            Self::Step { results, .. } if part > 0 && part.is_multiple_of(2) => {
+                results.get(part / 2 - 1).map(|result| &result.content)
+            }
+            Self::Step { .. } | Self::Note(_) => None,
+        };
+        content
+            .into_iter()
+            .flat_map(Content::files)
+            .cloned()
+            .collect()
+    }
+
+    pub(super) fn mask_files(&mut self, masked_files: &[MaskedFile]) {
+        if let Self::User(message) = self {
+            message.mask_files(masked_files);
+        }
+        for result in self.results_mut() {
+            result.content.mask_files(masked_files);
+            if let Some(unpruned) = &mut result.unpruned {
+                unpruned.mask_files(masked_files);
+            }
+        }
+    }
+
     /// In the order that a [`Replacement`] numbers them.
     pub(crate) fn texts(&self) -> Vec<ItemText<'_>> {
         let (reply, results) = match self {
@@ -245,8 +279,8 @@ pub(crate) fn items_of(messages: Vec<api::Message>) -> Vec<Item> {
     items.into_iter().map(|(item, _)| item).collect()
 }
 
-/// The items of a history that has been checked, each with the time that its message has.
-pub(super) fn imported_items(messages: Vec<api::Message>) -> Vec<(Item, Option<Millis>)> {
+/// The items of a history that has been checked, each with the times that its messages have.
+pub(super) fn imported_items(messages: Vec<api::Message>) -> Vec<(Item, Times)> {
     timed_items(messages, CallId::new)
 }
 
@@ -254,7 +288,7 @@ pub(super) fn imported_items(messages: Vec<api::Message>) -> Vec<(Item, Option<M
 fn timed_items(
     messages: Vec<api::Message>,
     mut call_id: impl FnMut(String) -> CallId,
-) -> Vec<(Item, Option<Millis>)> {
+) -> Vec<(Item, Times)> {
     let (answers, said): (Vec<_>, Vec<_>) = messages
         .into_iter()
         .partition(|message| message.role() == Role::Tool);
@@ -264,14 +298,23 @@ fn timed_items(
         .collect();
     let mut items = Vec::new();
     for mut message in said {
-        let at = message.created_at.map(time::millis);
+        let answer_to = |call: &api::ToolCall| answers.get(&call.id)?.created_at;
+        let times = Times {
+            at: message.created_at.map(time::millis),
+            closed_at: message
+                .tool_calls
+                .iter()
+                .filter_map(answer_to)
+                .map(time::millis)
+                .max(),
+        };
         let item = match message.role() {
             Role::Note => Item::Note(message.content),
             Role::Assistant => step_of(message, &mut answers, &mut call_id),
             _ => Item::User(message.take_content()),
         };
         if item.estimated_tokens() > 0 {
-            items.push((item, at));
+            items.push((item, times));
         }
     }
     items

@@ -1,20 +1,36 @@
 //! The entries that let a text into the view once the guardrails have seen it.
 
-use retinue_model::{Content, HistoryScreened, InputScreened, Reply};
+use retinue_model::{Content, File, HistoryScreened, InputScreened, Reply};
 
 use super::{Conversation, Item, Step};
 
 impl Conversation {
+    /// The files of the turn's message, whether or not that is in the view yet.
+    pub(crate) fn files_of_message(&self) -> Vec<File> {
+        let in_view = || {
+            self.view.items()[self.view.last_user_message()?]
+                .contents()
+                .next()
+        };
+        let message = self.turn.withheld.as_ref().or_else(in_view);
+        message
+            .into_iter()
+            .flat_map(Content::files)
+            .cloned()
+            .collect()
+    }
+
     pub(super) fn admit_input(
         &mut self,
         InputScreened {
             text,
             blocked,
             agents,
+            masked_files,
         }: InputScreened,
     ) {
         self.turn.screened_by.extend(agents);
-        let is_rewritten = text.is_some();
+        let is_rewritten = text.is_some() || !masked_files.is_empty();
         if let Some(text) = text {
             self.turn.input = text;
         }
@@ -23,6 +39,7 @@ impl Conversation {
                 *message = Content::default();
             }
             message.set_text(self.turn.input.clone());
+            message.mask_files(&masked_files);
         };
         if let Some(mut message) = self.turn.withheld.take() {
             screen(&mut message);
@@ -34,6 +51,7 @@ impl Conversation {
 
     pub(super) fn admit_history(&mut self, screened: HistoryScreened) {
         self.view.replace(screened.replacements);
+        self.view.mask_files(&screened.masked_files);
         self.view
             .extend_coverage(screened.guards, screened.items as usize);
         if let Some(arguments) = screened.transfer_arguments_json {

@@ -16,6 +16,12 @@ pub(crate) struct Stamp {
     closed_at: Millis,
 }
 
+/// The times that an imported item was given: its own, and that of its last result.
+pub(super) struct Times {
+    pub at: Option<Millis>,
+    pub closed_at: Option<Millis>,
+}
+
 /// Gives each new item its stamp.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Stamper {
@@ -49,12 +55,12 @@ impl Stamper {
     }
 
     /// An imported message keeps the time that it was given.
-    pub fn stamp_import(&mut self, given: Option<Millis>) -> Stamp {
-        let at = given.unwrap_or(self.now);
+    pub fn stamp_import(&mut self, given: Times) -> Stamp {
+        let at = given.at.unwrap_or(self.now);
         Stamp {
             is_imported: true,
             at,
-            closed_at: at,
+            closed_at: given.closed_at.unwrap_or(at),
             ..self.stamp()
         }
     }

@@ -3,8 +3,8 @@
 use std::{mem, sync::Arc};
 
 use retinue_model::{
-    Content, File, Handoff, HistoryFilter, Imported, Pruning, Removal, RemovalKind, Replacement,
-    Reply,
+    Content, File, Handoff, HistoryFilter, Imported, MaskedFile, Pruning, Removal, RemovalKind,
+    Replacement, Reply,
 };
 use retinue_proto::api;
 
@@ -138,8 +138,8 @@ impl View {
 
     pub(super) fn import(&mut self, imported: Imported) {
         self.stamper.begin_run(&imported.run_id);
-        for (item, at) in imported_items(imported.messages) {
-            let stamp = self.stamper.stamp_import(at);
+        for (item, times) in imported_items(imported.messages) {
+            let stamp = self.stamper.stamp_import(times);
             self.push_stamped(item, stamp);
         }
     }
@@ -221,6 +221,16 @@ impl View {
             if let Some(item) = self.items.get_mut(replacement.item as usize) {
                 Arc::make_mut(item).replace(replacement);
             }
+        }
+    }
+
+    pub(super) fn mask_files(&mut self, masked_files: &[MaskedFile]) {
+        if masked_files.is_empty() {
+            return;
+        }
+        self.note_rewrite();
+        for item in self.items.iter_mut().filter(|item| item.has_files()) {
+            Arc::make_mut(item).mask_files(masked_files);
         }
     }
 

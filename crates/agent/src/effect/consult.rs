@@ -30,6 +30,10 @@ pub enum ConsultRequest {
     Evaluate(Expression, Value),
     /// Creates a file in the workspace, unless one is at this path already.
     Keep(WorkspacePath, Keepsake),
+    /// The contents of a text file.
+    ReadText(File),
+    /// Stores a copy of a text file, with these contents.
+    StoreCopy(File, String),
 }
 
 /// What the loop puts in the workspace.
@@ -68,7 +72,7 @@ impl ConsultRequest {
                 function.extension.as_str(),
             )),
             Self::Recall(slot, _) => Some(Dependency::new(WaitKind::Memory, slot.name.as_str())),
-            Self::Evaluate(..) | Self::Keep(..) => None,
+            Self::Evaluate(..) | Self::Keep(..) | Self::ReadText(_) | Self::StoreCopy(..) => None,
         }
     }
 }

@@ -6,14 +6,15 @@ use std::{
 };
 
 use retinue_config::{Agent, Stage};
-use retinue_model::{EntryKind, HistoryScreened, Replacement};
+use retinue_model::{EntryKind, HistoryScreened, MaskedFile, Replacement};
 
+use super::files;
 use crate::{
     Item,
     consult::Key,
     context::Context,
     conversation::ItemText,
-    guardrails::{REMOVED, Subject, parsed, text_of},
+    guardrails::{Block, REMOVED, Subject, parsed, text_of},
     progress::{Progress, done, halt},
 };
 
@@ -40,6 +41,13 @@ struct PendingGuard {
     covered: Option<usize>,
 }
 
+/// What the guardrails make of some items.
+#[derive(Default)]
+struct Changes {
+    replacements: Vec<Replacement>,
+    masked_files: Vec<MaskedFile>,
+}
+
 /// The user's latest message must have been screened.
 pub(crate) fn screen_history(cx: &mut Context) -> Progress<()> {
     loop {
@@ -54,11 +62,13 @@ pub(crate) fn screen_history(cx: &mut Context) -> Progress<()> {
         let end = cx.log().view.items().len().min(first + ITEMS_AT_ONCE);
         let transfer_arguments_json = ready!(screen_earlier_transfer(cx, &pending_guards))?;
 
-        let mut replacements = Vec::new();
+        let mut changes = Changes::default();
         let mut is_waiting = false;
         for index in first..end {
-            match screen_item(cx, index, &pending_guards)? {
-                Poll::Ready(found) => replacements.extend(found),
+            match screen_item(cx, index, &pending_guards, &mut changes)? {
+                Poll::Ready(()) => {}
+                // Files are read one at a time.
+                Poll::Pending if cx.log().view.items()[index].has_files() => return Poll::Pending,
                 Poll::Pending => is_waiting = true,
             }
         }
@@ -71,7 +81,8 @@ pub(crate) fn screen_history(cx: &mut Context) -> Progress<()> {
                 .map(|pending_guard| pending_guard.guard)
                 .collect(),
             items: end as u32,
-            replacements,
+            replacements: changes.replacements,
+            masked_files: changes.masked_files,
             transfer_arguments_json,
         }));
         cx.withheld.forget_rulings_under(HISTORY);
@@ -128,18 +139,18 @@ fn screen_item(
     cx: &mut Context,
     index: usize,
     pending_guards: &[PendingGuard],
-) -> Progress<Vec<Replacement>> {
+    changes: &mut Changes,
+) -> Progress<()> {
     let log = cx.log();
     let item = log.view.items()[index].clone();
     let is_this_turns = matches!(&*item, Item::User(message) if message.text() == log.turn.input);
     if is_this_turns && log.view.last_user_message() == Some(index) {
-        return done(Vec::new());
+        return done(());
     }
     let author = match &*item {
         Item::Step { author, .. } => author.as_deref(),
         Item::User(_) | Item::Note(_) => None,
     };
-    let mut replacements = Vec::new();
     for (number, text) in item.texts().into_iter().enumerate() {
         let sort = sort_of(cx, text, author);
         let is_due = |pending_guard: &&PendingGuard| {
@@ -150,15 +161,33 @@ fn screen_item(
         };
         let agents = agents_of(pending_guards.iter().filter(is_due));
         let key = history_key(cx).part(index).part(number);
-        if let Some(replacement) = ready!(screen_text(cx, &agents, key, text))? {
-            replacements.push(Replacement {
+        if agents.is_empty() {
+            continue;
+        }
+        let mut replacement = ready!(screen_text(cx, &agents, key.clone(), text))?;
+        if !replacement
+            .as_ref()
+            .is_some_and(|replacement| replacement.blocked)
+        {
+            match ready!(files::screen(
+                cx,
+                &agents,
+                &key,
+                &item.files_with_text(number)
+            )) {
+                Ok(masked) => changes.masked_files.extend(masked),
+                Err(block) => replacement = ready!(after_block(block, REMOVED))?,
+            }
+        }
+        changes
+            .replacements
+            .extend(replacement.map(|replacement| Replacement {
                 item: index as u32,
                 part: number as u32,
                 ..replacement
-            });
-        }
+            }));
     }
-    done(replacements)
+    done(())
 }
 
 /// A transfer is screened when it is made. Its arguments stay in the system prompt of later turns,
@@ -201,8 +230,6 @@ fn history_key(cx: &Context) -> Key {
         .part(log.view.generation())
 }
 
-/// What is blocked leaves the view, and the turn goes on; otherwise every later turn would end too.
-/// An extension that is away must not cost the conversation its past, so that does end the turn.
 fn screen_text(
     cx: &mut Context,
     agents: &[Arc<Agent>],
@@ -230,14 +257,19 @@ fn screen_text(
             text: text_of(masked),
             ..Replacement::default()
         })),
-        Err(block) if block.is_outage => halt(block),
-        Err(_) => {
-            let text = stand_in.to_owned();
-            done(Some(Replacement {
-                text,
-                blocked: true,
-                ..Replacement::default()
-            }))
-        }
+        Err(block) => after_block(block, stand_in),
     }
+}
+
+/// What is blocked leaves the view, and the turn goes on; otherwise every later turn would end too.
+/// An extension that is away must not cost the conversation its past, so that does end the turn.
+fn after_block(block: Block, stand_in: &str) -> Progress<Option<Replacement>> {
+    if block.is_outage {
+        return halt(block);
+    }
+    done(Some(Replacement {
+        text: stand_in.to_owned(),
+        blocked: true,
+        ..Replacement::default()
+    }))
 }

@@ -6,6 +6,7 @@ use indexmap::IndexSet;
 use retinue_config::Stage;
 use retinue_model::{EntryKind, FinishReason, InputScreened};
 
+use super::files;
 use crate::{
     Delegation,
     consult::Key,
@@ -26,13 +27,22 @@ pub(crate) fn screen_message(cx: &mut Context) -> Progress<()> {
     let key = Key::of_turn("input");
     let message = cx.withheld.input().unwrap_or(&turn.input);
     let subject = Subject::new(Stage::Input, key.clone(), message);
-    let screened = ready!(subject.screen_by(cx, &agents)).map(text_of);
+    let mut screened = ready!(subject.screen_by(cx, &agents)).map(text_of);
+    let mut masked_files = Vec::new();
+    if screened.is_ok() && !agents.is_empty() {
+        let attached = cx.log().files_of_message();
+        match ready!(files::screen(cx, &agents, &key, &attached)) {
+            Ok(masked) => masked_files = masked,
+            Err(block) => screened = Err(block),
+        }
+    }
 
     let text = screened.as_deref().unwrap_or(REMOVED);
     cx.record(EntryKind::InputScreened(InputScreened {
         text: (text != cx.log().turn.input).then(|| text.to_owned()),
         blocked: screened.is_err(),
         agents: agents.iter().map(|agent| agent.name.clone()).collect(),
+        masked_files,
     }));
     cx.withheld.set_input(None);
     cx.withheld.forget_rulings_under(key.as_str());

@@ -16,6 +16,7 @@ use crate::{
     catalog,
     context::Context,
     conversation::Phase,
+    files,
     policy::Policies,
     progress::{Progress, done, halt},
     steps,
@@ -30,6 +31,7 @@ pub(crate) fn begin(cx: &mut Context, mut prompt: Content) -> Option<Conclusion>
         run_id: cx.scope.run.id.clone(),
         fingerprint: cx.scope.team.fingerprint(&agent),
         task: super::opening::task_start(&cx.scope, &agent),
+        files: files::of_turn(cx),
     }));
     if let Some(conclusion) = &cx.log().turn.unannounced {
         return Some(conclusion.clone());

@@ -114,6 +114,7 @@ impl From<Ruling> for mesh::Ruling {
             Answer::Listed(agents) => {
                 Some(ruling::Answer::Listed(api::ListCatalogResponse { agents }))
             }
+            Answer::File(file) => Some(ruling::Answer::File((*file).into())),
         };
         Self {
             key: ruling.key,
@@ -133,6 +134,7 @@ impl From<mesh::Ruling> for Ruling {
             Some(ruling::Answer::Result(result)) => Answer::Result(result),
             Some(ruling::Answer::Filtered(kept)) => Answer::Filtered(kept.messages),
             Some(ruling::Answer::Listed(listed)) => Answer::Listed(listed.agents),
+            Some(ruling::Answer::File(file)) => Answer::File(Box::new(file.into())),
         };
         let lifetime = if ruling.lasting {
             Lifetime::Turn

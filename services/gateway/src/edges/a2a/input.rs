@@ -3,7 +3,7 @@
 use a2a::{A2AError, Message, PartContent};
 use prost::Message as _;
 use retinue_config::fingerprint;
-use retinue_model::wire::non_empty;
+use retinue_model::{FileKind, as_text, wire::non_empty};
 use retinue_proto::{
     api::{Approval, DecideApprovalRequest, File, Image, StartRunRequest, image::Source},
     exact, ids,
@@ -21,16 +21,17 @@ pub(super) fn start(agent: String, message: Message) -> Result<StartRunRequest, 
     for part in message.parts {
         let media_type = retinue_model::wire::or_empty(part.media_type);
         let is_image = media_type.starts_with("image/");
-        let is_text = media_type.starts_with("text/") || media_type == "application/json";
+        let is_text = FileKind::of(media_type.split(';').next().unwrap_or("")) == FileKind::Text;
         match part.content {
             PartContent::Text(text) if media_type.is_empty() || is_text => texts.push(text),
             PartContent::Data(data) => {
                 texts.push(exact::restore(&data, &part.metadata).to_string())
             }
-            PartContent::Raw(bytes) if is_text => texts.push(
-                String::from_utf8(bytes)
-                    .map_err(|_| A2AError::invalid_params("a text file must be UTF-8"))?,
-            ),
+            PartContent::Raw(bytes) if is_text => {
+                let text = as_text(&bytes)
+                    .ok_or_else(|| A2AError::invalid_params("a text file must be UTF-8"))?;
+                texts.push(text.into_owned());
+            }
             PartContent::Raw(bytes) if is_image || media_type == "application/pdf" => {
                 files.push(File {
                     name: part

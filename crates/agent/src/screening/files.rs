@@ -1,0 +1,87 @@
+//! Input guardrails, on the contents of text files.
+//!
+//! Only one file's text is in memory at a time, and none is stored with the task. What is stored is
+//! each file's verdict: to go on, a failure, or the masked copy.
+
+use std::{
+    sync::Arc,
+    task::{Poll, ready},
+};
+
+use retinue_config::{Agent, Stage};
+use retinue_model::{Answer, File, FileKind, MaskedFile};
+
+use crate::{
+    ConsultRequest,
+    consult::{Key, consult},
+    context::Context,
+    guardrails::{Block, Subject, text_of},
+};
+
+/// Gives the files that the guardrails changed, unless they block one.
+pub(super) fn screen(
+    cx: &mut Context,
+    agents: &[Arc<Agent>],
+    key: &Key,
+    files: &[File],
+) -> Poll<Result<Vec<MaskedFile>, Block>> {
+    let mut masked_files = Vec::new();
+    for file in files.iter().filter(|file| file.kind() == FileKind::Text) {
+        let key = key.part(&file.id).withheld();
+        match ready!(verdict(cx, agents, key, file))? {
+            Answer::File(copy) => masked_files.push(MaskedFile {
+                original_id: file.id.to_string(),
+                copy: Some((*copy).into()),
+            }),
+            Answer::Failed(failure) => {
+                return Poll::Ready(Err(Block {
+                    failure,
+                    is_outage: false,
+                }));
+            }
+            _ => {}
+        }
+    }
+    Poll::Ready(Ok(masked_files))
+}
+
+fn verdict(
+    cx: &mut Context,
+    agents: &[Arc<Agent>],
+    key: Key,
+    file: &File,
+) -> Poll<Result<Answer, Block>> {
+    if let Some(ruling) = cx.withheld.ruling(key.as_str()) {
+        return Poll::Ready(Ok(ruling.answer.clone()));
+    }
+    if cx.outbox.has_consult(key.as_str()) {
+        return Poll::Pending;
+    }
+    let read = |_: &Context| ConsultRequest::ReadText(file.clone());
+    let written = match ready!(consult(cx, key.part("text").in_memory(), read)) {
+        Answer::Text(written) => written,
+        failed => return Poll::Ready(Ok(failed)),
+    };
+    let subject = Subject::new(Stage::Input, key.clone(), written.as_str()).of_file(&file.name);
+    let screened = ready!(subject.screen_by(cx, agents)).map(text_of);
+    let answer = match screened {
+        Ok(passed) if passed == written => Answer::Proceed,
+        Ok(masked) => {
+            let store = |_: &Context| ConsultRequest::StoreCopy(file.clone(), masked);
+            let stored = consult(cx, key.clone(), store);
+            forget_text(cx, &key);
+            return stored.map(Ok);
+        }
+        Err(block) if block.is_outage => return Poll::Ready(Err(block)),
+        Err(block) => Answer::Failed(block.failure),
+    };
+    forget_text(cx, &key);
+    cx.withheld.hold_ruling(key.ruling(answer.clone()));
+    Poll::Ready(Ok(answer))
+}
+
+/// An extension's rewrite is as long as the file.
+fn forget_text(cx: &mut Context, key: &Key) {
+    cx.withheld.set_in_memory(None);
+    cx.withheld.forget_rulings_under(key.as_str());
+}
