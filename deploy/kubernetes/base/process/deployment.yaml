@@ -93,7 +93,11 @@ spec:
           volumeMounts:
             - { name: config, mountPath: /etc/retinue/config, readOnly: true }
             - { name: tls, mountPath: /etc/retinue/tls, readOnly: true }
+            - { name: tmp, mountPath: /tmp }
       volumes:
+        # A worker's commands work in copies of workspaces here.
+        - name: tmp
+          emptyDir: {}
         - name: config
           configMap: { name: retinue-config }
         - name: tls
