@@ -137,6 +137,12 @@ async fn parallel_writers_never_overwrite_each_other_unseen(mut s: Scenario) {
     assert_contains(&s.last("lead").results[0], "has changed since you read it");
     assert_contains(&s.last("lead").results[1], "you have not read it");
     assert_eq!(s.workspace(&blind).await, files);
+
+    // What a step reads, the model sees only afterwards.
+    step(&mut s, &session, json!([read("old"), write("old", "x")])).await;
+    assert_contains(&s.last("lead").results[1], "has changed since you read it");
+    let informed = step(&mut s, &session, json!([write("old", "x")])).await;
+    assert_eq!(s.workspace(&informed).await["old"], "x");
 }
 
 async fn parallel_edits_of_one_file_are_all_kept(mut s: Scenario) {

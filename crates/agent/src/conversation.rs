@@ -145,6 +145,7 @@ impl Conversation {
                 self.turn.rulings.insert(ruling.key.clone(), ruling);
             }
             EntryKind::StepBegan(StepBegan { start, .. }) => {
+                self.workspace.begin_step();
                 self.turn.steps = start.step;
                 *self.turn.steps_by_agent.entry(start.agent).or_default() += 1;
                 self.turn.step = Some(Step::default());

@@ -17,6 +17,8 @@ pub const LOAD_SKILL: &str = "load_skill";
 
 /// Reads a file that comes with a skill.
 pub const READ_SKILL_FILE: &str = "read_skill_file";
+/// Reads a file of the workspace.
+pub const READ_FILE: &str = "read_file";
 /// Runs a script that comes with a skill.
 pub const RUN_SKILL_SCRIPT: &str = "run_skill_script";
 

@@ -4,11 +4,12 @@ use std::sync::{Arc, LazyLock};
 
 use serde_json::{Value, json};
 
+use crate::builtin_tools::READ_FILE;
 use crate::{Action, Tool};
 
 pub(crate) const TOOL_NAMES: [&str; 6] = [
     "list_files",
-    "read_file",
+    READ_FILE,
     "search_files",
     "write_file",
     "edit_file",
