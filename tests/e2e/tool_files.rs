@@ -122,9 +122,10 @@ fn lead_with_skill(s: &mut Scenario, mut options: Value, wanted: Vec<Value>) {
         ),
         ("sizes.md", "\u{feff}A crate takes 48 jars."),
         (".env", "KEY=1"),
+        ("scripts/.env", "KEY=2"),
         (
             "scripts/count.sh",
-            "echo \"$1 $(cat)\" | tee count.txt; ! touch \"$0.new\"",
+            "echo \"$1 $(cat)\" | tee count.txt; ! touch \"$0.new\" && ! grep -r KEY[=] /skills",
         ),
     ] {
         fs::write(home.join(path), text).unwrap();

@@ -1,7 +1,7 @@
 //! Skills, with the files and scripts that come with them.
 
 use std::{
-    collections::VecDeque,
+    collections::{HashSet, VecDeque},
     fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
@@ -43,6 +43,8 @@ pub struct Skill {
     pub folder: PathBuf,
     /// The other files there, those nearest the top first.
     pub files: Vec<SkillFile>,
+    /// The fewest files and folders in it that hold all but what is hidden. A sandbox gets these.
+    pub parts: Vec<PathBuf>,
 }
 
 /// A file that comes with a skill.
@@ -66,11 +68,13 @@ pub enum Launcher {
 impl Skill {
     pub(crate) fn new(name: String, description: String, body: String, home: &Path) -> Self {
         let folder = fs::canonicalize(home).unwrap_or_else(|_| home.to_owned());
+        let listing = Listing::of(&folder);
         Self {
             name,
             description,
             body,
-            files: files_in(&folder),
+            files: listing.files(&folder),
+            parts: listing.parts(&folder),
             folder,
         }
     }
@@ -108,35 +112,77 @@ impl Skill {
     }
 }
 
-/// Leaves out hidden files, and links that lead out of the folder.
-fn files_in(top: &Path) -> Vec<SkillFile> {
-    let mut files = Vec::new();
-    let mut waiting = VecDeque::from([top.to_owned()]);
-    for _ in 0..MAX_ENTRIES {
-        let Some(path) = waiting.pop_front() else {
-            break;
+/// What a skill's folder has, but for hidden files and links that lead out of it.
+struct Listing {
+    /// Those nearest the top first.
+    paths: Vec<PathBuf>,
+    /// The folders with something hidden in them, at any depth.
+    hiding: HashSet<PathBuf>,
+}
+
+impl Listing {
+    fn of(top: &Path) -> Self {
+        let mut listing = Self {
+            paths: Vec::new(),
+            // Something may be put at the top later.
+            hiding: top.ancestors().map(Path::to_owned).collect(),
         };
-        if !fs::canonicalize(&path).is_ok_and(|target| target.starts_with(top)) {
-            continue;
+        let mut waiting = VecDeque::from([top.to_owned()]);
+        for _ in 0..MAX_ENTRIES {
+            let Some(path) = waiting.pop_front() else {
+                break;
+            };
+            if !fs::canonicalize(&path).is_ok_and(|target| target.starts_with(top)) {
+                continue;
+            }
+            let entries = fs::read_dir(&path).into_iter().flatten().flatten();
+            let (hidden, mut visible): (Vec<_>, Vec<_>) = entries
+                .map(|entry| entry.path())
+                .partition(|path| is_hidden(path));
+            if !hidden.is_empty() {
+                listing.hiding.extend(path.ancestors().map(Path::to_owned));
+            }
+            visible.sort();
+            waiting.extend(visible);
+            listing.paths.push(path);
         }
-        if let Ok(entries) = fs::read_dir(&path) {
-            let entries = entries.flatten();
-            let visible =
-                entries.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
-            let mut paths: Vec<_> = visible.map(|entry| entry.path()).collect();
-            paths.sort();
-            waiting.extend(paths);
-        } else if let Some(name) = path.strip_prefix(top).ok().and_then(Path::to_str)
-            && name != "SKILL.md"
-            && path.is_file()
-        {
-            files.push(SkillFile {
-                path: name.to_owned(),
-                launcher: launcher_of(&path),
-            });
-        }
+        listing
     }
-    files
+
+    fn files(&self, top: &Path) -> Vec<SkillFile> {
+        let mut files = Vec::new();
+        for path in &self.paths {
+            if let Some(name) = path.strip_prefix(top).ok().and_then(Path::to_str)
+                && name != "SKILL.md"
+                && path.is_file()
+            {
+                files.push(SkillFile {
+                    path: name.to_owned(),
+                    launcher: launcher_of(path),
+                });
+            }
+        }
+        files
+    }
+
+    fn parts(&self, top: &Path) -> Vec<PathBuf> {
+        let is_part = |path: &&PathBuf| {
+            !self.hiding.contains(*path)
+                && path
+                    .parent()
+                    .is_some_and(|folder| self.hiding.contains(folder))
+        };
+        let parts = self.paths.iter().filter(is_part);
+        parts
+            .filter_map(|path| path.strip_prefix(top).ok())
+            .map(Path::to_owned)
+            .collect()
+    }
+}
+
+fn is_hidden(path: &Path) -> bool {
+    path.file_name()
+        .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
 fn launcher_of(path: &Path) -> Option<Launcher> {

@@ -127,10 +127,13 @@ fn sandbox(
         bwrap.arg("--bind").arg(folder).arg(PRIVATE);
     }
     for skill in mounts.skills {
-        bwrap
-            .arg("--ro-bind")
-            .arg(&skill.folder)
-            .arg(skills::place_in_sandbox(skill));
+        let place = skills::place_in_sandbox(skill);
+        for part in &skill.parts {
+            bwrap
+                .arg("--ro-bind-try")
+                .arg(skill.folder.join(part))
+                .arg(place.join(part));
+        }
     }
     for path in SYSTEM {
         bwrap.args(["--ro-bind-try", path, path]);
