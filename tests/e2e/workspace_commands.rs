@@ -34,12 +34,15 @@ async fn a_commands_changes_are_kept_with_its_result(mut s: Scenario) {
     shell(&mut s, "look", "d/x; cat given.txt; touch looked");
     s.config["tools"]["look"]["read_only"] = true.into();
     s.config["tools"]["look"]["command"]["read"] = json!(["given.txt"]);
+    s.config["tools"]["look"]["command"]["workspace"] = true.into();
     std::fs::write(s.folder.path().join("given.txt"), "given").unwrap();
     shell(&mut s, "stall", "touch half; sleep 60");
     s.config["tools"]["stall"]["timeout"] = "500ms".into();
     shell(&mut s, "keyed", "ls");
     s.config["tools"]["keyed"]["command"]["env"] = json!(["TOKEN"]);
-    let names = ["build", "look", "stall", "keyed"];
+    shell(&mut s, "trusted", "ls");
+    s.config["tools"]["trusted"]["command"]["read"] = json!(["given.txt"]);
+    let names = ["build", "look", "stall", "keyed", "trusted"];
     obedient(&mut s, "lead", json!({ "tools": names }));
 
     let mut wanted = vec![write("a", "moved")];
@@ -52,6 +55,7 @@ async fn a_commands_changes_are_kept_with_its_result(mut s: Scenario) {
             && results[1].contains("pipe")
     );
     assert_eq!([&results[2], &results[4]], ["ran\ngiven", ""]);
+    assert_eq!(results[5], "given.txt\n");
     assert_eq!(
         error_codes(&mut s, &done).await,
         json!(["TOOL_FAILED", "TOOL_TIMEOUT"])
@@ -74,6 +78,7 @@ async fn a_command_that_another_writer_overtakes_keeps_nothing(mut s: Scenario) 
         "echo x | tee shared other; until [ -e signals/go ]; do sleep 0.05; done",
     );
     s.config["tools"]["slow"]["command"]["read"] = json!(["signals"]);
+    s.config["tools"]["slow"]["command"]["workspace"] = true.into();
     obedient(&mut s, "runner", json!({ "tools": ["slow"] }));
     let has_begun = Gate::default();
     let replies = [

@@ -1,6 +1,6 @@
 //! Programs that Retinue starts: `command` tools and MCP servers.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use crate::{reader::Item, secret::variable_name, survey::Note};
 
@@ -50,6 +50,12 @@ impl Command {
             .key("read", "Paths that it may read inside the sandbox")
             .list();
         let run = fields.key("run", "The program and its arguments");
+        let workspace = fields
+            .safety_key("workspace", ABOUT_WORKSPACE)
+            .read(Item::flag);
+        if workspace == Some(true) {
+            readable.iter().for_each(check_leaves_workspace);
+        }
         Some(Self {
             env: env.iter().filter_map(variable_name).collect(),
             plain_env: plain_env.iter().filter_map(variable_name).collect(),
@@ -61,9 +67,7 @@ impl Command {
                 .filter_map(Item::str)
                 .map(PathBuf::from)
                 .collect(),
-            workspace: fields
-                .safety_key("workspace", ABOUT_WORKSPACE)
-                .read(Item::flag),
+            workspace,
             ..run.require("[program, argument]", |item| Self::read_words(item, folder))?
         })
     }
@@ -91,5 +95,19 @@ impl Command {
             readable: Vec::new(),
             workspace: None,
         })
+    }
+}
+
+fn check_leaves_workspace(readable: &Item<'_>) {
+    let is_own_folder = |path: &str| {
+        Path::new(path)
+            .components()
+            .all(|part| part == Component::CurDir)
+    };
+    if readable.json().as_str().is_some_and(is_own_folder) {
+        readable.reject(
+            "this would cover the workspace, which is the command's folder",
+            "name the files or folders that it needs",
+        );
     }
 }

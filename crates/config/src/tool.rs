@@ -267,9 +267,12 @@ impl Tool {
             Action::RunSkillScript(_) => agent.workspace,
             // What an agent has written could take the place of a module that the program loads,
             // and so get at its secrets.
-            Action::Command(command) => command
-                .workspace
-                .unwrap_or(agent.workspace && command.sandbox && command.env.is_empty()),
+            Action::Command(command) => {
+                let has_secrets = !command.env.is_empty() || !command.readable.is_empty();
+                command
+                    .workspace
+                    .unwrap_or(agent.workspace && command.sandbox && !has_secrets)
+            }
             _ => false,
         }
     }

@@ -17,7 +17,7 @@ use cap_std::{
 };
 use retinue_model::{Code, Failure, WorkspaceFile, WorkspacePath};
 use retinue_proto::limits::MAX_FILE_BYTES;
-use rustix::fs::OFlags;
+use rustix::fs::{OFlags, fstatvfs};
 
 use crate::{blocking, failed};
 
@@ -34,6 +34,8 @@ const MIN_ABANDONED_AGE: Duration = Duration::from_secs(10);
 pub(super) struct Scratch {
     home: PathBuf,
     dir: Dir,
+    /// How many blocks of its disk were free at first.
+    room: u64,
     /// Released by the system however the process ends.
     _lock: fs::File,
 }
@@ -72,6 +74,7 @@ impl Scratch {
             let dir = Dir::open_ambient_dir(&home, ambient_authority())?;
             dir.create_dir(FILES)?;
             Ok(Self {
+                room: fstatvfs(&dir)?.f_bavail,
                 home: home.keep(),
                 dir,
                 _lock: lock,
@@ -112,6 +115,16 @@ impl Scratch {
     }
 
     pub fn check_size(&self) -> Result<(), Failure> {
+        // A file without a name, or in a closed folder, shows only in what is left of the disk.
+        let room = fstatvfs(&self.dir)
+            .map_err(|error| trouble(error.into()))?
+            .f_bavail;
+        if room < self.room / 10 {
+            return Err(Code::QuotaExceeded.because(
+                "The worker's disk was filling up, so the command was stopped and nothing was \
+                 changed.",
+            ));
+        }
         walk(&self.dir, Closed::Skip).map(drop)
     }
 
