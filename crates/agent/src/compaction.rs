@@ -57,7 +57,7 @@ impl Compaction {
             remove(cx, removal);
         }
         let window = Window::of(cx, agent);
-        let tokens = cx.log().view.tokens();
+        let tokens = cx.view_tokens();
         if tokens <= window.tokens(Share::FULL) || trim(cx, window) <= window.tokens(Share::FULL) {
             return done(());
         }
@@ -134,7 +134,7 @@ pub(crate) fn remove(cx: &mut Context, removal: Removal) {
 }
 
 fn record(cx: &mut Context, method: Shortening) {
-    let tokens_before = cx.log().view.tokens();
+    let tokens_before = cx.view_tokens();
     cx.record(EntryKind::Compacted(Compacted {
         tokens_before,
         method,
@@ -145,7 +145,7 @@ fn record(cx: &mut Context, method: Shortening) {
 /// Estimates are rough, so what is saved is taken off the provider's own count.
 fn trim(cx: &mut Context, window: Window) -> u64 {
     let view = &cx.log().view;
-    let mut tokens = view.tokens();
+    let mut tokens = cx.view_tokens();
     let old = pictures::before(view, window.old_items(view));
     if view.has(&old) {
         let pictures = view.items()[old.items.clone()]

@@ -54,6 +54,14 @@ impl Scope {
 }
 
 impl Context {
+    /// The size of what its model is sent of the conversation.
+    pub fn view_tokens(&self) -> u64 {
+        let room = self
+            .agent()
+            .map_or(u64::MAX, LocalAgent::room_for_text_files);
+        self.log.view.tokens() - self.log.view.tokens_cut_from_files(room)
+    }
+
     /// `length` is how many records `log` was folded from.
     pub fn new(
         scope: Scope,

@@ -151,14 +151,13 @@ fn tool_choice(cx: &Context, agent: &LocalAgent, tools: &[Arc<Offered>]) -> Tool
 }
 
 fn estimated_tokens(cx: &Context, system: &str, tools: &[Arc<Offered>]) -> u64 {
-    let view = &cx.log().view;
-    if view.has_been_counted() {
-        return view.tokens();
+    if cx.log().view.has_been_counted() {
+        return cx.view_tokens();
     }
     let of_tools = tools
         .iter()
         .map(|tool| tool.description.len() + tool.input.json().get().len());
-    view.tokens() + estimate_tokens(system.len() + of_tools.sum::<usize>())
+    cx.view_tokens() + estimate_tokens(system.len() + of_tools.sum::<usize>())
 }
 
 /// Logs the step's reply. One with too many calls is charged for, and fails the turn.

@@ -49,7 +49,7 @@ pub(crate) fn take_progress(cx: &mut Context, progress: ModelProgress) {
 /// Prices a reply and charges it. A provider that reports no usage must not escape the budget.
 pub(crate) fn charge(cx: &mut Context, reply: &mut Reply) {
     let mut usage = reply.usage.unwrap_or(Usage::UNKNOWN);
-    let input = usage.input_tokens.unwrap_or_else(|| cx.log().view.tokens());
+    let input = usage.input_tokens.unwrap_or_else(|| cx.view_tokens());
     let output = usage
         .output_tokens
         .unwrap_or_else(|| estimate_tokens(reply.bytes()));

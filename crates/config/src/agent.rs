@@ -214,6 +214,11 @@ impl Agent {
 }
 
 impl LocalAgent {
+    /// The most tokens that its model is shown of the text files of one message or step.
+    pub fn room_for_text_files(&self) -> u64 {
+        u64::from(self.context_window) / 2
+    }
+
     /// The agents that it lists: as sub-agents, behind delegate tools and as targets of handoffs.
     pub(crate) fn listed_agents(&self) -> Vec<&String> {
         let delegates = self.tools.iter().filter_map(|tool| match &tool.action {

@@ -9,6 +9,7 @@ use retinue_config::{Action, Api, LocalAgent};
 use retinue_mesh::Files;
 use retinue_model::{
     BYTES_PER_TOKEN, Failure, File, FileId, FileKind, Image, Part, RunContext, as_text, excerpt,
+    fair_share,
 };
 
 use crate::{body, wire::Request};
@@ -65,16 +66,23 @@ impl Contents {
         };
         let shown = prompt.items.iter().flat_map(|item| item.shown_files());
         let wanted: Vec<_> = shown.filter(is_accepted).cloned().collect();
-        let texts = wanted.iter().filter(|file| file.kind() == FileKind::Text);
-        // A text must leave room for all else.
-        let chars = u64::from(agent.context_window) * BYTES_PER_TOKEN / 2;
         let mut stored = files.read(run, &wanted).await?;
-        for file in texts {
-            if let Some(data) = stored.remove(&file.id)
-                && let Some(text) = as_text(&data)
-            {
-                let shown = excerpt(&text, chars as usize).into_owned();
-                contents.texts.insert(file.id.clone(), shown);
+        let room = (agent.room_for_text_files() * BYTES_PER_TOKEN) as usize;
+        for item in &prompt.items {
+            let share = fair_share(
+                item.shown_texts().map(|file| file.size as usize).collect(),
+                room,
+            );
+            for file in item.shown_texts() {
+                if let Some(data) = stored.remove(&file.id)
+                    && let Some(text) = as_text(&data)
+                {
+                    // Tokens go by bytes more than by characters.
+                    let chars = text[..text.floor_char_boundary(share)].chars().count();
+                    contents
+                        .texts
+                        .insert(file.id.clone(), excerpt(&text, chars).into_owned());
+                }
             }
         }
         contents.media = stored;
@@ -150,7 +158,10 @@ fn label(file: &File, carrier: Carrier, request: &Request<'_>) -> String {
         return label;
     };
     if agent.workspace {
-        label += &format!(" It is in the workspace at {}.", file.place_in_workspace());
+        label += &format!(
+            " The workspace has it at {}, unless that was full.",
+            file.place_in_workspace()
+        );
     }
     if has_subagents(agent) {
         label += " A sub-agent gets it if your prompt has its name.";

@@ -102,7 +102,7 @@ pub(crate) fn shrink(
         )));
     }
     let Window(assumed) = Window::of(cx, agent);
-    let mut window = (assumed.min(log.view.tokens()) * 2 / 3).max(MIN_WINDOW);
+    let mut window = (assumed.min(cx.view_tokens()) * 2 / 3).max(MIN_WINDOW);
     if let Some(learnt) = log.windows.get(&model) {
         window = window.min(*learnt);
     }

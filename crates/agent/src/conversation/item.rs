@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use retinue_model::{
-    CallId, Content, File, MaskedFile, Part, Pruning, Replacement, Reply, RequestedCall,
+    CallId, Content, File, FileKind, MaskedFile, Part, Pruning, Replacement, Reply, RequestedCall,
     estimate_tokens,
     wire::{self, CarriesContent},
 };
@@ -146,6 +146,12 @@ impl Item {
             Part::File(file) => Some(file),
             _ => None,
         })
+    }
+
+    /// Those of them that are text.
+    pub fn shown_texts(&self) -> impl Iterator<Item = &File> {
+        self.shown_files()
+            .filter(|file| file.kind() == FileKind::Text)
     }
 
     pub(crate) fn has_files(&self) -> bool {

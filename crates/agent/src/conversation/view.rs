@@ -61,6 +61,14 @@ impl View {
             .saturating_add(later.map(|item| item.estimated_tokens()).sum())
     }
 
+    /// How many of [`View::tokens`] are cut if each item's text files have this much room.
+    pub fn tokens_cut_from_files(&self, room: u64) -> u64 {
+        let later = self.items.iter().skip(self.counted.items);
+        let of_texts =
+            |item: &Arc<Item>| item.shown_texts().map(File::estimated_tokens).sum::<u64>();
+        later.map(|item| of_texts(item).saturating_sub(room)).sum()
+    }
+
     /// Whether [`View::tokens`] includes the system prompt and the tools.
     pub fn has_been_counted(&self) -> bool {
         self.counted.tokens > 0
