@@ -15,6 +15,7 @@ pub const BINARY: &str = "application/octet-stream";
 
 const PDF: &str = "application/pdf";
 const PICTURES: [&str; 4] = ["image/png", "image/jpeg", "image/gif", "image/webp"];
+const PICTURE_HEADER_BYTES: usize = 16;
 /// What follows the last `/` or `+` in the types of text that do not begin with `text/`.
 const TEXT_FORMATS: [&str; 11] = [
     "json",
@@ -143,6 +144,11 @@ pub fn media_signature(data: &[u8]) -> Option<&'static str> {
     if data.trim_ascii_start().starts_with(b"%PDF-") {
         return Some(PDF);
     }
+    // A text can begin with a GIF's signature, but no picture's header is all letters.
+    let is_letter = |byte: &u8| byte.is_ascii_graphic() || byte.is_ascii_whitespace();
+    if data.iter().take(PICTURE_HEADER_BYTES).all(is_letter) {
+        return None;
+    }
     api::Image::media_type_of(data)
 }
 
@@ -159,6 +165,14 @@ pub fn media_type_of(data: &[u8]) -> &'static str {
 pub fn as_text(data: &[u8]) -> Option<Cow<'_, str>> {
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(data);
     (!is_malformed && !text.contains('\0')).then_some(text)
+}
+
+/// The same, unless it is a PDF, which can be valid UTF-8.
+pub fn as_plain_text(data: &[u8]) -> Option<Cow<'_, str>> {
+    match media_signature(data) {
+        Some(_) => None,
+        None => as_text(data),
+    }
 }
 
 /// A name for a file that came without one.
@@ -203,6 +217,8 @@ mod tests {
         assert_eq!(as_text(b"\xef\xbb\xbfhi").unwrap(), "hi");
         assert_eq!(as_text(b"\xff\xfeh\0i\0").unwrap(), "hi");
         assert_eq!(as_text(b"caf\xe9"), None);
+        assert_eq!(media_type_of(b"GIF89a is a format"), "text/plain");
+        assert_eq!(media_type_of(b"GIF89a\x01\0\x01\0"), "image/gif");
         assert_eq!(media_type_of(b"PK\x03\x04\0\0"), BINARY);
     }
 }

@@ -37,11 +37,11 @@ impl Program<'_> {
         context: &CallContext,
     ) -> Result<Given, Failure> {
         let has_skills = workspace.is_some() || call.tool.action.is_provided();
-        let agent = call.agent.local().filter(|_| has_skills);
-        let mounts = Mounts {
-            workspace,
-            skills: agent.map_or(&[], |agent| &agent.skills),
+        let skills: &[_] = match call.agent.local() {
+            Some(agent) if has_skills => &agent.skills,
+            _ => &[],
         };
+        let mounts = Mounts { workspace, skills };
         let permit = context.lease.permit().await;
         let running = run(self, mounts, call, context, permit);
         tokio::time::timeout(call.tool.timeout, running)

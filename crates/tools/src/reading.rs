@@ -65,6 +65,10 @@ impl Range {
     }
 }
 
+pub(crate) fn invalid(cause: String) -> Failure {
+    Code::ToolArgumentsInvalid.because(cause)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

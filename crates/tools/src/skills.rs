@@ -8,14 +8,14 @@ use std::{
 
 use retinue_agent::ToolCall;
 use retinue_config::{Command, Launcher, Skill, SkillFile};
-use retinue_model::{Code, Failure, as_text, clip, media_signature};
+use retinue_model::{Failure, as_plain_text, clip};
 use retinue_proto::{ids, limits::MAX_FILE_BYTES};
 use serde::Deserialize;
 
 use crate::{
     blocking, failed,
     given::Given,
-    reading::{self, Range},
+    reading::{self, Range, invalid},
 };
 
 /// Where a sandbox has each of its agent's skills.
@@ -51,12 +51,10 @@ pub(crate) async fn read(skills: &[Arc<Skill>], call: &ToolCall) -> Result<Given
         let mut data = Vec::new();
         let mut start = opened.take(MAX_FILE_BYTES as u64 + 1);
         start.read_to_end(&mut data).map_err(cannot_read)?;
-        Ok(
-            match as_text(&data).filter(|_| media_signature(&data).is_none()) {
-                Some(text) => range.of(&text, room).into(),
-                None => Given::file(name, data),
-            },
-        )
+        Ok(match as_plain_text(&data) {
+            Some(text) => range.of(&text, room).into(),
+            None => Given::file(name, data),
+        })
     })
     .await
 }
@@ -116,8 +114,4 @@ fn find<'a>(
         )));
     };
     Ok((skill, file))
-}
-
-fn invalid(cause: String) -> Failure {
-    Code::ToolArgumentsInvalid.because(cause)
 }

@@ -10,8 +10,8 @@ use retinue_agent::{Keepsake, ToolCall, ToolOutput};
 use retinue_config::WorkspaceAction;
 use retinue_mesh::{Files, NewFile};
 use retinue_model::{
-    CallResult, ChangeOutcome, ChangingCall, Code, Failure, File, PathChange, WorkspaceChange,
-    WorkspaceFile, WorkspacePath,
+    CallResult, ChangeOutcome, ChangingCall, Code, Failure, File, FileId, PathChange,
+    WorkspaceChange, WorkspaceFile, WorkspacePath,
 };
 pub(crate) use scratch::keep_removing_abandoned;
 
@@ -29,6 +29,21 @@ enum Attempt {
     Over(ToolOutput),
     /// These paths had been changed by somebody else.
     Overtaken(Vec<WorkspacePath>),
+}
+
+/// The last version whose bytes could not be read.
+#[derive(Default)]
+struct Gone(Option<FileId>);
+
+impl Gone {
+    /// One that is still listed after that was not replaced, but is lost.
+    fn note(&mut self, version: &WorkspaceFile) -> Result<(), Failure> {
+        if self.0.replace(version.id.clone()).as_ref() == Some(&version.id) {
+            let cause = format!("The store has lost the contents of `{}`.", version.path);
+            return Err(Code::DataDamaged.because(cause));
+        }
+        Ok(())
+    }
 }
 
 impl Workspace<'_> {
@@ -85,6 +100,7 @@ impl Workspace<'_> {
 
     /// A file with its bytes. A version that has just been replaced may be gone already.
     async fn open(self, path: &WorkspacePath) -> Result<(WorkspaceFile, Bytes), Failure> {
+        let mut gone = Gone::default();
         loop {
             let version = self.find(path).await?.ok_or_else(|| not_found(path))?;
             let mut contents = self
@@ -94,6 +110,7 @@ impl Workspace<'_> {
             if let Some(data) = contents.remove(&version.id) {
                 return Ok((version, data));
             }
+            gone.note(&version)?;
         }
     }
 

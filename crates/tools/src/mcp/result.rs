@@ -1,7 +1,7 @@
 //! What a model reads of a tool's result.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use retinue_model::{as_text, media_signature};
+use retinue_model::as_plain_text;
 use rmcp::model::CallToolResult;
 use serde_json::Value;
 
@@ -25,7 +25,7 @@ pub(super) fn read(result: &CallToolResult) -> Given {
             continue;
         };
         // As text, it passes hooks and loses the server's secrets.
-        match as_text(&file.data).filter(|_| media_signature(&file.data).is_none()) {
+        match as_plain_text(&file.data) {
             Some(text) => parts.push(text.into_owned()),
             None => files.push(file),
         }

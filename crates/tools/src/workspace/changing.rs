@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::{Attempt, Workspace, not_found};
 use crate::reading::arguments;
+use crate::reading::invalid;
 
 #[derive(Deserialize)]
 struct Write {
@@ -156,10 +157,6 @@ fn check_is_known(version: &WorkspaceFile, call: &ToolCall) -> Result<(), Failur
 
 fn conflict(path: &WorkspacePath, what: &str) -> Failure {
     Code::WorkspaceConflict.because(format!("`{path}` {what}, so it was left as it is."))
-}
-
-fn invalid(cause: String) -> Failure {
-    Code::InvalidArgument.because(cause)
 }
 
 #[cfg(test)]

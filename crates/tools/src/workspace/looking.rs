@@ -5,7 +5,8 @@ use regex::Regex;
 use retinue_agent::{ToolCall, ToolOutput};
 use retinue_mesh::batches;
 use retinue_model::{
-    CallResult, Code, Content, Failure, FileKind, WorkspaceFile, WorkspacePath, as_text, clip,
+    CallResult, Code, Content, Failure, FileKind, WorkspaceFile, WorkspacePath, as_plain_text,
+    as_text, clip,
 };
 use serde::Deserialize;
 
@@ -53,12 +54,10 @@ impl Workspace<'_> {
         let file = version.file();
         let room = reading::room(call);
         let content = blocking(move || {
-            Ok(
-                match as_text(&data).filter(|_| file.kind() == FileKind::Text) {
-                    Some(text) => Content::from(range.of(&text, room)),
-                    None => Content::with_files(String::new(), [file]),
-                },
-            )
+            Ok(match as_plain_text(&data) {
+                Some(text) => Content::from(range.of(&text, room)),
+                None => Content::with_files(String::new(), [file]),
+            })
         });
         Ok(ToolOutput::Whole(Box::new(CallResult {
             sighting: Some(Box::new(version.sighting())),

@@ -11,7 +11,7 @@ use retinue_model::{
 use retinue_proto::limits::MAX_FILE_BYTES;
 
 use super::{
-    Attempt, Workspace,
+    Attempt, Gone, Workspace,
     scratch::{Found, Scratch},
     version_of,
 };
@@ -91,16 +91,18 @@ impl Workspace<'_> {
 
     /// Starts over if a version is replaced, and gone, before it has been read.
     async fn lay_out(self) -> Result<(Arc<Scratch>, Versions), Failure> {
+        let mut gone = Gone::default();
         'copy: loop {
             let scratch = Arc::new(blocking(Scratch::create).await?);
             let versions = self.files_at(None).await?;
             for batch in batches(&versions, |version| version.size) {
                 let files: Vec<_> = batch.iter().map(WorkspaceFile::file).collect();
                 let contents = self.files.read(&self.context.run, &files).await?;
-                if batch
+                if let Some(version) = batch
                     .iter()
-                    .any(|version| !contents.contains_key(&version.id))
+                    .find(|version| !contents.contains_key(&version.id))
                 {
+                    gone.note(version)?;
                     continue 'copy;
                 }
                 let batch = batch.to_vec();
