@@ -5,6 +5,7 @@ use crate::support::{formats::Block, *};
 scenarios![
     a_file_is_stored_once_and_goes_with_its_last_run,
     an_upload_is_its_owners_alone,
+    a_reviewer_gets_the_turns_files_as_masked_and_after_a_retry_too,
     a_file_that_cannot_be_right_is_refused_and_changes_nothing,
     the_largest_file_does_not_multiply_in_a_long_session,
 ];
@@ -51,6 +52,66 @@ async fn a_file_is_stored_once_and_goes_with_its_last_run(mut s: Scenario) {
     s.rpc("SessionService/DeleteSession", json!({ "sessionId": "a" }))
         .await;
     assert_eq!(s.download(&route).await.0, 404);
+}
+
+async fn a_reviewer_gets_the_turns_files_as_masked_and_after_a_retry_too(mut s: Scenario) {
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    let mask = json!({ "on": "input", "regex": "4111", "replace": "####" });
+    let options = json!({ "tools": ["pay"], "guardrails": [mask] });
+    s.agent("lead", options, |_| calls([call("pay", json!({}))]));
+    s.key("shop", json!({}));
+    s.key("reviewer", json!({ "scopes": ["approve"] }));
+    let passport = inline("passport.txt", "private 4111");
+    let start = json!({
+        "history": [{ "role": "ROLE_USER", "content": "old", "files": [passport] }],
+        "files": [inline("bill.txt", "card 4111")],
+    });
+    let mut run = s.call_as("shop").run("go", start).await;
+    assert_eq!(s.files_of(&run).await.len(), 4);
+    for _ in 0..2 {
+        let files = s.call_as("reviewer").files_of(&run).await;
+        assert_eq!(pluck(&files, "name"), json!(["bill.txt"]));
+        let route = |id: &str| format!("/runs/{}/files/{id}", text(&run["id"]));
+        assert_eq!(
+            s.download(&route(text(&files[0]["id"]))).await,
+            (200, b"card ####".into())
+        );
+        for hidden in ["card 4111", "private 4111", "private ####"] {
+            let id = format!("file_{}", retinue_mesh::sha256_hex(hidden.as_bytes()));
+            assert_eq!(s.download(&route(&id)).await.0, 404);
+        }
+        let target = json!({ "runId": run["id"] });
+        s.call_as("shop")
+            .rpc("RunService/CancelRun", target.clone())
+            .await;
+        run = s.rpc("RunService/RetryRun", target).await["run"].take();
+        s.next_approval().await;
+    }
+}
+
+#[tokio::test]
+async fn long_text_files_share_half_the_window_and_cost_no_summary() {
+    let mut s = Scenario::embedded().await;
+    s.agent("lead", json!({ "context_window": 32_000 }), |_| say("seen"));
+    for input in ["one", "two"] {
+        s.run(input, json!({ "sessionId": "s" })).await;
+    }
+    let files = [
+        inline("a.txt", "汉".repeat(100_000)),
+        inline("b.txt", "b".repeat(300_000)),
+        inline("c.txt", "short"),
+    ];
+    s.run("read", json!({ "sessionId": "s", "files": files }))
+        .await;
+    assert_eq!(s.asked("lead").len(), 3);
+    let asked = s.last("lead");
+    assert_eq!(asked.users[..2], ["one", "two"]);
+    assert_contains(&asked.users[2], "\nshort\n");
+    assert!(
+        (60_000..65_000).contains(&asked.users[2].len()),
+        "{}",
+        asked.users[2].len()
+    );
 }
 
 async fn an_upload_is_its_owners_alone(mut s: Scenario) {
@@ -128,7 +189,10 @@ async fn an_upload_is_its_owners_alone(mut s: Scenario) {
 
 async fn a_file_that_cannot_be_right_is_refused_and_changes_nothing(mut s: Scenario) {
     echo(&mut s);
-    let typed = |media_type: &str, data: &[u8]| json!({ "name": "a", "mediaType": media_type, "data": base64(data) });
+    let typed = |media_type: &str, data: &[u8]| {
+        let data = base64(data);
+        json!({ "name": "a", "mediaType": media_type, "data": data })
+    };
     let good = inline("good.txt", "unwanted");
     for (file, cause) in [
         (
@@ -181,8 +245,9 @@ async fn the_largest_file_does_not_multiply_in_a_long_session(mut s: Scenario) {
     s.agent("lead", json!({}), |_| say("seen"));
     s.config["providers"]["lead"]["accepts"] = json!(["text"]);
     let mut data = pdf("");
-    data.resize(32 << 20, b'x');
-    let file = upload(&mut s, "atlas.pdf", data).await;
+    data.extend((0..=250).cycle().take((32 << 20) - data.len()));
+    let file = upload(&mut s, "atlas.pdf", data.clone()).await;
+    assert!(s.download(&format!("/files/{}", text(&file["id"]))).await.1 == data);
     s.run("go", json!({ "sessionId": "s", "files": [file] }))
         .await;
     let peak = |s: &Scenario| s.servers.iter().map(Server::peak_mib).sum::<u64>();

@@ -1,6 +1,7 @@
 //! A run keeps every file that its log names.
 
-use retinue_model::{Entry, EntryKind, File, HistoryScreened, InputScreened};
+use retinue_model::{Content, Entry, EntryKind, File, FileId};
+use retinue_proto::api;
 
 use crate::Ledger;
 
@@ -12,6 +13,17 @@ pub struct HeldFile {
     /// How far the lead's conversation had got when a log named it, so that a fork can tell whether
     /// it needs the file; `None` while only a waiting message has it.
     pub position: Option<u32>,
+    /// Who may download it; `None` leaves that as it is, which is at first the owner alone.
+    pub audience: Option<Audience>,
+}
+
+/// Who may download a file of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Audience {
+    /// Its owner, and those who may inspect the run.
+    Owner,
+    /// Its reviewers too, who see only the run's own turn, as guardrails have left it.
+    Reviewers,
 }
 
 impl Ledger {
@@ -19,39 +31,71 @@ impl Ledger {
     pub(crate) fn hold_files_in(&mut self, entries: &[Entry]) {
         let position = self.last_position();
         for entry in entries {
-            match &entry.kind {
-                EntryKind::TurnBegan(began) => self.hold(began.message.files().cloned(), position),
-                EntryKind::CallEnded(result) => {
-                    self.hold(result.content.files().cloned(), position);
-                }
-                EntryKind::Replied(reply) => self.hold(reply.files.iter().cloned(), position),
-                EntryKind::Imported(imported) => {
-                    let files = imported.messages.iter().flat_map(|message| &message.files);
-                    self.hold(files.cloned().map(File::from), position);
-                }
-                EntryKind::TurnRetried(retried) => {
-                    self.hold(retried.files.iter().cloned(), position)
-                }
-                EntryKind::InputScreened(InputScreened { masked_files, .. })
-                | EntryKind::HistoryScreened(HistoryScreened { masked_files, .. }) => {
-                    let copies = masked_files.iter().filter_map(|masked| masked.copy.clone());
-                    self.hold(copies.map(File::from), position);
-                }
-                _ => {}
+            for (file, audience) in files_in(&entry.kind) {
+                self.hold(HeldFile {
+                    file,
+                    position,
+                    audience,
+                });
             }
         }
     }
 
-    pub(crate) fn hold(&mut self, files: impl Iterator<Item = File>, position: Option<u32>) {
-        for file in files {
-            let held = self.changes.files.entry(file.id.clone());
-            let held = held.or_insert(HeldFile { file, position });
-            held.position = held.position.or(position);
+    /// For a message that no log has yet.
+    pub(crate) fn hold_files_of(&mut self, message: &Content) {
+        for file in message.files() {
+            self.hold(HeldFile {
+                file: file.clone(),
+                position: None,
+                audience: None,
+            });
         }
+    }
+
+    fn hold(&mut self, new: HeldFile) {
+        let held = self.changes.files.entry(new.file.id.clone());
+        let held = held.or_insert_with(|| new.clone());
+        held.position = held.position.or(new.position);
+        held.audience = new.audience.or(held.audience);
     }
 
     /// The place of the last record in the lead's conversation.
     pub(crate) fn last_position(&self) -> Option<u32> {
         self.run.conversation.as_ref()?.length.checked_sub(1)
+    }
+}
+
+fn files_in(entry: &EntryKind) -> Vec<(File, Option<Audience>)> {
+    let of_turn = |file: &File| (file.clone(), Some(Audience::Reviewers));
+    let of_history = |file: &api::File| (File::from(file.clone()), None);
+    match entry {
+        EntryKind::TurnBegan(began) => began.message.files().map(of_turn).collect(),
+        EntryKind::TurnRetried(retried) => retried.files.iter().map(of_turn).collect(),
+        EntryKind::CallEnded(result) => result.content.files().map(of_turn).collect(),
+        EntryKind::Replied(reply) => reply.files.iter().map(of_turn).collect(),
+        EntryKind::InputScreened(screened) => {
+            let mut files = Vec::new();
+            for masked in &screened.masked_files {
+                let Some(copy) = masked.copy.clone().map(File::from) else {
+                    continue;
+                };
+                let original = File {
+                    id: FileId::new(masked.original_id.as_str()),
+                    ..copy.clone()
+                };
+                files.push((original, Some(Audience::Owner)));
+                files.push(of_turn(&copy));
+            }
+            files
+        }
+        EntryKind::HistoryScreened(screened) => {
+            let copies = screened.masked_files.iter().flat_map(|masked| &masked.copy);
+            copies.map(of_history).collect()
+        }
+        EntryKind::Imported(imported) => {
+            let files = imported.messages.iter().flat_map(|message| &message.files);
+            files.map(of_history).collect()
+        }
+        _ => Vec::new(),
     }
 }

@@ -30,7 +30,7 @@ use std::{collections::BTreeMap, mem};
 pub use changes::{Changes, Deadline, Holder, LogRow};
 pub use claims::MAX_LOST_LEASES;
 pub use command::{Applied, Blame, Command, Grant};
-pub use files::HeldFile;
+pub use files::{Audience, HeldFile};
 pub use forks::Fork;
 pub use invariants::BrokenInvariant;
 use retinue_model::{

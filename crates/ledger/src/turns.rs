@@ -41,7 +41,7 @@ impl Ledger {
         }
         let mut ledger = Self::restore(run, [], []);
         ledger.announce(now);
-        ledger.hold(new.opening.message.files().cloned(), None);
+        ledger.hold_files_of(&new.opening.message);
         if busy.is_none() {
             ledger.take_turn(previous, now);
         }

@@ -130,7 +130,9 @@ impl Files {
             };
             let key = (owner.clone(), file.id.clone());
             match self.large.try_get_with(key, fetch).await {
-                Ok(data) => drop(contents.insert(file.id.clone(), data)),
+                Ok(data) => {
+                    contents.insert(file.id.clone(), data);
+                }
                 Err(failure) if failure.code == Code::FileNotFound => {}
                 Err(failure) => return Err(Arc::unwrap_or_clone(failure)),
             }
@@ -146,6 +148,7 @@ impl Files {
         let request = mesh::ReadFilesRequest {
             owner: Some(owner.clone().into()),
             ids: files.iter().map(|file| file.id.to_string()).collect(),
+            ..Default::default()
         };
         let read =
             patiently(|| async { call(self.store.client().read_files(request.clone())).await });

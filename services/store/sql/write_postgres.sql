@@ -13,8 +13,7 @@ WITH created AS (
 ), advanced AS (
     UPDATE runs
     SET version = runs.version + 1, state = given.state, waiting = given.waiting,
-        wake_at = given.wake_at,
-    finish_reason = given.finish_reason, data = given.data
+        wake_at = given.wake_at, finish_reason = given.finish_reason, data = given.data
     FROM {runs} given
     WHERE given.version > 1 AND runs.id = given.id AND runs.version + 1 = given.version
     RETURNING runs.id

@@ -11,8 +11,7 @@ FROM {runs} WHERE true
 ON CONFLICT (id) DO UPDATE
 SET version = CASE WHEN excluded.version = runs.version + 1 THEN excluded.version END,
     state = excluded.state, waiting = excluded.waiting, wake_at = excluded.wake_at,
-  finish_reason = excluded.finish_reason,
-    data = excluded.data;
+    finish_reason = excluded.finish_reason, data = excluded.data;
 
 INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, since, data)
 SELECT run_id, number, stage, epoch, queue, {now} + time_allowed, {now}, data

@@ -7,11 +7,12 @@ SET pending = excluded.pending, record = excluded.record, data = excluded.data;
 INSERT INTO deliveries (run_id, id, destination, due_at, user_key, data)
 SELECT run_id, id, destination, {now}, user_key, data FROM {deliveries};
 
-INSERT INTO file_holds (holder, file, name, media_type, position)
-SELECT run_id, file, name, media_type, position FROM {files} given
+INSERT INTO file_holds (holder, file, name, media_type, position, for_reviewers)
+SELECT run_id, file, name, media_type, position, for_reviewers FROM {files} given
 WHERE EXISTS (SELECT 1 FROM files WHERE key = given.file)
 ON CONFLICT (holder, file) DO UPDATE SET
   position = coalesce(file_holds.position, excluded.position), expires_at = NULL, user_key = NULL,
+  for_reviewers = coalesce(excluded.for_reviewers, file_holds.for_reviewers),
   name = excluded.name, media_type = excluded.media_type;
 
 INSERT INTO workspace_files (conversation, path, position, run_id, file, executable)

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use retinue_ledger::Audience;
 use retinue_model::{
     Code, Failure, File, FileId, FileKind, FileOwner, Run, RunId, Tenant, User, WorkspacePath,
     name_for, wire,
@@ -118,7 +119,7 @@ impl Shared {
             upload_for(holder.user.clone()),
             upload_for(None),
         ] {
-            if let Some(file) = self.db.held_file(&holder, id).await? {
+            if let Some(file) = self.db.held_file(&holder, id, Audience::Owner).await? {
                 return Ok(file);
             }
         }
@@ -152,21 +153,21 @@ impl Shared {
             return Ok((self.own_file(&holder, &id).await?, holder.owner));
         };
         let run = self.run(run_id).await?;
-        let reach = self
-            .reach(&run, &holder.owner.tenant, viewer.as_ref())
+        let audience = self
+            .audience(&run, &holder.owner.tenant, viewer.as_ref())
             .await?;
         holder.owner = FileOwner::of(&run.context);
-        let file = match (wanted.path.as_str(), reach) {
-            ("", Reach::Session) => Some(self.own_file(&holder, &id).await?),
-            ("", Reach::Run) => self.db.held_file(&holder, &id).await?,
-            (path, Reach::Session) => {
+        let file = match (wanted.path.as_str(), audience) {
+            ("", Audience::Owner) => Some(self.own_file(&holder, &id).await?),
+            ("", Audience::Reviewers) => self.db.held_file(&holder, &id, audience).await?,
+            (path, Audience::Owner) => {
                 let only = Paths::only(&WorkspacePath::parse(path)?);
                 self.workspace_of(&run, &[only])
                     .await?
                     .pop()
                     .map(|version| version.file())
             }
-            (_, Reach::Run) => None,
+            (_, Audience::Reviewers) => None,
         };
         let not_found = || file_not_found(format_args!("{id}{} in run {run_id}", wanted.path));
         Ok((file.ok_or_else(not_found)?, holder.owner))
@@ -180,7 +181,7 @@ impl Shared {
         filter: api::ListFilesRequest,
     ) -> Result<api::ListFilesResponse, Failure> {
         let run = self.run(&RunId::new(filter.run_id)).await?;
-        let reach = self.reach(&run, tenant, viewer.as_ref()).await?;
+        let audience = self.audience(&run, tenant, viewer.as_ref()).await?;
         let size = page::size(filter.page_size);
         let after_path = filter.page_token.strip_prefix(OF_WORKSPACE);
         let mut files = Vec::new();
@@ -189,10 +190,10 @@ impl Shared {
             let after = FileId::new(filter.page_token.as_str());
             files = self
                 .db
-                .files_of_run(&owner, run.id(), &after, size + 1)
+                .files_of_run(&owner, run.id(), audience, &after, size + 1)
                 .await?;
         }
-        if files.len() <= size && reach == Reach::Session {
+        if files.len() <= size && audience == Audience::Owner {
             let rest = Paths::after(after_path.unwrap_or(""));
             let versions = self.workspace_of(&run, &[rest]).await?;
             files.extend(versions.iter().take(size + 1).map(|version| version.file()));
@@ -209,29 +210,20 @@ impl Shared {
         })
     }
 
-    async fn reach(
+    async fn audience(
         &self,
         run: &Run,
         tenant: &Tenant,
         viewer: Option<&mesh::Viewer>,
-    ) -> Result<Reach, Failure> {
+    ) -> Result<Audience, Failure> {
         let grounds = self.authorize(run, tenant, viewer).await?;
         let owner = run.context.conversation_owner().as_str();
         let is_owner = viewer.is_none_or(|viewer| viewer.principal == owner);
         Ok(match grounds {
-            Grounds::Full if is_owner => Reach::Session,
-            Grounds::Full | Grounds::Decided | Grounds::MayDecide => Reach::Run,
+            Grounds::Full if is_owner => Audience::Owner,
+            Grounds::Full | Grounds::Decided | Grounds::MayDecide => Audience::Reviewers,
         })
     }
-}
-
-/// Which files somebody may read who may read a run.
-#[derive(Clone, Copy, PartialEq)]
-enum Reach {
-    /// Those that its own log names.
-    Run,
-    /// Its workspace and all else of its owner's.
-    Session,
 }
 
 /// The same bytes may come again as another kind of text.

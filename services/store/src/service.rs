@@ -410,9 +410,19 @@ impl StoreService for Store {
     }
 
     async fn read_files(&self, request: Request<ReadFilesRequest>) -> Answer<ReadFilesResponse> {
-        let ReadFilesRequest { owner, ids } = request.into_inner();
+        let ReadFilesRequest {
+            owner,
+            ids,
+            offset,
+            length,
+        } = request.into_inner();
+        let bytes = length.map(|length| offset..offset.saturating_add(length));
         let owner = required(owner)?.into();
-        let files = self.0.db.file_contents(&owner, &file_ids(ids)).await?;
+        let files = self
+            .0
+            .db
+            .file_contents(&owner, &file_ids(ids), bytes)
+            .await?;
         Ok(ReadFilesResponse { files }.into())
     }
 

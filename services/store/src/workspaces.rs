@@ -101,8 +101,8 @@ impl Shared {
         };
         let versions = change.paths.into_iter().filter_map(|path| path.new);
         let kept: Vec<_> = versions.map(|version| version.id).collect();
-        // The workspace keeps them now. A hold that is left expires by itself.
-        self.db.release_files(&holder, &kept).await.ok();
+        // The workspace keeps them now, but another task may be about to name the same bytes.
+        self.db.shorten_holds(&holder, &kept).await.ok();
         Ok(ChangeOutcome::Stored)
     }
 

@@ -143,7 +143,9 @@ impl Gateway {
             }
             // The run may have been stored all the same.
             Err(failure) if failure.is_transient() => {}
-            Ok(_) | Err(_) => drop(self.release_files(holder, ids).await),
+            Ok(_) | Err(_) => {
+                self.release_files(holder, ids).await.ok();
+            }
         }
     }
 }

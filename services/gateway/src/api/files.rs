@@ -1,18 +1,20 @@
 //! `FileService`.
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use retinue_config::Scope;
-use retinue_mesh::call;
+use retinue_mesh::{Store, call};
 use retinue_proto::{
     Code, Failure,
     api::{file_service_server::FileService, *},
     mesh::{FileHolder, FileOwner, FindFilesRequest, LocateFileRequest, ReadFilesRequest},
 };
-use tonic::Request;
+use tonic::{Request, Status};
 
 use super::{Answer, Streamed, attachments, checks, present, runs::READING};
 use crate::{Gateway, identity::Identity};
 
+/// What a download reads from the store at once, and so all that a slow client holds in memory.
+const PART_BYTES: u32 = 4 << 20;
 const PIECE_BYTES: usize = 1 << 20;
 /// A page token holds a path.
 const MAX_TOKEN_BYTES: usize = 1024;
@@ -68,26 +70,30 @@ impl FileService for Gateway {
         };
         let located = call(self.0.store.client().locate_file(locate)).await?;
         let file = present(located.file)?;
-        let read = ReadFilesRequest {
-            owner: located.owner,
-            ids: vec![file.id.clone()],
+        let head = DownloadFileResponse {
+            file: Some(file.clone()),
+            ..Default::default()
         };
-        let stored = call(self.0.store.client().read_files(read))
-            .await?
-            .files
-            .pop();
-        let gone = || Code::FileNotFound.because("the file has just been deleted or replaced");
-        let data = stored.ok_or_else(gone)?.data;
-        let piece = |bytes| DownloadFileResponse {
-            file: None,
-            data: data.slice_ref(bytes),
+        let store = self.0.store.clone();
+        let read_part = move |offset| {
+            let read = ReadFilesRequest {
+                owner: located.owner.clone(),
+                ids: vec![file.id.clone()],
+                offset,
+                length: Some(PART_BYTES),
+            };
+            read_pieces(store.clone(), read)
         };
-        let mut pieces: Vec<_> = data.chunks(PIECE_BYTES).map(piece).collect();
-        if pieces.is_empty() {
-            pieces.push(DownloadFileResponse::default());
-        }
-        pieces[0].file = Some(file);
-        Ok(stream::iter(pieces).map(Ok).boxed().into())
+        let offsets = stream::iter((0..file.size).step_by(PART_BYTES as usize));
+        let mut pieces = offsets.then(read_part).try_flatten().boxed();
+        let first = match pieces.try_next().await? {
+            Some(piece) => DownloadFileResponse {
+                data: piece.data,
+                ..head
+            },
+            None => head,
+        };
+        Ok(stream::iter([Ok(first)]).chain(pieces).boxed().into())
     }
 
     async fn list_files(&self, request: Request<ListFilesRequest>) -> Answer<ListFilesResponse> {
@@ -103,6 +109,21 @@ impl FileService for Gateway {
         let found = call(self.0.store.client().find_files(find)).await?;
         Ok(present(found.page)?.into())
     }
+}
+
+async fn read_pieces(
+    store: Store,
+    read: ReadFilesRequest,
+) -> Result<Streamed<DownloadFileResponse>, Status> {
+    let stored = call(store.client().read_files(read)).await?.files.pop();
+    let gone = || Code::FileNotFound.because("the file has just been deleted or replaced");
+    let data = stored.ok_or_else(gone)?.data;
+    let piece = |bytes| DownloadFileResponse {
+        file: None,
+        data: data.slice_ref(bytes),
+    };
+    let pieces: Vec<_> = data.chunks(PIECE_BYTES).map(piece).collect();
+    Ok(stream::iter(pieces).map(Ok).boxed())
 }
 
 fn own(identity: &Identity) -> FileOwner {

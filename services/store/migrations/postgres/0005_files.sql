@@ -15,6 +15,7 @@ CREATE TABLE file_holds (
   position   bigint, -- in the lead's conversation
   expires_at bigint,
   user_key   text COLLATE "C", -- as in `deliveries`, for as long as it can expire
+  for_reviewers boolean, -- whether they may download it
   PRIMARY KEY (holder, file)
 );
 CREATE INDEX file_holds_by_file ON file_holds (file);
@@ -52,3 +53,6 @@ CREATE TRIGGER version_gone AFTER DELETE OR UPDATE ON workspace_files FOR EACH R
 
 -- Most large files are compressed already.
 ALTER TABLE files ALTER COLUMN data SET STORAGE EXTERNAL;
+
+-- When a note was first made, if it has taken the place of older ones. A fork copies it by that.
+ALTER TABLE memories ADD COLUMN first_at bigint;

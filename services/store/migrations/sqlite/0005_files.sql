@@ -15,6 +15,7 @@ CREATE TABLE file_holds (
   position   integer, -- in the lead's conversation
   expires_at integer,
   user_key   text, -- as in `deliveries`, for as long as it can expire
+  for_reviewers integer, -- whether they may download it
   PRIMARY KEY (holder, file)
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX file_holds_by_file ON file_holds (file);
@@ -53,3 +54,6 @@ CREATE TRIGGER version_replaced AFTER UPDATE ON workspace_files WHEN OLD.file IS
 BEGIN
   INSERT INTO released_files (file) VALUES (OLD.file);
 END;
+
+-- When a note was first made, if it has taken the place of older ones. A fork copies it by that.
+ALTER TABLE memories ADD COLUMN first_at integer;

@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 
 use prost::Message;
-use retinue_ledger::{Changes, Deadline, HeldFile, Ledger};
+use retinue_ledger::{Audience, Changes, Deadline, HeldFile, Ledger};
 use retinue_model::{Approval, Delivery, FileOwner, Millis, Run, RunId, Task, User, wire};
 use retinue_proto::{api, mesh};
 
@@ -81,6 +81,7 @@ json_rows! {
         name: &'a str,
         media_type: &'a str,
         position: Option<i64>,
+        for_reviewers: Option<bool>,
     }
     VersionRow {
         run_id: &'a str,
@@ -108,6 +109,9 @@ pub(super) const TABLES: [(&str, &[Column]); 9] = [
     ("{versions}", VersionRow::COLUMNS),
     ("{labels}", LabelRow::COLUMNS),
 ];
+
+/// The parameter that has all their bytes.
+pub(super) const BLOBS: usize = TABLES.len() + 1;
 
 #[derive(Default)]
 pub(super) struct Batch<'a> {
@@ -228,13 +232,19 @@ impl<'a> Batch<'a> {
     fn add_files(&mut self, run: &'a Run, changes: &'a Changes) {
         let run_id = run.id().as_str();
         let owner = FileOwner::of(&run.context);
-        for HeldFile { file, position } in changes.files.values() {
+        for HeldFile {
+            file,
+            position,
+            audience,
+        } in changes.files.values()
+        {
             self.files.push(&FileRow {
                 run_id,
                 file: file_key(&owner, &file.id),
                 name: &file.name,
                 media_type: &file.media_type,
                 position: position.map(i64::from),
+                for_reviewers: audience.map(|audience| audience == Audience::Reviewers),
             });
         }
         let Some(lead) = &run.conversation else {

@@ -104,6 +104,7 @@ plain_cells! {
     Option<&str> => Text,
     String => Text,
     Option<String> => Text,
+    Option<bool> => Boolean,
     i32 => Integer,
     u32 => Integer,
     i64 => Integer,

@@ -1,6 +1,9 @@
 //! The bytes of files, and the holds that keep them.
 
+use std::ops::Range;
+
 use bytes::Bytes;
+use retinue_ledger::Audience;
 use retinue_model::{File, FileId, FileOwner, Millis, RunId, User, WorkspaceSize};
 use retinue_proto::{api, limits::MAX_FILE_BYTES};
 use serde_json::json;
@@ -15,6 +18,8 @@ use super::{
 
 /// How long a file is kept that no log names. It outlasts any outage that a task waits out.
 const HOLD_MS: Millis = 24 * 3_600_000;
+/// Longer than a task takes from storing a file to naming it.
+const SHORT_HOLD_MS: Millis = 300_000;
 
 /// What keeps files for a while.
 #[derive(Clone)]
@@ -46,6 +51,13 @@ pub(super) fn id_in(key: &str) -> FileId {
 fn key_list<'a>(owner: &FileOwner, ids: impl IntoIterator<Item = &'a FileId>) -> String {
     let keys: Vec<_> = ids.into_iter().map(|id| file_key(owner, id)).collect();
     json_list(keys.iter().map(String::as_str))
+}
+
+fn is_for(audience: Audience) -> &'static str {
+    match audience {
+        Audience::Owner => "true",
+        Audience::Reviewers => "for_reviewers",
+    }
 }
 
 fn uploads_of(owner: &FileOwner) -> String {
@@ -148,15 +160,22 @@ impl Database {
     }
 
     /// A file as this holder has it.
-    pub async fn held_file(&self, holder: &Holder, id: &FileId) -> Result<Option<File>, Error> {
+    pub async fn held_file(
+        &self,
+        holder: &Holder,
+        id: &FileId,
+        audience: Audience,
+    ) -> Result<Option<File>, Error> {
         // What a run holds only for a while, a hook may yet keep from its watchers.
-        let sql = "
-            SELECT key, name, file_holds.media_type, size FROM file_holds CROSS JOIN files
-            WHERE holder = $1 AND file = $2 AND key = file
-                AND (expires_at IS NULL OR holder LIKE 'upload %')";
+        let sql = format!(
+            "SELECT key, name, file_holds.media_type, size FROM file_holds CROSS JOIN files
+            WHERE holder = $1 AND file = $2 AND key = file AND {}
+                AND (expires_at IS NULL OR holder LIKE 'upload %')",
+            is_for(audience)
+        );
         let params = [holder.column(), file_key(&holder.owner, id)];
         let mut rows: Vec<FileRow> = self
-            .read(sql, &[Text(&params[0]), Text(&params[1])])
+            .read(&sql, &[Text(&params[0]), Text(&params[1])])
             .await?;
         Ok(rows.pop().map(File::from))
     }
@@ -166,16 +185,19 @@ impl Database {
         &self,
         owner: &FileOwner,
         run_id: &RunId,
+        audience: Audience,
         after: &FileId,
         limit: usize,
     ) -> Result<Vec<File>, Error> {
-        let sql = "
-            SELECT key, name, file_holds.media_type, size FROM file_holds CROSS JOIN files
-            WHERE holder = $1 AND file > $2 AND expires_at + 0 IS NULL AND key = file || ''
-            ORDER BY file LIMIT $3";
+        let sql = format!(
+            "SELECT key, name, file_holds.media_type, size FROM file_holds CROSS JOIN files
+            WHERE holder = $1 AND file > $2 AND expires_at + 0 IS NULL AND key = file || '' AND {}
+            ORDER BY file LIMIT $3",
+            is_for(audience)
+        );
         let after = file_key(owner, after);
         let params = [Text(run_id.as_str()), Text(&after), Int(limit as i64)];
-        let rows: Vec<FileRow> = self.read(sql, &params).await?;
+        let rows: Vec<FileRow> = self.read(&sql, &params).await?;
         Ok(rows.into_iter().map(File::from).collect())
     }
 
@@ -184,9 +206,25 @@ impl Database {
         &self,
         owner: &FileOwner,
         ids: &[FileId],
+        part: Option<Range<u32>>,
     ) -> Result<Vec<api::File>, Error> {
-        let sql = "SELECT key, data FROM files WHERE key {in_list}";
-        let rows: Vec<(String, Vec<u8>)> = self.read(sql, &[Text(&key_list(owner, ids))]).await?;
+        let keys = key_list(owner, ids);
+        let rows: Vec<(String, Vec<u8>)> = match part {
+            None => {
+                let sql = "SELECT key, data FROM files WHERE key {in_list}";
+                self.read(sql, &[Text(&keys)]).await?
+            }
+            Some(part) => {
+                let sql = "SELECT key, substr(data, CAST($2 AS integer), CAST($3 AS integer))
+                    FROM files WHERE key {in_list}";
+                let params = [
+                    Text(&keys),
+                    Int(i64::from(part.start) + 1),
+                    Int(part.len() as i64),
+                ];
+                self.read(sql, &params).await?
+            }
+        };
         let file = |(key, data): (String, Vec<u8>)| api::File {
             id: id_in(&key).into(),
             data: data.into(),
@@ -220,7 +258,16 @@ impl Database {
             .map(drop)
     }
 
-    /// The same for all that is held for a user.
+    /// Has them expire soon.
+    pub async fn shorten_holds(&self, holder: &Holder, ids: &[FileId]) -> Result<(), Error> {
+        let sql = "UPDATE file_holds SET expires_at = {now} + $3
+            WHERE holder = $2 AND file {in_list} AND expires_at + 0 IS NOT NULL";
+        let keys = key_list(&holder.owner, ids);
+        let params = [Text(&keys), Text(&holder.column()), Int(SHORT_HOLD_MS)];
+        self.change::<()>(sql, &params).await.map(drop)
+    }
+
+    /// Ends those on all that is held for a user.
     pub async fn release_files_of(&self, user: UserKey<'_>) -> Result<(), Error> {
         let sql = "DELETE FROM file_holds WHERE user_key = $1";
         self.change::<()>(sql, &[Text(&user.column())])

@@ -22,7 +22,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Error, Lane, OpenError, Param, Row,
-    batch::Tables,
+    batch::{BLOBS, Tables},
     columns::{Kind, Unpacking},
     fill, migration_failed, migrator,
 };
@@ -60,9 +60,9 @@ const UNPACKING: Unpacking = Unpacking {
     item: |kind, index| match kind {
         Kind::Text => format!("value->>{index}"),
         Kind::Integer => format!("(value->>{index})::bigint"),
-        Kind::Boolean => format!("(value->{index})::boolean"),
+        Kind::Boolean => format!("(value->>{index})::boolean"),
         Kind::Blob => format!(
-            "substr($10, (value->{index})::int, (value->{})::int)",
+            "substr(${BLOBS}, (value->{index})::int, (value->{})::int)",
             index + 1
         ),
     },

@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 
 use super::{
     Error, OpenError, Param,
-    batch::Tables,
+    batch::{BLOBS, Tables},
     columns::{Kind, Unpacking},
     fill, migration_failed, migrator, query,
     scrub::scrub_if_unmarked,
@@ -52,7 +52,7 @@ const UNPACKING: Unpacking = Unpacking {
     rows: |parameter| format!("jsonb_each(${parameter})"),
     item: |kind, index| match kind {
         Kind::Text | Kind::Integer | Kind::Boolean => format!("value->>{index}"),
-        Kind::Blob => format!("substr($10, value->>{index}, value->>{})", index + 1),
+        Kind::Blob => format!("substr(${BLOBS}, value->>{index}, value->>{})", index + 1),
     },
 };
 
