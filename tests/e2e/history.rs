@@ -49,12 +49,9 @@ async fn a_session_starts_from_given_messages(mut s: Scenario) {
     let mut first = said("USER", "old");
     first["createdAt"] = "2020-02-03T04:05:06Z".into();
     first["files"] = json!([inline("a.txt", "attached")]);
-    let history = json!([
-        first,
-        asks("c 1", "{}"),
-        result("c 1"),
-        said("ASSISTANT", "older")
-    ]);
+    let mut found = result("c 1");
+    found["createdAt"] = "2020-02-03T04:05:09Z".into();
+    let history = json!([first, asks("c 1", "{}"), found, said("ASSISTANT", "older")]);
     let start = json!({ "sessionId": "s", "history": history, "requestId": "r" });
     let run = s.run("new", start.clone()).await;
     assert_eq!(s.run("new", start).await["id"], run["id"]);
@@ -68,6 +65,7 @@ async fn a_session_starts_from_given_messages(mut s: Scenario) {
     assert_eq!(pluck(&events, "number"), json!([1, 2, 3, 4, 5]));
 
     let listed = messages(&mut s, "s").await;
+    assert_eq!(listed[2]["createdAt"], "2020-02-03T04:05:09Z");
     assert_eq!(listed[0]["createdAt"], "2020-02-03T04:05:06Z");
     assert_eq!(listed[2]["toolCallId"], "c 1");
     assert_eq!(
@@ -140,7 +138,9 @@ async fn guardrails_see_an_imported_history_before_the_model_does() {
 #[tokio::test]
 async fn guardrails_mask_and_block_text_files_like_messages() {
     let mut s = Scenario::embedded().await;
-    let ops = Extension::start(|_, request| json!({ "rewrite": text(&request["text"]).replace("pin", "***") }));
+    let ops = Extension::start(
+        |_, request| json!({ "rewrite": text(&request["text"]).replace("pin", "***") }),
+    );
     s.config["extensions"]["ops"]["url"] = ops.url.as_str().into();
     let guardrails = json!([
         { "on": "input", "regex": "4111", "replace": "####" },
@@ -148,21 +148,38 @@ async fn guardrails_mask_and_block_text_files_like_messages() {
         { "on": "input", "extension": "ops/mask" },
         { "on": "input", "max_length": 5 },
     ]);
-    workspace::obedient(&mut s, "lead", json!({ "guardrails": guardrails }));
+    obedient(&mut s, "lead", json!({ "guardrails": guardrails }));
     let mut history = json!([said("USER", "old"), said("USER", "bad")]);
     history[0]["files"] = json!([inline("old.txt", "old 4111")]);
     history[1]["files"] = json!([inline("bad.txt", "forbidden")]);
-    let files = [inline("new.txt", "new 4111 pin"), inline("clean.txt", "clean words")];
+    let files = [
+        inline("new.txt", "new 4111 pin"),
+        inline("clean.txt", "clean words"),
+    ];
     let start = json!({ "sessionId": "s", "history": history, "files": files });
     let run = s.run("go", start).await;
     let sent = s.last("lead").hit.body.to_string();
-    for shown in ["old ####", "new #### ***", "clean words", "blocked by a guardrail"] {
+    for shown in [
+        "old ####",
+        "new #### ***",
+        "clean words",
+        "blocked by a guardrail",
+    ] {
         assert_contains(&sent, shown);
     }
     assert!(!sent.contains("4111 ") && !sent.contains(" 4111") && !sent.contains("forbidden"));
     let mut in_workspace = Vec::new();
-    for file in s.files_of(&run).await.iter().filter(|file| file["path"].is_string()) {
-        let route = format!("/runs/{}/workspace/{}", text(&run["id"]), text(&file["path"]));
+    for file in s
+        .files_of(&run)
+        .await
+        .iter()
+        .filter(|file| file["path"].is_string())
+    {
+        let route = format!(
+            "/runs/{}/workspace/{}",
+            text(&run["id"]),
+            text(&file["path"])
+        );
         in_workspace.push(String::from_utf8(s.download(&route).await.1).unwrap());
     }
     in_workspace.sort();
@@ -258,7 +275,12 @@ async fn a_fork_has_files_a_workspace_and_notes_of_its_own(mut s: Scenario) {
     let second = step(
         &mut s,
         "s",
-        json!([write("a", "2"), write("b", "2"), remember("late")]),
+        json!([
+            write("a", "2"),
+            write("b", "2"),
+            remember("late"),
+            remember("early")
+        ]),
     )
     .await;
     let with_file = json!({ "sessionId": "s", "files": [inline("c.pdf", pdf("c"))] });
@@ -284,6 +306,20 @@ async fn a_fork_has_files_a_workspace_and_notes_of_its_own(mut s: Scenario) {
         assert_eq!(s.download(&file).await.0, status);
     }
     assert_eq!(s.workspace(&run).await, json!({ "a": "forked" }));
+}
+
+#[tokio::test]
+async fn a_copy_of_an_earlier_session_with_the_same_id_is_no_repeat() {
+    let mut s = Scenario::embedded().await;
+    echo(&mut s, json!({}));
+    s.run("first", json!({ "sessionId": "s" })).await;
+    assert_eq!(fork(&mut s, "s", "copy", &Value::Null).await.status, 200);
+    s.rpc("SessionService/DeleteSession", json!({ "sessionId": "s" }))
+        .await;
+    s.run("other", json!({ "sessionId": "s" })).await;
+    fork(&mut s, "s", "copy", &Value::Null)
+        .await
+        .assert_refused(409, "SESSION_EXISTS");
 }
 
 async fn a_start_brings_tools_where_its_agent_allows_that(mut s: Scenario) {

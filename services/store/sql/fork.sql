@@ -30,9 +30,9 @@ WHERE source.id = $2 AND turn.tenant = source.tenant AND turn.session_owner = so
   AND turn.session_id = source.session_id AND holder = turn.id AND position < $8
 GROUP BY file;
 
-INSERT INTO memories (id, tenant, principal, owner, slot, created_at, data)
+INSERT INTO memories (id, tenant, principal, owner, slot, created_at, first_at, data)
 SELECT $1 || '.' || (1000000000 + row_number() OVER (ORDER BY note.created_at, note.id)), note.tenant, principal,
-  'session:' || $4, slot, note.created_at, note.data
+  'session:' || $4, slot, note.created_at, note.first_at, note.data
 FROM runs source CROSS JOIN memories note
 WHERE source.id = $2 AND note.tenant = source.tenant AND principal = source.session_owner
-  AND note.owner = 'session:' || source.session_id AND note.created_at < $9
+  AND note.owner = 'session:' || source.session_id AND coalesce(note.first_at, note.created_at) < $9

@@ -51,14 +51,15 @@ impl Shared {
             workspace.add(file.size.into());
         }
         let now = time::now();
+        let source_began = cut.context.created_at;
         let context = RunContext {
             session: Some(copy.clone()),
             forked_from: Some(original.id.clone()),
-            user: cut.context.user,
+            user: cut.context.user.clone(),
             is_own_user: cut.context.is_own_user,
             metadata: cut.context.metadata,
             created_at: now,
-            ..RunContext::new(run_id, caller.clone(), cut.context.agent)
+            ..RunContext::new(run_id.clone(), caller.clone(), cut.context.agent)
         };
         let length = cut.source.lead.length;
         let fork = Fork {
@@ -75,9 +76,12 @@ impl Shared {
         let found = self
             .last_run(SessionKey::new(&caller.tenant, &copy))
             .await?;
-        let is_this_copy = found.context.forked_from.as_ref() == Some(&original.id)
+        // An older copy is of another session that had the same id.
+        let is_repeat = found.context.forked_from.as_ref() == Some(&original.id)
+            && found.context.user == cut.context.user
+            && found.context.created_at >= source_began
             && found.conversation.as_ref().map(|lead| lead.length) == Some(length + 1);
-        if !is_this_copy {
+        if *found.id() != run_id && !is_repeat {
             return Err(Code::SessionExists.because(format!(
                 "there is a session {} already; give another `new_session_id`",
                 copy.id
@@ -136,7 +140,8 @@ impl Shared {
 fn whole(last: &Run) -> Result<Cut, Failure> {
     let Some(lead) = last.conversation.clone().filter(|_| last.is_done()) else {
         return Err(Code::SessionBusy.because(format!(
-            "the session's run {} has not ended; wait for it, or give `before_run_id`",
+            "the session's run {} has not ended; wait for it, or give the `run_id` of one of the \
+             session's messages as `before_run_id`",
             last.id()
         )));
     };

@@ -45,7 +45,7 @@ impl Database {
             Bytes(start),
             Bytes(end),
         ];
-        let statements = include_str!("../../sql/fork.sql").split(';');
+        let statements = include_str!("../../sql/fork.sql").split(";\n");
         let statements: Vec<_> = statements.map(str::to_owned).collect();
         self.change_together(&statements, &params).await
     }

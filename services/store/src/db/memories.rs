@@ -117,10 +117,19 @@ impl Database {
 
         let said = gist(&memory.text);
         let notes = self.newest_notes(slot, COMPARED_MEMORIES).await?;
-        let same = notes.iter().filter(|(_, note)| gist(&note.text) == said);
-        for (older, _) in same.skip(1) {
-            let sql = "DELETE FROM memories WHERE tenant = $1 AND id = $2";
-            self.change::<()>(sql, &[Text(slot.tenant.as_str()), Text(older)])
+        let mut same = notes.iter().filter(|(_, note)| gist(&note.text) == said);
+        let Some((newest, _)) = same.next() else {
+            return Ok(());
+        };
+        let statements = [
+            "UPDATE memories SET first_at = (SELECT min(coalesce(first_at, created_at))
+                 FROM memories WHERE id IN ($2, $3))
+             WHERE tenant = $1 AND id = $3",
+            "DELETE FROM memories WHERE tenant = $1 AND id = $2",
+        ];
+        for (older, _) in same {
+            let params = [Text(slot.tenant.as_str()), Text(older), Text(newest)];
+            self.change_together(&statements.map(str::to_owned), &params)
                 .await?;
         }
         Ok(())
