@@ -85,7 +85,9 @@ impl Database {
         if !filter.page_token.is_empty() {
             end = end.min(filter.page_token.clone());
         }
-        let labels: Vec<_> = labels(tenant, &filter.metadata).collect();
+        let labels = self
+            .rarest_first(labels(tenant, &filter.metadata).collect())
+            .await?;
         let mut params = Params(vec![
             Text(tenant),
             Text(&end),
@@ -115,6 +117,20 @@ impl Database {
         let conditions = conditions.join(" AND ");
         let sql = format!("SELECT id, data FROM {table} WHERE {conditions} LIMIT $3");
         self.page_of_runs(&sql, &params.0, size).await
+    }
+
+    /// A scan goes by the first label. Counting stops where one is plainly common.
+    async fn rarest_first(&self, labels: Vec<String>) -> Result<Vec<String>, Error> {
+        if labels.len() < 2 {
+            return Ok(labels);
+        }
+        let sql = "SELECT count(*) FROM (SELECT 1 FROM run_labels WHERE label = $1 LIMIT 5000) few";
+        let mut counted = Vec::new();
+        for label in labels {
+            counted.push((self.read_number(sql, &[Text(&label)]).await?, label));
+        }
+        counted.sort();
+        Ok(counted.into_iter().map(|(_, label)| label).collect())
     }
 }
 

@@ -22,6 +22,9 @@ use super::{
 /// Fewer than runs, because each is written again whole, with its arguments.
 const APPROVALS_AT_ONCE: i64 = 64;
 
+/// In `runs.finish_reason`, so that a row which cannot tell is read only once.
+const UNKNOWN_REASON: i32 = -1;
+
 impl Database {
     pub(super) async fn upgrade(&self) -> Result<(), Error> {
         let mut upgraded = 0;
@@ -83,17 +86,23 @@ impl Database {
 
     /// Gives runs what lists filter them by.
     async fn label_runs(&self) -> Result<usize, Error> {
-        let sql = "SELECT id, data FROM runs WHERE created_at IS NULL ORDER BY id LIMIT $1";
+        let sql = "SELECT id, data FROM runs
+            WHERE created_at IS NULL OR (state = {done} AND finish_reason = 0)
+            ORDER BY id LIMIT $1";
         let rows: Vec<KeyedRow> = self.read(sql, &[Int(CHUNK)]).await?;
         let mut columns = Vec::new();
         let mut labelled = Vec::new();
         for (id, data) in &rows {
             let Ok(run) = Run::from_row(data) else {
-                columns.push((id, 0, 0));
+                columns.push((id, 0, UNKNOWN_REASON));
                 continue;
             };
             let context = &run.context;
-            columns.push((id, context.created_at, i32::from(run.finish_reason())));
+            let reason = match i32::from(run.finish_reason()) {
+                0 if run.is_done() => UNKNOWN_REASON,
+                reason => reason,
+            };
+            columns.push((id, context.created_at, reason));
             let of_run = labels(context.caller.tenant.as_str(), &context.metadata);
             labelled.extend(of_run.map(|label| (id, label)));
         }
@@ -107,8 +116,8 @@ impl Database {
         if !columns.is_empty() {
             let sql = "
                 UPDATE runs SET created_at = CAST(value->>1 AS bigint),
-                    finish_reason = CAST(value->>2 AS bigint)
-                FROM {rows} given WHERE id = value->>0 AND created_at + 0 IS NULL";
+                    finish_reason = coalesce(nullif(finish_reason, 0), CAST(value->>2 AS bigint))
+                FROM {rows} given WHERE id = value->>0";
             self.change::<()>(sql, &[Text(&json!(columns).to_string())])
                 .await?;
         }
