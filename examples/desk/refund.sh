@@ -1,0 +1,2 @@
+# Stands in for a payment service.
+echo "Refunded $(cat) to $RETINUE_USER."
