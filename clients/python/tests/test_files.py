@@ -68,6 +68,9 @@ def test_a_workspace_is_listed_and_read_by_path(mesh, connect):
         "out/empty": b"",
     }
     assert client.download(run_id=run.id, path="out/a.txt").name == "a.txt"
+    # As a message has it, once another version has taken its path.
+    files[0].path = "out/empty"
+    assert client.download(files[0], run_id=run.id).data == "á".encode()
     with pytest.raises(RetinueError, match="FILE_NOT_FOUND"):
         client.download(run_id=run.id, path="out/missing")
     with pytest.raises(RetinueError, match="INVALID_ARGUMENT"):

@@ -20,20 +20,16 @@ def delete_upload(file: File | str, *, user: str = "") -> Plan[None]:
 def download(file: File | str = "", *, run_id: str = "", path: str = "") -> Plan[File]:
     """Returns a file with its `data`: a `File`, the one with this id, or the one at `path` in a run's workspace.
 
-    A file of a workspace or of another principal needs the `run_id` of a run that has it.
+    Another principal's file needs the `run_id` of a run that has it.
     """
-    if isinstance(file, str):
-        request = DownloadFileRequest(id=file, run_id=run_id, path=path)
-    elif file.path and run_id and not path:
-        request = DownloadFileRequest(run_id=run_id, path=file.path)
-    else:
-        request = DownloadFileRequest(id=file.id, run_id=run_id, path=path)
-    pieces = yield Collect("DownloadFile", request)
+    file_id = file.id if isinstance(file, File) else file
+    pieces = yield Collect("DownloadFile", DownloadFileRequest(id=file_id, run_id=run_id, path=path))
     found: File = pieces[0].file
     found.data = b"".join(piece.data for piece in pieces)
     # An id names only the bytes, which may be stored under several names.
     if isinstance(file, File) and file.name:
         found.name = file.name
+        found.path = file.path
     return found
 
 
