@@ -82,6 +82,48 @@ async fn an_extensions_files_reach_the_model_unless_a_hook_or_a_secret_forbids()
 }
 
 #[tokio::test]
+async fn a_text_file_from_another_agent_is_masked_for_the_model_and_the_reviewer() {
+    let mut s = Scenario::embedded().await;
+    let ops = Extension::start(|_, request| {
+        let contents = format!("card 4111 {}", text(&request["context"]["agent"]));
+        json!({ "result": "made", "files": [inline("r.txt", contents)] })
+    });
+    s.config["extensions"]["ops"]["url"] = ops.url.as_str().into();
+    s.config["tools"]["report"] = json!({ "extension": "ops/report" });
+    s.tool("pay", json!({ "needs_approval": "always" }));
+    let report = || calls([call("report", json!({}))]);
+    s.agent(
+        "clerk",
+        json!({ "tools": ["report"] }),
+        in_turn([report(), say("See r.txt")]),
+    );
+    let transfer = calls([call("transfer_to_guarded", json!({}))]);
+    let options = json!({ "tools": ["report"], "handoffs": ["guarded"] });
+    s.agent("lead", options, in_turn([report(), transfer]));
+    let mask = json!({ "on": "input", "regex": "4111", "replace": "####" });
+    let options = json!({ "tools": ["pay"], "subagents": ["clerk"], "guardrails": [mask] });
+    let replies = [
+        calls([task("clerk", "go")]),
+        calls([call("pay", json!({}))]),
+    ];
+    s.agent("guarded", options, in_turn(replies));
+    s.key("shop", json!({}));
+    s.key("reviewer", json!({ "scopes": ["approve"] }));
+
+    let run = s.call_as("shop").run("go", json!({})).await;
+    let shown = shown(&s, "guarded");
+    assert_eq!(shown.matches("card ####").count(), 2);
+    let mut readable = Vec::new();
+    for file in s.call_as("reviewer").files_of(&run).await {
+        let route = format!("/runs/{}/files/{}", text(&run["id"]), text(&file["id"]));
+        readable.push(s.download(&route).await.1[..9].to_vec());
+    }
+    readable.sort();
+    // The clerk has no guardrails, so its own result stays as it was.
+    assert_eq!(readable, [b"card ####", b"card ####", b"card 4111"]);
+}
+
+#[tokio::test]
 async fn an_mcp_servers_picture_reaches_the_model() {
     let mut s = Scenario::embedded().await;
     crate::mcp_servers::lead_with_program(&mut s, json!({}));

@@ -79,7 +79,7 @@ impl Key {
         }
     }
 
-    /// Its answer is not stored, and takes the place of the last such one.
+    /// Its answer is not stored, so it is asked again after a crash.
     pub fn in_memory(self) -> Self {
         Self {
             place: AnswerPlace::Memory,
@@ -166,7 +166,7 @@ pub(crate) fn take_ruling(cx: &mut Context, ruling: Ruling) {
     match cx.outbox.finish_consult(&ruling.key) {
         Some(AnswerPlace::Log) => cx.record_now(EntryKind::Ruled(ruling)),
         Some(AnswerPlace::Withheld) => cx.withheld.hold_ruling(ruling),
-        Some(AnswerPlace::Memory) => cx.withheld.set_in_memory(Some(ruling)),
+        Some(AnswerPlace::Memory) => cx.withheld.hold_in_memory(ruling),
         None => {}
     }
 }

@@ -12,8 +12,8 @@ pub(crate) struct Withheld {
     /// `None` until there is something, which most tasks never have.
     stored: Option<Box<Unscreened>>,
     is_changed: bool,
-    /// The contents of the file that is being screened.
-    in_memory: Option<Box<Ruling>>,
+    /// The contents of the files that are being screened.
+    in_memory: Vec<Ruling>,
 }
 
 impl Withheld {
@@ -21,7 +21,7 @@ impl Withheld {
         Self {
             stored,
             is_changed: false,
-            in_memory: None,
+            in_memory: Vec::new(),
         }
     }
 
@@ -59,7 +59,7 @@ impl Withheld {
     }
 
     pub fn ruling(&self, key: &str) -> Option<&Ruling> {
-        let in_memory = self.in_memory.as_deref().filter(|ruling| ruling.key == key);
+        let in_memory = self.in_memory.iter().find(|ruling| ruling.key == key);
         in_memory.or_else(|| self.stored.as_ref()?.rulings.get(key))
     }
 
@@ -91,8 +91,8 @@ impl Withheld {
         self.edit().rulings.insert(ruling.key.clone(), ruling);
     }
 
-    pub fn set_in_memory(&mut self, ruling: Option<Ruling>) {
-        self.in_memory = ruling.map(Box::new);
+    pub fn hold_in_memory(&mut self, ruling: Ruling) {
+        self.in_memory.push(ruling);
     }
 
     /// A guardrail has found something in the step, which the model's reasoning may quote too.
@@ -108,6 +108,12 @@ impl Withheld {
 
     /// Forgets the answers whose keys extend `parent` by one or more parts.
     pub fn forget_rulings_under(&mut self, parent: &str) {
+        self.in_memory.retain(|ruling| {
+            !ruling
+                .key
+                .strip_prefix(parent)
+                .is_some_and(|rest| rest.starts_with('.'))
+        });
         let Some(stored) = &mut self.stored else {
             return;
         };
@@ -154,7 +160,7 @@ impl Withheld {
     }
 
     pub fn end_turn(&mut self) {
-        self.in_memory = None;
+        self.in_memory.clear();
         if self.stored.is_some() {
             *self.edit() = Unscreened::default();
         }

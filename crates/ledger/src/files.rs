@@ -1,6 +1,6 @@
 //! A run keeps every file that its log names.
 
-use retinue_model::{Content, Entry, EntryKind, File, FileId};
+use retinue_model::{CaughtFile, Content, Entry, EntryKind, File};
 use retinue_proto::api;
 
 use crate::Ledger;
@@ -74,23 +74,10 @@ fn files_in(entry: &EntryKind) -> Vec<(File, Option<Audience>)> {
         EntryKind::CallEnded(result) => result.content.files().map(of_turn).collect(),
         EntryKind::Replied(reply) => reply.files.iter().map(of_turn).collect(),
         EntryKind::InputScreened(screened) => {
-            let mut files = Vec::new();
-            for masked in &screened.masked_files {
-                let Some(copy) = masked.copy.clone().map(File::from) else {
-                    continue;
-                };
-                let original = File {
-                    id: FileId::new(masked.original_id.as_str()),
-                    ..copy.clone()
-                };
-                files.push((original, Some(Audience::Owner)));
-                files.push(of_turn(&copy));
-            }
-            files
+            screened.caught_files.iter().flat_map(versions_of).collect()
         }
         EntryKind::HistoryScreened(screened) => {
-            let copies = screened.masked_files.iter().flat_map(|masked| &masked.copy);
-            copies.map(of_history).collect()
+            screened.caught_files.iter().flat_map(versions_of).collect()
         }
         EntryKind::Imported(imported) => {
             let files = imported.messages.iter().flat_map(|message| &message.files);
@@ -98,4 +85,20 @@ fn files_in(entry: &EntryKind) -> Vec<(File, Option<Audience>)> {
         }
         _ => Vec::new(),
     }
+}
+
+fn versions_of(caught: &CaughtFile) -> Vec<(File, Option<Audience>)> {
+    let mut versions = Vec::new();
+    if let Some(original) = &caught.original
+        && !caught.earlier
+    {
+        versions.push((original.clone().into(), Some(Audience::Owner)));
+    }
+    if let Some(copy) = &caught.copy {
+        versions.push((
+            copy.clone().into(),
+            (!caught.earlier).then_some(Audience::Reviewers),
+        ));
+    }
+    versions
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::{File, FileKind, MaskedFile, file::TOKENS_PER_PICTURE};
+use crate::{CaughtFile, File, FileKind, file::TOKENS_PER_PICTURE};
 
 /// A rough ratio, for as long as no provider has counted.
 pub const BYTES_PER_TOKEN: u64 = 4;
@@ -122,18 +122,10 @@ impl Content {
     }
 
     /// Puts what guardrails made of its files in their place.
-    pub fn mask_files(&mut self, masked_files: &[MaskedFile]) {
+    pub fn mask_files(&mut self, caught_files: &[CaughtFile]) {
         for part in &mut self.parts {
-            if let Part::File(file) | Part::UnseenFile(file) = part
-                && let Some(masked) = masked_files
-                    .iter()
-                    .find(|masked| masked.original_id == file.id.as_str())
-                && let Some(copy) = &masked.copy
-            {
-                *file = File {
-                    name: file.name.clone(),
-                    ..copy.clone().into()
-                };
+            if let Part::File(file) | Part::UnseenFile(file) = part {
+                file.mask(caught_files);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use retinue_proto::api;
 
-use crate::{BYTES_PER_TOKEN, FileId, Principal, RunContext, Tenant, WorkspacePath};
+use crate::{BYTES_PER_TOKEN, CaughtFile, FileId, Principal, RunContext, Tenant, WorkspacePath};
 
 /// The most files in one message or result.
 pub const MAX_FILES: usize = 20;
@@ -91,6 +91,22 @@ impl File {
             FileKind::Picture => TOKENS_PER_PICTURE,
             FileKind::Pdf => (size / PDF_BYTES_PER_TOKEN).clamp(MIN_PDF_TOKENS, MAX_PDF_TOKENS),
             FileKind::Other => 0,
+        }
+    }
+
+    /// Becomes the copy that guardrails made of it, if they made one.
+    pub fn mask(&mut self, caught_files: &[CaughtFile]) {
+        for caught in caught_files {
+            if let Some(original) = &caught.original
+                && let Some(copy) = &caught.copy
+                && original.id == self.id.as_str()
+            {
+                *self = Self {
+                    name: self.name.clone(),
+                    ..copy.clone().into()
+                };
+                return;
+            }
         }
     }
 

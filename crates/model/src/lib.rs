@@ -51,7 +51,7 @@ pub use retinue_proto::{
         Question, StepStart, TaskStart, TaskStatus, WaitKind,
     },
     mesh::{
-        Cost, HistoryFilter, HistoryScreened, InputScreened, Limits, MaskedFile, Overflowed,
+        CaughtFile, Cost, HistoryFilter, HistoryScreened, InputScreened, Limits, Overflowed,
         PassedCall, Pruning, RegisteredAgent, RemovalKind, Replacement, Withholding,
     },
     time::Millis,

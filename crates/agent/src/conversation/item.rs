@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use retinue_model::{
-    CallId, Content, File, FileKind, MaskedFile, Part, Pruning, Replacement, Reply, RequestedCall,
+    CallId, CaughtFile, Content, File, FileKind, Part, Pruning, Replacement, Reply, RequestedCall,
     estimate_tokens,
     wire::{self, CarriesContent},
 };
@@ -174,14 +174,14 @@ impl Item {
             .collect()
     }
 
-    pub(super) fn mask_files(&mut self, masked_files: &[MaskedFile]) {
+    pub(super) fn mask_files(&mut self, caught_files: &[CaughtFile]) {
         if let Self::User(message) = self {
-            message.mask_files(masked_files);
+            message.mask_files(caught_files);
         }
         for result in self.results_mut() {
-            result.content.mask_files(masked_files);
+            result.content.mask_files(caught_files);
             if let Some(unpruned) = &mut result.unpruned {
-                unpruned.mask_files(masked_files);
+                unpruned.mask_files(caught_files);
             }
         }
     }

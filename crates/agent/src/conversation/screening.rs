@@ -26,11 +26,11 @@ impl Conversation {
             text,
             blocked,
             agents,
-            masked_files,
+            caught_files,
         }: InputScreened,
     ) {
         self.turn.screened_by.extend(agents);
-        let is_rewritten = text.is_some() || !masked_files.is_empty();
+        let is_rewritten = text.is_some() || !caught_files.is_empty();
         if let Some(text) = text {
             self.turn.input = text;
         }
@@ -39,7 +39,7 @@ impl Conversation {
                 *message = Content::default();
             }
             message.set_text(self.turn.input.clone());
-            message.mask_files(&masked_files);
+            message.mask_files(&caught_files);
         };
         if let Some(mut message) = self.turn.withheld.take() {
             screen(&mut message);
@@ -51,7 +51,7 @@ impl Conversation {
 
     pub(super) fn admit_history(&mut self, screened: HistoryScreened) {
         self.view.replace(screened.replacements);
-        self.view.mask_files(&screened.masked_files);
+        self.view.mask_files(&screened.caught_files);
         self.view
             .extend_coverage(screened.guards, screened.items as usize);
         if let Some(arguments) = screened.transfer_arguments_json {

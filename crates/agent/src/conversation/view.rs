@@ -3,7 +3,7 @@
 use std::{mem, sync::Arc};
 
 use retinue_model::{
-    Content, File, Handoff, HistoryFilter, Imported, MaskedFile, Pruning, Removal, RemovalKind,
+    CaughtFile, Content, File, Handoff, HistoryFilter, Imported, Pruning, Removal, RemovalKind,
     Replacement, Reply,
 };
 use retinue_proto::api;
@@ -232,13 +232,13 @@ impl View {
         }
     }
 
-    pub(super) fn mask_files(&mut self, masked_files: &[MaskedFile]) {
-        if masked_files.is_empty() {
+    pub(super) fn mask_files(&mut self, caught_files: &[CaughtFile]) {
+        if caught_files.is_empty() {
             return;
         }
         self.note_rewrite();
         for item in self.items.iter_mut().filter(|item| item.has_files()) {
-            Arc::make_mut(item).mask_files(masked_files);
+            Arc::make_mut(item).mask_files(caught_files);
         }
     }
 

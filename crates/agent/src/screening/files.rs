@@ -1,7 +1,7 @@
 //! Input guardrails, on the contents of text files.
 //!
-//! Only one file's text is in memory at a time, and none is stored with the task. What is stored is
-//! each file's verdict: to go on, a failure, or the masked copy.
+//! A message's files are read one at a time, and their text is not stored with the task. What is
+//! stored is each file's verdict: to go on, a failure, or the masked copy.
 
 use std::{
     sync::Arc,
@@ -9,7 +9,7 @@ use std::{
 };
 
 use retinue_config::{Agent, Stage};
-use retinue_model::{Answer, File, FileKind, MaskedFile};
+use retinue_model::{Answer, CaughtFile, File, FileKind};
 
 use crate::{
     ConsultRequest,
@@ -18,20 +18,23 @@ use crate::{
     guardrails::{Block, Subject, text_of},
 };
 
+/// Most gRPC servers refuse a message of 4 MiB, and would do so in every later turn too.
+const MAY_BE_TOO_LARGE_BYTES: u32 = 4_000_000;
+
 /// Gives the files that the guardrails changed, unless they block one.
 pub(super) fn screen(
     cx: &mut Context,
     agents: &[Arc<Agent>],
     key: &Key,
     files: &[File],
-) -> Poll<Result<Vec<MaskedFile>, Block>> {
-    let mut masked_files = Vec::new();
+) -> Poll<Result<Vec<CaughtFile>, Block>> {
+    let mut caught_files = Vec::new();
     for file in files.iter().filter(|file| file.kind() == FileKind::Text) {
         let key = key.part(&file.id).withheld();
         match ready!(verdict(cx, agents, key, file))? {
-            Answer::File(copy) => masked_files.push(MaskedFile {
-                original_id: file.id.to_string(),
+            Answer::File(copy) => caught_files.push(CaughtFile {
                 copy: Some((*copy).into()),
+                ..lost(file)
             }),
             Answer::Failed(failure) => {
                 return Poll::Ready(Err(Block {
@@ -42,7 +45,15 @@ pub(super) fn screen(
             _ => {}
         }
     }
-    Poll::Ready(Ok(masked_files))
+    Poll::Ready(Ok(caught_files))
+}
+
+/// A file that has gone with its blocked message.
+pub(super) fn lost(file: &File) -> CaughtFile {
+    CaughtFile {
+        original: Some(file.clone().into()),
+        ..CaughtFile::default()
+    }
 }
 
 fn verdict(
@@ -69,19 +80,15 @@ fn verdict(
         Ok(masked) => {
             let store = |_: &Context| ConsultRequest::StoreCopy(file.clone(), masked);
             let stored = consult(cx, key.clone(), store);
-            forget_text(cx, &key);
+            cx.withheld.forget_rulings_under(key.as_str());
             return stored.map(Ok);
         }
-        Err(block) if block.is_outage => return Poll::Ready(Err(block)),
+        Err(block) if block.is_outage && file.size < MAY_BE_TOO_LARGE_BYTES => {
+            return Poll::Ready(Err(block));
+        }
         Err(block) => Answer::Failed(block.failure),
     };
-    forget_text(cx, &key);
+    cx.withheld.forget_rulings_under(key.as_str());
     cx.withheld.hold_ruling(key.ruling(answer.clone()));
     Poll::Ready(Ok(answer))
-}
-
-/// An extension's rewrite is as long as the file.
-fn forget_text(cx: &mut Context, key: &Key) {
-    cx.withheld.set_in_memory(None);
-    cx.withheld.forget_rulings_under(key.as_str());
 }

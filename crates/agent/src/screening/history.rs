@@ -6,7 +6,7 @@ use std::{
 };
 
 use retinue_config::{Agent, Stage};
-use retinue_model::{EntryKind, HistoryScreened, MaskedFile, Replacement};
+use retinue_model::{CaughtFile, EntryKind, HistoryScreened, Replacement};
 
 use super::files;
 use crate::{
@@ -45,7 +45,7 @@ struct PendingGuard {
 #[derive(Default)]
 struct Changes {
     replacements: Vec<Replacement>,
-    masked_files: Vec<MaskedFile>,
+    caught_files: Vec<CaughtFile>,
 }
 
 /// The user's latest message must have been screened.
@@ -82,7 +82,7 @@ pub(crate) fn screen_history(cx: &mut Context) -> Progress<()> {
                 .collect(),
             items: end as u32,
             replacements: changes.replacements,
-            masked_files: changes.masked_files,
+            caught_files: changes.caught_files,
             transfer_arguments_json,
         }));
         cx.withheld.forget_rulings_under(HISTORY);
@@ -165,19 +165,20 @@ fn screen_item(
             continue;
         }
         let mut replacement = ready!(screen_text(cx, &agents, key.clone(), text))?;
-        if !replacement
-            .as_ref()
-            .is_some_and(|replacement| replacement.blocked)
-        {
-            match ready!(files::screen(
-                cx,
-                &agents,
-                &key,
-                &item.files_with_text(number)
-            )) {
-                Ok(masked) => changes.masked_files.extend(masked),
+        let attached = item.files_with_text(number);
+        let mut caught_files = Vec::new();
+        if !is_blocked(replacement.as_ref()) {
+            match ready!(files::screen(cx, &agents, &key, &attached)) {
+                Ok(masked) => caught_files = masked,
                 Err(block) => replacement = ready!(after_block(block, REMOVED))?,
             }
+        }
+        if is_blocked(replacement.as_ref()) {
+            caught_files = attached.iter().map(files::lost).collect();
+        }
+        for caught in caught_files {
+            let earlier = Some(index) < cx.log().view.last_user_message();
+            changes.caught_files.push(CaughtFile { earlier, ..caught });
         }
         changes
             .replacements
@@ -188,6 +189,10 @@ fn screen_item(
             }));
     }
     done(())
+}
+
+fn is_blocked(replacement: Option<&Replacement>) -> bool {
+    replacement.is_some_and(|replacement| replacement.blocked)
 }
 
 /// A transfer is screened when it is made. Its arguments stay in the system prompt of later turns,

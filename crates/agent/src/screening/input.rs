@@ -28,13 +28,16 @@ pub(crate) fn screen_message(cx: &mut Context) -> Progress<()> {
     let message = cx.withheld.input().unwrap_or(&turn.input);
     let subject = Subject::new(Stage::Input, key.clone(), message);
     let mut screened = ready!(subject.screen_by(cx, &agents)).map(text_of);
-    let mut masked_files = Vec::new();
+    let attached = cx.log().files_of_message();
+    let mut caught_files = Vec::new();
     if screened.is_ok() && !agents.is_empty() {
-        let attached = cx.log().files_of_message();
         match ready!(files::screen(cx, &agents, &key, &attached)) {
-            Ok(masked) => masked_files = masked,
+            Ok(masked) => caught_files = masked,
             Err(block) => screened = Err(block),
         }
+    }
+    if screened.is_err() {
+        caught_files = attached.iter().map(files::lost).collect();
     }
 
     let text = screened.as_deref().unwrap_or(REMOVED);
@@ -42,7 +45,7 @@ pub(crate) fn screen_message(cx: &mut Context) -> Progress<()> {
         text: (text != cx.log().turn.input).then(|| text.to_owned()),
         blocked: screened.is_err(),
         agents: agents.iter().map(|agent| agent.name.clone()).collect(),
-        masked_files,
+        caught_files,
     }));
     cx.withheld.set_input(None);
     cx.withheld.forget_rulings_under(key.as_str());
@@ -108,8 +111,16 @@ pub(crate) fn screen_task(cx: &mut Context, mut task: Delegation) -> Poll<Delega
         Some(json) => parsed(json),
         None => outcome.text.as_str().into(),
     };
-    let subject = Subject::new(Stage::Input, key, written.clone()).of_any_length();
-    match ready!(subject.screen(cx)) {
+    let subject = Subject::new(Stage::Input, key.clone(), written.clone()).of_any_length();
+    let mut screened = ready!(subject.screen(cx));
+    if screened.is_ok() {
+        let agents = cx.policies().agents();
+        match ready!(files::screen(cx, &agents, &key, &outcome.files)) {
+            Ok(masked) => outcome.files.iter_mut().for_each(|file| file.mask(&masked)),
+            Err(block) => screened = Err(block),
+        }
+    }
+    match screened {
         Ok(passed) if passed == written => {}
         Ok(masked) => {
             *conclusion.object_json.as_mut().unwrap_or(&mut outcome.text) = text_of(masked)
@@ -117,6 +128,7 @@ pub(crate) fn screen_task(cx: &mut Context, mut task: Delegation) -> Poll<Delega
         Err(block) => {
             conclusion.finish_reason = FinishReason::Guardrail;
             conclusion.error = Some(block.failure);
+            outcome.files.clear();
         }
     }
     Poll::Ready(task)

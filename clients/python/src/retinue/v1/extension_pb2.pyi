@@ -771,7 +771,7 @@ class CheckGuardrailRequest(_message.Message):
     stage: Global___GuardrailStage.ValueType
     """What the text is."""
     text: _builtins.str
-    """The text; for a call, its arguments as JSON."""
+    """The text; for a call, its arguments as JSON. The contents of a text file can have 32 MiB."""
     tool_name: _builtins.str
     """For a call: the tool's name."""
     @_builtins.property
