@@ -193,10 +193,15 @@ impl Shared {
                 .files_of_run(&owner, run.id(), audience, &after, size + 1)
                 .await?;
         }
-        if files.len() <= size && audience == Audience::Owner {
-            let rest = Paths::after(after_path.unwrap_or(""));
-            let versions = self.workspace_of(&run, &[rest]).await?;
-            files.extend(versions.iter().take(size + 1).map(|version| version.file()));
+        if files.len() <= size
+            && audience == Audience::Owner
+            && let Some(lead) = &run.conversation
+        {
+            let versions = self
+                .db
+                .workspace_page(lead, after_path.unwrap_or(""), size + 1)
+                .await?;
+            files.extend(versions.iter().map(|version| version.file()));
         }
         let mut files: Vec<api::File> = wire::all(files);
         let has_more = page::cut(&mut files, size);

@@ -33,15 +33,11 @@ impl Paths {
         }
     }
 
-    pub fn after(path: &str) -> Self {
+    pub fn all() -> Self {
         Self {
-            first: format!("{path}\u{1}"),
+            first: String::new(),
             end: char::MAX.to_string().repeat(200),
         }
-    }
-
-    pub fn all() -> Self {
-        Self::after("")
     }
 }
 
@@ -55,6 +51,13 @@ named_row! {
     }
 }
 
+/// Of the conversation `$2`, as its first `$3` records have left it.
+const IS_CURRENT: &str = "
+    version.conversation = $2 AND files.key = version.file || ''
+    AND version.position + 0 = (
+        SELECT max(position) FROM workspace_files
+        WHERE conversation = $2 AND path = version.path AND position < $3)";
+
 impl Database {
     /// In the order of their paths.
     pub async fn workspace_files(
@@ -62,22 +65,45 @@ impl Database {
         lead: &Prefix,
         ranges: &[Paths],
     ) -> Result<Vec<WorkspaceFile>, Error> {
-        let sql = "
-            SELECT version.path, files.key, media_type, size, executable
-            FROM {rows} given CROSS JOIN workspace_files version CROSS JOIN files
-            WHERE version.conversation = $2
+        let sql = format!(
+            "SELECT version.path, files.key, media_type, size, executable
+            FROM {{rows}} given CROSS JOIN workspace_files version CROSS JOIN files
+            WHERE {IS_CURRENT}
                 AND version.path >= given.value->>0 AND version.path < given.value->>1
-                AND version.position + 0 = (
-                    SELECT max(position) FROM workspace_files
-                    WHERE conversation = $2 AND path = version.path AND position < $3)
-                AND files.key = version.file || ''
-            ORDER BY version.path || ''";
+            ORDER BY version.path || ''"
+        );
         let ranges: Vec<_> = ranges
             .iter()
             .map(|range| [&range.first, &range.end])
             .collect();
+        self.read_versions(&sql, &json!(ranges).to_string(), lead)
+            .await
+    }
+
+    /// The first few whose paths follow this one.
+    pub async fn workspace_page(
+        &self,
+        lead: &Prefix,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<WorkspaceFile>, Error> {
+        let sql = format!(
+            "SELECT version.path, files.key, media_type, size, executable
+            FROM workspace_files version CROSS JOIN files
+            WHERE {IS_CURRENT} AND version.path > $1
+            ORDER BY version.path LIMIT {limit}"
+        );
+        self.read_versions(&sql, after, lead).await
+    }
+
+    async fn read_versions(
+        &self,
+        sql: &str,
+        paths: &str,
+        lead: &Prefix,
+    ) -> Result<Vec<WorkspaceFile>, Error> {
         let params = [
-            Text(&json!(ranges).to_string()),
+            Text(paths),
             Text(lead.conversation.as_str()),
             Int(lead.length.into()),
         ];
