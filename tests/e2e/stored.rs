@@ -280,7 +280,7 @@ pub async fn record(s: &Scenario, folder: &Path) {
     let output = |program: &str, words: &[&str]| {
         let output = std::process::Command::new(program)
             .args(words)
-            .current_dir(folder.join("../../.."))
+            .current_dir(folder.join("../../../.."))
             .output()
             .unwrap();
         assert!(output.status.success(), "{output:?}");
