@@ -23,6 +23,7 @@ const COLLECTION_PERIOD: Duration = Duration::from_secs(30);
 /// What one principal may have uploaded that no run has used.
 const MAX_UNUSED_UPLOADS: u32 = 10_000;
 const MAX_UNUSED_BYTES: u64 = 1 << 30;
+const LARGE_WRITE_BYTES: usize = 4 << 20;
 /// Begins the page token of the files that follow those of a run's log.
 const OF_WORKSPACE: &str = "/";
 
@@ -58,6 +59,11 @@ impl Shared {
         if holder.run_id.is_none() {
             self.check_room_for_uploads(&holder.owner, &given).await?;
         }
+        let bytes: usize = given.iter().map(|file| file.data.len()).sum();
+        let _turn = match bytes {
+            0..LARGE_WRITE_BYTES => None,
+            _ => Some(self.large_write.lock().await),
+        };
         let with_bytes = |file: api::File| {
             let data = file.data.clone();
             (FileId::new(file.id.as_str()), (File::from(file), data))

@@ -67,6 +67,8 @@ struct Shared {
     options: Options,
     admission: admission::Admission,
     workspace_locks: workspaces::Locks,
+    /// Lets one large write of files through at a time, since each is copied several times over.
+    large_write: tokio::sync::Mutex<()>,
 }
 
 impl Store {
@@ -80,6 +82,7 @@ impl Store {
             options,
             admission: Default::default(),
             workspace_locks: workspaces::Locks::new(),
+            large_write: Default::default(),
         });
         if store.options.mode != Mode::Passive {
             store.engine.spawn(
