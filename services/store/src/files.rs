@@ -56,14 +56,14 @@ impl Shared {
         given: Vec<api::File>,
         ids: Vec<FileId>,
     ) -> Result<Vec<File>, Failure> {
-        if holder.run_id.is_none() {
-            self.check_room_for_uploads(&holder.owner, &given).await?;
-        }
         let bytes: usize = given.iter().map(|file| file.data.len()).sum();
         let _turn = match bytes {
             0..LARGE_WRITE_BYTES => None,
             _ => Some(self.large_write.lock().await),
         };
+        if holder.run_id.is_none() {
+            self.check_room_for_uploads(&holder.owner, &given).await?;
+        }
         let with_bytes = |file: api::File| {
             let data = file.data.clone();
             (FileId::new(file.id.as_str()), (File::from(file), data))
