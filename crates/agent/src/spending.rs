@@ -14,7 +14,7 @@ pub(crate) fn ask_model(cx: &mut Context, agent: &LocalAgent, prompt: Prompt) {
     let first = agent.models.first().filter(|model| !model.is_scripted());
     let call = OpenModelCall {
         reservation: is_limited.then(|| reservation(agent, &prompt)),
-        if_abandoned: first.map(|model| Box::new(estimate(model, input_tokens, 0))),
+        if_abandoned: first.map(|model| Box::new(estimate(cx, model, input_tokens, 0))),
     };
     cx.outbox.ask_model(prompt, call);
 }
@@ -23,8 +23,14 @@ pub(crate) fn take_progress(cx: &mut Context, progress: ModelProgress) {
     let Some(input_tokens) = cx.outbox.tokens_in_flight() else {
         return;
     };
-    let estimate_for =
-        |id: &str, output_tokens| Some(estimate(find_model(cx, id)?, input_tokens, output_tokens));
+    let estimate_for = |id: &str, output_tokens| {
+        Some(estimate(
+            cx,
+            find_model(cx, id)?,
+            input_tokens,
+            output_tokens,
+        ))
+    };
     let if_abandoned = match progress {
         ModelProgress::Unsent => None,
         ModelProgress::Sent { model } => estimate_for(&model, 0),
@@ -66,6 +72,7 @@ pub(crate) fn charge(cx: &mut Context, reply: &mut Reply) {
     }
     reply.usage = Some(usage);
     cx.outbox.charge(Spending {
+        agent: cx.agent_name().to_owned(),
         model: reply.model.clone(),
         usage,
         tokens: input.saturating_add(output),
@@ -92,7 +99,7 @@ fn reservation(agent: &LocalAgent, prompt: &Prompt) -> Cost {
 }
 
 /// For a call that never reported its usage, because it never ended.
-fn estimate(model: &Model, input: u64, output: u64) -> Spending {
+fn estimate(cx: &Context, model: &Model, input: u64, output: u64) -> Spending {
     let cost_usd = model.price.map(|price| price.cost(input, 0, 0, output));
     let usage = Usage {
         input_tokens: Some(input),
@@ -101,5 +108,5 @@ fn estimate(model: &Model, input: u64, output: u64) -> Spending {
         cost_usd,
         ..Usage::ZERO
     };
-    Spending::as_reported(model.id.clone(), usage)
+    Spending::as_reported(cx.agent_name().to_owned(), model.id.clone(), usage)
 }

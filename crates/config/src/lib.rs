@@ -24,6 +24,7 @@ mod script;
 mod secret;
 mod skill;
 mod source;
+mod spending_cap;
 mod survey;
 mod template;
 mod tool;
@@ -56,6 +57,7 @@ pub use problem::{Problem, Problems};
 pub use provider::{Api, Format, HttpApi, Model, Price, Provider};
 use reader::Reader;
 pub use reader::fingerprint;
+use retinue_model::SpendingCap;
 pub use schema::{Mismatch, Schema};
 pub use script::{Script, ScriptedReply};
 pub use secret::Secret;
@@ -85,6 +87,8 @@ pub struct Config {
     pub sources: IndexMap<String, Arc<Source>>,
     /// By name.
     pub webhooks: IndexMap<String, Webhook>,
+    /// What tenants and users may spend.
+    pub spending_caps: Vec<SpendingCap>,
     /// Who may call.
     pub auth: Auth,
     skills: IndexMap<String, Arc<Skill>>,
@@ -214,6 +218,13 @@ impl Config {
             if let Some(webhook) = Webhook::read(&item, &self.folder) {
                 self.webhooks.insert(name.to_owned(), webhook);
             }
+        }
+        let caps = top.safety_key(
+            "spending_caps",
+            "What tenants and users may spend in a day or a month, by name",
+        );
+        for (name, item) in caps.named() {
+            self.spending_caps.extend(spending_cap::read(name, &item));
         }
         let folders = top.key(
             "skill_folders",

@@ -4,7 +4,9 @@ use std::collections::HashSet;
 
 use indexmap::IndexSet;
 
-use crate::{Agent, Config, LocalAgent, ToolChoice, builtin_tools, problem::suggest, reader::Item};
+use crate::{
+    Agent, Config, LocalAgent, Model, ToolChoice, builtin_tools, problem::suggest, reader::Item,
+};
 
 /// The names that the file defines, including those whose definitions have mistakes.
 pub(crate) struct Names<'a> {
@@ -76,19 +78,29 @@ pub(crate) fn check(config: &Config, name: &str, item: &Item<'_>) {
             .reachable(name)
             .filter_map(Agent::local)
             .flat_map(|agent| &agent.models);
-        for id in models
-            .filter(|model| model.price.is_none())
-            .map(|model| &model.id)
-            .collect::<IndexSet<_>>()
-        {
-            let fix = format!(
-                "add `{id}: {{ input: …, output: … }}` under `prices`, in dollars for a million \
-                 tokens"
-            );
-            item.at("limits")
-                .at("max_cost_usd")
-                .reject(format!("`{id}` has no price"), fix);
-        }
+        require_prices(models, &item.at("limits").at("max_cost_usd"), "");
+    }
+    let mut caps = config.spending_caps.iter();
+    if let Some(cap) = caps.find(|cap| cap.max_cost_usd.is_some())
+        && !item.is_stored()
+    {
+        let models = agent.models.iter().filter(|model| !model.is_scripted());
+        let consequence = format!(", so the spending cap `{}` cannot count its cost", cap.name);
+        require_prices(models, &item.at("model"), &consequence);
+    }
+}
+
+fn require_prices<'a>(
+    models: impl Iterator<Item = &'a Model>,
+    place: &Item<'_>,
+    consequence: &str,
+) {
+    let unpriced = models.filter(|model| model.price.is_none());
+    for id in unpriced.map(|model| &model.id).collect::<IndexSet<_>>() {
+        let fix = format!(
+            "add `{id}: {{ input: …, output: … }}` under `prices`, in dollars for a million tokens"
+        );
+        place.reject(format!("`{id}` has no price{consequence}"), fix);
     }
 }
 

@@ -4,6 +4,7 @@
 use std::{cell::RefCell, time::Duration};
 
 use aws_lc_rs::digest;
+use retinue_model::Tenant;
 use serde_json::Value;
 use url::Url;
 
@@ -205,6 +206,19 @@ impl<'a> Item<'a> {
     pub fn name(&self) -> Option<String> {
         self.note(|| Note::Pattern(NAME_PATTERN));
         self.text().inspect(|name| self.check_name(name))
+    }
+
+    /// A name that may also be a domain.
+    pub fn tenant(&self) -> Option<String> {
+        self.note(|| Note::Pattern("^[A-Za-z0-9_.-]{1,128}$"));
+        let name = self.text()?;
+        if !Tenant::is_valid(&name) {
+            self.reject(
+                format!("`{name}` cannot be a tenant"),
+                "use 1 to 128 ASCII letters, digits, `_`, `-` and `.`",
+            );
+        }
+        Some(name)
     }
 
     pub fn text(&self) -> Option<String> {

@@ -3,20 +3,22 @@
 //! A breach fences out the whole tree. `reservations.rs` keeps the calls in flight from passing the
 //! limit by much.
 
-use retinue_model::{Code, Conclusion, FinishReason, Millis, Spending, TaskNumber, Usage};
+use retinue_model::{Code, Conclusion, Failure, FinishReason, Millis, Spending, TaskNumber, Usage};
 
 use crate::{Ledger, Result};
 
 impl Ledger {
     pub(crate) fn spend(&mut self, task: TaskNumber, spending: &[Spending]) {
-        let run = &mut self.run;
-        for Spending {
-            model,
-            usage,
-            tokens,
-            usd,
-        } in spending
-        {
+        for call in spending {
+            self.book(task, call);
+            let run = &mut self.run;
+            let Spending {
+                model,
+                usage,
+                tokens,
+                usd,
+                ..
+            } = call;
             run.spent.tokens = run.spent.tokens.saturating_add(*tokens);
             run.spent.usd += usd;
             run.usage.total.add(usage);
@@ -29,6 +31,24 @@ impl Ledger {
                 run.usage.delegated.add(usage);
             }
         }
+    }
+
+    /// Notes a call for the usage that outlasts the run.
+    fn book(&mut self, task: TaskNumber, call: &Spending) {
+        let mut booked = call.clone();
+        if booked.agent.is_empty()
+            && let Some(task) = self.tasks.find(task)
+        {
+            booked.agent.clone_from(&task.spec.agent);
+        }
+        self.changes.spending.push(booked);
+    }
+
+    pub(crate) fn stop_at_cap(&mut self, failure: Failure) -> Result<()> {
+        self.stop_run(Conclusion::with_error(
+            FinishReason::BudgetExceeded,
+            failure,
+        ))
     }
 
     pub(crate) fn enforce_budget(&mut self, now: Millis) -> Result<()> {
@@ -95,6 +115,7 @@ mod tests {
         run.commit(&lead, |commit| commit.spawns.push(child("a")));
         let spender = run.claim(FIRST);
         let spending = Spending {
+            agent: "a".into(),
             model: "p/m".into(),
             usage: Usage::ZERO,
             tokens: 100,

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use retinue_model::{
     Approval, ApprovalId, Claim, ConversationId, Delivery, DeliveryKind, FileId, Millis, ProcessId,
-    Record, Subagent, TaskNumber, WorkspaceFile, WorkspacePath,
+    Record, Spending, Subagent, TaskNumber, WorkspaceFile, WorkspacePath,
 };
 use retinue_proto::{
-    api::{Event, event},
+    api::{Event, RunChangeKind, event},
     time,
 };
 
@@ -26,6 +26,10 @@ pub struct Changes {
     pub files: BTreeMap<FileId, HeldFile>,
     /// New versions of the workspace's files; `None` for one that is deleted.
     pub workspace: BTreeMap<WorkspacePath, Option<WorkspaceFile>>,
+    /// Model calls to add to the usage of their tenant, user and agent.
+    pub spending: Vec<Spending>,
+    /// What to add to the feed of all runs.
+    pub milestones: Vec<Milestone>,
     /// Webhooks and traces to send.
     pub deliveries: Vec<Delivery>,
     /// Claims for which there is a signal, or which have been taken away.
@@ -67,11 +71,29 @@ pub struct LogRow {
     pub record: Record,
 }
 
+/// A run's start, pause, resumption or end, for the feed of all runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Milestone {
+    /// Which of those.
+    pub kind: RunChangeKind,
+    /// The number of its event.
+    pub event: u32,
+    /// When it happened.
+    pub at: Millis,
+}
+
 impl Ledger {
     /// Adds an event of the store's own.
     pub(crate) fn notice(&mut self, kind: event::Kind, subagent: Option<Subagent>, now: Millis) {
         self.run.last_event += 1;
         let number = self.run.last_event;
+        if let Some(kind) = change_of(&kind) {
+            self.changes.milestones.push(Milestone {
+                kind,
+                event: number,
+                at: now,
+            });
+        }
         let event = Event {
             time: Some(time::timestamp(now)),
             subagent: subagent.map(Into::into),
@@ -101,5 +123,15 @@ impl Ledger {
         let context = &self.run.context;
         let delivery = Delivery::new(context.caller.tenant.clone(), context.id.clone(), kind, now);
         self.changes.deliveries.push(delivery);
+    }
+}
+
+fn change_of(event: &event::Kind) -> Option<RunChangeKind> {
+    match event {
+        event::Kind::RunStart(_) => Some(RunChangeKind::Started),
+        event::Kind::RunPaused(_) => Some(RunChangeKind::Paused),
+        event::Kind::RunResumed(_) => Some(RunChangeKind::Resumed),
+        event::Kind::RunDone(_) => Some(RunChangeKind::Done),
+        _ => None,
     }
 }

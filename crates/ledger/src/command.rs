@@ -2,7 +2,7 @@
 
 use retinue_model::{
     Approval, ApprovalId, Assignment, CallResult, ChangeOutcome, Claim, ClaimStatus, Commit,
-    Decision, ProcessId, Run, TaskNumber,
+    Decision, Failure, ProcessId, Run, TaskNumber,
 };
 
 use crate::CheckedChange;
@@ -50,6 +50,8 @@ pub enum Command {
     Tick,
     /// Cancels the run's whole tree.
     Cancel,
+    /// Stops the run's whole tree, because its tenant or user has reached a spending cap.
+    StopAtCap(Failure),
     /// Fails the run at once and without the agent loop, because some of its rows cannot be used.
     FailDamaged {
         /// Tasks whose rows could not even be read, and must be deleted too.

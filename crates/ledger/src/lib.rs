@@ -6,6 +6,7 @@
 
 mod approvals;
 mod budget;
+mod caps;
 mod changes;
 mod claims;
 mod command;
@@ -27,7 +28,7 @@ mod workspace;
 
 use std::{collections::BTreeMap, mem};
 
-pub use changes::{Changes, Deadline, Holder, LogRow};
+pub use changes::{Changes, Deadline, Holder, LogRow, Milestone};
 pub use claims::MAX_LOST_LEASES;
 pub use command::{Applied, Blame, Command, Grant};
 pub use files::{Audience, HeldFile};
@@ -110,6 +111,7 @@ impl Ledger {
             Command::GiveUpWaiting(claim) => self.give_up_waiting(claim)?,
             Command::Tick => self.tick(now)?,
             Command::Cancel => self.cancel(now)?,
+            Command::StopAtCap(failure) => self.stop_at_cap(failure.clone())?,
             Command::FailDamaged { unreadable_tasks } => self.fail_damaged(unreadable_tasks, now),
         }
         Ok(Applied::Done)

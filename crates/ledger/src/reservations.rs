@@ -148,6 +148,7 @@ mod tests {
 
     fn spending(tokens: u64, usage: Usage) -> Spending {
         Spending {
+            agent: "a".into(),
             model: "p/m".into(),
             usage,
             tokens,

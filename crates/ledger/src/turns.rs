@@ -6,7 +6,7 @@ use retinue_model::{
 };
 use retinue_proto::api::{self, event};
 
-use crate::{Ledger, LogRow, inheritance::inherit};
+use crate::{Ledger, LogRow, caps, inheritance::inherit};
 
 impl Ledger {
     /// A new run. `previous` is the latest run of its session, or else the one that it retries.
@@ -22,6 +22,7 @@ impl Ledger {
         let mut context = new.context.clone();
         context.created_at = now;
         inherit(&mut context, previous.map(|previous| &*previous.context))?;
+        caps::keep_own(&mut context);
         if previous.is_some() && !new.history.is_empty() {
             return Err(Code::InvalidArgument.because(format!(
                 "session {} has begun already; give `history` only with a new session",

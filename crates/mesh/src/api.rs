@@ -11,7 +11,7 @@ use retinue_proto::{
         approval_service_client::ApprovalServiceClient, file_service_client::FileServiceClient,
         identity_service_client::IdentityServiceClient, memory_service_client::MemoryServiceClient,
         run_service_client::RunServiceClient, session_service_client::SessionServiceClient,
-        user_service_client::UserServiceClient,
+        usage_service_client::UsageServiceClient, user_service_client::UserServiceClient,
     },
 };
 use tonic::{Response, Status};
@@ -102,6 +102,11 @@ impl Api {
     /// `UserService`.
     pub fn users(&self) -> UserServiceClient<Channel> {
         UserServiceClient::new(self.0.clone())
+    }
+
+    /// `UsageService`.
+    pub fn usage(&self) -> UsageServiceClient<Channel> {
+        UsageServiceClient::new(self.0.clone())
     }
 
     /// The principal that the server takes this caller for.

@@ -79,6 +79,13 @@ pub struct Epoch(pub u32);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ProcessId(pub u64);
 
+impl Tenant {
+    /// Whether text can name a tenant. That may be a domain.
+    pub fn is_valid(name: &str) -> bool {
+        retinue_proto::ids::is_valid(&name.replace('.', "-"))
+    }
+}
+
 impl RunId {
     /// The id for a run that starts now.
     pub fn generate() -> Self {

@@ -51,8 +51,9 @@ pub use retinue_proto::{
         Question, StepStart, TaskStart, TaskStatus, WaitKind,
     },
     mesh::{
-        CaughtFile, Cost, HistoryFilter, HistoryScreened, InputScreened, Limits, Overflowed,
-        PassedCall, Pruning, RegisteredAgent, RemovalKind, Replacement, Withholding,
+        CapPeriod, CapSubject, CaughtFile, Cost, HistoryFilter, HistoryScreened, InputScreened,
+        Limits, Overflowed, PassedCall, Pruning, RegisteredAgent, RemovalKind, Replacement,
+        SpendingCap, Withholding,
     },
     time::Millis,
 };

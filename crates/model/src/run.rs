@@ -6,8 +6,8 @@ use retinue_proto::api;
 
 use crate::{
     BusyPolicy, CallerTool, FinishReason, Limits, Millis, Opening, Outcome, PermissionMode, Prefix,
-    Principal, RegisteredAgent, RunId, RunUsage, SessionId, TaskNumber, Tenant, Trace, User,
-    Workspace,
+    Principal, RegisteredAgent, RunId, RunUsage, SessionId, SpendingCap, TaskNumber, Tenant, Trace,
+    User, Workspace,
 };
 
 /// The most that the keys and values of a run's metadata may hold together.
@@ -47,6 +47,8 @@ pub struct RunContext {
     pub trace: Option<Trace>,
     /// Its budget.
     pub limits: Limits,
+    /// The spending caps that it shares with other runs.
+    pub caps: Vec<SpendingCap>,
     /// The registered agents that it can reach, as they were at its start.
     pub registered: Vec<RegisteredAgent>,
     /// The webhooks to tell of each new approval.
@@ -180,6 +182,7 @@ impl RunContext {
             metadata: BTreeMap::new(),
             trace: None,
             limits: Limits::default(),
+            caps: Vec::new(),
             registered: Vec::new(),
             approval_webhooks: Vec::new(),
             run_webhooks: Vec::new(),

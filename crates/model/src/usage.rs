@@ -37,6 +37,8 @@ pub struct RunUsage {
 /// What one model call costs its run.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Spending {
+    /// The agent that made the call; empty if an older process did.
+    pub agent: String,
     /// The `provider/model`.
     pub model: String,
     /// What the provider reported.
@@ -67,8 +69,9 @@ pub enum BudgetShare {
 
 impl Spending {
     /// Charges the budget what `usage` says.
-    pub fn as_reported(model: String, usage: Usage) -> Self {
+    pub fn as_reported(agent: String, model: String, usage: Usage) -> Self {
         Self {
+            agent,
             model,
             usage,
             tokens: usage.total_tokens().unwrap_or(0),

@@ -21,7 +21,7 @@ pub use memory::{
     session_of_owner, user_of_owner,
 };
 use prost::Message;
-pub use run::{describe_events, describe_run};
+pub use run::{describe_events, describe_run, summarize_run};
 
 use crate::{Code, Failure};
 

@@ -36,7 +36,7 @@ pub use generated::{mesh::v1 as mesh, v1 as api};
 
 /// The version of all that is stored. Raise it with any change that an older process would misread
 /// or drop.
-pub const FORMAT: u32 = 3;
+pub const FORMAT: u32 = 4;
 
 /// Descriptors of the public contract, for reflection and JSON.
 pub const PUBLIC_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/public.bin"));

@@ -2,7 +2,7 @@
 
 use crate::{
     api::WaitKind,
-    api::{ApprovalKind, FinishReason, TaskStatus},
+    api::{ApprovalKind, FinishReason, TaskStatus, UsageDimension, UsageRow},
 };
 
 impl FinishReason {
@@ -86,6 +86,22 @@ impl WaitKind {
             Self::Extension => "extension",
             Self::ToolList => "tool-list",
             Self::Memory => "memory",
+        }
+    }
+}
+
+impl UsageRow {
+    /// What the group has for one dimension.
+    pub fn value(&self, dimension: UsageDimension) -> &str {
+        match dimension {
+            UsageDimension::Unspecified => "",
+            UsageDimension::Tenant => &self.tenant,
+            UsageDimension::Principal => &self.principal,
+            UsageDimension::User => &self.user,
+            UsageDimension::Agent => &self.agent,
+            UsageDimension::Model => &self.model,
+            UsageDimension::Day => &self.day,
+            UsageDimension::Month => &self.month,
         }
     }
 }

@@ -5,6 +5,7 @@ mod agents;
 mod approvals;
 mod attachments;
 pub(crate) mod checks;
+mod feed;
 mod files;
 mod history;
 mod identity;
@@ -13,11 +14,13 @@ mod retries;
 mod runs;
 mod sessions;
 mod texts;
+mod usage;
 mod users;
 mod watch;
 
 use std::sync::Arc;
 
+pub(crate) use feed::Tail;
 use futures::{Stream, StreamExt, stream::BoxStream};
 use http::HeaderMap;
 use retinue_mesh::Channel;
@@ -27,11 +30,12 @@ use retinue_proto::{
         agent_service_server::AgentServiceServer, approval_service_server::ApprovalServiceServer,
         file_service_server::FileServiceServer, identity_service_server::IdentityServiceServer,
         memory_service_server::MemoryServiceServer, run_service_server::RunServiceServer,
-        session_service_server::SessionServiceServer, user_service_server::UserServiceServer,
+        session_service_server::SessionServiceServer, usage_service_server::UsageServiceServer,
+        user_service_server::UserServiceServer,
     },
     limits::MAX_BYTES_WITH_FILES,
 };
-use tonic::{Status, body::Body, service::Routes};
+use tonic::{Status, body::Body, codec::CompressionEncoding::Gzip, service::Routes};
 use tower::ServiceExt;
 
 use crate::{Gateway, identity::Identity, shutting_down};
@@ -42,16 +46,25 @@ type Streamed<T> = BoxStream<'static, Result<T, Status>>;
 impl Gateway {
     /// They expect the caller's [`Identity`] among a request's extensions.
     pub(crate) fn services(&self) -> Routes {
-        let runs = RunServiceServer::new(self.clone());
-        let files = FileServiceServer::new(self.clone());
+        // The generated servers share no trait that has these settings.
+        macro_rules! with_gzip {
+            ($server:ident) => {
+                $server::new(self.clone())
+                    .accept_compressed(Gzip)
+                    .send_compressed(Gzip)
+            };
+        }
+        let runs = with_gzip!(RunServiceServer);
+        let files = with_gzip!(FileServiceServer);
         Routes::new(runs.max_decoding_message_size(MAX_BYTES_WITH_FILES))
             .add_service(files.max_decoding_message_size(MAX_BYTES_WITH_FILES))
-            .add_service(ApprovalServiceServer::new(self.clone()))
-            .add_service(SessionServiceServer::new(self.clone()))
-            .add_service(AgentServiceServer::new(self.clone()))
-            .add_service(MemoryServiceServer::new(self.clone()))
-            .add_service(UserServiceServer::new(self.clone()))
-            .add_service(IdentityServiceServer::new(self.clone()))
+            .add_service(with_gzip!(ApprovalServiceServer))
+            .add_service(with_gzip!(SessionServiceServer))
+            .add_service(with_gzip!(AgentServiceServer))
+            .add_service(with_gzip!(MemoryServiceServer))
+            .add_service(with_gzip!(UserServiceServer))
+            .add_service(with_gzip!(UsageServiceServer))
+            .add_service(with_gzip!(IdentityServiceServer))
             .prepare()
     }
 

@@ -24,6 +24,7 @@ pub(crate) struct Identity {
     /// The only agents that they may start; `None` is no limit.
     pub agents: Option<Vec<String>>,
     pub acts_for: ActsFor,
+    pub reach: Reach,
     /// When their token runs out.
     pub expires_at: Option<Millis>,
 }
@@ -35,6 +36,14 @@ pub(crate) enum ActsFor {
     Itself,
     /// A backend, which names its users.
     Anybody,
+}
+
+/// Whose usage a caller may add up.
+#[derive(Clone, Copy)]
+pub(crate) enum Reach {
+    OwnTenant,
+    /// Only the operator, who has the database itself within reach.
+    EveryTenant,
 }
 
 /// Who reads a run.
@@ -58,6 +67,7 @@ impl Identity {
             scopes: Scope::ALL.to_vec(),
             agents: None,
             acts_for: ActsFor::Anybody,
+            reach: Reach::EveryTenant,
             expires_at: None,
         })
     }
@@ -161,7 +171,20 @@ impl Identity {
         }
     }
 
-    /// The same for a deletion, which is only about somebody else if it names them.
+    /// The tenant whose usage a request is about, given the one that it names. Empty is all.
+    pub fn which_tenant(&self, named: String) -> Result<String, Failure> {
+        match self.reach {
+            Reach::EveryTenant => Ok(named),
+            Reach::OwnTenant if named.is_empty() || named == self.caller.tenant => {
+                Ok(self.tenant())
+            }
+            Reach::OwnTenant => Err(Code::PermissionDenied
+                .because("a credential reaches only its own tenant; leave `tenant` out")),
+        }
+    }
+
+    /// The same as [`Identity::whose`] for a deletion, which is only about somebody else if it
+    /// names them.
     pub fn whose_to_delete(&self, named: String) -> Result<String, Failure> {
         if named.is_empty() {
             Ok(self.principal())

@@ -27,6 +27,7 @@ struct Shared {
     orchestrator: Orchestrator,
     approvals: Approvals,
     feed: Feed,
+    tail: api::Tail,
     closing: CancellationToken,
 }
 
@@ -44,6 +45,7 @@ impl Gateway {
             orchestrator,
             approvals,
             feed,
+            tail: api::Tail::default(),
             closing,
         }))
     }

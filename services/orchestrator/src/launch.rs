@@ -184,6 +184,7 @@ fn apply_settings(run: &mut RunContext, config: &Config) -> Result<(), Failure> 
             .max_duration
             .map(|duration| duration.as_millis() as u64),
     };
+    run.caps.clone_from(&config.spending_caps);
     run.max_subagent_depth = lead.max_subagent_depth;
     if !run.caller_tools.is_empty() {
         check_caller_tools(run, config)?;

@@ -10,6 +10,11 @@ FROM runs WHERE id = $2;
 INSERT INTO run_labels (label, run_id)
 SELECT label, $1 FROM run_labels WHERE run_id = $2;
 
+-- The run is done at once. Kinds 1 and 4 are its start and its end.
+INSERT INTO {feed} (run_id, kind, event, at) SELECT id, 1, 1, $5 FROM runs WHERE id = $1;
+
+INSERT INTO {feed} (run_id, kind, event, at) SELECT id, 4, 2, $5 FROM runs WHERE id = $1;
+
 -- The copied records give no events.
 INSERT INTO log (conversation, position, run_id, last_event, data)
 SELECT $7, position, $1, 0, data FROM log

@@ -39,6 +39,15 @@ WITH created AS (
     SELECT run_id, conversation, position, last_event, data
     FROM {records} given
     WHERE (run_id IN (SELECT id FROM won)) IS TRUE
+), fed AS (
+    INSERT INTO {feed} (run_id, kind, event, at)
+    SELECT run_id, kind, event, at
+    FROM {milestones} given
+    WHERE (run_id IN (SELECT id FROM won)) IS TRUE
+), booked AS (
+    {usage}
+), booked_for_tenant AS (
+    {tenant_usage}
 )
 {rest}
 SELECT id FROM {runs} given WHERE id NOT IN (SELECT id FROM won)

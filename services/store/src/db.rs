@@ -7,6 +7,7 @@
 //! - `{in_list}` tests membership of the JSON array `$1`, and `{in_runs}` that of `$4`.
 //! - `{rows}` is the items of `$1`, in a column `value`.
 //! - `{claims}` is `$1` as rows of `run_id, number, epoch`.
+//! - `{feed}` is the table that new changes of runs go to.
 //! - `{skip_locked}` takes only the rows that are not locked.
 
 mod agents;
@@ -15,12 +16,14 @@ mod batch;
 mod columns;
 mod deliveries;
 mod erasure;
+mod feed;
 mod files;
 mod forks;
 mod ledgers;
 mod limits;
 mod log;
 mod memories;
+mod migrations;
 mod postgres;
 mod queue;
 mod rows;
@@ -30,10 +33,11 @@ mod scrub;
 mod sqlite;
 mod sqlite_files;
 mod upgrade;
+mod usage;
 mod users;
 mod workspaces;
 
-use std::{borrow::Cow, sync::LazyLock};
+use std::sync::LazyLock;
 
 pub(crate) use files::Holder;
 pub(crate) use forks::Source;
@@ -42,12 +46,10 @@ use retinue_proto::{api::RunState, mesh::Stage};
 pub(crate) use run_lists::Turns;
 pub(crate) use runs::{RunKey, SessionKey};
 use sqlx::{
-    AssertSqlSafe, Encode, FromRow, SqlSafeStr, SqlStr, Type,
-    migrate::{Migration, MigrationType, Migrator},
-    postgres::PgRow,
-    query::QueryAs,
+    AssertSqlSafe, Encode, FromRow, SqlSafeStr, SqlStr, Type, postgres::PgRow, query::QueryAs,
     sqlite::SqliteRow,
 };
+pub(crate) use usage::{Person, Spender};
 pub(crate) use users::UserKey;
 pub(crate) use workspaces::Paths;
 
@@ -263,27 +265,4 @@ fn fill(sql: &str, placeholders: &[(&str, &str)]) -> SqlStr {
         }
     }
     AssertSqlSafe(sql).into_sql_str()
-}
-
-/// Scripts are numbered by their place in the list, so a released one is never changed or moved.
-fn migrator(scripts: &[(&'static str, &'static str)]) -> Migrator {
-    let migration = |(version, (name, sql)): (i64, &(&'static str, &'static str))| {
-        Migration::new(
-            version,
-            Cow::Borrowed(*name),
-            MigrationType::Simple,
-            sql.into_sql_str(),
-            false,
-        )
-    };
-    Migrator::with_migrations((1..).zip(scripts).map(migration).collect())
-}
-
-fn migration_failed(place: &str, error: &sqlx::migrate::MigrateError) -> OpenError {
-    OpenError(match error {
-        sqlx::migrate::MigrateError::VersionMissing(_) => {
-            format!("{place} was written by a newer Retinue; upgrade this one")
-        }
-        error => format!("cannot set up the tables in {place}: {error}"),
-    })
 }

@@ -15,14 +15,18 @@ mod streams;
 mod sweeper;
 mod writer;
 
-use std::sync::Arc;
+use std::{
+    collections::HashMap,
+    mem,
+    sync::{Arc, Mutex},
+};
 
 pub use duty::Mode;
 pub use requests::Written;
 use requests::{Request, Waiter, Work};
 use retinue_ledger::{Command, Ledger};
-use retinue_mesh::{Clock, spawn_core};
-use retinue_model::{Code, Failure, RunId};
+use retinue_mesh::{Clock, lock, spawn_core};
+use retinue_model::{Code, Failure, RunContext, RunId};
 pub use storage::*;
 pub use streams::Outgoing;
 use tokio::sync::{Notify, mpsc, oneshot};
@@ -52,6 +56,10 @@ pub struct Engine {
     /// A run of a session has ended or been queued.
     turn_passed: Notify,
     delivery_added: Notify,
+    milestone_added: Notify,
+    /// Unfinished runs under a spending cap that have spent since they were last looked at.
+    spenders: Mutex<HashMap<RunId, Arc<RunContext>>>,
+    spender_added: Notify,
 }
 
 impl Engine {
@@ -73,6 +81,9 @@ impl Engine {
             alarm_set: Notify::new(),
             turn_passed: Notify::new(),
             delivery_added: Notify::new(),
+            milestone_added: Notify::new(),
+            spenders: Mutex::default(),
+            spender_added: Notify::new(),
         });
         spawn_core(
             "the store's writer",
@@ -147,6 +158,19 @@ impl Engine {
     /// Returns when this replica has queued a webhook or a trace.
     pub(crate) async fn delivery_added(&self) {
         self.delivery_added.notified().await;
+    }
+
+    /// Returns when this replica has added to the feed of all runs, at any time after this call.
+    pub(crate) fn milestone_added(&self) -> impl Future<Output = ()> {
+        self.milestone_added.notified()
+    }
+
+    /// Waits for unfinished runs under a spending cap that have spent something.
+    pub(crate) async fn runs_that_spent(&self) -> Vec<Arc<RunContext>> {
+        self.spender_added.notified().await;
+        mem::take(&mut *lock(&self.spenders))
+            .into_values()
+            .collect()
     }
 
     pub(crate) fn is_healthy(&self) -> bool {

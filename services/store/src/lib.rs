@@ -2,10 +2,12 @@
 //! speaks SQL.
 
 mod admission;
+mod caps;
 mod census;
 mod db;
 pub mod engine;
 mod events;
+mod feed;
 mod files;
 mod forks;
 mod limits;
@@ -13,6 +15,7 @@ mod reading;
 mod retention;
 mod service;
 mod sessions;
+mod usage;
 mod users;
 mod workspaces;
 
@@ -89,11 +92,15 @@ impl Store {
                 "the deletion of unused files",
                 files::keep_collecting(store.clone()),
             );
+            store
+                .engine
+                .spawn("spending caps", caps::enforce(store.clone()));
         }
         if store.options.mode == Mode::Serving {
             let engine = &store.engine;
             let db = store.db.clone();
             engine.spawn("the store's census", census::run(store.clone()));
+            engine.spawn("the upkeep of the feed", feed::keep_up(store.clone()));
             engine.spawn("retention", retention::run(store.clone()));
             engine.spawn("the purge of deleted runs", retention::purge(store.clone()));
             engine.spawn("the scrubbing of deleted text", async move {

@@ -98,13 +98,7 @@ impl StoreService for Store {
             .engine
             .repairing(|| self.0.db.runs(&tenant, &filter, Turns::All))
             .await?;
-        let summary = |run| api::Run {
-            text: String::new(),
-            object_json: None,
-            files: Vec::new(),
-            ..wire::describe_run(run)
-        };
-        let runs = found.items.iter().map(summary).collect();
+        let runs = found.items.iter().map(wire::summarize_run).collect();
         let page = api::ListRunsResponse {
             runs,
             next_page_token: wire::or_empty(found.next),
@@ -479,6 +473,21 @@ impl StoreService for Store {
                 .await
         });
         Ok(ChangeWorkspaceResponse::from(outcome.await?).into())
+    }
+
+    async fn sum_usage(&self, request: Request<SumUsageRequest>) -> Answer<SumUsageResponse> {
+        let page = self
+            .0
+            .sum_usage(required(request.into_inner().filter)?)
+            .await?;
+        Ok(SumUsageResponse { page: Some(page) }.into())
+    }
+
+    async fn read_changes(
+        &self,
+        request: Request<ReadChangesRequest>,
+    ) -> Answer<ReadChangesResponse> {
+        Ok(self.0.read_changes(request.into_inner()).await?.into())
     }
 
     async fn claim_deliveries(

@@ -76,7 +76,9 @@ impl Shared {
                     .await?
             }
             // The write itself finds a run of the same id, so the usual start needs no read.
-            None if attempt == 0 && opened.is_ok() && place.is_ok() => None,
+            None if attempt == 0 && opened.is_ok() && place.is_ok() && context.caps.is_empty() => {
+                None
+            }
             None => self.find_run(RunKey::Id(&context.id)).await?,
         };
         if let Some(original) = original {
@@ -97,6 +99,7 @@ impl Shared {
             (opened, _) => opened?,
         };
         place.as_ref().map_err(Failure::clone)?;
+        self.check_caps(ledger.context()).await?;
         let started = Started {
             run: ledger.describe(),
             turn: ledger.run().turn,

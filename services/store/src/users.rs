@@ -42,6 +42,7 @@ impl Shared {
         let deleted_memories = self.db.erase_memories(user.tenant, &notes).await? as u32;
         self.db.drop_deliveries_of(user).await?;
         self.db.release_files_of(user).await?;
+        self.db.unname_usage_of(user).await?;
         self.remove_remains().await?;
         Ok(DeleteUserResponse {
             deleted_runs,

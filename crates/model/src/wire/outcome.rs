@@ -70,6 +70,7 @@ impl From<api::Usage> for RunUsage {
 impl From<Spending> for mesh::Spending {
     fn from(spending: Spending) -> Self {
         Self {
+            agent: spending.agent,
             model: spending.model,
             usage: Some(spending.usage.into()),
             tokens: spending.tokens,
@@ -83,6 +84,7 @@ impl TryFrom<mesh::Spending> for Spending {
 
     fn try_from(spending: mesh::Spending) -> Result<Self, Malformed> {
         Ok(Self {
+            agent: spending.agent,
             model: spending.model,
             usage: required(spending.usage, "a call's usage")?,
             tokens: spending.tokens,
@@ -178,6 +180,7 @@ impl TryFrom<mesh::TaskEnded> for TaskEnded {
 impl From<Spending> for mesh::Estimate {
     fn from(estimate: Spending) -> Self {
         Self {
+            agent: estimate.agent,
             model: estimate.model,
             usage: Some(estimate.usage.into()),
         }
@@ -187,6 +190,7 @@ impl From<Spending> for mesh::Estimate {
 impl From<mesh::Estimate> for Spending {
     fn from(estimate: mesh::Estimate) -> Self {
         Self::as_reported(
+            estimate.agent,
             estimate.model,
             estimate.usage.map_or(Usage::UNKNOWN, Usage::from),
         )

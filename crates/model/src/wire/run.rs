@@ -48,6 +48,16 @@ pub fn describe_run(run: &Run) -> api::Run {
     described
 }
 
+/// A run as lists and the feed give it: without its answer.
+pub fn summarize_run(run: &Run) -> api::Run {
+    api::Run {
+        text: String::new(),
+        object_json: None,
+        files: Vec::new(),
+        ..describe_run(run)
+    }
+}
+
 /// The events of one of a run's records, complete with its result if they include its end.
 pub fn describe_events(run: &Run, record: &Record) -> Vec<api::Event> {
     let mut events = record.events(run.id());
@@ -187,6 +197,7 @@ impl From<RunContext> for mesh::RunContext {
             metadata: context.metadata,
             trace: context.trace.map(Into::into),
             limits: Some(context.limits),
+            caps: context.caps,
             registered: context.registered,
             approval_webhooks: context.approval_webhooks,
             run_webhooks: context.run_webhooks,
@@ -243,6 +254,7 @@ impl TryFrom<mesh::RunContext> for RunContext {
             metadata: context.metadata,
             trace: optional(context.trace)?,
             limits: context.limits.unwrap_or(NO_LIMITS),
+            caps: context.caps,
             registered: context.registered,
             approval_webhooks: context.approval_webhooks,
             run_webhooks: context.run_webhooks,

@@ -177,6 +177,7 @@ impl Gateway {
 impl RunService for Gateway {
     type StreamRunStream = Streamed<StreamRunResponse>;
     type WatchRunStream = Streamed<WatchRunResponse>;
+    type WatchRunsStream = Streamed<WatchRunsResponse>;
 
     async fn run(&self, request: Request<RunRequest>) -> Answer<RunResponse> {
         let with_messages = request.get_ref().include_messages;
@@ -234,6 +235,23 @@ impl RunService for Gateway {
         let events = identity.until_expiry(events);
         Ok(events
             .map_ok(|event| WatchRunResponse { event: Some(event) })
+            .map_err(Status::from)
+            .boxed()
+            .into())
+    }
+
+    async fn watch_runs(
+        &self,
+        request: Request<WatchRunsRequest>,
+    ) -> Answer<Self::WatchRunsStream> {
+        let identity = Identity::of(request.extensions(), &[Scope::Run, Scope::Inspect])?;
+        let mut filter = request.into_inner();
+        filter.principal = identity.whose(filter.principal, &[Scope::Inspect])?;
+        checks::optional_ids([("agent", &filter.agent)])?;
+        checks::user(&filter.user)?;
+        let changes = self.watch_all(identity.tenant(), filter).await?;
+        Ok(identity
+            .until_expiry(changes)
             .map_err(Status::from)
             .boxed()
             .into())

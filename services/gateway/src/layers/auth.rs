@@ -8,7 +8,7 @@ use retinue_mesh::guard::{self, Credential};
 use retinue_proto::{Code, Failure, mesh::Caller};
 
 use super::oidc::Verifier;
-use crate::identity::{ActsFor, Identity};
+use crate::identity::{ActsFor, Identity, Reach};
 
 /// Finds out who is calling, from an API key, a token or the request being local.
 pub struct Authenticator {
@@ -43,6 +43,7 @@ impl Authenticator {
                 scopes: key.scopes.clone(),
                 agents: key.agents.clone(),
                 acts_for: ActsFor::Anybody,
+                reach: Reach::OwnTenant,
                 expires_at: None,
             };
             keys.push((credential, Arc::new(identity)));

@@ -16,7 +16,7 @@ use retinue_proto::{ALL_ROLES, Code, Failure, ids, mesh::Caller, time::Millis};
 use serde_json::Value;
 use url::Url;
 
-use crate::identity::{ActsFor, Identity};
+use crate::identity::{ActsFor, Identity, Reach};
 
 /// How soon a key that the provider has withdrawn stops working.
 const KEYS_FRESH_FOR: Duration = Duration::from_secs(300);
@@ -151,6 +151,7 @@ impl Verifier {
             } else {
                 ActsFor::Itself
             },
+            reach: Reach::OwnTenant,
             expires_at: claims["exp"]
                 .as_f64()
                 .map(|seconds| ((seconds + LEEWAY_SECONDS as f64) * 1000.0) as Millis),

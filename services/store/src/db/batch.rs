@@ -3,19 +3,18 @@
 //! Each table's rows travel as one JSON array of arrays, and all their messages share one buffer.
 //! Both databases can unpack that in a fixed statement, whatever the size of the batch.
 
-use std::marker::PhantomData;
-
 use prost::Message;
 use retinue_ledger::{Audience, Changes, Deadline, HeldFile, Ledger};
 use retinue_model::{Approval, Delivery, FileOwner, Millis, Run, RunId, Task, User, wire};
-use retinue_proto::{api, mesh};
+use retinue_proto::{api, mesh, time};
 
 use super::{
     UserKey,
     approvals::record_of,
-    columns::{Blob, Column, JsonRow, json_rows},
+    columns::{Blob, Column, JsonRow, Table, json_rows},
     files::file_key,
     run_lists::labels,
+    usage::SpendingRow,
 };
 use crate::engine::time_allowed_ms;
 
@@ -95,10 +94,16 @@ json_rows! {
         run_id: &'a str,
         label: String,
     }
+    MilestoneRow {
+        run_id: &'a str,
+        kind: i32,
+        event: u32,
+        at: Millis,
+    }
 }
 
 /// The placeholder by which the SQL names each table of a batch, in the order of their parameters.
-pub(super) const TABLES: [(&str, &[Column]); 9] = [
+pub(super) const TABLES: [(&str, &[Column]); 11] = [
     ("{runs}", RunRow::COLUMNS),
     ("{tasks}", TaskRow::COLUMNS),
     ("{removed_tasks}", RemovedTaskRow::COLUMNS),
@@ -108,6 +113,8 @@ pub(super) const TABLES: [(&str, &[Column]); 9] = [
     ("{files}", FileRow::COLUMNS),
     ("{versions}", VersionRow::COLUMNS),
     ("{labels}", LabelRow::COLUMNS),
+    ("{milestones}", MilestoneRow::COLUMNS),
+    ("{spending}", SpendingRow::COLUMNS),
 ];
 
 /// The parameter that has all their bytes.
@@ -124,58 +131,30 @@ pub(super) struct Batch<'a> {
     files: Table<FileRow<'a>>,
     versions: Table<VersionRow<'a>>,
     labels: Table<LabelRow<'a>>,
+    milestones: Table<MilestoneRow<'a>>,
+    spending: Table<SpendingRow<'a>>,
     messages: Vec<u8>,
 }
 
 /// The tables that a batch has rows for.
 #[derive(Clone, Copy)]
 pub(super) enum Tables {
-    /// Those, and the log.
+    /// Those, the log, the feed and usage.
     RunsAndTasks,
     All,
 }
 
 /// The parameters of a batch's statement.
 pub(super) struct Encoded {
-    pub tables: [String; 9],
+    pub tables: [String; 11],
     pub messages: Vec<u8>,
-}
-
-struct Table<R> {
-    json: Vec<u8>,
-    rows: u64,
-    row_type: PhantomData<R>,
-}
-
-impl<R> Default for Table<R> {
-    fn default() -> Self {
-        Self {
-            json: vec![b'['],
-            rows: 0,
-            row_type: PhantomData,
-        }
-    }
-}
-
-impl<R: JsonRow> Table<R> {
-    fn push(&mut self, row: &R) {
-        if self.rows > 0 {
-            self.json.push(b',');
-        }
-        self.rows += 1;
-        row.write(&mut self.json);
-    }
-
-    fn finish(mut self) -> String {
-        self.json.push(b']');
-        String::from_utf8(self.json).expect("JSON is UTF-8")
-    }
 }
 
 impl<'a> Batch<'a> {
     pub fn rows(&self) -> u64 {
         let tasks = self.tasks.rows + self.removed_tasks.rows;
-        self.runs.rows + tasks + self.records.rows + self.rare_rows()
+        let of_all_runs = self.milestones.rows + self.spending.rows;
+        self.runs.rows + tasks + self.records.rows + of_all_runs + self.rare_rows()
     }
 
     pub fn tables(&self) -> Tables {
@@ -212,6 +191,18 @@ impl<'a> Batch<'a> {
                 last_event: row.last_event.unwrap_or(0),
                 data,
             });
+        }
+        for milestone in &changes.milestones {
+            self.milestones.push(&MilestoneRow {
+                run_id,
+                kind: milestone.kind.into(),
+                event: milestone.event,
+                at: milestone.at,
+            });
+        }
+        for call in &changes.spending {
+            self.spending
+                .push(&SpendingRow::new(&run.context, call, time::now()));
         }
         for approval in changes.approvals.values() {
             self.add_approval(run, approval);
@@ -351,6 +342,8 @@ impl<'a> Batch<'a> {
             self.files.finish(),
             self.versions.finish(),
             self.labels.finish(),
+            self.milestones.finish(),
+            self.spending.finish(),
         ];
         Encoded {
             tables,

@@ -3,6 +3,8 @@
 //! Arrays are much quicker to parse than objects. One declaration gives both the order in which a
 //! row is written and the subquery that reads it, so the two cannot differ.
 
+use std::marker::PhantomData;
+
 use serde::Serialize;
 
 use super::batch;
@@ -39,9 +41,41 @@ pub(super) trait JsonRow {
     fn write(&self, json: &mut Vec<u8>);
 }
 
+/// Rows on their way into one parameter.
+pub(super) struct Table<R> {
+    json: Vec<u8>,
+    pub rows: u64,
+    row_type: PhantomData<R>,
+}
+
+impl<R> Default for Table<R> {
+    fn default() -> Self {
+        Self {
+            json: vec![b'['],
+            rows: 0,
+            row_type: PhantomData,
+        }
+    }
+}
+
+impl<R: JsonRow> Table<R> {
+    pub fn push(&mut self, row: &R) {
+        if self.rows > 0 {
+            self.json.push(b',');
+        }
+        self.rows += 1;
+        row.write(&mut self.json);
+    }
+
+    pub fn finish(mut self) -> String {
+        self.json.push(b']');
+        String::from_utf8(self.json).expect("JSON is UTF-8")
+    }
+}
+
 macro_rules! json_rows {
     ($($row:ident { $($name:ident: $type:ty,)* })*) => {$(
-        struct $row<'a> {
+        pub(super) struct $row<'a> {
             $($name: $type,)*
         }
 
@@ -145,7 +179,7 @@ impl Unpacking {
         sql
     }
 
-    fn subquery(&self, columns: &[Column], parameter: usize) -> String {
+    pub fn subquery(&self, columns: &[Column], parameter: usize) -> String {
         let mut selected = Vec::new();
         let mut index = 0;
         for column in columns {

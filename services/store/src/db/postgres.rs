@@ -24,38 +24,18 @@ use super::{
     Error, Lane, OpenError, Param, Row,
     batch::{BLOBS, Tables},
     columns::{Kind, Unpacking},
-    fill, migration_failed, migrator,
+    fill,
+    migrations::{Script, migration_failed, migrator, scripts},
+    usage,
 };
 use crate::Mode;
 
-const MIGRATIONS: [(&str, &str); 6] = [
-    (
-        "schema",
-        include_str!("../../migrations/postgres/0001_schema.sql"),
-    ),
-    (
-        "owners",
-        include_str!("../../migrations/postgres/0002_owners.sql"),
-    ),
-    (
-        "limits",
-        include_str!("../../migrations/postgres/0003_limits.sql"),
-    ),
-    (
-        "users",
-        include_str!("../../migrations/postgres/0004_users.sql"),
-    ),
-    (
-        "files",
-        include_str!("../../migrations/postgres/0005_files.sql"),
-    ),
-    (
-        "filters",
-        include_str!("../../migrations/postgres/0006_filters.sql"),
-    ),
-];
+const MIGRATIONS: &[Script] = scripts!(
+    "postgres": "0001_schema", "0002_owners", "0003_limits", "0004_users", "0005_files",
+    "0006_filters", "0007_usage", "0008_feed",
+);
 
-const UNPACKING: Unpacking = Unpacking {
+pub(super) const UNPACKING: Unpacking = Unpacking {
     rows: |parameter| format!("jsonb_array_elements(${parameter}::jsonb)"),
     item: |kind, index| match kind {
         Kind::Text => format!("value->>{index}"),
@@ -123,13 +103,19 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
                 "(SELECT r AS value FROM jsonb_array_elements($1::jsonb) r)",
             ),
             ("{claims}", claims),
+            ("{feed}", "new_run_changes"),
             ("{skip_locked}", "FOR UPDATE SKIP LOCKED"),
         ],
     )
 }
 
 fn write_statement(rest: &str) -> SqlStr {
-    let sql = include_str!("../../sql/write_postgres.sql").replace("{rest}", rest);
+    let won = "{spending} given WHERE (run_id IN (SELECT id FROM won)) IS TRUE";
+    let [by_caller, by_tenant] = usage::booking(won, fastrand::i64(0..usage::SHARDS));
+    let sql = include_str!("../../sql/write_postgres.sql")
+        .replace("{usage}", &by_caller)
+        .replace("{tenant_usage}", &by_tenant)
+        .replace("{rest}", rest);
     dialect(&UNPACKING.name_tables(&sql))
 }
 
@@ -176,7 +162,7 @@ impl Postgres {
         }
         // The migrator takes an advisory lock, so replicas that start together apply each script
         // once.
-        migrator(&MIGRATIONS)
+        migrator(MIGRATIONS)
             .run_direct(None, &mut connection, false)
             .await
             .map_err(|error| migration_failed(&place, &error))?;

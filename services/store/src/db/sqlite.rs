@@ -16,39 +16,19 @@ use super::{
     Error, OpenError, Param,
     batch::{BLOBS, Tables},
     columns::{Kind, Unpacking},
-    fill, migration_failed, migrator, query,
+    fill,
+    migrations::{Script, migration_failed, migrator, scripts},
+    query,
     scrub::scrub_if_unmarked,
-    sqlite_files,
+    sqlite_files, usage,
 };
 
-const MIGRATIONS: [(&str, &str); 6] = [
-    (
-        "schema",
-        include_str!("../../migrations/sqlite/0001_schema.sql"),
-    ),
-    (
-        "owners",
-        include_str!("../../migrations/sqlite/0002_owners.sql"),
-    ),
-    (
-        "limits",
-        include_str!("../../migrations/sqlite/0003_limits.sql"),
-    ),
-    (
-        "users",
-        include_str!("../../migrations/sqlite/0004_users.sql"),
-    ),
-    (
-        "files",
-        include_str!("../../migrations/sqlite/0005_files.sql"),
-    ),
-    (
-        "filters",
-        include_str!("../../migrations/sqlite/0006_filters.sql"),
-    ),
-];
+const MIGRATIONS: &[Script] = scripts!(
+    "sqlite": "0001_schema", "0002_owners", "0003_limits", "0004_users", "0005_files",
+    "0006_filters", "0007_usage", "0008_feed",
+);
 
-const UNPACKING: Unpacking = Unpacking {
+pub(super) const UNPACKING: Unpacking = Unpacking {
     rows: |parameter| format!("jsonb_each(${parameter})"),
     item: |kind, index| match kind {
         Kind::Text | Kind::Integer | Kind::Boolean => format!("value->>{index}"),
@@ -80,13 +60,18 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
             ),
             ("{in_runs}", "IN (SELECT value FROM json_each($4))"),
             ("{rows}", "(SELECT value FROM json_each($1))"),
+            ("{feed}", "run_changes"),
             ("{skip_locked}", ""),
         ],
     )
 }
 
 fn write_script(rest: &str) -> SqlStr {
-    let sql = include_str!("../../sql/write_sqlite.sql").replace("{rest}", rest);
+    let [by_caller, by_tenant] = usage::booking("{spending} WHERE true", 0);
+    let sql = include_str!("../../sql/write_sqlite.sql")
+        .replace("{usage}", &by_caller)
+        .replace("{tenant_usage}", &by_tenant)
+        .replace("{rest}", rest);
     dialect(&UNPACKING.name_tables(&sql))
 }
 
@@ -127,7 +112,7 @@ impl Sqlite {
             .connect()
             .await
             .map_err(|error| cannot_open(&error))?;
-        migrator(&MIGRATIONS)
+        migrator(MIGRATIONS)
             .run_direct(None, &mut writer, false)
             .await
             .map_err(|error| migration_failed(&place, &error))?;

@@ -5,7 +5,7 @@
 //! it at once.
 
 use prost::Message;
-use retinue_model::{Run, wire::Stored};
+use retinue_model::{Run, RunContext, Spending, User, wire::Stored};
 use retinue_proto::mesh::StoredRun;
 use serde_json::json;
 
@@ -13,10 +13,12 @@ use super::{
     Database, Error,
     Param::{Bytes, Int, Text},
     approvals::{self, record_of},
+    columns::Table,
     rows::CHUNK,
     rows::KeyedRow,
     rows::json_list,
     run_lists::labels,
+    usage::SpendingRow,
 };
 
 /// Fewer than runs, because each is written again whole, with its arguments.
@@ -39,6 +41,7 @@ impl Database {
         while self.upgrade_approvals().await? > 0 {}
         while self.upgrade_memories().await? > 0 {}
         while self.label_runs().await? > 0 {}
+        while self.book_runs().await? > 0 {}
         Ok(())
     }
 
@@ -120,6 +123,38 @@ impl Database {
                 FROM {rows} given WHERE id = value->>0";
             self.change::<()>(sql, &[Text(&json!(columns).to_string())])
                 .await?;
+        }
+        Ok(rows.len())
+    }
+
+    /// Adds what older runs have used. That counts for their lead, on the day that they began.
+    async fn book_runs(&self) -> Result<usize, Error> {
+        let sql = "
+            SELECT unbooked.id, runs.data, runs.end_user FROM unbooked_runs unbooked
+            LEFT JOIN runs ON runs.id = unbooked.id ORDER BY unbooked.id LIMIT $1";
+        let rows: Vec<(String, Option<Vec<u8>>, Option<String>)> =
+            self.read(sql, &[Int(CHUNK)]).await?;
+        let mut calls = Vec::new();
+        for (_, data, user) in &rows {
+            let Some(Ok(run)) = data.as_deref().map(Run::from_row) else {
+                continue;
+            };
+            let context = RunContext {
+                user: user.clone().map(User::new),
+                ..RunContext::clone(&run.context)
+            };
+            for (model, usage) in run.usage.by_model {
+                let call = Spending::as_reported(context.agent.clone(), model, usage);
+                calls.push((context.clone(), call));
+            }
+        }
+        let mut spending = Table::default();
+        for (run, call) in &calls {
+            spending.push(&SpendingRow::new(run, call, run.created_at));
+        }
+        if !rows.is_empty() {
+            let run_ids: Vec<_> = rows.iter().map(|(id, ..)| id.as_str()).collect();
+            self.book_older_runs(&run_ids, spending).await?;
         }
         Ok(rows.len())
     }

@@ -11,8 +11,8 @@ use std::{
 };
 
 use opentelemetry::metrics::Histogram;
-use retinue_ledger::{Command, Holder, Ledger};
-use retinue_mesh::sleep_until_some;
+use retinue_ledger::{Changes, Command, Holder, Ledger};
+use retinue_mesh::{lock, sleep_until_some};
 use retinue_model::{ClaimNews, ClaimStatus, Code, Failure, Queue, RunId};
 use retinue_proto::mesh::attach_response::Kind;
 use tokio::{sync::mpsc, time::Instant};
@@ -348,9 +348,7 @@ impl Writer {
             for holder in &changes.holders_to_tell {
                 self.tell(&ledger, holder);
             }
-            if !changes.deliveries.is_empty() {
-                self.engine.delivery_added.notify_waiters();
-            }
+            self.wake_background_work(&ledger, changes);
             if changes.wake_up_deferred && ledger.has_deferred_wake_up() {
                 self.deferred
                     .push_back((Instant::now() + WAKE_UP_DELAY, run.id.clone()));
@@ -393,6 +391,21 @@ impl Writer {
 
     fn hint(&self, hint: Hint) {
         self.engine.hints.try_send(hint).ok();
+    }
+
+    fn wake_background_work(&self, ledger: &Ledger, changes: &Changes) {
+        let engine = &self.engine;
+        if !changes.deliveries.is_empty() {
+            engine.delivery_added.notify_waiters();
+        }
+        if !changes.milestones.is_empty() {
+            engine.milestone_added.notify_waiters();
+        }
+        let run = ledger.run();
+        if !changes.spending.is_empty() && !run.context.caps.is_empty() && !run.is_done() {
+            lock(&engine.spenders).insert(run.id().clone(), run.context.clone());
+            engine.spender_added.notify_one();
+        }
     }
 
     fn wake_sweeper(&self, ledger: &Ledger) {

@@ -35,6 +35,7 @@ impl Owner {
             scopes: vec![Scope::Run],
             agents: None,
             acts_for: client.identity.acts_for,
+            reach: client.identity.reach,
             expires_at: None,
         };
         let channel = api::channel(edges.services.clone(), requester.into(), HeaderMap::new());
