@@ -2,6 +2,7 @@
 
 mod client;
 mod filter;
+mod usage;
 
 use std::{
     path::{Path, PathBuf},
@@ -18,10 +19,11 @@ use secrecy::SecretString;
 use url::Url;
 
 pub use client::{
-    ApprovalsAction, Chat, Decide, FilesAction, IfBusy, MemoryAction, Notes, Run, RunsAction,
+    ApprovalsAction, Chat, Decide, Feed, FilesAction, IfBusy, MemoryAction, Notes, Run, RunsAction,
     SessionsAction, Target, UsersAction,
 };
 pub use filter::Filter;
+pub use usage::Usage;
 
 const EXIT_STATUS: &str =
     "Exit status: 0 done, 1 failed, 2 wrong usage, 3 paused for approval, 130 cancelled.";
@@ -84,6 +86,7 @@ impl Command {
     fn target_mut(&mut self) -> Option<&mut Target> {
         match self {
             Self::Run(run) => Some(&mut run.target),
+            Self::Usage(usage) => Some(&mut usage.target),
             Self::Chat(chat) => Some(&mut chat.target),
             Self::Runs(Group { target, .. })
             | Self::Approvals(Group { target, .. })
@@ -130,6 +133,8 @@ pub enum Command {
     Memory(Group<MemoryAction>),
     /// Delete all that is stored about a user
     Users(Group<UsersAction>),
+    /// Add up tokens and cost
+    Usage(Box<Usage>),
     /// Offer the agents as MCP tools, on stdin and stdout
     Mcp(Box<Target>),
     /// Print the JSON Schema of the configuration

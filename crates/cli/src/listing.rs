@@ -18,10 +18,7 @@ pub fn table<T: prost::Name, const N: usize>(
     cells: impl Fn(&T) -> [String; N],
 ) -> io::Result<()> {
     if more {
-        note(&format!(
-            "There are more than these {}; raise --limit to see them.",
-            items.len()
-        ));
+        note_more(items.len());
     }
     if json {
         return items.iter().try_for_each(terminal::print_json);
@@ -30,27 +27,36 @@ pub fn table<T: prost::Name, const N: usize>(
         note("There are none.");
         return Ok(());
     }
-    let rows = items
-        .iter()
-        .map(|item| cells(item).map(|cell| one_line(&cell, CELL_WIDTH)));
-    let rows: Vec<_> = [headings.map(str::to_owned)]
-        .into_iter()
-        .chain(rows)
-        .collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| measure_text_width(&row[column]))
-            .max()
-            .unwrap_or(0)
-    });
-    rows.iter().try_for_each(|row| {
-        let padded: Vec<_> = row
+    let mut lines = vec![headings.map(str::to_owned).to_vec()];
+    lines.extend(items.iter().map(|item| cells(item).to_vec()));
+    columns(&lines)
+}
+
+pub fn note_more(shown: usize) {
+    note(&format!(
+        "There are more than these {shown}; raise --limit to see them."
+    ));
+}
+
+/// Prints lines that have the same number of cells, with the cells lined up.
+pub fn columns(lines: &[Vec<String>]) -> io::Result<()> {
+    let shorten = |line: &Vec<String>| line.iter().map(|cell| one_line(cell, CELL_WIDTH)).collect();
+    let lines: Vec<Vec<String>> = lines.iter().map(shorten).collect();
+    let mut widths = vec![0; lines.first().map_or(0, Vec::len)];
+    for line in &lines {
+        for (width, cell) in widths.iter_mut().zip(line) {
+            *width = measure_text_width(cell).max(*width);
+        }
+    }
+    for line in &lines {
+        let padded: Vec<_> = line
             .iter()
-            .zip(widths)
-            .map(|(cell, width)| pad_str(cell, width, Alignment::Left, None))
+            .zip(&widths)
+            .map(|(cell, width)| pad_str(cell, *width, Alignment::Left, None))
             .collect();
-        terminal::print(padded.join("  ").trim_end())
-    })
+        terminal::print(padded.join("  ").trim_end())?;
+    }
+    Ok(())
 }
 
 /// Empty values are left out. A value's further lines are indented, so that none can pass for a

@@ -5,6 +5,7 @@ mod args;
 mod ask;
 mod capacity;
 mod connect;
+mod feed;
 mod files;
 mod follow;
 mod history;
@@ -20,6 +21,7 @@ mod services;
 mod sessions;
 mod terminal;
 mod tree;
+mod usage;
 mod users;
 
 use std::process::ExitCode;
@@ -60,6 +62,7 @@ fn main() -> ExitCode {
         Command::Files(group) => block_on(files::run(group, json)),
         Command::Memory(group) => block_on(memory::run(group, json)),
         Command::Users(group) => block_on(users::run(group, json)),
+        Command::Usage(args) => block_on(usage::run(*args, json)),
         Command::Mcp(target) => block_on(connect::with_api(
             &target,
             Need::Starting(None),

@@ -13,7 +13,7 @@ use crate::{
     args::{Group, RunsAction},
     ask::Keyboard,
     connect::{Need, ensure_runnable, with_api},
-    files,
+    feed, files,
     follow::{self, Follower, Stance},
     listing::{self, age, word},
     terminal,
@@ -23,7 +23,10 @@ pub async fn run(
     Group { action, target }: Group<RunsAction>,
     json: bool,
 ) -> anyhow::Result<ExitCode> {
-    let need = if matches!(action, RunsAction::List { .. } | RunsAction::Show { .. }) {
+    let need = if matches!(
+        action,
+        RunsAction::List { .. } | RunsAction::Show { .. } | RunsAction::Feed(_)
+    ) {
         Need::Reading
     } else {
         Need::Resuming
@@ -82,6 +85,7 @@ pub async fn run(
                 )?;
             }
             RunsAction::Show { id } => show(&api.run(&id).await?, json)?,
+            RunsAction::Feed(args) => return feed::follow(&api, &target, args, json).await,
             RunsAction::Cancel { id } => show(&api.cancel(&id).await?, json)?,
             RunsAction::Retry { id } => {
                 let principal = api.run(&id).await?.principal;

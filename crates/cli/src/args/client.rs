@@ -224,10 +224,26 @@ pub enum RunsAction {
     Show { id: String },
     /// Follow a run from its start until it is done or paused. Ctrl-C only stops watching
     Watch { id: String },
+    /// Print a line whenever any run starts, pauses, resumes or ends
+    Feed(Feed),
     /// Stop a run's whole tree
     Cancel { id: String },
     /// Go on with a run that failed, was cancelled or reached its budget, as a new run
     Retry { id: String },
+}
+
+#[derive(Args)]
+pub struct Feed {
+    /// Go on after the line that had this cursor [default: begin now]
+    #[arg(long, value_parser = NonEmptyStringValueParser::new())]
+    pub cursor: Option<String>,
+    /// Only runs that were started with this agent
+    #[arg(long, env = "RETINUE_AGENT")]
+    pub agent: Option<String>,
+    #[command(flatten)]
+    pub of_user: OfUser,
+    #[command(flatten)]
+    pub whose: Whose,
 }
 
 #[derive(Subcommand)]

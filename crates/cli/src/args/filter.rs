@@ -43,7 +43,7 @@ impl Filter {
     }
 }
 
-fn time(text: &str) -> Result<Timestamp, &'static str> {
+pub(super) fn time(text: &str) -> Result<Timestamp, &'static str> {
     let age = humantime::parse_duration(text).ok();
     let ago = age.and_then(|age| SystemTime::now().checked_sub(age));
     ago.map(Timestamp::from)
