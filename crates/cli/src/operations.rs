@@ -15,8 +15,9 @@ use retinue_mesh::{
     guard::{self, Credential},
     metrics::Metrics,
 };
+use retinue_proto::mesh;
 
-use crate::services::Running;
+use crate::{args::Role, services::Running};
 
 /// Who may read metrics. They cover every tenant, so no tenant's credential will do.
 #[derive(Clone)]
@@ -54,7 +55,13 @@ impl Access {
     }
 }
 
-pub fn add_routes(routes: Router, running: Running, metrics: Metrics, access: Access) -> Router {
+pub fn add_routes(
+    routes: Router,
+    role: Option<Role>,
+    running: Running,
+    metrics: Metrics,
+    access: Access,
+) -> Router {
     let scrape = move || async move {
         (
             [(CONTENT_TYPE, "text/plain; version=0.0.4")],
@@ -86,6 +93,14 @@ pub fn add_routes(routes: Router, running: Running, metrics: Metrics, access: Ac
             }
         }
     }));
+    let grpc_health = retinue_mesh::health_routes(
+        services_of(role),
+        {
+            let running = running.clone();
+            move || running.is_ready()
+        },
+        running.closing.clone(),
+    );
     let ready = move || async move {
         if running.is_ready() {
             (StatusCode::OK, "ok")
@@ -96,5 +111,23 @@ pub fn add_routes(routes: Router, running: Running, metrics: Metrics, access: Ac
     routes
         .route("/health", get(|| async { "ok" }))
         .route("/ready", get(ready))
+        .merge(grpc_health)
         .merge(guarded)
+}
+
+/// The full names of the gRPC services that a role serves.
+fn services_of(role: Option<Role>) -> Vec<String> {
+    let internal = match role {
+        None | Some(Role::Gateway) => {
+            let served = retinue_proto::json::served();
+            return served
+                .map(|service| service.full_name().to_owned())
+                .collect();
+        }
+        Some(Role::Orchestrator) => mesh::orchestrator_service_server::SERVICE_NAME,
+        Some(Role::Worker) => mesh::worker_service_server::SERVICE_NAME,
+        Some(Role::Approvals) => mesh::review_service_server::SERVICE_NAME,
+        Some(Role::Store) => mesh::store_service_server::SERVICE_NAME,
+    };
+    vec![internal.to_owned()]
 }

@@ -74,7 +74,6 @@ pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
                 .embed(config, &args.engine, Mode::Serving, tracing.clone())
                 .await?
                 .into_router(authenticator)
-                .await
         }
         Some(role) => {
             start_role(
@@ -88,7 +87,8 @@ pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
             .await?
         }
     };
-    let routes = operations::add_routes(routes, running.clone(), metrics.clone(), access);
+    let routes =
+        operations::add_routes(routes, args.role, running.clone(), metrics.clone(), access);
     tracing::info!(
         "{name} is listening on {}://{}",
         if tls.is_some() { "https" } else { "http" },
@@ -164,7 +164,7 @@ async fn start_role(
             let authenticator = authenticator(&config, listener)?;
             let gateway = Gateway::new(store()?, orchestrator, approvals, closing);
             running.gateway = Some(gateway.clone());
-            Ok(gateway.into_router(authenticator).await)
+            Ok(gateway.into_router(authenticator))
         }
         Role::Orchestrator => {
             let store = store()?;
@@ -172,7 +172,7 @@ async fn start_role(
             let orchestrator = Orchestrator::start(resources, store, capacity.first_slots());
             running.orchestrator = Some(orchestrator.clone());
             capacity.watch(running.runners());
-            Ok(internal(orchestrator.into_service(), token).await)
+            Ok(internal(orchestrator.into_service(), token))
         }
         Role::Worker => {
             check_pools(&args.pool, &config)?;
@@ -180,12 +180,12 @@ async fn start_role(
             let worker = Worker::start(resources, Some(&args.pool), capacity.first_slots());
             running.worker = Some(worker.clone());
             capacity.watch(running.runners());
-            Ok(internal(worker.into_service(), token).await)
+            Ok(internal(worker.into_service(), token))
         }
         Role::Approvals => {
             let approvals = Approvals::start(&config, store()?, closing);
             running.approvals = Some(approvals.clone());
-            Ok(internal(approvals.into_service(), token).await)
+            Ok(internal(approvals.into_service(), token))
         }
         Role::Store => {
             // Each replica would keep a database of its own, and lose it with its container.
@@ -196,7 +196,7 @@ async fn start_role(
             let store = running
                 .open_store(&args.engine, Mode::Serving, Runners::Elsewhere)
                 .await?;
-            Ok(internal(store.into_service(), token).await)
+            Ok(internal(store.into_service(), token))
         }
     }
 }
@@ -215,7 +215,7 @@ fn check_pools(pools: &[String], config: &Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn internal<S>(service: S, token: Option<&SecretString>) -> Router
+fn internal<S>(service: S, token: Option<&SecretString>) -> Router
 where
     S: tower::Service<http::Request<tonic::body::Body>, Error = std::convert::Infallible>
         + NamedService
@@ -226,12 +226,7 @@ where
     S::Response: axum::response::IntoResponse,
     S::Future: Send,
 {
-    let routes = retinue_mesh::with_health_and_reflection(
-        Routes::new(service),
-        MESH_DESCRIPTORS,
-        &[S::NAME],
-    )
-    .await;
+    let routes = retinue_mesh::with_reflection(Routes::new(service), MESH_DESCRIPTORS, &[S::NAME]);
     guard::internal(routes.into_axum_router(), token)
 }
 

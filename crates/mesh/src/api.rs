@@ -3,7 +3,7 @@
 
 use retinue_model::wire;
 use retinue_proto::{
-    Failure,
+    Failure, WHOLE_EVENTS,
     api::RetryRunRequest,
     api::{
         Approval, CancelRunRequest, GetIdentityRequest, GetRunRequest, ListApprovalsRequest,
@@ -15,6 +15,7 @@ use retinue_proto::{
     },
 };
 use tonic::{Response, Status};
+use tower::ServiceExt;
 
 use crate::Channel;
 
@@ -29,6 +30,14 @@ pub fn call<T>(
     // Boxed at once, or every future that may make a call would be as large as one that does.
     let reply = Box::pin(reply);
     async { Ok(reply.await?.into_inner()) }
+}
+
+/// For a caller that sets no limit on the size of a message.
+pub fn ask_for_whole_events<B>(mut request: http::Request<B>) -> http::Request<B> {
+    request
+        .headers_mut()
+        .insert(WHOLE_EVENTS, http::HeaderValue::from_static("true"));
+    request
 }
 
 /// The items of one or more pages.
@@ -66,7 +75,7 @@ where
 impl Api {
     /// The channel carries the caller's credential.
     pub fn new(channel: Channel) -> Self {
-        Self(channel)
+        Self(Channel::new(channel.map_request(ask_for_whole_events)))
     }
 
     /// `RunService`.

@@ -50,11 +50,6 @@ pub fn bearer(headers: &HeaderMap) -> Option<&str> {
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-/// Probes carry no credential, and come from any host.
-pub fn is_health_check(uri: &Uri) -> bool {
-    uri.path().starts_with("/grpc.health.v1.Health/")
-}
-
 /// Keeps web pages away from a port that asks for no credential: by their origin, or by a name of
 /// theirs that was pointed at this machine.
 pub fn require_local(version: Version, uri: &Uri, headers: &HeaderMap) -> Result<(), Failure> {
@@ -112,7 +107,6 @@ pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
     crate::format::serve_every_format(routes).layer(axum::middleware::from_fn(
         move |request: Request, next: Next| {
             let admitted = match &token {
-                _ if is_health_check(request.uri()) => Ok(()),
                 Some(token) if token.is_presented(request.headers()) => Ok(()),
                 // Not the caller's fault and not for it to fix, so it is told only that a service
                 // is out of reach.

@@ -14,10 +14,9 @@ use tonic::{
     service::Routes,
     transport::{Server, server::TcpIncoming},
 };
-use tonic_health::ServingStatus;
 use tower::{BoxError, ServiceExt};
 
-use crate::Tls;
+use crate::{Tls, deadline};
 
 /// Room for a burst of clients that all connect at once.
 const ACCEPT_BACKLOG: u32 = 4096;
@@ -83,6 +82,7 @@ impl Listener {
             .http2_keepalive_interval(Some(Duration::from_secs(20)));
         let connections = TcpIncoming::from(self.socket).with_nodelay(Some(true));
         let closed = closing.cancelled_owned();
+        let routes = tower::service_fn(move |request| deadline::respond(routes.clone(), request));
         Ok(match tls {
             Some(tls) => {
                 server
@@ -98,18 +98,8 @@ impl Listener {
     }
 }
 
-/// Adds the standard gRPC health and reflection services. Reflection lists only `services`.
-pub async fn with_health_and_reflection(
-    routes: Routes,
-    descriptors: &'static [u8],
-    services: &[&str],
-) -> Routes {
-    let (health, health_service) = tonic_health::server::health_reporter();
-    for service in services {
-        health
-            .set_service_status(service, ServingStatus::Serving)
-            .await;
-    }
+/// Adds the standard gRPC reflection service, which lists only `services` and that of health.
+pub fn with_reflection(routes: Routes, descriptors: &'static [u8], services: &[&str]) -> Routes {
     let services: Vec<_> = services
         .iter()
         .map(|service| (*service).to_owned())
@@ -134,7 +124,7 @@ pub async fn with_health_and_reflection(
         tower::service_fn(move |request: Request| Routes::clone(&reflection).oneshot(request));
     let paths = ["v1", "v1alpha"]
         .map(|version| format!("/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo"));
-    let router = routes.add_service(health_service).into_axum_router();
+    let router = routes.into_axum_router();
     paths
         .iter()
         .fold(router, |router, path| {

@@ -18,10 +18,13 @@ pub fn served() -> impl Iterator<Item = ServiceDescriptor> {
 
 /// A public message as JSON.
 pub fn to_value<M: prost::Name>(message: &M) -> Value {
-    let descriptor = DESCRIPTORS.get_message_by_name(&M::full_name());
-    let dynamic = descriptor
-        .and_then(|descriptor| DynamicMessage::decode(descriptor, &*message.encode_to_vec()).ok());
-    serde_json::to_value(dynamic).unwrap_or_default()
+    serde_json::to_value(to_dynamic(message)).unwrap_or_default()
+}
+
+/// `None` if it is not a public message.
+pub(crate) fn to_dynamic<M: prost::Name>(message: &M) -> Option<DynamicMessage> {
+    let descriptor = DESCRIPTORS.get_message_by_name(&M::full_name())?;
+    DynamicMessage::decode(descriptor, &*message.encode_to_vec()).ok()
 }
 
 /// The reverse of [`to_value`].

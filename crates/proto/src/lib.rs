@@ -6,6 +6,7 @@ pub mod codec;
 mod describe;
 pub mod exact;
 mod failure;
+mod fit;
 pub mod ids;
 mod image;
 pub mod json;
@@ -32,6 +33,7 @@ mod generated {
 
 pub use access::{ALL_ROLES, LOCAL_PRINCIPAL};
 pub use failure::{Code, Failure};
+pub use fit::WHOLE_EVENTS;
 pub use generated::{mesh::v1 as mesh, v1 as api};
 
 /// The version of all that is stored. Raise it with any change that an older process would misread

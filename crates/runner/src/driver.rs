@@ -289,6 +289,7 @@ impl Driver {
             return;
         };
         let event = Event {
+            cut: false,
             run_id: self.run.id.to_string(),
             number: 0,
             time: Some(time::timestamp(self.now())),

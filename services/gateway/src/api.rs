@@ -89,7 +89,7 @@ pub(crate) fn channel(services: Routes, identity: Arc<Identity>, headers: Header
         services.map_request(move |mut request: http::Request<Body>| {
             request.extensions_mut().insert(identity.clone());
             request.headers_mut().extend(headers.clone());
-            request
+            retinue_mesh::ask_for_whole_events(request)
         }),
     )
 }

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use axum::{Router, extract::Request, routing::any_service};
-use http::Uri;
+use axum::{Router, extract::Request};
+use http::{HeaderMap, Uri};
 use retinue_mesh::guard;
 use retinue_proto::PUBLIC_DESCRIPTORS;
 use tower::ServiceExt;
@@ -16,17 +16,14 @@ use crate::{
 
 impl Gateway {
     /// The routes of the public port.
-    pub async fn into_router(self, authenticator: Authenticator) -> Router {
+    pub fn into_router(self, authenticator: Authenticator) -> Router {
         let edges = Arc::new(Edges {
             services: self.services(),
             closing: self.0.closing.clone(),
             asks_for_credentials: authenticator.asks_for_credentials(),
         });
         let guard = Guard::new(authenticator);
-        let grpc = self
-            .grpc_routes(&guard)
-            .await
-            .merge(a2a::grpc_routes(&guard));
+        let grpc = self.grpc_routes(&guard).merge(a2a::grpc_routes(&guard));
         let http = Router::new()
             .merge(console::routes())
             .merge(chat::routes(&guard))
@@ -39,24 +36,31 @@ impl Gateway {
         // An RPC has one path as gRPC and as JSON.
         Router::new().fallback_service(tower::service_fn(move |mut request: Request| {
             trim_agent_path(request.uri_mut());
+            answer_in_kind(request.headers_mut());
             let is_grpc = web::content_type(request.headers()).starts_with("application/grpc");
             let routes = if is_grpc { &grpc } else { &http };
             routes.clone().oneshot(request)
         }))
     }
 
-    async fn grpc_routes(&self, guard: &Guard) -> Router<Arc<Edges>> {
+    fn grpc_routes(&self, guard: &Guard) -> Router<Arc<Edges>> {
         let served: Vec<_> = retinue_proto::json::served().collect();
         let names: Vec<_> = served.iter().map(|service| service.full_name()).collect();
         let services = self.services();
-        let services =
-            retinue_mesh::with_health_and_reflection(services, PUBLIC_DESCRIPTORS, &names);
-        let services = services.await.prepare();
-        let routes = Router::new().fallback_service(services.clone());
-        // Probes carry no credential.
-        guard
-            .protect(routes, guard::grpc_refusal)
-            .route("/grpc.health.v1.Health/{method}", any_service(services))
+        let services = retinue_mesh::with_reflection(services, PUBLIC_DESCRIPTORS, &names);
+        let routes = Router::new().fallback_service(services.prepare());
+        guard.protect(routes, guard::grpc_refusal)
+    }
+}
+
+/// Most clients accept gzip unasked, and it costs more than it saves on a fast network. So only a
+/// caller that compresses gets compressed responses.
+fn answer_in_kind(headers: &mut HeaderMap) {
+    if headers
+        .get("grpc-encoding")
+        .is_none_or(|encoding| encoding != "gzip")
+    {
+        headers.remove("grpc-accept-encoding");
     }
 }
 

@@ -8,7 +8,7 @@ use retinue_config::Scope;
 use retinue_mesh::{Subscription, call};
 use retinue_model::{RunId, wire};
 use retinue_proto::{
-    Failure,
+    Failure, WHOLE_EVENTS,
     api::{run_service_server::RunService, *},
     mesh::{self, LaunchRequest, LoadRunResponse, Subject, follow_response::Kind},
 };
@@ -54,6 +54,14 @@ fn launch_request(identity: &Identity, metadata: &MetadataMap) -> LaunchRequest 
         traceparent: header("traceparent"),
         tracestate: header("tracestate"),
         ..LaunchRequest::default()
+    }
+}
+
+/// What is done to each event before this caller gets it.
+fn event_preparation(metadata: &MetadataMap) -> fn(Event) -> Event {
+    match metadata.get(WHOLE_EVENTS) {
+        Some(value) if value == "true" => std::convert::identity,
+        _ => Event::fitted,
     }
 }
 
@@ -206,9 +214,12 @@ impl RunService for Gateway {
         &self,
         request: Request<StreamRunRequest>,
     ) -> Answer<Self::StreamRunStream> {
+        let prepare = event_preparation(request.metadata());
         let events = self.watch_launched(self.launch(admit(request)?, Subject::Events).await?);
         Ok(events
-            .map_ok(|event| StreamRunResponse { event: Some(event) })
+            .map_ok(move |event| StreamRunResponse {
+                event: Some(prepare(event)),
+            })
             .map_err(Status::from)
             .boxed()
             .into())
@@ -221,6 +232,7 @@ impl RunService for Gateway {
 
     async fn watch_run(&self, request: Request<WatchRunRequest>) -> Answer<Self::WatchRunStream> {
         let identity = Identity::of(request.extensions(), READING)?;
+        let prepare = event_preparation(request.metadata());
         let WatchRunRequest {
             run_id,
             after_event,
@@ -234,7 +246,9 @@ impl RunService for Gateway {
             .await?;
         let events = identity.until_expiry(events);
         Ok(events
-            .map_ok(|event| WatchRunResponse { event: Some(event) })
+            .map_ok(move |event| WatchRunResponse {
+                event: Some(prepare(event)),
+            })
             .map_err(Status::from)
             .boxed()
             .into())

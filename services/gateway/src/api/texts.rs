@@ -63,6 +63,7 @@ impl Texts {
                 let run_id = event.run_id.clone();
                 let subagent = event.subagent.clone();
                 return Some(Event {
+                    cut: false,
                     run_id,
                     number: 0,
                     time: event.time,

@@ -22,6 +22,7 @@ use retinue_mesh::guard::grpc_refusal;
 use retinue_proto::{Code, Failure};
 use serde::Deserialize;
 use serde_json::json;
+use tonic::codec::CompressionEncoding::Gzip;
 use tower::ServiceExt;
 
 use super::{Client, Router, json::status_json, web};
@@ -74,7 +75,9 @@ pub(crate) fn grpc_routes(guard: &Guard) -> Router {
 
 async fn grpc(client: Client, request: Request) -> Result<Response, Refusal> {
     let handler = Arc::new(Handler::new(client.api(), None));
-    let service = A2aServiceServer::new(a2a_grpc::GrpcHandler::new(handler.clone()));
+    let service = A2aServiceServer::new(a2a_grpc::GrpcHandler::new(handler.clone()))
+        .accept_compressed(Gzip)
+        .send_compressed(Gzip);
     let Ok(response) = service.oneshot(request).await;
     handler.check_refusal()?;
     Ok(response.map(Body::new))
