@@ -26,8 +26,8 @@ pub struct Issuer {
     pub name: String,
     /// Exactly as in a token's `iss`.
     pub issuer: String,
-    /// What a token's `aud` must include.
-    pub audience: String,
+    /// A token's `aud` must include one of these.
+    pub audiences: Vec<String>,
     /// `None` finds it by discovery.
     pub jwks_url: Option<Url>,
     /// The tenant of its tokens.
@@ -36,6 +36,10 @@ pub struct Issuer {
     pub roles_claim: String,
     /// `None` reads `scope` and `scp`.
     pub scopes_claim: Option<String>,
+    /// What comes before a scope's word in a token.
+    pub scope_prefix: String,
+    /// What every one of its tokens may do, beside what the token itself says.
+    pub scopes: Vec<Scope>,
     /// The only agents that its tokens may start; `None` is no limit.
     pub agents: Option<Vec<String>>,
     /// Whether its tokens name the user of a run, as keys do. Otherwise each is its own user.
@@ -96,6 +100,10 @@ impl Scope {
             Self::Admin => "admin",
         }
     }
+
+    fn read(item: &Item<'_>) -> Option<Self> {
+        item.choice(&Self::ALL.map(|scope| (scope.word(), scope)))
+    }
 }
 
 impl Auth {
@@ -142,13 +150,12 @@ impl Auth {
 impl ApiKey {
     fn read(key_name: &str, item: &Item<'_>, folder: &Path) -> Option<Self> {
         let mut fields = item.fields();
-        let scope = |item: &Item<'_>| item.choice(&Scope::ALL.map(|scope| (scope.word(), scope)));
         let about = "Who its caller is; by default the key's name. \
             Keys of one tenant and principal share their data.";
         let principal = fields.safety_key("principal", about).read(Item::name);
         let tenant = fields
             .safety_key("tenant", "The tenant that it belongs to")
-            .read_or(Auth::DEFAULT_TENANT.to_owned(), Item::name);
+            .read_or(Auth::DEFAULT_TENANT.to_owned(), Item::tenant);
         let roles = fields
             .key("roles", "Matched against a tool's `approval_roles`")
             .list();
@@ -163,7 +170,7 @@ impl ApiKey {
             tenant,
             roles: roles.iter().filter_map(Item::name).collect(),
             scopes: match scopes.get() {
-                Some(item) => item.list().iter().filter_map(scope).collect(),
+                Some(item) => item.list().iter().filter_map(Scope::read).collect(),
                 None => vec![Scope::Run],
             },
             key: Secret::required(item, &mut fields, "key", "the key", folder)?,
@@ -196,14 +203,23 @@ impl Issuer {
                 secure_url(item).and(item.text())
             });
         let audience = fields
-            .key("audience", "What a token's `aud` must include")
-            .require("retinue", Item::text);
+            .key(
+                "audience",
+                "What a token's `aud` must include; of a list, any one",
+            )
+            .require("retinue", |item| {
+                let audiences: Vec<_> = item.one_or_more().iter().filter_map(Item::text).collect();
+                if audiences.is_empty() {
+                    item.reject("no token could match", "name an audience, such as retinue");
+                }
+                Some(audiences)
+            });
         let fixed = fields
             .safety_key(
                 "tenant",
                 "The tenant of all its tokens; `default` by default",
             )
-            .read(Item::name);
+            .read(Item::tenant);
         let claim = fields
             .safety_key(
                 "tenant_claim",
@@ -236,6 +252,21 @@ impl Issuer {
                     "The claim that holds the scopes; `scope` and `scp` by default",
                 )
                 .read(Item::text),
+            scope_prefix: fields
+                .key(
+                    "scope_prefix",
+                    "What comes before `run`, `admin` and the rest in a token",
+                )
+                .read_or("retinue:".to_owned(), Item::text),
+            scopes: fields
+                .key(
+                    "scopes",
+                    "What every one of its tokens may do, whatever the token says",
+                )
+                .list()
+                .iter()
+                .filter_map(Scope::read)
+                .collect(),
             agents: read_agents(&mut fields),
             names_users: fields
                 .key(
@@ -244,7 +275,7 @@ impl Issuer {
                 )
                 .flag(),
             issuer: issuer?,
-            audience: audience?,
+            audiences: audience?,
         })
     }
 

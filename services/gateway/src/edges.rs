@@ -14,6 +14,7 @@ use std::sync::Arc;
 use axum::{body::Body, extract::FromRequestParts};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, request::Parts};
+use retinue_config::Issuer;
 use retinue_mesh::{Api, Channel};
 use retinue_proto::{
     Code, Failure,
@@ -31,6 +32,7 @@ pub(crate) struct Edges {
     pub services: Routes,
     pub closing: CancellationToken,
     pub asks_for_credentials: bool,
+    pub issuers: Vec<Issuer>,
 }
 
 /// The public API as one request's caller has it. Runs that it starts continue the request's trace.

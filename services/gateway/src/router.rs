@@ -21,6 +21,7 @@ impl Gateway {
             services: self.services(),
             closing: self.0.closing.clone(),
             asks_for_credentials: authenticator.asks_for_credentials(),
+            issuers: authenticator.issuers(),
         });
         let guard = Guard::new(authenticator);
         let grpc = self.grpc_routes(&guard).merge(a2a::grpc_routes(&guard));
@@ -29,7 +30,7 @@ impl Gateway {
             .merge(chat::routes(&guard))
             .merge(files::routes(&guard))
             .merge(a2a::http_routes(&guard))
-            .merge(mcp::http::routes(&guard))
+            .merge(mcp::http::routes(&guard, &edges.issuers))
             .merge(json::routes(&guard));
         let grpc = grpc.with_state(edges.clone());
         let http = http.with_state(edges);

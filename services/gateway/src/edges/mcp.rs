@@ -3,6 +3,7 @@
 //! The caller is a model, so no tool here can decide a gated call, whatever the credential allows.
 
 pub(crate) mod http;
+mod resource;
 
 use futures::TryStreamExt;
 use retinue_mesh::{Api, Update, call};

@@ -13,10 +13,12 @@ use axum::{
 use futures::{Stream, StreamExt};
 use http::{
     HeaderMap, HeaderValue, StatusCode,
-    header::{CONTENT_TYPE, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS},
+    header::{CONTENT_TYPE, HOST, WWW_AUTHENTICATE, X_CONTENT_TYPE_OPTIONS},
+    request::Parts,
 };
 
 use retinue_proto::{Code, Failure};
+use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 
 pub(crate) fn content_type(headers: &HeaderMap) -> &str {
     headers
@@ -64,4 +66,26 @@ pub(crate) fn event_stream(events: impl Stream<Item = Event> + Send + 'static) -
     Sse::new(events.map(Ok::<_, Infallible>))
         .keep_alive(KeepAlive::default())
         .into_response()
+}
+
+/// The address at which this caller reached the gateway. It is only ever told to that caller.
+pub(crate) fn origin(request: &Parts) -> String {
+    let header = |name: &str| {
+        request
+            .headers
+            .get(name)
+            .and_then(|value| value.to_str().ok())
+    };
+    let host = request
+        .uri
+        .authority()
+        .map(|authority| authority.as_str())
+        .or(header(HOST.as_str()))
+        .unwrap_or("");
+    let is_secure = request
+        .extensions
+        .get::<TlsConnectInfo<TcpConnectInfo>>()
+        .is_some()
+        || header("x-forwarded-proto") == Some("https");
+    format!("{}://{host}", if is_secure { "https" } else { "http" })
 }

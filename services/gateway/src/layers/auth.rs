@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::request::Parts;
-use retinue_config::Auth;
+use retinue_config::{Auth, Issuer};
 use retinue_mesh::guard::{self, Credential};
 use retinue_proto::{Code, Failure, mesh::Caller};
 
@@ -58,6 +58,10 @@ impl Authenticator {
     /// If not, it admits only callers on this machine.
     pub fn asks_for_credentials(&self) -> bool {
         !self.keys.is_empty() || !self.issuers.is_empty()
+    }
+
+    pub(crate) fn issuers(&self) -> Vec<Issuer> {
+        self.issuers.iter().map(Verifier::issuer).cloned().collect()
     }
 
     pub(crate) async fn identify(&self, request: &Parts) -> Result<Arc<Identity>, Failure> {

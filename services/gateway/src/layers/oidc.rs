@@ -12,7 +12,8 @@ use jsonwebtoken::{
 };
 use retinue_config::{Issuer, Scope, Tenancy};
 use retinue_mesh::{Permit, lock, web};
-use retinue_proto::{ALL_ROLES, Code, Failure, ids, mesh::Caller, time::Millis};
+use retinue_model::Tenant;
+use retinue_proto::{ALL_ROLES, Code, Failure, mesh::Caller, time::Millis};
 use serde_json::Value;
 use url::Url;
 
@@ -53,6 +54,10 @@ impl Verifier {
         }
     }
 
+    pub fn issuer(&self) -> &Issuer {
+        &self.issuer
+    }
+
     /// Only chooses whose keys to try; nothing is believed yet.
     pub fn is_named_in(&self, token: &str) -> bool {
         jsonwebtoken::dangerous::insecure_decode::<Value>(token)
@@ -63,7 +68,7 @@ impl Verifier {
         let header = jsonwebtoken::decode_header(token).map_err(|_| refused("is malformed"))?;
         let mut rules = Validation::new(header.alg);
         rules.set_issuer(&[&self.issuer.issuer]);
-        rules.set_audience(&[&self.issuer.audience]);
+        rules.set_audience(&self.issuer.audiences);
         rules.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
         rules.validate_nbf = true;
         rules.leeway = LEEWAY_SECONDS;
@@ -105,10 +110,7 @@ impl Verifier {
         };
         let tenant = match &self.issuer.tenant {
             Tenancy::Fixed(tenant) => tenant,
-            Tenancy::Claim(name) => claim(name)
-                .as_str()
-                .filter(|tenant| ids::is_valid(tenant))
-                .ok_or_else(|| refused(&format!("has no usable `{name}`")))?,
+            Tenancy::Claim(name) => tenant_in(name, claim(name))?,
         };
         // It goes into headers and keys.
         let plain = |subject: &&str| {
@@ -124,14 +126,14 @@ impl Verifier {
             .scopes_claim
             .as_deref()
             .map_or_else(|| [words("scope"), words("scp")].concat(), words);
-        // A provider may grant a bare `admin` for anything, so that counts only in a claim that was
-        // set aside for this.
-        let granted = granted.into_iter().filter_map(|word| {
-            word.strip_prefix("retinue:")
-                .or(self.issuer.scopes_claim.as_ref().map(|_| word))
-        });
-        let scopes =
-            granted.filter_map(|word| Scope::ALL.into_iter().find(|scope| scope.word() == word));
+        // A directory has a group called `admin` for its own reasons, so only the prefix counts.
+        let granted = granted
+            .into_iter()
+            .filter_map(|word| word.strip_prefix(&self.issuer.scope_prefix))
+            .collect::<Vec<_>>();
+        let scopes = Scope::ALL
+            .into_iter()
+            .filter(|scope| granted.contains(&scope.word()) || self.issuer.scopes.contains(scope));
         // `*` stands for every role, which only the operator of an open local server has.
         let roles = words(&self.issuer.roles_claim)
             .into_iter()
@@ -226,6 +228,22 @@ impl Verifier {
             ))
         };
         Ok(Arc::new(signing.filter_map(usable).collect()))
+    }
+}
+
+/// Issuers write an organization as text, as a list, or as a map by its name.
+fn tenant_in<'a>(name: &str, claim: &'a Value) -> Result<&'a str, Failure> {
+    let named: Vec<_> = match claim {
+        Value::Array(items) => items.iter().map(Value::as_str).collect(),
+        Value::Object(members) => members.keys().map(|key| Some(key.as_str())).collect(),
+        other => vec![other.as_str()],
+    };
+    match named[..] {
+        [Some(tenant)] if Tenant::is_valid(tenant) => Ok(tenant),
+        [_, _, ..] => Err(refused(&format!(
+            "names several tenants in `{name}`; ask its issuer for a token with one"
+        ))),
+        _ => Err(refused(&format!("has no usable `{name}`"))),
     }
 }
 

@@ -8,11 +8,10 @@ use axum::{
     extract::{Path, State},
     response::Response,
 };
-use http::{header::HOST, request::Parts};
+use http::request::Parts;
 use retinue_mesh::call;
 use retinue_proto::{Code, api::GetAgentRequest};
 use std::sync::Arc;
-use tonic::transport::server::{TcpConnectInfo, TlsConnectInfo};
 
 use crate::{
     edges::{Client, Edges, web},
@@ -40,7 +39,7 @@ pub(super) async fn respond(
         .await?
         .agent;
     let agent = agent.filter(|agent| agent.startable).ok_or(unknown)?;
-    let origin = origin(&request);
+    let origin = web::origin(&request);
     let name = agent.name;
     let description = if agent.description.is_empty() {
         format!("The agent {name}")
@@ -108,26 +107,4 @@ pub(super) async fn respond(
     Ok(web::json_response(serde_json::to_string(&card).map_err(
         |error| Code::Internal.because(error.to_string()),
     )?))
-}
-
-/// The address at which this caller reached the gateway. It is only ever told to that caller.
-fn origin(request: &Parts) -> String {
-    let header = |name: &str| {
-        request
-            .headers
-            .get(name)
-            .and_then(|value| value.to_str().ok())
-    };
-    let host = request
-        .uri
-        .authority()
-        .map(|authority| authority.as_str())
-        .or(header(HOST.as_str()))
-        .unwrap_or("");
-    let is_secure = request
-        .extensions
-        .get::<TlsConnectInfo<TcpConnectInfo>>()
-        .is_some()
-        || header("x-forwarded-proto") == Some("https");
-    format!("{}://{host}", if is_secure { "https" } else { "http" })
 }

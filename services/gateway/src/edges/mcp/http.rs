@@ -6,10 +6,15 @@ use std::{
 };
 
 use axum::{
-    body::Body, extract::Request, middleware::map_request, response::Response, routing::any,
+    body::Body,
+    extract::Request,
+    middleware::{from_fn, map_request},
+    response::Response,
+    routing::any,
 };
 use http::{HeaderValue, request::Parts};
 
+use retinue_config::Issuer;
 use retinue_mesh::{call, lock};
 use retinue_proto::{api::ListRunsRequest, ids};
 use rmcp::transport::streamable_http_server::{
@@ -18,7 +23,7 @@ use rmcp::transport::streamable_http_server::{
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use super::Server;
+use super::{Server, resource};
 use crate::{
     edges::{Client, Router, bytes_of, json},
     layers::{Guard, Refusal, body, require_run_scope},
@@ -49,12 +54,15 @@ impl Drop for Waiting<'_> {
     }
 }
 
-pub(crate) fn routes(guard: &Guard) -> Router {
+pub(crate) fn routes(guard: &Guard, issuers: &[Issuer]) -> Router {
     let checks = (map_request(require_run_scope), map_request(body::json));
-    guard.protect(
-        Router::new().route("/mcp", any(handle).layer(checks)),
-        json::refusal,
-    )
+    let mcp = Router::new().route("/mcp", any(handle).layer(checks));
+    let mcp = guard.protect(mcp, json::refusal);
+    if issuers.is_empty() {
+        return mcp;
+    }
+    mcp.route_layer(from_fn(resource::point_at_metadata))
+        .merge(resource::routes())
 }
 
 async fn handle(client: Client, parts: Parts, body: Body) -> Result<Response, Refusal> {
