@@ -5,7 +5,7 @@ use std::{process::ExitCode, time::Duration};
 use anyhow::{anyhow, bail, ensure};
 use axum::Router;
 use retinue_approvals::Approvals;
-use retinue_config::{Config, Secret};
+use retinue_config::{Auth, Config, Secret};
 use retinue_gateway::{Authenticator, Gateway};
 use retinue_mesh::{Listener, Peer, Tls, guard, metrics::Metrics, telemetry};
 use retinue_model::DEFAULT_POOL;
@@ -130,20 +130,14 @@ async fn start_role(
         role == Role::Store || args.engine.database.is_none(),
         "only --role store takes --database; give this role --store URL"
     );
-    let token = config
-        .auth
-        .mesh_token
-        .as_ref()
-        .map(Secret::reveal)
-        .transpose()
-        .map_err(|cause| anyhow!("no mesh token: {cause}"))?;
+    let tokens = mesh_tokens(&config.auth)?;
     ensure!(
-        role == Role::Gateway || token.is_some() || listener.is_loopback(),
+        role == Role::Gateway || !tokens.is_empty() || listener.is_loopback(),
         "{} is not a loopback address, so it needs authentication; set `auth.mesh_token_env` in \
          the configuration",
         listener.address
     );
-    let trust = args.authority.with_token(token.clone())?;
+    let trust = args.authority.with_token(tokens.first().cloned())?;
     let urls = |flag: &str, urls: &[Url]| match urls {
         [] => Err(anyhow!("--role {} needs --{flag} URL", role.name())),
         urls => Ok(urls.to_vec()),
@@ -154,7 +148,6 @@ async fn start_role(
         Resources::new(config, store, tracing, args.engine.lease, max_commands)
     };
     let mut capacity = Capacity::new(&args.engine);
-    let token = token.as_ref();
     let closing = running.closing.clone();
     match role {
         Role::Gateway => {
@@ -172,7 +165,7 @@ async fn start_role(
             let orchestrator = Orchestrator::start(resources, store, capacity.first_slots());
             running.orchestrator = Some(orchestrator.clone());
             capacity.watch(running.runners());
-            Ok(internal(orchestrator.into_service(), token))
+            Ok(internal(orchestrator.into_service(), &tokens))
         }
         Role::Worker => {
             check_pools(&args.pool, &config)?;
@@ -180,12 +173,12 @@ async fn start_role(
             let worker = Worker::start(resources, Some(&args.pool), capacity.first_slots());
             running.worker = Some(worker.clone());
             capacity.watch(running.runners());
-            Ok(internal(worker.into_service(), token))
+            Ok(internal(worker.into_service(), &tokens))
         }
         Role::Approvals => {
             let approvals = Approvals::start(&config, store()?, closing);
             running.approvals = Some(approvals.clone());
-            Ok(internal(approvals.into_service(), token))
+            Ok(internal(approvals.into_service(), &tokens))
         }
         Role::Store => {
             // Each replica would keep a database of its own, and lose it with its container.
@@ -196,9 +189,20 @@ async fn start_role(
             let store = running
                 .open_store(&args.engine, Mode::Serving, Runners::Elsewhere)
                 .await?;
-            Ok(internal(store.into_service(), token))
+            Ok(internal(store.into_service(), &tokens))
         }
     }
+}
+
+/// Those that are accepted. The first is the one that is sent.
+fn mesh_tokens(auth: &Auth) -> anyhow::Result<Vec<SecretString>> {
+    let named = auth.mesh_token.iter().chain(&auth.second_mesh_token);
+    let reveal = |token: &Secret| {
+        token
+            .reveal()
+            .map_err(|cause| anyhow!("no mesh token: {cause}"))
+    };
+    named.map(reveal).collect()
 }
 
 fn check_pools(pools: &[String], config: &Config) -> anyhow::Result<()> {
@@ -215,7 +219,7 @@ fn check_pools(pools: &[String], config: &Config) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn internal<S>(service: S, token: Option<&SecretString>) -> Router
+fn internal<S>(service: S, tokens: &[SecretString]) -> Router
 where
     S: tower::Service<http::Request<tonic::body::Body>, Error = std::convert::Infallible>
         + NamedService
@@ -227,7 +231,7 @@ where
     S::Future: Send,
 {
     let routes = retinue_mesh::with_reflection(Routes::new(service), MESH_DESCRIPTORS, &[S::NAME]);
-    guard::internal(routes.into_axum_router(), token)
+    guard::internal(routes.into_axum_router(), tokens)
 }
 
 fn authenticator(config: &Config, listener: &Listener) -> anyhow::Result<Authenticator> {

@@ -15,6 +15,8 @@ pub struct Auth {
     pub issuers: Vec<Issuer>,
     /// What services present to each other.
     pub mesh_token: Option<Secret>,
+    /// Also accepted from other services, so that the token can be changed one process at a time.
+    pub second_mesh_token: Option<Secret>,
     /// What `/metrics` and `/demand` ask for.
     pub metrics_token: Option<Secret>,
 }
@@ -118,7 +120,7 @@ impl Auth {
     pub(crate) fn read(item: &Item<'_>, folder: &Path) -> Self {
         let mut fields = item.fields();
         let key = |(name, item): &(&str, Item<'_>)| ApiKey::read(name, item, folder);
-        Self {
+        let auth = Self {
             api_keys: fields
                 .safety_key("api_keys", "API keys, by name")
                 .named()
@@ -143,7 +145,20 @@ impl Auth {
                 "the token between services",
                 folder,
             ),
+            second_mesh_token: Secret::named(
+                &mut fields,
+                "second_mesh_token",
+                "a token that services accept too, but do not send",
+                folder,
+            ),
+        };
+        if auth.second_mesh_token.is_some() && auth.mesh_token.is_none() {
+            item.reject(
+                "there is a second mesh token, but no first",
+                "add `mesh_token_env`",
+            );
         }
+        auth
     }
 }
 

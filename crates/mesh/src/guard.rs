@@ -1,6 +1,6 @@
 //! Checks on a request before any service sees it.
 
-use std::net::IpAddr;
+use std::{net::IpAddr, sync::Arc};
 
 use aws_lc_rs::{constant_time, digest};
 use axum::{Router, extract::Request, middleware::Next, response::Response};
@@ -101,18 +101,23 @@ fn is_forwarded(version: Version, headers: &HeaderMap) -> bool {
     version == Version::HTTP_10 || headers.keys().any(|name| is_from_proxy(name.as_str()))
 }
 
-/// Guards a port between services: by the mesh's token if there is one, or else as a local port.
-pub fn internal(routes: Router, token: Option<&SecretString>) -> Router {
-    let token = token.map(Credential::new);
+/// Guards a port between services: by the mesh's tokens if it has any, or else as a local port.
+pub fn internal(routes: Router, tokens: &[SecretString]) -> Router {
+    let tokens: Arc<[_]> = tokens.iter().map(Credential::new).collect();
     crate::format::serve_every_format(routes).layer(axum::middleware::from_fn(
         move |request: Request, next: Next| {
-            let admitted = match &token {
-                Some(token) if token.is_presented(request.headers()) => Ok(()),
+            let admitted = if tokens.is_empty() {
+                require_local(request.version(), request.uri(), request.headers())
+            } else if tokens
+                .iter()
+                .any(|token| token.is_presented(request.headers()))
+            {
+                Ok(())
+            } else {
                 // Not the caller's fault and not for it to fix, so it is told only that a service
                 // is out of reach.
-                Some(_) => Err(Code::Unavailable
-                    .because("a service refused this one's mesh token; give all the same one")),
-                None => require_local(request.version(), request.uri(), request.headers()),
+                Err(Code::Unavailable
+                    .because("a service refused this one's mesh token; give all the same one"))
             };
             async move {
                 crate::format::announce(match admitted {
