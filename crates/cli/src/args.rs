@@ -98,6 +98,7 @@ impl Command {
             Self::Init { .. }
             | Self::Check(_)
             | Self::Serve(_)
+            | Self::Health(_)
             | Self::Schema
             | Self::Completions { .. } => None,
         }
@@ -121,6 +122,8 @@ pub enum Command {
     Chat(Box<Chat>),
     /// Serve the API and the console: all five services in one process, or one of them with --role
     Serve(Box<Serve>),
+    /// Ask the server on this machine whether it is ready, for a container's health check
+    Health(Health),
     /// List, show, watch or cancel runs
     Runs(Group<RunsAction>),
     /// List, show, watch or decide what waits for a person
@@ -401,6 +404,24 @@ pub struct Serve {
         value_parser = server
     )]
     pub approvals: Vec<Url>,
+}
+
+#[derive(Args)]
+pub struct Health {
+    /// The address that the server listens on
+    #[arg(
+        long,
+        env = "RETINUE_LISTEN",
+        default_value = "127.0.0.1:7700",
+        value_name = "ADDR"
+    )]
+    pub listen: String,
+    /// The server's certificate, if it serves TLS
+    #[arg(long, env = "RETINUE_TLS_CERT", value_name = "FILE")]
+    pub tls_cert: Option<PathBuf>,
+    /// Ask only whether it is up, whatever its store and database do
+    #[arg(long)]
+    pub live: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

@@ -8,12 +8,15 @@ mod connect;
 mod feed;
 mod files;
 mod follow;
+mod health;
 mod history;
 mod listing;
 mod local_link;
 mod memory;
 mod operations;
 mod project;
+#[cfg(target_os = "linux")]
+mod reaper;
 mod run;
 mod runs;
 mod serve;
@@ -26,7 +29,7 @@ mod users;
 
 use std::process::ExitCode;
 
-use args::{Cli, Command};
+use args::{Cli, Command, Serve};
 
 use connect::Need;
 use retinue_config::Problems;
@@ -53,7 +56,8 @@ fn main() -> ExitCode {
         Command::Check(source) => project::check(&source, json),
         Command::Schema => project::schema(),
         Command::Completions { shell } => project::completions(shell),
-        Command::Serve(args) => block_on(serve::serve(*args, json)),
+        Command::Serve(args) => serve(*args, json),
+        Command::Health(args) => block_on(health::run(args, json)),
         Command::Run(args) => block_on(run::run(*args, json)),
         Command::Chat(args) => block_on(run::chat(*args, json)),
         Command::Runs(group) => block_on(runs::run(group, json)),
@@ -102,6 +106,17 @@ fn main() -> ExitCode {
         }
         ExitCode::FAILURE
     })
+}
+
+fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
+    #[cfg(target_os = "linux")]
+    {
+        if reaper::inherits_orphans() {
+            return reaper::supervise();
+        }
+        reaper::end_with_reaper()?;
+    }
+    block_on(serve::serve(args, json))
 }
 
 /// Commands and MCP servers run as the same user, who could otherwise read this process's secrets
