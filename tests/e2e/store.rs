@@ -386,6 +386,7 @@ async fn a_delivery_comes_round_until_it_is_settled(s: Scenario) {
     let claimer = client.clone();
     let claim = async |lease_ms| {
         let request = ClaimDeliveriesRequest {
+            follows_cursors: true,
             destination: Destination::Webhook.into(),
             limit: 10,
             lease_ms,
@@ -405,6 +406,7 @@ async fn a_delivery_comes_round_until_it_is_settled(s: Scenario) {
     );
     client
         .settle_deliveries(SettleDeliveriesRequest {
+            traces: Vec::new(),
             ids: ids.clone(),
             retry_after_ms: Some(0),
         })
@@ -413,6 +415,7 @@ async fn a_delivery_comes_round_until_it_is_settled(s: Scenario) {
     assert_eq!(claim(0).await.len(), 1);
     client
         .settle_deliveries(SettleDeliveriesRequest {
+            traces: Vec::new(),
             ids,
             retry_after_ms: None,
         })

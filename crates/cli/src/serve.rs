@@ -48,6 +48,7 @@ pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
         .map(|(chain, key)| Tls::load(chain, key))
         .transpose()
         .map_err(|cause| anyhow!(cause))?;
+    let metrics = Metrics::init(&name).map_err(|cause| anyhow!(cause))?;
     let tracing = telemetry::init(
         &name,
         telemetry::Logs {
@@ -56,7 +57,6 @@ pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
         },
     )
     .map_err(|cause| anyhow!(cause))?;
-    let metrics = Metrics::init(&name).map_err(|cause| anyhow!(cause))?;
     let access = operations::Access::new(&config.auth)?;
     let notice = script_notice(config.agents.values().map(AsRef::as_ref)).filter(|_| runs_agents);
 
@@ -64,6 +64,10 @@ pub async fn serve(args: Serve, json: bool) -> anyhow::Result<ExitCode> {
         for doubt in config.doubts_about_entries() {
             tracing::warn!("{doubt}");
         }
+    }
+
+    if matches!(args.role, None | Some(Role::Approvals)) {
+        retinue_approvals::check_secrets(&config).map_err(|cause| anyhow!(cause))?;
     }
 
     let mut running = Running::default();

@@ -13,6 +13,8 @@ pub struct Webhook {
     pub url: Url,
     /// Where the signing secret is kept.
     pub secret: Secret,
+    /// Another that also signs, so that the receiver can change from one to the other.
+    pub second_secret: Option<Secret>,
     /// Whether it hears of new approvals.
     pub on_approval: bool,
     /// Whether it hears of finished runs.
@@ -39,9 +41,16 @@ impl Webhook {
             .key("url", "The http or https URL")
             .require("\"https://example.com/hook\"", Item::url);
         let secret = Secret::required(item, &mut fields, "secret", "the signing secret", folder);
+        let second_secret = Secret::named(
+            &mut fields,
+            "second_secret",
+            "another secret that signs too",
+            folder,
+        );
         Some(Self {
             url: url?,
             secret: secret?,
+            second_secret,
             on_approval: events.contains(&Self::APPROVAL_REQUESTED),
             on_run_done: events.contains(&Self::RUN_DONE),
         })

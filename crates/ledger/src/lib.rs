@@ -35,7 +35,8 @@ pub use files::{Audience, HeldFile};
 pub use forks::Fork;
 pub use invariants::BrokenInvariant;
 use retinue_model::{
-    Approval, ApprovalId, Code, Conclusion, Millis, Run, RunContext, Task, TaskNumber, wire,
+    Approval, ApprovalId, Code, Conclusion, DeliveryKind, Millis, Run, RunContext, Task,
+    TaskNumber, TraceCursor, wire,
 };
 use retinue_proto::api;
 use tasks::Tasks;
@@ -126,6 +127,9 @@ impl Ledger {
             .is_some_and(|trace| trace.exported)
         {
             self.tasks.note_queued(now);
+            if self.changes.log.iter().any(|row| row.last_event.is_some()) {
+                self.deliver(DeliveryKind::Trace(TraceCursor::default()), now);
+            }
         }
         self.run.version += 1;
         Changes {

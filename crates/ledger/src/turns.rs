@@ -146,9 +146,6 @@ impl Ledger {
                 now,
             );
         }
-        if context.trace.as_ref().is_some_and(|trace| trace.exported) {
-            self.deliver(DeliveryKind::Trace, now);
-        }
     }
 }
 

@@ -36,15 +36,19 @@ pub async fn next(
         if is_last_look {
             return None;
         }
-        closing.run_until_cancelled(until_one_is_added(store)).await;
+        closing
+            .run_until_cancelled(until_one_is_added(store, to))
+            .await;
     }
 }
 
-async fn until_one_is_added(store: &Store) {
+async fn until_one_is_added(store: &Store, to: Destination) {
     for delay in Backoff::SLOW.build() {
-        if call(store.client().await_deliveries(AwaitDeliveriesRequest {}))
-            .await
-            .is_ok()
+        if call(store.client().await_deliveries(AwaitDeliveriesRequest {
+            destination: to.into(),
+        }))
+        .await
+        .is_ok()
         {
             return;
         }
@@ -59,6 +63,7 @@ async fn claim(store: &Store, to: Destination, limit: u32) -> Vec<Delivery> {
         destination: to.into(),
         limit,
         lease_ms,
+        follows_cursors: true,
     };
     let Ok(claimed) = call(store.client().claim_deliveries(request)).await else {
         return Vec::new();
@@ -70,33 +75,21 @@ async fn claim(store: &Store, to: Destination, limit: u32) -> Vec<Delivery> {
         .collect()
 }
 
-/// Deletes deliveries that have been sent or given up. If this fails, they come round again.
-pub async fn finish(store: &Store, deliveries: &[Delivery]) {
-    settle(store, deliveries, None).await;
+/// The wait after a failure. It is half the time since the first, which gives an exponential
+/// backoff that outlives any process without counting attempts.
+pub fn backoff(failing_since: Millis) -> Duration {
+    let delay_ms = ((time::now() - failing_since) / 2).clamp(SHORTEST_DELAY_MS, LONGEST_DELAY_MS);
+    Duration::from_millis(delay_ms as u64)
 }
 
-/// Puts off deliveries that failed. The delay is half their age, which gives an exponential backoff
-/// that outlives any process without counting attempts.
-pub async fn postpone(store: &Store, deliveries: &[Delivery]) {
-    let youngest = deliveries
-        .iter()
-        .map(|delivery| time::now() - delivery.created_at)
-        .min();
-    let delay_ms = youngest.map(|age| (age / 2).clamp(SHORTEST_DELAY_MS, LONGEST_DELAY_MS) as u32);
-    settle(store, deliveries, delay_ms).await;
+/// As settlements carry a wait.
+pub fn wait_ms(wait: Duration) -> u32 {
+    wait.as_millis().try_into().unwrap_or(u32::MAX)
 }
 
-async fn settle(store: &Store, deliveries: &[Delivery], retry_after_ms: Option<u32>) {
-    if !deliveries.is_empty() {
-        let ids = deliveries
-            .iter()
-            .map(|delivery| delivery.id.clone())
-            .collect();
-        call(store.client().settle_deliveries(SettleDeliveriesRequest {
-            ids,
-            retry_after_ms,
-        }))
+/// If this fails, the deliveries come round again when their claims run out.
+pub async fn settle(store: &Store, settlement: SettleDeliveriesRequest) {
+    call(store.client().settle_deliveries(settlement))
         .await
         .ok();
-    }
 }

@@ -4,6 +4,7 @@
 mod api;
 mod channel;
 mod clock;
+pub mod collector;
 mod core_task;
 mod deadline;
 pub mod deliveries;
@@ -18,6 +19,7 @@ mod layers;
 mod lease;
 mod listener;
 pub mod metrics;
+mod otlp;
 mod peer;
 mod retry;
 pub mod telemetry;

@@ -10,7 +10,10 @@ use opentelemetry_sdk::{
 use prometheus::{Registry, TextEncoder};
 use tokio::runtime::Handle;
 
-use crate::telemetry;
+use crate::{
+    otlp::{self, Signal},
+    telemetry,
+};
 
 /// Counts a call to another service, or a message on a stream to one.
 pub fn count_request() {
@@ -41,11 +44,8 @@ impl Metrics {
         let mut provider = SdkMeterProvider::builder()
             .with_resource(telemetry::resource(role))
             .with_reader(scraped.map_err(|error| error.to_string())?);
-        if telemetry::is_configured("METRICS") {
-            let otlp = opentelemetry_otlp::MetricExporter::builder().build();
-            let otlp = otlp.map_err(|error| {
-                format!("cannot export metrics: {error}; check the OTEL_EXPORTER_OTLP_* variables")
-            })?;
+        if Signal::Metrics.is_configured() {
+            let otlp = otlp::metric_exporter()?;
             provider = provider.with_periodic_exporter(Exporter {
                 otlp,
                 runtime: Handle::current(),

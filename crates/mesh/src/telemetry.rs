@@ -1,8 +1,8 @@
 //! Logs on stderr, and traces over OTLP as the standard `OTEL_*` variables say.
 
 use std::{
-    env,
-    sync::{Arc, LazyLock},
+    collections::HashMap,
+    sync::LazyLock,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -16,9 +16,19 @@ use opentelemetry_sdk::{
     trace::{SdkTracer, SdkTracerProvider, SpanData, SpanExporter},
 };
 use retinue_model::{Millis, RunContext, Trace};
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, time::Instant};
 use tracing::Level;
 use tracing_subscriber::{Layer, filter, layer::SubscriberExt, util::SubscriberInitExt};
+
+use crate::{
+    collector::{Collector, count_dropped},
+    otlp::{self, Signal, setting},
+};
+
+const MAX_CONTENT_BYTES: usize = 100_000;
+
+/// For one batch of the spans that this process has made itself.
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The target of the spans that [`span!`](crate::span) makes. No other span is exported.
 pub const SPAN_TARGET: &str = "run_trace";
@@ -44,7 +54,8 @@ pub struct Tracing {
     provider: SdkTracerProvider,
     /// For spans that began in another process, and so need a start time of their own.
     pub tracer: SdkTracer,
-    exporter: Exporter,
+    /// For spans that are made from the log.
+    pub collector: Collector,
     /// What spans record.
     pub detail: Detail,
 }
@@ -69,7 +80,8 @@ pub struct Logs {
 
 /// Installs the process's logger and, given an endpoint, its tracer.
 pub fn init(role: &str, Logs { level, json }: Logs) -> Result<Option<Tracing>, String> {
-    let tracing = is_configured("TRACES")
+    let tracing = Signal::Traces
+        .is_configured()
         .then(|| Tracing::new(role))
         .transpose()?;
     let logs = tracing_subscriber::fmt::layer()
@@ -113,22 +125,6 @@ pub fn init(role: &str, Logs { level, json }: Logs) -> Result<Option<Tracing>, S
 /// Whether the code that is running is [`under`] a sampled span.
 pub fn is_in_sampled_trace() -> bool {
     Context::map_current(|context| context.span().span_context().is_sampled())
-}
-
-fn setting(name: &str) -> Option<String> {
-    env::var(name)
-        .ok()
-        .filter(|value| !value.is_empty())
-        .map(|value| value.to_lowercase())
-}
-
-/// `signal` is `TRACES` or `METRICS`.
-pub(crate) fn is_configured(signal: &str) -> bool {
-    setting("OTEL_EXPORTER_OTLP_ENDPOINT")
-        .or_else(|| setting(&format!("OTEL_EXPORTER_OTLP_{signal}_ENDPOINT")))
-        .is_some()
-        && setting("OTEL_SDK_DISABLED").is_none_or(|value| value != "true")
-        && setting(&format!("OTEL_{signal}_EXPORTER")).is_none_or(|value| value != "none")
 }
 
 /// Each process is an instance of its own, or the counters of replicas would overwrite one another.
@@ -177,19 +173,16 @@ pub fn under(run: &RunContext, span: u64) -> Context {
 impl Tracing {
     fn new(role: &str) -> Result<Self, String> {
         let resource = resource(role);
-        let mut otlp = opentelemetry_otlp::SpanExporter::builder()
-            .build()
-            .map_err(|error| {
-                format!("cannot export traces: {error}; check the OTEL_EXPORTER_OTLP_* variables")
-            })?;
+        let mut otlp = otlp::span_exporter()?;
         otlp.set_resource(&resource);
+        let collector = Collector::new(otlp);
         let exporter = Exporter {
-            otlp: Arc::new(otlp),
+            collector: collector.clone(),
             runtime: Handle::current(),
         };
         let provider = SdkTracerProvider::builder()
             .with_resource(resource)
-            .with_batch_exporter(exporter.clone())
+            .with_batch_exporter(exporter)
             .build();
         let detail = match setting("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT").as_deref()
         {
@@ -199,7 +192,7 @@ impl Tracing {
         Ok(Self {
             tracer: provider.tracer_with_scope(scope()),
             provider,
-            exporter,
+            collector,
             detail,
         })
     }
@@ -214,11 +207,6 @@ impl Tracing {
         }
     }
 
-    /// Sends spans now, and says whether the collector took them.
-    pub async fn export(&self, spans: Vec<SpanData>) -> OTelSdkResult {
-        self.exporter.export(spans).await
-    }
-
     /// Sends the spans that are still buffered.
     pub async fn shut_down(self) {
         tokio::task::spawn_blocking(move || self.provider.shutdown())
@@ -230,17 +218,52 @@ impl Tracing {
 /// The SDK batches on a thread of its own, but the exporter's sockets need the runtime.
 #[derive(Clone, Debug)]
 struct Exporter {
-    otlp: Arc<opentelemetry_otlp::SpanExporter>,
+    collector: Collector,
     runtime: Handle,
 }
 
 impl SpanExporter for Exporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
-        let otlp = self.otlp.clone();
-        let exported = self
-            .runtime
-            .spawn(async move { otlp.export(batch).await })
-            .await;
-        exported.unwrap_or(Err(OTelSdkError::AlreadyShutdown))
+        let mut by_trace = HashMap::<_, Vec<_>>::new();
+        for span in batch {
+            by_trace
+                .entry(span.span_context.trace_id())
+                .or_default()
+                .push(span);
+        }
+        let parcels: Vec<_> = by_trace.into_values().collect();
+        let collector = self.collector.clone();
+        let sending = self.runtime.spawn(async move {
+            let unsent = collector
+                .send(&parcels, Instant::now() + EXPORT_TIMEOUT)
+                .await;
+            for index in unsent.parcels {
+                count_dropped(parcels[index].len());
+            }
+        });
+        sending.await.map_err(|_| OTelSdkError::AlreadyShutdown)
     }
+}
+
+/// Whose work a span is.
+pub fn attributes_of(run: &RunContext) -> Vec<KeyValue> {
+    let mut attributes = vec![
+        KeyValue::new("retinue.tenant", run.caller.tenant.to_string()),
+        KeyValue::new("retinue.principal", run.caller.principal.to_string()),
+    ];
+    if let Some(session) = &run.session {
+        attributes.push(KeyValue::new(
+            "gen_ai.conversation.id",
+            session.id.to_string(),
+        ));
+    }
+    if let Some(user) = &run.user {
+        attributes.push(KeyValue::new("user.id", user.to_string()));
+    }
+    attributes
+}
+
+/// As much of a text as a span records.
+pub fn content(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_CONTENT_BYTES)]
 }

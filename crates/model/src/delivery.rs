@@ -2,7 +2,7 @@
 
 use retinue_proto::api;
 
-use crate::{Millis, RunId, Tenant};
+use crate::{Millis, RunId, Tenant, TraceCursor};
 
 /// Something to send out, which is retried until that succeeds.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,8 +34,8 @@ pub enum DeliveryKind {
         /// The webhook's name.
         webhook: String,
     },
-    /// The run's spans, to the trace collector.
-    Trace,
+    /// The run's new spans, to the trace collector.
+    Trace(TraceCursor),
 }
 
 impl Delivery {
@@ -44,7 +44,7 @@ impl Delivery {
         let id = match &kind {
             DeliveryKind::Approval { webhook, approval } => format!("{}_{webhook}", approval.id),
             DeliveryKind::RunEnd { webhook } => format!("{run_id}_{webhook}"),
-            DeliveryKind::Trace => format!("{run_id}_"),
+            DeliveryKind::Trace(_) => format!("{run_id}_"),
         };
         Self {
             id,
@@ -61,7 +61,7 @@ impl Delivery {
             DeliveryKind::Approval { webhook, .. } | DeliveryKind::RunEnd { webhook } => {
                 Some(webhook)
             }
-            DeliveryKind::Trace => None,
+            DeliveryKind::Trace(_) => None,
         }
     }
 }

@@ -53,7 +53,7 @@ pub use retinue_proto::{
     mesh::{
         CapPeriod, CapSubject, CaughtFile, Cost, HistoryFilter, HistoryScreened, InputScreened,
         Limits, Overflowed, PassedCall, Pruning, RegisteredAgent, RemovalKind, Replacement,
-        SpendingCap, Withholding,
+        SpendingCap, TraceCursor, Withholding,
     },
     time::Millis,
 };

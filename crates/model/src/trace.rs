@@ -17,7 +17,7 @@ pub struct Trace {
     pub sampled: bool,
     /// The caller's `tracestate` header.
     pub state: String,
-    /// Whether the run's spans are exported when it ends.
+    /// Whether the run's spans are exported.
     pub exported: bool,
     /// Whether those spans hold arguments, results and error messages.
     pub has_content: bool,
@@ -42,12 +42,18 @@ impl Trace {
         format!("{:032x}", self.id)
     }
 
-    /// The W3C `traceparent` header for work under `span`.
+    /// The W3C `traceparent` header for work under `span`. If Retinue's spans are not exported, the
+    /// work goes under the caller's, or is not sampled.
     pub fn traceparent(&self, span: u64) -> String {
+        let parent = match self.parent_span {
+            Some(callers) if !self.exported => callers,
+            _ => span,
+        };
+        let is_sampled = self.exported || (self.sampled && self.parent_span.is_some());
         format!(
-            "00-{:032x}-{span:016x}-{:02x}",
+            "00-{:032x}-{parent:016x}-{:02x}",
             self.id,
-            u8::from(self.sampled)
+            u8::from(is_sampled)
         )
     }
 }

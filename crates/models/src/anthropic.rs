@@ -48,13 +48,17 @@ impl Format for Messages {
     fn take(&mut self, data: &str, received: &mut Received) -> Result<bool, Fault> {
         let mut event = parse(data)?;
         match text(&event["type"]) {
-            "message_start" => self.take_counts(&event["message"]["usage"]),
+            "message_start" => {
+                received.identify(text(&event["message"]["id"]));
+                self.take_counts(&event["message"]["usage"]);
+            }
             "content_block_start" => self.start_block(event["content_block"].take(), received),
             "content_block_delta" => self.extend_block(&event["delta"], received),
             "content_block_stop" => self.end_block(received),
             "message_delta" => self.take_end(&event["delta"], &event["usage"], received)?,
             "message_stop" => return Ok(true),
             "message" => {
+                received.identify(text(&event["id"]));
                 for block in items(&event["content"]) {
                     self.start_block(block.clone(), received);
                 }

@@ -11,7 +11,7 @@ use retinue_agent::Completion;
 use retinue_mesh::web;
 use retinue_model::{FinishReason, Usage, clip};
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, value::RawValue};
 
 use crate::{
     Fault, finish,
@@ -35,6 +35,9 @@ pub(crate) struct Chat {
 
 #[derive(Deserialize)]
 struct Chunk<'a> {
+    /// Unparsed, since not every server makes it a string.
+    #[serde(borrow)]
+    id: Option<&'a RawValue>,
     #[serde(borrow)]
     choices: Option<Vec<Choice<'a>>>,
     usage: Option<Value>,
@@ -77,6 +80,9 @@ impl Format for Chat {
         })?;
         if let Some(error) = &chunk.error {
             return Err(Fault::in_stream(error));
+        }
+        if let Some(id) = chunk.id {
+            received.identify(id.get().trim_matches('"'));
         }
         if let Some(usage) = chunk.usage {
             self.take_usage(&usage);

@@ -132,6 +132,7 @@ impl Responses {
         if response["status"] == "failed" || !response["error"].is_null() {
             return Err(Fault::in_stream(&response["error"]));
         }
+        received.identify(text(&response["id"]));
         if self.reply.is_empty() {
             for item in items(&response["output"]) {
                 self.take_item(item.clone(), received);

@@ -19,6 +19,8 @@ use crate::{
 /// clients accept.
 pub(crate) const MAX_REPLY_BYTES: usize = 3_500_000;
 
+const MAX_RESPONSE_ID_BYTES: usize = 256;
+
 /// Longer than any model takes to write its longest reply.
 const MAX_STREAM_TIME: std::time::Duration = std::time::Duration::from_secs(2 * 3600);
 
@@ -73,6 +75,7 @@ pub(crate) struct Received {
     text: String,
     reasoning: String,
     total_bytes: usize,
+    response_id: String,
 }
 
 impl Received {
@@ -90,6 +93,13 @@ impl Received {
     pub fn append(&mut self, whole: &mut String, piece: &str) {
         self.count(piece.len());
         whole.push_str(piece);
+    }
+
+    /// The first id stands. Some servers repeat it with every event.
+    pub fn identify(&mut self, response_id: &str) {
+        if self.response_id.is_empty() && response_id.len() <= MAX_RESPONSE_ID_BYTES {
+            self.response_id.push_str(response_id);
+        }
     }
 
     pub fn count(&mut self, bytes: usize) {
@@ -178,7 +188,10 @@ pub(crate) async fn ask<F: Format>(
     {
         Ok(format) => {
             pass.note_accepted();
-            Ok(format.into_completion(call))
+            Ok(Completion {
+                response_id: received.response_id,
+                ..format.into_completion(call)
+            })
         }
         // Some providers say only inside a stream that they have refused the request.
         Err(fault) if received.is_empty() => Err(Fault {

@@ -3,7 +3,10 @@
 //! Fields are named one by one, so that a new one is not kept by mistake.
 
 use crate::{
-    api::{Error, Event, StepStart, Subagent, ToolDone, ToolError, ToolStart, event::Kind},
+    api::{
+        Error, Event, ProviderRetry, StepStart, Subagent, ToolDone, ToolError, ToolStart,
+        event::Kind,
+    },
     mesh::{Outcome, RunContext, StoredRun},
 };
 
@@ -63,6 +66,10 @@ fn outline_of(kind: Kind) -> Option<Kind> {
             tool_call_id,
             tool_name,
             error: error.map(code_of),
+        }),
+        Kind::ProviderRetry(ProviderRetry { model, .. }) => Kind::ProviderRetry(ProviderRetry {
+            model,
+            ..ProviderRetry::default()
         }),
         Kind::Error(error) => Kind::Error(code_of(error)),
         Kind::RunDone(_) => Kind::RunDone(Box::default()),

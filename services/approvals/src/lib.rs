@@ -2,6 +2,7 @@
 
 mod inbox;
 mod review;
+mod signing;
 mod webhooks;
 
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
@@ -11,6 +12,7 @@ use retinue_proto::mesh::{
     review_service_server::{ReviewService, ReviewServiceServer},
     *,
 };
+pub use signing::check_secrets;
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 

@@ -1,44 +1,78 @@
-//! Telling webhooks of new approvals and finished runs, signed as the Standard Webhooks
-//! specification says.
+//! Telling webhooks of new approvals and finished runs, as the Standard Webhooks specification
+//! says.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
 
-use aws_lc_rs::hmac;
-use base64::prelude::{BASE64_STANDARD, Engine};
+use http::StatusCode;
+use opentelemetry::{KeyValue, global, metrics::Counter};
 use retinue_config::Webhook;
-use retinue_mesh::{Permit, Store, call, deliveries, web};
+use retinue_mesh::{Permit, Store, call, deliveries, lock, web};
 use retinue_model::{Code, Delivery, DeliveryKind, Failure, Millis, wire};
 use retinue_proto::{
     api, json,
-    mesh::{Destination, LoadRunRequest},
+    mesh::{Destination, LoadRunRequest, SettleDeliveriesRequest},
     time,
 };
-use secrecy::ExposeSecret;
 use serde_json::json;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+
+use crate::signing::sign;
 
 const PER_CLAIM: u32 = 32;
 
 /// Attempts overlap, so that an endpoint that hangs does not hold up the others.
 const IN_FLIGHT: usize = 256;
 
-/// A webhook that this process does not know may be new in a rollout. After this long it is taken
-/// as removed.
-const UNKNOWN_FOR: Millis = 24 * 3600 * 1000;
+/// Long enough for an endpoint that fails on a Friday.
+const GIVE_UP_AFTER: Millis = 3 * 24 * 3600 * 1000;
+
+/// A `Retry-After` beyond this is taken for a mistake.
+const LONGEST_PAUSE: Duration = Duration::from_hours(6);
+
+struct Sender {
+    store: Store,
+    endpoints: HashMap<String, Endpoint>,
+    abandoned: Counter<u64>,
+}
+
+struct Endpoint {
+    webhook: Webhook,
+    wish: Mutex<Wish>,
+}
+
+/// What an endpoint has asked of this process.
+#[derive(Clone, Copy)]
+enum Wish {
+    Nothing,
+    PauseUntil(Instant),
+    /// It has answered 410.
+    NoMore,
+}
+
+enum Unsent {
+    Failed(String),
+    /// Its endpoint has asked to be left alone for now.
+    Paused,
+    Unwanted,
+}
 
 pub(crate) async fn run(
     webhooks: HashMap<String, Webhook>,
     store: Store,
     closing: CancellationToken,
 ) {
-    let webhooks = Arc::new(webhooks);
+    let sender = Arc::new(Sender::new(webhooks, store.clone()));
     let mut attempts = JoinSet::new();
     while let Some(batch) =
         deliveries::next(&store, Destination::Webhook, PER_CLAIM, &closing).await
     {
         for delivery in batch {
-            attempts.spawn(attempt(webhooks.clone(), store.clone(), delivery));
+            attempts.spawn(sender.clone().attempt(delivery));
         }
         while attempts.try_join_next().is_some() {}
         while attempts.len() > IN_FLIGHT {
@@ -48,33 +82,124 @@ pub(crate) async fn run(
     attempts.join_all().await;
 }
 
-async fn attempt(webhooks: Arc<HashMap<String, Webhook>>, store: Store, delivery: Delivery) {
-    let Some(name) = delivery.webhook() else {
-        return;
-    };
-    let outcome = match webhooks.get(name) {
-        Some(webhook) => send(webhook, &store, &delivery).await,
-        None if time::now() - delivery.created_at > UNKNOWN_FOR => Ok(()),
-        None => Err("it is not in this process's configuration".to_owned()),
-    };
-    match outcome {
-        Ok(()) => deliveries::finish(&store, &[delivery]).await,
-        Err(cause) => {
-            tracing::warn!("webhook `{name}` will be tried again: {cause}");
-            deliveries::postpone(&store, &[delivery]).await;
+impl Sender {
+    fn new(webhooks: HashMap<String, Webhook>, store: Store) -> Self {
+        let abandoned = global::meter("retinue")
+            .u64_counter("retinue.webhook.abandoned")
+            .with_description("Deliveries that were given up")
+            .build();
+        let mut endpoints = HashMap::new();
+        for (name, webhook) in webhooks {
+            // Prometheus sees no increase in a series that begins at 1.
+            abandoned.add(0, &[KeyValue::new("webhook", name.clone())]);
+            endpoints.insert(
+                name,
+                Endpoint {
+                    webhook,
+                    wish: Mutex::new(Wish::Nothing),
+                },
+            );
+        }
+        Self {
+            store,
+            endpoints,
+            abandoned,
+        }
+    }
+
+    async fn attempt(self: Arc<Self>, delivery: Delivery) {
+        let Some(name) = delivery.webhook() else {
+            return;
+        };
+        let endpoint = self.endpoints.get(name);
+        let outcome = match endpoint {
+            Some(endpoint) => endpoint.deliver(&self.store, &delivery).await,
+            // It may be new in a rollout.
+            None => Err(Unsent::Failed(
+                "it is not in this process's configuration".to_owned(),
+            )),
+        };
+        let is_too_old = time::now() - delivery.created_at > GIVE_UP_AFTER;
+        let mut settlement = SettleDeliveriesRequest {
+            ids: vec![delivery.id.clone()],
+            ..SettleDeliveriesRequest::default()
+        };
+        match outcome {
+            Ok(()) => {}
+            Err(Unsent::Unwanted) => self.abandon(name, &delivery, "it has answered 410 Gone"),
+            Err(_) if is_too_old => self.abandon(name, &delivery, "it has failed for three days"),
+            Err(unsent) => {
+                if let Unsent::Failed(cause) = unsent {
+                    tracing::warn!("webhook `{name}` will be tried again: {cause}");
+                }
+                let pause = endpoint.map_or(Duration::ZERO, Endpoint::pause_left);
+                let wait = deliveries::backoff(delivery.created_at).max(pause);
+                settlement.retry_after_ms = Some(deliveries::wait_ms(wait));
+            }
+        }
+        deliveries::settle(&self.store, settlement).await;
+    }
+
+    fn abandon(&self, name: &str, delivery: &Delivery, cause: &str) {
+        tracing::error!(
+            run_id = delivery.run_id.as_str(),
+            webhook_id = delivery.id,
+            "giving up a delivery to webhook `{name}`: {cause}"
+        );
+        self.abandoned
+            .add(1, &[KeyValue::new("webhook", name.to_owned())]);
+    }
+}
+
+impl Endpoint {
+    async fn deliver(&self, store: &Store, delivery: &Delivery) -> Result<(), Unsent> {
+        if matches!(*lock(&self.wish), Wish::NoMore) {
+            return Err(Unsent::Unwanted);
+        }
+        if !self.pause_left().is_zero() {
+            return Err(Unsent::Paused);
+        }
+        let sent = send(&self.webhook, store, delivery).await;
+        let Some(response) = sent.map_err(Unsent::Failed)? else {
+            return Ok(());
+        };
+        let status = response.status();
+        if status.is_success() {
+            return Ok(());
+        }
+        let mut wish = lock(&self.wish);
+        if status == StatusCode::GONE || matches!(*wish, Wish::NoMore) {
+            *wish = Wish::NoMore;
+            return Err(Unsent::Unwanted);
+        }
+        if let Some(pause) = web::retry_after(response.headers()) {
+            *wish = Wish::PauseUntil(Instant::now() + pause.min(LONGEST_PAUSE));
+        }
+        Err(Unsent::Failed(format!("HTTP {}", status.as_u16())))
+    }
+
+    fn pause_left(&self) -> Duration {
+        match *lock(&self.wish) {
+            Wish::PauseUntil(until) => until.saturating_duration_since(Instant::now()),
+            Wish::Nothing | Wish::NoMore => Duration::ZERO,
         }
     }
 }
 
-async fn send(webhook: &Webhook, store: &Store, delivery: &Delivery) -> Result<(), String> {
+/// `None` if the run is gone, so that there is nothing to tell.
+async fn send(
+    webhook: &Webhook,
+    store: &Store,
+    delivery: &Delivery,
+) -> Result<Option<reqwest::Response>, String> {
     let (kind, data) = match &delivery.kind {
         DeliveryKind::Approval { approval, .. } => {
             (Webhook::APPROVAL_REQUESTED, json::to_value(&**approval))
         }
-        DeliveryKind::RunEnd { .. } | DeliveryKind::Trace => {
+        DeliveryKind::RunEnd { .. } | DeliveryKind::Trace(_) => {
             match load_run(store, delivery).await {
                 Ok(run) => (Webhook::RUN_DONE, json::to_value(&run)),
-                Err(failure) if failure.code == Code::RunNotFound => return Ok(()),
+                Err(failure) if failure.code == Code::RunNotFound => return Ok(None),
                 Err(failure) => return Err(failure.message),
             }
         }
@@ -88,10 +213,7 @@ async fn send(webhook: &Webhook, store: &Store, delivery: &Delivery) -> Result<(
     })
     .to_string();
     let sent_at = (time::now() / 1000).to_string();
-    let signature = sign(
-        webhook.secret.reveal()?.expose_secret(),
-        &format!("{}.{sent_at}.{body}", delivery.id),
-    )?;
+    let signature = sign(webhook, &format!("{}.{sent_at}.{body}", delivery.id))?;
     let request = web::post(webhook.url.clone())?
         .header("webhook-id", &delivery.id)
         .header("webhook-timestamp", sent_at)
@@ -102,17 +224,10 @@ async fn send(webhook: &Webhook, store: &Store, delivery: &Delivery) -> Result<(
         reason = "a webhook is no effect of a task"
     )]
     let permit = Permit::without_lease();
-    let status = request
-        .body(body)
-        .send(permit)
-        .await
-        .map_err(|error| web::unanswered(&webhook.url, error))?
-        .status();
-    if status.is_success() {
-        Ok(())
-    } else {
-        Err(format!("HTTP {}", status.as_u16()))
-    }
+    let response = request.body(body).send(permit).await;
+    response
+        .map(Some)
+        .map_err(|error| web::unanswered(&webhook.url, error))
 }
 
 async fn load_run(store: &Store, delivery: &Delivery) -> Result<api::Run, Failure> {
@@ -124,17 +239,4 @@ async fn load_run(store: &Store, delivery: &Delivery) -> Result<api::Run, Failur
     };
     let loaded = call(store.client().load_run(request)).await?;
     Ok(wire::required(loaded.run, "the run")?)
-}
-
-/// A `whsec_` secret is base64, as that specification's libraries expect. Any other is used as it
-/// is.
-fn sign(secret: &str, content: &str) -> Result<String, String> {
-    let key = match secret.strip_prefix("whsec_") {
-        Some(encoded) => BASE64_STANDARD
-            .decode(encoded)
-            .map_err(|_| "its secret starts with whsec_ but is not base64")?,
-        None => secret.as_bytes().to_vec(),
-    };
-    let tag = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, &key), content.as_bytes());
-    Ok(format!("v1,{}", BASE64_STANDARD.encode(tag)))
 }

@@ -1,60 +1,97 @@
-//! Exporting the spans of finished runs.
+//! Exporting the spans of runs from their logs.
 //!
-//! The commit that ends a run queues this, and it is retried until the collector has taken the
-//! spans. So no crash of any process can leave a span without its parent.
+//! Each commit with events makes its run's delivery due, and that holds a cursor which moves only
+//! once the collector has taken the spans. So no crash of any process can lose one.
 
-use std::time::Duration;
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
 
 use opentelemetry_sdk::trace::SpanData;
-use retinue_mesh::{
-    Store, call, deliveries,
-    telemetry::{Detail, Tracing},
+use retinue_mesh::{Store, call, collector, deliveries, telemetry::Tracing};
+use retinue_model::{
+    Code, Delivery, DeliveryKind, Failure, Millis, RunContext, RunId, TraceCursor, wire,
 };
-use retinue_model::{Code, Delivery, Failure, Millis, RunContext, wire};
 use retinue_proto::{
-    mesh::{Destination, ReadEventsRequest, ReadEventsResponse, ReadFirstEventsRequest},
+    mesh::{
+        Destination, ReadEventsRequest, ReadEventsResponse, ReadFirstEventsRequest,
+        SettleDeliveriesRequest, TraceProgress,
+    },
     time,
 };
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::spans::Spans;
 
 const RUNS_AT_ONCE: u32 = 128;
 
-/// After a batch that was not full, runs gather for this long, since each batch costs the database
-/// two commits.
+/// After a pass that left nothing over, events gather for this long, since each pass costs the
+/// database several commits.
 const GATHER: Duration = Duration::from_millis(250);
 
-const SPANS_PER_REQUEST: usize = 512;
+/// How many runs a pass reads one by one, which bounds its time and its memory.
+const SINGLE_READS: usize = 16;
 
-/// Recorded content makes spans large, and collectors refuse requests over 4 MiB.
-const SPANS_WITH_CONTENT_PER_REQUEST: usize = 16;
+/// The spans of a run with fewer events are made anew each time, and not kept between passes.
+const WORTH_KEEPING: u32 = 200;
+const KEPT_FOR: Duration = Duration::from_mins(10);
 
 /// A collector that stays away must not fill the database.
 const GIVE_UP_AFTER: Millis = 24 * 3600 * 1000;
 
+struct Exporter {
+    store: Store,
+    tracing: Tracing,
+    /// This only saves reading a long log again. Any orchestrator can go on from a cursor.
+    kept: HashMap<RunId, (Spans, Instant)>,
+    is_failing: bool,
+}
+
+/// One run's part of a pass.
+struct Export {
+    delivery: Delivery,
+    /// As it is stored.
+    from: TraceCursor,
+    /// Once the collector has taken `spans`.
+    to: TraceCursor,
+    spans: Vec<SpanData>,
+    next: Next,
+}
+
+enum Next {
+    /// Nothing could be read.
+    TryAgain,
+    /// There are more events already.
+    GoOn(Option<Box<Spans>>),
+    /// Only a new event or the passing of time can bring more.
+    Wait(Box<Spans>),
+    /// The run is over, or gone.
+    End,
+}
+
 pub(crate) async fn run(store: Store, tracing: Tracing, closing: CancellationToken) {
-    let mut healthy = true;
+    let mut exporter = Exporter {
+        store: store.clone(),
+        tracing,
+        kept: HashMap::new(),
+        is_failing: false,
+    };
     while let Some(batch) =
         deliveries::next(&store, Destination::Collector, RUNS_AT_ONCE, &closing).await
     {
         let was_full = batch.len() == RUNS_AT_ONCE as usize;
-        let outcome = export(&store, &tracing, &batch).await;
-        if let Err(cause) = &outcome
-            && healthy
-        {
-            tracing::warn!("cannot export traces, and will keep trying: {cause}");
-        }
-        healthy = outcome.is_ok();
-        let (settled, again): (Vec<_>, Vec<_>) = batch
-            .into_iter()
-            .partition(|delivery| healthy || time::now() - delivery.created_at > GIVE_UP_AFTER);
-        deliveries::finish(&store, &settled).await;
-        deliveries::postpone(&store, &again).await;
-        if !healthy && closing.is_cancelled() {
+        let settlement = exporter.pass(batch).await;
+        let has_more = settlement
+            .traces
+            .iter()
+            .any(|trace| trace.due_after_ms == 0);
+        deliveries::settle(&store, settlement).await;
+        if exporter.is_failing && closing.is_cancelled() {
             return;
         }
-        if !was_full {
+        if !was_full && !has_more {
             closing
                 .run_until_cancelled(tokio::time::sleep(GATHER))
                 .await;
@@ -62,68 +99,204 @@ pub(crate) async fn run(store: Store, tracing: Tracing, closing: CancellationTok
     }
 }
 
-async fn export(store: &Store, tracing: &Tracing, batch: &[Delivery]) -> Result<(), String> {
-    let run_ids = batch
-        .iter()
-        .map(|delivery| delivery.run_id.to_string())
-        .collect();
-    let first = call(
-        store
-            .client()
-            .read_first_events(ReadFirstEventsRequest { run_ids }),
-    )
-    .await
-    .map_err(|failure| failure.to_string())?;
-    let mut spans = Vec::new();
-    for page in first.pages {
-        match spans_of(store, page, tracing.detail).await {
-            Ok(of_run) => spans.extend(of_run),
-            Err(failure) if matches!(failure.code, Code::RunNotFound | Code::DataDamaged) => {}
-            Err(failure) => return Err(failure.to_string()),
-        }
-    }
-    let per_request = match tracing.detail {
-        Detail::Outline => SPANS_PER_REQUEST,
-        Detail::Content => SPANS_WITH_CONTENT_PER_REQUEST,
-    };
-    while !spans.is_empty() {
-        let chunk = spans.split_off(spans.len().saturating_sub(per_request));
-        let sent = tokio::time::timeout(deliveries::ATTEMPT_TIMEOUT, tracing.export(chunk)).await;
-        sent.map_err(|_| "the collector did not answer".to_owned())?
-            .map_err(|error| error.to_string())?;
-    }
-    Ok(())
-}
+impl Exporter {
+    /// Takes each run a page of events further.
+    async fn pass(&mut self, batch: Vec<Delivery>) -> SettleDeliveriesRequest {
+        let deadline = Instant::now() + deliveries::ATTEMPT_TIMEOUT;
+        self.kept.retain(|_, (_, since)| since.elapsed() < KEPT_FOR);
+        let mut exports: Vec<_> = batch.into_iter().filter_map(Export::new).collect();
+        let unread = self.read(&mut exports).await.err();
 
-async fn spans_of(
-    store: &Store,
-    mut page: ReadEventsResponse,
-    detail: Detail,
-) -> Result<Vec<SpanData>, Failure> {
-    let run: RunContext = wire::required(page.context.take(), "the run")?;
-    let Some(mut spans) = Spans::of(&run, detail) else {
-        return Ok(Vec::new());
-    };
-    let mut after_event = 0;
-    let mut has_asked_again = false;
-    loop {
-        // A deleted run loses its log once another process has exported it.
-        let is_stuck = page.events.is_empty() && has_asked_again;
-        for event in page.events {
-            after_event = event.number;
-            spans.take(event);
+        let parcels: Vec<_> = exports
+            .iter_mut()
+            .map(|export| std::mem::take(&mut export.spans))
+            .collect();
+        let unsent = self.tracing.collector.send(&parcels, deadline).await;
+        let cause = unsent.cause.or(unread.map(|failure| failure.to_string()));
+        if let Some(cause) = &cause
+            && !self.is_failing
+        {
+            tracing::warn!("cannot export traces, and will keep trying: {cause}");
         }
-        if after_event >= page.last_event || is_stuck {
-            return Ok(spans.finish());
+        let has_sent = parcels.iter().any(|parcel| !parcel.is_empty());
+        self.is_failing = cause.is_some() || (self.is_failing && !has_sent);
+
+        let mut settlement = SettleDeliveriesRequest::default();
+        for (index, mut export) in exports.into_iter().enumerate() {
+            if unsent.parcels.contains(&index) {
+                if export.has_failed_too_long() {
+                    collector::count_dropped(parcels[index].len());
+                } else {
+                    export.next = Next::TryAgain;
+                }
+            }
+            self.settle(export, &mut settlement);
         }
-        has_asked_again = true;
+        settlement
+    }
+
+    async fn read(&mut self, exports: &mut [Export]) -> Result<(), Failure> {
+        let mut request = ReadFirstEventsRequest::default();
+        for export in exports.iter() {
+            let run_id = &export.delivery.run_id;
+            request.run_ids.push(run_id.to_string());
+            request.after_events.push(self.last_event_kept(export));
+        }
+        let mut pages = HashMap::new();
+        for page in call(self.store.client().read_first_events(request))
+            .await?
+            .pages
+        {
+            if let Some(run) = &page.context {
+                pages.insert(RunId::new(run.id.as_str()), page);
+            }
+        }
+        let mut single_reads = 0;
+        for export in exports {
+            let Some(mut page) = pages.remove(&export.delivery.run_id) else {
+                export.next = Next::End;
+                continue;
+            };
+            let after_event = self.last_event_kept(export);
+            if page.events.is_empty() && after_event < page.last_event {
+                single_reads += 1;
+                if single_reads > SINGLE_READS {
+                    export.next = Next::GoOn(None);
+                    continue;
+                }
+                page = match self.read_singly(&export.delivery, after_event).await {
+                    Err(failure)
+                        if matches!(failure.code, Code::RunNotFound | Code::DataDamaged) =>
+                    {
+                        export.next = Next::End;
+                        continue;
+                    }
+                    read => read?,
+                };
+            }
+            let kept = self
+                .kept
+                .remove(&export.delivery.run_id)
+                .map(|(spans, _)| spans);
+            let spans = kept.or_else(|| {
+                let run: RunContext = wire::required(page.context.take(), "the run").ok()?;
+                Spans::of(&run, self.tracing.detail)
+            });
+            match spans {
+                Some(spans) => export.take(spans, page),
+                None => export.next = Next::End,
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets spans that are past the stored cursor, as they are after a settlement was lost.
+    fn last_event_kept(&mut self, export: &Export) -> u32 {
+        let run_id = &export.delivery.run_id;
+        match self.kept.get(run_id).map(|(spans, _)| spans.last_event()) {
+            Some(last_event) if last_event <= export.from.sent_event => last_event,
+            _ => {
+                self.kept.remove(run_id);
+                0
+            }
+        }
+    }
+
+    async fn read_singly(
+        &self,
+        delivery: &Delivery,
+        after_event: u32,
+    ) -> Result<ReadEventsResponse, Failure> {
         let request = ReadEventsRequest {
-            tenant: run.caller.tenant.to_string(),
-            run_id: run.id.to_string(),
+            tenant: delivery.tenant.to_string(),
+            run_id: delivery.run_id.to_string(),
             after_event,
             viewer: None,
             include_erased: true,
         };
-        page = call(store.client().read_events(request)).await?;
+        call(self.store.client().read_events(request)).await
+    }
+
+    fn settle(&mut self, export: Export, settlement: &mut SettleDeliveriesRequest) {
+        let Export {
+            delivery,
+            from,
+            to,
+            next,
+            ..
+        } = export;
+        let mut progress = TraceProgress {
+            id: delivery.id,
+            cursor: Some(to),
+            ..TraceProgress::default()
+        };
+        let to_keep = match next {
+            Next::End => return settlement.ids.push(progress.id),
+            Next::TryAgain => {
+                let since = from.failing_since.unwrap_or_else(time::now);
+                progress.cursor = Some(TraceCursor {
+                    failing_since: Some(since),
+                    ..from
+                });
+                progress.due_after_ms = deliveries::wait_ms(deliveries::backoff(since));
+                None
+            }
+            Next::GoOn(spans) => spans,
+            Next::Wait(spans) => {
+                let until = |at: SystemTime| at.duration_since(SystemTime::now()).unwrap_or(GATHER);
+                let wait = spans.next_showing(to).map_or(Duration::MAX, until);
+                progress.due_after_ms = deliveries::wait_ms(wait);
+                progress.caught_up = true;
+                (spans.last_event() >= WORTH_KEEPING).then_some(spans)
+            }
+        };
+        if let Some(spans) = to_keep {
+            self.kept.insert(delivery.run_id, (*spans, Instant::now()));
+        }
+        settlement.traces.push(progress);
+    }
+}
+
+impl Export {
+    fn new(delivery: Delivery) -> Option<Self> {
+        let DeliveryKind::Trace(from) = delivery.kind else {
+            return None;
+        };
+        Some(Self {
+            delivery,
+            from,
+            to: TraceCursor {
+                failing_since: None,
+                ..from
+            },
+            spans: Vec::new(),
+            next: Next::TryAgain,
+        })
+    }
+
+    fn take(&mut self, mut spans: Spans, page: ReadEventsResponse) {
+        // A deleted run loses its log once another process has exported it.
+        let has_no_more = page.events.is_empty();
+        self.spans = spans.advance(page.events, &mut self.to);
+        if spans.last_event() < self.from.sent_event {
+            // Reading what was sent before says nothing of the collector.
+            self.to.failing_since = self.from.failing_since;
+        }
+        if spans.last_event() < page.last_event && !has_no_more {
+            self.next = Next::GoOn(Some(Box::new(spans)));
+        } else if page.done {
+            self.spans.extend(spans.finish(&self.to));
+            self.next = Next::End;
+        } else {
+            self.spans
+                .extend(spans.show_open(SystemTime::now(), &mut self.to));
+            self.next = Next::Wait(Box::new(spans));
+        }
+    }
+
+    fn has_failed_too_long(&self) -> bool {
+        self.from
+            .failing_since
+            .is_some_and(|since| time::now() - since > GIVE_UP_AFTER)
     }
 }

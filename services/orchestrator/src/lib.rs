@@ -1,5 +1,5 @@
 //! The orchestrator: it starts and cancels runs, drives each lead and its handoffs, and exports
-//! finished traces.
+//! traces.
 
 mod export;
 mod launch;

@@ -1,58 +1,165 @@
 //! A run's `invoke_agent` and `execute_tool` spans, made from its events after OpenTelemetry's
 //! GenAI conventions 1.41.
+//!
+//! A backend takes each span once, and shows a span without its parent as a tree of its own. So a
+//! span that stays open goes out early, marked as unfinished. What it comes to then goes in a
+//! second span below it.
 
 use std::{
-    collections::HashMap,
-    collections::HashSet,
+    collections::{HashMap, HashSet},
+    mem,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 use opentelemetry::{
-    Array, KeyValue, Value,
+    Array, Key, KeyValue, Value,
     trace::{SpanKind, Status},
 };
 use opentelemetry_sdk::trace::SpanData;
 use retinue_mesh::telemetry::{self, Detail};
-use retinue_model::{CallId, RunContext, Trace};
+use retinue_model::{CallId, RunContext, Trace, TraceCursor};
 use retinue_proto::{
     api::{Error, Event, FinishReason, Subagent, Usage, event::Kind},
-    time,
+    ids, time,
 };
 
 /// What OTLP has for the parent of a trace's first span.
 const NO_PARENT: u64 = 0;
-const MAX_CONTENT_BYTES: usize = 100_000;
 
-pub(crate) struct Spans<'a> {
-    run: &'a RunContext,
-    trace: &'a Trace,
+const OPERATION: &str = "gen_ai.operation.name";
+
+/// A span that has been open for this long goes out unfinished.
+const LONG: Duration = Duration::from_secs(60);
+/// So do all open spans of a run that has been paused for this long. A program decides sooner.
+const PAUSED_FOR_A_PERSON: Duration = Duration::from_secs(2);
+
+/// The spans of one run, as far as it has been given its events.
+pub(crate) struct Spans {
+    trace: Trace,
     detail: Detail,
+    /// What every span has.
+    attributes: Vec<KeyValue>,
+    /// What the lead's has too.
+    of_run: Vec<KeyValue>,
+    /// The number of the last event, and its time.
+    last_event: u32,
     now: SystemTime,
+    paused_since: Option<SystemTime>,
     /// The span of the agent that has the conversation: the lead's, or the last handoff target's.
     leading: u64,
     /// The span of every call so far.
     calls: HashSet<u64>,
-    open: HashMap<u64, SpanData>,
-    closed: Vec<SpanData>,
+    open: HashMap<u64, Span>,
+    closed: Vec<Span>,
 }
 
-impl<'a> Spans<'a> {
+struct Span {
+    data: SpanData,
+    /// The number of the event that it began with.
+    first_event: u32,
+}
+
+impl Spans {
     /// `None` if the run has no trace.
-    pub fn of(run: &'a RunContext, detail: Detail) -> Option<Self> {
-        let trace = run.trace.as_ref()?;
+    pub fn of(run: &RunContext, detail: Detail) -> Option<Self> {
+        let trace = run.trace.clone()?;
+        let mut of_run = vec![KeyValue::new("retinue.run.id", run.id.to_string())];
+        if let Some(retried) = &run.retry_of {
+            of_run.push(KeyValue::new("retinue.run.retry_of", retried.to_string()));
+        }
         Some(Self {
             leading: trace.root_span,
-            run,
             trace,
             detail,
+            attributes: telemetry::attributes_of(run),
+            of_run,
+            last_event: 0,
             now: UNIX_EPOCH,
+            paused_since: None,
             calls: HashSet::new(),
             open: HashMap::new(),
             closed: Vec::new(),
         })
     }
 
-    pub fn take(&mut self, event: Event) {
+    pub fn last_event(&self) -> u32 {
+        self.last_event
+    }
+
+    /// Takes the next events. Returns the spans that they end beyond the cursor, and moves that on.
+    pub fn advance(&mut self, events: Vec<Event>, cursor: &mut TraceCursor) -> Vec<SpanData> {
+        for event in events {
+            let was_sent = event.number <= cursor.sent_event;
+            self.take(event);
+            if was_sent {
+                self.closed.clear();
+            }
+        }
+        cursor.sent_event = cursor.sent_event.max(self.last_event);
+        self.take_closed(cursor)
+    }
+
+    /// Whatever is still open ended with the run.
+    pub fn finish(mut self, cursor: &TraceCursor) -> Vec<SpanData> {
+        for span in self.open.keys().copied().collect::<Vec<_>>() {
+            self.close(span);
+        }
+        self.take_closed(cursor)
+    }
+
+    /// Returns the open spans whose time to go out unfinished has come, and notes them in the
+    /// cursor.
+    pub fn show_open(&self, now: SystemTime, cursor: &mut TraceCursor) -> Vec<SpanData> {
+        let due = self
+            .unshown(*cursor)
+            .filter(|span| self.show_at(span) <= now);
+        let Some(latest) = due.map(|span| span.first_event).max() else {
+            return Vec::new();
+        };
+        let shown = self
+            .unshown(*cursor)
+            .filter(|span| span.first_event <= latest);
+        let shown = shown
+            .map(|span| unfinished(span.data.clone(), now))
+            .collect();
+        cursor.shown_event = latest;
+        shown
+    }
+
+    /// When [`Spans::show_open`] next has something, if no event comes.
+    pub fn next_showing(&self, cursor: TraceCursor) -> Option<SystemTime> {
+        self.unshown(cursor).map(|span| self.show_at(span)).min()
+    }
+
+    fn unshown(&self, cursor: TraceCursor) -> impl Iterator<Item = &Span> {
+        self.open
+            .values()
+            .filter(move |span| span.first_event > cursor.shown_event)
+    }
+
+    fn show_at(&self, span: &Span) -> SystemTime {
+        match self.paused_since {
+            Some(since) => since.max(span.data.start_time) + PAUSED_FOR_A_PERSON,
+            None => span.data.start_time + LONG,
+        }
+    }
+
+    fn take_closed(&mut self, cursor: &TraceCursor) -> Vec<SpanData> {
+        let finished = |span: Span| {
+            if span.first_event <= cursor.shown_event {
+                ending(&self.trace, span.data)
+            } else {
+                span.data
+            }
+        };
+        mem::take(&mut self.closed)
+            .into_iter()
+            .map(finished)
+            .collect()
+    }
+
+    fn take(&mut self, event: Event) {
+        self.last_event = event.number;
         self.now = UNIX_EPOCH + Duration::from_millis(event.time.map_or(0, time::millis) as u64);
         let agent = event
             .subagent
@@ -63,11 +170,12 @@ impl<'a> Spans<'a> {
             Kind::RunStart(start) => {
                 let parent = self.trace.parent_span.unwrap_or(NO_PARENT);
                 self.open_agent(agent, parent, &start.agent, SpanKind::Internal);
-                self.set(agent, "retinue.run.id", self.run.id.to_string());
-                if let Some(retried) = &self.run.retry_of {
-                    self.set(agent, "retinue.run.retry_of", retried.to_string());
+                for attribute in mem::take(&mut self.of_run) {
+                    self.set(agent, attribute.key, attribute.value);
                 }
             }
+            Kind::RunPaused(_) => self.paused_since = Some(self.now),
+            Kind::RunResumed(_) => self.paused_since = None,
             Kind::TaskStart(start) => {
                 let Some(Subagent {
                     name,
@@ -106,11 +214,9 @@ impl<'a> Spans<'a> {
             }
             Kind::StepStart(start) => {
                 self.name_agent(agent, &start.agent);
-                if let Some((provider, model)) = start.model.split_once('/') {
-                    self.set(agent, "gen_ai.provider.name", provider.to_owned());
-                    self.set(agent, "gen_ai.request.model", model.to_owned());
-                }
+                self.name_model(agent, &start.model);
             }
+            Kind::ProviderRetry(retry) => self.name_model(agent, &retry.model),
             Kind::ToolStart(start) => {
                 let span = self.tool_span(&start.tool_call_id);
                 self.calls.insert(span);
@@ -150,14 +256,6 @@ impl<'a> Spans<'a> {
         }
     }
 
-    /// Whatever is still open ended with the run.
-    pub fn finish(mut self) -> Vec<SpanData> {
-        for span in self.open.keys().copied().collect::<Vec<_>>() {
-            self.close(span);
-        }
-        self.closed
-    }
-
     fn tool_span(&self, call_id: &str) -> u64 {
         self.trace.tool_span(&CallId::new(call_id))
     }
@@ -174,18 +272,10 @@ impl<'a> Spans<'a> {
         subject: &str,
         kind: SpanKind,
     ) {
-        let mut attributes = vec![KeyValue::new("gen_ai.operation.name", operation)];
-        if let Some(session) = &self.run.session {
-            attributes.push(KeyValue::new(
-                "gen_ai.conversation.id",
-                session.id.to_string(),
-            ));
-        }
-        if let Some(user) = &self.run.user {
-            attributes.push(KeyValue::new("user.id", user.to_string()));
-        }
+        let mut attributes = self.attributes.clone();
+        attributes.push(KeyValue::new(OPERATION, operation));
         let data = SpanData {
-            span_context: telemetry::span_context(self.trace, span),
+            span_context: telemetry::span_context(&self.trace, span),
             parent_span_id: parent.into(),
             parent_span_is_remote: span == self.trace.root_span && parent != NO_PARENT,
             span_kind: kind,
@@ -199,7 +289,13 @@ impl<'a> Spans<'a> {
             status: Status::Unset,
             instrumentation_scope: telemetry::scope(),
         };
-        self.open.insert(span, data);
+        self.open.insert(
+            span,
+            Span {
+                data,
+                first_event: self.last_event,
+            },
+        );
     }
 
     fn open_agent(&mut self, span: u64, parent: u64, name: &str, kind: SpanKind) {
@@ -211,10 +307,17 @@ impl<'a> Spans<'a> {
     /// In a session the first step may be a handoff target's, and then the run's span is that
     /// agent's.
     fn name_agent(&mut self, span: u64, name: &str) {
-        if let Some(data) = self.open.get_mut(&span) {
+        if let Some(Span { data, .. }) = self.open.get_mut(&span) {
             data.name = format!("invoke_agent {name}").into();
         }
         self.set(span, "gen_ai.agent.name", name.to_owned());
+    }
+
+    fn name_model(&mut self, span: u64, id: &str) {
+        if let Some((provider, model)) = id.split_once('/') {
+            self.set(span, "gen_ai.provider.name", provider.to_owned());
+            self.set(span, "gen_ai.request.model", model.to_owned());
+        }
     }
 
     fn close_agent(&mut self, span: u64, reason: FinishReason, usage: Option<Usage>) {
@@ -236,39 +339,57 @@ impl<'a> Spans<'a> {
     }
 
     fn close(&mut self, span: u64) {
-        if let Some(data) = self.open.remove(&span) {
+        if let Some(mut span) = self.open.remove(&span) {
             // Events are timed to the millisecond; rounding up keeps a span around its finer-timed
             // children.
-            self.closed.push(SpanData {
-                end_time: self.now.max(data.start_time) + Duration::from_millis(1),
-                ..data
-            });
+            span.data.end_time = self.now.max(span.data.start_time) + Duration::from_millis(1);
+            self.closed.push(span);
         }
     }
 
     /// An error's message can quote a tool's output, so it counts as content.
     fn fail(&mut self, span: u64, error: Error) {
-        if let Some(data) = self.open.get_mut(&span) {
+        if let Some(Span { data, .. }) = self.open.get_mut(&span) {
             data.status = match self.detail {
-                Detail::Content => Status::error(error.message),
+                Detail::Content => Status::error(telemetry::content(&error.message).to_owned()),
                 Detail::Outline => Status::error(error.code.clone()),
             };
         }
         self.set(span, "error.type", error.code);
     }
 
-    fn set_content(&mut self, span: u64, key: &'static str, mut text: String) {
+    fn set_content(&mut self, span: u64, key: &'static str, text: String) {
         if self.detail == Detail::Content {
-            text.truncate(text.floor_char_boundary(MAX_CONTENT_BYTES));
-            self.set(span, key, text);
+            self.set(span, key, telemetry::content(&text).to_owned());
         }
     }
 
-    fn set(&mut self, span: u64, key: &'static str, value: impl Into<Value>) {
-        if let Some(data) = self.open.get_mut(&span) {
-            data.attributes
-                .retain(|attribute| attribute.key.as_str() != key);
-            data.attributes.push(KeyValue::new(key, value));
+    fn set(&mut self, span: u64, key: impl Into<Key>, value: impl Into<Value>) {
+        let attribute = KeyValue::new(key, value);
+        if let Some(Span { data, .. }) = self.open.get_mut(&span) {
+            data.attributes.retain(|other| other.key != attribute.key);
+            data.attributes.push(attribute);
         }
     }
+}
+
+fn unfinished(mut span: SpanData, now: SystemTime) -> SpanData {
+    span.end_time = now.max(span.start_time);
+    span.attributes
+        .push(KeyValue::new("retinue.unfinished", true));
+    span
+}
+
+/// The whole of a span that has gone out unfinished, as its child. It names no operation, so that
+/// backends count each turn and call once.
+fn ending(trace: &Trace, mut span: SpanData) -> SpanData {
+    let first = span.span_context.span_id();
+    let id = ids::digest(u64::from_be_bytes(first.to_bytes()), ["end"]).max(1);
+    span.span_context = telemetry::span_context(trace, id);
+    span.parent_span_id = first;
+    span.parent_span_is_remote = false;
+    span.name = format!("end of {}", span.name).into();
+    span.attributes
+        .retain(|attribute| attribute.key.as_str() != OPERATION);
+    span
 }

@@ -8,10 +8,13 @@
     ON CONFLICT (id) DO UPDATE
     SET pending = excluded.pending, record = excluded.record, data = excluded.data
 ), queued_deliveries AS (
-    INSERT INTO deliveries (run_id, id, destination, due_at, user_key, data)
-    SELECT run_id, id, destination, {now}, user_key, data
+    INSERT INTO deliveries (run_id, id, destination, due_at, queued_at, webhook, user_key, data)
+    SELECT run_id, id, destination, {now}, {now}, webhook, user_key, data
     FROM {deliveries} given
     WHERE (run_id IN (SELECT id FROM won)) IS TRUE
+    ON CONFLICT (id) DO UPDATE
+    SET stage = 0, due_at = CASE WHEN deliveries.stage = 2 THEN excluded.due_at ELSE deliveries.due_at END
+    WHERE deliveries.stage <> 0
 ), held_files AS (
   INSERT INTO file_holds (holder, file, name, media_type, position, for_reviewers)
   SELECT run_id, file, name, media_type, position, for_reviewers FROM {files} given

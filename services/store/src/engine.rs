@@ -27,6 +27,7 @@ use requests::{Request, Waiter, Work};
 use retinue_ledger::{Command, Ledger};
 use retinue_mesh::{Clock, lock, spawn_core};
 use retinue_model::{Code, Failure, RunContext, RunId};
+use retinue_proto::mesh::Destination;
 pub use storage::*;
 pub use streams::Outgoing;
 use tokio::sync::{Notify, mpsc, oneshot};
@@ -55,7 +56,8 @@ pub struct Engine {
     alarm_set: Notify,
     /// A run of a session has ended or been queued.
     turn_passed: Notify,
-    delivery_added: Notify,
+    webhook_added: Notify,
+    trace_added: Notify,
     milestone_added: Notify,
     /// Unfinished runs under a spending cap that have spent since they were last looked at.
     spenders: Mutex<HashMap<RunId, Arc<RunContext>>>,
@@ -80,7 +82,8 @@ impl Engine {
             hints,
             alarm_set: Notify::new(),
             turn_passed: Notify::new(),
-            delivery_added: Notify::new(),
+            webhook_added: Notify::new(),
+            trace_added: Notify::new(),
             milestone_added: Notify::new(),
             spenders: Mutex::default(),
             spender_added: Notify::new(),
@@ -155,9 +158,16 @@ impl Engine {
         Ok(())
     }
 
-    /// Returns when this replica has queued a webhook or a trace.
-    pub(crate) async fn delivery_added(&self) {
-        self.delivery_added.notified().await;
+    /// Returns when this replica has queued something for a destination.
+    pub(crate) async fn delivery_added(&self, to: Destination) {
+        self.news_for(to).notified().await;
+    }
+
+    fn news_for(&self, destination: Destination) -> &Notify {
+        match destination {
+            Destination::Collector => &self.trace_added,
+            Destination::Webhook | Destination::Unspecified => &self.webhook_added,
+        }
     }
 
     /// Returns when this replica has added to the feed of all runs, at any time after this call.

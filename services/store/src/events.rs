@@ -1,5 +1,7 @@
 //! Reading the events of runs.
 
+use std::collections::HashMap;
+
 use retinue_model::{Failure, Record, Run, RunContext, RunId, Tenant, wire};
 use retinue_proto::{
     LOCAL_PRINCIPAL, api,
@@ -14,6 +16,9 @@ use crate::{
     engine::StorageError,
     reading::Grounds,
 };
+
+/// A run with more new events is read by itself, a page at a time.
+const MAX_EVENTS_AMONG_OTHERS: u32 = 512;
 
 impl Shared {
     pub async fn read_events(
@@ -72,8 +77,14 @@ impl Shared {
                 }
             }
         }
-        let run_ids: Vec<_> = run_ids.iter().map(RunId::as_str).collect();
-        let records = self.db.records_of_runs(&run_ids).await?;
+        let after_events: HashMap<_, _> = run_ids.iter().zip(request.after_events).collect();
+        let after = |run: &Run| after_events.get(run.id()).copied().unwrap_or(0);
+        let wanted: Vec<_> = runs
+            .iter()
+            .filter(|run| run.last_event.saturating_sub(after(run)) <= MAX_EVENTS_AMONG_OTHERS)
+            .map(|run| (run.id().as_str(), after(run)))
+            .collect();
+        let records = self.db.records_of_runs(&wanted).await?;
         let records_of = |run: &Run| {
             records
                 .get(run.id().as_str())
@@ -81,7 +92,7 @@ impl Shared {
         };
         let pages = runs
             .iter()
-            .map(|run| page_of_events(run, records_of(run), 0));
+            .map(|run| page_of_events(run, records_of(run), after(run)));
         Ok(ReadFirstEventsResponse {
             pages: pages.collect(),
         })

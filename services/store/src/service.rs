@@ -495,6 +495,9 @@ impl StoreService for Store {
         request: Request<ClaimDeliveriesRequest>,
     ) -> Answer<ClaimDeliveriesResponse> {
         let request = request.into_inner();
+        if request.destination() == Destination::Collector && !request.follows_cursors {
+            return Ok(ClaimDeliveriesResponse::default().into());
+        }
         let among = self.0.engine.among();
         let deliveries = self
             .0
@@ -514,13 +517,13 @@ impl StoreService for Store {
 
     async fn await_deliveries(
         &self,
-        _: Request<AwaitDeliveriesRequest>,
+        request: Request<AwaitDeliveriesRequest>,
     ) -> Answer<AwaitDeliveriesResponse> {
-        let added = self
-            .0
-            .options
-            .closing
-            .run_until_cancelled(self.0.engine.delivery_added());
+        let added = self.0.options.closing.run_until_cancelled(
+            self.0
+                .engine
+                .delivery_added(request.get_ref().destination()),
+        );
         tokio::time::timeout(DELIVERY_WAIT, added).await.ok();
         Ok(AwaitDeliveriesResponse {}.into())
     }
@@ -532,8 +535,13 @@ impl StoreService for Store {
         let SettleDeliveriesRequest {
             ids,
             retry_after_ms,
+            traces,
         } = request.into_inner();
+        if !traces.is_empty() {
+            self.0.db.note_trace_progress(&traces).await?;
+        }
         match retry_after_ms {
+            _ if ids.is_empty() => {}
             Some(wait_ms) => self.0.db.put_off_deliveries(&ids, wait_ms).await?,
             None => {
                 self.0.db.delete_deliveries(&ids).await?;

@@ -124,6 +124,8 @@ impl From<Failure> for ModelFailure {
 pub struct Completion {
     /// The `provider/model` that gave it.
     pub model: String,
+    /// The provider's id for it, or empty.
+    pub response_id: String,
     /// Its text.
     pub text: String,
     /// The calls that it asks for.

@@ -8,7 +8,7 @@ use super::{Malformed, Stored, all, format_of, non_empty, optional, or_empty, re
 use crate::{
     Caller, Delivery, DeliveryKind, Limits, NewRun, Prefix, Principal, Record, RequestKey, Run,
     RunContext, RunId, RunState, RunUsage, Session, SessionId, Spent, TaskNumber, Tenant, Trace,
-    User, Workspace,
+    TraceCursor, User, Workspace,
 };
 
 /// A run as clients see it, without its pending approvals and messages.
@@ -326,6 +326,12 @@ impl TryFrom<mesh::Trace> for Trace {
     }
 }
 
+const NOTHING_SENT: TraceCursor = TraceCursor {
+    sent_event: 0,
+    shown_event: 0,
+    failing_since: None,
+};
+
 impl Stored for Delivery {
     type Row = mesh::Delivery;
 }
@@ -334,7 +340,7 @@ impl From<&DeliveryKind> for mesh::Destination {
     fn from(kind: &DeliveryKind) -> Self {
         match kind {
             DeliveryKind::Approval { .. } | DeliveryKind::RunEnd { .. } => Self::Webhook,
-            DeliveryKind::Trace => Self::Collector,
+            DeliveryKind::Trace(_) => Self::Collector,
         }
     }
 }
@@ -354,7 +360,7 @@ impl From<Delivery> for mesh::Delivery {
                 message.approval = Some(*approval);
             }
             DeliveryKind::RunEnd { webhook } => message.webhook = webhook,
-            DeliveryKind::Trace => {}
+            DeliveryKind::Trace(cursor) => message.cursor = Some(cursor),
         }
         message
     }
@@ -370,7 +376,7 @@ impl TryFrom<mesh::Delivery> for Delivery {
                 approval: Box::new(approval),
             },
             (Some(webhook), None) => DeliveryKind::RunEnd { webhook },
-            (None, None) => DeliveryKind::Trace,
+            (None, None) => DeliveryKind::Trace(delivery.cursor.unwrap_or(NOTHING_SENT)),
             (None, Some(_)) => return Err(Malformed("the approval's webhook")),
         };
         Ok(Self {

@@ -20,7 +20,7 @@ CREATE TABLE usage (
   charged_tokens       integer NOT NULL, -- what caps count: as above, with estimates for what is unknown
   charged_nano_usd     integer NOT NULL,
   PRIMARY KEY (tenant, day, principal, end_user, agent, model, shard)
-) WITHOUT ROWID;
+) STRICT, WITHOUT ROWID;
 CREATE INDEX usage_by_user ON usage (tenant, principal, end_user, day);
 
 -- The same for whole tenants, so that checking a cap reads few rows however many users there are.
@@ -31,11 +31,11 @@ CREATE TABLE tenant_usage (
   charged_tokens   integer NOT NULL,
   charged_nano_usd integer NOT NULL,
   PRIMARY KEY (tenant, day, shard)
-) WITHOUT ROWID;
+) STRICT, WITHOUT ROWID;
 
 -- Runs from before these tables, until db/upgrade.rs has added what they used.
 CREATE TABLE unbooked_runs (
   id       text PRIMARY KEY,
   taken_by text
-);
+) STRICT;
 INSERT INTO unbooked_runs (id) SELECT id FROM runs;

@@ -5,4 +5,4 @@ CREATE TABLE run_changes (
   kind     integer NOT NULL, -- RunChangeKind
   event    integer NOT NULL,
   at       integer NOT NULL
-);
+) STRICT;

@@ -71,6 +71,7 @@ json_rows! {
         run_id: &'a str,
         id: &'a str,
         destination: i32,
+        webhook: &'a str,
         user_key: Option<String>,
         data: Blob,
     }
@@ -315,6 +316,7 @@ impl<'a> Batch<'a> {
             run_id: delivery.run_id.as_str(),
             id: &delivery.id,
             destination: mesh::Destination::from(&delivery.kind).into(),
+            webhook: delivery.webhook().unwrap_or(""),
             user_key: UserKey::of(&run.context).map(UserKey::column),
             data,
         });

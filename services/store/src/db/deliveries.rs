@@ -1,15 +1,26 @@
 //! Webhooks and traces that have yet to go out.
 
-use retinue_model::{Delivery, wire::Stored};
-use retinue_proto::mesh::Destination;
+use retinue_model::{Delivery, DeliveryKind, wire::Stored};
+use retinue_proto::mesh::{Destination, TraceProgress};
 use serde_json::json;
 
 use super::{
     Database, Error,
     Param::{Int, Text},
-    rows::{AmongRuns, KeyedRow},
+    columns::named_row,
+    rows::AmongRuns,
 };
 use crate::engine::Among;
+
+named_row! {
+    struct ClaimedRow {
+        id: String,
+        data: Vec<u8>,
+        sent_event: i64,
+        shown_event: i64,
+        failing_since: Option<i64>,
+    }
+}
 
 impl Database {
     pub async fn claim_deliveries(
@@ -21,10 +32,10 @@ impl Database {
     ) -> Result<Vec<Delivery>, Error> {
         let among = AmongRuns::from(among);
         let sql = "
-            UPDATE deliveries SET due_at = {now} + $3 WHERE id IN (
+            UPDATE deliveries SET due_at = {now} + $3, stage = 1 WHERE id IN (
                 SELECT id FROM deliveries WHERE destination = $1 AND due_at <= {now} {among}
                 ORDER BY due_at LIMIT $2 {skip_locked})
-            RETURNING id, data";
+            RETURNING id, data, sent_event, shown_event, failing_since";
         let sql = among.fill(sql, "run_id");
         let params = among.with(&[
             Int(i32::from(to).into()),
@@ -32,9 +43,17 @@ impl Database {
             Int(lease_ms.into()),
         ]);
         let mut deliveries = Vec::new();
-        for (id, data) in self.change::<KeyedRow>(&sql, &params).await? {
-            match Delivery::from_row(&data) {
-                Ok(delivery) if delivery.id == id => deliveries.push(delivery),
+        for row in self.change::<ClaimedRow>(&sql, &params).await? {
+            let id = row.id;
+            match Delivery::from_row(&row.data) {
+                Ok(mut delivery) if delivery.id == id => {
+                    if let DeliveryKind::Trace(cursor) = &mut delivery.kind {
+                        cursor.sent_event = row.sent_event as u32;
+                        cursor.shown_event = row.shown_event as u32;
+                        cursor.failing_since = row.failing_since;
+                    }
+                    deliveries.push(delivery);
+                }
                 _ => {
                     tracing::error!("dropping delivery {id}, whose stored row is damaged");
                     self.delete_deliveries(&[id]).await?;
@@ -51,6 +70,36 @@ impl Database {
         )
         .await
         .map(drop)
+    }
+
+    /// A trace that has caught up is due at once if a commit has come since it was claimed.
+    pub async fn note_trace_progress(&self, traces: &[TraceProgress]) -> Result<(), Error> {
+        let mut rows = Vec::new();
+        for trace in traces {
+            if let Some(cursor) = trace.cursor {
+                rows.push(json!([
+                    trace.id,
+                    cursor.sent_event,
+                    cursor.shown_event,
+                    cursor.failing_since,
+                    trace.due_after_ms,
+                    u8::from(trace.caught_up),
+                ]));
+            }
+        }
+        let sql = "
+            UPDATE deliveries
+            SET sent_event = given.sent, shown_event = given.shown, failing_since = given.failing,
+                due_at = {now} + CASE WHEN caught_up = 1 AND stage = 0 THEN 0 ELSE wait END,
+                stage = CASE WHEN caught_up = 1 AND stage = 1 THEN 2 ELSE stage END
+            FROM (SELECT value->>0 AS id, CAST(value->>1 AS bigint) AS sent,
+                         CAST(value->>2 AS bigint) AS shown, CAST(value->>3 AS bigint) AS failing,
+                         CAST(value->>4 AS bigint) AS wait, CAST(value->>5 AS bigint) AS caught_up
+                  FROM {rows} listed) given
+            WHERE deliveries.id = given.id AND sent_event <= given.sent";
+        self.change::<()>(sql, &[Text(&json!(rows).to_string())])
+            .await
+            .map(drop)
     }
 
     pub async fn put_off_deliveries(&self, ids: &[String], wait_ms: u32) -> Result<(), Error> {

@@ -40,16 +40,18 @@ impl Database {
         .await
     }
 
-    /// The records with events of as many runs as fit a page. The last run may be cut short, and
-    /// records that cannot be read are left out.
+    /// The records with events after a number, of as many runs as fit a page. The last run may be
+    /// cut short, and records that cannot be read are left out.
     pub async fn records_of_runs(
         &self,
-        run_ids: &[&str],
+        after_events: &[(&str, u32)],
     ) -> Result<HashMap<String, Vec<Record>>, Error> {
-        let sql = "SELECT run_id, data FROM log WHERE run_id {in_list} AND last_event > 0 ORDER \
-            BY run_id, last_event";
+        let sql = "
+            SELECT run_id, data FROM {rows} given CROSS JOIN log
+            WHERE run_id = value->>0 AND last_event > CAST(value->>1 AS bigint)
+            ORDER BY run_id || '', last_event";
         let rows = self
-            .page(sql, &[Text(&json!(run_ids).to_string())], usize::MAX)
+            .page(sql, &[Text(&json!(after_events).to_string())], usize::MAX)
             .await?;
         let mut records = HashMap::<_, Vec<_>>::new();
         for (run_id, data) in rows.items {

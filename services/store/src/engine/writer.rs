@@ -395,8 +395,8 @@ impl Writer {
 
     fn wake_background_work(&self, ledger: &Ledger, changes: &Changes) {
         let engine = &self.engine;
-        if !changes.deliveries.is_empty() {
-            engine.delivery_added.notify_waiters();
+        for delivery in &changes.deliveries {
+            engine.news_for((&delivery.kind).into()).notify_waiters();
         }
         if !changes.milestones.is_empty() {
             engine.milestone_added.notify_waiters();
