@@ -62,6 +62,7 @@ pub fn add_routes(
     metrics: Metrics,
     access: Access,
 ) -> Router {
+    observe_readiness(running.clone());
     let scrape = move || async move {
         (
             [(CONTENT_TYPE, "text/plain; version=0.0.4")],
@@ -113,6 +114,14 @@ pub fn add_routes(
         .route("/ready", get(ready))
         .merge(grpc_health)
         .merge(guarded)
+}
+
+fn observe_readiness(running: Running) {
+    opentelemetry::global::meter("retinue")
+        .u64_observable_gauge("retinue.ready")
+        .with_description("1 while this process passes its readiness probe")
+        .with_callback(move |gauge| gauge.observe(running.is_ready().into(), &[]))
+        .build();
 }
 
 /// The full names of the gRPC services that a role serves.

@@ -1,6 +1,9 @@
 //! Asking one model, with its retries.
 
-use std::{pin::pin, time::Duration};
+use std::{
+    pin::pin,
+    time::{Duration, Instant},
+};
 
 use backon::BackoffBuilder;
 use futures::FutureExt;
@@ -14,7 +17,7 @@ use crate::{
     Caller, Update, anthropic, chat,
     fault::{Fault, FaultKind},
     gate::{Gate, LONGEST_WAIT_IN_SLOT, Pass, Refusal, USUAL_PAUSE, Waiters},
-    responses,
+    metrics, responses,
     sharing::Gates,
     wire::{self, Request},
 };
@@ -154,7 +157,8 @@ impl Attempts<'_> {
         })
         .await;
         let permit = self.caller.lease.permit().await;
-        match request.api.format {
+        let began = Instant::now();
+        let outcome = match request.api.format {
             Format::OpenAiChat => wire::ask::<chat::Chat>(request, pass, permit, listener).await,
             Format::OpenAiResponses => {
                 wire::ask::<responses::Responses>(request, pass, permit, listener).await
@@ -162,7 +166,9 @@ impl Attempts<'_> {
             Format::Anthropic => {
                 wire::ask::<anthropic::Messages>(request, pass, permit, listener).await
             }
-        }
+        };
+        metrics::record_request(request.model, began.elapsed(), outcome.as_ref().err());
+        outcome
     }
 
     async fn account_for(&self, pass: Pass<'_>, fault: &Fault) {

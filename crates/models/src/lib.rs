@@ -11,6 +11,7 @@ mod finish;
 mod gate;
 mod history;
 mod layout;
+mod metrics;
 mod options;
 mod responses;
 mod script;

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::{
     Fault, Listener, Update, anthropic, attachments::Contents, body, chat,
-    concessions::Concessions, fault::FaultKind, gate::Pass, responses,
+    concessions::Concessions, fault::FaultKind, gate::Pass, metrics, responses,
 };
 
 /// Several times the longest reply that any model can give. It keeps an event within what gRPC
@@ -76,6 +76,7 @@ pub(crate) struct Received {
     reasoning: String,
     total_bytes: usize,
     response_id: String,
+    first_at: Option<Instant>,
 }
 
 impl Received {
@@ -103,6 +104,9 @@ impl Received {
     }
 
     pub fn count(&mut self, bytes: usize) {
+        if self.is_empty() && bytes > 0 {
+            self.first_at = Some(Instant::now());
+        }
         self.total_bytes += bytes;
     }
 
@@ -151,6 +155,7 @@ pub(crate) async fn ask<F: Format>(
     let request = F::request(call)
         .map_err(|cause| Fault::permanent(Code::ProviderFailed, cause))?
         .headers(headers);
+    let sent_at = Instant::now();
     let response = timeout(api.idle_timeout, request.send(permit))
         .await
         .map_err(|_| {
@@ -188,6 +193,9 @@ pub(crate) async fn ask<F: Format>(
     {
         Ok(format) => {
             pass.note_accepted();
+            if let Some(first_at) = received.first_at {
+                metrics::record_first_chunk(call.model, first_at - sent_at);
+            }
             Ok(Completion {
                 response_id: received.response_id,
                 ..format.into_completion(call)

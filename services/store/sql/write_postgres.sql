@@ -20,13 +20,13 @@ WITH created AS (
 ), won AS (
     SELECT id FROM created UNION ALL SELECT id FROM advanced
 ), saved_tasks AS (
-    INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, since, data)
-    SELECT run_id, number, stage, epoch, queue, {now} + time_allowed, {now}, data
+    INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, since, waits_for, data)
+    SELECT run_id, number, stage, epoch, queue, {now} + time_allowed, {now}, waits_for, data
     FROM {tasks} given
     -- IS TRUE keeps this a hashed lookup; as a join it would scan `won` for each row.
     WHERE (run_id IN (SELECT id FROM won)) IS TRUE
     ON CONFLICT (run_id, number) DO UPDATE
-    SET stage = excluded.stage, epoch = excluded.epoch, queue = excluded.queue,
+    SET stage = excluded.stage, epoch = excluded.epoch, queue = excluded.queue, waits_for = excluded.waits_for,
         deadline = coalesce(excluded.deadline, tasks.deadline), data = excluded.data,
         since = CASE WHEN excluded.stage = tasks.stage THEN tasks.since ELSE excluded.since END
 ), removed_tasks AS (

@@ -13,11 +13,11 @@ SET version = CASE WHEN excluded.version = runs.version + 1 THEN excluded.versio
     state = excluded.state, waiting = excluded.waiting, wake_at = excluded.wake_at,
     finish_reason = excluded.finish_reason, data = excluded.data;
 
-INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, since, data)
-SELECT run_id, number, stage, epoch, queue, {now} + time_allowed, {now}, data
+INSERT INTO tasks (run_id, number, stage, epoch, queue, deadline, since, waits_for, data)
+SELECT run_id, number, stage, epoch, queue, {now} + time_allowed, {now}, waits_for, data
 FROM {tasks} WHERE true
 ON CONFLICT (run_id, number) DO UPDATE
-SET stage = excluded.stage, epoch = excluded.epoch, queue = excluded.queue,
+SET stage = excluded.stage, epoch = excluded.epoch, queue = excluded.queue, waits_for = excluded.waits_for,
     deadline = coalesce(excluded.deadline, tasks.deadline), data = excluded.data,
     since = CASE WHEN excluded.stage = tasks.stage THEN tasks.since ELSE excluded.since END;
 

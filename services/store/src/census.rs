@@ -1,21 +1,23 @@
-//! The store's metrics. Those of the queue and the inbox describe the database, so every replica
+//! Metrics that describe the database: the queue, the inbox, outages and webhooks. Every replica
 //! reports the same.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use opentelemetry::{
-    KeyValue, global,
-    metrics::{Counter, Histogram},
-};
+use opentelemetry::{KeyValue, global, metrics::Gauge};
 use retinue_model::DEFAULT_POOL;
 
-use crate::Shared;
+use crate::{Shared, db::Database, engine::StorageError};
 
 const PERIOD: Duration = Duration::from_secs(5);
+
+/// Whatever was seen once stays in its map, so that its figures fall to zero and do not stick.
+struct Census {
+    /// By pool; `None` is for leads.
+    loads: BTreeMap<Option<String>, Load>,
+    waiting: BTreeMap<String, i64>,
+    backlogs: BTreeMap<String, Backlog>,
+    gauges: Gauges,
+}
 
 #[derive(Default)]
 struct Load {
@@ -24,100 +26,155 @@ struct Load {
     longest_wait_ms: i64,
 }
 
-pub(crate) fn commit_seconds() -> Histogram<f64> {
-    let meter = global::meter("retinue");
-    let histogram = meter
-        .f64_histogram("retinue.commit.duration")
-        .with_unit("s");
-    let bounds = vec![
-        0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0,
-    ];
-    histogram
-        .with_description("Time to write and flush one batch")
-        .with_boundaries(bounds)
-        .build()
+#[derive(Default)]
+struct Backlog {
+    deliveries: i64,
+    oldest_ms: i64,
 }
 
-pub(crate) fn count_statement(rows: u64) {
-    static COUNTERS: LazyLock<[Counter<u64>; 2]> = LazyLock::new(|| {
-        [
-            (
-                "retinue.db.statements",
-                "Queries and batches sent to the database",
-            ),
-            (
-                "retinue.db.rows",
-                "Rows that were read, or written in batches",
-            ),
-        ]
-        .map(|(name, description)| {
-            global::meter("retinue")
-                .u64_counter(name)
-                .with_description(description)
-                .build()
-        })
-    });
-    COUNTERS[0].add(1, &[]);
-    COUNTERS[1].add(rows, &[]);
+struct Gauges {
+    tasks: Gauge<i64>,
+    queue_age: Gauge<f64>,
+    approvals: Gauge<i64>,
+    waiting: Gauge<i64>,
+    backlog: Gauge<i64>,
+    backlog_age: Gauge<f64>,
 }
 
 pub(crate) async fn run(store: Arc<Shared>) {
-    let meter = global::meter("retinue");
-    let tasks = meter
-        .i64_gauge("retinue.queue.tasks")
-        .with_description("Tasks that are runnable or running")
-        .build();
-    let age = meter
-        .f64_gauge("retinue.queue.age")
-        .with_unit("s")
-        .with_description("How long the oldest runnable task has waited")
-        .build();
-    let pending = meter
-        .i64_gauge("retinue.approvals.pending")
-        .with_description("Approvals that wait for a decision")
-        .build();
-    // A pool that was ever seen stays, so that its figures fall to zero and do not stick.
-    let mut loads = BTreeMap::from([
-        (None, Load::default()),
-        (Some(DEFAULT_POOL.to_owned()), Load::default()),
-    ]);
+    let mut census = Census {
+        loads: BTreeMap::from([
+            (None, Load::default()),
+            (Some(DEFAULT_POOL.to_owned()), Load::default()),
+        ]),
+        waiting: BTreeMap::new(),
+        backlogs: BTreeMap::new(),
+        gauges: Gauges::new(),
+    };
     loop {
-        if let (Ok(rows), Ok(approvals)) = (
-            store.db.queue_loads().await,
-            store.db.pending_approvals().await,
-        ) {
-            for load in loads.values_mut() {
-                *load = Load::default();
-            }
-            for row in rows {
-                let load = loads
-                    .entry(row.queue.pool().map(str::to_owned))
-                    .or_default();
-                if row.is_running {
-                    load.running += row.tasks;
-                } else {
-                    load.runnable += row.tasks;
-                    load.longest_wait_ms = load.longest_wait_ms.max(row.longest_wait_ms);
-                }
-            }
-            for (pool, load) in &loads {
-                let [role, pool] = match pool {
-                    Some(pool) => [
-                        KeyValue::new("role", "worker"),
-                        KeyValue::new("pool", pool.clone()),
-                    ],
-                    None => [
-                        KeyValue::new("role", "orchestrator"),
-                        KeyValue::new("pool", ""),
-                    ],
-                };
-                let labels = |state| [role.clone(), pool.clone(), KeyValue::new("state", state)];
-                tasks.record(load.runnable, &labels("runnable"));
-                tasks.record(load.running, &labels("running"));
-                age.record(load.longest_wait_ms as f64 / 1000.0, &[role, pool]);
-            }
-            pending.record(approvals, &[]);
-        }
+        // While the database is away, the last figures stand.
+        census.take(&store.db).await.ok();
         tokio::time::sleep(PERIOD).await;
+    }
+}
+
+impl Gauges {
+    fn new() -> Self {
+        let meter = global::meter("retinue");
+        let count = |name, about| meter.i64_gauge(name).with_description(about).build();
+        let seconds = |name, about| {
+            meter
+                .f64_gauge(name)
+                .with_unit("s")
+                .with_description(about)
+                .build()
+        };
+        Self {
+            tasks: count("retinue.queue.tasks", "Tasks that are runnable or running"),
+            queue_age: seconds(
+                "retinue.queue.age",
+                "How long the oldest runnable task has waited",
+            ),
+            approvals: count(
+                "retinue.approvals.pending",
+                "Approvals that wait for a decision",
+            ),
+            waiting: count("retinue.tasks.waiting", "Tasks that wait out an outage"),
+            backlog: count(
+                "retinue.webhook.backlog",
+                "Deliveries that have yet to arrive",
+            ),
+            backlog_age: seconds(
+                "retinue.webhook.age",
+                "How long the oldest delivery has waited",
+            ),
+        }
+    }
+}
+
+impl Census {
+    async fn take(&mut self, db: &Database) -> Result<(), StorageError> {
+        self.count_queue(db).await?;
+        self.gauges
+            .approvals
+            .record(db.pending_approvals().await?, &[]);
+        self.count_waiting(db).await?;
+        self.count_webhooks(db).await
+    }
+
+    async fn count_queue(&mut self, db: &Database) -> Result<(), StorageError> {
+        let rows = db.queue_loads().await?;
+        reset(&mut self.loads);
+        for row in rows {
+            let load = self
+                .loads
+                .entry(row.queue.pool().map(str::to_owned))
+                .or_default();
+            if row.is_running {
+                load.running += row.tasks;
+            } else {
+                load.runnable += row.tasks;
+                load.longest_wait_ms = load.longest_wait_ms.max(row.longest_wait_ms);
+            }
+        }
+        for (pool, load) in &self.loads {
+            let [role, pool] = match pool {
+                Some(pool) => [
+                    KeyValue::new("role", "worker"),
+                    KeyValue::new("pool", pool.clone()),
+                ],
+                None => [
+                    KeyValue::new("role", "orchestrator"),
+                    KeyValue::new("pool", ""),
+                ],
+            };
+            let labels = |state| [role.clone(), pool.clone(), KeyValue::new("state", state)];
+            self.gauges.tasks.record(load.runnable, &labels("runnable"));
+            self.gauges.tasks.record(load.running, &labels("running"));
+            self.gauges
+                .queue_age
+                .record(load.longest_wait_ms as f64 / 1000.0, &[role, pool]);
+        }
+        Ok(())
+    }
+
+    async fn count_waiting(&mut self, db: &Database) -> Result<(), StorageError> {
+        let rows = db.waiting_tasks().await?;
+        reset(&mut self.waiting);
+        self.waiting.extend(rows);
+        for (outage, tasks) in &self.waiting {
+            if let Some((kind, name)) = outage.split_once(' ') {
+                let kind = KeyValue::new("kind", kind.to_owned());
+                let name = KeyValue::new("name", name.to_owned());
+                self.gauges.waiting.record(*tasks, &[kind, name]);
+            }
+        }
+        Ok(())
+    }
+
+    async fn count_webhooks(&mut self, db: &Database) -> Result<(), StorageError> {
+        let rows = db.webhook_backlogs().await?;
+        reset(&mut self.backlogs);
+        for row in rows {
+            let backlog = Backlog {
+                deliveries: row.deliveries,
+                oldest_ms: row.oldest_ms.max(0),
+            };
+            self.backlogs.insert(row.webhook, backlog);
+        }
+        for (webhook, backlog) in &self.backlogs {
+            let labels = [KeyValue::new("webhook", webhook.clone())];
+            self.gauges.backlog.record(backlog.deliveries, &labels);
+            self.gauges
+                .backlog_age
+                .record(backlog.oldest_ms as f64 / 1000.0, &labels);
+        }
+        Ok(())
+    }
+}
+
+fn reset<K, V: Default>(figures: &mut BTreeMap<K, V>) {
+    for figure in figures.values_mut() {
+        *figure = V::default();
     }
 }

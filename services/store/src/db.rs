@@ -53,7 +53,7 @@ pub(crate) use usage::{Person, Spender};
 pub(crate) use users::UserKey;
 pub(crate) use workspaces::Paths;
 
-use crate::{Mode, census, engine::StorageError as Error};
+use crate::{Mode, engine::StorageError as Error, metrics};
 
 /// States go into the SQL as literals, since a partial index is not used for a bound value.
 static STATES: LazyLock<[(&str, String); 4]> = LazyLock::new(|| {
@@ -156,7 +156,7 @@ impl Database {
                     .rows
             }
         };
-        census::count_statement(rows.len() as u64);
+        metrics::count_statement(rows.len() as u64);
         Ok(rows)
     }
 
@@ -193,7 +193,7 @@ impl Database {
         sql: &str,
         params: &[Param<'_>],
     ) -> Result<Vec<T>, Error> {
-        census::count_statement(0);
+        metrics::count_statement(0);
         match self {
             Self::Postgres(db) => db.change(lane, sql, params).await,
             Self::Sqlite(db) => Ok(query(sqlite::dialect(sql), params)

@@ -11,6 +11,7 @@ mod feed;
 mod files;
 mod forks;
 mod limits;
+mod metrics;
 mod reading;
 mod retention;
 mod service;

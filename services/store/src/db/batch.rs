@@ -5,7 +5,9 @@
 
 use prost::Message;
 use retinue_ledger::{Audience, Changes, Deadline, HeldFile, Ledger};
-use retinue_model::{Approval, Delivery, FileOwner, Millis, Run, RunId, Task, User, wire};
+use retinue_model::{
+    Approval, Delivery, Dependency, FileOwner, Millis, Run, RunId, Task, User, wire,
+};
 use retinue_proto::{api, mesh, time};
 
 use super::{
@@ -13,6 +15,7 @@ use super::{
     approvals::record_of,
     columns::{Blob, Column, JsonRow, Table, json_rows},
     files::file_key,
+    rows::storable,
     run_lists::labels,
     usage::SpendingRow,
 };
@@ -45,6 +48,7 @@ json_rows! {
         epoch: u32,
         queue: &'a str,
         time_allowed: Option<Millis>,
+        waits_for: Option<String>,
         data: Blob,
     }
     RemovedTaskRow {
@@ -291,6 +295,10 @@ impl<'a> Batch<'a> {
             epoch: task.epoch.0,
             queue: task.spec.queue.as_str(),
             time_allowed: (deadline == Deadline::Restart).then(|| time_allowed_ms(task)),
+            waits_for: task.waits.first().map(|wait| {
+                let Dependency { kind, name } = &wait.dependency;
+                format!("{} {}", kind.word(), storable(name))
+            }),
             data,
         });
     }

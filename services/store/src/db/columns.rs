@@ -101,10 +101,14 @@ pub(super) use json_rows;
 /// A struct that a query's row is read into by the names of its columns. The derive of sqlx does
 /// the same, but has the drivers, SQLite and the TLS library compiled a second time.
 macro_rules! named_row {
-    ($(#[$doc:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }) => {
+    (
+        $(#[$doc:meta])* $visibility:vis struct $name:ident {
+            $($(#[$field_doc:meta])* $field:ident: $type:ty,)*
+        }
+    ) => {
         $(#[$doc])*
-        struct $name {
-            $($(#[$field_doc])* $field: $type,)*
+        $visibility struct $name {
+            $($(#[$field_doc])* $visibility $field: $type,)*
         }
 
         impl<'r, R: sqlx::Row> sqlx::FromRow<'r, R> for $name

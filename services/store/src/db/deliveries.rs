@@ -22,7 +22,23 @@ named_row! {
     }
 }
 
+named_row! {
+    /// What one webhook has yet to be sent.
+    pub(crate) struct WebhookBacklog {
+        webhook: String,
+        deliveries: i64,
+        oldest_ms: i64,
+    }
+}
+
 impl Database {
+    pub async fn webhook_backlogs(&self) -> Result<Vec<WebhookBacklog>, Error> {
+        let sql = "
+            SELECT webhook, count(*) AS deliveries, {now} - min(coalesce(queued_at, due_at)) AS oldest_ms
+            FROM deliveries WHERE destination = $1 GROUP BY webhook";
+        self.read(sql, &[Int(Destination::Webhook as i64)]).await
+    }
+
     pub async fn claim_deliveries(
         &self,
         to: Destination,

@@ -32,7 +32,7 @@ use crate::Mode;
 
 const MIGRATIONS: &[Script] = scripts!(
     "postgres": "0001_schema", "0002_owners", "0003_limits", "0004_users", "0005_files",
-    "0006_filters", "0007_usage", "0008_feed", "0009_deliveries",
+    "0006_filters", "0007_usage", "0008_feed", "0009_deliveries", "0010_waits",
 );
 
 pub(super) const UNPACKING: Unpacking = Unpacking {

@@ -16,8 +16,8 @@ use super::{
     rows::{AmongRuns, CHUNK, decode_run, json_list},
 };
 use crate::{
-    census,
     engine::{Alarm, Among, CLAIM_DEADLINE_MS, DueTurn, Leases, Loaded, OpenClaim, Storage},
+    metrics,
 };
 
 const HINT_CHANNEL: &str = "retinue";
@@ -78,6 +78,13 @@ impl Database {
         };
         Ok(self.read(sql, &[]).await?.into_iter().map(load).collect())
     }
+
+    /// How many tasks wait out each outage, which is named by its kind, a space and its name.
+    pub async fn waiting_tasks(&self) -> Result<Vec<(String, i64)>, Error> {
+        let sql =
+            "SELECT waits_for, count(*) FROM tasks WHERE waits_for IS NOT NULL GROUP BY waits_for";
+        self.read(sql, &[]).await
+    }
 }
 
 #[tonic::async_trait]
@@ -91,7 +98,7 @@ impl Storage for Database {
         for (ledger, changes) in runs {
             batch.add(ledger, changes);
         }
-        census::count_statement(batch.rows());
+        metrics::count_statement(batch.rows());
         let tables = batch.tables();
         let encoded = batch.finish();
         let mut params: Vec<_> = encoded.tables.iter().map(|table| Text(table)).collect();

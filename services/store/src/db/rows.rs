@@ -14,6 +14,11 @@ pub(super) fn decode_run(run_id: &str, data: &[u8]) -> Result<Run, Error> {
     Run::from_row(data).map_err(|_| Error::DamagedRun(RunId::new(run_id)))
 }
 
+/// A registered agent can name any model, and PostgreSQL takes neither a NUL nor a long key.
+pub(super) fn storable(name: &str) -> String {
+    name[..name.floor_char_boundary(256)].replace('\0', "")
+}
+
 /// The parameter that `{in_list}` takes.
 pub(super) fn json_list<'a>(items: impl IntoIterator<Item = &'a str>) -> String {
     Value::from_iter(items).to_string()

@@ -14,7 +14,7 @@ use super::{
     UserKey,
     columns::{Column, JsonRow, Table, json_rows, named_row},
     postgres,
-    rows::Params,
+    rows::{Params, storable},
     sqlite,
 };
 
@@ -131,11 +131,6 @@ impl<'a> SpendingRow<'a> {
             charged_nano_usd: nano_usd(call.usd),
         }
     }
-}
-
-/// A registered agent can name any model, and PostgreSQL takes neither a NUL nor a long key.
-pub(super) fn storable(name: &str) -> String {
-    name[..name.floor_char_boundary(256)].replace('\0', "")
 }
 
 /// The statements that add rows to `usage` and to `tenant_usage`. `source` follows their `FROM`,

@@ -5,6 +5,7 @@ use retinue_ledger::{Applied, BrokenInvariant, Changes, Command, Grant, Holder, 
 use retinue_model::{Assignment, Claim, ClaimStatus, Millis, ProcessId, RunId};
 
 use super::{RowState, backlog::Unserved, links::Links, requests::Work};
+use crate::metrics::RunMeter;
 
 pub(super) struct RunBatch {
     pub id: RunId,
@@ -129,15 +130,18 @@ impl RunBatch {
         }
     }
 
-    pub fn log_incidents(&self) {
+    pub fn report_incidents(&self, meter: &RunMeter) {
         let run_id = self.id.as_str();
         for incident in &self.incidents {
             match incident {
-                Incident::LeaseExpired(claim) => tracing::warn!(
-                    run_id,
-                    task = claim.task.0,
-                    "a lease has run out; its process has died, stalled or been cut off"
-                ),
+                Incident::LeaseExpired(claim) => {
+                    meter.count_lost_lease();
+                    tracing::warn!(
+                        run_id,
+                        task = claim.task.0,
+                        "a lease has run out; its process has died, stalled or been cut off"
+                    );
+                }
                 Incident::Inconsistent(broken) => {
                     tracing::error!(run_id, "failing a run, since {broken}; please report this");
                 }

@@ -27,7 +27,7 @@ use super::{
     requests::{Request, Waiter, Work},
     sweeper,
 };
-use crate::census;
+use crate::metrics::{self, RunMeter};
 
 const MAX_BATCH: usize = 512;
 
@@ -49,6 +49,7 @@ pub(super) struct Writer {
     /// Whether to go on at once, because the queues had more than one batch could take.
     has_more_backlog: bool,
     commit_seconds: Histogram<f64>,
+    meter: RunMeter,
 }
 
 /// The search of the database for runnable tasks that this store has not heard of.
@@ -71,7 +72,8 @@ impl Writer {
             with_news: BTreeSet::new(),
             deferred: VecDeque::new(),
             has_more_backlog: false,
-            commit_seconds: census::commit_seconds(),
+            commit_seconds: metrics::commit_seconds(),
+            meter: RunMeter::new(),
         }
     }
 
@@ -337,13 +339,14 @@ impl Writer {
 
     /// The run's changes are on disk, so now the world may hear of them.
     fn publish(&mut self, run: RunBatch) {
-        run.log_incidents();
+        run.report_incidents(&self.meter);
 
         for work in run.work {
             work.succeed(run.ledger.as_deref());
         }
         let Some(ledger) = run.ledger else { return };
         if let Some(changes) = &run.changes {
+            self.meter.record(ledger.run(), changes);
             self.engine.followers.publish(&ledger, changes);
             for holder in &changes.holders_to_tell {
                 self.tell(&ledger, holder);
