@@ -46,10 +46,16 @@ async fn open(s: &Scenario) -> Client {
         closing: Default::default(),
     };
     StoreServiceClient::new(in_memory(
-        Store::open(&s.database(), options)
-            .await
-            .unwrap()
-            .into_service(),
+        Store::open(
+            retinue_store::Location {
+                url: &s.database(),
+                schema: None,
+            },
+            options,
+        )
+        .await
+        .unwrap()
+        .into_service(),
     ))
 }
 

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod client;
+mod database;
 mod filter;
 mod usage;
 
@@ -22,6 +23,7 @@ pub use client::{
     ApprovalsAction, Chat, Decide, Feed, FilesAction, IfBusy, MemoryAction, Notes, Run, RunsAction,
     SessionsAction, Target, UsersAction,
 };
+pub use database::Database;
 pub use filter::Filter;
 pub use usage::Usage;
 
@@ -99,6 +101,7 @@ impl Command {
             | Self::Check(_)
             | Self::Serve(_)
             | Self::Health(_)
+            | Self::Migrate(_)
             | Self::Schema
             | Self::Completions { .. } => None,
         }
@@ -122,6 +125,8 @@ pub enum Command {
     Chat(Box<Chat>),
     /// Serve the API and the console: all five services in one process, or one of them with --role
     Serve(Box<Serve>),
+    /// Create the database's tables, or bring them up to date
+    Migrate(Database),
     /// Ask the server on this machine whether it is ready, for a container's health check
     Health(Health),
     /// List, show, watch or cancel runs
@@ -197,15 +202,8 @@ impl Source {
 /// What a process needs to hold state and do work.
 #[derive(Args)]
 pub struct Engine {
-    /// sqlite://PATH or postgres://USER:PASSWORD@HOST/NAME [default: sqlite://.retinue/retinue.db]
-    #[arg(
-        long,
-        global = true,
-        env = "RETINUE_DATABASE",
-        value_name = "URL",
-        hide_env_values = true
-    )]
-    pub database: Option<String>,
+    #[command(flatten)]
+    pub database: Database,
     /// How soon the work of a process that died is taken over
     #[arg(
         long,
@@ -283,19 +281,6 @@ pub struct Engine {
         value_parser = retention
     )]
     pub retain_decisions: Option<Duration>,
-}
-
-impl Engine {
-    pub fn database(&self) -> &str {
-        self.database
-            .as_deref()
-            .unwrap_or("sqlite://.retinue/retinue.db")
-    }
-
-    /// The database's path, if it is a SQLite file.
-    pub fn sqlite_file(&self) -> Option<&str> {
-        self.database().strip_prefix("sqlite://")
-    }
 }
 
 #[derive(Args)]

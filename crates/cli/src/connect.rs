@@ -87,6 +87,7 @@ async fn embedded(
 ) -> anyhow::Result<ExitCode> {
     if let Some(file) = target
         .engine
+        .database
         .sqlite_file()
         .filter(|_| !matches!(need, Need::Starting(_)))
     {

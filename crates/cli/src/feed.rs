@@ -24,7 +24,7 @@ pub async fn follow(
     json: bool,
 ) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(
-        target.server.is_some() || target.engine.sqlite_file().is_none(),
+        target.server.is_some() || target.engine.database.sqlite_file().is_none(),
         "no run can change while this command has the SQLite file; start `retinue serve` and give \
          --server URL"
     );

@@ -13,6 +13,7 @@ mod history;
 mod listing;
 mod local_link;
 mod memory;
+mod migrate;
 mod operations;
 mod project;
 #[cfg(target_os = "linux")]
@@ -57,6 +58,7 @@ fn main() -> ExitCode {
         Command::Schema => project::schema(),
         Command::Completions { shell } => project::completions(shell),
         Command::Serve(args) => serve(*args, json),
+        Command::Migrate(database) => block_on(migrate::run(database, json)),
         Command::Health(args) => block_on(health::run(args, json)),
         Command::Run(args) => block_on(run::run(*args, json)),
         Command::Chat(args) => block_on(run::chat(*args, json)),

@@ -58,7 +58,8 @@ pub async fn run(args: args::Run, json: bool) -> anyhow::Result<ExitCode> {
         // Nothing else can be using the file, and this command finishes no run but its own, so it
         // would wait for ever.
         Some(IfBusy::Queue)
-            if args.target.server.is_none() && args.target.engine.sqlite_file().is_some() =>
+            if args.target.server.is_none()
+                && args.target.engine.database.sqlite_file().is_some() =>
         {
             BusyPolicy::Unspecified
         }
@@ -95,7 +96,7 @@ pub async fn run(args: args::Run, json: bool) -> anyhow::Result<ExitCode> {
 
 /// The server's advice, to wait or to queue, does not hold where this process is the only one.
 fn advise_on_busy_file(error: anyhow::Error, target: &args::Target) -> anyhow::Error {
-    let is_alone = target.server.is_none() && target.engine.sqlite_file().is_some();
+    let is_alone = target.server.is_none() && target.engine.database.sqlite_file().is_some();
     match error.downcast_ref::<Failure>() {
         Some(Failure {
             code: code @ (Code::SessionBusy | Code::SessionAwaitingApproval),

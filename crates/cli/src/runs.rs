@@ -130,7 +130,7 @@ async fn ensure_watchable(api: &Api, target: &Target, run_id: &str) -> anyhow::R
         terminal::one_line(&run.principal, 64)
     );
     anyhow::ensure!(
-        target.engine.sqlite_file().is_none(),
+        target.engine.database.sqlite_file().is_none(),
         "{cause}; start `retinue serve` and give --server URL"
     );
     terminal::note(&cause);

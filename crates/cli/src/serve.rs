@@ -131,7 +131,7 @@ async fn start_role(
     running: &mut Running,
 ) -> anyhow::Result<Router> {
     ensure!(
-        role == Role::Store || args.engine.database.is_none(),
+        role == Role::Store || args.engine.database.url.is_none(),
         "only --role store takes --database; give this role --store URL"
     );
     let tokens = mesh_tokens(&config.auth)?;
@@ -187,7 +187,7 @@ async fn start_role(
         Role::Store => {
             // Each replica would keep a database of its own, and lose it with its container.
             ensure!(
-                args.engine.database.is_some(),
+                args.engine.database.url.is_some(),
                 "--role store needs --database URL; all its replicas must share one database"
             );
             let store = running

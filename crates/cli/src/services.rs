@@ -45,7 +45,7 @@ impl Running {
             max_active_runs: engine.max_active_runs as usize,
             closing: self.store_closing.clone(),
         };
-        let store = Store::open(engine.database(), options).await?;
+        let store = Store::open(engine.database.location(), options).await?;
         self.store = Some(store.clone());
         Ok(store)
     }

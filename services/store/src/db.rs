@@ -42,6 +42,7 @@ use std::sync::LazyLock;
 pub(crate) use files::Holder;
 pub(crate) use forks::Source;
 use futures::{Stream, TryStreamExt};
+pub use postgres::Schema;
 use retinue_proto::{api::RunState, mesh::Stage};
 pub(crate) use run_lists::Turns;
 pub(crate) use runs::{RunKey, SessionKey};
@@ -69,6 +70,15 @@ static STATES: LazyLock<[(&str, String); 4]> = LazyLock::new(|| {
 pub(crate) enum Database {
     Postgres(Box<postgres::Postgres>),
     Sqlite(sqlite::Sqlite),
+}
+
+/// Where the data is kept.
+#[derive(Clone, Copy)]
+pub struct Location<'a> {
+    /// `sqlite://PATH`, or a PostgreSQL URL.
+    pub url: &'a str,
+    /// `None` is the first schema of the user's search path.
+    pub schema: Option<&'a Schema>,
 }
 
 /// Why a database cannot be used, in one line that holds no password.
@@ -116,8 +126,8 @@ impl<T: for<'r> FromRow<'r, PgRow> + for<'r> FromRow<'r, SqliteRow> + Send + Unp
 
 impl Database {
     /// Connects and migrates.
-    pub async fn open(url: &str, mode: Mode) -> Result<Self, OpenError> {
-        let db = Self::connect(url, mode).await?;
+    pub async fn open(location: Location<'_>, mode: Mode) -> Result<Self, OpenError> {
+        let db = Self::connect(location, mode).await?;
         db.upgrade().await.map_err(|error| {
             OpenError(format!(
                 "cannot upgrade the stored data: {error}; start again to go on"
@@ -126,11 +136,19 @@ impl Database {
         Ok(db)
     }
 
-    async fn connect(url: &str, mode: Mode) -> Result<Self, OpenError> {
+    async fn connect(
+        Location { url, schema }: Location<'_>,
+        mode: Mode,
+    ) -> Result<Self, OpenError> {
         if let Some(path) = url.strip_prefix("sqlite://") {
+            if schema.is_some() {
+                return Err(OpenError(
+                    "SQLite has no schemas; leave --database-schema out".to_owned(),
+                ));
+            }
             sqlite::Sqlite::open(path.as_ref()).await.map(Self::Sqlite)
         } else if url.starts_with("postgres://") || url.starts_with("postgresql://") {
-            postgres::Postgres::open(url, mode)
+            postgres::Postgres::open(url, schema, mode)
                 .await
                 .map(|postgres| Self::Postgres(Box::new(postgres)))
         } else {

@@ -22,7 +22,7 @@ mod workspaces;
 
 use std::{sync::Arc, time::Duration};
 
-pub use db::OpenError;
+pub use db::{Location, OpenError, Schema};
 pub use engine::Mode;
 use engine::{Engine, Outgoing};
 use futures::Stream;
@@ -75,10 +75,15 @@ struct Shared {
     large_write: tokio::sync::Mutex<()>,
 }
 
+/// Creates the tables, or brings them and their rows up to date.
+pub async fn migrate(location: Location<'_>) -> Result<(), OpenError> {
+    db::Database::open(location, Mode::Serving).await.map(drop)
+}
+
 impl Store {
     /// Connects, migrates and starts the background work.
-    pub async fn open(url: &str, options: Options) -> Result<Self, OpenError> {
-        let db = Arc::new(db::Database::open(url, options.mode).await?);
+    pub async fn open(location: Location<'_>, options: Options) -> Result<Self, OpenError> {
+        let db = Arc::new(db::Database::open(location, options.mode).await?);
         let engine = Engine::start(db.clone(), options.clone(), Clock::System).await;
         let store = Arc::new(Shared {
             db,

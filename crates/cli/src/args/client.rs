@@ -36,10 +36,18 @@ impl Target {
                     .as_ref()
                     .map(|path| path.display().to_string()),
             ),
+            (
+                "--database-schema",
+                self.engine
+                    .database
+                    .schema
+                    .as_ref()
+                    .map(|schema| schema.as_str().to_owned()),
+            ),
             ("--model", self.source.model.clone()),
             (
                 "--database",
-                self.engine.database.clone().map(|url| {
+                self.engine.database.url.clone().map(|url| {
                     if url.starts_with("sqlite:") {
                         url
                     } else {

@@ -34,7 +34,8 @@ named_row! {
 impl Database {
     pub async fn webhook_backlogs(&self) -> Result<Vec<WebhookBacklog>, Error> {
         let sql = "
-            SELECT webhook, count(*) AS deliveries, {now} - min(coalesce(queued_at, due_at)) AS oldest_ms
+            SELECT webhook, count(*) AS deliveries,
+                   {now} - min(coalesce(queued_at, due_at)) AS oldest_ms
             FROM deliveries WHERE destination = $1 GROUP BY webhook";
         self.read(sql, &[Int(Destination::Webhook as i64)]).await
     }

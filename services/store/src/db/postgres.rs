@@ -1,6 +1,10 @@
 //! PostgreSQL.
 
+mod address;
+mod hints;
 mod pool;
+mod schema;
+mod session;
 
 use std::{
     sync::{
@@ -10,30 +14,21 @@ use std::{
     time::Duration,
 };
 
-use futures::{StreamExt, stream::BoxStream};
-use pool::{Connector, Pool, is_crowded, within};
+use address::Address;
+use pool::{Connector, Pool, is_crowded};
 use retinue_model::RunId;
-use sqlx::{
-    ConnectOptions, Connection, Executor, PgConnection, SqlStr,
-    migrate::Migrate,
-    postgres::{PgConnectOptions, PgListener, PgPoolOptions},
-};
+pub use schema::Schema;
+use session::Session;
+use sqlx::{Connection, PgConnection, SqlStr};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Error, Lane, OpenError, Param, Row,
     batch::{BLOBS, Tables},
     columns::{Kind, Unpacking},
-    fill,
-    migrations::{Script, migration_failed, migrator, scripts},
-    usage,
+    fill, usage,
 };
 use crate::Mode;
-
-const MIGRATIONS: &[Script] = scripts!(
-    "postgres": "0001_schema", "0002_owners", "0003_limits", "0004_users", "0005_files",
-    "0006_filters", "0007_usage", "0008_feed", "0009_deliveries", "0010_waits",
-);
 
 pub(super) const UNPACKING: Unpacking = Unpacking {
     rows: |parameter| format!("jsonb_array_elements(${parameter}::jsonb)"),
@@ -66,11 +61,9 @@ const CHANGE_LIMIT: Duration = Duration::from_secs(60);
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(1);
 const ASK_FOR_ROOM_EVERY: Duration = Duration::from_millis(50);
 
-/// How long the connection that listens may hear nothing before it asks whether anybody is there.
-const HEARTBEAT: Duration = Duration::from_secs(5);
-
 pub(crate) struct Postgres {
     connector: Arc<Connector>,
+    schema: Option<Schema>,
     writer: Pool,
     leases: Pool,
     shared: Pool,
@@ -120,58 +113,29 @@ fn write_statement(rest: &str) -> SqlStr {
 }
 
 impl Postgres {
-    pub async fn open(url: &str, mode: Mode) -> Result<Self, OpenError> {
-        let options: PgConnectOptions = url.parse().map_err(|_| {
-            OpenError(
-                "the database URL is not valid; write postgres://USER:PASSWORD@HOST:PORT/NAME"
-                    .to_owned(),
-            )
-        })?;
-        let options = options
-            .application_name("retinue")
-            .disable_statement_logging();
-        let place = format!(
-            "PostgreSQL at {}:{}",
-            options.get_host(),
-            options.get_port()
-        );
-        let connector = Arc::new(Connector::new(options));
-        let mut connection = connector.connect().await.map_err(|error| {
-            OpenError(format!(
-                "cannot connect to {place}: {error}; check that it is running, and \
-                the --database URL"
-            ))
-        })?;
-        // Building an index of a large table takes as long as it takes.
-        connection
-            .execute("SET statement_timeout = 0")
+    pub async fn open(url: &str, schema: Option<&Schema>, mode: Mode) -> Result<Self, OpenError> {
+        let address = Address::parse(url)?;
+        let place = address.place();
+        // A pooler's session must not be left with this connection's prepared statements.
+        let options = address.options.clone().statement_cache_capacity(0);
+        let connecting = async {
+            let mut connection = PgConnection::connect_with(&options).await?;
+            let session = Session::survey(&mut connection, schema).await?;
+            Ok((connection, session))
+        };
+        let (mut connection, session) = timeout(address.connect_timeout, connecting)
             .await
-            .map_err(|error| migration_failed(&place, &error.into()))?;
-        if mode != Mode::Serving {
-            // Under the migrator's lock, so that a new database is never seen half set up. Closing
-            // releases it.
-            connection
-                .lock()
-                .await
-                .map_err(|error| migration_failed(&place, &error))?;
-            refuse_older_schema(&mut connection, &place).await?;
-            connection
-                .unlock()
-                .await
-                .map_err(|error| migration_failed(&place, &error))?;
-        }
-        // The migrator takes an advisory lock, so replicas that start together apply each script
-        // once.
-        migrator(MIGRATIONS)
-            .run_direct(None, &mut connection, false)
-            .await
-            .map_err(|error| migration_failed(&place, &error))?;
+            .unwrap_or(Err(Error::Silent))
+            .map_err(|error| cannot_connect(&place, &error))?;
+        schema::bring_up_to_date(&mut connection, schema, mode, &place).await?;
         connection.close().await.ok();
+        let connector = Arc::new(Connector::new(address, session));
         Ok(Self {
             writer: Pool::new(connector.clone(), 1),
             leases: Pool::new(connector.clone(), 1),
             shared: Pool::new(connector.clone(), SHARED_CONNECTIONS),
             connector,
+            schema: schema.cloned(),
             is_down: AtomicBool::new(false),
         })
     }
@@ -251,32 +215,6 @@ impl Postgres {
         outcome.map(drop)
     }
 
-    /// The notifications on a channel, until its connection breaks or goes silent.
-    pub(super) async fn listen(&self, channel: &str) -> Result<BoxStream<'static, String>, Error> {
-        let generation = self.connector.generation();
-        let options = self.connector.options.clone();
-        let connecting = async {
-            let pool = PgPoolOptions::new()
-                .max_connections(1)
-                .connect_lazy_with(options);
-            let mut listener = PgListener::connect_with(&pool).await?;
-            listener.listen(channel).await?;
-            Ok(listener)
-        };
-        let listener = match within(QUERY_LIMIT, &generation, connecting).await {
-            Ok(listener) => listener,
-            Err(error) => {
-                // For the caller's next try.
-                self.make_room(&error, Instant::now()).await;
-                return Err(error);
-            }
-        };
-        let payloads = futures::stream::unfold(listener, async |mut listener| {
-            Some((next_payload(&mut listener).await?, listener))
-        });
-        Ok(payloads.take_until(generation.cancelled_owned()).boxed())
-    }
-
     async fn fetch<T: Row>(
         &self,
         lane: Lane,
@@ -333,48 +271,12 @@ impl Postgres {
     }
 }
 
-async fn next_payload(listener: &mut PgListener) -> Option<String> {
-    loop {
-        if let Ok(received) = timeout(HEARTBEAT, listener.try_recv()).await {
-            return Some(received.ok()??.payload().to_owned());
+fn cannot_connect(place: &str, error: &Error) -> OpenError {
+    let remedy = match error {
+        Error::Sql(sqlx::Error::Tls(_)) => {
+            "set up TLS there, or allow plain text with ?sslmode=disable in the --database URL"
         }
-        timeout(QUERY_LIMIT, listener.execute(""))
-            .await
-            .ok()?
-            .ok()?;
-    }
-}
-
-/// Migrating would shut out the servers that still use the database, and only their operator can
-/// replace them.
-async fn refuse_older_schema(connection: &mut PgConnection, place: &str) -> Result<(), OpenError> {
-    let cannot_read = |error: sqlx::Error| {
-        OpenError(format!(
-            "cannot read the schema's version in {place}: {error}"
-        ))
+        _ => "check that it is running, and the --database URL",
     };
-    let has_schema =
-        sqlx::query_scalar::<_, bool>("SELECT to_regclass('_sqlx_migrations') IS NOT NULL");
-    if !has_schema
-        .fetch_one(&mut *connection)
-        .await
-        .map_err(cannot_read)?
-    {
-        return Ok(());
-    }
-    let is_older = sqlx::query_scalar::<_, bool>(
-        "SELECT coalesce(max(version) < $1, false) FROM _sqlx_migrations",
-    );
-    if is_older
-        .bind(MIGRATIONS.len() as i64)
-        .fetch_one(connection)
-        .await
-        .map_err(cannot_read)?
-    {
-        return Err(OpenError(format!(
-            "{place} has the data of an older Retinue; upgrade its servers first, or give \
-             --server URL"
-        )));
-    }
-    Ok(())
+    OpenError(format!("cannot connect to {place}: {error}; {remedy}"))
 }

@@ -20,8 +20,6 @@ use crate::{
     metrics,
 };
 
-const HINT_CHANNEL: &str = "retinue";
-
 /// How many tasks of one queue are at one stage.
 pub(crate) struct QueueLoad {
     pub queue: Queue,
@@ -288,17 +286,15 @@ impl Storage for Database {
     }
 
     async fn notify(&self, payload: &str) -> Result<(), Error> {
-        self.read::<()>(
-            "SELECT pg_notify($1, $2)",
-            &[Text(HINT_CHANNEL), Text(payload)],
-        )
-        .await?;
-        Ok(())
+        match self {
+            Self::Postgres(postgres) => postgres.notify(payload).await,
+            Self::Sqlite(_) => Ok(()),
+        }
     }
 
     async fn listen(&self) -> Result<BoxStream<'static, String>, Error> {
         match self {
-            Self::Postgres(postgres) => postgres.listen(HINT_CHANNEL).await,
+            Self::Postgres(postgres) => postgres.listen().await,
             Self::Sqlite(_) => Ok(futures::stream::pending().boxed()),
         }
     }

@@ -24,8 +24,17 @@ use super::{
 };
 
 const MIGRATIONS: &[Script] = scripts!(
-    "sqlite": "0001_schema", "0002_owners", "0003_limits", "0004_users", "0005_files",
-    "0006_filters", "0007_usage", "0008_feed", "0009_deliveries", "0010_waits",
+    "sqlite":
+    "0001_schema",
+    "0002_owners",
+    "0003_limits",
+    "0004_users",
+    "0005_files",
+    "0006_filters",
+    "0007_usage",
+    "0008_feed",
+    "0009_deliveries",
+    "0010_waits",
 );
 
 pub(super) const UNPACKING: Unpacking = Unpacking {

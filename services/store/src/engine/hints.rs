@@ -1,4 +1,4 @@
-//! Hints between replicas of the store, over `NOTIFY`.
+//! Hints between replicas of the store, through their database.
 //!
 //! They are sent outside the write, because a notifying transaction serialises commits. One that is
 //! lost only costs time: renewals and sweeps find the same news.

@@ -9,16 +9,19 @@ use std::{
 };
 
 use retinue_mesh::lock;
-use sqlx::{Connection, Executor, PgConnection, SqlStr, postgres::PgConnectOptions};
+use sqlx::{Connection, Executor, PgConnection, SqlStr};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
+use super::{
+    address::Address,
+    session::{Route, Session},
+};
 use crate::db::{Error, Param, Row, query, take_rows};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_WAIT_FOR_A_PLACE: Duration = Duration::from_secs(10);
 
 /// Firewalls and load balancers forget idle connections after a few minutes, and tell neither end.
@@ -28,28 +31,10 @@ const LONGEST_IDLE: Duration = Duration::from_secs(60);
 const SHRUNK_FOR: Duration = Duration::from_secs(60);
 const TOO_MANY_CONNECTIONS: &str = "53300";
 
-/// Every query here is a lookup by index. Plans are made once, possibly while the tables are still
-/// empty, so the planner is kept from choosing anything that is only good for small ones. A standby
-/// is refused, so that no connection made during a failover stays on it. The timeouts end what a
-/// connection that was given up has left running.
-const SESSION_SETTINGS: &str = "
-    DO $$ BEGIN
-        IF current_setting('transaction_read_only')::boolean THEN RAISE 'it is read-only'; END IF;
-    END $$;
-    SET plan_cache_mode = force_generic_plan;
-    SET jit = off;
-    SET enable_seqscan = off;
-    SET enable_bitmapscan = off;
-    SET enable_hashjoin = off;
-    SET enable_mergejoin = off;
-    SET statement_timeout = '60s';
-    SET idle_in_transaction_session_timeout = '30s';
-    SELECT set_config('synchronous_commit', 'on', false)
-    WHERE current_setting('synchronous_commit') = 'off'";
-
 /// The way to one server.
 pub(super) struct Connector {
-    pub options: PgConnectOptions,
+    pub address: Address,
+    pub session: Session,
     /// Cancelled to give up every connection that has been made so far.
     generation: Mutex<CancellationToken>,
 }
@@ -77,20 +62,21 @@ struct Loan {
 }
 
 impl Connector {
-    pub fn new(options: PgConnectOptions) -> Self {
+    pub fn new(address: Address, session: Session) -> Self {
         Self {
-            options,
+            address,
+            session,
             generation: Mutex::default(),
         }
     }
 
     pub async fn connect(&self) -> Result<PgConnection, Error> {
         let connecting = async {
-            let mut connection = PgConnection::connect_with(&self.options).await?;
-            connection.execute(SESSION_SETTINGS).await?;
+            let mut connection = PgConnection::connect_with(&self.address.options).await?;
+            connection.execute(self.session.set_up.clone()).await?;
             Ok(connection)
         };
-        within(CONNECT_TIMEOUT, &self.generation(), connecting).await
+        within(self.address.connect_timeout, &self.generation(), connecting).await
     }
 
     pub fn generation(&self) -> CancellationToken {
@@ -122,8 +108,16 @@ impl Pool {
         mut more: impl FnMut(&T) -> bool,
     ) -> Result<Vec<T>, Error> {
         let mut loan = self.borrow().await?;
+        let session = &self.connector.session;
         let fetching = async {
-            let rows = take_rows(query(sql, params).fetch(&mut loan.connection), &mut more).await?;
+            let statement = query(sql, params).persistent(session.route == Route::Direct);
+            if session.route == Route::Pooled {
+                let mut transaction = loan.connection.begin_with(session.begin.clone()).await?;
+                let rows = take_rows(statement.fetch(&mut *transaction), &mut more).await?;
+                transaction.commit().await?;
+                return Ok(rows.rows);
+            }
+            let rows = take_rows(statement.fetch(&mut loan.connection), &mut more).await?;
             if rows.is_cut_short {
                 // This reads the rest, which the server would otherwise wait to send.
                 loan.connection.ping().await?;
@@ -131,7 +125,12 @@ impl Pool {
             Ok(rows.rows)
         };
         let outcome = within(limit, &loan.generation, fetching).await;
-        if outcome.as_ref().err().is_none_or(Error::is_refusal) {
+        let is_usable = match &outcome {
+            Ok(_) => true,
+            // A transaction that has failed is rolled back by closing its connection.
+            Err(error) => error.is_refusal() && session.route == Route::Direct,
+        };
+        if is_usable {
             self.give_back(loan);
         }
         outcome
@@ -145,10 +144,12 @@ impl Pool {
         params: &[Param<'_>],
     ) -> Result<(), Error> {
         let mut loan = self.borrow().await?;
+        let session = &self.connector.session;
         let running = async {
-            let mut transaction = loan.connection.begin().await?;
+            let mut transaction = loan.connection.begin_with(session.begin.clone()).await?;
             for statement in statements {
                 query::<_, ()>(statement, params)
+                    .persistent(session.route == Route::Direct)
                     .fetch_all(&mut *transaction)
                     .await?;
             }
