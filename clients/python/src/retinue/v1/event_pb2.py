@@ -28,45 +28,46 @@ from retinue.v1 import common_pb2 as retinue_dot_v1_dot_common__pb2
 from retinue.v1 import run_pb2 as retinue_dot_v1_dot_run__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16retinue/v1/event.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19retinue/v1/approval.proto\x1a\x17retinue/v1/common.proto\x1a\x14retinue/v1/run.proto\"\x88\t\n\x05\x45vent\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x08subagent\x18\x04 \x01(\x0b\x32\x14.retinue.v1.Subagent\x12)\n\trun_start\x18\n \x01(\x0b\x32\x14.retinue.v1.RunStartH\x00\x12+\n\nstep_start\x18\x0b \x01(\x0b\x32\x15.retinue.v1.StepStartH\x00\x12\'\n\ntext_delta\x18\x0c \x01(\x0b\x32\x11.retinue.v1.DeltaH\x00\x12)\n\ttext_done\x18\r \x01(\x0b\x32\x14.retinue.v1.TextDoneH\x00\x12,\n\x0freasoning_delta\x18\x0e \x01(\x0b\x32\x11.retinue.v1.DeltaH\x00\x12+\n\ntool_start\x18\x0f \x01(\x0b\x32\x15.retinue.v1.ToolStartH\x00\x12)\n\ttool_done\x18\x10 \x01(\x0b\x32\x14.retinue.v1.ToolDoneH\x00\x12+\n\ntool_error\x18\x11 \x01(\x0b\x32\x15.retinue.v1.ToolErrorH\x00\x12\x32\n\x12\x61pproval_requested\x18\x12 \x01(\x0b\x32\x14.retinue.v1.ApprovalH\x00\x12\x30\n\x10\x61pproval_decided\x18\x13 \x01(\x0b\x32\x14.retinue.v1.ApprovalH\x00\x12+\n\nrun_paused\x18\x14 \x01(\x0b\x32\x15.retinue.v1.RunPausedH\x00\x12-\n\x0brun_resumed\x18\x15 \x01(\x0b\x32\x16.retinue.v1.RunResumedH\x00\x12&\n\x07handoff\x18\x16 \x01(\x0b\x32\x13.retinue.v1.HandoffH\x00\x12\x33\n\x0eprovider_retry\x18\x17 \x01(\x0b\x32\x19.retinue.v1.ProviderRetryH\x00\x12-\n\x0b\x61gent_drift\x18\x18 \x01(\x0b\x32\x16.retinue.v1.AgentDriftH\x00\x12)\n\tstep_done\x18\x19 \x01(\x0b\x32\x14.retinue.v1.StepDoneH\x00\x12\"\n\x05\x65rror\x18\x1a \x01(\x0b\x32\x11.retinue.v1.ErrorH\x00\x12#\n\x08run_done\x18\x1b \x01(\x0b\x32\x0f.retinue.v1.RunH\x00\x12+\n\ntask_start\x18\x1c \x01(\x0b\x32\x15.retinue.v1.TaskStartH\x00\x12)\n\ttask_done\x18\x1d \x01(\x0b\x32\x14.retinue.v1.TaskDoneH\x00\x12\x39\n\x11\x63ontext_compacted\x18\x1e \x01(\x0b\x32\x1c.retinue.v1.ContextCompactedH\x00\x12&\n\nwait_start\x18\x1f \x01(\x0b\x32\x10.retinue.v1.WaitH\x00\x12)\n\twait_done\x18  \x01(\x0b\x32\x14.retinue.v1.WaitDoneH\x00\x42\x06\n\x04kind\"@\n\x08RunStart\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x11\n\tprincipal\x18\x03 \x01(\t\"F\n\tStepStart\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\r\n\x05input\x18\x04 \x01(\t\"3\n\x05\x44\x65lta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12\x0c\n\x04step\x18\x03 \x01(\r\"\x18\n\x08TextDone\x12\x0c\n\x04text\x18\x01 \x01(\t\"L\n\tToolStart\x12\x14\n\x0ctool_call_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"d\n\x08ToolDone\x12\x14\n\x0ctool_call_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12\x0e\n\x06result\x18\x03 \x01(\t\x12\x1f\n\x05\x66iles\x18\x04 \x03(\x0b\x32\x10.retinue.v1.File\"V\n\tToolError\x12\x14\n\x0ctool_call_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12 \n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.retinue.v1.Error\"R\n\tRunPaused\x12/\n\x11pending_approvals\x18\x01 \x03(\x0b\x32\x14.retinue.v1.Approval\x12\x14\n\x0cmore_pending\x18\x02 \x01(\r\"\x0c\n\nRunResumed\"@\n\rProviderRetry\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x10\n\x08\x64\x65lay_ms\x18\x02 \x01(\r\x12\r\n\x05model\x18\x03 \x01(\t\"N\n\x08WaitDone\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.retinue.v1.WaitKind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08\x61nswered\x18\x03 \x01(\x08\"\x1b\n\nAgentDrift\x12\r\n\x05\x61gent\x18\x01 \x01(\t\"k\n\x08StepDone\x12\x0c\n\x04step\x18\x01 \x01(\r\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.retinue.v1.FinishReason\x12 \n\x05usage\x18\x03 \x01(\x0b\x32\x11.retinue.v1.Usage\"/\n\tTaskStart\x12\x12\n\nbackground\x18\x01 \x01(\x08\x12\x0e\n\x06remote\x18\x02 \x01(\x08\"]\n\x08TaskDone\x12/\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x18.retinue.v1.FinishReason\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.retinue.v1.Usage\"b\n\x10\x43ontextCompacted\x12\x16\n\x0epruned_results\x18\x01 \x01(\r\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\x15\n\rtokens_before\x18\x03 \x01(\x04\x12\x0e\n\x06notice\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16retinue/v1/event.proto\x12\nretinue.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19retinue/v1/approval.proto\x1a\x17retinue/v1/common.proto\x1a\x14retinue/v1/run.proto\"\x95\t\n\x05\x45vent\x12\x0e\n\x06run_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12&\n\x08subagent\x18\x04 \x01(\x0b\x32\x14.retinue.v1.Subagent\x12\x0b\n\x03\x63ut\x18\x05 \x01(\x08\x12)\n\trun_start\x18\n \x01(\x0b\x32\x14.retinue.v1.RunStartH\x00\x12+\n\nstep_start\x18\x0b \x01(\x0b\x32\x15.retinue.v1.StepStartH\x00\x12\'\n\ntext_delta\x18\x0c \x01(\x0b\x32\x11.retinue.v1.DeltaH\x00\x12)\n\ttext_done\x18\r \x01(\x0b\x32\x14.retinue.v1.TextDoneH\x00\x12,\n\x0freasoning_delta\x18\x0e \x01(\x0b\x32\x11.retinue.v1.DeltaH\x00\x12+\n\ntool_start\x18\x0f \x01(\x0b\x32\x15.retinue.v1.ToolStartH\x00\x12)\n\ttool_done\x18\x10 \x01(\x0b\x32\x14.retinue.v1.ToolDoneH\x00\x12+\n\ntool_error\x18\x11 \x01(\x0b\x32\x15.retinue.v1.ToolErrorH\x00\x12\x32\n\x12\x61pproval_requested\x18\x12 \x01(\x0b\x32\x14.retinue.v1.ApprovalH\x00\x12\x30\n\x10\x61pproval_decided\x18\x13 \x01(\x0b\x32\x14.retinue.v1.ApprovalH\x00\x12+\n\nrun_paused\x18\x14 \x01(\x0b\x32\x15.retinue.v1.RunPausedH\x00\x12-\n\x0brun_resumed\x18\x15 \x01(\x0b\x32\x16.retinue.v1.RunResumedH\x00\x12&\n\x07handoff\x18\x16 \x01(\x0b\x32\x13.retinue.v1.HandoffH\x00\x12\x33\n\x0eprovider_retry\x18\x17 \x01(\x0b\x32\x19.retinue.v1.ProviderRetryH\x00\x12-\n\x0b\x61gent_drift\x18\x18 \x01(\x0b\x32\x16.retinue.v1.AgentDriftH\x00\x12)\n\tstep_done\x18\x19 \x01(\x0b\x32\x14.retinue.v1.StepDoneH\x00\x12\"\n\x05\x65rror\x18\x1a \x01(\x0b\x32\x11.retinue.v1.ErrorH\x00\x12#\n\x08run_done\x18\x1b \x01(\x0b\x32\x0f.retinue.v1.RunH\x00\x12+\n\ntask_start\x18\x1c \x01(\x0b\x32\x15.retinue.v1.TaskStartH\x00\x12)\n\ttask_done\x18\x1d \x01(\x0b\x32\x14.retinue.v1.TaskDoneH\x00\x12\x39\n\x11\x63ontext_compacted\x18\x1e \x01(\x0b\x32\x1c.retinue.v1.ContextCompactedH\x00\x12&\n\nwait_start\x18\x1f \x01(\x0b\x32\x10.retinue.v1.WaitH\x00\x12)\n\twait_done\x18  \x01(\x0b\x32\x14.retinue.v1.WaitDoneH\x00\x42\x06\n\x04kind\"@\n\x08RunStart\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x12\n\nsession_id\x18\x02 \x01(\t\x12\x11\n\tprincipal\x18\x03 \x01(\t\"F\n\tStepStart\x12\x0c\n\x04step\x18\x01 \x01(\r\x12\r\n\x05\x61gent\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\r\n\x05input\x18\x04 \x01(\t\"3\n\x05\x44\x65lta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12\x0c\n\x04step\x18\x03 \x01(\r\"\x18\n\x08TextDone\x12\x0c\n\x04text\x18\x01 \x01(\t\"L\n\tToolStart\x12\x14\n\x0ctool_call_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12\x16\n\x0e\x61rguments_json\x18\x03 \x01(\t\"d\n\x08ToolDone\x12\x14\n\x0ctool_call_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12\x0e\n\x06result\x18\x03 \x01(\t\x12\x1f\n\x05\x66iles\x18\x04 \x03(\x0b\x32\x10.retinue.v1.File\"V\n\tToolError\x12\x14\n\x0ctool_call_id\x18\x01 \x01(\t\x12\x11\n\ttool_name\x18\x02 \x01(\t\x12 \n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.retinue.v1.Error\"R\n\tRunPaused\x12/\n\x11pending_approvals\x18\x01 \x03(\x0b\x32\x14.retinue.v1.Approval\x12\x14\n\x0cmore_pending\x18\x02 \x01(\r\"\x0c\n\nRunResumed\"@\n\rProviderRetry\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x10\n\x08\x64\x65lay_ms\x18\x02 \x01(\r\x12\r\n\x05model\x18\x03 \x01(\t\"N\n\x08WaitDone\x12\"\n\x04kind\x18\x01 \x01(\x0e\x32\x14.retinue.v1.WaitKind\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08\x61nswered\x18\x03 \x01(\x08\"\x1b\n\nAgentDrift\x12\r\n\x05\x61gent\x18\x01 \x01(\t\"k\n\x08StepDone\x12\x0c\n\x04step\x18\x01 \x01(\r\x12/\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x18.retinue.v1.FinishReason\x12 \n\x05usage\x18\x03 \x01(\x0b\x32\x11.retinue.v1.Usage\"/\n\tTaskStart\x12\x12\n\nbackground\x18\x01 \x01(\x08\x12\x0e\n\x06remote\x18\x02 \x01(\x08\"]\n\x08TaskDone\x12/\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x18.retinue.v1.FinishReason\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.retinue.v1.Usage\"b\n\x10\x43ontextCompacted\x12\x16\n\x0epruned_results\x18\x01 \x01(\r\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12\x15\n\rtokens_before\x18\x03 \x01(\x04\x12\x0e\n\x06notice\x18\x04 \x01(\tB0\n\nretinue.v1B\nEventProtoP\x01Z\x14retinue/v1;retinuev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retinue.v1.event_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\nretinue.v1B\nEventProtoP\001Z\024retinue/v1;retinuev1'
   _globals['_EVENT']._serialized_start=146
-  _globals['_EVENT']._serialized_end=1306
-  _globals['_RUNSTART']._serialized_start=1308
-  _globals['_RUNSTART']._serialized_end=1372
-  _globals['_STEPSTART']._serialized_start=1374
-  _globals['_STEPSTART']._serialized_end=1444
-  _globals['_DELTA']._serialized_start=1446
-  _globals['_DELTA']._serialized_end=1497
-  _globals['_TEXTDONE']._serialized_start=1499
-  _globals['_TEXTDONE']._serialized_end=1523
-  _globals['_TOOLSTART']._serialized_start=1525
-  _globals['_TOOLSTART']._serialized_end=1601
-  _globals['_TOOLDONE']._serialized_start=1603
-  _globals['_TOOLDONE']._serialized_end=1703
-  _globals['_TOOLERROR']._serialized_start=1705
-  _globals['_TOOLERROR']._serialized_end=1791
-  _globals['_RUNPAUSED']._serialized_start=1793
-  _globals['_RUNPAUSED']._serialized_end=1875
-  _globals['_RUNRESUMED']._serialized_start=1877
-  _globals['_RUNRESUMED']._serialized_end=1889
-  _globals['_PROVIDERRETRY']._serialized_start=1891
-  _globals['_PROVIDERRETRY']._serialized_end=1955
-  _globals['_WAITDONE']._serialized_start=1957
-  _globals['_WAITDONE']._serialized_end=2035
-  _globals['_AGENTDRIFT']._serialized_start=2037
-  _globals['_AGENTDRIFT']._serialized_end=2064
-  _globals['_STEPDONE']._serialized_start=2066
-  _globals['_STEPDONE']._serialized_end=2173
-  _globals['_TASKSTART']._serialized_start=2175
-  _globals['_TASKSTART']._serialized_end=2222
-  _globals['_TASKDONE']._serialized_start=2224
-  _globals['_TASKDONE']._serialized_end=2317
-  _globals['_CONTEXTCOMPACTED']._serialized_start=2319
-  _globals['_CONTEXTCOMPACTED']._serialized_end=2417
+  _globals['_EVENT']._serialized_end=1319
+  _globals['_RUNSTART']._serialized_start=1321
+  _globals['_RUNSTART']._serialized_end=1385
+  _globals['_STEPSTART']._serialized_start=1387
+  _globals['_STEPSTART']._serialized_end=1457
+  _globals['_DELTA']._serialized_start=1459
+  _globals['_DELTA']._serialized_end=1510
+  _globals['_TEXTDONE']._serialized_start=1512
+  _globals['_TEXTDONE']._serialized_end=1536
+  _globals['_TOOLSTART']._serialized_start=1538
+  _globals['_TOOLSTART']._serialized_end=1614
+  _globals['_TOOLDONE']._serialized_start=1616
+  _globals['_TOOLDONE']._serialized_end=1716
+  _globals['_TOOLERROR']._serialized_start=1718
+  _globals['_TOOLERROR']._serialized_end=1804
+  _globals['_RUNPAUSED']._serialized_start=1806
+  _globals['_RUNPAUSED']._serialized_end=1888
+  _globals['_RUNRESUMED']._serialized_start=1890
+  _globals['_RUNRESUMED']._serialized_end=1902
+  _globals['_PROVIDERRETRY']._serialized_start=1904
+  _globals['_PROVIDERRETRY']._serialized_end=1968
+  _globals['_WAITDONE']._serialized_start=1970
+  _globals['_WAITDONE']._serialized_end=2048
+  _globals['_AGENTDRIFT']._serialized_start=2050
+  _globals['_AGENTDRIFT']._serialized_end=2077
+  _globals['_STEPDONE']._serialized_start=2079
+  _globals['_STEPDONE']._serialized_end=2186
+  _globals['_TASKSTART']._serialized_start=2188
+  _globals['_TASKSTART']._serialized_end=2235
+  _globals['_TASKDONE']._serialized_start=2237
+  _globals['_TASKDONE']._serialized_end=2330
+  _globals['_CONTEXTCOMPACTED']._serialized_start=2332
+  _globals['_CONTEXTCOMPACTED']._serialized_end=2430
 # @@protoc_insertion_point(module_scope)

@@ -32,6 +32,7 @@ class Event(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     TIME_FIELD_NUMBER: _builtins.int
     SUBAGENT_FIELD_NUMBER: _builtins.int
+    CUT_FIELD_NUMBER: _builtins.int
     RUN_START_FIELD_NUMBER: _builtins.int
     STEP_START_FIELD_NUMBER: _builtins.int
     TEXT_DELTA_FIELD_NUMBER: _builtins.int
@@ -59,6 +60,10 @@ class Event(_message.Message):
     """The run."""
     number: _builtins.int
     """Stored events count 1, 2, 3 without gaps. Deltas are not stored and have 0."""
+    cut: _builtins.bool
+    """Whether its longest texts were cut short, to keep it under the 4 MiB that gRPC clients accept by default. A client
+    that accepts more sends the metadata `retinue-whole-events: true`, and gets every event whole.
+    """
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When it happened."""
@@ -166,6 +171,7 @@ class Event(_message.Message):
         number: _builtins.int = ...,
         time: _timestamp_pb2.Timestamp | None = ...,
         subagent: _common_pb2.Subagent | None = ...,
+        cut: _builtins.bool = ...,
         run_start: Global___RunStart | None = ...,
         step_start: Global___StepStart | None = ...,
         text_delta: Global___Delta | None = ...,
@@ -192,7 +198,7 @@ class Event(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent_drift", b"agent_drift", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "context_compacted", b"context_compacted", "error", b"error", "handoff", b"handoff", "kind", b"kind", "provider_retry", b"provider_retry", "reasoning_delta", b"reasoning_delta", "run_done", b"run_done", "run_paused", b"run_paused", "run_resumed", b"run_resumed", "run_start", b"run_start", "step_done", b"step_done", "step_start", b"step_start", "subagent", b"subagent", "task_done", b"task_done", "task_start", b"task_start", "text_delta", b"text_delta", "text_done", b"text_done", "time", b"time", "tool_done", b"tool_done", "tool_error", b"tool_error", "tool_start", b"tool_start", "wait_done", b"wait_done", "wait_start", b"wait_start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_drift", b"agent_drift", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "context_compacted", b"context_compacted", "error", b"error", "handoff", b"handoff", "kind", b"kind", "number", b"number", "provider_retry", b"provider_retry", "reasoning_delta", b"reasoning_delta", "run_done", b"run_done", "run_id", b"run_id", "run_paused", b"run_paused", "run_resumed", b"run_resumed", "run_start", b"run_start", "step_done", b"step_done", "step_start", b"step_start", "subagent", b"subagent", "task_done", b"task_done", "task_start", b"task_start", "text_delta", b"text_delta", "text_done", b"text_done", "time", b"time", "tool_done", b"tool_done", "tool_error", b"tool_error", "tool_start", b"tool_start", "wait_done", b"wait_done", "wait_start", b"wait_start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_drift", b"agent_drift", "approval_decided", b"approval_decided", "approval_requested", b"approval_requested", "context_compacted", b"context_compacted", "cut", b"cut", "error", b"error", "handoff", b"handoff", "kind", b"kind", "number", b"number", "provider_retry", b"provider_retry", "reasoning_delta", b"reasoning_delta", "run_done", b"run_done", "run_id", b"run_id", "run_paused", b"run_paused", "run_resumed", b"run_resumed", "run_start", b"run_start", "step_done", b"step_done", "step_start", b"step_start", "subagent", b"subagent", "task_done", b"task_done", "task_start", b"task_start", "text_delta", b"text_delta", "text_done", b"text_done", "time", b"time", "tool_done", b"tool_done", "tool_error", b"tool_error", "tool_start", b"tool_start", "wait_done", b"wait_done", "wait_start", b"wait_start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["run_start", "step_start", "text_delta", "text_done", "reasoning_delta", "tool_start", "tool_done", "tool_error", "approval_requested", "approval_decided", "run_paused", "run_resumed", "handoff", "provider_retry", "agent_drift", "step_done", "error", "run_done", "task_start", "task_done", "context_compacted", "wait_start", "wait_done"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

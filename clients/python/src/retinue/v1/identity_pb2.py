@@ -24,13 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19retinue/v1/identity.proto\x12\nretinue.v1\"\x14\n\x12GetIdentityRequest\"W\n\x13GetIdentityResponse\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\x12\x0e\n\x06scopes\x18\x03 \x03(\t\x12\r\n\x05roles\x18\x04 \x03(\t2a\n\x0fIdentityService\x12N\n\x0bGetIdentity\x12\x1e.retinue.v1.GetIdentityRequest\x1a\x1f.retinue.v1.GetIdentityResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19retinue/v1/identity.proto\x12\nretinue.v1\"\x14\n\x12GetIdentityRequest\"W\n\x13GetIdentityResponse\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\x12\x0e\n\x06scopes\x18\x03 \x03(\t\x12\r\n\x05roles\x18\x04 \x03(\t2a\n\x0fIdentityService\x12N\n\x0bGetIdentity\x12\x1e.retinue.v1.GetIdentityRequest\x1a\x1f.retinue.v1.GetIdentityResponseB3\n\nretinue.v1B\rIdentityProtoP\x01Z\x14retinue/v1;retinuev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retinue.v1.identity_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\nretinue.v1B\rIdentityProtoP\001Z\024retinue/v1;retinuev1'
   _globals['_GETIDENTITYREQUEST']._serialized_start=41
   _globals['_GETIDENTITYREQUEST']._serialized_end=61
   _globals['_GETIDENTITYRESPONSE']._serialized_start=63

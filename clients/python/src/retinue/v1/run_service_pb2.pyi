@@ -71,6 +71,38 @@ PERMISSION_MODE_DONT_ASK: PermissionMode.ValueType  # 2
 """Whatever would wait for a person is rejected."""
 Global___PermissionMode: _TypeAlias = PermissionMode  # noqa: Y015
 
+class _RunChangeKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RunChangeKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunChangeKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    RUN_CHANGE_KIND_UNSPECIFIED: _RunChangeKind.ValueType  # 0
+    """Never sent."""
+    RUN_CHANGE_KIND_STARTED: _RunChangeKind.ValueType  # 1
+    """It was accepted."""
+    RUN_CHANGE_KIND_PAUSED: _RunChangeKind.ValueType  # 2
+    """It began to wait for a decision."""
+    RUN_CHANGE_KIND_RESUMED: _RunChangeKind.ValueType  # 3
+    """It went on after a pause."""
+    RUN_CHANGE_KIND_DONE: _RunChangeKind.ValueType  # 4
+    """It ended."""
+
+class RunChangeKind(_RunChangeKind, metaclass=_RunChangeKindEnumTypeWrapper):
+    """What can happen to a run."""
+
+RUN_CHANGE_KIND_UNSPECIFIED: RunChangeKind.ValueType  # 0
+"""Never sent."""
+RUN_CHANGE_KIND_STARTED: RunChangeKind.ValueType  # 1
+"""It was accepted."""
+RUN_CHANGE_KIND_PAUSED: RunChangeKind.ValueType  # 2
+"""It began to wait for a decision."""
+RUN_CHANGE_KIND_RESUMED: RunChangeKind.ValueType  # 3
+"""It went on after a pause."""
+RUN_CHANGE_KIND_DONE: RunChangeKind.ValueType  # 4
+"""It ended."""
+Global___RunChangeKind: _TypeAlias = RunChangeKind  # noqa: Y015
+
 @_typing.final
 class CallerTool(_message.Message):
     """A tool that the caller runs. Each call pauses as an approval of kind `CALLER`, which takes its result."""
@@ -526,6 +558,106 @@ class WatchRunResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WatchRunResponse: _TypeAlias = WatchRunResponse  # noqa: Y015
+
+@_typing.final
+class WatchRunsRequest(_message.Message):
+    """Where to follow the feed from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: _builtins.int
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    cursor: _builtins.str
+    """The `cursor` of the last response that the client has dealt with; empty to begin now."""
+    principal: _builtins.str
+    """Only runs of this principal. Without the `inspect` scope, it is always the caller."""
+    agent: _builtins.str
+    """Only runs that were started with this agent."""
+    user: _builtins.str
+    """Only runs of this user."""
+    def __init__(
+        self,
+        *,
+        cursor: _builtins.str = ...,
+        principal: _builtins.str = ...,
+        agent: _builtins.str = ...,
+        user: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "cursor", b"cursor", "principal", b"principal", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchRunsRequest: _TypeAlias = WatchRunsRequest  # noqa: Y015
+
+@_typing.final
+class WatchRunsResponse(_message.Message):
+    """One step of the feed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: _builtins.int
+    CHANGE_FIELD_NUMBER: _builtins.int
+    cursor: _builtins.str
+    """Resumes the feed after this response."""
+    @_builtins.property
+    def change(self) -> Global___RunChange:
+        """Absent in the first response, and in those that only keep a quiet listener's cursor from expiring."""
+
+    def __init__(
+        self,
+        *,
+        cursor: _builtins.str = ...,
+        change: Global___RunChange | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "cursor", b"cursor"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchRunsResponse: _TypeAlias = WatchRunsResponse  # noqa: Y015
+
+@_typing.final
+class RunChange(_message.Message):
+    """Something that happened to a run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    EVENT_FIELD_NUMBER: _builtins.int
+    RUN_FIELD_NUMBER: _builtins.int
+    kind: Global___RunChangeKind.ValueType
+    """What happened."""
+    event: _builtins.int
+    """The number of the run's event that tells of it."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """When."""
+
+    @_builtins.property
+    def run(self) -> _run_pb2.Run:
+        """The run as `ListRuns` gives it, when this was sent. It may have moved on since the change."""
+
+    def __init__(
+        self,
+        *,
+        kind: Global___RunChangeKind.ValueType = ...,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        event: _builtins.int = ...,
+        run: _run_pb2.Run | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run", "time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "kind", b"kind", "run", b"run", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunChange: _TypeAlias = RunChange  # noqa: Y015
 
 @_typing.final
 class GetRunRequest(_message.Message):

@@ -57,6 +57,11 @@ class RunServiceStub:
                 request_serializer=retinue_dot_v1_dot_run__service__pb2.WatchRunRequest.SerializeToString,
                 response_deserializer=retinue_dot_v1_dot_run__service__pb2.WatchRunResponse.FromString,
                 _registered_method=True)
+        self.WatchRuns = channel.unary_stream(
+                '/retinue.v1.RunService/WatchRuns',
+                request_serializer=retinue_dot_v1_dot_run__service__pb2.WatchRunsRequest.SerializeToString,
+                response_deserializer=retinue_dot_v1_dot_run__service__pb2.WatchRunsResponse.FromString,
+                _registered_method=True)
         self.GetRun = channel.unary_unary(
                 '/retinue.v1.RunService/GetRun',
                 request_serializer=retinue_dot_v1_dot_run__service__pb2.GetRunRequest.SerializeToString,
@@ -109,6 +114,14 @@ class RunServiceServicer:
     def WatchRun(self, request, context):
         """Streams a run's events from any number until it is done. A reviewer who has yet to decide one of its approvals
         gets the events so far, and then the stream ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchRuns(self, request, context):
+        """Streams the start, pauses and end of every run that the caller can list, without end. Give the last cursor that
+        you got to go on from there; the feed keeps seven days.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -167,6 +180,11 @@ def add_RunServiceServicer_to_server(servicer, server):
                     servicer.WatchRun,
                     request_deserializer=retinue_dot_v1_dot_run__service__pb2.WatchRunRequest.FromString,
                     response_serializer=retinue_dot_v1_dot_run__service__pb2.WatchRunResponse.SerializeToString,
+            ),
+            'WatchRuns': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchRuns,
+                    request_deserializer=retinue_dot_v1_dot_run__service__pb2.WatchRunsRequest.FromString,
+                    response_serializer=retinue_dot_v1_dot_run__service__pb2.WatchRunsResponse.SerializeToString,
             ),
             'GetRun': grpc.unary_unary_rpc_method_handler(
                     servicer.GetRun,
@@ -300,6 +318,33 @@ class RunService:
             '/retinue.v1.RunService/WatchRun',
             retinue_dot_v1_dot_run__service__pb2.WatchRunRequest.SerializeToString,
             retinue_dot_v1_dot_run__service__pb2.WatchRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchRuns(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/retinue.v1.RunService/WatchRuns',
+            retinue_dot_v1_dot_run__service__pb2.WatchRunsRequest.SerializeToString,
+            retinue_dot_v1_dot_run__service__pb2.WatchRunsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -46,6 +46,10 @@ class RunServiceStub:
     """Streams a run's events from any number until it is done. A reviewer who has yet to decide one of its approvals
     gets the events so far, and then the stream ends.
     """
+    WatchRuns: _grpc.UnaryStreamMultiCallable[_run_service_pb2.WatchRunsRequest, _run_service_pb2.WatchRunsResponse]
+    """Streams the start, pauses and end of every run that the caller can list, without end. Give the last cursor that
+    you got to go on from there; the feed keeps seven days.
+    """
     GetRun: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.GetRunRequest, _run_service_pb2.GetRunResponse]
     """Reads a run."""
     ListRuns: _grpc.UnaryUnaryMultiCallable[_run_service_pb2.ListRunsRequest, _run_service_pb2.ListRunsResponse]
@@ -76,6 +80,10 @@ class RunServiceAsyncStub(RunServiceStub):
     WatchRun: _aio.UnaryStreamMultiCallable[_run_service_pb2.WatchRunRequest, _run_service_pb2.WatchRunResponse]  # type: ignore[assignment]
     """Streams a run's events from any number until it is done. A reviewer who has yet to decide one of its approvals
     gets the events so far, and then the stream ends.
+    """
+    WatchRuns: _aio.UnaryStreamMultiCallable[_run_service_pb2.WatchRunsRequest, _run_service_pb2.WatchRunsResponse]  # type: ignore[assignment]
+    """Streams the start, pauses and end of every run that the caller can list, without end. Give the last cursor that
+    you got to go on from there; the feed keeps seven days.
     """
     GetRun: _aio.UnaryUnaryMultiCallable[_run_service_pb2.GetRunRequest, _run_service_pb2.GetRunResponse]  # type: ignore[assignment]
     """Reads a run."""
@@ -128,6 +136,16 @@ class RunServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_run_service_pb2.WatchRunResponse], _abc.AsyncIterator[_run_service_pb2.WatchRunResponse]]:
         """Streams a run's events from any number until it is done. A reviewer who has yet to decide one of its approvals
         gets the events so far, and then the stream ends.
+        """
+
+    @_abc_1.abstractmethod
+    def WatchRuns(
+        self,
+        request: _run_service_pb2.WatchRunsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_run_service_pb2.WatchRunsResponse], _abc.AsyncIterator[_run_service_pb2.WatchRunsResponse]]:
+        """Streams the start, pauses and end of every run that the caller can list, without end. Give the last cursor that
+        you got to go on from there; the feed keeps seven days.
         """
 
     @_abc_1.abstractmethod

@@ -24,13 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15retinue/v1/user.proto\x12\nretinue.v1\"4\n\x11\x44\x65leteUserRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\"D\n\x12\x44\x65leteUserResponse\x12\x14\n\x0c\x64\x65leted_runs\x18\x01 \x01(\r\x12\x18\n\x10\x64\x65leted_memories\x18\x02 \x01(\r2Z\n\x0bUserService\x12K\n\nDeleteUser\x12\x1d.retinue.v1.DeleteUserRequest\x1a\x1e.retinue.v1.DeleteUserResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15retinue/v1/user.proto\x12\nretinue.v1\"4\n\x11\x44\x65leteUserRequest\x12\x0c\n\x04user\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\"D\n\x12\x44\x65leteUserResponse\x12\x14\n\x0c\x64\x65leted_runs\x18\x01 \x01(\r\x12\x18\n\x10\x64\x65leted_memories\x18\x02 \x01(\r2Z\n\x0bUserService\x12K\n\nDeleteUser\x12\x1d.retinue.v1.DeleteUserRequest\x1a\x1e.retinue.v1.DeleteUserResponseB/\n\nretinue.v1B\tUserProtoP\x01Z\x14retinue/v1;retinuev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retinue.v1.user_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\nretinue.v1B\tUserProtoP\001Z\024retinue/v1;retinuev1'
   _globals['_DELETEUSERREQUEST']._serialized_start=37
   _globals['_DELETEUSERREQUEST']._serialized_end=89
   _globals['_DELETEUSERRESPONSE']._serialized_start=91
