@@ -10,8 +10,13 @@ import subprocess
 import sysconfig
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+
+import grpc
+from google.rpc.error_details_pb2 import ErrorInfo
+from google.rpc.status_pb2 import Status
 
 from retinue import AsyncSessionHandle
 
@@ -71,7 +76,7 @@ class Mesh:
         extra = {name: {} for name in script} | (agents or {})
         usual = {"model": "demo/script", "description": "An agent"}
         config["agents"] = {name: usual | keys for name, keys in extra.items() if keys is not None}
-        config["providers"] = {"demo": {"api": "script", "file": "script.yaml"}}
+        config["providers"] = {"demo": {"api": "script", "file": "script.yaml"}} | config.get("providers", {})
         for name, content in (("retinue.yaml", config), ("script.yaml", script)):
             (self.folder / name).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
         return self.start()
@@ -107,6 +112,27 @@ def in_background(extension, address="127.0.0.1:0", **options):
         thread.join()
 
 
+@contextmanager
+def stand_in(**handlers):
+    """Serves RPCs of `RunService`, for answers that the real one gives only rarely, and gives its address."""
+    with ThreadPoolExecutor() as pool:
+        server = grpc.server(pool, [grpc.method_handlers_generic_handler("retinue.v1.RunService", handlers)])
+        port = server.add_insecure_port("127.0.0.1:0")
+        server.start()
+        try:
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.stop(None).wait()
+
+
+def refuse(context, reason, code):
+    """Fails a stand-in's call as Retinue would."""
+    status = Status(code=code.value[0])
+    status.details.add().Pack(ErrorInfo(reason=reason, domain="retinue"))
+    context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+    context.abort(code, "")
+
+
 class Synchronized:
     """An `AsyncClient` with the interface of a `Client`, so that one suite tests both."""
 
@@ -118,10 +144,10 @@ class Synchronized:
 
         def method(*args, **kwargs):
             outcome = attribute(*args, **kwargs)
-            if inspect.isasyncgen(outcome):
-                return self._iterate(outcome)
             if asyncio.iscoroutine(outcome):
                 outcome = self._finish(outcome)
+            if inspect.isasyncgen(outcome):
+                return self._iterate(outcome)
             return Synchronized(outcome, self._runner) if isinstance(outcome, AsyncSessionHandle) else outcome
 
         return method if callable(attribute) else attribute

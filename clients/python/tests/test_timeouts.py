@@ -1,14 +1,13 @@
 import math
 import pickle
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
 
 from relay import Relay
 from retinue import Client, RetinueError, RunState, WaitTimeoutError
-from support import ECHO, kind
+from support import ECHO, kind, refuse, stand_in
 
 SLOW = {"when": "slow", "text": "late", "delay": "10m"}
 
@@ -60,20 +59,16 @@ def test_the_call_timeout_ends_a_silent_call_but_not_a_long_run(mesh, connect):
                 silent()
 
 
-def test_a_timeout_that_the_server_notices_first_is_the_same_error():
+def test_a_timeout_that_the_server_notices_first_is_the_same_error(connect):
     def get_run(_request, context):
-        context.abort(grpc.StatusCode.CANCELLED, "Timeout expired")
+        time.sleep(max(context.time_remaining() - 0.03, 0))
+        refuse(context, "DEADLINE_EXCEEDED", grpc.StatusCode.DEADLINE_EXCEEDED)
 
-    methods = {"GetRun": grpc.unary_unary_rpc_method_handler(get_run)}
-    with ThreadPoolExecutor() as pool:
-        server = grpc.server(pool, [grpc.method_handlers_generic_handler("retinue.v1.RunService", methods)])
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        try:
-            with Client(f"127.0.0.1:{port}") as client, pytest.raises(RetinueError, match="DEADLINE_EXCEEDED"):
-                client.get("run")
-        finally:
-            server.stop(None).wait()
+    with stand_in(GetRun=grpc.unary_unary_rpc_method_handler(get_run)) as address:
+        with pytest.raises(WaitTimeoutError, match="run r goes on"):
+            connect(address).wait("r", timeout=0.1)
+        with pytest.raises(RetinueError, match=r"^DEADLINE_EXCEEDED: .*`call_timeout` of 0\.1 s"):
+            connect(address, call_timeout=0.1).get("r")
 
 
 @pytest.mark.parametrize("seconds", [0, -1, math.nan])

@@ -45,9 +45,6 @@ def _transport_code(status: grpc.StatusCode, message: str) -> str:
     # A proxy that drops a stream resets it, which gRPC files under INTERNAL or CANCELLED.
     if "RST_STREAM" in message:
         return "UNAVAILABLE"
-    # The server keeps a call's time limit too, and says this when it is the first to notice.
-    if status == grpc.StatusCode.CANCELLED and message == "Timeout expired":
-        return "DEADLINE_EXCEEDED"
     return _TRANSPORT_CODES.get(status, status.name)
 
 
