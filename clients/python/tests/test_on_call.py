@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from retinue import Client
-from support import ECHO, PATIENCE, ROOT, Process, kind
+from support import ECHO, PATIENCE, ROOT, Process, eventually, kind
 
 EXAMPLE = ROOT / "examples/on-call"
 ROLLED_BACK = "payments now runs 2.3.9."
@@ -54,10 +54,14 @@ def test_the_hook_of_the_example_refuses_a_rollback_during_a_freeze(mesh, ops):
         assert "Releases are frozen." in client.run("lead", "Checkout is failing.", metadata={"freeze": "true"}).text
 
 
-def output_of(heading, mesh):
+def command_for(heading, mesh):
     section = (ROOT / "docs/python.md").read_text(encoding="utf-8").split(f"## {heading}\n")[1]
     program = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1].replace("Client()", f"Client({mesh.url!r})")
-    command = [sys.executable, "-c", program]
+    return [sys.executable, "-u", "-c", program]
+
+
+def output_of(heading, mesh):
+    command = command_for(heading, mesh)
     return subprocess.check_output(command, input="y\n", text=True, timeout=PATIENCE, cwd=mesh.folder)
 
 
@@ -71,3 +75,16 @@ def test_the_programs_in_the_manual_that_need_no_tools_run(mesh):
     assert sorted(output_of("Files", mesh).splitlines()) == ["errors.log 21", "runbook.md 17"]
     assert output_of("History", mesh) == "And now?\n"
     assert output_of("Sessions", mesh).splitlines()[-2:] == ["What about search?", "2"]
+    assert " lead " in output_of("Usage", mesh)
+
+
+def test_the_endless_program_in_the_manual_runs(mesh):
+    mesh.serve({"lead": [ECHO]})
+    command = command_for("Watching all runs", mesh)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=mesh.folder) as program:
+        try:
+            eventually((mesh.folder / "cursor.txt").exists)
+            with Client(mesh.url) as client:
+                assert client.run("lead", "hi").id in program.stdout.readline()
+        finally:
+            program.kill()

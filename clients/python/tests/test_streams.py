@@ -3,14 +3,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from google.rpc.error_details_pb2 import ErrorInfo
-from google.rpc.status_pb2 import Status
 
 from relay import Relay
 from retinue import Client, Event, RetinueError
 from retinue.client.cursor import Cursor
 from retinue.v1.run_service_pb2 import GetRunResponse
-from support import ECHO, RESULTS, call, eventually, kind
+from support import ECHO, RESULTS, call, eventually, kind, refuse, stand_in
 
 TEXT = " ".join(f"wörd{number}" for number in range(40))
 
@@ -45,6 +43,13 @@ def test_events_carry_the_message_and_what_a_pause_waits_for(mesh, connect):
             pauses.append((approval.question.text, event.run_paused.more_pending))
             client.answer(approval.id, "blue")
     assert (inputs, pauses) == ([TEXT, ""], [("Which?", 0)])
+
+
+def test_an_event_over_4_mib_comes_whole(mesh, connect):
+    text = "x" * (5 << 20)
+    client = connect(mesh.serve({"lead": [{"text": "{input}" * 10}]}))
+    done = list(client.stream("lead", text[: len(text) // 10]))[-1]
+    assert (done.cut, len(done.run_done.text)) == (False, len(text))
 
 
 def test_watching_begins_after_the_given_event(mesh, connect):
@@ -140,22 +145,13 @@ def test_a_store_that_awaits_its_upgrade_is_asked_again_but_damage_is_raised(con
     def get_run(_request, context):
         if not refusals:
             return GetRunResponse().SerializeToString()
-        reason, code = refusals.pop(0)
-        status = Status(code=code.value[0])
-        status.details.add().Pack(ErrorInfo(reason=reason, domain="retinue"))
-        context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
-        return context.abort(code, "")
+        return refuse(context, *refusals.pop(0))
 
-    methods = {"GetRun": grpc.unary_unary_rpc_method_handler(get_run)}
-    with ThreadPoolExecutor() as pool:
-        server = grpc.server(pool, [grpc.method_handlers_generic_handler("retinue.v1.RunService", methods)])
-        port = server.add_insecure_port("127.0.0.1:0")
-        server.start()
-        try:
-            with pytest.raises(RetinueError, match="DATA_DAMAGED"):
-                connect(f"127.0.0.1:{port}").get("run")
-        finally:
-            server.stop(None).wait()
+    with (
+        stand_in(GetRun=grpc.unary_unary_rpc_method_handler(get_run)) as address,
+        pytest.raises(RetinueError, match="DATA_DAMAGED"),
+    ):
+        connect(address).get("run")
 
 
 def delta(text, offset=0, author="", of="text_delta"):

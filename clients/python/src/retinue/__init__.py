@@ -13,8 +13,9 @@ from retinue.v1.common_pb2 import File, FinishReason, Image, Message, Role, Task
 from retinue.v1.event_pb2 import Event
 from retinue.v1.memory_pb2 import Memory, MemoryScope
 from retinue.v1.run_pb2 import Run, RunState, Wait, WaitKind
-from retinue.v1.run_service_pb2 import CallerTool
+from retinue.v1.run_service_pb2 import CallerTool, RunChange, RunChangeKind
 from retinue.v1.session_pb2 import Session
+from retinue.v1.usage_pb2 import UsageRow, UsageTotals
 
 __all__ = [
     "Approval",
@@ -42,6 +43,8 @@ __all__ = [
     "Rewrite",
     "Role",
     "Run",
+    "RunChange",
+    "RunChangeKind",
     "RunOptions",
     "RunState",
     "Session",
@@ -51,6 +54,8 @@ __all__ = [
     "TaskStatus",
     "ToolCall",
     "ToolResult",
+    "UsageRow",
+    "UsageTotals",
     "Wait",
     "WaitKind",
     "WaitTimeoutError",

@@ -1,6 +1,6 @@
 """Python values as the text and times that cross the wire."""
 
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 
 import pydantic_core
 from google.protobuf.timestamp_pb2 import Timestamp
@@ -23,3 +23,10 @@ def to_timestamp(time: datetime) -> Timestamp:
     timestamp = Timestamp()
     timestamp.FromDatetime(time.astimezone(UTC))
     return timestamp
+
+
+def to_day(day: date) -> str:
+    """A datetime is a date too, but is refused: the server counts whole days in UTC, and would drop its time."""
+    if not isinstance(day, date) or isinstance(day, datetime):
+        raise TypeError(f"a day must be a date, not this {type(day).__name__}")
+    return day.isoformat()

@@ -9,14 +9,14 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import grpc
 
-from retinue.client import connection, file_plans, plans, session_plans
+from retinue.client import connection, feed, file_plans, plans, session_plans, usage_plans
 from retinue.client.bound_session import BoundSession
 from retinue.client.cursor import Cursor
 from retinue.client.deadline import checked_timeout
 from retinue.client.describe import described_by
 from retinue.client.options import SessionOptions
 from retinue.client.retry import Retry
-from retinue.client.steps import Await, Call, Collect, Pages, Plan
+from retinue.client.steps import Await, Call, Collect, Pages, Peek, Plan, Position
 from retinue.v1.event_pb2 import Event
 
 P = ParamSpec("P")
@@ -35,6 +35,15 @@ def _stream(cursor: Callable[P, Cursor]) -> Callable[Concatenate["AsyncClient", 
         return self._follow(cursor(*args, **kwargs))
 
     return described_by(cursor, method)
+
+
+def _subscription(
+    plan: Callable[P, Plan[Position[T]]],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, AsyncGenerator[T, None]]]:
+    async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> AsyncGenerator[T, None]:
+        return self._follow(await self._carry_out(plan(*args, **kwargs)))
+
+    return described_by(plan, method)
 
 
 def _listing(pages: Callable[P, Pages[T]]) -> Callable[Concatenate["AsyncClient", P], AsyncGenerator[T, None]]:
@@ -62,6 +71,15 @@ def _session_stream(
     return described_by(cursor, method)
 
 
+async def _outcome(step: Call, call: Any) -> Any:
+    if isinstance(step, Peek):
+        try:
+            return await call.read()
+        finally:
+            call.cancel()
+    return [piece async for piece in call] if isinstance(step, Collect) else await call
+
+
 class AsyncClient:
     """`Client` for asyncio, with the same arguments and methods. It belongs to the first event loop that uses it."""
 
@@ -75,7 +93,7 @@ class AsyncClient:
     ) -> None:
         self._call_timeout = checked_timeout("call_timeout", call_timeout)
         self._target, self._secure = connection.endpoint(address)
-        self._metadata = connection.authorization(api_key)
+        self._metadata = connection.metadata(api_key)
         self._retry_for = retry_for
 
     run = _method(plans.run)
@@ -87,6 +105,7 @@ class AsyncClient:
     wait = _method(plans.wait)
     stream = _stream(plans.stream)
     watch = _stream(plans.watch)
+    watch_runs = _subscription(feed.watch_runs)
     upload = _method(file_plans.upload)
     delete_upload = _method(file_plans.delete_upload)
     download = _method(file_plans.download)
@@ -105,6 +124,7 @@ class AsyncClient:
     memories = _method(plans.memories)
     delete_memories = _method(plans.delete_memories)
     delete_user = _method(plans.delete_user)
+    usage = _method(usage_plans.usage)
     identity = _method(plans.identity)
 
     def session(self, session_id: str, agent: str, **defaults: Unpack[SessionOptions]) -> "AsyncSessionHandle":
@@ -147,7 +167,7 @@ class AsyncClient:
         while True:
             try:
                 call = self._rpcs[step.rpc](step.request, metadata=self._metadata, timeout=retry.timeout())
-                return [piece async for piece in call] if isinstance(step, Collect) else await call
+                return await _outcome(step, call)
             except grpc.RpcError as error:
                 if retry.finds_done(error, step.repeat_code):
                     return None
@@ -165,16 +185,16 @@ class AsyncClient:
                     return event
         return None
 
-    async def _follow(self, cursor: Cursor) -> AsyncGenerator[Event, None]:
-        retry = Retry(self._retry_for, None, cursor.deadline)
+    async def _follow(self, position: Position[T]) -> AsyncGenerator[T, None]:
+        retry = Retry(self._retry_for, None, position.deadline)
         while True:
-            rpc, request = cursor.opening()
+            rpc, request = position.opening()
             call = self._rpcs[rpc](request, metadata=self._metadata, timeout=retry.timeout())
             try:
                 async for response in call:
                     retry.reset()
-                    if cursor.admit(response.event):
-                        yield response.event
+                    if (news := position.news(response)) is not None:
+                        yield news
                 return
             except grpc.RpcError as error:
                 await asyncio.sleep(retry.pause_after(error))

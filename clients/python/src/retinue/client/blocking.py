@@ -8,14 +8,14 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import grpc
 
-from retinue.client import connection, file_plans, plans, session_plans
+from retinue.client import connection, feed, file_plans, plans, session_plans, usage_plans
 from retinue.client.bound_session import BoundSession
 from retinue.client.cursor import Cursor
 from retinue.client.deadline import checked_timeout
 from retinue.client.describe import described_by
 from retinue.client.options import SessionOptions
 from retinue.client.retry import Retry
-from retinue.client.steps import Await, Call, Collect, Pages, Plan
+from retinue.client.steps import Await, Call, Collect, Pages, Peek, Plan, Position
 from retinue.v1.event_pb2 import Event
 
 P = ParamSpec("P")
@@ -34,6 +34,15 @@ def _stream(cursor: Callable[P, Cursor]) -> Callable[Concatenate["Client", P], G
         return self._follow(cursor(*args, **kwargs))
 
     return described_by(cursor, method)
+
+
+def _subscription(
+    plan: Callable[P, Plan[Position[T]]],
+) -> Callable[Concatenate["Client", P], Generator[T, None, None]]:
+    def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generator[T, None, None]:
+        return self._follow(self._carry_out(plan(*args, **kwargs)))
+
+    return described_by(plan, method)
 
 
 def _listing(pages: Callable[P, Pages[T]]) -> Callable[Concatenate["Client", P], Generator[T, None, None]]:
@@ -61,6 +70,15 @@ def _session_stream(
     return described_by(cursor, method)
 
 
+def _outcome(step: Call, answer: Any) -> Any:
+    if isinstance(step, Peek):
+        try:
+            return next(answer)
+        finally:
+            answer.cancel()
+    return list(answer) if isinstance(step, Collect) else answer
+
+
 class Client:
     """A connection to Retinue, which threads may share.
 
@@ -84,7 +102,7 @@ class Client:
         else:
             self._channel = grpc.insecure_channel(target, connection.CHANNEL_OPTIONS)
         self._rpcs = connection.rpcs(self._channel)
-        self._metadata = connection.authorization(api_key)
+        self._metadata = connection.metadata(api_key)
         self._retry_for = retry_for
 
     run = _method(plans.run)
@@ -96,6 +114,7 @@ class Client:
     wait = _method(plans.wait)
     stream = _stream(plans.stream)
     watch = _stream(plans.watch)
+    watch_runs = _subscription(feed.watch_runs)
     upload = _method(file_plans.upload)
     delete_upload = _method(file_plans.delete_upload)
     download = _method(file_plans.download)
@@ -114,6 +133,7 @@ class Client:
     memories = _method(plans.memories)
     delete_memories = _method(plans.delete_memories)
     delete_user = _method(plans.delete_user)
+    usage = _method(usage_plans.usage)
     identity = _method(plans.identity)
 
     def session(self, session_id: str, agent: str, **defaults: Unpack[SessionOptions]) -> "SessionHandle":
@@ -145,7 +165,7 @@ class Client:
         while True:
             try:
                 answer = self._rpcs[step.rpc](step.request, metadata=self._metadata, timeout=retry.timeout())
-                return list(answer) if isinstance(step, Collect) else answer
+                return _outcome(step, answer)
             except grpc.RpcError as error:
                 if retry.finds_done(error, step.repeat_code):
                     return None
@@ -159,16 +179,16 @@ class Client:
         with closing(self._follow(step.cursor)) as events:
             return next((event for event in events if event.WhichOneof("kind") in step.kinds), None)
 
-    def _follow(self, cursor: Cursor) -> Generator[Event, None, None]:
-        retry = Retry(self._retry_for, None, cursor.deadline)
+    def _follow(self, position: Position[T]) -> Generator[T, None, None]:
+        retry = Retry(self._retry_for, None, position.deadline)
         while True:
-            rpc, request = cursor.opening()
+            rpc, request = position.opening()
             call = self._rpcs[rpc](request, metadata=self._metadata, timeout=retry.timeout())
             try:
                 for response in call:
                     retry.reset()
-                    if cursor.admit(response.event):
-                        yield response.event
+                    if (news := position.news(response)) is not None:
+                        yield news
                 return
             except grpc.RpcError as error:
                 time.sleep(retry.pause_after(error))

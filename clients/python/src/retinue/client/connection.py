@@ -12,6 +12,7 @@ from retinue.v1.identity_pb2_grpc import IdentityServiceStub
 from retinue.v1.memory_pb2_grpc import MemoryServiceStub
 from retinue.v1.run_service_pb2_grpc import RunServiceStub
 from retinue.v1.session_pb2_grpc import SessionServiceStub
+from retinue.v1.usage_pb2_grpc import UsageServiceStub
 from retinue.v1.user_pb2_grpc import UserServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:7700"
@@ -19,6 +20,7 @@ DEFAULT_RETRY_FOR = 30.0
 DEFAULT_CALL_TIMEOUT = 60.0
 
 CHANNEL_OPTIONS = (
+    # No limit, since `metadata` asks for whole events.
     ("grpc.max_receive_message_length", -1),
     # gRPC's own wait between connections grows to two minutes, and calls fail at once meanwhile.
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -40,7 +42,12 @@ def endpoint(address: str) -> tuple[str, bool]:
     return f"{host}:{url.port or usual_port}", secure
 
 
-def authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
+def metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    """What goes with every call. Unless it is asked for whole events, the server cuts them to 4 MiB."""
+    return (("retinue-whole-events", "true"), *_authorization(api_key))
+
+
+def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
     key = (os.environ.get("RETINUE_API_KEY", "") if api_key is None else api_key).strip()
     return (("authorization", f"Bearer {key}"),) if key else ()
 
@@ -53,6 +60,7 @@ def rpcs(channel: grpc.Channel | grpc.aio.Channel) -> dict[str, Any]:
         FileServiceStub,
         ApprovalServiceStub,
         MemoryServiceStub,
+        UsageServiceStub,
         UserServiceStub,
         IdentityServiceStub,
     )

@@ -6,7 +6,7 @@ from google.protobuf.message import Message
 
 from retinue.client.deadline import Deadline
 from retinue.v1.event_pb2 import Delta, Event
-from retinue.v1.run_service_pb2 import StreamRunRequest, WatchRunRequest
+from retinue.v1.run_service_pb2 import StreamRunRequest, StreamRunResponse, WatchRunRequest, WatchRunResponse
 
 
 class Cursor:
@@ -32,6 +32,9 @@ class Cursor:
         if self._start is not None and not self._run_id:
             return "StreamRun", self._start
         return "WatchRun", WatchRunRequest(run_id=self._run_id, after_event=self._after_event)
+
+    def news(self, response: StreamRunResponse | WatchRunResponse) -> Event | None:
+        return response.event if self.admit(response.event) else None
 
     def admit(self, event: Event) -> bool:
         """Moves past an event and says whether it is news. A delta is cut down to its new part."""

@@ -5,7 +5,7 @@ A plan yields steps, and a client sends it each one's outcome. Every request in 
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from google.protobuf.message import Message
 
@@ -13,6 +13,7 @@ from retinue.client.cursor import Cursor
 from retinue.client.deadline import Deadline
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Collect(Call):
 
 
 @dataclass(frozen=True)
+class Peek(Call):
+    """Open a stream and leave it after its first response, which is the outcome."""
+
+
+@dataclass(frozen=True)
 class Await:
     """Read events until one is of these kinds, which is the outcome. It is `None` if the stream ends first."""
 
@@ -42,6 +48,18 @@ class Await:
 
 
 Plan: TypeAlias = Generator[Call | Await, Any, T]
+
+
+class Position(Protocol[T_co]):
+    """A place in a stream, from which a client can follow it across connections."""
+
+    deadline: Deadline
+
+    def opening(self) -> tuple[str, Message]:
+        """The RPC and request that go on from here."""
+
+    def news(self, response: Any) -> T_co | None:
+        """Moves past a response, and returns what to yield for it, if anything."""
 
 
 class Pages(Generic[T]):
