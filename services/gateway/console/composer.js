@@ -62,7 +62,7 @@ export function composer({ agent, sessionId, send, stop }) {
       input.value = '';
       oninput();
     } catch (error) {
-      problem.textContent = messageOf(error);
+      problem.textContent = `The message was not sent: ${messageOf(error)}`;
     } finally {
       input.readOnly = false;
       attached.lock(false);
