@@ -12,7 +12,8 @@ import { emptyState, linkButton, messageOf, pageHeader, pill, problemLine, timeA
 /** @import {Run, Visit} from './types.js' */
 
 const PAGE_SIZE = 25;
-// The API has no stream of runs.
+// WatchRuns would not spare the polling: it tells nothing of a run's usage growing, its leaving the queue or its
+// deletion, and lacks most of the filters. It would also hold one of the browser's six connections.
 const REFRESH_MS = 2000;
 const COLUMNS = ['Run', 'State', 'Started', 'Duration', 'Tokens', 'Cost'];
 
