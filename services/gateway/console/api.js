@@ -18,6 +18,7 @@ const SERVICES = {
   ListFiles: 'FileService',
   ListMemories: 'MemoryService',
   DeleteMemories: 'MemoryService',
+  GetUsage: 'UsageService',
   GetIdentity: 'IdentityService',
 };
 const KEY_ITEM = 'retinue.key';

@@ -15,6 +15,7 @@ import { currentRoute, href } from './routes.js';
 import { runView } from './run-view.js';
 import { runsView } from './runs-view.js';
 import { signInView } from './sign-in-view.js';
+import { usageView } from './usage-view.js';
 import { button, emptyState, errorState, startLink, toasts } from './widgets.js';
 
 /**
@@ -37,6 +38,7 @@ const SECTIONS = [
   { name: 'chat', title: 'Chat', scopes: ['run'], view: chatView },
   { name: 'agents', title: 'Agents', scopes: ['run', 'inspect', 'admin'], view: agentsView },
   { name: 'memory', title: 'Memory', scopes: ['run', 'inspect'], view: memoryView },
+  { name: 'usage', title: 'Usage', scopes: ['run', 'inspect'], view: usageView },
 ];
 
 /** @param {Section} section */

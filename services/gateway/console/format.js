@@ -1,4 +1,5 @@
 const whole = new Intl.NumberFormat('en');
+const cents = new Intl.NumberFormat('en', { style: 'currency', currency: 'USD' });
 const relative = new Intl.RelativeTimeFormat('en', { style: 'short' });
 const timeOfDay = new Intl.DateTimeFormat(undefined, { timeStyle: 'short' });
 const dayAndTime = new Intl.DateTimeFormat(undefined, { dateStyle: 'medium', timeStyle: 'short' });
@@ -8,6 +9,12 @@ export const number = (value) => whole.format(value);
 
 /** @param {number} count @param {string} noun */
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? '' : 's'}`;
+
+/** @param {number} usd */
+export function dollars(usd) {
+  if (usd > 0 && usd < 0.0001) return '<$0.0001';
+  return usd > 0 && usd < 1 ? `$${usd.toFixed(4)}` : cents.format(usd);
+}
 
 /** @param {number} bytes */
 export function byteSize(bytes) {

@@ -7,6 +7,7 @@ const PATHS = {
   chat: 'M4 5h16v11h-9l-4 4v-4H4z',
   agents: 'M9 3h6v5H9zM3 16h6v5H3zM15 16h6v5h-6zM12 8v4M6 16v-4h12v4',
   memory: 'M6 3h12v18l-6-4-6 4z',
+  usage: 'M4 20h16M7 16v-5M12 16V4M17 16V8',
   key: 'M8 11a4.5 4.5 0 1 0 0 9 4.5 4.5 0 0 0 0-9M11.5 12.5 20 4M16.5 7.5l3 3',
   chevron: 'm9 6 6 6-6 6',
   send: 'M12 19V5M6 11l6-6 6 6',

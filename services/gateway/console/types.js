@@ -117,6 +117,22 @@
  */
 
 /**
+ * @typedef {object} UsageTotals
+ * @property {string} [inputTokens]
+ * @property {string} [outputTokens]
+ * @property {number} [costUsd]
+ * @property {string} [modelCalls]
+ * @property {string} [estimatedCalls]
+ * @property {string} [callsWithoutTokens]
+ * @property {string} [callsWithoutCost]
+ */
+
+/**
+ * @typedef {'agent' | 'model' | 'principal' | 'user' | 'tenant'} Dimension
+ * @typedef {Partial<Record<Dimension | 'day', string>> & {totals?: UsageTotals}} UsageRow
+ */
+
+/**
  * @typedef {object} Replies
  * @property {{agents?: Agent[]}} ListAgents
  * @property {{approvals?: Approval[], nextPageToken?: string}} ListApprovals
@@ -132,6 +148,7 @@
  * @property {{files?: FileInfo[], nextPageToken?: string}} ListFiles
  * @property {{memories?: Memory[], nextPageToken?: string}} ListMemories
  * @property {{deleted?: number}} DeleteMemories
+ * @property {{rows?: UsageRow[], total?: UsageTotals, nextPageToken?: string}} GetUsage
  * @property {Identity} GetIdentity
  */
 

@@ -1,4 +1,4 @@
-import { counted, number } from './format.js';
+import { counted, dollars, number } from './format.js';
 
 /**
  * An unknown figure is NaN, so that every sum that includes it is unknown too.
@@ -37,7 +37,7 @@ export const larger = (a, b) => combine(a, b, Math.max);
 /** @param {string} figure @param {Spend} spend */
 const marked = (figure, spend) => (spend.estimatedCalls ? `≈${figure}` : figure);
 
-/** What the mark on the figures means; empty if they have none. @param {Spend | undefined} spend */
+/** What the mark on the figures means; empty if they have none. @param {{estimatedCalls: number} | undefined} spend */
 export function estimateNote(spend) {
   if (!spend?.estimatedCalls) return '';
   return `≈ Includes an estimate for ${counted(spend.estimatedCalls, 'model call')} that did not finish`;
@@ -53,8 +53,7 @@ export const tokens = (spend) => (spend ? tokenCount(spend.input + spend.output,
 export function cost(spend) {
   if (!spend) return '–';
   if (Number.isNaN(spend.cost)) return 'unknown';
-  if (spend.cost > 0 && spend.cost < 0.0001) return marked('<$0.0001', spend);
-  return marked(`$${spend.cost.toFixed(spend.cost > 0 && spend.cost < 1 ? 4 : 2)}`, spend);
+  return marked(dollars(spend.cost), spend);
 }
 
 /** @param {Spend} spend */

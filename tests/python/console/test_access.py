@@ -69,9 +69,9 @@ def test_a_token_that_expires_under_the_inbox_is_asked_for_again(page, mesh):
 @pytest.mark.parametrize(
     ("principal", "sections"),
     [
-        ("runner", ["Runs", "Approvals", "Chat", "Agents", "Memory"]),
+        ("runner", ["Runs", "Approvals", "Chat", "Agents", "Memory", "Usage"]),
         ("reviewer", ["Approvals"]),
-        ("auditor", ["Runs", "Approvals", "Agents", "Memory"]),
+        ("auditor", ["Runs", "Approvals", "Agents", "Memory", "Usage"]),
         ("keeper", ["Agents"]),
     ],
 )

@@ -83,6 +83,7 @@ def test_every_view_fits_a_phone(page, mesh):
         "chat/clerk/phone": ".bubble .prose",
         "agents": ".node",
         "approvals/settled": ".settled",
+        "usage?span=90d": ".usage-table",
     }
     for route, content in views.items():
         page.goto(mesh.at(route))
