@@ -14,9 +14,6 @@ import { added, remainder, sumOf, ZERO } from './usage-sums.js';
 // As many as there are colours.
 const TOP = 5;
 const PAGE_SIZE = 1000;
-// The API sorts by name, so finding the largest takes every page. These bound the search.
-const MAX_PAGES = 30;
-const PATIENCE_MS = 3000;
 
 /** @param {string[]} days @param {string[]} groupBy */
 const requestFor = (days, ...groupBy) => ({
@@ -26,23 +23,14 @@ const requestFor = (days, ...groupBy) => ({
 });
 
 /**
- * What each agent, user or the like used in all, as far as the bounds allow.
- * @param {Selection} selection @param {AbortSignal} signal @returns {Promise<Survey>}
+ * What the agents, users or the like that used most have used in all, the largest first.
+ * @param {Selection} selection @param {Measure} measure @param {AbortSignal} signal @returns {Promise<Survey>}
  */
-export async function readSurvey({ days, dimension }, signal) {
-  const request = { ...requestFor(days, dimension), pageSize: PAGE_SIZE };
-  const deadline = Date.now() + PATIENCE_MS;
-  const pages = [await ask('GetUsage', request, signal)];
-  let pageToken = pages[0].nextPageToken;
-  while (pageToken && pages.length < MAX_PAGES && Date.now() < deadline) {
-    const page = await ask('GetUsage', { ...request, pageToken }, signal);
-    pages.push(page);
-    pageToken = page.nextPageToken;
-  }
-  const groups = pages.flatMap(({ rows = [] }) =>
-    rows.map((row) => ({ name: row[dimension] ?? '', sum: sumOf(row.totals) })),
-  );
-  return { days, dimension, groups, total: sumOf(pages[0].total), isComplete: !pageToken };
+export async function readSurvey({ days, dimension }, measure, signal) {
+  const request = { ...requestFor(days, dimension), order: `USAGE_ORDER_${measure.toUpperCase()}`, pageSize: PAGE_SIZE };
+  const { rows = [], total, nextPageToken } = await ask('GetUsage', request, signal);
+  const groups = rows.map((row) => ({ name: row[dimension] ?? '', sum: sumOf(row.totals) }));
+  return { days, dimension, groups, total: sumOf(total), isComplete: !nextPageToken };
 }
 
 /** @param {Selection} selection @param {string | undefined} name Absent for all. @param {AbortSignal} signal */
@@ -59,12 +47,10 @@ async function readDays({ days, dimension }, name, signal) {
 /**
  * The largest groups, and then the others. Those are the rest of each day's total, so they include any that the survey
  * did not reach.
- * @param {Survey} survey @param {Measure} measure @param {AbortSignal} signal @returns {Promise<Series[]>}
+ * @param {Survey} survey @param {AbortSignal} signal @returns {Promise<Series[]>}
  */
-export async function readSeries(survey, measure, signal) {
-  const largest = survey.groups
-    .toSorted(({ sum: a }, { sum: b }) => b[measure] - a[measure] || b.tokens - a.tokens || b.calls - a.calls)
-    .slice(0, TOP);
+export async function readSeries(survey, signal) {
+  const largest = survey.groups.slice(0, TOP);
   const hasOthers = survey.groups.length > TOP;
   const [top, all] = await Promise.all([
     Promise.all(largest.map(async ({ name }) => ({ name, byDay: await readDays(survey, name, signal) }))),

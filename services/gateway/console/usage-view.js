@@ -1,6 +1,6 @@
 import { hasKey } from './api.js';
 import { fill, h, setText } from './dom.js';
-import { counted, number } from './format.js';
+import { counted } from './format.js';
 import { hasScope } from './identity.js';
 import { href } from './routes.js';
 import { usageChart } from './usage-chart.js';
@@ -45,11 +45,7 @@ function report({ days, dimension, groups, isComplete }, series, measure) {
       : { label: name || `(no ${dimension})`, colour: String(index + 1), byDay },
   );
   const total = added(series.flatMap(({ byDay }) => byDay));
-  const shortfall =
-    !isComplete &&
-    `There are too many ${dimension}s to compare them all. Those shown are the largest of the first ` +
-      `${number(groups.length)} by name, so a larger one may be in “${others}”. The totals include them all.`;
-  const notes = [gapNote(total, 'cost'), gapNote(total, 'tokens'), estimateNote(total), shortfall];
+  const notes = [gapNote(total, 'cost'), gapNote(total, 'tokens'), estimateNote(total)];
   return [
     h('div', 'card stack', usageTotals(total), ...notes.map((note) => !!note && h('p', 'facts', note))),
     usageChart(`${MEASURES[measure]} by day`, days, layers, measure),
@@ -66,7 +62,6 @@ export async function usageView(page, { query, signal }) {
       query.set(name, control.value);
       // Not a navigation, which would take the focus from the control.
       history.replaceState(null, '', `${href('usage')}?${query}`);
-      if (name !== 'show') survey = undefined;
       refresh();
     });
     return control;
@@ -79,18 +74,16 @@ export async function usageView(page, { query, signal }) {
   const show = choice('show', Object.entries(MEASURES), 'cost');
   const progress = h('p', { class: 'muted', role: 'status' });
   const results = h('div', 'stack usage-results');
-  /** @type {Survey | undefined} Kept for a change of measure, since it can take seconds to read. */
-  let survey;
   let reading = new AbortController();
 
   /** @param {AbortSignal} signal */
   async function read(signal) {
-    survey ??= await readSurvey({ days: daysOf(span.value), dimension: /** @type {Dimension} */ (by.value) }, signal);
-    const found = survey;
-    if (!found.groups.length) return [emptyState('usage', 'No usage', 'No model was called on these days.')];
-    if (query.get('show') !== show.value) show.value = found.total.cost ? 'cost' : 'tokens';
-    const measure = /** @type {Measure} */ (show.value);
-    return report(found, await readSeries(found, measure, signal), measure);
+    const selection = { days: daysOf(span.value), dimension: /** @type {Dimension} */ (by.value) };
+    // Where no cost is known, the order by cost is that by tokens.
+    const survey = await readSurvey(selection, query.get('show') === 'tokens' ? 'tokens' : 'cost', signal);
+    if (!survey.groups.length) return [emptyState('usage', 'No usage', 'No model was called on these days.')];
+    if (query.get('show') !== show.value) show.value = survey.total.cost ? 'cost' : 'tokens';
+    return report(survey, await readSeries(survey, signal), /** @type {Measure} */ (show.value));
   }
 
   async function refresh() {

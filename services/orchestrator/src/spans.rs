@@ -393,3 +393,78 @@ fn ending(trace: &Trace, mut span: SpanData) -> SpanData {
         .retain(|attribute| attribute.key.as_str() != OPERATION);
     span
 }
+
+#[cfg(test)]
+mod tests {
+    use retinue_model::{Caller, Principal, RunId, Tenant};
+    use retinue_proto::api::{RunStart, ToolDone, ToolStart};
+
+    use super::*;
+
+    fn event(number: u32, seconds: i64, kind: Kind) -> Event {
+        Event {
+            number,
+            time: Some(time::timestamp(seconds * 1000)),
+            kind: Some(kind),
+            ..Event::default()
+        }
+    }
+
+    fn names(spans: Vec<SpanData>) -> Vec<String> {
+        spans
+            .into_iter()
+            .map(|span| span.name.into_owned())
+            .collect()
+    }
+
+    #[test]
+    fn a_span_goes_out_unfinished_after_a_minute_and_only_once() {
+        let caller = Caller {
+            tenant: Tenant::new("t"),
+            principal: Principal::new("p"),
+            roles: Vec::new(),
+        };
+        let mut run = RunContext::new(RunId::new("run_1"), caller, "lead".to_owned());
+        run.trace = Some(Trace {
+            id: 1,
+            parent_span: None,
+            root_span: 2,
+            sampled: true,
+            state: String::new(),
+            exported: true,
+            has_content: false,
+        });
+        let start = RunStart {
+            agent: "lead".to_owned(),
+            ..RunStart::default()
+        };
+        let call = ToolStart {
+            tool_name: "look".to_owned(),
+            ..ToolStart::default()
+        };
+        let mut events = vec![
+            event(1, 0, Kind::RunStart(start)),
+            event(2, 30, Kind::ToolStart(call)),
+        ];
+        let at = |seconds| UNIX_EPOCH + Duration::from_secs(seconds);
+        let mut cursor = TraceCursor::default();
+        let mut spans = Spans::of(&run, Detail::Outline).unwrap();
+        assert!(spans.advance(events.clone(), &mut cursor).is_empty());
+        assert!(spans.show_open(at(59), &mut cursor).is_empty());
+        assert_eq!(
+            names(spans.show_open(at(60), &mut cursor)),
+            ["invoke_agent lead"]
+        );
+        assert_eq!(spans.next_showing(cursor), Some(at(90)));
+
+        // Another process goes on from the cursor alone.
+        events.push(event(3, 70, Kind::ToolDone(ToolDone::default())));
+        let mut spans = Spans::of(&run, Detail::Outline).unwrap();
+        assert_eq!(
+            names(spans.advance(events, &mut cursor)),
+            ["execute_tool look"]
+        );
+        assert!(spans.show_open(at(100), &mut cursor).is_empty());
+        assert_eq!(names(spans.finish(&cursor)), ["end of invoke_agent lead"]);
+    }
+}

@@ -50,7 +50,7 @@ use sqlx::{
     AssertSqlSafe, Encode, FromRow, SqlSafeStr, SqlStr, Type, postgres::PgRow, query::QueryAs,
     sqlite::SqliteRow,
 };
-pub(crate) use usage::{Person, Spender};
+pub(crate) use usage::{PageStart, Person, Spender};
 pub(crate) use users::UserKey;
 pub(crate) use workspaces::Paths;
 

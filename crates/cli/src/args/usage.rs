@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use clap::{Args, ValueEnum};
 use retinue_model::wire::or_empty;
 use retinue_proto::{
-    api::{GetUsageRequest, UsageDimension},
+    api::{GetUsageRequest, UsageDimension, UsageOrder},
     time,
 };
 
@@ -25,6 +25,9 @@ pub struct Usage {
         default_value = "day"
     )]
     by: Vec<By>,
+    /// Put the rows with the most of this first [default: sort by what they are for]
+    #[arg(long, value_name = "FIGURE")]
+    sort: Option<Figure>,
     /// The first day in UTC that counts: a date, or an age such as 7d [default: the first of all]
     #[arg(long, value_name = "DAY", value_parser = day)]
     from: Option<String>,
@@ -62,9 +65,21 @@ enum By {
     Month,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Figure {
+    Cost,
+    Tokens,
+}
+
 impl Usage {
     pub fn request(&self) -> GetUsageRequest {
+        let order = match self.sort {
+            None => UsageOrder::Unspecified,
+            Some(Figure::Cost) => UsageOrder::Cost,
+            Some(Figure::Tokens) => UsageOrder::Tokens,
+        };
         GetUsageRequest {
+            order: order.into(),
             first_day: or_empty(self.from.clone()),
             last_day: or_empty(self.to.clone()),
             group_by: self.by.iter().map(|by| by.dimension().into()).collect(),

@@ -2,7 +2,7 @@
 
 use retinue_model::{Millis, RunContext, Spending};
 use retinue_proto::{
-    api::{self, GetUsageRequest, UsageDimension, UsageTotals},
+    api::{self, GetUsageRequest, UsageDimension, UsageOrder, UsageTotals},
     mesh::Cost,
     time,
 };
@@ -82,6 +82,15 @@ named_row! {
         calls_without_tokens: i64,
         calls_without_cost: i64,
     }
+}
+
+/// Where a page of groups begins.
+#[derive(Default)]
+pub(crate) struct PageStart {
+    /// The values of the group before it, if groups are sorted by those.
+    pub after: Vec<String>,
+    /// How many come before it, if they are sorted by a figure.
+    pub skip: u32,
 }
 
 /// Whose spending a cap adds up.
@@ -179,16 +188,15 @@ const DIMENSIONS: [(UsageDimension, &str, &str); 7] = [
 ];
 
 impl Database {
-    /// Up to `limit` groups, in order from those whose values follow `after`. Without `group_by`
-    /// there is one, which is the total.
+    /// Up to `limit` groups. Without `group_by` there is one, which is the total.
     pub async fn sum_usage(
         &self,
         filter: &GetUsageRequest,
         group_by: &[UsageDimension],
-        after: &[String],
+        start: &PageStart,
         limit: usize,
     ) -> Result<Vec<api::UsageRow>, Error> {
-        let mut params = Params(vec![Int(limit as i64)]);
+        let mut params = Params(vec![Int(limit as i64), Int(start.skip.into())]);
         let mut conditions = vec!["true".to_owned()];
         for (test, value) in [
             ("usage.tenant =", &filter.tenant),
@@ -220,8 +228,8 @@ impl Database {
         };
         let keys: Vec<_> = group_by.iter().filter_map(sql_of).collect();
         let keys = keys.join(", ");
-        if !after.is_empty() {
-            let values: Vec<_> = after.iter().map(|value| params.bind(value)).collect();
+        if !start.after.is_empty() {
+            let values: Vec<_> = start.after.iter().map(|value| params.bind(value)).collect();
             conditions.push(format!("({keys}) > ({})", values.join(", ")));
         }
         let mut sql = format!(
@@ -231,9 +239,15 @@ impl Database {
             conditions.join(" AND ")
         );
         if !keys.is_empty() {
-            sql += &format!(" GROUP BY {keys} ORDER BY {keys}");
+            let tokens = "sum(usage.input_tokens + usage.output_tokens) DESC";
+            let order = match filter.order() {
+                UsageOrder::Unspecified => keys.clone(),
+                UsageOrder::Cost => format!("sum(usage.nano_usd) DESC, {tokens}, {keys}"),
+                UsageOrder::Tokens => format!("{tokens}, {keys}"),
+            };
+            sql += &format!(" GROUP BY {keys} ORDER BY {order}");
         }
-        sql += " LIMIT $1";
+        sql += " LIMIT $1 OFFSET $2";
         let rows: Vec<SumRow> = self.read(&sql, &params.0).await?;
         Ok(rows.into_iter().map(Into::into).collect())
     }

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16retinue/v1/usage.proto\x12\nretinue.v1\"\xda\x01\n\x0fGetUsageRequest\x12\x11\n\tfirst_day\x18\x01 \x01(\t\x12\x10\n\x08last_day\x18\x02 \x01(\t\x12,\n\x08group_by\x18\x03 \x03(\x0e\x32\x1a.retinue.v1.UsageDimension\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x11\n\tprincipal\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12\r\n\x05\x61gent\x18\x07 \x01(\t\x12\r\n\x05model\x18\x08 \x01(\t\x12\x11\n\tpage_size\x18\t \x01(\r\x12\x12\n\npage_token\x18\n \x01(\t\"w\n\x10GetUsageResponse\x12\"\n\x04rows\x18\x01 \x03(\x0b\x32\x14.retinue.v1.UsageRow\x12&\n\x05total\x18\x02 \x01(\x0b\x32\x17.retinue.v1.UsageTotals\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\"\x9e\x01\n\x08UsageRow\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\r\n\x05\x61gent\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x0b\n\x03\x64\x61y\x18\x06 \x01(\t\x12\r\n\x05month\x18\x07 \x01(\t\x12\'\n\x06totals\x18\x08 \x01(\x0b\x32\x17.retinue.v1.UsageTotals\"\xe5\x01\n\x0bUsageTotals\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x04\x12\x15\n\routput_tokens\x18\x02 \x01(\x04\x12\x15\n\rcached_tokens\x18\x03 \x01(\x04\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x04\x12\x10\n\x08\x63ost_usd\x18\x05 \x01(\x01\x12\x13\n\x0bmodel_calls\x18\x06 \x01(\x04\x12\x17\n\x0f\x65stimated_calls\x18\x07 \x01(\x04\x12\x1c\n\x14\x63\x61lls_without_tokens\x18\x08 \x01(\x04\x12\x1a\n\x12\x63\x61lls_without_cost\x18\t \x01(\x04*\xf0\x01\n\x0eUsageDimension\x12\x1f\n\x1bUSAGE_DIMENSION_UNSPECIFIED\x10\x00\x12\x1a\n\x16USAGE_DIMENSION_TENANT\x10\x01\x12\x1d\n\x19USAGE_DIMENSION_PRINCIPAL\x10\x02\x12\x18\n\x14USAGE_DIMENSION_USER\x10\x03\x12\x19\n\x15USAGE_DIMENSION_AGENT\x10\x04\x12\x19\n\x15USAGE_DIMENSION_MODEL\x10\x05\x12\x17\n\x13USAGE_DIMENSION_DAY\x10\x06\x12\x19\n\x15USAGE_DIMENSION_MONTH\x10\x07\x32U\n\x0cUsageService\x12\x45\n\x08GetUsage\x12\x1b.retinue.v1.GetUsageRequest\x1a\x1c.retinue.v1.GetUsageResponseB0\n\nretinue.v1B\nUsageProtoP\x01Z\x14retinue/v1;retinuev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16retinue/v1/usage.proto\x12\nretinue.v1\"\x81\x02\n\x0fGetUsageRequest\x12\x11\n\tfirst_day\x18\x01 \x01(\t\x12\x10\n\x08last_day\x18\x02 \x01(\t\x12,\n\x08group_by\x18\x03 \x03(\x0e\x32\x1a.retinue.v1.UsageDimension\x12\x0e\n\x06tenant\x18\x04 \x01(\t\x12\x11\n\tprincipal\x18\x05 \x01(\t\x12\x0c\n\x04user\x18\x06 \x01(\t\x12\r\n\x05\x61gent\x18\x07 \x01(\t\x12\r\n\x05model\x18\x08 \x01(\t\x12\x11\n\tpage_size\x18\t \x01(\r\x12\x12\n\npage_token\x18\n \x01(\t\x12%\n\x05order\x18\x0b \x01(\x0e\x32\x16.retinue.v1.UsageOrder\"w\n\x10GetUsageResponse\x12\"\n\x04rows\x18\x01 \x03(\x0b\x32\x14.retinue.v1.UsageRow\x12&\n\x05total\x18\x02 \x01(\x0b\x32\x17.retinue.v1.UsageTotals\x12\x17\n\x0fnext_page_token\x18\x03 \x01(\t\"\x9e\x01\n\x08UsageRow\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x11\n\tprincipal\x18\x02 \x01(\t\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\r\n\x05\x61gent\x18\x04 \x01(\t\x12\r\n\x05model\x18\x05 \x01(\t\x12\x0b\n\x03\x64\x61y\x18\x06 \x01(\t\x12\r\n\x05month\x18\x07 \x01(\t\x12\'\n\x06totals\x18\x08 \x01(\x0b\x32\x17.retinue.v1.UsageTotals\"\xe5\x01\n\x0bUsageTotals\x12\x14\n\x0cinput_tokens\x18\x01 \x01(\x04\x12\x15\n\routput_tokens\x18\x02 \x01(\x04\x12\x15\n\rcached_tokens\x18\x03 \x01(\x04\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x04\x12\x10\n\x08\x63ost_usd\x18\x05 \x01(\x01\x12\x13\n\x0bmodel_calls\x18\x06 \x01(\x04\x12\x17\n\x0f\x65stimated_calls\x18\x07 \x01(\x04\x12\x1c\n\x14\x63\x61lls_without_tokens\x18\x08 \x01(\x04\x12\x1a\n\x12\x63\x61lls_without_cost\x18\t \x01(\x04*\xf0\x01\n\x0eUsageDimension\x12\x1f\n\x1bUSAGE_DIMENSION_UNSPECIFIED\x10\x00\x12\x1a\n\x16USAGE_DIMENSION_TENANT\x10\x01\x12\x1d\n\x19USAGE_DIMENSION_PRINCIPAL\x10\x02\x12\x18\n\x14USAGE_DIMENSION_USER\x10\x03\x12\x19\n\x15USAGE_DIMENSION_AGENT\x10\x04\x12\x19\n\x15USAGE_DIMENSION_MODEL\x10\x05\x12\x17\n\x13USAGE_DIMENSION_DAY\x10\x06\x12\x19\n\x15USAGE_DIMENSION_MONTH\x10\x07*W\n\nUsageOrder\x12\x1b\n\x17USAGE_ORDER_UNSPECIFIED\x10\x00\x12\x14\n\x10USAGE_ORDER_COST\x10\x01\x12\x16\n\x12USAGE_ORDER_TOKENS\x10\x02\x32U\n\x0cUsageService\x12\x45\n\x08GetUsage\x12\x1b.retinue.v1.GetUsageRequest\x1a\x1c.retinue.v1.GetUsageResponseB0\n\nretinue.v1B\nUsageProtoP\x01Z\x14retinue/v1;retinuev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,16 +32,18 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'retinue.v1.usage_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\nretinue.v1B\nUsageProtoP\001Z\024retinue/v1;retinuev1'
-  _globals['_USAGEDIMENSION']._serialized_start=774
-  _globals['_USAGEDIMENSION']._serialized_end=1014
+  _globals['_USAGEDIMENSION']._serialized_start=813
+  _globals['_USAGEDIMENSION']._serialized_end=1053
+  _globals['_USAGEORDER']._serialized_start=1055
+  _globals['_USAGEORDER']._serialized_end=1142
   _globals['_GETUSAGEREQUEST']._serialized_start=39
-  _globals['_GETUSAGEREQUEST']._serialized_end=257
-  _globals['_GETUSAGERESPONSE']._serialized_start=259
-  _globals['_GETUSAGERESPONSE']._serialized_end=378
-  _globals['_USAGEROW']._serialized_start=381
-  _globals['_USAGEROW']._serialized_end=539
-  _globals['_USAGETOTALS']._serialized_start=542
-  _globals['_USAGETOTALS']._serialized_end=771
-  _globals['_USAGESERVICE']._serialized_start=1016
-  _globals['_USAGESERVICE']._serialized_end=1101
+  _globals['_GETUSAGEREQUEST']._serialized_end=296
+  _globals['_GETUSAGERESPONSE']._serialized_start=298
+  _globals['_GETUSAGERESPONSE']._serialized_end=417
+  _globals['_USAGEROW']._serialized_start=420
+  _globals['_USAGEROW']._serialized_end=578
+  _globals['_USAGETOTALS']._serialized_start=581
+  _globals['_USAGETOTALS']._serialized_end=810
+  _globals['_USAGESERVICE']._serialized_start=1144
+  _globals['_USAGESERVICE']._serialized_end=1229
 # @@protoc_insertion_point(module_scope)

@@ -63,6 +63,30 @@ USAGE_DIMENSION_MONTH: UsageDimension.ValueType  # 7
 """That day's month."""
 Global___UsageDimension: _TypeAlias = UsageDimension  # noqa: Y015
 
+class _UsageOrder:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _UsageOrderEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_UsageOrder.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    USAGE_ORDER_UNSPECIFIED: _UsageOrder.ValueType  # 0
+    """By their values, in the order of `group_by`."""
+    USAGE_ORDER_COST: _UsageOrder.ValueType  # 1
+    """The dearest first, and then as below."""
+    USAGE_ORDER_TOKENS: _UsageOrder.ValueType  # 2
+    """Those with the most tokens first."""
+
+class UsageOrder(_UsageOrder, metaclass=_UsageOrderEnumTypeWrapper):
+    """How groups are sorted."""
+
+USAGE_ORDER_UNSPECIFIED: UsageOrder.ValueType  # 0
+"""By their values, in the order of `group_by`."""
+USAGE_ORDER_COST: UsageOrder.ValueType  # 1
+"""The dearest first, and then as below."""
+USAGE_ORDER_TOKENS: UsageOrder.ValueType  # 2
+"""Those with the most tokens first."""
+Global___UsageOrder: _TypeAlias = UsageOrder  # noqa: Y015
+
 @_typing.final
 class GetUsageRequest(_message.Message):
     """Selects usage, and says how to group it."""
@@ -79,6 +103,7 @@ class GetUsageRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    ORDER_FIELD_NUMBER: _builtins.int
     first_day: _builtins.str
     """The first day that counts, as `2027-01-31`; empty for no limit."""
     last_day: _builtins.str
@@ -97,9 +122,11 @@ class GetUsageRequest(_message.Message):
     """At most this many rows; 100 by default and 1,000 at most."""
     page_token: _builtins.str
     """The `next_page_token` of the previous page."""
+    order: Global___UsageOrder.ValueType
+    """How rows are sorted. By a figure, a row can move to another page while calls are being made."""
     @_builtins.property
     def group_by(self) -> _containers.RepeatedScalarFieldContainer[Global___UsageDimension.ValueType]:
-        """There is a row for each combination of these. Rows are sorted by them, in this order."""
+        """There is a row for each combination of these."""
 
     def __init__(
         self,
@@ -114,10 +141,11 @@ class GetUsageRequest(_message.Message):
         model: _builtins.str = ...,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        order: Global___UsageOrder.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "first_day", b"first_day", "group_by", b"group_by", "last_day", b"last_day", "model", b"model", "page_size", b"page_size", "page_token", b"page_token", "principal", b"principal", "tenant", b"tenant", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "first_day", b"first_day", "group_by", b"group_by", "last_day", b"last_day", "model", b"model", "order", b"order", "page_size", b"page_size", "page_token", b"page_token", "principal", b"principal", "tenant", b"tenant", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
