@@ -14,8 +14,11 @@ x-confined: &confined
 x-retinue: &retinue
   <<: *confined
   image: ${RETINUE_IMAGE_NAME:-retinue:0.1.0}
-  # Reaps what command tools leave behind.
-  init: true
+  healthcheck:
+    test: [CMD, retinue, health]
+    interval: 3s
+    # A store listens only once it has migrated the database.
+    start_period: 5m
   # Model calls and tools that are under way get 130 seconds (--drain).
   stop_grace_period: 150s
   volumes: ["./config:/etc/retinue:ro"]
@@ -75,7 +78,8 @@ services:
     command: [serve, --role, store]
     environment:
       <<: *environment
-      RETINUE_DATABASE: postgres://retinue:${POSTGRES_PASSWORD:?run ./init.sh}@postgres/retinue
+      # In plain text, on a network that only these two share.
+      RETINUE_DATABASE: postgres://retinue:${POSTGRES_PASSWORD:?run ./init.sh}@postgres/retinue?sslmode=disable
       RETINUE_RETAIN:
     networks: [default, database]
     depends_on:
