@@ -410,8 +410,8 @@ async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
                     "{path}"
                 );
             }
-            // This stream never ends; below, it gets something of the outsider's own to stop at.
-            if path.ends_with("WatchApprovals") {
+            // These streams never end; below, they get something of the outsider's own to stop at.
+            if path.ends_with("WatchApprovals") || path.ends_with("WatchRuns") {
                 continue;
             }
             let reply = Reply::read(ask(s.call_as(outsider), &path, &body).await).await;
@@ -437,6 +437,11 @@ async fn every_rpc_and_route_refuses_strangers(mut s: Scenario) {
             .await;
         let seen = Reply::read_until(&mut watch, text(&own["pendingApprovals"][0]["id"])).await;
         assert!(!seen.contains(approval_id), "{seen}");
+        let mut feed = s
+            .open("/retinue.v1.RunService/WatchRuns", json!({ "cursor": "0" }))
+            .await;
+        let seen = Reply::read_until(&mut feed, text(&own["id"])).await;
+        assert!(!seen.contains(run_id), "{seen}");
     }
 
     assert!(s.asked("clerk").is_empty());

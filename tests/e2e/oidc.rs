@@ -228,3 +228,63 @@ async fn a_token_is_its_own_user_unless_it_may_name_others(mut s: Scenario) {
     assert_eq!(s.run("go", json!({ "user": "ann" })).await["user"], "ann");
     assert!(s.run("go", json!({})).await["user"].is_null());
 }
+
+#[tokio::test]
+async fn tokens_are_taken_as_issuers_write_them() {
+    let mut s = Scenario::embedded().await;
+    let key = Key::new("k1");
+    provider(&mut s, &key);
+    let corp = &mut s.config["auth"]["oidc"]["corp"];
+    corp["audience"] = json!(["https://agents.example.com/mcp", "retinue"]);
+    corp["scopes"] = json!(["run"]);
+    corp["scopes_claim"] = "groups".into();
+    for (claims, tenant, scopes) in [
+        (
+            json!({ "org": "example.com" }),
+            "example.com",
+            json!(["run"]),
+        ),
+        (
+            json!({ "org": ["acme"], "groups": ["admin"] }),
+            "acme",
+            json!(["run"]),
+        ),
+        (
+            json!({ "org": { "acme": {} }, "groups": ["retinue:admin"] }),
+            "acme",
+            json!(["run", "admin"]),
+        ),
+    ] {
+        s.headers = key.bearer(&s, claims);
+        let identity = s.rpc("IdentityService/GetIdentity", json!({})).await;
+        assert_eq!(identity["tenant"], tenant);
+        assert_eq!(identity["scopes"], scopes);
+    }
+    s.headers = key.bearer(&s, json!({ "org": ["acme", "other"] }));
+    assert_contains(
+        s.try_rpc("IdentityService/GetIdentity", json!({}))
+            .await
+            .body,
+        "several tenants",
+    );
+}
+
+#[tokio::test]
+async fn an_mcp_client_is_told_where_to_get_a_token() {
+    let mut s = Scenario::embedded().await;
+    provider(&mut s, &Key::new("k1"));
+    let origin = s.start().await;
+    let path = "/.well-known/oauth-protected-resource/mcp";
+    let refused = s.open("/mcp", json!({})).await;
+    assert_eq!(
+        refused.headers()["www-authenticate"],
+        format!(r#"Bearer resource_metadata="{origin}{path}""#)
+    );
+    let metadata = s.get(path).await.json;
+    assert_eq!(metadata["resource"], format!("{origin}/mcp"));
+    assert_eq!(
+        metadata["authorization_servers"],
+        json!([s.config["auth"]["oidc"]["corp"]["issuer"]])
+    );
+    assert_eq!(metadata["scopes_supported"], json!(["retinue:run"]));
+}

@@ -1,5 +1,10 @@
 //! What those who run it rely on: pools, probes, metrics, logs and retention.
 
+use tonic::transport::Endpoint;
+use tonic_health::pb::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
+};
+
 use crate::support::*;
 
 scenarios![
@@ -22,6 +27,20 @@ async fn probe(s: &Scenario, role: &str, path: &str, token: &str) -> (u16, Strin
         .await
         .unwrap();
     (response.status().as_u16(), response.text().await.unwrap())
+}
+
+async fn is_serving(s: &Scenario, role: &str, service: &str) -> bool {
+    let server = s.servers.iter().find(|server| server.role == role).unwrap();
+    let channel = Endpoint::from_shared(server.url())
+        .unwrap()
+        .connect()
+        .await
+        .unwrap();
+    let request = HealthCheckRequest {
+        service: service.to_owned(),
+    };
+    let response = HealthClient::new(channel).check(request).await.unwrap();
+    response.get_ref().status() == ServingStatus::Serving
 }
 
 async fn a_pooled_agent_waits_for_a_worker_of_its_pool(mut s: Scenario) {
@@ -71,6 +90,18 @@ async fn a_process_without_its_store_is_alive_but_not_ready(mut s: Scenario) {
             })
             .await;
             assert_eq!(probe(s, role, "/health", "").await.0, 200);
+            assert_eq!(is_serving(s, role, "").await, status == 200);
+            assert!(is_serving(s, role, "liveness").await);
+        }
+        let address = &s
+            .servers
+            .iter()
+            .find(|server| server.role == "worker")
+            .unwrap()
+            .address;
+        for (more, is_ok) in [(&[][..], status == 200), (&["--live"], true)] {
+            let words = [&["health", "--listen", address], more].concat();
+            assert_eq!(s.cli(&words, "").await.code == 0, is_ok);
         }
     };
     all_answer(&s, 200).await;
@@ -323,4 +354,54 @@ async fn retention_spares_a_new_session_with_the_name_of_an_expired_one() {
     })
     .await;
     assert_eq!(s.get_run(&new).await["state"], "RUN_STATE_PAUSED");
+}
+
+#[tokio::test]
+async fn processes_that_send_different_mesh_tokens_work_together_if_they_know_both() {
+    let mut s = Scenario::embedded().await;
+    s.agent("lead", json!({}), |_| say("done"));
+    s.config["auth"] = json!({ "mesh_token_env": "FIRST", "second_mesh_token_env": "SECOND" });
+    for (role, [first, second]) in [
+        ("store", ["old", "new"]),
+        ("approvals", ["old", "new"]),
+        ("orchestrator", ["new", "old"]),
+        ("gateway", ["old", "new"]),
+    ] {
+        s.set_env("FIRST", first);
+        s.set_env("SECOND", second);
+        s.add(role).await;
+    }
+    s.chat("go").await.assert_answers("done");
+}
+
+#[tokio::test]
+#[ignore = "needs bubblewrap"]
+async fn as_a_containers_first_process_it_reaps_orphans_and_passes_signals_on() {
+    let mut s = Scenario::embedded().await;
+    // The inner shell leaves an orphan, whose entry in /proc stays until somebody reaps it.
+    let script = "orphan=$(sh -c 'sleep 0.1 >/dev/null & echo $!'); \
+        while [ -e /proc/$orphan ]; do sleep 0.05; done; kill 1; echo reaped";
+    s.config["tools"]["script"] = json!({ "command": ["sh", "-c", script] });
+    s.agent(
+        "lead",
+        json!({ "tools": ["script"] }),
+        steps([calls([call("script", json!({}))]), say("done")]),
+    );
+    s.command(&[]);
+    let launcher = "bwrap --dev-bind / / --proc /proc --unshare-pid --as-pid-1 --die-with-parent";
+    let launcher: Vec<_> = launcher.split(' ').map(str::to_owned).collect();
+    let mut command = command_under(&launcher, s.folder.path(), &s.env);
+    command.args([
+        "serve",
+        "--listen",
+        "127.0.0.1:0",
+        "--database",
+        &s.database(),
+    ]);
+    s.servers
+        .push(Server::start(command, "", s.folder.path().join("first.log")).await);
+    s.start_run("go").await;
+    let mut server = s.take("");
+    assert!(server.exits_cleanly().await);
+    assert_contains(server.log(), "shutting down");
 }

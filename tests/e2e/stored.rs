@@ -1,7 +1,7 @@
 //! What each version of the stored format left on disk must open, whole, and finish.
 //!
 //! A folder under `tests/fixtures/stored` is never changed. When the schema or the log changes,
-//! record the next with `RECORD_STORED=4 cargo test --test e2e stored -- --include-ignored`.
+//! record the next with `RECORD_STORED=5 cargo test --test e2e stored -- --include-ignored`.
 
 use std::{
     fs,
@@ -220,6 +220,16 @@ async fn finish_work(s: &mut Scenario) {
     assert_eq!(
         items(&s.rpc("RunService/ListRuns", filter).await["runs"]).len(),
         2
+    );
+
+    let runs = s.rpc("RunService/ListRuns", json!({})).await;
+    let of_runs = items(&runs["runs"])
+        .iter()
+        .filter_map(|run| run["usage"]["modelCalls"].as_u64());
+    let usage = s.rpc("UsageService/GetUsage", json!({})).await;
+    assert_eq!(
+        usage["total"]["modelCalls"],
+        of_runs.sum::<u64>().to_string()
     );
 }
 

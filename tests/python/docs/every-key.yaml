@@ -22,7 +22,9 @@ auth:
     shop-next: { key_file: shop.txt, principal: shop, tenant: acme, scopes: [run, inspect], agents: [lead] }
   oidc:
     corp: { issuer: "https://login.example.com", audience: retinue, tenant_claim: org, roles_claim: a.b, agents: [] }
-    backends: { issuer: "https://services.example.com", audience: retinue, names_users: true }
+    backends: { issuer: "https://services.example.com", audience: [retinue, agents], names_users: true, scopes: [run] }
+spending_caps:
+  users: { for: user, per: day, tenant: example.com, max_tokens: 100000 }
 webhooks:
   desk: { url: "http://127.0.0.1:8081", secret_env: HOOK_SECRET, events: [run.done] }
 extensions:
