@@ -7,6 +7,7 @@ scenarios![
     a_caller_sums_only_what_it_may_see,
     a_cap_refuses_new_runs_of_whoever_has_reached_it,
     a_cap_stops_a_run_at_work,
+    a_cap_holds_for_queued_runs_and_for_agents_from_before_it,
 ];
 
 /// Each group's values, then its calls.
@@ -177,7 +178,9 @@ async fn a_cap_refuses_new_runs_of_whoever_has_reached_it(mut s: Scenario) {
     s.config["prices"]["lead/m"] = json!({ "input": 100_000, "output": 0 });
     s.config["spending_caps"] = json!({
         "users": { "for": "user", "per": "month", "max_tokens": 15 },
-        "bob": { "for": "user", "per": "month", "user": "bob", "max_tokens": 1000 },
+        "bob": {
+            "for": "user", "per": "month", "tenant": "default", "user": "bob", "max_tokens": 1000,
+        },
         "all": { "for": "tenant", "per": "month", "max_cost_usd": 4 },
     });
     let start = async |s: &mut Scenario, mut fields: Value| {
@@ -222,4 +225,37 @@ async fn a_cap_stops_a_run_at_work(mut s: Scenario) {
     let run = s.run("go", json!({})).await;
     assert_eq!(run["finishReason"], "FINISH_REASON_BUDGET_EXCEEDED");
     assert_eq!(run["error"]["code"], "SPENDING_CAP_REACHED");
+    assert_eq!(
+        s.hits("look").len(),
+        1,
+        "the step that was paid for is finished"
+    );
+}
+
+async fn a_cap_holds_for_queued_runs_and_for_agents_from_before_it(mut s: Scenario) {
+    let gate = Gate::default();
+    s.agent("lead", json!({}), steps([gate.then(say("done"))]));
+    let older = json!({ "name": "older", "definitionJson": r#"{"model": "lead/free"}"# });
+    s.rpc("AgentService/PutAgent", older).await;
+    s.crash();
+    s.config["prices"]["lead/m"] = json!({ "input": 100_000, "output": 0 });
+    s.config["spending_caps"]["all"] =
+        json!({ "for": "tenant", "per": "month", "max_cost_usd": 1 });
+    let refused = s
+        .try_rpc("RunService/Run", json!({ "agent": "older", "input": "go" }))
+        .await;
+    assert_contains(refused.body, "`lead/free` has no price");
+
+    let start =
+        json!({ "agent": "lead", "input": "go", "sessionId": "s", "ifBusy": "BUSY_POLICY_QUEUE" });
+    let mut last = Value::Null;
+    for _ in 0..3 {
+        last = s.rpc("RunService/StartRun", start.clone()).await["run"]["id"].take();
+    }
+    gate.open();
+    assert_eq!(
+        s.finished(text(&last)).await["error"]["code"],
+        "SPENDING_CAP_REACHED"
+    );
+    assert_eq!(s.asked("lead").len(), 1);
 }

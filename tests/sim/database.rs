@@ -166,6 +166,7 @@ impl Rows {
             .filter_map(|rows| {
                 let previous = &self.runs[rows.run.previous.as_ref()?].run;
                 let turn = DueTurn {
+                    reached_cap: None,
                     run_id: rows.run.id().clone(),
                     previous: previous.clone(),
                 };

@@ -36,6 +36,12 @@ pub(crate) fn read(name: &str, item: &Item<'_>) -> Option<SpendingCap> {
             "write `for: user`, or remove `user`",
         );
     }
+    if !user.is_empty() && tenant.is_empty() {
+        item.at("user").reject(
+            "any tenant can have a user of this name",
+            "add `tenant`, which is `default` unless a credential names another",
+        );
+    }
     if max_tokens.is_none() && max_cost_usd.is_none() {
         item.reject(
             "it sets no limit",

@@ -3,7 +3,9 @@
 //! A breach fences out the whole tree. `reservations.rs` keeps the calls in flight from passing the
 //! limit by much.
 
-use retinue_model::{Code, Conclusion, Failure, FinishReason, Millis, Spending, TaskNumber, Usage};
+use retinue_model::{
+    Code, Conclusion, Failure, FinishReason, Millis, RunState, Spending, TaskNumber, Usage,
+};
 
 use crate::{Ledger, Result};
 
@@ -44,11 +46,13 @@ impl Ledger {
         self.changes.spending.push(booked);
     }
 
-    pub(crate) fn stop_at_cap(&mut self, failure: Failure) -> Result<()> {
-        self.stop_run(Conclusion::with_error(
-            FinishReason::BudgetExceeded,
-            failure,
-        ))
+    pub(crate) fn stop_at_cap(&mut self, failure: Failure, now: Millis) -> Result<()> {
+        let reason = Conclusion::with_error(FinishReason::BudgetExceeded, failure);
+        if let RunState::Queued(_) = self.run.state {
+            self.finish(reason.into(), now);
+            return Ok(());
+        }
+        self.stop_run(reason)
     }
 
     pub(crate) fn enforce_budget(&mut self, now: Millis) -> Result<()> {

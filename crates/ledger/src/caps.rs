@@ -2,23 +2,29 @@
 
 use retinue_model::{CapSubject, RunContext, SpendingCap};
 
-/// Keeps those of the run's caps that are for it. One that names a tenant or a user takes the place
-/// of those for the same subject and period that name less.
+/// Keeps those of the run's caps that are for it. A limit that names a tenant or a user takes the
+/// place of those in the same unit, for the same subject and period, that name less.
 pub(crate) fn keep_own(run: &mut RunContext) {
     let mut caps = std::mem::take(&mut run.caps);
     caps.retain(|cap| is_for(cap, run));
-    let is_replaced = |cap: &SpendingCap| {
-        caps.iter().any(|other| {
-            other.subject == cap.subject
-                && other.period == cap.period
-                && closeness(other) > closeness(cap)
-        })
-    };
-    run.caps = caps
-        .iter()
-        .filter(|cap| !is_replaced(cap))
-        .cloned()
-        .collect();
+    for cap in &caps {
+        let mut own = cap.clone();
+        for closer in caps.iter().filter(|other| is_closer(other, cap)) {
+            if closer.max_tokens.is_some() {
+                own.max_tokens = None;
+            }
+            if closer.max_cost_usd.is_some() {
+                own.max_cost_usd = None;
+            }
+        }
+        if own.max_tokens.is_some() || own.max_cost_usd.is_some() {
+            run.caps.push(own);
+        }
+    }
+}
+
+fn is_closer(cap: &SpendingCap, other: &SpendingCap) -> bool {
+    cap.subject == other.subject && cap.period == other.period && closeness(cap) > closeness(other)
 }
 
 fn is_for(cap: &SpendingCap, run: &RunContext) -> bool {
@@ -49,7 +55,13 @@ mod tests {
             period: CapPeriod::Day.into(),
             tenant: tenant.to_owned(),
             user: user.to_owned(),
-            ..SpendingCap::default()
+            max_tokens: Some(1),
+            max_cost_usd: None,
+        };
+        let dollars = SpendingCap {
+            max_tokens: None,
+            max_cost_usd: Some(1.0),
+            ..cap("dollars", CapSubject::User, "", "")
         };
         let monthly = SpendingCap {
             period: CapPeriod::Month.into(),
@@ -62,11 +74,12 @@ mod tests {
             cap("ours", CapSubject::User, tenant.as_str(), ""),
             cap("ann", CapSubject::User, "", "ann"),
             monthly,
+            dollars,
         ];
         for (user, expected) in [
             (None, &["tenants"][..]),
-            (Some("bob"), &["tenants", "ours", "monthly"]),
-            (Some("ann"), &["tenants", "ann", "monthly"]),
+            (Some("bob"), &["tenants", "ours", "monthly", "dollars"]),
+            (Some("ann"), &["tenants", "ann", "monthly", "dollars"]),
         ] {
             let mut run = RunContext {
                 user: user.map(User::new),

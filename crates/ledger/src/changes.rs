@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use retinue_model::{
-    Approval, ApprovalId, Claim, ConversationId, Delivery, DeliveryKind, FileId, Millis, ProcessId,
-    Record, Spending, Subagent, TaskNumber, WorkspaceFile, WorkspacePath,
+    Approval, ApprovalId, Claim, ConversationId, Delivery, DeliveryKind, EntryKind, FileId, Millis,
+    ProcessId, Record, Spending, Subagent, TaskNumber, WorkspaceFile, WorkspacePath,
 };
 use retinue_proto::{
     api::{Event, RunChangeKind, event},
@@ -38,6 +38,14 @@ pub struct Changes {
     pub came_to_rest: bool,
     /// Whether a parked task has an ended child that did not wake it. A later tick will.
     pub wake_up_deferred: bool,
+}
+
+impl Changes {
+    /// Whether a task has set about a model call.
+    pub fn begins_a_step(&self) -> bool {
+        let mut entries = self.log.iter().flat_map(|row| &row.record.entries);
+        entries.any(|entry| matches!(entry.kind, EntryKind::StepBegan(_)))
+    }
 }
 
 /// What becomes of a task's deadline: the end of its lease, or of its wait for a claim.

@@ -112,7 +112,7 @@ impl Ledger {
             Command::GiveUpWaiting(claim) => self.give_up_waiting(claim)?,
             Command::Tick => self.tick(now)?,
             Command::Cancel => self.cancel(now)?,
-            Command::StopAtCap(failure) => self.stop_at_cap(failure.clone())?,
+            Command::StopAtCap(failure) => self.stop_at_cap(failure.clone(), now)?,
             Command::FailDamaged { unreadable_tasks } => self.fail_damaged(unreadable_tasks, now),
         }
         Ok(Applied::Done)

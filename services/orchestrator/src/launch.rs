@@ -125,6 +125,7 @@ impl Shared {
         }
         let registry = self.registry(run.caller.tenant.as_str()).await?;
         run.registered = registry.needed_by(&run.agent, rights)?;
+        check_prices(run, &registry.config)?;
         apply_settings(run, &registry.config)
     }
 }
@@ -198,6 +199,26 @@ fn apply_settings(run: &mut RunContext, config: &Config) -> Result<(), Failure> 
         }
     }
     Ok(())
+}
+
+/// An agent that was registered before there was a cap in dollars was never asked for prices.
+fn check_prices(run: &RunContext, config: &Config) -> Result<(), Failure> {
+    let mut caps = config.spending_caps.iter();
+    let Some(cap) = caps.find(|cap| cap.max_cost_usd.is_some()) else {
+        return Ok(());
+    };
+    let agents = config
+        .reachable(&run.agent)
+        .filter_map(|agent| agent.local());
+    let mut models = agents.flat_map(|agent| &agent.models);
+    match models.find(|model| model.price.is_none() && !model.is_scripted()) {
+        None => Ok(()),
+        Some(model) => Err(Code::ConfigInvalid.because(format!(
+            "`{}` has no price, so the spending cap `{}` cannot count its cost; add it under \
+             `prices`, or give the agent another model",
+            model.id, cap.name
+        ))),
+    }
 }
 
 /// They go to each agent of the run that has `caller_tools`.

@@ -1,7 +1,8 @@
-//! Spending caps: a run does not start once one is reached, and a run at work is stopped.
+//! Spending caps: a run does not start once one is reached, and a run at work takes no more steps.
 //!
 //! A cap spans many runs and stores, so no commit can check it. Instead the store looks at a run's
-//! caps just after that run has spent something. So each run at work can pass a cap by a little.
+//! caps just after that run has begun a step, and cuts the step short. Calls that were under way
+//! when the cap was reached are paid for in full.
 
 use std::{
     collections::{HashMap, hash_map::Entry},
@@ -16,22 +17,25 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     Shared,
-    db::{Person, Spender},
+    db::{Database, Person, Spender},
     engine::StorageError,
 };
 
 /// What each spender has spent since a first day, so that runs which share a cap share its query.
 #[derive(Default)]
-struct Totals(HashMap<(Spender, String), Cost>);
+pub(crate) struct Totals(HashMap<(Spender, String), Cost>);
 
 impl Shared {
     /// Fails if a new run would be over one of its caps.
     pub async fn check_caps(&self, run: &RunContext) -> Result<(), Failure> {
-        let reached = self.reached_cap(run, &mut Totals::default()).await?;
+        let reached = self.db.reached_cap(run, &mut Totals::default()).await?;
         reached.map_or(Ok(()), Err)
     }
+}
 
-    async fn reached_cap(
+impl Database {
+    /// The error for the first of a run's caps that is reached.
+    pub async fn reached_cap(
         &self,
         run: &RunContext,
         totals: &mut Totals,
@@ -42,7 +46,7 @@ impl Shared {
                 Entry::Occupied(known) => *known.get(),
                 Entry::Vacant(unknown) => {
                     let (spender, first_day) = unknown.key();
-                    let spent = self.db.spent_since(spender, first_day).await?;
+                    let spent = self.spent_since(spender, first_day).await?;
                     *unknown.insert(spent)
                 }
             };
@@ -54,15 +58,15 @@ impl Shared {
     }
 }
 
-/// If this fails or the store ends, a run is looked at again after its next model call.
+/// If this fails or the store ends, a run is looked at again at its next step.
 pub(crate) async fn enforce(store: Arc<Shared>) {
     loop {
-        let spenders = store.engine.runs_that_spent().await;
+        let spenders = store.engine.runs_taking_steps().await;
         let began = Instant::now();
         let mut totals = Totals::default();
         let mut stops = Vec::new();
         for run in &spenders {
-            if let Ok(Some(failure)) = store.reached_cap(run, &mut totals).await {
+            if let Ok(Some(failure)) = store.db.reached_cap(run, &mut totals).await {
                 stops.push(store.engine.apply(&run.id, Command::StopAtCap(failure)));
             }
         }
@@ -76,7 +80,8 @@ pub(crate) async fn enforce(store: Arc<Shared>) {
 fn spender(cap: &SpendingCap, run: &RunContext) -> Spender {
     let person = (cap.subject() == CapSubject::User).then(|| Person {
         principal: run.caller.principal.to_string(),
-        user: (!run.is_own_user).then(|| run.user_label().to_owned()),
+        user: run.user_label().to_owned(),
+        is_own_user: run.is_own_user,
     });
     Spender {
         tenant: run.caller.tenant.to_string(),

@@ -59,7 +59,7 @@ pub struct Engine {
     webhook_added: Notify,
     trace_added: Notify,
     milestone_added: Notify,
-    /// Unfinished runs under a spending cap that have spent since they were last looked at.
+    /// Unfinished runs under a spending cap that have begun a step since they were looked at.
     spenders: Mutex<HashMap<RunId, Arc<RunContext>>>,
     spender_added: Notify,
 }
@@ -175,8 +175,8 @@ impl Engine {
         self.milestone_added.notified()
     }
 
-    /// Waits for unfinished runs under a spending cap that have spent something.
-    pub(crate) async fn runs_that_spent(&self) -> Vec<Arc<RunContext>> {
+    /// Waits for unfinished runs under a spending cap that have begun a step.
+    pub(crate) async fn runs_taking_steps(&self) -> Vec<Arc<RunContext>> {
         self.spender_added.notified().await;
         mem::take(&mut *lock(&self.spenders))
             .into_values()

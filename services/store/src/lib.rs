@@ -73,6 +73,8 @@ struct Shared {
     workspace_locks: workspaces::Locks,
     /// Lets one large write of files through at a time, since each is copied several times over.
     large_write: tokio::sync::Mutex<()>,
+    /// Adding up usage can take seconds, and must leave connections for everything else.
+    summing: tokio::sync::Semaphore,
 }
 
 /// Creates the tables, or brings them and their rows up to date.
@@ -92,6 +94,7 @@ impl Store {
             admission: Default::default(),
             workspace_locks: workspaces::Locks::new(),
             large_write: Default::default(),
+            summing: tokio::sync::Semaphore::new(2),
         });
         if store.options.mode != Mode::Passive {
             store.engine.spawn(

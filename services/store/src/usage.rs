@@ -12,6 +12,7 @@ use crate::{Shared, db::PageStart};
 
 impl Shared {
     pub async fn sum_usage(&self, filter: GetUsageRequest) -> Result<GetUsageResponse, Failure> {
+        let _place = self.summing.acquire().await;
         let group_by: Vec<_> = filter.group_by().collect();
         let mut page = GetUsageResponse::default();
         let mut start = PageStart::default();

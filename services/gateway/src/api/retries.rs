@@ -52,6 +52,7 @@ impl Gateway {
             launch.caller = Some(owner);
         }
         launch.retry_of = run_id;
+        launch.own_user = context.own_user;
         launch.start = Some(StartRunRequest {
             agent: context.agent,
             session_id: context.session_id,

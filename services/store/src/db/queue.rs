@@ -16,6 +16,7 @@ use super::{
     rows::{AmongRuns, CHUNK, decode_run, json_list},
 };
 use crate::{
+    caps::Totals,
     engine::{Alarm, Among, CLAIM_DEADLINE_MS, DueTurn, Leases, Loaded, OpenClaim, Storage},
     metrics,
 };
@@ -261,28 +262,33 @@ impl Storage for Database {
         named_row! {
             struct Row {
                 id: String,
+                data: Vec<u8>,
                 previous_id: String,
                 previous_data: Vec<u8>,
             }
         }
         let among = AmongRuns::from(among);
         let sql = "
-            SELECT queued.id, previous.id AS previous_id, previous.data AS previous_data
+            SELECT queued.id, queued.data,
+                   previous.id AS previous_id, previous.data AS previous_data
             FROM runs queued CROSS JOIN runs previous
             WHERE queued.waiting AND previous.id = queued.previous_id
               AND previous.state = {done} AND NOT previous.waiting {among}
             ORDER BY queued.id LIMIT $1";
-        let rows = self
+        let rows: Vec<Row> = self
             .read(&among.fill(sql, "queued.id"), &among.with(&[Int(CHUNK)]))
             .await?;
-        let due_turn = |row: Row| {
-            let previous = decode_run(&row.previous_id, &row.previous_data)?;
-            Ok(DueTurn {
+        let mut totals = Totals::default();
+        let mut due = Vec::new();
+        for row in rows {
+            let queued = decode_run(&row.id, &row.data)?;
+            due.push(DueTurn {
                 run_id: RunId::new(row.id),
-                previous,
-            })
-        };
-        rows.into_iter().map(due_turn).collect()
+                previous: decode_run(&row.previous_id, &row.previous_data)?,
+                reached_cap: self.reached_cap(&queued.context, &mut totals).await?,
+            });
+        }
+        Ok(due)
     }
 
     async fn notify(&self, payload: &str) -> Result<(), Error> {

@@ -19,7 +19,7 @@ use super::{
 };
 
 /// How many sets of rows the stores spread their additions over.
-pub(super) const SHARDS: i64 = 16;
+pub(super) const SHARDS: i64 = 64;
 
 const NANO_USD: f64 = 1e9;
 
@@ -105,8 +105,9 @@ pub(crate) struct Spender {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Person {
     pub principal: String,
-    /// `None` if the principal is its own user. Deleting that user then resets no cap.
-    pub user: Option<String>,
+    pub user: String,
+    /// Whether that is the principal itself, which must not reset its cap by deleting its data.
+    pub is_own_user: bool,
 }
 
 impl<'a> SpendingRow<'a> {
@@ -257,13 +258,21 @@ impl Database {
         let mut params = Params(vec![Text(&spender.tenant), Text(first_day)]);
         let rows = match &spender.person {
             None => "tenant_usage WHERE tenant = $1 AND day >= $2".to_owned(),
-            // `|| ''` has the rows found by their user, and not among all those of their days.
-            Some(Person { principal, user }) => {
-                let mut whose = format!("principal = {}", params.bind(principal));
-                if let Some(user) = user {
-                    whose += &format!(" AND end_user = {}", params.bind(user));
+            Some(person) => {
+                let principal = params.bind(&person.principal);
+                let mut names = vec![params.bind(&person.user)];
+                if person.is_own_user {
+                    names.push("''".to_owned());
                 }
-                format!("usage WHERE tenant = $1 AND {whose} AND day || '' >= $2")
+                // With a plain `=`, rows may be looked for among all those of their days.
+                let rows_of = |name: &String| {
+                    format!(
+                        "SELECT * FROM usage WHERE tenant = $1 AND principal = {principal}
+                         AND (end_user, day) >= ({name}, $2) AND (end_user, day) <= ({name}, '~')"
+                    )
+                };
+                let rows: Vec<_> = names.iter().map(rows_of).collect();
+                format!("({}) own", rows.join(" UNION ALL "))
             }
         };
         let sql = format!("SELECT {} FROM {rows}", sums(&CHARGED));
@@ -280,7 +289,7 @@ impl Database {
     pub async fn unname_usage_of(&self, user: UserKey<'_>) -> Result<(), Error> {
         let sql = "UPDATE usage SET end_user = '', shard = shard + $4
             WHERE tenant = $1 AND principal = $2 AND end_user = $3";
-        let offset = SHARDS * fastrand::i64(1..1 << 56);
+        let offset = SHARDS * fastrand::i64(1..1 << 54);
         let params = [
             Text(user.tenant),
             Text(user.owner),

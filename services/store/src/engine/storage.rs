@@ -107,6 +107,8 @@ pub struct DueTurn {
     pub run_id: RunId,
     /// The run before it.
     pub previous: Run,
+    /// The spending cap that has been reached while it waited, so that it must not begin.
+    pub reached_cap: Option<Failure>,
 }
 
 /// A run as it was read.

@@ -177,15 +177,25 @@ async fn pass_due_turns(engine: &Engine) -> Result<(), Failure> {
     let due = engine
         .repairing(|| engine.storage.due_turns(&among))
         .await?;
-    let commands = due.into_iter().map(|DueTurn { run_id, previous }| {
-        (
+    let mut stops = Vec::new();
+    let mut turns = Vec::new();
+    for DueTurn {
+        run_id,
+        previous,
+        reached_cap,
+    } in due
+    {
+        stops.extend(reached_cap.map(|failure| (run_id.clone(), Command::StopAtCap(failure))));
+        // One that is stopped still takes its turn, to pass the conversation on.
+        turns.push((
             run_id,
             Command::TakeTurn {
                 previous: Box::new(previous),
             },
-        )
-    });
-    apply_all(engine, commands).await
+        ));
+    }
+    apply_all(engine, stops.into_iter()).await?;
+    apply_all(engine, turns.into_iter()).await
 }
 
 /// Applies them all at once, so that they share a flush.

@@ -405,7 +405,7 @@ impl Writer {
             engine.milestone_added.notify_waiters();
         }
         let run = ledger.run();
-        if !changes.spending.is_empty() && !run.context.caps.is_empty() && !run.is_done() {
+        if !run.context.caps.is_empty() && !run.is_done() && changes.begins_a_step() {
             lock(&engine.spenders).insert(run.id().clone(), run.context.clone());
             engine.spender_added.notify_one();
         }
