@@ -13,6 +13,7 @@ use crate::support::*;
 scenarios![
     the_feed_tells_of_each_change_and_resumes_after_a_crash,
     a_cursor_that_the_feed_has_passed_is_refused,
+    a_listener_hears_only_of_runs_that_it_may_list,
 ];
 
 async fn listen(url: &str, cursor: &str) -> (Streaming<WatchRunsResponse>, String) {
@@ -71,6 +72,10 @@ async fn the_feed_tells_of_each_change_and_resumes_after_a_crash(mut s: Scenario
     s.approve(&paused.pending()[0]).await.assert_answers("done");
     let server = s.start().await;
     let (mut feed, _) = listen(&server, &seen[1].cursor).await;
+    for response in take(&mut feed, 2).await {
+        let change = response.change.unwrap();
+        assert!(change.deleted && change.run.unwrap().agent.is_empty());
+    }
     assert_eq!(
         changes(&take(&mut feed, 2).await),
         [Resumed, Done].map(of_run)
@@ -91,6 +96,37 @@ async fn the_feed_tells_of_each_change_and_resumes_after_a_crash(mut s: Scenario
         line,
         &format!("| {} | lead | started | local", paused.run_id()),
     );
+}
+
+async fn a_listener_hears_only_of_runs_that_it_may_list(mut s: Scenario) {
+    const WATCH: &str = "/retinue.v1.RunService/WatchRuns";
+    s.agent("lead", json!({}), |_| say("done"));
+    s.key(
+        "stranger",
+        json!({ "tenant": "south", "principal": "shop" }),
+    );
+    s.key("colleague", json!({}));
+    s.key("shop", json!({}));
+    s.key("audit", json!({ "scopes": ["inspect"] }));
+    let mut feeds = Vec::new();
+    for key in ["shop", "audit"] {
+        feeds.push((key, s.call_as(key).open(WATCH, json!({})).await));
+    }
+    let mut runs = Vec::new();
+    for key in ["stranger", "colleague", "shop"] {
+        runs.push(s.call_as(key).run("go", json!({})).await["id"].take());
+    }
+    for key in ["shop", "audit"] {
+        feeds.push((
+            key,
+            s.call_as(key).open(WATCH, json!({ "cursor": "0" })).await,
+        ));
+    }
+    for (key, mut feed) in feeds {
+        let seen = Reply::read_until(&mut feed, text(&runs[2])).await;
+        assert!(!seen.contains(text(&runs[0])), "{seen}");
+        assert_eq!(seen.contains(text(&runs[1])), key == "audit", "{seen}");
+    }
 }
 
 async fn a_cursor_that_the_feed_has_passed_is_refused(mut s: Scenario) {

@@ -73,7 +73,7 @@ fn print(response: &WatchRunsResponse, json: bool) -> io::Result<()> {
         return Ok(());
     };
     let what = match change.kind() {
-        RunChangeKind::Done => format!("done ({})", run.finish_reason().word()),
+        RunChangeKind::Done if !change.deleted => format!("done ({})", run.finish_reason().word()),
         kind => word(kind.as_str_name()),
     };
     let cells = [&response.cursor, &run.id, &run.agent, &what, &run.principal];

@@ -11,9 +11,11 @@ INSERT INTO run_labels (label, run_id)
 SELECT label, $1 FROM run_labels WHERE run_id = $2;
 
 -- The run is done at once. Kinds 1 and 4 are its start and its end.
-INSERT INTO {feed} (run_id, kind, event, at) SELECT id, 1, 1, $5 FROM runs WHERE id = $1;
+INSERT INTO {feed} (run_id, tenant, owner, kind, event, at)
+SELECT id, tenant, owner, 1, 1, $5 FROM runs WHERE id = $1;
 
-INSERT INTO {feed} (run_id, kind, event, at) SELECT id, 4, 2, $5 FROM runs WHERE id = $1;
+INSERT INTO {feed} (run_id, tenant, owner, kind, event, at)
+SELECT id, tenant, owner, 4, 2, $5 FROM runs WHERE id = $1;
 
 -- The copied records give no events.
 INSERT INTO log (conversation, position, run_id, last_event, data)

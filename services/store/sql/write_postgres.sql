@@ -40,8 +40,8 @@ WITH created AS (
     FROM {records} given
     WHERE (run_id IN (SELECT id FROM won)) IS TRUE
 ), fed AS (
-    INSERT INTO {feed} (run_id, kind, event, at)
-    SELECT run_id, kind, event, at
+    INSERT INTO {feed} (run_id, tenant, owner, kind, event, at)
+    SELECT run_id, tenant, owner, kind, event, at
     FROM {milestones} given
     WHERE (run_id IN (SELECT id FROM won)) IS TRUE
 ), booked AS (

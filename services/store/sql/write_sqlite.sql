@@ -26,8 +26,8 @@ DELETE FROM tasks WHERE (run_id, number) IN (SELECT run_id, number FROM {removed
 INSERT INTO log (run_id, conversation, position, last_event, data)
 SELECT run_id, conversation, position, last_event, data FROM {records};
 
-INSERT INTO {feed} (run_id, kind, event, at)
-SELECT run_id, kind, event, at FROM {milestones};
+INSERT INTO {feed} (run_id, tenant, owner, kind, event, at)
+SELECT run_id, tenant, owner, kind, event, at FROM {milestones};
 
 {usage};
 

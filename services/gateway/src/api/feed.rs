@@ -11,7 +11,7 @@ use futures::stream::{self, BoxStream};
 use retinue_mesh::{call, lock, spawn_core};
 use retinue_proto::{
     Failure,
-    api::{WatchRunsRequest, WatchRunsResponse},
+    api::{RunChange, WatchRunsRequest, WatchRunsResponse},
     mesh::{PlacedChange, ReadChangesRequest, ReadChangesResponse},
 };
 use tokio::{
@@ -185,18 +185,19 @@ impl Listener {
     }
 
     fn wants(&self, placed: &PlacedChange) -> bool {
-        let Some(run) = placed
-            .change
-            .as_ref()
-            .and_then(|change| change.run.as_ref())
+        let Some(RunChange {
+            run: Some(run),
+            deleted,
+            ..
+        }) = &placed.change
         else {
             return false;
         };
+        let filter = &self.filter;
         let matches = |wanted: &str, found: &str| wanted.is_empty() || wanted == found;
-        placed.tenant == self.tenant
-            && matches(&self.filter.principal, &run.principal)
-            && matches(&self.filter.agent, &run.agent)
-            && matches(&self.filter.user, &run.user)
+        let may_see = placed.tenant == self.tenant && matches(&filter.principal, &run.principal);
+        let is_chosen = matches(&filter.agent, &run.agent) && matches(&filter.user, &run.user);
+        may_see && (is_chosen || *deleted)
     }
 
     fn send_cursor(&mut self) {

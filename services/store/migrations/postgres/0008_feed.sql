@@ -3,6 +3,8 @@
 CREATE TABLE new_run_changes (
   id     bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
   run_id text COLLATE "C" NOT NULL,
+  tenant text COLLATE "C" NOT NULL,
+  owner  text COLLATE "C" NOT NULL,
   kind   bigint NOT NULL, -- RunChangeKind
   event  bigint NOT NULL,
   at     bigint NOT NULL
@@ -11,6 +13,8 @@ CREATE TABLE new_run_changes (
 CREATE TABLE run_changes (
   position bigint PRIMARY KEY,
   run_id   text COLLATE "C" NOT NULL,
+  tenant   text COLLATE "C" NOT NULL,
+  owner    text COLLATE "C" NOT NULL,
   kind     bigint NOT NULL,
   event    bigint NOT NULL,
   at       bigint NOT NULL

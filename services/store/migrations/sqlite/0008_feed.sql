@@ -2,6 +2,8 @@
 CREATE TABLE run_changes (
   position integer PRIMARY KEY,
   run_id   text NOT NULL,
+  tenant   text NOT NULL,
+  owner    text NOT NULL,
   kind     integer NOT NULL, -- RunChangeKind
   event    integer NOT NULL,
   at       integer NOT NULL

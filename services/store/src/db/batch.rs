@@ -101,6 +101,8 @@ json_rows! {
     }
     MilestoneRow {
         run_id: &'a str,
+        tenant: &'a str,
+        owner: &'a str,
         kind: i32,
         event: u32,
         at: Millis,
@@ -200,6 +202,8 @@ impl<'a> Batch<'a> {
         for milestone in &changes.milestones {
             self.milestones.push(&MilestoneRow {
                 run_id,
+                tenant: run.context.caller.tenant.as_str(),
+                owner: run.context.caller.principal.as_str(),
                 kind: milestone.kind.into(),
                 event: milestone.event,
                 at: milestone.at,

@@ -3,7 +3,11 @@
 use std::ops::RangeInclusive;
 
 use retinue_model::{Millis, wire};
-use retinue_proto::{api::RunChange, mesh::PlacedChange, page, time};
+use retinue_proto::{
+    api::{Run, RunChange},
+    mesh::PlacedChange,
+    page, time,
+};
 
 use super::{
     Database, Error, Lane,
@@ -21,8 +25,11 @@ named_row! {
         kind: i64,
         event: i64,
         at: i64,
-        id: String,
-        data: Vec<u8>,
+        run_id: String,
+        tenant: String,
+        owner: String,
+        /// `None` if the run has been deleted.
+        data: Option<Vec<u8>>,
     }
 }
 
@@ -43,15 +50,15 @@ impl Database {
             WITH taken AS (
                 DELETE FROM new_run_changes WHERE id = ANY (ARRAY(
                     SELECT id FROM new_run_changes ORDER BY id LIMIT $1 FOR UPDATE))
-                RETURNING id, run_id, kind, event, at
+                RETURNING id, run_id, tenant, owner, kind, event, at
             ), moved AS (
                 UPDATE feed_end SET position = position + (SELECT count(*) FROM taken)
                 WHERE id = 1 AND EXISTS (SELECT 1 FROM taken)
                 RETURNING position
             ), placed AS (
-                INSERT INTO run_changes (position, run_id, kind, event, at)
+                INSERT INTO run_changes (position, run_id, tenant, owner, kind, event, at)
                 SELECT (SELECT position FROM moved) + 1 - row_number() OVER (ORDER BY id DESC),
-                       run_id, kind, event, at
+                       run_id, tenant, owner, kind, event, at
                 FROM taken
             )
             SELECT count(*) FROM taken";
@@ -69,7 +76,7 @@ impl Database {
             .map_or(0..=0, |(first, last)| *first as u64..=*last as u64))
     }
 
-    /// Leaves out runs that have been deleted. An empty `tenant` or `principal` stands for all.
+    /// An empty `tenant` or `principal` stands for all.
     pub async fn changes(
         &self,
         positions: RangeInclusive<u64>,
@@ -82,17 +89,18 @@ impl Database {
         let mut whose = String::new();
         for (column, value) in [("tenant", tenant), ("owner", principal)] {
             if let Some(value) = params.bind_given(value) {
-                whose += &format!(" AND {column} || '' = {value}");
+                whose += &format!(" AND {column} = {value}");
             }
         }
         let sql = format!(
-            "SELECT position, kind, event, at, id, data FROM run_changes CROSS JOIN runs
-             WHERE position >= $1 AND position <= $2 AND id = run_id || '' {whose}
+            "SELECT position, kind, event, at, run_id, tenant, owner,
+                    (SELECT data FROM runs WHERE runs.id = run_id) AS data
+             FROM run_changes WHERE position >= $1 AND position <= $2 {whose}
              ORDER BY position LIMIT $3"
         );
         let mut bytes = 0;
         let has_room = |row: &ChangeRow| {
-            bytes += row.data.len();
+            bytes += row.data.as_ref().map_or(0, Vec::len);
             bytes < page::MAX_BYTES
         };
         let rows = self
@@ -128,16 +136,24 @@ impl Database {
 }
 
 fn place(row: ChangeRow) -> Result<PlacedChange, Error> {
-    let run = decode_run(&row.id, &row.data)?;
+    let run = match &row.data {
+        Some(data) => wire::summarize_run(&decode_run(&row.run_id, data)?),
+        None => Run {
+            id: row.run_id,
+            principal: row.owner,
+            ..Run::default()
+        },
+    };
     let change = RunChange {
         kind: row.kind as i32,
         time: Some(time::timestamp(row.at)),
         event: row.event as u32,
-        run: Some(wire::summarize_run(&run)),
+        run: Some(run),
+        deleted: row.data.is_none(),
     };
     Ok(PlacedChange {
         position: row.position as u64,
-        tenant: run.context.caller.tenant.to_string(),
+        tenant: row.tenant,
         change: Some(change),
     })
 }

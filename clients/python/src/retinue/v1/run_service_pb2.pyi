@@ -631,10 +631,15 @@ class RunChange(_message.Message):
     TIME_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
     RUN_FIELD_NUMBER: _builtins.int
+    DELETED_FIELD_NUMBER: _builtins.int
     kind: Global___RunChangeKind.ValueType
     """What happened."""
     event: _builtins.int
     """The number of the run's event that tells of it."""
+    deleted: _builtins.bool
+    """Whether the run has been deleted since. It then has only its id and principal, and so passes the filters by agent
+    and user.
+    """
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When."""
@@ -650,10 +655,11 @@ class RunChange(_message.Message):
         time: _timestamp_pb2.Timestamp | None = ...,
         event: _builtins.int = ...,
         run: _run_pb2.Run | None = ...,
+        deleted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["run", b"run", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "kind", b"kind", "run", b"run", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deleted", b"deleted", "event", b"event", "kind", b"kind", "run", b"run", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
