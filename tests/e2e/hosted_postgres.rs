@@ -1,8 +1,13 @@
 //! PostgreSQL as it is hosted: behind a pooler, in a schema of one's own, with few rights.
 
-use std::{fs, process::Command};
+use std::{fs, process::Command, sync::Arc};
 
 use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
+};
+use tokio_rustls::{TlsAcceptor, rustls};
 use url::Url;
 
 use crate::support::*;
@@ -86,13 +91,13 @@ async fn two_stores_work_through_a_pooler_and_leave_nothing_on_its_sessions() {
             0,
             "{mode}"
         );
-        assert!(
-            !other
-                .fetch_all("SELECT 1 FROM agents.hints")
-                .await
-                .unwrap()
-                .is_empty()
-        );
+        let polling = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() \
+            AND query ~ '^SELECT id, payload .* id > [1-9]'";
+        let mut observer = PgConnection::connect(&direct).await.unwrap();
+        until("a store to have read a hint", async || {
+            observer.fetch_optional(polling).await.unwrap()
+        })
+        .await;
         s.crash();
         s.postgres.as_mut().unwrap().url = direct;
     }
@@ -145,4 +150,62 @@ async fn a_user_without_ddl_rights_serves_from_a_schema_that_another_migrated() 
 
     s.crash();
     run(format!("DROP OWNED BY {user}; DROP USER {user}")).await;
+}
+
+/// Takes TLS as PostgreSQL does, in front of a server that has none. Returns its port.
+async fn secure(database: &Url, tls: rustls::ServerConfig) -> u16 {
+    let acceptor = TlsAcceptor::from(Arc::new(tls));
+    let target = database.socket_addrs(|| Some(5432)).unwrap()[0];
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    tokio::spawn(async move {
+        while let Ok((mut near, _)) = listener.accept().await {
+            let acceptor = acceptor.clone();
+            tokio::spawn(async move {
+                near.read_exact(&mut [0; 8]).await?;
+                near.write_all(b"S").await?;
+                let mut near = acceptor.accept(near).await?;
+                tokio::io::copy_bidirectional(&mut near, &mut TcpStream::connect(target).await?)
+                    .await
+            });
+        }
+    });
+    port
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn a_root_certificate_is_checked_as_libpq_checks_it() {
+    let s = Scenario::on_postgres().await;
+    let [own, other] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed(["db".to_owned()]).unwrap());
+    fs::write(s.folder.path().join("own.pem"), own.cert.pem()).unwrap();
+    fs::write(s.folder.path().join("other.pem"), other.cert.pem()).unwrap();
+    let key = own.signing_key.serialize_der().try_into().unwrap();
+    let tls = rustls::ServerConfig::builder_with_provider(Arc::new(
+        rustls::crypto::aws_lc_rs::default_provider(),
+    ))
+    .with_safe_default_protocol_versions()
+    .unwrap()
+    .with_no_client_auth()
+    .with_single_cert(vec![own.cert.der().clone()], key);
+    let mut url: Url = s.database().parse().unwrap();
+    let port = secure(&url, tls.unwrap()).await;
+    url.set_host(Some("127.0.0.1")).unwrap();
+    url.set_port(Some(port)).unwrap();
+    for (query, connects) in [
+        ("sslmode=require", true),
+        ("sslmode=require&sslrootcert=own.pem", true),
+        ("sslmode=require&sslrootcert=other.pem", false),
+        ("sslmode=verify-full&sslrootcert=own.pem", false),
+        ("sslmode=verify-full", false),
+    ] {
+        url.set_query(Some(query));
+        let migrated = s.cli(&["migrate", "--database", url.as_str()], "").await;
+        assert_eq!(migrated.code == 0, connects, "{query}: {migrated:?}");
+        assert!(
+            connects || migrated.stderr.contains("certificate"),
+            "{migrated:?}"
+        );
+    }
 }

@@ -9,7 +9,7 @@ use sqlx::{
     ConnectOptions,
     postgres::{PgConnectOptions, PgSslMode},
 };
-use url::Url;
+use url::{ParseError, Url};
 
 use crate::db::OpenError;
 
@@ -66,7 +66,14 @@ impl Address {
     }
 
     fn parse_with(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self, OpenError> {
-        let mut url = Url::parse(url).map_err(|_| malformed())?;
+        let mut url = match Url::parse(url) {
+            // A user with no host is not a URL, but libpq takes the host from a parameter.
+            Err(ParseError::EmptyHost) if url.contains("host=") => {
+                Url::parse(&url.replacen("@/", "@localhost/", 1))
+            }
+            parsed => parsed,
+        }
+        .map_err(|_| malformed())?;
         let mut parameters = parameters_of(&url)?;
         for (parameter, name) in VARIABLES {
             if let Some(value) = variable(name) {
@@ -94,21 +101,25 @@ impl Address {
             .get("hostaddr")
             .cloned()
             .or_else(|| variable("PGHOSTADDR"));
-        let is_local = options.get_socket().is_some()
-            || is_this_machine(host.as_deref().unwrap_or(options.get_host()));
+        let is_socket = options.get_socket().is_some() || options.get_host().starts_with('/');
+        let place = match host {
+            Some(_) if is_socket => {
+                return Err(OpenError(
+                    "the database URL has both a socket and `hostaddr`; give one".to_owned(),
+                ));
+            }
+            None if is_socket => Place::Socket,
+            _ if is_loopback(host.as_deref().unwrap_or(options.get_host())) => Place::Loopback,
+            _ => Place::Elsewhere,
+        };
         let default_root = variable("HOME")
             .map(|home| format!("{home}/.postgresql/root.crt"))
             .filter(|path| std::path::Path::new(path).exists());
         let tls = Tls {
-            in_url: parameters
-                .get("sslmode")
-                .map(|mode| ssl_mode(mode))
-                .transpose()?,
-            in_variable: variable("PGSSLMODE")
-                .map(|mode| ssl_mode(&mode))
-                .transpose()?,
+            in_url: parameters.get("sslmode").cloned(),
+            in_variable: variable("PGSSLMODE"),
             root: parameters.get("sslrootcert").cloned().or(default_root),
-            is_local,
+            place,
         };
         // PgBouncer refuses a client that sets this, and no query here has a float.
         let options = tls
@@ -133,24 +144,30 @@ impl Address {
 
 /// What has a say in how the connection is secured.
 struct Tls {
-    in_url: Option<PgSslMode>,
-    in_variable: Option<PgSslMode>,
+    in_url: Option<String>,
+    in_variable: Option<String>,
     root: Option<String>,
-    is_local: bool,
+    place: Place,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    Socket,
+    Loopback,
+    Elsewhere,
 }
 
 impl Tls {
     fn apply(self, options: PgConnectOptions) -> Result<PgConnectOptions, OpenError> {
         let wants_system = self.root.as_deref() == Some("system");
         let file = self.root.filter(|_| !wants_system);
-        let mode = match (self.in_url, self.in_variable) {
-            (Some(mode), _) => mode,
-            (None, None) if wants_system => PgSslMode::VerifyFull,
-            // Only the URL can allow plain text to another machine.
-            (None, None | Some(PgSslMode::Disable | PgSslMode::Prefer)) if !self.is_local => {
-                PgSslMode::Require
-            }
-            (None, mode) => mode.unwrap_or(PgSslMode::Prefer),
+        let asked = self.in_url.as_ref().or(self.in_variable.as_ref());
+        let needs_tls = self.place == Place::Elsewhere && self.in_url.is_none();
+        let mode = match asked.map(|word| ssl_mode(word)).transpose()? {
+            _ if self.place == Place::Socket => return Ok(options.ssl_mode(PgSslMode::Disable)),
+            None if wants_system => PgSslMode::VerifyFull,
+            None | Some(PgSslMode::Disable | PgSslMode::Prefer) if needs_tls => PgSslMode::Require,
+            mode => mode.unwrap_or(PgSslMode::Prefer),
         };
         let options = options.ssl_mode(mode);
         match (mode, file) {
@@ -237,11 +254,9 @@ fn connect_timeout(seconds: Option<&String>) -> Result<Duration, OpenError> {
     }
 }
 
-fn is_this_machine(host: &str) -> bool {
+fn is_loopback(host: &str) -> bool {
     let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
-    host.starts_with('/')
-        || host.eq_ignore_ascii_case("localhost")
-        || address.is_ok_and(|address| address.is_loopback())
+    host.eq_ignore_ascii_case("localhost") || address.is_ok_and(|address| address.is_loopback())
 }
 
 /// As PEM, which is all that sqlx takes.
@@ -274,7 +289,7 @@ mod tests {
         for (rest, variable, expected) in [
             ("localhost/d", None, "Prefer"),
             ("[::1]/d", Some("disable"), "Disable"),
-            ("db/d?host=/run/postgresql", None, "Prefer"),
+            ("/d?host=/run/postgresql&sslmode=require", None, "Disable"),
             ("db/d", None, "Require"),
             ("db/d", Some("disable"), "Require"),
             ("localhost/d?host=db", None, "Require"),
@@ -310,6 +325,19 @@ mod tests {
                 "{message}"
             );
         }
+    }
+
+    /// Cargo only warns of a patch that no longer fits.
+    #[test]
+    fn sqlx_has_no_authorities_of_its_own() {
+        let lock = include_str!("../../../../../Cargo.lock");
+        let of_roots = lock
+            .split("[[package]]")
+            .filter(|package| package.contains("name = \"webpki-roots\""));
+        let is_patched: Vec<_> = of_roots
+            .map(|package| !package.contains("source ="))
+            .collect();
+        assert_eq!(is_patched, [true]);
     }
 
     #[test]

@@ -17,6 +17,9 @@ const SETTINGS: [&str; 7] = [
     "statement_timeout = '60s'",
 ];
 
+/// Stores add to the same rows, which a stricter level refuses.
+const ISOLATION: &str = "ISOLATION LEVEL READ COMMITTED";
+
 /// So that no connection made during a failover stays on a standby.
 const REFUSE_STANDBY: &str = "
     DO $$ BEGIN
@@ -76,13 +79,16 @@ impl Session {
         Ok(match route {
             Route::Direct => Self {
                 route,
-                set_up: sql(format!("{REFUSE_STANDBY} {settings}")),
+                set_up: sql(format!(
+                    "{REFUSE_STANDBY}
+                     SET SESSION CHARACTERISTICS AS TRANSACTION {ISOLATION}; {settings}"
+                )),
                 begin: sql("BEGIN".to_owned()),
             },
             Route::Pooled => Self {
                 route,
                 set_up: sql(REFUSE_STANDBY.to_owned()),
-                begin: sql(format!("BEGIN; {settings}")),
+                begin: sql(format!("BEGIN {ISOLATION}; {settings}")),
             },
         })
     }
