@@ -19,6 +19,7 @@ scenarios![
     each_sub_agents_span_is_under_its_tools_span_across_processes,
     a_crash_and_a_pause_leave_no_span_without_its_parent,
     content_is_recorded_only_when_asked_for,
+    deleting_a_user_sends_nothing_of_their_run_again,
     a_long_run_goes_out_in_pages_after_the_collector_is_back,
     commits_rpcs_and_waits_have_spans_under_those_whose_work_they_are,
 ];
@@ -70,7 +71,7 @@ fn spans(
 
 fn exported(s: &Scenario) -> HashMap<String, (Span, String)> {
     let mut spans = all_exported(s);
-    spans.retain(|_, (span, _)| is_gen_ai(span));
+    spans.retain(|_, (span, _)| is_gen_ai(span) && !span.name.starts_with("end of "));
     spans
 }
 
@@ -557,4 +558,38 @@ async fn without_a_collector_a_tool_goes_on_with_the_callers_trace_or_is_not_sam
     let hits = s.hits("look");
     assert!(hits[0].header("traceparent").ends_with("-00"));
     assert_eq!(hits[1].header("traceparent"), callers);
+}
+
+#[tokio::test]
+async fn a_command_that_ends_at_a_pause_leaves_a_whole_tree() {
+    let mut s = Scenario::embedded().await;
+    collect(&mut s);
+    s.tool("gate", json!({ "needs_approval": "always" }));
+    s.agent("lead", json!({ "tools": ["gate"] }), |_| {
+        calls([call("gate", json!({}))])
+    });
+    assert_eq!(s.cli(&["run", "lead", "go"], "").await.code, 3);
+    let mut names: Vec<_> = exported(&s)
+        .into_values()
+        .map(|(span, _)| span.name)
+        .collect();
+    names.sort();
+    assert_eq!(names, ["chat m", "execute_tool gate", "invoke_agent lead"]);
+}
+
+async fn deleting_a_user_sends_nothing_of_their_run_again(mut s: Scenario) {
+    collect(&mut s);
+    s.tool("look", json!({}));
+    s.tool("gate", json!({ "needs_approval": "always" }));
+    let lead = steps([
+        calls([call("look", json!({}))]),
+        calls([call("gate", json!({}))]),
+    ]);
+    s.agent("lead", json!({ "tools": ["look", "gate"] }), lead);
+    s.run("go", json!({ "user": "ann" })).await;
+    paths(&s, 5).await;
+    s.rpc("UserService/DeleteUser", json!({ "user": "ann" }))
+        .await;
+    assert_eq!(s.read_number("SELECT count(*) FROM deliveries").await, 0);
+    assert_eq!(copies(&s), all_exported(&s).len());
 }

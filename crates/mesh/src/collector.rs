@@ -39,9 +39,11 @@ struct Refusal {
 enum RefusalKind {
     /// It would take less.
     TooLarge,
+    /// Over gRPC, one status stands for that and for a rate limit.
+    Exhausted,
     /// It will never take these spans.
     Invalid,
-    /// It broke down, perhaps over these spans.
+    /// It failed, perhaps over these spans and perhaps only for now.
     Broken,
     /// It takes nothing now, whatever is sent.
     Away,
@@ -65,7 +67,7 @@ impl Collector {
                 continue;
             };
             match refusal.kind {
-                RefusalKind::Away => {
+                RefusalKind::Away | RefusalKind::Exhausted => {
                     unsent.parcels.extend(load);
                     unsent.parcels.extend(loads.drain(..).flatten());
                     unsent.cause = Some(refusal.cause);
@@ -96,10 +98,7 @@ impl Collector {
         let mut outcome = Ok(());
         while let Some(mut part) = parts.pop() {
             let mut sent = self.request(part.iter().copied().cloned().collect()).await;
-            if sent
-                .as_ref()
-                .is_err_and(|refusal| refusal.kind == RefusalKind::TooLarge)
-            {
+            if sent.as_ref().is_err_and(Refusal::may_be_of_size) {
                 if part.len() > 1 {
                     parts.push(part.split_off(part.len() / 2));
                     parts.push(part);
@@ -130,6 +129,10 @@ impl Refusal {
         }
     }
 
+    fn may_be_of_size(&self) -> bool {
+        matches!(self.kind, RefusalKind::TooLarge | RefusalKind::Exhausted)
+    }
+
     fn is_final(&self) -> bool {
         matches!(self.kind, RefusalKind::Invalid | RefusalKind::TooLarge)
     }
@@ -146,8 +149,9 @@ impl From<OTelSdkError> for Refusal {
         let kind = match cause.split_once(" code: ").map(|(_, status)| status) {
             Some("413" | "OutOfRange") => RefusalKind::TooLarge,
             Some("400" | "422" | "InvalidArgument") => RefusalKind::Invalid,
-            // Over gRPC, the last of these stands for both a rate limit and a size.
-            Some("500" | "Internal" | "Unknown" | "ResourceExhausted") => RefusalKind::Broken,
+            Some("ResourceExhausted") => RefusalKind::Exhausted,
+            // A firewall forbids particular content.
+            Some("403" | "500" | "Internal" | "Unknown") => RefusalKind::Broken,
             _ => RefusalKind::Away,
         };
         Self { kind, cause }

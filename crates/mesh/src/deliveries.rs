@@ -79,7 +79,8 @@ async fn claim(store: &Store, to: Destination, limit: u32) -> Vec<Delivery> {
 /// backoff that outlives any process without counting attempts.
 pub fn backoff(failing_since: Millis) -> Duration {
     let delay_ms = ((time::now() - failing_since) / 2).clamp(SHORTEST_DELAY_MS, LONGEST_DELAY_MS);
-    Duration::from_millis(delay_ms as u64)
+    // Stretched at random, so that those which failed together do not stay together.
+    Duration::from_millis(delay_ms as u64).mul_f64(1.0 + fastrand::f64() / 2.0)
 }
 
 /// As settlements carry a wait.

@@ -2,7 +2,10 @@
 
 use std::{
     collections::HashMap,
-    sync::LazyLock,
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -179,6 +182,7 @@ impl Tracing {
         let exporter = Exporter {
             collector: collector.clone(),
             runtime: Handle::current(),
+            is_failing: AtomicBool::new(false),
         };
         let provider = SdkTracerProvider::builder()
             .with_resource(resource)
@@ -216,10 +220,11 @@ impl Tracing {
 }
 
 /// The SDK batches on a thread of its own, but the exporter's sockets need the runtime.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 struct Exporter {
     collector: Collector,
     runtime: Handle,
+    is_failing: AtomicBool,
 }
 
 impl SpanExporter for Exporter {
@@ -240,8 +245,16 @@ impl SpanExporter for Exporter {
             for index in unsent.parcels {
                 count_dropped(parcels[index].len());
             }
+            unsent.cause
         });
-        sending.await.map_err(|_| OTelSdkError::AlreadyShutdown)
+        let cause = sending.await.map_err(|_| OTelSdkError::AlreadyShutdown)?;
+        let was_failing = self.is_failing.swap(cause.is_some(), Ordering::Relaxed);
+        if let Some(cause) = cause
+            && !was_failing
+        {
+            tracing::warn!("cannot export traces, so the spans of model calls are lost: {cause}");
+        }
+        Ok(())
     }
 }
 

@@ -20,10 +20,10 @@ use retinue_proto::{
     },
     time,
 };
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use crate::spans::Spans;
+use crate::spans::{PAUSED_FOR_A_PERSON, Spans};
 
 const RUNS_AT_ONCE: u32 = 128;
 
@@ -38,6 +38,9 @@ const SINGLE_READS: usize = 16;
 const WORTH_KEEPING: u32 = 200;
 const KEPT_FOR: Duration = Duration::from_mins(10);
 
+/// How long a process that is closing goes on. Other processes can keep traces due for ever.
+const LAST_PASSES: Duration = Duration::from_secs(4);
+
 /// A collector that stays away must not fill the database.
 const GIVE_UP_AFTER: Millis = 24 * 3600 * 1000;
 
@@ -47,6 +50,14 @@ struct Exporter {
     /// This only saves reading a long log again. Any orchestrator can go on from a cursor.
     kept: HashMap<RunId, (Spans, Instant)>,
     is_failing: bool,
+    /// When the runs that have just paused are to be shown.
+    due_soon: Option<Instant>,
+}
+
+#[derive(PartialEq, Eq)]
+enum Backlog {
+    Cleared,
+    Left,
 }
 
 /// One run's part of a pass.
@@ -77,29 +88,56 @@ pub(crate) async fn run(store: Store, tracing: Tracing, closing: CancellationTok
         tracing,
         kept: HashMap::new(),
         is_failing: false,
+        due_soon: None,
     };
-    while let Some(batch) =
-        deliveries::next(&store, Destination::Collector, RUNS_AT_ONCE, &closing).await
+    let next =
+        async || deliveries::next(&store, Destination::Collector, RUNS_AT_ONCE, &closing).await;
+    while !closing.is_cancelled()
+        && let Some(batch) = next().await
     {
-        let was_full = batch.len() == RUNS_AT_ONCE as usize;
-        let settlement = exporter.pass(batch).await;
-        let has_more = settlement
-            .traces
-            .iter()
-            .any(|trace| trace.due_after_ms == 0);
-        deliveries::settle(&store, settlement).await;
-        if exporter.is_failing && closing.is_cancelled() {
-            return;
+        if exporter.work_on(batch).await == Backlog::Cleared {
+            closing.run_until_cancelled(sleep(GATHER)).await;
         }
-        if !was_full && !has_more {
-            closing
-                .run_until_cancelled(tokio::time::sleep(GATHER))
-                .await;
+    }
+
+    // This may be a command's own process, with no other to go on.
+    let leave_at = Instant::now() + LAST_PASSES;
+    while Instant::now() < leave_at {
+        if let Some(batch) = next().await {
+            exporter.work_on(batch).await;
+            if exporter.is_failing {
+                return;
+            }
+        } else if let Some(due) = exporter.due_soon.take() {
+            sleep_until(due).await;
+        } else {
+            return;
         }
     }
 }
 
 impl Exporter {
+    async fn work_on(&mut self, batch: Vec<Delivery>) -> Backlog {
+        let was_full = batch.len() == RUNS_AT_ONCE as usize;
+        let settlement = self.pass(batch).await;
+        let has_more = settlement
+            .traces
+            .iter()
+            .any(|trace| trace.due_after_ms == 0);
+        let resting = settlement.traces.iter().filter(|trace| trace.caught_up);
+        let waits = resting.map(|trace| Duration::from_millis(trace.due_after_ms.into()));
+        let short_wait = waits.filter(|wait| *wait <= PAUSED_FOR_A_PERSON).max();
+        deliveries::settle(&self.store, settlement).await;
+        // The database's clock has whole milliseconds, and so may the wait for it.
+        let due = short_wait.map(|wait| Instant::now() + wait + Duration::from_millis(5));
+        self.due_soon = self.due_soon.max(due);
+        if was_full || has_more {
+            Backlog::Left
+        } else {
+            Backlog::Cleared
+        }
+    }
+
     /// Takes each run a page of events further.
     async fn pass(&mut self, batch: Vec<Delivery>) -> SettleDeliveriesRequest {
         let deadline = Instant::now() + deliveries::ATTEMPT_TIMEOUT;
@@ -278,11 +316,11 @@ impl Export {
         // A deleted run loses its log once another process has exported it.
         let has_no_more = page.events.is_empty();
         self.spans = spans.advance(page.events, &mut self.to);
-        if spans.last_event() < self.from.sent_event {
-            // Reading what was sent before says nothing of the collector.
-            self.to.failing_since = self.from.failing_since;
-        }
         if spans.last_event() < page.last_event && !has_no_more {
+            if self.spans.is_empty() {
+                // Reading alone says nothing of the collector.
+                self.to.failing_since = self.from.failing_since;
+            }
             self.next = Next::GoOn(Some(Box::new(spans)));
         } else if page.done {
             self.spans.extend(spans.finish(&self.to));

@@ -26,12 +26,10 @@ use retinue_proto::{
 /// What OTLP has for the parent of a trace's first span.
 const NO_PARENT: u64 = 0;
 
-const OPERATION: &str = "gen_ai.operation.name";
-
 /// A span that has been open for this long goes out unfinished.
 const LONG: Duration = Duration::from_secs(60);
 /// So do all open spans of a run that has been paused for this long. A program decides sooner.
-const PAUSED_FOR_A_PERSON: Duration = Duration::from_secs(2);
+pub(crate) const PAUSED_FOR_A_PERSON: Duration = Duration::from_secs(2);
 
 /// The spans of one run, as far as it has been given its events.
 pub(crate) struct Spans {
@@ -101,6 +99,10 @@ impl Spans {
 
     /// Whatever is still open ended with the run.
     pub fn finish(mut self, cursor: &TraceCursor) -> Vec<SpanData> {
+        // The cursor of a user who is being deleted is past every event.
+        if cursor.sent_event > self.last_event {
+            return Vec::new();
+        }
         for span in self.open.keys().copied().collect::<Vec<_>>() {
             self.close(span);
         }
@@ -273,7 +275,7 @@ impl Spans {
         kind: SpanKind,
     ) {
         let mut attributes = self.attributes.clone();
-        attributes.push(KeyValue::new(OPERATION, operation));
+        attributes.push(KeyValue::new("gen_ai.operation.name", operation));
         let data = SpanData {
             span_context: telemetry::span_context(&self.trace, span),
             parent_span_id: parent.into(),
@@ -380,8 +382,7 @@ fn unfinished(mut span: SpanData, now: SystemTime) -> SpanData {
     span
 }
 
-/// The whole of a span that has gone out unfinished, as its child. It names no operation, so that
-/// backends count each turn and call once.
+/// The whole of a span that has gone out unfinished, as its child.
 fn ending(trace: &Trace, mut span: SpanData) -> SpanData {
     let first = span.span_context.span_id();
     let id = ids::digest(u64::from_be_bytes(first.to_bytes()), ["end"]).max(1);
@@ -389,8 +390,7 @@ fn ending(trace: &Trace, mut span: SpanData) -> SpanData {
     span.parent_span_id = first;
     span.parent_span_is_remote = false;
     span.name = format!("end of {}", span.name).into();
-    span.attributes
-        .retain(|attribute| attribute.key.as_str() != OPERATION);
+
     span
 }
 

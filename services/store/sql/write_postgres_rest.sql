@@ -12,6 +12,8 @@
     SELECT run_id, id, destination, {now}, {now}, webhook, user_key, data
     FROM {deliveries} given
     WHERE (run_id IN (SELECT id FROM won)) IS TRUE
+    -- Whatever locks several of these rows takes them in this order.
+    ORDER BY id COLLATE "C"
     ON CONFLICT (id) DO UPDATE
     SET stage = 0, due_at = CASE WHEN deliveries.stage = 2 THEN excluded.due_at ELSE deliveries.due_at END
     WHERE deliveries.stage <> 0

@@ -8,6 +8,7 @@
 //! - `{rows}` is the items of `$1`, in a column `value`.
 //! - `{claims}` is `$1` as rows of `run_id, number, epoch`.
 //! - `{feed}` is the table that new changes of runs go to.
+//! - `{for_update}` locks rows.
 //! - `{skip_locked}` takes only the rows that are not locked.
 
 mod agents;

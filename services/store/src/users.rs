@@ -17,7 +17,7 @@ use crate::{
 impl Shared {
     pub async fn erase_user(&self, user: UserKey<'_>) -> Result<DeleteUserResponse, Failure> {
         let deleted_runs = self.db.count_runs_of(user).await? as u32;
-        self.db.drop_deliveries_of(user).await?;
+        self.db.silence_deliveries_of(user).await?;
         let mut filter = ListRunsRequest {
             principal: user.owner.to_owned(),
             user: user.name.to_owned(),

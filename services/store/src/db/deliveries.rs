@@ -104,6 +104,7 @@ impl Database {
                 ]));
             }
         }
+        // The rows are locked in the order that commits take them in.
         let sql = "
             UPDATE deliveries
             SET sent_event = given.sent, shown_event = given.shown, failing_since = given.failing,
@@ -113,7 +114,10 @@ impl Database {
                          CAST(value->>2 AS bigint) AS shown, CAST(value->>3 AS bigint) AS failing,
                          CAST(value->>4 AS bigint) AS wait, CAST(value->>5 AS bigint) AS caught_up
                   FROM {rows} listed) given
-            WHERE deliveries.id = given.id AND sent_event <= given.sent";
+            WHERE deliveries.id = given.id AND sent_event <= given.sent AND (
+                SELECT count(*) FROM (
+                    SELECT 1 FROM deliveries WHERE id IN (SELECT value->>0 FROM {rows} listed)
+                    ORDER BY id {for_update}) locked) > 0";
         self.change::<()>(sql, &[Text(&json!(rows).to_string())])
             .await
             .map(drop)

@@ -43,6 +43,9 @@ pub(super) const UNPACKING: Unpacking = Unpacking {
     },
 };
 
+/// The rows of usage that this process adds to.
+static SHARD: LazyLock<i64> = LazyLock::new(|| fastrand::i64(0..usage::SHARDS));
+
 static WRITE_RUNS_AND_TASKS: LazyLock<SqlStr> = LazyLock::new(|| write_statement(""));
 static WRITE_ALL_TABLES: LazyLock<SqlStr> =
     LazyLock::new(|| write_statement(include_str!("../../sql/write_postgres_rest.sql")));
@@ -97,6 +100,7 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
             ),
             ("{claims}", claims),
             ("{feed}", "new_run_changes"),
+            ("{for_update}", "FOR UPDATE"),
             ("{skip_locked}", "FOR UPDATE SKIP LOCKED"),
         ],
     )
@@ -104,7 +108,7 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
 
 fn write_statement(rest: &str) -> SqlStr {
     let won = "{spending} given WHERE (run_id IN (SELECT id FROM won)) IS TRUE";
-    let [by_caller, by_tenant] = usage::booking(won, fastrand::i64(0..usage::SHARDS));
+    let [by_caller, by_tenant] = usage::booking(won, *SHARD);
     let sql = include_str!("../../sql/write_postgres.sql")
         .replace("{usage}", &by_caller)
         .replace("{tenant_usage}", &by_tenant)

@@ -70,6 +70,7 @@ pub(super) fn dialect(sql: &str) -> SqlStr {
             ("{in_runs}", "IN (SELECT value FROM json_each($4))"),
             ("{rows}", "(SELECT value FROM json_each($1))"),
             ("{feed}", "run_changes"),
+            ("{for_update}", ""),
             ("{skip_locked}", ""),
         ],
     )
