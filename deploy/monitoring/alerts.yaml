@@ -3,14 +3,20 @@
 groups:
   - name: retinue
     rules:
-      - alert: RetinueNoStoreIsReady
-        # Only stores count statements.
-        expr: absent(retinue_ready == 1 and on (job, instance) retinue_db_statements_total)
+      - alert: RetinueRoleMissing
+        # Workers are left out, since they may be scaled to none. One process with every role has `all`.
+        expr: |
+          (
+            label_replace(absent(retinue_ready{role="store"} == 1), "role", "store", "", "")
+            or label_replace(absent(retinue_ready{role="gateway"} == 1), "role", "gateway", "", "")
+            or label_replace(absent(retinue_ready{role="orchestrator"} == 1), "role", "orchestrator", "", "")
+            or label_replace(absent(retinue_ready{role="approvals"} == 1), "role", "approvals", "", "")
+          ) unless on () retinue_ready{role="all"} == 1
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: No store is up with a database that works, so no run moves.
-          description: Look at the stores' logs and at PostgreSQL. Runs go on by themselves afterwards.
+          summary: "No {{ $labels.role }} is up and ready."
+          description: If the store is among those, look at it and at PostgreSQL first. Runs go on by themselves afterwards.
 
       - alert: RetinueProcessNotReady
         expr: retinue_ready == 0
@@ -92,9 +98,8 @@ groups:
           description: Add processes or slots, or start one that knows the task's agent. With none, it fails after 10 minutes.
 
       - alert: RetinueLeasesLost
-        expr: sum(increase(retinue_leases_lost_total[5m])) > 0
-        # One crash stays in the window for five minutes, so this takes more than one.
-        for: 10m
+        # One crash loses many leases at once, so this counts the times and not the leases.
+        expr: sum(changes(retinue_leases_lost_total[30m])) >= 3
         labels: { severity: warning }
         annotations:
           summary: Orchestrators or workers keep dying, stalling or losing their store.

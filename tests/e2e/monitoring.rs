@@ -118,7 +118,7 @@ async fn a_provider_that_goes_away_fires_its_alert_and_every_panel_has_data() {
     until_found(
         &s,
         &prometheus,
-        r#"ALERTS{alertname="RetinueNoStoreIsReady"}"#,
+        r#"ALERTS{alertname="RetinueRoleMissing", role="store"}"#,
     )
     .await;
 }

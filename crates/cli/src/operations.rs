@@ -10,6 +10,7 @@ use axum::{
     routing::get,
 };
 use http::{StatusCode, header::CONTENT_TYPE};
+use opentelemetry::KeyValue;
 use retinue_config::{Auth, Secret};
 use retinue_mesh::{
     guard::{self, Credential},
@@ -62,7 +63,7 @@ pub fn add_routes(
     metrics: Metrics,
     access: Access,
 ) -> Router {
-    observe_readiness(running.clone());
+    observe_readiness(role, running.clone());
     let scrape = move || async move {
         (
             [(CONTENT_TYPE, "text/plain; version=0.0.4")],
@@ -116,11 +117,15 @@ pub fn add_routes(
         .merge(guarded)
 }
 
-fn observe_readiness(running: Running) {
+fn observe_readiness(role: Option<Role>, running: Running) {
+    let labels = [KeyValue::new(
+        "role",
+        role.map_or("all".to_owned(), Role::name),
+    )];
     opentelemetry::global::meter("retinue")
         .u64_observable_gauge("retinue.ready")
         .with_description("1 while this process passes its readiness probe")
-        .with_callback(move |gauge| gauge.observe(running.is_ready().into(), &[]))
+        .with_callback(move |gauge| gauge.observe(running.is_ready().into(), &labels))
         .build();
 }
 

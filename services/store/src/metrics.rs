@@ -47,7 +47,7 @@ impl RunMeter {
     pub fn record(&self, run: &Run, changes: &Changes) {
         for entry in changes.log.iter().flat_map(|row| &row.record.entries) {
             if let EntryKind::CallEnded(result) = &entry.kind {
-                self.count_call(result);
+                self.count_call(run, result);
             }
         }
         for milestone in &changes.milestones {
@@ -65,12 +65,18 @@ impl RunMeter {
         self.lost_leases.add(1, &[]);
     }
 
-    fn count_call(&self, result: &CallResult) {
+    fn count_call(&self, run: &Run, result: &CallResult) {
         let code = result.error.as_ref().map(|error| error.code);
-        // A model can make up any number of names.
-        let name = match code {
-            Some(Code::ToolNotFound) => String::new(),
-            _ => result.tool_name.clone(),
+        // Models and callers can make up any number of names.
+        let is_callers = run
+            .context
+            .caller_tools
+            .iter()
+            .any(|tool| tool.name == result.tool_name);
+        let name = if is_callers || code == Some(Code::ToolNotFound) {
+            String::new()
+        } else {
+            result.tool_name.clone()
         };
         let tool = KeyValue::new("gen_ai.tool.name", name);
         let error = KeyValue::new("error.type", code.map_or("", Code::name));
