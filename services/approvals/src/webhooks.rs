@@ -34,6 +34,9 @@ const GIVE_UP_AFTER: Millis = 3 * 24 * 3600 * 1000;
 /// A `Retry-After` beyond this is taken for a mistake.
 const LONGEST_PAUSE: Duration = Duration::from_hours(6);
 
+/// After this long, an endpoint that was gone is asked again, since nothing else can revive it.
+const GONE_FOR: Duration = Duration::from_hours(1);
+
 struct Sender {
     store: Store,
     endpoints: HashMap<String, Endpoint>,
@@ -51,7 +54,7 @@ enum Wish {
     Nothing,
     PauseUntil(Instant),
     /// It has answered 410.
-    NoMore,
+    NoMoreUntil(Instant),
 }
 
 enum Unsent {
@@ -126,7 +129,9 @@ impl Sender {
         };
         match outcome {
             Ok(()) => {}
-            Err(Unsent::Unwanted) => self.abandon(name, &delivery, "it has answered 410 Gone"),
+            Err(Unsent::Unwanted) => {
+                self.abandon(name, &delivery, "it has answered 410 Gone in the last hour")
+            }
             Err(_) if is_too_old => self.abandon(name, &delivery, "it has failed for three days"),
             Err(unsent) => {
                 if let Unsent::Failed(cause) = unsent {
@@ -153,7 +158,7 @@ impl Sender {
 
 impl Endpoint {
     async fn deliver(&self, store: &Store, delivery: &Delivery) -> Result<(), Unsent> {
-        if matches!(*lock(&self.wish), Wish::NoMore) {
+        if matches!(*lock(&self.wish), Wish::NoMoreUntil(until) if Instant::now() < until) {
             return Err(Unsent::Unwanted);
         }
         if !self.pause_left().is_zero() {
@@ -168,8 +173,8 @@ impl Endpoint {
             return Ok(());
         }
         let mut wish = lock(&self.wish);
-        if status == StatusCode::GONE || matches!(*wish, Wish::NoMore) {
-            *wish = Wish::NoMore;
+        if status == StatusCode::GONE {
+            *wish = Wish::NoMoreUntil(Instant::now() + GONE_FOR);
             return Err(Unsent::Unwanted);
         }
         if let Some(pause) = web::retry_after(response.headers()) {
@@ -181,7 +186,7 @@ impl Endpoint {
     fn pause_left(&self) -> Duration {
         match *lock(&self.wish) {
             Wish::PauseUntil(until) => until.saturating_duration_since(Instant::now()),
-            Wish::Nothing | Wish::NoMore => Duration::ZERO,
+            Wish::Nothing | Wish::NoMoreUntil(_) => Duration::ZERO,
         }
     }
 }
