@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use axum::Router;
 use futures::{StreamExt, stream, stream::BoxStream};
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, codec::CompressionEncoding::Gzip};
 use tonic_health::pb::{
     HealthCheckRequest, HealthCheckResponse,
     health_check_response::ServingStatus,
@@ -37,7 +37,7 @@ pub fn health_routes(
     };
     Router::new().route_service(
         "/grpc.health.v1.Health/{method}",
-        HealthServer::new(readiness),
+        HealthServer::new(readiness).accept_compressed(Gzip),
     )
 }
 

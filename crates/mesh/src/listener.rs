@@ -11,6 +11,7 @@ use axum::{Router, extract::Request};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 use tonic::{
+    codec::CompressionEncoding::Gzip,
     service::Routes,
     transport::{Server, server::TcpIncoming},
 };
@@ -117,8 +118,12 @@ pub fn with_reflection(routes: Routes, descriptors: &'static [u8], services: &[&
             })
         };
         let valid = "the descriptors were compiled with this program";
-        Routes::new(builder().build_v1().expect(valid))
-            .add_service(builder().build_v1alpha().expect(valid))
+        Routes::new(builder().build_v1().expect(valid).accept_compressed(Gzip)).add_service(
+            builder()
+                .build_v1alpha()
+                .expect(valid)
+                .accept_compressed(Gzip),
+        )
     }));
     let reflect =
         tower::service_fn(move |request: Request| Routes::clone(&reflection).oneshot(request));

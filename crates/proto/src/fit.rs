@@ -14,6 +14,9 @@ const MAX_EVENT_BYTES: usize = MAX_PLAIN_BYTES - 1024;
 /// Ids, names and codes are shorter than this, and stay whole.
 const SHORTEST_CUT: usize = 256;
 
+/// A list of this many items is the last thing to be cut.
+const SHORT_LIST: usize = 100;
+
 impl Event {
     /// Itself if it fits. Otherwise its longest texts and lists are cut short, and it says so.
     pub fn fitted(self) -> Self {
@@ -45,7 +48,7 @@ fn shorten_value(value: &mut Value, longest: usize) {
         Value::String(text) => text.truncate(text.floor_char_boundary(longest.max(SHORTEST_CUT))),
         Value::Message(message) => shorten(message, longest),
         Value::List(items) => {
-            if longest < SHORTEST_CUT {
+            if longest == 0 || (longest < SHORTEST_CUT && items.len() > SHORT_LIST) {
                 items.truncate(items.len() * 3 / 4);
             }
             for item in items {
