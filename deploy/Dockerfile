@@ -21,7 +21,7 @@ RUN cargo build --profile dist --locked --package retinue-cli --bin retinue \
 # For orchestrators and workers whose tools are commands, skills' scripts or MCP servers.
 FROM ${SHELL_IMAGE} AS shell
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends bubblewrap ca-certificates curl git jq nodejs python3 python3-venv \
+    && apt-get install --yes --no-install-recommends bubblewrap ca-certificates curl git jq npm pipx \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 65532 --user-group --home-dir /var/lib/retinue retinue
 LABEL org.opencontainers.image.title="Retinue" \
