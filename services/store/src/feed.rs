@@ -45,7 +45,7 @@ impl Shared {
         let after = request.after.unwrap_or(end);
         if !cursors.contains(&after) {
             return Err(Code::CursorExpired.because(
-                "the cursor is over seven days old, or from another database; watch without one, \
+                "the cursor is over seven days old, or past the end of the feed; watch without one, \
                  and list the runs that were missed",
             ));
         }

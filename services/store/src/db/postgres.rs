@@ -52,6 +52,9 @@ static WRITE_ALL_TABLES: LazyLock<SqlStr> =
 
 const SHARED_CONNECTIONS: usize = 8;
 
+/// Missing this ends the process, so it allows for a node on which everything starts at once.
+const FIRST_CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// The deadline of a query. A batch gets another second for each megabyte.
 const QUERY_LIMIT: Duration = Duration::from_secs(10);
 /// The deadline of a query about leases, which is the first to find a server gone silent.
@@ -127,7 +130,8 @@ impl Postgres {
             let session = Session::survey(&mut connection, schema).await?;
             Ok((connection, session))
         };
-        let (mut connection, session) = timeout(address.connect_timeout, connecting)
+        let limit = address.connect_timeout.unwrap_or(FIRST_CONNECT_TIMEOUT);
+        let (mut connection, session) = timeout(limit, connecting)
             .await
             .unwrap_or(Err(Error::Silent))
             .map_err(|error| cannot_connect(&place, &error))?;

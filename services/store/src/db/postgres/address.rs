@@ -13,8 +13,6 @@ use url::{ParseError, Url};
 
 use crate::db::OpenError;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
 /// The parameters that sqlx reads as libpq does.
 const PASSED_ON: [&str; 10] = [
     "host",
@@ -53,7 +51,8 @@ const VARIABLES: [(&str, &str); 5] = [
 /// Where a server is, and how to connect to it.
 pub(super) struct Address {
     pub options: PgConnectOptions,
-    pub connect_timeout: Duration,
+    /// `None` unless the URL says.
+    pub connect_timeout: Option<Duration>,
 }
 
 type Parameters = BTreeMap<String, String>;
@@ -128,7 +127,10 @@ impl Address {
             .disable_statement_logging();
         Ok(Self {
             options,
-            connect_timeout: connect_timeout(parameters.get("connect_timeout"))?,
+            connect_timeout: parameters
+                .get("connect_timeout")
+                .map(|seconds| connect_timeout(seconds))
+                .transpose()?,
         })
     }
 
@@ -243,12 +245,11 @@ fn ssl_mode(word: &str) -> Result<PgSslMode, OpenError> {
     }
 }
 
-fn connect_timeout(seconds: Option<&String>) -> Result<Duration, OpenError> {
-    match seconds.map(|seconds| seconds.parse::<u32>()) {
-        None => Ok(CONNECT_TIMEOUT),
-        Some(Ok(0)) => Ok(Duration::MAX),
-        Some(Ok(seconds)) => Ok(Duration::from_secs(seconds.into())),
-        Some(Err(_)) => Err(OpenError(
+fn connect_timeout(seconds: &str) -> Result<Duration, OpenError> {
+    match seconds.parse::<u32>() {
+        Ok(0) => Ok(Duration::MAX),
+        Ok(seconds) => Ok(Duration::from_secs(seconds.into())),
+        Err(_) => Err(OpenError(
             "connect_timeout must be a number of seconds".to_owned(),
         )),
     }
@@ -345,6 +346,6 @@ mod tests {
         let query = "application_name=a+b%20c&connect_timeout=7&target_session_attrs=read-write";
         let address = parse(&format!("db/d?{query}"), None).unwrap();
         assert_eq!(address.options.get_application_name(), Some("a+b c"));
-        assert_eq!(address.connect_timeout, Duration::from_secs(7));
+        assert_eq!(address.connect_timeout, Some(Duration::from_secs(7)));
     }
 }

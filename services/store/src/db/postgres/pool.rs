@@ -22,6 +22,7 @@ use super::{
 };
 use crate::db::{Error, Param, Row, query, take_rows};
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const LONGEST_WAIT_FOR_A_PLACE: Duration = Duration::from_secs(10);
 
 /// Firewalls and load balancers forget idle connections after a few minutes, and tell neither end.
@@ -76,7 +77,12 @@ impl Connector {
             connection.execute(self.session.set_up.clone()).await?;
             Ok(connection)
         };
-        within(self.address.connect_timeout, &self.generation(), connecting).await
+        within(
+            self.address.connect_timeout.unwrap_or(CONNECT_TIMEOUT),
+            &self.generation(),
+            connecting,
+        )
+        .await
     }
 
     pub fn generation(&self) -> CancellationToken {
