@@ -10,5 +10,5 @@ spec:
           envFrom:
             - secretRef: { name: retinue-webhook-secrets, optional: true }
           resources:
-            requests: { cpu: 50m, memory: 64Mi }
+            requests: { cpu: 100m, memory: 32Mi }
             limits: { memory: 512Mi }

@@ -58,6 +58,9 @@ spec:
             - name: MESH_TOKEN
               valueFrom:
                 secretKeyRef: { name: retinue-tokens, key: mesh }
+            - name: SECOND_MESH_TOKEN
+              valueFrom:
+                secretKeyRef: { name: retinue-tokens, key: second-mesh, optional: true }
             - name: METRICS_TOKEN
               valueFrom:
                 secretKeyRef: { name: retinue-tokens, key: metrics }
@@ -74,6 +77,8 @@ spec:
             httpGet: { path: /health, port: https, scheme: HTTPS }
             periodSeconds: 10
             timeoutSeconds: 5
+            # A minute, since on a busy node a restart only adds to the load.
+            failureThreshold: 6
           readinessProbe:
             httpGet: { path: /ready, port: https, scheme: HTTPS }
             periodSeconds: 3
@@ -82,7 +87,7 @@ spec:
             # The listener closes on SIGTERM, so the pod first has to leave its Service and DNS.
             preStop:
               sleep: { seconds: 10 }
-          # No CPU limit: a throttled process renews its leases late.
+          # docs/kubernetes.md has the measurements. No CPU limit: a throttled process renews its leases late.
           resources:
             requests: { cpu: 100m, memory: 128Mi }
             limits: { memory: 1Gi }

@@ -14,7 +14,7 @@ spec:
             # An `sslmode` in the URL overrides this.
             - { name: PGSSLMODE, value: verify-full }
           resources:
-            requests: { cpu: 250m, memory: 512Mi }
+            requests: { cpu: 250m, memory: 128Mi }
             limits: { memory: 2Gi }
           volumeMounts:
             - { name: database-authority, mountPath: /etc/retinue/database, readOnly: true }

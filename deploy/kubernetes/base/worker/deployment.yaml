@@ -20,5 +20,5 @@ spec:
           envFrom:
             - secretRef: { name: retinue-agent-secrets, optional: true }
           resources:
-            requests: { cpu: 250m, memory: 512Mi }
+            requests: { cpu: 250m, memory: 320Mi }
             limits: { memory: 2Gi }
