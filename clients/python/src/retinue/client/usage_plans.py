@@ -33,7 +33,7 @@ def usage(
     words = [group_by] if isinstance(group_by, str) else group_by
     request = GetUsageRequest(
         group_by=[UsageDimension.Value(enum_name("USAGE_DIMENSION", word)) for word in words],
-        order=None if order is None else UsageOrder.Value(enum_name("USAGE_ORDER", order)),
+        order=UsageOrder.Value(enum_name("USAGE_ORDER", order)),
         first_day="" if first_day is None else to_day(first_day),
         last_day="" if last_day is None else to_day(last_day),
         tenant=tenant,
