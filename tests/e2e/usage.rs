@@ -215,12 +215,13 @@ async fn a_cap_refuses_new_runs_of_whoever_has_reached_it(mut s: Scenario) {
 
 async fn a_cap_stops_a_run_at_work(mut s: Scenario) {
     s.tool("look", json!({}));
+    // Like a real model, it takes longer to reply than the store does to look at the cap.
+    let look = Answer {
+        pace: std::time::Duration::from_millis(300),
+        ..calls([call("look", json!({}))])
+    };
     let never = Gate::default().then(say("never"));
-    s.agent(
-        "lead",
-        json!({ "tools": ["look"] }),
-        steps([calls([call("look", json!({}))]), never]),
-    );
+    s.agent("lead", json!({ "tools": ["look"] }), steps([look, never]));
     s.config["spending_caps"]["all"] = json!({ "for": "tenant", "per": "month", "max_tokens": 15 });
     let run = s.run("go", json!({})).await;
     assert_eq!(run["finishReason"], "FINISH_REASON_BUDGET_EXCEEDED");

@@ -10,7 +10,9 @@ use crate::{ModelProgress, Prompt, context::Context};
 pub(crate) fn ask_model(cx: &mut Context, agent: &LocalAgent, prompt: Prompt) {
     let input_tokens = prompt.estimated_tokens;
     let limits = cx.scope.run.limits;
-    let is_limited = limits.max_tokens.is_some() || limits.max_cost_usd.is_some();
+    // A call that reserves waits for its commit, which is when the store looks at spending caps.
+    let is_capped = !cx.scope.run.caps.is_empty();
+    let is_limited = is_capped || limits.max_tokens.is_some() || limits.max_cost_usd.is_some();
     let first = agent.models.first().filter(|model| !model.is_scripted());
     let call = OpenModelCall {
         reservation: is_limited.then(|| reservation(agent, &prompt)),
