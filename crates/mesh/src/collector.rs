@@ -14,6 +14,12 @@ use tokio::time::{Instant, timeout_at};
 const MAX_REQUEST_BYTES: usize = 3 << 20;
 const MAX_REQUEST_SPANS: usize = 512;
 
+/// No collector's limit on size is taken to be lower than this.
+const SMALL_REQUEST_BYTES: usize = 512 << 10;
+
+/// After this many parcels in a row have failed by themselves, the fault is not theirs.
+const MAX_FAILURES_IN_A_ROW: u32 = 3;
+
 /// An attribute that is longer than this holds content.
 const MAX_LABEL_BYTES: usize = 1024;
 
@@ -60,12 +66,20 @@ impl Collector {
         let mut unsent = Unsent::default();
         let filled = (0..parcels.len()).filter(|index| !parcels[*index].is_empty());
         let mut loads = pack(filled, |index| Size::of(&parcels[*index]));
+        let mut failures_in_a_row = 0;
         while let Some(load) = loads.pop() {
             let spans: Vec<_> = load.iter().flat_map(|index| &parcels[*index]).collect();
             let sent = timeout_at(deadline, self.send_in_parts(spans)).await;
-            let Err(refusal) = sent.unwrap_or_else(|_| Err(Refusal::silence())) else {
+            let Err(mut refusal) = sent.unwrap_or_else(|_| Err(Refusal::silence())) else {
+                failures_in_a_row = 0;
                 continue;
             };
+            if refusal.kind == RefusalKind::Broken && load.len() == 1 {
+                failures_in_a_row += 1;
+                if failures_in_a_row == MAX_FAILURES_IN_A_ROW {
+                    refusal.kind = RefusalKind::Away;
+                }
+            }
             match refusal.kind {
                 RefusalKind::Away | RefusalKind::Exhausted => {
                     unsent.parcels.extend(load);
@@ -98,7 +112,11 @@ impl Collector {
         let mut outcome = Ok(());
         while let Some(mut part) = parts.pop() {
             let mut sent = self.request(part.iter().copied().cloned().collect()).await;
-            if sent.as_ref().is_err_and(Refusal::may_be_of_size) {
+            let kind = sent.as_ref().err().map(|refusal| refusal.kind);
+            let may_be_too_large = kind == Some(RefusalKind::Exhausted)
+                && part.len() > 1
+                && Size::of(part.iter().copied()).bytes > SMALL_REQUEST_BYTES;
+            if kind == Some(RefusalKind::TooLarge) || may_be_too_large {
                 if part.len() > 1 {
                     parts.push(part.split_off(part.len() / 2));
                     parts.push(part);
@@ -127,10 +145,6 @@ impl Refusal {
             kind: RefusalKind::Away,
             cause: "the collector did not answer in time".to_owned(),
         }
-    }
-
-    fn may_be_of_size(&self) -> bool {
-        matches!(self.kind, RefusalKind::TooLarge | RefusalKind::Exhausted)
     }
 
     fn is_final(&self) -> bool {

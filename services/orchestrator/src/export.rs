@@ -102,12 +102,9 @@ pub(crate) async fn run(store: Store, tracing: Tracing, closing: CancellationTok
 
     // This may be a command's own process, with no other to go on.
     let leave_at = Instant::now() + LAST_PASSES;
-    while Instant::now() < leave_at {
+    while Instant::now() < leave_at && !exporter.is_failing {
         if let Some(batch) = next().await {
             exporter.work_on(batch).await;
-            if exporter.is_failing {
-                return;
-            }
         } else if let Some(due) = exporter.due_soon.take() {
             sleep_until(due).await;
         } else {
