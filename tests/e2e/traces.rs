@@ -590,6 +590,20 @@ async fn deleting_a_user_sends_nothing_of_their_run_again(mut s: Scenario) {
     paths(&s, 5).await;
     s.rpc("UserService/DeleteUser", json!({ "user": "ann" }))
         .await;
-    assert_eq!(s.read_number("SELECT count(*) FROM deliveries").await, 0);
-    assert_eq!(copies(&s), all_exported(&s).len());
+    // What was due before this run has gone out by the time that its spans have.
+    s.run("go", json!({})).await;
+    until("the second run's spans", async || {
+        let gates = exported(&s)
+            .into_values()
+            .filter(|(span, _)| span.name == "execute_tool gate");
+        (gates.count() == 2).then_some(())
+    })
+    .await;
+    let mut looks = 0;
+    for hit in s.hits("otlp") {
+        looks += String::from_utf8_lossy(&hit.bytes)
+            .matches("execute_tool look")
+            .count();
+    }
+    assert_eq!(looks, 2);
 }

@@ -82,7 +82,8 @@ impl Database {
 
     pub async fn delete_deliveries(&self, ids: &[String]) -> Result<(), Error> {
         self.change::<()>(
-            "DELETE FROM deliveries WHERE id {in_list}",
+            "DELETE FROM deliveries WHERE id IN (
+                SELECT id FROM deliveries WHERE id {in_list} ORDER BY id {for_update})",
             &[Text(&json!(ids).to_string())],
         )
         .await

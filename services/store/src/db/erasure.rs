@@ -243,8 +243,10 @@ impl Database {
 
     /// Gives up on the webhooks and traces of deleted runs whose ids come before `before`.
     pub async fn drop_deliveries_of_erased_runs(&self, before: &str) -> Result<(), Error> {
-        let sql = "DELETE FROM deliveries WHERE run_id < $1 AND NOT EXISTS (SELECT 1 FROM runs \
-            WHERE runs.id = run_id)";
+        let sql = "DELETE FROM deliveries WHERE id IN (
+            SELECT id FROM deliveries
+            WHERE run_id < $1 AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.id = run_id)
+            ORDER BY id {for_update})";
         self.change::<()>(sql, &[Text(before)]).await?;
         self.purge_erased_runs().await.map(drop)
     }

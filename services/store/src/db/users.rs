@@ -58,7 +58,8 @@ impl Database {
 
     /// Gives up on the webhooks and traces of a user's runs, deleted or not.
     pub async fn drop_deliveries_of(&self, user: UserKey<'_>) -> Result<(), Error> {
-        let sql = "DELETE FROM deliveries WHERE user_key = $1";
+        let sql = "DELETE FROM deliveries WHERE id IN (
+            SELECT id FROM deliveries WHERE user_key = $1 ORDER BY id {for_update})";
         self.change::<()>(sql, &[Text(&user.column())])
             .await
             .map(drop)
