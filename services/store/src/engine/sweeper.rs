@@ -177,25 +177,22 @@ async fn pass_due_turns(engine: &Engine) -> Result<(), Failure> {
     let due = engine
         .repairing(|| engine.storage.due_turns(&among))
         .await?;
-    let mut stops = Vec::new();
-    let mut turns = Vec::new();
-    for DueTurn {
-        run_id,
-        previous,
-        reached_cap,
-    } in due
-    {
-        stops.extend(reached_cap.map(|failure| (run_id.clone(), Command::StopAtCap(failure))));
-        // One that is stopped still takes its turn, to pass the conversation on.
-        turns.push((
-            run_id,
-            Command::TakeTurn {
-                previous: Box::new(previous),
-            },
-        ));
+    let passed = due.into_iter().map(|turn| pass_turn(engine, turn));
+    join_all(passed).await.into_iter().collect()
+}
+
+/// A run that is stopped still takes its turn, to pass the conversation on.
+async fn pass_turn(engine: &Engine, turn: DueTurn) -> Result<(), Failure> {
+    if let Some(failure) = turn.reached_cap {
+        engine
+            .apply(&turn.run_id, Command::StopAtCap(failure))
+            .await?;
     }
-    apply_all(engine, stops.into_iter()).await?;
-    apply_all(engine, turns.into_iter()).await
+    let previous = Box::new(turn.previous);
+    engine
+        .apply(&turn.run_id, Command::TakeTurn { previous })
+        .await?;
+    Ok(())
 }
 
 /// Applies them all at once, so that they share a flush.
