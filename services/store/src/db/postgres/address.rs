@@ -67,7 +67,7 @@ impl Address {
     fn parse_with(url: &str, variable: impl Fn(&str) -> Option<String>) -> Result<Self, OpenError> {
         let mut url = match Url::parse(url) {
             // A user with no host is not a URL, but libpq takes the host from a parameter.
-            Err(ParseError::EmptyHost) if url.contains("host=") => {
+            Err(ParseError::EmptyHost) if url.contains("host") => {
                 Url::parse(&url.replacen("@/", "@localhost/", 1))
             }
             parsed => parsed,
@@ -78,6 +78,12 @@ impl Address {
             if let Some(value) = variable(name) {
                 parameters.entry(parameter.to_owned()).or_insert(value);
             }
+        }
+        if !url.has_host()
+            && let Some(address) = parameters.get("hostaddr").cloned()
+        {
+            // Or sqlx would take a socket that it finds on this machine.
+            parameters.entry("host".to_owned()).or_insert(address);
         }
         url.set_query(None);
         for (name, value) in &parameters {
