@@ -177,7 +177,10 @@ impl Endpoint {
             *wish = Wish::NoMoreUntil(Instant::now() + GONE_FOR);
             return Err(Unsent::Unwanted);
         }
-        if let Some(pause) = web::retry_after(response.headers()) {
+        let is_gone = matches!(*wish, Wish::NoMoreUntil(until) if Instant::now() < until);
+        if let Some(pause) = web::retry_after(response.headers())
+            && !is_gone
+        {
             *wish = Wish::PauseUntil(Instant::now() + pause.min(LONGEST_PAUSE));
         }
         Err(Unsent::Failed(format!("HTTP {}", status.as_u16())))
