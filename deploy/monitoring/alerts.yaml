@@ -99,7 +99,7 @@ groups:
 
       - alert: RetinueLeasesLost
         # One crash loses many leases at once, so this counts the times and not the leases.
-        expr: sum(changes(retinue_leases_lost_total[30m])) >= 3
+        expr: max(changes(retinue_leases_lost_total[30m])) >= 3
         labels: { severity: warning }
         annotations:
           summary: Orchestrators or workers keep dying, stalling or losing their store.
