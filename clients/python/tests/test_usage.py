@@ -59,3 +59,12 @@ def test_a_spending_cap_is_raised_at_once(mesh, connect, metered, caplog):
     with pytest.raises(RetinueError, match=r"^SPENDING_CAP_REACHED"):
         client.run("lead", "hi")
     assert "trying again" not in caplog.text
+
+
+def test_usage_can_put_the_largest_group_first(mesh, connect, metered):
+    agents = {"lead": {"model": "metered/any"}}
+    client = connect(mesh.serve({"lead": [ECHO]}, agents, providers={"metered": metered}))
+    for user in ["a", "b", "b"]:
+        client.run("lead", "hi", user=user)
+    assert [row.user for row in client.usage(group_by="user").rows] == ["a", "b"]
+    assert [row.user for row in client.usage(group_by="user", order="tokens").rows] == ["b", "a"]
