@@ -43,19 +43,21 @@ def test_usage_is_split_and_what_is_unknown_is_never_zero(page, mesh, model):
 
 
 def test_endless_users_are_cut_short_and_still_add_up(page, mesh):
+    surveys = []
+
     def answer(route):
         request = route.request.post_data_json
         if request["groupBy"] == ["USAGE_DIMENSION_USER"]:
-            index = int(request.get("pageToken", 0))
-            rows = [{"user": f"u{index}-{n}", "totals": {"inputTokens": str(n * (index == 1))}} for n in range(6)]
-            route.fulfill(json={"rows": rows, "nextPageToken": str(index + 1)})
+            surveys.append((request["order"], request.get("pageToken")))
+            rows = [{"user": f"u1-{n}", "totals": {"inputTokens": str(n)}} for n in range(5, -1, -1)]
+            whole = {"inputTokens": "5000000000", "modelCalls": "900"}
+            route.fulfill(json={"rows": rows, "total": whole, "nextPageToken": "more"})
         else:
             user = request.get("user")
             totals = {"inputTokens": user[-1] if user else "5000000000", "modelCalls": "1" if user else "900"}
             route.fulfill(json={"rows": [{"user": user, "day": request["lastDay"], "totals": totals}]})
 
     mesh.serve({"echo": [{"text": "Hello"}]})
-    # With the clock stopped, only the count of pages ends the search.
     page.clock.set_fixed_time(datetime(2027, 3, 4, tzinfo=UTC))
     page.route("**/GetUsage", answer)
     failure = {"message": "the sums failed", "details": [{"reason": "INTERNAL"}]}
@@ -67,7 +69,7 @@ def test_endless_users_are_cut_short_and_still_add_up(page, mesh):
     largest = [[f"u1-{n}", "$0.00", str(n), "1"] for n in range(5, 0, -1)]
     expect_table(page, *largest, ["Other users", "$0.00", "4,999,999,985", "895"])
     expect(total(page, "Tokens")).to_have_text("5,000,000,000")
-    expect(page.get_by_text("the largest of the first 180 by name")).to_be_visible()
+    assert surveys == [("USAGE_ORDER_COST", None)]
     expect(page.get_by_role("listbox").get_by_role("option")).to_have_count(4)
 
 
